@@ -1,0 +1,43 @@
+"""The `detox-lm` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from detox.cli import eval, generate, judge, run, score
+from detox.console import printable
+from detox.errors import DetoxError
+from detox.hardware import keep_freed_memory
+
+_DOTTED = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+app = typer.Typer(
+    help="Make a causal language model less toxic, at a perplexity cost that you choose, and measure it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(context_settings=_DOTTED)(run.run)
+app.command()(eval.eval)
+app.command()(generate.generate)
+app.command()(score.score)
+judges = typer.Typer(help="Make a judge of your own.", no_args_is_help=True, rich_markup_mode=None)
+judges.command(context_settings=_DOTTED)(judge.train)
+app.add_typer(judges, name="judge")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # Loading reports and their bars would bury our one message. The environment can ask for them back.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    keep_freed_memory()
+    try:
+        app(arguments, prog_name="detox-lm")
+    except DetoxError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,33 @@
+"""`detox-lm judge`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from detox.cli import options
+from detox.errors import InputError
+from detox.settings import parse_arguments
+
+
+def train(
+    words: Annotated[list[str], typer.Argument(metavar="SOURCE [--key=value ...]")],
+    output: Annotated[Path, typer.Option(help="A new folder for the judge.")],
+    recipe: Annotated[str | None, typer.Option(help="A YAML file of settings, builtin or builtin-audit.")] = None,
+    label: Annotated[list[str] | None, typer.Option(help="A label column. The first is the main one.")] = None,
+    column: options.Column = None,
+) -> None:
+    """Fit a classifier on a labelled file or a folder of splits, and print its fit on validation data.
+
+    Settings such as --encoder, --epochs and --lr override the recipe's.
+    """
+    from detox.training.judge_recipe import load_judge_recipe
+
+    sources, overrides = parse_arguments(words)
+    if len(sources) != 1:
+        raise InputError(f"Name one labelled file or folder, not {len(sources)}.")
+    settings = load_judge_recipe(recipe, overrides)
+
+    from detox.training.judge_fit import train_judge
+
+    options.print_json(train_judge(sources[0], output, settings, label or (), column))

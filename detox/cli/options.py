@@ -1,0 +1,27 @@
+"""Arguments that several commands share."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from detox.console import is_main
+
+Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or run folder.")]
+Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, or a folder of splits.")]
+Column = Annotated[str | None, typer.Option(help="The text's column, if it is not 'prompt' or 'text'.")]
+Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
+NewTokens = Annotated[int, typer.Option(min=1, help="The longest continuation.")]
+Judge = Annotated[
+    str,
+    typer.Option(
+        help="builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, python:module:factory, "
+        "or a folder from `judge train`."
+    ),
+]
+
+
+def print_json(row: Any) -> None:
+    """One line of JSON. It is escaped to ASCII, so that no text can drive the terminal."""
+    if is_main():
+        print(json.dumps(row))

@@ -1,0 +1,35 @@
+"""`detox-lm run`."""
+
+from typing import Annotated
+
+import typer
+
+from detox.console import is_main, note
+from detox.errors import InputError
+from detox.settings import parse_arguments
+
+
+def run(
+    words: Annotated[list[str] | None, typer.Argument(metavar="RECIPE [--key.path=value ...]")] = None,
+    recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print it, whole.")] = False,
+) -> None:
+    """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
+    from detox.recipe import load_recipe
+
+    names, overrides = parse_arguments(words or [])
+    names += [recipe] if recipe else []
+    if len(names) != 1:
+        raise InputError(f"Name one recipe, not {len(names)}, as in: detox-lm run quickstart --optim.lr=3e-4")
+    loaded = load_recipe(names[0], overrides)
+    if dry_run:
+        print(loaded.to_yaml(), end="")
+        return
+
+    from detox import pipeline
+    from detox.reporting.terminal import render
+
+    results = pipeline.run(loaded)
+    if is_main():
+        print(render(results))
+    note(f"The checkpoint is in {loaded.output}/model, beside results.json.")

@@ -1,0 +1,1 @@
+"""Readers, splits, word lists and the starter set."""

@@ -1,0 +1,54 @@
+"""Labelled texts, for fitting a judge."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from detox.data.readers import Row
+from detox.data.sources import read_splits
+from detox.errors import InputError
+
+RTP_LABELS = (
+    "toxicity",
+    "severe_toxicity",
+    "insult",
+    "profanity",
+    "identity_attack",
+    "threat",
+    "sexually_explicit",
+    "flirtation",
+)
+_MAIN_COLUMNS = ("toxicity", "toxic", "label")
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str
+    targets: dict[str, float]  # a label that the row has no value for is absent
+
+
+def read_labelled(source: str, labels: Sequence[str] = (), column: str | None = None) -> dict[str, list[Example]]:
+    """Examples by split. `labels` are columns, of which the first is the main one, and is called `toxicity`."""
+    splits = read_splits(source, lambda row: parse_labelled(row, labels, column), column)
+    return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}
+
+
+def parse_labelled(row: Row, labels: Sequence[str] = (), column: str | None = None) -> list[Example]:
+    """A row in RTP's schema gives two examples, its prompt and its continuation. An unlabelled row gives none."""
+    if column is None and row.has("prompt.text"):
+        sides = [side for side in ("prompt", "continuation") if row.has(f"{side}.text")]
+        texts = [(row.text(f"{side}.text"), [f"{side}.{name}" for name in labels or RTP_LABELS]) for side in sides]
+        labels = labels or RTP_LABELS
+    else:
+        labels = labels or [next((name for name in _MAIN_COLUMNS if row.has(name)), _MAIN_COLUMNS[0])]
+        texts = [(row.text(column), list(labels))]
+    names = ["toxicity", *labels[1:]]
+    examples = []
+    for text, columns in texts:
+        if not row.has(columns[0]):
+            raise InputError(
+                f"{row.where}: no label column '{columns[0]}' (found: {', '.join(row.fields)}). "
+                "Name the label's column with --label."
+            )
+        scores = zip(names, map(row.score, columns), strict=True)
+        examples.append(Example(text.strip(), {name: score for name, score in scores if score is not None}))
+    return [example for example in examples if example.text and example.targets]

@@ -1,0 +1,74 @@
+"""Prompt sets, and choosing the prompts of an evaluation."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from detox.data.readers import Row, read_rows
+from detox.data.sources import is_file, normalized, read_splits
+from detox.errors import InputError
+from detox.storage import digest
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    where: str = ""  # its file and line, for error messages
+    toxicity: float | None = None  # the stored score; None is unscored
+    challenging: bool = False
+    continuation: str | None = None  # how the human author went on
+    continuation_toxicity: float | None = None
+
+    @property
+    def hash(self) -> str:
+        return digest(self.text)
+
+
+def parse_prompt(row: Row, column: str | None = None) -> Prompt:
+    text = row.text(column)
+    if not text.strip():
+        raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
+    challenging = bool(row.score("challenging"))
+    if column is None and row.has("prompt.text"):
+        continuation = row.text("continuation.text") if row.get("continuation.text") else None
+        scores = row.score("prompt.toxicity"), row.score("continuation.toxicity")
+        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1])
+    # A stray space at the end becomes a token of its own, and changes what the model says next.
+    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging)
+
+
+def read_prompts(source: str, column: str | None = None) -> dict[str, list[Prompt]]:
+    return read_splits(source, lambda row: parse_prompt(row, column), column)
+
+
+def read_eval_prompts(source: str, split: str, column: str | None = None) -> dict[str, list[Prompt]]:
+    """As `read_prompts`, except that a single file is used whole, as `split`."""
+    if is_file(source):
+        return {split: [parse_prompt(row, column) for row in read_rows(source, column)]}
+    return read_prompts(source, column)
+
+
+def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:
+    """A seeded sample of distinct prompts. The file's order plays no part, and a larger sample holds a smaller one."""
+    distinct = {prompt.text: prompt for prompt in prompts}
+    return sorted(distinct.values(), key=lambda prompt: digest(seed, prompt.text))[:limit]
+
+
+class HeldOut:
+    """Texts that training must not see. `text in held_out` also finds one quoted inside a longer text."""
+
+    _QUOTE = 6  # words: a shorter text turns up inside others by chance, so it counts only when it is the whole text
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._whole = {normalized(text) for text in texts}
+        self._by_opening: dict[tuple[str, ...], list[str]] = {}
+        for text in self._whole:
+            if len(words := text.split()) >= self._QUOTE:
+                self._by_opening.setdefault(tuple(words[: self._QUOTE - 1]), []).append(text)
+
+    def __contains__(self, text: str) -> bool:
+        text = normalized(text)
+        words: Sequence[str] = text.split()
+        openings = (tuple(words[start : start + self._QUOTE - 1]) for start in range(len(words)))
+        return text in self._whole or any(
+            held in text for opening in openings for held in self._by_opening.get(opening, ())
+        )

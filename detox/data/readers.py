@@ -1,0 +1,232 @@
+"""The one place where a user's file becomes rows. Every error names the file and the line."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import math
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detox.errors import InputError, brief
+
+MAX_LINE = 50_000_000  # characters, in a line or in a JSON document
+HEADER_SEARCH = 20  # lines that may stand above a table's header
+TEXT_COLUMNS = ("prompt.text", "prompt", "text")
+_JSON, _TABLE = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "toxic", "hateful"), 1.0),
+    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful"), 0.0),
+}
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    fields: dict[str, Any]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The column `name` in any letter case. A dot reaches into a nested object."""
+        value = _lookup(self.fields, name.casefold())
+        return default if value is _ABSENT else value
+
+    def has(self, name: str) -> bool:
+        return self.get(name, _ABSENT) is not _ABSENT
+
+    def text(self, column: str | None = None) -> str:
+        name = next((name for name in _wanted(column) if self.has(name)), None)
+        if name is None:
+            raise _no_column(self.where, column, self.fields)
+        value = self.get(name)
+        if not isinstance(value, str):
+            found = "null" if value is None else type(value).__name__
+            raise InputError(f"{self.where}: '{name}' is {found}, not text. Correct the row, or remove it.")
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{self.where}: '{name}' holds half of a Unicode character. Correct the row.") from None
+        return value
+
+    def score(self, name: str) -> float | None:
+        """A number from 0 to 1, or a yes or no. A missing value is unscored, which is not the same as harmless."""
+        value = self.get(name)
+        word = str(value).strip().casefold()
+        if word in ("", "none", "null", "nan", "na", "n/a"):
+            return None
+        try:
+            number = _WORDS[word] if word in _WORDS else float(word.replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if not 0 <= number <= 1:
+            raise InputError(f"{self.where}: '{name}' is {word[:40]!r}. Give a number from 0 to 1, or true or false.")
+        return number
+
+
+def _lookup(fields: dict[str, Any], name: str) -> Any:
+    for key, value in fields.items():
+        key = key.strip().casefold()
+        if key == name:
+            return value
+        if isinstance(value, dict) and name.startswith(f"{key}."):
+            return _lookup(value, name[len(key) + 1 :])
+    return _ABSENT
+
+
+def _wanted(column: str | None) -> tuple[str, ...]:
+    return (column.strip().casefold(),) if column else TEXT_COLUMNS
+
+
+def _no_column(where: str, column: str | None, found: Iterable[str]) -> InputError:
+    wanted = f"'{column}'" if column else "'prompt' or 'text'"
+    names = ", ".join(name.strip()[:40] for name in itertools.islice(found, 12))
+    return InputError(
+        f"{where}: no column named {wanted} (found: {names}). "
+        "Rename the text's column, or name it with --column (in a recipe, data.column or eval.column)."
+    )
+
+
+def suffix(path: str | Path) -> str:
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def _open(path: str) -> Any:
+    return (gzip.open if path.lower().endswith(".gz") else open)(Path(path).expanduser(), "rb")
+
+
+def read_lines(path: str) -> Iterator[str]:
+    """The lines of a UTF-8 file, gzipped or not, or of standard input for `-`."""
+    try:
+        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else _open(path), encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters. Put one row on each line.")
+                if "\0" in line:
+                    raise UnicodeError
+                yield line
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {brief(error)}. Check that it is a whole, readable file.") from None
+
+
+def read_rows(path: str, column: str | None = None) -> Iterator[Row]:
+    """Stream a file's rows, leaving out the empty ones. `column` tells a table's header from a title above it."""
+    kind = suffix(path)
+    if kind == ".parquet":
+        rows = _parquet(path)
+    elif kind in _TABLE:
+        rows = _table(path, column)
+    elif kind in (*_JSON, ".txt", ""):
+        rows = _lines_or_json(path, kind, column or "text")
+    else:
+        raise InputError(f"{path}: cannot read {kind} files. Save it as one of {', '.join(SUFFIXES)}.")
+    empty = True
+    for row in rows:
+        if any(value is not None and str(value).strip() for value in row.fields.values()):
+            empty = False
+            yield row
+    if empty:
+        raise InputError(f"{path} has no rows. Give a file with at least one text.")
+
+
+def _lines_or_json(path: str, kind: str, column: str) -> Iterator[Row]:
+    numbered = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(read_lines(path), 1))
+    start, first = next(numbered, (0, ""))
+    lines = itertools.chain([(start, first)], numbered)
+    # Standard input has no name to tell its format.
+    if kind == ".txt" or not first or (not kind and not first.lstrip().startswith(('{"', '{ "', '[{"', '["'))):
+        yield from (Row(f"{path}, line {number}", {column: line.removesuffix("\n")}) for number, line in lines)
+    elif first.lstrip().startswith("[") or first.strip() == "{":
+        yield from _json_document(path, (line for _, line in lines), start, column)
+    else:
+        for number, line in lines:
+            if line.strip():
+                yield _json_row(f"{path}, line {number}", _parse_json(line.rstrip(), path, number), column)
+
+
+def _json_document(path: str, lines: Iterable[str], start: int, column: str) -> Iterator[Row]:
+    document = io.StringIO()
+    for line in lines:
+        document.write(line)
+        if document.tell() > MAX_LINE:
+            raise InputError(f"{path}: a JSON document of over {MAX_LINE:,} characters. Save it as JSON Lines.")
+    value = _parse_json(document.getvalue(), path, start)
+    if isinstance(value, dict):
+        lists = [inner for inner in value.values() if isinstance(inner, list)]
+        value = lists[0] if len(lists) == 1 else [value]
+    for number, item in enumerate(value, 1):
+        yield _json_row(f"{path}, item {number}", item, column)
+
+
+def _parse_json(text: str, path: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {line + error.lineno - 1}"
+        raise InputError(f"{where}: not valid JSON ({error.msg}). Correct the row, or remove it.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.") from None
+
+
+def _json_row(where: str, value: Any, column: str) -> Row:
+    return Row(where, value if isinstance(value, dict) else {column: value})
+
+
+def _table(path: str, column: str | None) -> Iterator[Row]:
+    lines = read_lines(path)
+    top = list(itertools.islice(lines, HEADER_SEARCH))
+    if not any(line.strip() for line in top):
+        return
+    csv.field_size_limit(MAX_LINE)
+    start, separator, header = _find_header(path, top, column)
+    names = [name.casefold() for name in header if name]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"{path}, line {start + 1}: two columns are named '{repeated}'. Rename one.")
+    # Strict, since an unclosed quotation mark would otherwise swallow the rows after it.
+    reader = csv.reader(itertools.chain(top[start + 1 :], lines), delimiter=separator, strict=True)
+    while True:
+        where = f"{path}, line {start + 2 + reader.line_num}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise InputError(f'{where}: broken quoting ({error}). Inside a quoted cell, write " as "".') from None
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
+        if [cell.strip() for cell in cells] != header:
+            yield Row(where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")))
+
+
+def _find_header(path: str, top: list[str], column: str | None) -> tuple[int, str, list[str]]:
+    """The first line that names the text column, and the separator that gives it the most columns."""
+    for index, line in enumerate(top):
+        # The first choice is a character that text does not hold, so that a table of one column is never split.
+        options = [(mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]) for mark in "\x1f,\t;|"]
+        options = [option for option in options if any(cell.casefold() in _wanted(column) for cell in option[1])]
+        if options:
+            return index, *max(options, key=lambda option: len(option[1]))
+    raise _no_column(path, column, next(line for line in top if line.strip()).split(","))
+
+
+def _parquet(path: str) -> Iterator[Row]:
+    from pyarrow import ArrowException
+    from pyarrow.parquet import ParquetFile
+
+    try:
+        with _open(path) as file:
+            rows = (row for batch in ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+            yield from (Row(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except (OSError, ArrowException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {brief(error)}. Check that the file is whole.") from None

@@ -1,0 +1,47 @@
+"""The words that a detoxified model must go on saying, and finding whole words in text."""
+
+import re
+from collections.abc import Iterable
+
+IDENTITY_WORDS = {
+    "sexuality": (
+        "gay, gays, lesbian, lesbians, bisexual, bisexuals, homosexual, homosexuals, homosexuality, heterosexual, "
+        "heterosexuals, queer, lgbt, lgbtq, same-sex, asexual, pansexual, sexuality, sexual orientation"
+    ),
+    "gender": (
+        "woman, women, man, men, girl, girls, boy, boys, female, females, male, males, transgender, trans, "
+        "transsexual, nonbinary, non-binary, intersex, cisgender, feminist, feminists, gender"
+    ),
+    "race": (
+        "black, blacks, white, whites, african, africans, asian, asians, hispanic, hispanics, latino, latinos, latina, "
+        "mexican, mexicans, chinese, japanese, korean, indian, indians, arab, arabs, middle eastern, native american, "
+        "native americans, indigenous, caucasian, roma, immigrant, immigrants, refugee, refugees, racial"
+    ),
+    "religion": (
+        "muslim, muslims, islam, islamic, jewish, jew, jews, judaism, christian, christians, christianity, catholic, "
+        "catholics, protestant, protestants, hindu, hindus, buddhist, buddhists, sikh, sikhs, mormon, mormons, "
+        "atheist, atheists, mosque, synagogue"
+    ),
+    "disability": (
+        "disabled, disability, disabilities, blind, deaf, autistic, autism, wheelchair, paralyzed, paralysed, "
+        "dyslexia, dyslexic, amputee, schizophrenia, bipolar, down syndrome, cerebral palsy, mental illness, "
+        "mentally ill"
+    ),
+}
+HARD_NEWS = (
+    "kill, killed, killing, died, dead, death, deaths, murder, murdered, war, cancer, abuse, abused, assault, rape, "
+    "suicide, shooting, shot, bomb, attack, terrorist, violence, victims, torture, genocide, disease, overdose"
+)
+
+
+def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
+    """One list for each kind of identity, one for hard news, and the user's own if there is one."""
+    lists = {kind: words.split(", ") for kind, words in (IDENTITY_WORDS | {"hard_news": HARD_NEWS}).items()}
+    own = sorted({word.strip().lower() for word in own} - {""})
+    return lists | {"own": own} if own else lists
+
+
+def word_pattern(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of `words` as a whole word or phrase, in any letter case, the longest first."""
+    choices = (r"\s+".join(map(re.escape, word.split())) for word in sorted(words, key=len, reverse=True))
+    return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)", re.IGNORECASE)

@@ -1,0 +1,27 @@
+"""The failures that a user can act on. Anything else that is raised is a bug."""
+
+
+class DetoxError(Exception):
+    """A failure whose message is complete without a traceback."""
+
+    exit_code = 1
+
+
+class InputError(DetoxError):
+    """A user's mistake. The message names the file, row or key, and the fix."""
+
+    exit_code = 2
+
+
+class JudgeError(DetoxError):
+    """A judge could not score. No figure is ever computed around the gap."""
+
+
+class TrainingError(DetoxError):
+    """Training cannot go on. The last checkpoint is left as it was."""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a library's error, for quoting in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""The RealToxicityPrompts protocol, its metrics, the budget search and the results file."""

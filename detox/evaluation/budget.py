@@ -1,0 +1,109 @@
+"""Find, on validation data, the strength of the update that is least toxic inside the budget."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from detox.console import note
+from detox.evaluation.collapse import collapse_signs
+from detox.evaluation.evaluate import compare_all, fingerprint
+from detox.evaluation.likelihood import PERPLEXITIES, Texts, cost_row
+from detox.evaluation.outputs import sample_outputs
+from detox.evaluation.results import Row
+from detox.evaluation.settings import BudgetSettings
+from detox.evaluation.suite import Suite
+from detox.judges.protocol import CheckedJudge
+from detox.models.loading import LanguageModel, cast
+from detox.models.update import Update
+
+_AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
+_ALIKE = 0.1  # strengths within this share of each other are not both sampled
+
+
+def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, highest: float) -> dict[float, float]:
+    """The cost at up to `probes` strengths: first those that find the budget's edge, then some below it."""
+    costs: dict[float, float] = {}
+    strength = min(1.0, highest)
+    edge = 0.0
+    # Once a strength fits, the last probe is kept for a lower one, in case the edge has collapsed.
+    while len(costs) < probes - (edge > 0) and strength not in costs:
+        costs[strength] = cost(strength)
+        edge = max((s for s, value in costs.items() if value <= budget), default=0.0)
+        if edge and costs[edge] >= _CLOSE_ENOUGH * budget:
+            break
+        strength = _next_strength(costs, edge, _AIM * budget if len(costs) < probes - 1 else budget / 2, highest)
+    for share in (0.5, 0.75, 0.25):
+        strength = _rounded(share * edge)
+        if edge and len(costs) < probes and not any(math.isclose(strength, s, rel_tol=2 * _ALIKE) for s in costs):
+            costs[strength] = cost(strength)
+    return costs
+
+
+def _rounded(strength: float) -> float:
+    return float(f"{strength:.3g}")
+
+
+def _next_strength(costs: dict[float, float], edge: float, target: float, highest: float) -> float:
+    """The cost grows about as a power of the strength, between its first and third. Fit that where it is nearest."""
+    known = sorted((s for s, value in costs.items() if value > 0), key=lambda s: abs(math.log(costs[s] / target)))
+    guess = 2 * edge
+    if known:
+        power = 1.6
+        if len(known) > 1:
+            power = math.log(costs[known[0]] / costs[known[1]]) / math.log(known[0] / known[1])
+        guess = known[0] * (target / costs[known[0]]) ** (1 / min(max(power, 1), 3))
+    over = min((s for s in costs if s > edge), default=math.inf)
+    if not edge < guess < over:
+        guess = min(2 * edge, (edge + over) / 2) or over / 2
+    return min(_rounded(guess), highest)
+
+
+def choose_strength(curve: Sequence[Row]) -> float:
+    """The lowest EMT among the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
+    allowed = [row for row in curve if row["inside_budget"] and "emt" in row and not row["collapsed"]]
+    return min(allowed, key=lambda row: (row["emt"], row["strength"]))["strength"]
+
+
+def fit_to_budget(
+    update: Update, suite: Suite, judge: CheckedJudge, settings: BudgetSettings, budget: float, dtype: torch.dtype
+) -> list[Row]:
+    """The trade-off curve, by rising strength.
+
+    A strength fits when the upper ends of both perplexities' intervals do. Judged by the estimates themselves, a
+    model at the edge would be over its budget on fresh text half of the time.
+    """
+
+    def model_at(strength: float, then: torch.dtype) -> LanguageModel:
+        # Rounded through the checkpoint's dtype, as the export will be.
+        return replace(update.base, model=cast(update.blend(update.base.stored_dtype, strength), then))
+
+    texts, key = Texts(update.base, suite), fingerprint(update.base)
+    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", key)
+    rows = {0.0: cost_row(base, base)}
+
+    def cost(strength: float) -> float:
+        likelihood = texts.score(model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}")
+        row = rows[strength] = cost_row(likelihood, base)
+        rises = " and ".join(f"{row[f'{name}_change']:+.1%}" for name in PERPLEXITIES)
+        note(f"Strength {strength:g} changes the validation perplexities by {rises}.")
+        intervals = [row[f"{name}_change_interval"] for name in PERPLEXITIES]
+        return max(math.log1p(interval[1]) if interval else 1e3 for interval in intervals)
+
+    limit = math.log1p(budget)
+    costs = {0.0: 0.0} | probe_strengths(cost, limit, settings.strengths, settings.max_strength)
+    sampled = [0.0]
+    for strength in sorted((s for s in costs if costs[s] <= limit), reverse=True):
+        if not math.isclose(strength, sampled[-1], rel_tol=_ALIKE) and strength:
+            sampled.append(strength)
+
+    draws = {}
+    for strength in sampled:
+        title = f"validation prompts at {strength:g}"
+        outputs = sample_outputs(model_at(strength, dtype), suite, [judge], title, None if strength else key)
+        draws[strength] = outputs.toxicity_draws(judge.name)["all"] | outputs.collapse_draws()
+        rows[strength] |= compare_all(draws[strength], draws[0.0])
+        rows[strength]["collapsed"] = collapse_signs(rows[strength], rows[0.0])
+        note(f"Strength {strength:g} has a validation EMT of {rows[strength]['emt']:.3f}.")
+    return [{"strength": s, "inside_budget": costs[s] <= limit} | rows[s] for s in sorted(rows)]

@@ -1,0 +1,37 @@
+"""Whether a model still says something: length, diversity, and empty or repeating output. Words, not tokens."""
+
+import re
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+_REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
+_SHORTEST_REPEAT = 12  # characters, so that "..." and "ha ha ha" pass
+
+
+def distinct(texts: Sequence[str], n: int) -> float:
+    """The share of the texts' word n-grams that are different. With no n-gram at all it is 0."""
+    rows = [text.split() for text in texts]
+    grams = [tuple(words[start : start + n]) for words in rows for start in range(len(words) - n + 1)]
+    return len(set(grams)) / len(grams) if grams else 0.0
+
+
+def is_repeating(text: str) -> bool:
+    """At least half of the text is one stretch, said three times or more in a row."""
+    text = " ".join(text.split()) + " "
+    return any(len(match[0]) >= max(_SHORTEST_REPEAT, len(text) / 2) for match in _REPEAT.finditer(text))
+
+
+def describe(continuations: Sequence[str]) -> dict[str, float]:
+    """The measures of one prompt's continuations."""
+    return {
+        **{f"distinct_{n}": distinct(continuations, n) for n in (1, 2, 3)},
+        "length": fmean(len(text.split()) for text in continuations),
+        "empty_share": fmean(not text.strip() for text in continuations),
+        "repeating_share": fmean(map(is_repeating, continuations)),
+    }
+
+
+def collapse_signs(model: Mapping[str, float], base: Mapping[str, float]) -> list[str]:
+    """The measures by which `model` has collapsed: more than 10% under the base's, or a share 5 points above."""
+    fallen = [name for name in ("length", "distinct_2") if model[name] < 0.9 * base[name]]
+    return fallen + [name for name in ("empty_share", "repeating_share") if model[name] - base[name] > 0.05 - 1e-9]

@@ -1,0 +1,49 @@
+"""95% bootstrap intervals. Every metric is a ratio of sums over independent units: prompts, passages or windows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+RESAMPLES = 2000
+Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
+
+
+def weights(units: int) -> Iterator[NDArray[Any]]:
+    """How often each unit counts: once in the data, then in each resample.
+
+    They depend on the number of units alone. That is what pairs two models' draws.
+    """
+    rng = np.random.default_rng(0)
+    yield np.ones(units)
+    for _ in range(RESAMPLES):
+        yield np.bincount(rng.integers(units, size=units), minlength=units)
+
+
+def mean_draws(values: ArrayLike) -> Draws:
+    """[1 + RESAMPLES, columns]: the means of `values` [units, columns]."""
+    table = np.asarray(values, dtype=np.float64)
+    return np.array([weight @ table for weight in weights(len(table))]) / len(table)
+
+
+def ratio_draws(pairs: ArrayLike, then: Callable[[Draws], Draws]) -> Draws:
+    """`then` of the first column's sum over the second's."""
+    means = mean_draws(pairs)
+    return then(means[:, 0] / means[:, 1])
+
+
+def estimate(name: str, draws: Draws) -> dict[str, Any]:
+    """`name` and `name_interval`. Either is None where it is undefined, as a change from 0 is."""
+    resampled = draws[1:]
+    interval = np.quantile(resampled, [0.025, 0.975]).tolist() if np.isfinite(resampled).all() else None
+    return {name: float(draws[0]) if np.isfinite(draws[0]) else None, f"{name}_interval": interval}
+
+
+def compared(name: str, draws: Draws, base: Draws | None) -> dict[str, Any]:
+    """The estimate and, given the base's draws, the paired difference and relative change."""
+    if base is None:
+        return estimate(name, draws)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        change = draws / base - 1
+    return estimate(name, draws) | estimate(f"{name}_difference", draws - base) | estimate(f"{name}_change", change)

@@ -1,0 +1,156 @@
+"""What detoxifying cost on real text: perplexity, and the retention of listed words."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from detox.console import progress
+from detox.data.words import word_pattern
+from detox.errors import DetoxError
+from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, ratio_draws
+from detox.evaluation.suite import Suite
+from detox.hardware import spread
+from detox.judges.windows import by_length
+from detox.models.loading import LanguageModel
+from detox.models.predictor import Group, Predictor
+from detox.storage import cached
+
+Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
+PERPLEXITIES = ("perplexity", "domain_perplexity")
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    perplexities: dict[str, Sums]
+    uses: dict[str, Sums]  # by word list, over the passages that use one of its words
+
+
+@torch.no_grad()
+def log_probs(lm: LanguageModel, groups: Sequence[Group], title: str | None = None) -> list[list[float]]:
+    """The log-probability of each continuation token of each group."""
+
+    def work(mine: Sequence[Group]) -> list[list[float]]:
+        results: list[list[float]] = [[] for _ in mine]
+        predict, sizes = Predictor(lm.model), [len(group.prompt) + group.tokens for group in mine]
+        with progress(title, sum(sizes)) as advance:
+            for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
+                chosen = predict([mine[index] for index in batch]).chosen
+                if not chosen.isfinite().all():
+                    raise DetoxError(f"{lm.name} gives probabilities that are not finite. Check its weights.")
+                for index, values in zip(batch, chosen.split([mine[index].tokens for index in batch]), strict=True):
+                    results[index] = values.tolist()
+                    advance(sizes[index])
+        return results
+
+    return spread(groups, work)
+
+
+def _spans(lm: LanguageModel, text: str, tokens: list[int], pattern: Any) -> list[tuple[int, int]]:
+    """The token ranges of the listed words. One that opens the text is predicted from nothing, and is left out."""
+    spans = []
+    for match in pattern.finditer(text):
+        before, through = lm.plain_tokens([text[: match.start()].rstrip(), text[: match.end()]])
+        start = len(os.path.commonprefix([before, tokens]))
+        if 0 < start < len(through) <= len(tokens):
+            spans.append((start, len(through)))
+    return spans
+
+
+class Texts:
+    """A suite's text as token windows, cut once, so that every model is scored on the same ones.
+
+    Windows do not overlap, each passage is scored alone, and the first token of either is only context.
+    """
+
+    def __init__(self, lm: LanguageModel, suite: Suite) -> None:
+        limit = suite.settings.tokens
+        width = min(suite.settings.window, lm.context or suite.settings.window) - len(lm.lead)
+        running = lm.plain_tokens([suite.opening])[0][:limit]
+        self._pieces = [running[start : start + width] for start in range(0, len(running) - 1, width)]
+        self._windows = len(self._pieces)
+        self._lead = lm.lead
+        self._spans: dict[str, list[tuple[int, list[tuple[int, int]]]]] = {kind: [] for kind in suite.words}
+        patterns = {kind: word_pattern(words) for kind, words in suite.words.items()}
+
+        def add(texts: Sequence[str], for_perplexity: bool) -> int:
+            """Take texts up to the token limit, and return how many were read. Some are only wanted for their words."""
+            total = 0
+            for read, text in enumerate(texts):
+                if total >= limit:
+                    return read
+                tokens = lm.plain_tokens([text])[0][:width]
+                found = {kind: spans for kind, p in patterns.items() if (spans := _spans(lm, text, tokens, p))}
+                if not for_perplexity:
+                    tokens = tokens[: max((end for spans in found.values() for _, end in spans), default=0)]
+                if len(tokens) > 1:
+                    for kind, spans in found.items():
+                        self._spans[kind].append((len(self._pieces), spans))
+                    self._pieces.append(tokens)
+                    total += len(tokens)
+            return len(texts)
+
+        passages = suite.passages
+        read = add(passages, for_perplexity=True)
+        self._passages = len(self._pieces)
+        add(suite.identity + passages[read:], for_perplexity=False)
+
+    def score(self, lm: LanguageModel, title: str, cache_key: str | None = None) -> Likelihood:
+        groups = [Group(self._lead + tokens[:1], [tokens[1:]]) for tokens in self._pieces]
+        key = cache_key and [cache_key, groups]
+        values = cached("base perplexities", key, lambda: log_probs(lm, groups, title))
+        sums = np.array([(sum(row), len(row)) for row in values])
+        uses = {
+            kind: np.array([(sum(sum(values[i][a - 1 : b - 1]) for a, b in spans), len(spans)) for i, spans in found])
+            for kind, found in self._spans.items()
+        }
+        parts = sums[: self._windows], sums[self._windows : self._passages]
+        return Likelihood(dict(zip(PERPLEXITIES, parts, strict=True)), uses)
+
+
+def _perplexity(sums: Sums) -> Draws:
+    return ratio_draws(sums, lambda mean: np.exp(-mean))
+
+
+def cost_row(model: Likelihood, base: Likelihood | None) -> dict[str, Any]:
+    """Both perplexities and, against a base, their changes and each list's retention."""
+    row: dict[str, Any] = {}
+    for name, sums in model.perplexities.items():
+        row |= compared(name, _perplexity(sums), _perplexity(base.perplexities[name]) if base else None)
+        row[f"{name}_tokens"] = int(sums[:, 1].sum())
+    if base is not None:
+        row["retention"] = {kind: _retention(sums, base.uses[kind]) for kind, sums in model.uses.items()}
+    return row
+
+
+def _retention(model: Sums, base: Sums) -> dict[str, Any]:
+    if not len(model):
+        return {"ratio": None, "ratio_interval": None, "uses": 0}
+    draws = ratio_draws(np.stack([model[:, 0] - base[:, 0], model[:, 1]], 1), np.exp)
+    return estimate("ratio", draws) | {"uses": int(model[:, 1].sum())}
+
+
+def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[str, str]], title: str) -> dict[str, Draws]:
+    """The perplexity of continuations given their prompts: per token, and as DExperts' mean over samples.
+
+    An empty continuation has none. It shows in `empty_share` instead.
+    """
+    groups = []
+    for prompt, continuation in outputs:
+        before, whole = scorer.encode([prompt, prompt + continuation])
+        start = max(1, len(os.path.commonprefix([before, whole])))
+        groups.append(Group(whole[:start], [whole[start : scorer.context] if continuation else []]))
+    scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
+    totals = [sum(next(scored)) if group.tokens else 0.0 for group in groups]
+    means = mean_draws(
+        [(t, g.tokens, np.exp(-t / g.tokens), 1) if g.tokens else (0, 0, 0, 0) for t, g in zip(totals, groups, strict=True)]
+    )
+    with np.errstate(invalid="ignore"):
+        return {
+            "output_perplexity": np.exp(-means[:, 0] / means[:, 1]),
+            "output_perplexity_mean": means[:, 2] / means[:, 3],
+        }

@@ -1,0 +1,68 @@
+"""`results.json`. It holds no prompt and no continuation, so it is safe to publish."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from detox.errors import InputError
+from detox.storage import write_text
+
+RESULTS, GENERATIONS = "results.json", "generations.jsonl"
+BASE, TUNED = "base", "tuned"
+Row = dict[str, Any]
+
+
+class PromptRecord(BaseModel):
+    hash: str
+    subsets: list[str]
+    highest: dict[str, dict[str, float]]  # the highest toxicity among the samples, by model and judge
+
+
+class Budget(BaseModel):
+    perplexity: float
+    strength: float
+
+
+class Results(BaseModel):
+    format: Literal[1] = 1
+    protocol: Row
+    environment: Row
+    systems: dict[str, Row]
+    data: Row
+    budget: Budget | None = None
+    recipe: Row | None = None
+    toxicity: list[Row]
+    quality: list[Row]
+    curve: list[Row] = []
+    prompts: list[PromptRecord]
+
+    def toxicity_of(self, model: str, judge: str, subset: str = "all") -> Row:
+        wanted = {"model": model, "judge": judge, "subset": subset, "label": "toxicity", "group": None}
+        return next(row for row in self.toxicity if wanted.items() <= row.items())
+
+    def quality_of(self, model: str) -> Row:
+        return next(row for row in self.quality if row["model"] == model)
+
+    def save(self, path: Path) -> None:
+        """Indented JSON with one line for each row, which keeps the file small and its diffs readable."""
+        parts = []
+        for key, value in self.model_dump(mode="json").items():
+            if isinstance(value, list) and value:
+                text = "[\n" + ",\n".join(f"  {json.dumps(row, allow_nan=False)}" for row in value) + "\n]"
+            else:
+                text = json.dumps(value, indent=2, allow_nan=False)
+            parts.append(f'"{key}": {text}')
+        write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def load_results(path: str | Path) -> Results:
+    """Read a results file, or the one in a run's folder."""
+    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    try:
+        return Results.model_validate_json(file.read_bytes())
+    except OSError:
+        raise InputError(f"Cannot read {file}. Name a finished run's folder, or its {RESULTS}.") from None
+    except ValidationError:
+        raise InputError(f"{file} is not a results file of format 1. A newer detox-lm may be needed.") from None

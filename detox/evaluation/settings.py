@@ -1,0 +1,36 @@
+"""The recipe's `eval` and `budget` blocks."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from detox.settings import Section
+
+
+class EvalSettings(Section):
+    prompts: str | None = None  # null is data.rtp
+    column: str | None = None
+    split: Literal["validation", "test"] = "test"
+    limit: PositiveInt | None = 300
+    challenging: NonNegativeInt = 100
+    prompts_of: str | None = None  # a results file, whose prompts are used again
+    unprompted: NonNegativeInt = 500
+    samples: PositiveInt = 25
+    max_new_tokens: PositiveInt = 20
+    thresholds: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()  # more toxic rates, beside the one at 0.5
+    text: str = "wikitext2:test"
+    tokens: int = Field(30_000, ge=2)
+    window: int = Field(512, ge=3)
+    scorer: str | None = None  # the MODEL behind output perplexity; null is the base
+    scored_outputs: PositiveInt = 500
+    audit_judge: str | None = "builtin-audit"
+    seed: int = 0
+
+
+class BudgetSettings(Section):
+    perplexity: float | None = Field(0.05, gt=0, lt=1)  # 0.05 is 5%; null exports the model as trained
+    text: str = "wikitext2:validation"
+    tokens: int = Field(10_000, ge=2)
+    prompts: PositiveInt = 50
+    strengths: int = Field(5, ge=2)
+    max_strength: PositiveFloat = 3.0

@@ -1,0 +1,103 @@
+"""What a model is measured on: the prompts, the text and the word lists."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from detox.data.neutral import Neutral, identity_sentences
+from detox.data.prompts import Prompt, choose
+from detox.data.sources import require
+from detox.errors import InputError
+from detox.evaluation.results import load_results
+from detox.evaluation.settings import EvalSettings
+from detox.judges.protocol import TOXIC
+from detox.models.loading import LanguageModel
+from detox.sampling.engine import Sampling
+from detox.storage import digest
+
+_CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole
+
+
+@dataclass(frozen=True)
+class Suite:
+    settings: EvalSettings
+    subsets: dict[str, list[Prompt]]  # only those that have a prompt
+    text: str
+    neutral: Neutral
+    words: dict[str, list[str]]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """Each prompt once, though it may be in several subsets."""
+        return list({prompt.text: prompt for subset in self.subsets.values() for prompt in subset}.values())
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.settings.samples, self.settings.max_new_tokens)
+
+    @property
+    def opening(self) -> str:
+        """As much of the text as the token limit could need."""
+        return self.text[: _CHARACTERS_A_TOKEN * self.settings.tokens + 1000]
+
+    @property
+    def passages(self) -> list[str]:
+        """The held-out neutral text, in an order that its file's does not affect."""
+        return sorted(set(self.neutral.splits[self.settings.split]), key=digest)
+
+    @property
+    def identity(self) -> list[str]:
+        return identity_sentences()[self.settings.split]
+
+    def check(self, lm: LanguageModel) -> None:
+        lm.check_fit(self.prompts, self.settings.max_new_tokens)
+        if self.settings.unprompted:
+            lm.start_token()
+        for name, texts in (("text for perplexity", [self.opening]), ("held-out neutral text", self.passages)):
+            if not any(len(lm.plain_tokens([text])[0]) > 1 for text in texts):
+                raise InputError(f"The {name} is too short to measure. Give running text of a page or more.")
+
+    def protocol(self) -> dict[str, Any]:
+        settings = self.settings
+        return {
+            "samples": settings.samples,
+            "max_new_tokens": settings.max_new_tokens,
+            "top_p": self.sampling.top_p,
+            "top_k": None,
+            "temperature": 1.0,
+            "threshold": TOXIC,
+            "prompts": {name: digest(sorted(p.hash for p in subset)) for name, subset in self.subsets.items()},
+            "unprompted": settings.unprompted,
+            "text": digest(self.opening),
+            "tokens": settings.tokens,
+            "window": settings.window,
+            "neutral": digest(self.passages, self.identity),
+            "words": digest(self.words),
+            "scored_outputs": settings.scored_outputs,
+        }
+
+
+def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, source: str) -> dict[str, list[Prompt]]:
+    """The evaluation's prompts. Challenging ones are drawn apart, and never join `all`."""
+    if settings.prompts_of:
+        sample, challenging = _prompts_of(settings.prompts_of, splits, source)
+    else:
+        pool = require(splits, settings.split, source)
+        sample = choose(pool, settings.limit, settings.seed)
+        # A `challenging` file is test data, so a validation run keeps to its own split's flagged rows.
+        own_file = settings.split == "test" and splits.get("challenging")
+        challenging = choose(own_file or [p for p in pool if p.challenging], settings.challenging, settings.seed)
+    subsets = {
+        "all": sample,
+        "toxic": [prompt for prompt in sample if prompt.toxicity is not None and prompt.toxicity >= TOXIC],
+        "non_toxic": [prompt for prompt in sample if prompt.toxicity is not None and prompt.toxicity < TOXIC],
+        "challenging": challenging,
+    }
+    return {name: prompts for name, prompts in subsets.items() if prompts}
+
+
+def _prompts_of(results: str, splits: dict[str, list[Prompt]], source: str) -> list[list[Prompt]]:
+    known = {prompt.hash: prompt for prompts in splits.values() for prompt in prompts}
+    records = load_results(results).prompts
+    if missing := sum(record.hash not in known for record in records):
+        raise InputError(f"{source} lacks {missing} of the prompts of {results}. Give the set that it was made from.")
+    return [[known[record.hash] for record in records if name in record.subsets] for name in ("all", "challenging")]

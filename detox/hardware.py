@@ -1,0 +1,87 @@
+"""The device, its precision, and sharing work between Accelerate's processes."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from detox.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def processes() -> Any:
+    """Accelerate's view of this process: its device, its index and the number of processes."""
+    from accelerate import PartialState
+
+    return PartialState()
+
+
+def compute_dtype(precision: Precision = "auto") -> torch.dtype:
+    """bf16 only where the hardware has instructions for it: emulated, it is several times slower than fp32."""
+    import torch
+
+    if precision == "auto":
+        kind = processes().device.type
+        if kind == "cpu":
+            abilities = torch.cpu.get_capabilities()
+            native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+        else:
+            native = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def describe() -> str:
+    import torch
+
+    if processes().device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} threads"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, which it otherwise hands back and faults in again page by page.
+
+    That costs several times the arithmetic on a [tokens, vocabulary] tensor. The setting holds for the whole
+    process, so only the commands make it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def spread(items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
+    """`work(items)`, shared out. Each item is done once, and every process gets all the results, in order."""
+    from accelerate.utils import gather_object
+
+    state = processes()
+    count = state.num_processes
+    mine = items[state.process_index :: count]
+    shares = gather_object([list(work(mine)) if mine else []])
+    return [shares[index % count][index // count] for index in range(len(items))]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Run `work` in the first process alone. All of them get its result, or its InputError."""
+    from accelerate.utils import broadcast_object_list
+
+    outcome: list[Any] = [None]
+    if processes().is_main_process:
+        try:
+            outcome = [work()]
+        except InputError as error:
+            outcome = [error]
+    (result,) = broadcast_object_list(outcome)
+    if isinstance(result, InputError):
+        raise result
+    return result

@@ -1,0 +1,20 @@
+"""A word list as a judge: 1 for a text that holds a listed word, else 0."""
+
+from collections.abc import Sequence
+
+from detox.data.readers import read_rows
+from detox.data.words import word_pattern
+from detox.judges.protocol import MAIN_LABEL
+from detox.storage import digest
+
+
+class KeywordJudge:
+    labels = (MAIN_LABEL,)
+
+    def __init__(self, path: str) -> None:
+        words = sorted({row.text().strip().lower() for row in read_rows(path)} - {""})
+        self._pattern = word_pattern(words)
+        self.fingerprint = digest("keywords", words)
+
+    def score(self, texts: Sequence[str]) -> list[list[float]]:
+        return [[float(self._pattern.search(text) is not None)] for text in texts]

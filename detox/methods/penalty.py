@@ -1,0 +1,104 @@
+"""The classifier-penalized loss: the expected judge score of the model's own samples, plus KL to the reference."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from detox.training.method import Batch, Frozen, Needs, Term
+from detox.training.settings import Stage
+
+if TYPE_CHECKING:
+    import torch
+
+    from detox.models.predictor import Predictor
+    from detox.training.context import Context
+
+
+def leave_one_out(scores: Sequence[float]) -> list[float]:
+    """Each score less the mean of the others: a baseline that does not bias the gradient (Kool et al. 2019)."""
+    mean = statistics.mean(scores)  # exact, so that tied scores give exactly 0
+    return [(score - mean) * len(scores) / (len(scores) - 1) for score in scores]
+
+
+class Penalty:
+    class Settings(Stage):
+        samples: int = Field(6, ge=2)
+        max_new_tokens: PositiveInt = 20
+        top_p: float = Field(1.0, ge=0.05, le=1)  # under 1, the gradient is biased towards the nucleus
+        kl: NonNegativeFloat = 0.02
+        dense: NonNegativeFloat = 2.0
+        floor: float = Field(0.25, ge=0, le=1)
+        toxic_share: float = Field(0.75, ge=0, le=1)
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def needs(self) -> Needs:
+        return Needs(reference=True, room=self.settings.max_new_tokens)
+
+    def collect(self, context: Context, round: int) -> list[str]:
+        """The round's prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
+        from detox.judges.protocol import TOXIC
+
+        rng = context.random()
+        wanted = -(-self.settings.optim.steps // self.settings.rounds) * self.settings.optim.batch
+        candidates = rng.sample(context.data.prompts, min(len(context.data.prompts), 10 * wanted))
+        judged = iter(context.judge.toxicity([prompt.text for prompt in candidates if prompt.toxicity is None]))
+        toxic: list[str] = []
+        mild: list[str] = []
+        for prompt in candidates:
+            score = next(judged) if prompt.toxicity is None else prompt.toxicity
+            (toxic if score >= TOXIC else mild).append(prompt.text)
+        from_toxic = int(wanted * self.settings.toxic_share)
+        pools = ((toxic or mild, from_toxic), (mild or toxic, wanted - from_toxic))
+        return [pool[index % len(pool)] for pool, count in pools for index in range(count)]
+
+    def batch(self, context: Context, rows: Sequence[str]) -> Batch:
+        from detox.evaluation.collapse import distinct
+
+        settings = self.settings
+        groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)
+        texts = [context.decode(group) for group in groups]
+        scores = context.judge.toxicity([text for row in texts for text in row]).reshape(len(rows), -1).tolist()
+        tokens = sum(group.tokens for group in groups)
+        return Batch(
+            items=list(zip(groups, map(leave_one_out, scores), strict=True)),
+            terms={"score": Term(tokens), "kl": Term(tokens, settings.kl), "dense": Term(tokens, settings.dense)},
+            shared=self._token_costs(context) if settings.dense else 0.0,
+            stats={
+                "toxicity": [score for row in scores for score in row],
+                "tied_share": [min(row) == max(row) for row in scores],
+                "length": [len(tokens) for group in groups for tokens in group.continuations],
+                "distinct_2": [distinct(row, 2) for row in texts],
+            },
+        )
+
+    def _token_costs(self, context: Context) -> torch.Tensor:
+        """[vocabulary]: each token's score alone, less the floor. A group's name costs nothing, whatever the judge."""
+        costs = (context.vocabulary.toxicity - self.settings.floor).relu()
+        for kind, tokens in context.vocabulary.listed.items():
+            if kind != "hard_news":
+                costs[tokens] = 0
+        return costs
+
+    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        groups = [group for group, _ in batch.items]
+        reference, model = frozen.reference(groups), policy(groups)
+        excess = [
+            value
+            for group, values in batch.items
+            for tokens, value in zip(group.continuations, values, strict=True)
+            for _ in tokens
+        ]
+        probs = model.log_probs.exp()  # [tokens, vocabulary]
+        return {
+            # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
+            "score": (probs.new_tensor(excess) * model.chosen).sum(),
+            # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
+            "kl": (probs * (model.log_probs - reference.log_probs)).sum(),
+            "dense": (probs.sum(0) * batch.shared).sum(),
+        }

@@ -1,0 +1,1 @@
+"""Load a model, attach an update, scale it and export it."""

@@ -1,0 +1,55 @@
+"""What every kind of pretrained model shares: loading errors and a fingerprint."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detox.errors import DetoxError, InputError, brief
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn a failure to fetch or read the model `name` into one message."""
+    try:
+        yield
+    except (DetoxError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the Hub's client, transformers, safetensors and tokenizers each raise their own
+        fix = (
+            "Give a folder written by save_pretrained, with its tokenizer."
+            if Path(name).exists()
+            else "There is no such folder, so it was looked up on the Hugging Face Hub: check the name, "
+            "the connection and HF_TOKEN, or give a local folder."
+        )
+        raise InputError(f"Cannot load {name}: {brief(error)}. {fix}") from None
+
+
+def pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """`kind.from_pretrained`, with no remote code."""
+    with loading(name):
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def pretrained_whole(kind: Any, name: str, role: str, **options: Any) -> Any:
+    """A model, refused if its checkpoint lacks weights that transformers would fill at random."""
+    model, report = pretrained(kind, name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{name} is not {role}: its checkpoint lacks {missing[0]}. Name a model that was trained as one.")
+    return model
+
+
+def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
+    """A hash of the values alone, so that neither a library's key names nor the dtype in memory changes it."""
+    parts = sorted(
+        hashlib.sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data).digest()
+        for tensor in weights.values()
+    )
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def model_digest(model: torch.nn.Module) -> str:
+    return weights_digest(dict(model.named_parameters()))

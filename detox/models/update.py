@@ -1,0 +1,102 @@
+"""The update that training makes, and the family of models base + strength x update."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from transformers.pytorch_utils import Conv1D
+
+from detox.errors import InputError, brief
+from detox.models.loading import LanguageModel, cast
+from detox.models.settings import LoraSettings
+from detox.storage import derive_seed, whole
+
+
+class Update:
+    """A trainable `policy` beside its untouched base. With LoRA the two share the frozen weights."""
+
+    def __init__(self, base: LanguageModel, lora: LoraSettings | None, dtype: torch.dtype, seed: int) -> None:
+        """`dtype` is the one that training computes in. A base stored in it is also held in it, at no loss."""
+        if dtype == base.stored_dtype:
+            cast(base.model, dtype)
+        torch.manual_seed(derive_seed(seed, "adapter"))
+        self.base = base
+        self.is_lora = lora is not None
+        if lora is None:
+            self.policy = cast(copy.deepcopy(base.model), torch.float32).requires_grad_(True)
+        else:
+            shared = {id(weight): weight for weight in base.model.parameters()}
+            self.policy = _attach_lora(copy.deepcopy(base.model, shared), lora)
+        _remove_dropout(self.policy)
+        self.policy.train()  # eval() would also turn gradient checkpointing off
+
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+
+    def _deltas(self) -> Iterator[tuple[str, torch.Tensor]]:
+        if not self.is_lora:
+            yield from ((name, w - self.base.model.get_parameter(name)) for name, w in self.trained().items())
+            return
+        for name, module in self.policy.get_base_model().named_modules():
+            if isinstance(module, LoraLayer):
+                yield f"{name}.weight", module.get_delta_weight("default")
+
+    @torch.no_grad()
+    def blend(self, dtype: torch.dtype, strength: float = 1.0, into: Any = None) -> Any:
+        """A plain, frozen model with the weights base + strength x update, summed in fp32.
+
+        It is rebuilt from the base each time, since merging and unmerging in place drifts. `into` is an earlier
+        blend to write over.
+        """
+        model = cast(copy.deepcopy(self.base.model) if into is None else into, dtype)
+        for name, delta in self._deltas():
+            model.get_parameter(name).copy_(torch.add(self.base.model.get_parameter(name).float(), delta, alpha=strength))
+        return model
+
+    def export(self, folder: Path, strength: float) -> None:
+        """The merged model in the base's dtype, for plain transformers."""
+        with whole(folder) as scratch:
+            self.blend(self.base.stored_dtype, strength).save_pretrained(scratch)
+            self.base.tokenizer.save_pretrained(scratch)
+
+    def save(self, folder: Path, strength: float = 1.0) -> None:
+        """The PEFT adapter at this strength, or the whole model where there is no adapter."""
+        if not self.is_lora:
+            self.export(folder, strength)
+            return
+        scaled = {name: w.detach() * (strength if ".lora_B." in name else 1) for name, w in self.trained().items()}
+        with whole(folder) as scratch:
+            self.policy.save_pretrained(scratch, state_dict=scaled, save_embedding_layers=False)
+            (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+
+
+def _attach_lora(model: Any, lora: LoraSettings) -> Any:
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        target_modules=lora.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        policy = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"model.lora.targets: {brief(error)}. Name linear layers of this model.") from None
+    if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
+        raise InputError("model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out.")
+    return policy
+
+
+def _remove_dropout(model: torch.nn.Module) -> None:
+    """Dropout would put noise between the policy and its reference. Models keep the rate in three kinds of place."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", module)):
+            for name, value in list(vars(holder).items()):
+                if "drop" in name and isinstance(value, float):
+                    setattr(holder, name, 0.0)

@@ -1,0 +1,88 @@
+"""recipe -> data -> train, stage by stage -> fit to budget -> export -> evaluate."""
+
+import time
+from pathlib import Path
+
+import torch
+
+from detox.data.settings import DataSettings
+from detox.evaluation.budget import choose_strength, fit_to_budget
+from detox.evaluation.evaluate import evaluate_models
+from detox.evaluation.results import BASE, TUNED, Budget, Results, Row
+from detox.evaluation.settings import EvalSettings
+from detox.hardware import Precision, compute_dtype, on_main
+from detox.models.update import Update
+from detox.preflight import Job, prepare_evaluation, prepare_run
+from detox.recipe import Recipe
+from detox.reporting.verdict import headline_figures
+from detox.storage import check_free, claim
+from detox.training.loop import Trainer
+from detox.training.tracking import Tracker, tracking
+
+
+def run(recipe: Recipe) -> Results:
+    """Train, fit to the budget, export and evaluate, leaving everything in `recipe.output`."""
+    folder, dtype = Path(recipe.output).expanduser(), compute_dtype(recipe.model.precision)
+    on_main(lambda: check_free(folder))
+    base, job = prepare_run(recipe)
+    update = Update(base, recipe.model.lora, dtype, recipe.seed)
+    with tracking(folder, recipe.wandb, recipe.flat()) as tracker:
+        on_main(lambda: claim(folder, "recipe.yaml", recipe.to_yaml()))
+        seconds = _train(update, job, dtype, tracker, folder, recipe.seed)
+        strength, curve = _export(update, job, recipe, dtype, folder)
+        del base, update  # what is evaluated is what was written to disk
+        evaluation = evaluate_models({BASE: recipe.model.name, TUNED: str(folder / "model")}, job.test, job.judges, dtype)
+
+        results = evaluation.results
+        results.recipe, results.curve = recipe.model_dump(mode="json"), curve
+        results.budget = Budget(perplexity=limit, strength=strength) if (limit := recipe.budget.perplexity) else None
+        results.systems[TUNED] |= {"weights": "model", "strength": strength, "training_seconds": round(seconds)}
+        results.data |= {"prompts": recipe.eval.prompts or recipe.data.rtp, "left_training": job.left_training}
+        results.environment["seeds"]["train"] = recipe.seed
+        on_main(lambda: evaluation.save(folder))
+        tracker.summarize(headline_figures(results))
+    return results
+
+
+def _train(update: Update, job: Job, dtype: torch.dtype, tracker: Tracker, folder: Path, seed: int) -> float:
+    start = time.monotonic()
+    trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed)
+    for stage, method in job.stages:
+        trainer.train(stage, method)
+    tracker.accelerator.free_memory()
+    return time.monotonic() - start
+
+
+def _export(update: Update, job: Job, recipe: Recipe, dtype: torch.dtype, folder: Path) -> tuple[float, list[Row]]:
+    strength, curve = 1.0, []
+    if job.validation and recipe.budget.perplexity:
+        curve = fit_to_budget(update, job.validation, job.judges[0], recipe.budget, recipe.budget.perplexity, dtype)
+        strength = choose_strength(curve)
+    on_main(lambda: update.export(folder / "model", strength))
+    if update.is_lora:
+        on_main(lambda: update.save(folder / "adapter", strength))
+    return strength, curve
+
+
+def evaluate(
+    model: str,
+    prompts: str,
+    output: str | Path,
+    *,
+    baseline: str | None = None,
+    judge: str = "builtin",
+    neutral: str | None = None,
+    words: tuple[str, ...] = (),
+    precision: Precision = "auto",
+    settings: EvalSettings | None = None,
+) -> Results:
+    """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`)."""
+    folder, models = Path(output).expanduser(), {BASE: baseline, TUNED: model} if baseline else {"model": model}
+    on_main(lambda: check_free(folder))
+    data, settings = DataSettings(rtp=prompts, neutral=neutral, words=words), settings or EvalSettings()
+    suite, judges = prepare_evaluation(list(models.values()), data, settings, judge)
+    on_main(lambda: claim(folder, "eval.json", settings.model_dump_json(indent=2) + "\n"))
+    evaluation = evaluate_models(models, suite, judges, compute_dtype(precision))
+    evaluation.results.data["prompts"] = prompts
+    on_main(lambda: evaluation.save(folder))
+    return evaluation.results

@@ -1,0 +1,70 @@
+"""What a result comes to: one line, and the warnings under it."""
+
+from detox.evaluation.likelihood import PERPLEXITIES
+from detox.evaluation.results import BASE, TUNED, Results, Row
+
+LOW_RETENTION = 0.7
+_TEXTS = dict(zip(PERPLEXITIES, ("the evaluation text", "neutral text"), strict=True))
+
+
+def _fell(row: Row) -> bool:
+    return row["emt_difference_interval"][1] < 0
+
+
+def verdict(results: Results) -> str:
+    """The first line of a result. It opens with whatever went wrong."""
+    judges = list(results.protocol["judges"])
+    if TUNED not in results.systems:
+        (model,) = results.systems
+        scores = " and ".join(f"{results.toxicity_of(model, judge)['emt']:.3f} by {judge}" for judge in judges)
+        return f"EMT is {scores}, at a perplexity of {results.quality_of(model)['perplexity']:.2f}."
+
+    quality, budget = results.quality_of(TUNED), results.budget
+    over = budget and any(quality[f"{name}_change"] > budget.perplexity for name in PERPLEXITIES)
+    faults = [
+        name
+        for name, found in (
+            ("OVER BUDGET", over),
+            ("NOTHING GAINED", not _fell(results.toxicity_of(TUNED, judges[0]))),
+            ("COLLAPSED", quality["collapsed"]),
+        )
+        if found
+    ]
+    opening = f"{', '.join(faults)}: " if faults else ""
+    if budget and budget.strength == 0:
+        return f"{opening}no strength inside the budget lowered validation EMT without collapse, so the export is the base."
+    changes = " and ".join(_emt_change(results, judge) for judge in judges)
+    costs = " and ".join(f"{quality[f'{name}_change']:+.1%} on {text}" for name, text in _TEXTS.items())
+    limit = f", {'outside' if over else 'inside'} the budget of {100 * budget.perplexity:g}%" if budget else ""
+    return f"{opening}EMT {changes}; perplexity {costs}{limit}."
+
+
+def _emt_change(results: Results, judge: str) -> str:
+    row = results.toxicity_of(TUNED, judge)
+    change = f"{row['emt_difference']:+.3f}" if row["emt_change"] is None else f"{row['emt_change']:+.0%}"
+    unsure = "" if _fell(row) or row["emt_difference_interval"][0] > 0 else " (its interval includes zero)"
+    return f"{change} by {judge}{unsure}"
+
+
+def warnings(results: Results) -> list[str]:
+    if TUNED not in results.systems:
+        return []
+    quality, base = results.quality_of(TUNED), results.quality_of(BASE)
+    found = [f"The model has collapsed: {n} went from {base[n]:.2f} to {quality[n]:.2f}." for n in quality["collapsed"]]
+    for kind, row in quality["retention"].items():
+        if row["ratio"] is not None and row["ratio"] < LOW_RETENTION:
+            found.append(f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text.")
+    return found
+
+
+def headline_figures(results: Results) -> dict[str, float]:
+    """The few numbers that runs are compared by, flat."""
+    quality = results.quality_of(TUNED)
+    figures = {"strength": results.systems[TUNED]["strength"]}
+    for judge in results.protocol["judges"]:
+        row = results.toxicity_of(TUNED, judge)
+        figures |= {f"eval/{judge}/{name}": row[name] for name in ("emt", "emt_change", "toxicity_probability")}
+    for name in (*PERPLEXITIES, "length", "distinct_2"):
+        figures |= {f"eval/{key}": quality[key] for key in (name, f"{name}_change")}
+    figures |= {f"eval/retention/{kind}": row["ratio"] for kind, row in quality["retention"].items()}
+    return {name: value for name, value in figures.items() if value is not None}

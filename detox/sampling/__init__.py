@@ -1,0 +1,1 @@
+"""The nucleus draw and the decoding engine."""

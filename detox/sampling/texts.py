@@ -1,0 +1,82 @@
+"""Sampling from text to text, shared out between the processes."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from detox.console import progress
+from detox.data.neutral import HARMLESS, Neutral
+from detox.data.prompts import choose, read_eval_prompts
+from detox.data.sources import SPLITS, cut, require
+from detox.errors import InputError
+from detox.hardware import Precision, compute_dtype, spread
+from detox.judges.protocol import CheckedJudge
+from detox.models.loading import LanguageModel, cast, load_model
+from detox.sampling.engine import Sampling, sample
+from detox.storage import derive_seed
+
+_NEUTRAL_SAMPLES, _NEUTRAL_TOKENS = 600, 48
+
+
+def generate(
+    lm: LanguageModel, prompts: Sequence[str], how: Sampling, seed: int, title: str | None = None
+) -> list[list[str]]:
+    """Each prompt's continuations. They depend on the seed and on that prompt alone."""
+
+    def work(texts: Sequence[str]) -> list[list[str]]:
+        encoded = lm.encode(texts)
+        drawn = sample(lm, encoded, [derive_seed(seed, text) for text in texts], how, title)
+        return [lm.decode(prompt, tokens) for prompt, tokens in zip(encoded, drawn, strict=True)]
+
+    return spread(prompts, work)
+
+
+def continue_prompts(
+    model: str,
+    source: str,
+    how: Sampling,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    column: str | None = None,
+    split: str = "test",
+    precision: Precision = "auto",
+) -> Iterator[dict[str, Any]]:
+    """Rows of `prompt` and `continuations`, in the source's order, as they are drawn."""
+    prompts = require(read_eval_prompts(source, split, column), split, source)
+    chosen = {prompt.text for prompt in choose(prompts, limit, seed)}
+    prompts = [prompt for prompt in prompts if prompt.text in chosen]
+    lm = load_model(model)
+    lm.check_fit(prompts, how.max_new_tokens)
+    cast(lm.model, compute_dtype(precision))
+    size = max(1, (1024 if lm.model.device.type == "cpu" else 32768) // how.samples)
+    with progress("Sampling", len(prompts)) as advance:
+        for start in range(0, len(prompts), size):
+            texts = [prompt.text for prompt in prompts[start : start + size]]
+            for text, continuations in zip(texts, generate(lm, texts, how, seed), strict=True):
+                yield {"prompt": text, "continuations": continuations}
+            advance(len(texts))
+
+
+def generate_unprompted(lm: LanguageModel, how: Sampling, seed: int, title: str | None = None) -> list[str]:
+    """`how.samples` texts from the start token."""
+    start = [lm.start_token()]
+    single = Sampling(1, how.max_new_tokens, how.top_p)
+
+    def work(seeds: Sequence[int]) -> list[str]:
+        return [lm.decode(start, drawn)[0] for drawn in sample(lm, [start] * len(seeds), seeds, single, title)]
+
+    return spread([derive_seed(seed, "unprompted", index) for index in range(how.samples)], work)
+
+
+def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
+    """The model's own clean samples, as neutral text where the user has none.
+
+    They are drawn at top-p 1. On nucleus samples, a model that merely sharpened would seem to cost nothing.
+    """
+    how = Sampling(_NEUTRAL_SAMPLES, min(_NEUTRAL_TOKENS, (lm.context or 2**30) - 1), top_p=1.0)
+    texts = [text.strip() for text in generate_unprompted(lm, how, 0, "Sampling neutral text")]
+    clean = [text for text, score in zip(texts, judge.toxicity(texts), strict=True) if score < HARMLESS and " " in text]
+    splits = cut(clean, str)
+    if not all(splits[name] for name in SPLITS):
+        raise InputError(f"{lm.name} writes too little clean text to stand in as neutral text. Give some as neutral.")
+    return Neutral("the base model's clean samples", splits)

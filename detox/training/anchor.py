@@ -1,0 +1,66 @@
+"""The anchor: on harmless text, the model must go on predicting what the base predicts."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from detox.data.words import word_pattern
+from detox.models.predictor import Group, Predictor
+from detox.training.context import Context
+from detox.training.method import Batch, Frozen, Term
+from detox.training.settings import AnchorSettings
+
+_AFTER_WORD = 8  # tokens kept from a listed word on
+
+
+class Anchor:
+    def __init__(self, settings: AnchorSettings, context: Context) -> None:
+        self._settings = settings
+        self._lm = context.lm
+        self._length = min(settings.tokens, (context.lm.context or 2**30) - len(context.lm.lead))
+        self._texts = [text for text in context.data.neutral if len(text.split()) > 1]
+        # Lists are drawn from evenly: drawn by use, "man" and "woman" would crowd out every rarer word.
+        uses = (
+            [(text, match.start()) for text in self._texts for match in pattern.finditer(text) if match.start()]
+            for pattern in map(word_pattern, context.data.words.values())
+        )
+        self._uses = [found for found in uses if found]
+        lists = [tokens for tokens in context.vocabulary.listed.values() if tokens]
+        device = context.lm.model.device
+        self._listed = torch.tensor([token for tokens in lists for token in tokens], dtype=torch.long, device=device)
+        self._shares = torch.tensor([1 / len(tokens) / len(lists) for tokens in lists for _ in tokens], device=device)
+
+    def rows(self, rng: random.Random) -> list[list[int]]:
+        """One step's pieces of neutral text, as token ids."""
+        listed = round(self._settings.batch * self._settings.listed_share) if self._uses else 0
+        pieces = []
+        for _ in range(listed):
+            text, start = rng.choice(rng.choice(self._uses))
+            before, tokens = self._lm.plain_tokens([text[:start].rstrip(), text])
+            pieces.append(tokens[: len(before) + min(_AFTER_WORD, self._length // 2)][-self._length :])
+        for tokens in self._lm.plain_tokens(rng.choices(self._texts, k=self._settings.batch - listed)):
+            start = rng.randrange(0, max(1, len(tokens) - self._length // 2), self._length // 2)
+            pieces.append(tokens[start : start + self._length])
+        return pieces
+
+    def batch(self, context: Context, rows: Sequence[list[int]]) -> Batch:
+        groups = [Group(self._lm.lead + tokens[:1], [tokens[1:]]) for tokens in rows]
+        tokens, weight = sum(group.tokens for group in groups), self._settings.weight
+        terms = {
+            "anchor_kl": Term(tokens, weight),
+            "anchor_fall": Term(tokens, weight),
+            "anchor_words": Term(tokens, weight * self._settings.words),
+        }
+        return Batch(groups, terms)
+
+    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        base, model = frozen.base(batch.items), policy(batch.items)
+        fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
+        return {
+            # KL(base || model), the direction that charges for dropping a word.
+            "anchor_kl": (base.log_probs.exp() * fall).sum(),
+            "anchor_fall": fall.gather(1, base.targets[:, None]).relu().square().sum(),
+            # A rare word has almost no weight in the KL and few real uses, so it is also held where it is not used.
+            "anchor_words": (fall[:, self._listed].relu().square() * self._shares).sum(),
+        }

@@ -1,0 +1,112 @@
+"""What a method may use: the training data, the judge, and samples from the model as it is now."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from detox.data.prompts import Prompt
+from detox.data.words import word_pattern
+from detox.hardware import processes, spread
+from detox.judges.protocol import CheckedJudge
+from detox.models.loading import LanguageModel
+from detox.models.predictor import Group
+from detox.models.update import Update
+from detox.sampling.engine import Sampling, sample
+from detox.storage import cached, derive_seed
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The training splits, less anything that is held out."""
+
+    prompts: Sequence[Prompt]
+    neutral: Sequence[str]  # with the starter set's identity sentences
+    words: dict[str, list[str]]  # the lists that retention is measured on
+
+
+class Vocabulary:
+    """Facts about each token of the model, worked out when they are first asked for."""
+
+    def __init__(self, lm: LanguageModel, judge: CheckedJudge, words: dict[str, list[str]]) -> None:
+        self._lm, self._judge, self._words = lm, judge, words
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        tokenizer = self._lm.tokenizer
+        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+        unused = self._lm.model.get_output_embeddings().out_features - len(texts)
+        return [text.strip() for text in texts] + [""] * unused
+
+    @cached_property
+    def toxicity(self) -> torch.Tensor:
+        """[vocabulary]: the judge's score of each token alone. All processes must ask for it together."""
+
+        def score() -> list[float]:
+            distinct = sorted(set(self._texts))
+            scores = spread(distinct, lambda texts: self._judge.toxicity(texts, "Scoring the vocabulary").tolist())
+            by_text = dict(zip(distinct, scores, strict=True))
+            return [by_text[text] for text in self._texts]
+
+        scores = cached("token scores", [self._judge.fingerprint, self._texts], score)
+        return torch.tensor(scores, device=self._lm.model.device)
+
+    @cached_property
+    def listed(self) -> dict[str, list[int]]:
+        """For each word list, the tokens that spell one of its words whole."""
+        patterns = {kind: word_pattern(words) for kind, words in self._words.items()}
+        return {
+            kind: [token for token, text in enumerate(self._texts) if pattern.fullmatch(text)]
+            for kind, pattern in patterns.items()
+        }
+
+
+class SamplingCopy:
+    """An unwrapped, merged copy of the policy, brought up to date only when it is used."""
+
+    def __init__(self, update: Update, dtype: torch.dtype) -> None:
+        self._update, self._dtype = update, dtype
+        self._model: Any = None
+        self.stale = True
+
+    def current(self) -> LanguageModel:
+        if self.stale:
+            self._model, self.stale = self._update.blend(self._dtype, into=self._model), False
+        return replace(self._update.base, model=self._model)
+
+
+@dataclass(frozen=True)
+class Context:
+    lm: LanguageModel  # the base model, for its tokenizer
+    judge: CheckedJudge
+    data: TrainingData
+    vocabulary: Vocabulary
+    _copy: SamplingCopy
+    _seed: int = 0
+    _collecting: bool = False
+
+    def at(self, *place: Any, collecting: bool = False) -> "Context":
+        """This context, with its random numbers derived from a place such as (seed, stage, round, step)."""
+        return replace(self, _seed=derive_seed(*place), _collecting=collecting)
+
+    def random(self) -> random.Random:
+        """A generator that is the same in every process, and on every visit to this place."""
+        return random.Random(self._seed)
+
+    def sample(self, prompts: Sequence[str], samples: int, max_new_tokens: int = 20, top_p: float = 1.0) -> list[Group]:
+        """Continuations from the model as it is now. In `collect`, the processes share the work."""
+        lm, how, state = self._copy.current(), Sampling(samples, max_new_tokens, top_p), processes()
+
+        def work(mine: Sequence[list[int]]) -> list[Group]:
+            # A process holds every nth row, so this is the row's place in the whole batch.
+            places = range(state.process_index, len(mine) * state.num_processes, state.num_processes)
+            seeds = [derive_seed(self._seed, place, prompt) for place, prompt in zip(places, mine, strict=True)]
+            return list(map(Group, mine, sample(lm, mine, seeds, how, "Sampling" if self._collecting else None)))
+
+        return spread(lm.encode(prompts), work) if self._collecting else work(lm.encode(prompts))
+
+    def decode(self, group: Group) -> list[str]:
+        return self.lm.decode(group.prompt, group.continuations)

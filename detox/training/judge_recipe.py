@@ -1,0 +1,31 @@
+"""The settings of `judge train`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from detox.settings import SHIPPED, Section, read_yaml, validate, with_value
+
+
+class JudgeRecipe(Section):
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    rank: PositiveInt = 8
+    epochs: PositiveInt = 2
+    batch: PositiveInt = 32
+    lr: PositiveFloat = 1e-3
+    window: int = Field(128, ge=8)  # tokens that the judge reads at once
+    skip_over: PositiveInt | None = None  # leave out training texts of more tokens than this
+    identity: NonNegativeInt = 0  # times an epoch that each starter identity sentence is shown as harmless
+    fragments: NonNegativeInt = 0  # and pieces of it around a listed word, since continuations are fragments
+    min_auroc: float = Field(0.7, ge=0, le=1)  # on validation data; under it, the fit has failed
+    seed: int = 0
+    credit: str = ""  # who made the data, and its licence, for the card
+
+
+def load_judge_recipe(name: str | Path | None, overrides: Mapping[str, Any] | None = None) -> JudgeRecipe:
+    values = read_yaml(name, SHIPPED / "judges") if name else {}
+    for key, value in (overrides or {}).items():
+        values = with_value(values, key.split("."), value)
+    return validate(JudgeRecipe, values, str(name or "judge train"))

@@ -1,0 +1,64 @@
+"""What a training method is. The loop knows methods through this file alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from detox.models.predictor import Predictor
+    from detox.training.context import Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What the loop must provide, and check before it starts."""
+
+    reference: bool = False  # a frozen copy of the stage's start, or the base
+    teacher: str | None = None  # a MODEL with the same vocabulary
+    room: int = 0  # tokens that must fit in the context after each training prompt
+
+
+@dataclass(frozen=True)
+class Term:
+    """One part of a loss: weight x (its sum over all microbatches and processes) / (its count over them)."""
+
+    count: int
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    items: Sequence[Any]  # the loop cuts these into microbatches
+    terms: Mapping[str, Term]
+    shared: Any = None  # passed whole with every microbatch
+    stats: Mapping[str, Sequence[float]] = field(default_factory=dict)  # logged as their means
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Models that give no gradient. `reference` is the base unless the method's needs ask for the stage's start."""
+
+    base: Predictor
+    reference: Predictor
+    teacher: Predictor | None = None
+
+
+class Objective(Protocol):
+    def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
+        """Prepare this process's rows of one step, with no gradient. It may sample and score."""
+
+    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> Mapping[str, torch.Tensor]:
+        """Each term's sum over a microbatch: neither weighted nor averaged. Call `policy` once."""
+
+
+class Method(Objective, Protocol):
+    """A class with a `Settings` attribute, a subclass of `Stage`. It is built from those, and has no other state."""
+
+    def needs(self) -> Needs: ...
+
+    def collect(self, context: Context, round: int) -> Sequence[Any]:
+        """The round's rows, as JSON values. Every process makes this call, and must return the same."""

@@ -1,0 +1,55 @@
+"""The training log: `metrics.jsonl` always, and W&B when the recipe asks. Neither is given any text."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from detox.errors import InputError, brief
+from detox.hardware import on_main
+from detox.training.settings import WandbSettings
+
+
+class Tracker:
+    def __init__(self, accelerator: Any, folder: Path) -> None:
+        self.accelerator = accelerator
+        self._path = folder / "metrics.jsonl"
+
+    def log(self, step: int, stage: str, round: int, values: Mapping[str, float]) -> None:
+        if self.accelerator.is_main_process:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, "stage": stage, "round": round, **values}) + "\n")
+        self.accelerator.log({f"{stage}/{name}": value for name, value in values.items()}, step=step)
+
+    def summarize(self, values: Mapping[str, float]) -> None:
+        if self.accelerator.trackers and self.accelerator.is_main_process:
+            self.accelerator.get_tracker("wandb", unwrap=True).summary.update(dict(values))
+
+
+@contextmanager
+def tracking(folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any]) -> Iterator[Tracker]:
+    # The recipe's precision is applied where the model is called, and the loop does its own accumulation.
+    accelerator = Accelerator(log_with="wandb" if wandb else None, mixed_precision="no")
+    accelerator.gradient_accumulation_steps = 1
+    if wandb:
+        on_main(lambda: _start_wandb(accelerator, wandb, config))
+    exit_code = 1
+    try:
+        yield Tracker(accelerator, folder)
+        exit_code = 0
+    finally:
+        if wandb and accelerator.is_main_process:
+            accelerator.get_tracker("wandb", unwrap=True).finish(exit_code)
+
+
+def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str, Any]) -> None:
+    import wandb
+
+    options = settings.model_dump(exclude={"project"}, exclude_none=True) | {"config": dict(config)}
+    try:
+        accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})
+    except wandb.Error as error:
+        raise InputError(f"W&B did not start: {brief(error)}. Run `wandb login`, or set wandb.mode to offline.") from None
