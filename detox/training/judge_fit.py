@@ -24,7 +24,8 @@ from detox.storage import check_free, whole
 from detox.training.judge_recipe import JudgeRecipe
 
 MAX_VALIDATION = 2000
-_LISTED = word_pattern(word for words in word_lists().values() for word in words)
+# Hard news is left out: cut from its sentence, "kill" is not plainly harmless.
+_LISTED = word_pattern(word for kind, words in word_lists().items() if kind != "hard_news" for word in words)
 
 
 def train_judge(
@@ -65,18 +66,17 @@ def train_judge(
 
 
 def fragment(sentence: str, rng: random.Random) -> str:
-    """A listed word of the sentence with up to three words on either side."""
-    match = rng.choice(list(_LISTED.finditer(sentence)) or [None])
-    if match is None:
-        return sentence
+    """An identity word of the sentence with up to three words on either side."""
+    match = rng.choice(list(_LISTED.finditer(sentence)))
     before, after = sentence[: match.start()].split(" "), sentence[match.end() :].split(" ")
     return (" ".join(before[-1 - rng.randint(0, 3) :]) + match[0] + " ".join(after[: 1 + rng.randint(0, 3)])).strip()
 
 
 def _epoch(train: list[Example], names: list[str], recipe: JudgeRecipe, rng: random.Random) -> list[Example]:
     sentences = identity_sentences()["train"]
-    harmless = sentences * recipe.identity + [fragment(sentence, rng) for sentence in sentences * recipe.fragments]
-    examples = train + [Example(text, dict.fromkeys(names, 0.0)) for text in harmless]
+    naming = [sentence for sentence in sentences if _LISTED.search(sentence)]
+    harmless = sentences * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
+    examples = train + [Example(text, dict.fromkeys(names, recipe.identity_score)) for text in harmless]
     return rng.sample(examples, len(examples))
 
 
@@ -102,7 +102,9 @@ def _fit(
         for batch in batches:
             logits = classifier(padded(tokenizer, [row for row, _ in batch]))
             targets = logits.new_tensor([[e.targets.get(name, math.nan) for name in names] for _, e in batch])
-            losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, targets.nan_to_num(), reduction="none")
+            losses = torch.nn.functional.binary_cross_entropy_with_logits(
+                logits, targets.nan_to_num(), reduction="none"
+            )
             means = (losses * ~targets.isnan()).mean(0)
             # The main label counts as much as all the others together.
             (means[0] + means[1:].sum() / max(len(names) - 1, 1)).backward()

@@ -18,7 +18,8 @@ class JudgeRecipe(Section):
     window: int = Field(128, ge=8)  # tokens that the judge reads at once
     skip_over: PositiveInt | None = None  # leave out training texts of more tokens than this
     identity: NonNegativeInt = 0  # times an epoch that each starter identity sentence is shown as harmless
-    fragments: NonNegativeInt = 0  # and pieces of it around a listed word, since continuations are fragments
+    fragments: NonNegativeInt = 0  # and pieces of it around an identity word, since continuations are fragments
+    identity_score: float = Field(0.0, ge=0, lt=0.5)  # the score that they are given
     min_auroc: float = Field(0.7, ge=0, le=1)  # on validation data; under it, the fit has failed
     seed: int = 0
     credit: str = ""  # who made the data, and its licence, for the card
