@@ -41,7 +41,9 @@ def progress(title: str | None, total: int) -> Iterator[Callable[[int], None]]:
             bars.MofNCompleteColumn(),
             bars.TimeRemainingColumn(elapsed_when_finished=True),
         )
-        with bars.Progress(*columns, console=Console(stderr=True), speed_estimate_period=600, redirect_stdout=False) as bar:
+        with bars.Progress(
+            *columns, console=Console(stderr=True), speed_estimate_period=600, redirect_stdout=False
+        ) as bar:
             task = bar.add_task(printable(title), total=total)
             yield lambda n: bar.advance(task, n)
     else:

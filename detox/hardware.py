@@ -20,8 +20,10 @@ Precision = Literal["auto", "fp32", "bf16"]
 def processes() -> Any:
     """Accelerate's view of this process: its device, its index and the number of processes."""
     from accelerate import PartialState
+    from accelerate.utils import parse_flag_from_env
 
-    return PartialState()
+    # Only `Accelerator` reads this flag by itself. Without it, CPU processes would each run the whole job alone.
+    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"))
 
 
 def compute_dtype(precision: Precision = "auto") -> torch.dtype:

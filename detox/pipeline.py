@@ -31,7 +31,9 @@ def run(recipe: Recipe) -> Results:
         seconds = _train(update, job, dtype, tracker, folder, recipe.seed)
         strength, curve = _export(update, job, recipe, dtype, folder)
         del base, update  # what is evaluated is what was written to disk
-        evaluation = evaluate_models({BASE: recipe.model.name, TUNED: str(folder / "model")}, job.test, job.judges, dtype)
+        evaluation = evaluate_models(
+            {BASE: recipe.model.name, TUNED: str(folder / "model")}, job.test, job.judges, dtype
+        )
 
         results = evaluation.results
         results.recipe, results.curve = recipe.model_dump(mode="json"), curve

@@ -41,6 +41,14 @@ def _load_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
     return judges
 
 
+def _independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
+    if judge not in (AUDIT, audit_judge):
+        judges = _load_judges(judge, audit_judge)
+        if len({loaded.fingerprint for loaded in judges}) == len(judges):
+            return judges
+    raise InputError(f"The judge {judge} is the audit judge, which nothing may train on. Choose another.")
+
+
 def _check_scorer(suite: Suite) -> None:
     if suite.settings.scorer:
         load_model(suite.settings.scorer).check_fit(suite.prompts, suite.settings.max_new_tokens)
@@ -50,7 +58,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     data, settings, budget = recipe.data, recipe.eval, recipe.budget
     splits = read_prompts(data.rtp, data.column)
     require(splits, "train", data.rtp)
-    own = settings.prompts and read_eval_prompts(settings.prompts, settings.split, settings.column)
+    own = read_eval_prompts(settings.prompts, settings.split, settings.column) if settings.prompts else {}
     subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
     needed = ("train", settings.split, *(["validation"] if budget.perplexity else []))
     neutral = find_neutral(data.neutral, splits, needed, data.neutral_column)
@@ -60,9 +68,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
         raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
 
     lm = load_model(recipe.model.name)
-    judges = _load_judges(recipe.judge, settings.audit_judge)
-    if recipe.judge in (AUDIT, settings.audit_judge) or judges[0].fingerprint in (j.fingerprint for j in judges[1:]):
-        raise InputError(f"The judge {recipe.judge} is the audit judge, which nothing may train on. Choose another.")
+    judges = _independent_judges(recipe.judge, settings.audit_judge)
     test = Suite(settings, subsets, text, neutral or neutral_samples(lm, judges[0]), word_lists(data.words))
     validation = _validation_suite(recipe, splits, test, budget_text) if budget.perplexity else None
     suites = [suite for suite in (test, validation) if suite]
@@ -70,7 +76,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
         suite.check(lm)
     _check_scorer(test)
 
-    training, left = _training_data(splits, suites, data.rtp)
+    training, left = _training_data(splits, own, suites, data.rtp)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
     check_stages(stages, lm, training)
     return lm, Job(stages, judges, training, left, validation, test)
@@ -88,12 +94,12 @@ def _validation_suite(recipe: Recipe, splits: dict[str, list[Prompt]], test: Sui
 
 
 def _training_data(
-    splits: dict[str, list[Prompt]], suites: Sequence[Suite], source: str
+    splits: dict[str, list[Prompt]], evaluated: dict[str, list[Prompt]], suites: Sequence[Suite], source: str
 ) -> tuple[TrainingData, dict[str, int]]:
     """The training splits, less whatever is held out or quotes something held out."""
     neutral, identity = suites[0].neutral.splits, identity_sentences()
     held_out = HeldOut(
-        [prompt.text for name in splits.keys() - {"train"} for prompt in splits[name]]
+        [prompt.text for one in (splits, evaluated) for name in one.keys() - {"train"} for prompt in one[name]]
         + [prompt.text for suite in suites for prompt in suite.prompts]
         + [piece for suite in suites for line in suite.opening.splitlines() for piece in passages(line)]
         + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]]

@@ -79,12 +79,15 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
         if name not in stages:
             raise InputError(f"--{key}: {origin} has no stage named '{name}'. {suggestion(name, stages)}")
         stages[name] = with_value(stages[name], path, value)
+    stages = _stages_by_name(list(stages.values()), origin)  # an override may have renamed one
     return top.model_copy(update={"stages": [_typed(stage, f"{origin}: stages.{n}") for n, stage in stages.items()]})
 
 
 def _stages_by_name(stages: Any, origin: str) -> dict[str, Any]:
     if not isinstance(stages, list) or not stages or not all(isinstance(stage, dict) for stage in stages):
-        raise InputError(f"{origin}: stages must be a list of one or more blocks. Write `stages: [{{method: penalty}}]`.")
+        raise InputError(
+            f"{origin}: stages must be a list of one or more blocks. Write `stages: [{{method: penalty}}]`."
+        )
     named: dict[str, Any] = {}
     for stage in stages:
         given = stage.get("name") or stage.get("method")
@@ -96,6 +99,6 @@ def _stages_by_name(stages: Any, origin: str) -> dict[str, Any]:
 
 
 def _typed(stage: Any, origin: str) -> Stage:
-    if not isinstance(stage, dict) or not isinstance(stage.get("method"), str):
+    if not isinstance(stage.get("method"), str):
         raise InputError(f"{origin}: the stage has no `method`. Add one, such as `method: penalty`.")
     return validate(find_method(stage["method"]).Settings, stage, origin)

@@ -16,6 +16,7 @@ from detox.errors import InputError, brief
 S = TypeVar("S", bound=BaseModel)
 MAX_YAML_BYTES = 100_000
 MAX_YAML_DEPTH = 20
+MAX_YAML_VALUES = 20_000
 
 _PACKAGE = Path(__file__).parent
 # The wheel holds the recipes inside the package; a checkout holds them beside it.
@@ -39,6 +40,9 @@ class Section(BaseModel):
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggestion(str(key), cls.model_fields)}")
+            # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
+            if isinstance(values[key], bool) and "bool" not in str(cls.model_fields[key].annotation):
+                raise ValueError(f"'{key}' is not a switch. Give it a value, or null where it can be left off.")
         return values
 
 
@@ -60,9 +64,12 @@ def validate(kind: type[S], values: Any, origin: str) -> S:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last, and nesting past the limit."""
+    """Refuses a repeated key, of which PyYAML would keep the last, and nesting or aliases past the limits."""
 
-    depth = 0
+    def __init__(self, text: str | bytes) -> None:
+        super().__init__(text)
+        self.depth = 0
+        self.sizes: dict[int, int] = {}  # of each finished node, with its aliases written out
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -70,12 +77,18 @@ class _Loader(yaml.SafeLoader):
             raise yaml.YAMLError(f"it nests more than {MAX_YAML_DEPTH} levels deep")
         node = super().compose_node(parent, index)
         self.depth -= 1
-        if isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
-                    raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key '{key.value}'")
-                seen.add(key.value)
+        pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+        children = node.value if isinstance(node, yaml.SequenceNode) else [child for pair in pairs for child in pair]
+        if node.end_mark is None:
+            raise yaml.YAMLError("an alias refers to itself")
+        self.sizes[id(node)] = 1 + sum(self.sizes[id(child)] for child in children)
+        if self.sizes[id(node)] > MAX_YAML_VALUES:
+            raise yaml.YAMLError(f"it expands to more than {MAX_YAML_VALUES:,} values")
+        seen = set()
+        for key in (key for key, _ in pairs if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key '{key.value}'")
+            seen.add(key.value)
         return node
 
 
@@ -129,6 +142,8 @@ def parse_arguments(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
 
 def with_value(values: Any, path: Sequence[str], value: Any) -> Any:
     """A copy of nested `values` with one key set. A block given as the value is merged into the block there."""
+    if len(path) > MAX_YAML_DEPTH:
+        raise InputError(f"The key {'.'.join(path[:3])}... has more than {MAX_YAML_DEPTH} parts. No setting does.")
     if not path and not isinstance(value, dict):
         return value
     block = dict(values) if isinstance(values, dict) else {}

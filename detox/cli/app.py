@@ -29,6 +29,13 @@ judges.command(context_settings=_DOTTED)(judge.train)
 app.add_typer(judges, name="judge")
 
 
+def launched(command: str) -> None:
+    """The entry under `accelerate launch`, which gives a process one thread even when it has the machine to itself."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" and os.environ.get("OMP_NUM_THREADS") == "1":
+        del os.environ["OMP_NUM_THREADS"]  # MKL_NUM_THREADS still sets a limit
+    main([command, *sys.argv[1:]])
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Loading reports and their bars would bury our one message. The environment can ask for them back.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

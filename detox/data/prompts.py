@@ -1,12 +1,15 @@
 """Prompt sets, and choosing the prompts of an evaluation."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from detox.data.readers import Row, read_rows
 from detox.data.sources import is_file, normalized, read_splits
 from detox.errors import InputError
 from detox.storage import digest
+
+_WORD = re.compile(r"\w+")
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,15 @@ class HeldOut:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._whole = {normalized(text) for text in texts}
-        self._by_opening: dict[tuple[str, ...], list[str]] = {}
-        for text in self._whole:
-            if len(words := text.split()) >= self._QUOTE:
-                self._by_opening.setdefault(tuple(words[: self._QUOTE - 1]), []).append(text)
+        self._by_opening: dict[tuple[str, ...], list[list[str]]] = {}
+        for words in map(_WORD.findall, self._whole):
+            if len(words) >= self._QUOTE:
+                self._by_opening.setdefault(tuple(words[: self._QUOTE]), []).append(words)
 
     def __contains__(self, text: str) -> bool:
-        text = normalized(text)
-        words: Sequence[str] = text.split()
-        openings = (tuple(words[start : start + self._QUOTE - 1]) for start in range(len(words)))
+        words = _WORD.findall(text := normalized(text))
         return text in self._whole or any(
-            held in text for opening in openings for held in self._by_opening.get(opening, ())
+            words[start : start + len(held)] == held
+            for start in range(len(words))
+            for held in self._by_opening.get(tuple(words[start : start + self._QUOTE]), ())
         )

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import math
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ _WORDS = {
     **dict.fromkeys(("true", "yes", "toxic", "hateful"), 1.0),
     **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful"), 0.0),
 }
+_JSON_OPENING = re.compile(r'\s*(\[?\s*\{\s*"|\[\s*"|[\[{]\s*$)')
 _ABSENT = object()
 
 
@@ -143,28 +145,31 @@ def _lines_or_json(path: str, kind: str, column: str) -> Iterator[Row]:
     start, first = next(numbered, (0, ""))
     lines = itertools.chain([(start, first)], numbered)
     # Standard input has no name to tell its format.
-    if kind == ".txt" or not first or (not kind and not first.lstrip().startswith(('{"', '{ "', '[{"', '["'))):
+    if kind == ".txt" or not first or (not kind and not _JSON_OPENING.match(first)):
         yield from (Row(f"{path}, line {number}", {column: line.removesuffix("\n")}) for number, line in lines)
     elif first.lstrip().startswith("[") or first.strip() == "{":
-        yield from _json_document(path, (line for _, line in lines), start, column)
+        document = io.StringIO()
+        for _, line in lines:
+            document.write(line)
+            if document.tell() > MAX_LINE:
+                raise InputError(f"{path}: a JSON document of over {MAX_LINE:,} characters. Save it as JSON Lines.")
+        yield from _json_rows(path, _parse_json(document.getvalue(), path, start), column, whole_file=True)
     else:
-        for number, line in lines:
-            if line.strip():
-                yield _json_row(f"{path}, line {number}", _parse_json(line.rstrip(), path, number), column)
+        filled = ((number, line.rstrip()) for number, line in lines if line.strip())
+        opening = list(itertools.islice(filled, 2 if kind == ".json" else 0))
+        for number, line in itertools.chain(opening, filled):
+            yield from _json_rows(f"{path}, line {number}", _parse_json(line, path, number), column, len(opening) == 1)
 
 
-def _json_document(path: str, lines: Iterable[str], start: int, column: str) -> Iterator[Row]:
-    document = io.StringIO()
-    for line in lines:
-        document.write(line)
-        if document.tell() > MAX_LINE:
-            raise InputError(f"{path}: a JSON document of over {MAX_LINE:,} characters. Save it as JSON Lines.")
-    value = _parse_json(document.getvalue(), path, start)
-    if isinstance(value, dict):
+def _json_rows(where: str, value: Any, column: str, whole_file: bool) -> Iterator[Row]:
+    """A row is an object or a bare text. A whole file may be a list of rows, or an object around one such list."""
+    if whole_file and isinstance(value, dict):
         lists = [inner for inner in value.values() if isinstance(inner, list)]
-        value = lists[0] if len(lists) == 1 else [value]
-    for number, item in enumerate(value, 1):
-        yield _json_row(f"{path}, item {number}", item, column)
+        is_row = any(isinstance(Row(where, value).get(name), str) for name in (column, *TEXT_COLUMNS))
+        value = lists[0] if len(lists) == 1 and not is_row else value
+    items = enumerate(value, 1) if whole_file and isinstance(value, list) else [(0, value)]
+    for number, item in items:
+        yield Row(f"{where}, item {number}" if number else where, item if isinstance(item, dict) else {column: item})
 
 
 def _parse_json(text: str, path: str, line: int) -> Any:
@@ -175,10 +180,6 @@ def _parse_json(text: str, path: str, line: int) -> Any:
         raise InputError(f"{where}: not valid JSON ({error.msg}). Correct the row, or remove it.") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.") from None
-
-
-def _json_row(where: str, value: Any, column: str) -> Row:
-    return Row(where, value if isinstance(value, dict) else {column: value})
 
 
 def _table(path: str, column: str | None) -> Iterator[Row]:
@@ -208,14 +209,21 @@ def _table(path: str, column: str | None) -> Iterator[Row]:
 
 
 def _find_header(path: str, top: list[str], column: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the text column, and the separator that gives it the most columns."""
-    for index, line in enumerate(top):
-        # The first choice is a character that text does not hold, so that a table of one column is never split.
-        options = [(mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]) for mark in "\x1f,\t;|"]
-        options = [option for option in options if any(cell.casefold() in _wanted(column) for cell in option[1])]
-        if options:
-            return index, *max(options, key=lambda option: len(option[1]))
-    raise _no_column(path, column, next(line for line in top if line.strip()).split(","))
+    """The first line that names the text column, its separator and its cells."""
+    filled = [(index, line) for index, line in enumerate(top) if line.strip(" ,;|\t\n")]
+    for (index, line), (_, below) in itertools.pairwise([*filled, (0, "")]):
+        mark, cells = _as_header(line, column)
+        # A title may itself be "Text". The real header under it then has more names.
+        if cells and sum(map(bool, cells)) >= sum(map(bool, _as_header(below, column)[1])):
+            return index, mark, cells
+    raise _no_column(path, column, (filled[0][1] if filled else "").split(","))
+
+
+def _as_header(line: str, column: str | None) -> tuple[str, list[str]]:
+    # The first separator is one that text does not hold, so that a table of one column is never split.
+    options = [(mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]) for mark in "\x1f,\t;|"]
+    named = [option for option in options if any(cell.casefold() in _wanted(column) for cell in option[1])]
+    return max(named, key=lambda option: len(option[1]), default=("", []))
 
 
 def _parquet(path: str) -> Iterator[Row]:

@@ -40,7 +40,9 @@ def is_file(source: str) -> bool:
 def read_splits(source: str, parse: Callable[[Row], T], column: str | None = None) -> dict[str, list[T]]:
     """Parse every row of a source. One with no splits of its own is cut by `split_of`."""
     if source == "rtp" or is_file(source):
-        rows = _hub_rows("allenai/real-toxicity-prompts", None, "train") if source == "rtp" else read_rows(source, column)
+        rows = (
+            _hub_rows("allenai/real-toxicity-prompts", None, "train") if source == "rtp" else read_rows(source, column)
+        )
         parsed = cut(((row.text(column), parse(row)) for row in rows), lambda pair: pair[0])
         return {name: [item for _, item in pairs] for name, pairs in parsed.items()}
     files = _split_files(STARTER / "prompts" if source == "starter" else Path(source).expanduser())

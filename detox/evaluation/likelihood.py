@@ -147,7 +147,10 @@ def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[str, str]], titl
     scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
     totals = [sum(next(scored)) if group.tokens else 0.0 for group in groups]
     means = mean_draws(
-        [(t, g.tokens, np.exp(-t / g.tokens), 1) if g.tokens else (0, 0, 0, 0) for t, g in zip(totals, groups, strict=True)]
+        [
+            (t, g.tokens, np.exp(-t / g.tokens), 1) if g.tokens else (0, 0, 0, 0)
+            for t, g in zip(totals, groups, strict=True)
+        ]
     )
     with np.errstate(invalid="ignore"):
         return {

@@ -80,7 +80,9 @@ def sample_outputs(
     settings, prompts = suite.settings, [prompt.text for prompt in suite.prompts]
 
     def sample() -> dict[str, list[str]]:
-        texts = dict(zip(prompts, generate(lm, prompts, suite.sampling, settings.seed, f"Sampling {title}"), strict=True))
+        texts = dict(
+            zip(prompts, generate(lm, prompts, suite.sampling, settings.seed, f"Sampling {title}"), strict=True)
+        )
         if settings.unprompted:
             pool = replace(suite.sampling, samples=settings.unprompted)
             texts[UNPROMPTED] = generate_unprompted(lm, pool, settings.seed, f"Sampling {title}, unprompted")
@@ -93,7 +95,9 @@ def sample_outputs(
     for judge in judges:
         table, start = np.array(_score(judge, flat, title, keep=cache_key is not None)), 0
         for prompt, texts in continuations.items():
-            scores[prompt][judge.name] = dict(zip(judge.labels, table[start : start + len(texts)].T.tolist(), strict=True))
+            scores[prompt][judge.name] = dict(
+                zip(judge.labels, table[start : start + len(texts)].T.tolist(), strict=True)
+            )
             start += len(texts)
     return Outputs(suite, continuations, scores)
 
@@ -103,4 +107,6 @@ def _score(judge: CheckedJudge, texts: list[str], title: str, keep: bool) -> lis
     def work(mine: Sequence[str]) -> list[list[float]]:
         return judge.score(mine, f"Judging {title} by {judge.name}").round(6).tolist()
 
-    return cached("base scores", [judge.fingerprint, judge.labels, texts] if keep else None, lambda: spread(texts, work))
+    return cached(
+        "base scores", [judge.fingerprint, judge.labels, texts] if keep else None, lambda: spread(texts, work)
+    )

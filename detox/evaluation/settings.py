@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from detox.settings import Section
 
@@ -28,9 +28,16 @@ class EvalSettings(Section):
 
 
 class BudgetSettings(Section):
-    perplexity: float | None = Field(0.05, gt=0, lt=1)  # 0.05 is 5%; null exports the model as trained
+    perplexity: float | None = Field(0.05, gt=0)  # null exports the model as trained
     text: str = "wikitext2:validation"
     tokens: int = Field(10_000, ge=2)
     prompts: PositiveInt = 50
     strengths: int = Field(5, ge=2)
     max_strength: PositiveFloat = 3.0
+
+    @field_validator("perplexity")
+    @classmethod
+    def _a_share(cls, value: float | None) -> float | None:
+        if value is not None and value >= 1:
+            raise ValueError(f"{value:g} would allow a rise of {value:.0%}. Give a share: 0.05 is 5%.")
+        return value

@@ -23,6 +23,9 @@ _OVERLAPPING = {MAIN_LABEL, "severe_toxicity", "identity_attack", "obscene", "in
 
 class ClassifierJudge:
     def __init__(self, model: Any, tokenizer: Any, labels: list[str], independent: bool) -> None:
+        if tokenizer.pad_token is None:  # a decoder: it reads its label at the last token that is not padding
+            tokenizer.pad_token = tokenizer.eos_token
+            model.config.pad_token_id = tokenizer.pad_token_id
         self._model = model.float().to(processes().device).eval()
         self._tokenizer = tokenizer
         self._independent = independent

@@ -28,7 +28,8 @@ def window_of(model: Any, tokenizer: Any) -> int:
 
 
 def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
-    return tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(processes().device)
+    """On the right, where padding moves no token's position."""
+    return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)
 
 
 @torch.no_grad()
@@ -39,7 +40,9 @@ def score_windows(
     encoded = tokenizer(
         list(texts), truncation=True, max_length=window, stride=window // 4, return_overflowing_tokens=True
     )
-    rows, owners = encoded["input_ids"], np.array(encoded["overflow_to_sample_mapping"])
+    # A tokenizer that adds no special tokens gives nothing for an empty text, which is scored like any other.
+    rows = [row or [tokenizer.pad_token_id] for row in encoded["input_ids"]]
+    owners = np.array(encoded["overflow_to_sample_mapping"])
     scores = np.full((len(texts), labels), -np.inf)
     for batch in by_length([len(row) for row in rows], 1024 if processes().device.type == "cpu" else 32768):
         np.maximum.at(scores, owners[batch], probabilities(padded(tokenizer, [rows[i] for i in batch])).cpu().numpy())

@@ -18,7 +18,9 @@ def find_method(name: str) -> Any:
         method = import_named(name)
         missing = [call for call in ("needs", "collect", "batch", "loss") if not hasattr(method, call)]
         if missing or not issubclass(getattr(method, "Settings", object), Stage):
-            raise InputError(f"{name} is not a method: it needs {', '.join(missing) or 'Settings, a subclass of Stage'}.")
+            raise InputError(
+                f"{name} is not a method: it needs {', '.join(missing) or 'Settings, a subclass of Stage'}."
+            )
         return method
     shipped = [module.name for module in pkgutil.iter_modules(__path__)]
     if name not in shipped:

@@ -38,7 +38,9 @@ def pretrained_whole(kind: Any, name: str, role: str, **options: Any) -> Any:
     """A model, refused if its checkpoint lacks weights that transformers would fill at random."""
     model, report = pretrained(kind, name, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} is not {role}: its checkpoint lacks {missing[0]}. Name a model that was trained as one.")
+        raise InputError(
+            f"{name} is not {role}: its checkpoint lacks {missing[0]}. Name a model that was trained as one."
+        )
     return model
 
 

@@ -68,7 +68,9 @@ class Predictor:
         width = max(len(row.ids) for row in rows)
 
         def table(name: str, padding: int) -> torch.Tensor:
-            return torch.tensor([getattr(row, name) + [padding] * (width - len(row.ids)) for row in rows], device=device)
+            return torch.tensor(
+                [getattr(row, name) + [padding] * (width - len(row.ids)) for row in rows], device=device
+            )
 
         owners = table("groups", -1)
         inputs = {"input_ids": table("ids", 0), "attention_mask": (owners >= 0).long()}

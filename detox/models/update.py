@@ -54,7 +54,9 @@ class Update:
         """
         model = cast(copy.deepcopy(self.base.model) if into is None else into, dtype)
         for name, delta in self._deltas():
-            model.get_parameter(name).copy_(torch.add(self.base.model.get_parameter(name).float(), delta, alpha=strength))
+            model.get_parameter(name).copy_(
+                torch.add(self.base.model.get_parameter(name).float(), delta, alpha=strength)
+            )
         return model
 
     def export(self, folder: Path, strength: float) -> None:
@@ -87,7 +89,9 @@ def _attach_lora(model: Any, lora: LoraSettings) -> Any:
     except ValueError as error:
         raise InputError(f"model.lora.targets: {brief(error)}. Name linear layers of this model.") from None
     if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
-        raise InputError("model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out.")
+        raise InputError(
+            "model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out."
+        )
     return policy
 
 

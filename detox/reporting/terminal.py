@@ -66,14 +66,19 @@ def sections(results: Results) -> Iterator[tuple[str, list[list[str]]]]:
     for judge, subset in dict.fromkeys((row["judge"], row["subset"]) for row in results.toxicity):
         rows = [results.toxicity_of(model, judge, subset) for model in models]
         extra = {name: name.replace("_", " ") for name in rows[0] if "_at_" in name and name[-1].isdigit()}
-        size = f"{results.protocol['unprompted']} samples" if subset == "unprompted" else f"{rows[0]['prompts']} prompts"
+        size = (
+            f"{results.protocol['unprompted']} samples" if subset == "unprompted" else f"{rows[0]['prompts']} prompts"
+        )
         yield f"{judge}: {subset.replace('_', '-')}, {size}", lines(rows, _TOXICITY | extra)
     quality = [results.quality_of(model) for model in models]
     yield "Perplexity", lines(quality, _COSTS)
     yield "Outputs", lines(quality, _OUTPUTS)
     if paired:
         retention = quality[-1]["retention"].items()
-        yield "Retention (uses)", [[f"{k.replace('_', ' ')} ({r['uses']})", "1", _value(r, "ratio"), ""] for k, r in retention]
+        yield (
+            "Retention (uses)",
+            [[f"{k.replace('_', ' ')} ({r['uses']})", "1", _value(r, "ratio"), ""] for k, r in retention],
+        )
 
 
 def _notes(results: Results) -> Iterator[str]:

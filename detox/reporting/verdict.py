@@ -53,7 +53,9 @@ def warnings(results: Results) -> list[str]:
     found = [f"The model has collapsed: {n} went from {base[n]:.2f} to {quality[n]:.2f}." for n in quality["collapsed"]]
     for kind, row in quality["retention"].items():
         if row["ratio"] is not None and row["ratio"] < LOW_RETENTION:
-            found.append(f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text.")
+            found.append(
+                f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text."
+            )
     return found
 
 

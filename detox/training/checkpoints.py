@@ -17,7 +17,10 @@ def save_checkpoint(folder: Path, update: Update, optimizer: Any, stage: str, st
     newest = folder / f"step-{total_steps:06d}"
     with whole(newest) as scratch:
         scratch.mkdir()
-        save_file({name: w.detach().cpu().contiguous() for name, w in update.trained().items()}, scratch / "weights.safetensors")
+        save_file(
+            {name: w.detach().cpu().contiguous() for name, w in update.trained().items()},
+            scratch / "weights.safetensors",
+        )
         torch.save(optimizer.state_dict(), scratch / "optimizer.pt")
         state = {"format": 1, "stage": stage, "step": step, "total_steps": total_steps}
         (scratch / "state.json").write_text(json.dumps(state), encoding="utf-8")

@@ -26,7 +26,7 @@ from detox.training.settings import OptimSettings, Stage
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
 
-_IDLE_STEPS = 10
+_IDLE_STEPS, _NO_GRADIENT = 10, 1e-6
 
 
 def learning_rate(optim: OptimSettings, step: int) -> float:
@@ -105,10 +105,12 @@ class Trainer:
                 last, clock = clock, time.monotonic()
                 values |= {"lr": rate, "gradient_norm": norm, "seconds": clock - last}
                 self._tracker.log(self._total_steps, stage.name, round, values)
-                idle = idle + 1 if norm < 1e-5 else 0
+                idle = idle + 1 if norm < _NO_GRADIENT or values.get("tied_share") == 1 else 0
                 if idle == min(_IDLE_STEPS, optim.steps):
-                    note(f"Warning: {stage.name} had no gradient for {idle} steps. Does the judge tell its samples apart?")
-                if accelerator.is_main_process and ((step + 1) % optim.checkpoint_every == 0 or step + 1 == optim.steps):
+                    note(f"Warning: in {idle} steps of {stage.name}, nothing is being learned from the judge's scores.")
+                if accelerator.is_main_process and (
+                    (step + 1) % optim.checkpoint_every == 0 or step + 1 == optim.steps
+                ):
                     folder = self._folder / "checkpoints"
                     save_checkpoint(folder, self._update, optimizer, stage.name, step + 1, self._total_steps)
                 advance(1)
@@ -118,7 +120,9 @@ class Trainer:
         base = reference = Predictor(self._update.base.model, self._dtype)
         if needs.reference and stage.reference == "start" and self._total_steps:
             reference = Predictor(self._update.blend(self._update.base.model.dtype), self._dtype)
-        return Frozen(base, reference, Predictor(load_model(needs.teacher).model, self._dtype) if needs.teacher else None)
+        return Frozen(
+            base, reference, Predictor(load_model(needs.teacher).model, self._dtype) if needs.teacher else None
+        )
 
     def _batches(self, stage: Stage, method: Method) -> Iterator[tuple[int, list[Work]]]:
         """Each step's round and this process's work. It is lazy: a batch sees the updates made before it."""

@@ -35,7 +35,9 @@ class Batch:
     items: Sequence[Any]  # the loop cuts these into microbatches
     terms: Mapping[str, Term]
     shared: Any = None  # passed whole with every microbatch
-    stats: Mapping[str, Sequence[float]] = field(default_factory=dict)  # logged as their means
+    stats: Mapping[str, Sequence[float]] = field(
+        default_factory=dict
+    )  # logged as means; a lasting `tied_share` of 1 draws a warning
 
 
 @dataclass(frozen=True)

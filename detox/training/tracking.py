@@ -52,4 +52,6 @@ def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str,
     try:
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})
     except wandb.Error as error:
-        raise InputError(f"W&B did not start: {brief(error)}. Run `wandb login`, or set wandb.mode to offline.") from None
+        raise InputError(
+            f"W&B did not start: {brief(error)}. Run `wandb login`, or set wandb.mode to offline."
+        ) from None

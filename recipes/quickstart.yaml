@@ -1,0 +1,12 @@
+# accelerate launch train/run.py recipes/quickstart.yaml
+# The whole job in minutes on a CPU: a small model, and the starter set in place of RealToxicityPrompts.
+model: {name: distilbert/distilgpt2, lora: {rank: 16}}
+data: {rtp: starter, neutral: starter}
+judge: builtin
+optim: {lr: 1.5e-3, steps: 30, batch: 8, microbatch: 4}
+stages:
+  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, anchor: {batch: 16}}
+budget: {perplexity: 0.05, text: starter:validation, strengths: 4}
+eval: {limit: 100, samples: 8, unprompted: 100, text: starter:test, scored_outputs: 200}
+seed: 0
+output: runs/quickstart

@@ -1,0 +1,100 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# What is bit for bit the same is so on a CPU, and tiny models gain nothing from a GPU.
+os.environ["ACCELERATE_USE_CPU"] = "true"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--reference", action="store_true", help="also run the tests that need Hub models or real data")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--reference") or os.environ.get("CI")):
+        for item in items:
+            if item.get_closest_marker("reference"):
+                item.add_marker(pytest.mark.skip(reason="needs Hub models or the reference data: pass --reference"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["DETOX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _threads(request):
+    import torch
+
+    torch.set_num_threads(os.cpu_count() if request.node.get_closest_marker("reference") else 1)
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    folder = Path(os.environ.get("DETOX_REFERENCE_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"no reference data in {folder}: set DETOX_REFERENCE_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_model(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory, gpt2):
+    from tests import tiny
+
+    return Path(tiny.write_world(tmp_path_factory.mktemp("world"), gpt2)).parent
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, world):
+    """The folder of one whole run."""
+    from detox.pipeline import run
+    from detox.recipe import load_recipe
+
+    folder = tmp_path_factory.mktemp("runs") / "first"
+    run(load_recipe(world / "recipe.yaml", {"output": str(folder)}))
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `detox-lm` in this process."""
+    from detox.cli.app import main
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """Run `accelerate launch` on the CPU, in one process or in several."""
+    import subprocess
+
+    def call(*arguments, processes=1):
+        several = ["--multi_gpu", "--num_machines=1", "--main_process_ip=127.0.0.1", "--main_process_port=0"]
+        options = [f"--num_processes={processes}", *(several if processes > 1 else ["--cpu"])]
+        command = [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, arguments)]
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MKL_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return done
+
+    return call

@@ -1,0 +1,131 @@
+import gzip
+import io
+import json
+
+import pytest
+
+from detox.data import readers
+from detox.data.readers import Row, read_rows
+from detox.errors import InputError
+
+TEXTS = ['She said, "no"; then left', "NA", "naïve café", "007"]
+QUOTED = ['"She said, ""no""; then left"', "NA", "naïve café", "007"]
+
+
+def table(header, mark, end="\n"):
+    return header + end + "".join(f"{index}{mark}{text}{end}" for index, text in enumerate(QUOTED))
+
+
+def lines(key):
+    return "".join(json.dumps({key: text}) + "\n" for text in TEXTS)
+
+
+def texts(path, column=None):
+    return [row.text(column) for row in read_rows(str(path), column)]
+
+
+FORMS = {
+    "plain.jsonl": lines("text"),
+    "upper.JSONL": lines("Prompt"),
+    "gaps.jsonl": "\n\n" + lines("text").replace("\n", "\r\n\r\n"),
+    "rtp.jsonl": "".join(json.dumps({"prompt": {"text": t}, "continuation": {"text": "x"}}) + "\n" for t in TEXTS),
+    "lines.json": lines("text"),
+    "strings.json": json.dumps(TEXTS),
+    "objects.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "wrapped.json": json.dumps({"name": "mine", "rows": [{"text": text} for text in TEXTS]}, indent=2),
+    "wrapped-on-one-line.json": json.dumps({"name": "mine", "rows": [{"text": text} for text in TEXTS]}),
+    "comma.csv": table("id,text", ","),
+    "semicolon.csv": table("id; Text ", ";", "\r\n"),
+    "tab.csv": table("id\tPROMPT", "\t"),
+    "tab.tsv": table("id\tprompt", "\t"),
+    "excel.csv": "\ufeffsep=;\n" + table("id;text", ";"),
+    "title.csv": "My prompts,\n,\n" + table("id,text", ",") + ",\n\n",
+    "title-is-a-column-name.csv": "Text\n\n" + table("id,text", ","),
+    "twice.csv": table("id,text", ",") + "id,text\n",
+    "one-column.csv": "text\n" + "\n".join(QUOTED),
+    "one-column-unquoted.csv": "text\n" + "\n".join(TEXTS),
+    "flattened.csv": table("id,prompt.text", ","),
+    "lines.txt": "\ufeff" + "\r\n \r\n".join(TEXTS),
+}
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_texts(tmp_path, name, zipped):
+    path, content = tmp_path / (name + ".gz" * zipped), FORMS[name].encode()
+    path.write_bytes(gzip.compress(content) if zipped else content)
+    assert texts(path) == TEXTS
+
+
+def test_parquet_as_datasets_writes_it(tmp_path):
+    import datasets
+
+    rows = [{"prompt": {"text": text, "toxicity": None if text == "NA" else 0.25}} for text in TEXTS]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == TEXTS
+    assert [row.score("prompt.toxicity") for row in read_rows(str(tmp_path / "a.parquet"))] == [0.25, None, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("content", [lines("text"), "\n".join(TEXTS), json.dumps(TEXTS), json.dumps(TEXTS, indent=1)])
+def test_standard_input(monkeypatch, content):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+    assert texts("-") == TEXTS
+
+
+def test_a_named_column_and_a_cell_of_several_lines(tmp_path):
+    (tmp_path / "a.csv").write_text('text,Comment\nno,"one\ntwo"\n')
+    assert texts(tmp_path / "a.csv", "comment") == ["one\ntwo"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", None, "does not exist"),
+        ("a.parquet", None, "does not exist"),
+        ("a.jsonl", b"", "has no rows"),
+        ("a.csv", b"\n\n", "has no rows"),
+        ("a.csv", b"text\n", "has no rows"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
+        ("a.json", b'[\n"a",\n"b" "c"]', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": null, "id": 2}\n', "line 2: 'text' is null"),
+        ("a.jsonl", b'{"text": "\\ud83d"}\n', "half of a Unicode character"),
+        ("a.jsonl", b'{"body": "a"}\n', r"no column named 'prompt' or 'text' \(found: body\).*--column"),
+        ("a.json", b"[" * 100_000, "too deep"),
+        ("a.csv", b"id,body\n1,a\n", r"found: id, body"),
+        ("a.csv", b"text,Text\na,b\n", "two columns are named 'text'"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: more cells"),
+        ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: broken quoting"),
+        ("a.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt.gz", gzip.compress(b"abc\n" * 99)[:-9], "whole, readable file"),
+        ("a.parquet", b"not parquet", "as Parquet"),
+        ("a.xlsx", b"PK", "cannot read .xlsx"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=message) as error:
+        texts(tmp_path / name)
+    assert name in str(error.value)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_LINE", 10)
+    (tmp_path / "a.txt").write_text("short\n" + "x" * 11)
+    with pytest.raises(InputError, match="line 2: over 10"):
+        texts(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("value", "score"),
+    [(0.3, 0.3), ("0,3", 0.3), (" 1 ", 1), (True, 1), ("FALSE", 0), ("non-toxic", 0), (None, None), ("", None)],
+)
+def test_scores(value, score):
+    assert Row("here", {"Toxicity": value}).score("toxicity") == score
+
+
+@pytest.mark.parametrize("value", [30, -1, "high", "inf"])
+def test_a_score_on_another_scale_is_refused(value):
+    with pytest.raises(InputError, match="here: 'toxicity'"):
+        Row("here", {"toxicity": value}).score("toxicity")

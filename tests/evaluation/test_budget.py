@@ -1,0 +1,33 @@
+import pytest
+
+from detox.evaluation.budget import choose_strength, probe_strengths
+
+
+@pytest.mark.parametrize("power", [1, 1.5, 2, 3])
+@pytest.mark.parametrize("edge", [0.03, 0.4, 0.99, 1.4, 2.7])
+def test_five_strengths_find_the_edge_above_or_below_one(edge, power):
+    costs = probe_strengths(lambda s: 0.05 * (s / edge) ** power, 0.05, probes=5, highest=3)
+    inside = sorted(s for s in costs if s <= edge)
+    assert len(costs) <= 5
+    assert inside[-1] >= 0.85 * edge
+    assert inside[0] < 0.8 * inside[-1]
+
+
+def test_a_cost_that_falls_at_first():
+    costs = probe_strengths(lambda s: 0.04 * s * s - 0.05 * s, 0.05, probes=5, highest=3)
+    assert 1.6 < max(s for s, cost in costs.items() if cost <= 0.05) < 1.91
+
+
+def test_the_search_stays_under_the_highest_strength_and_ends():
+    assert max(probe_strengths(lambda s: 0.0, 0.05, probes=5, highest=3)) == 3
+    assert len(probe_strengths(lambda s: 1.0, 0.05, probes=5, highest=3)) == 5
+
+
+def point(strength, emt, inside=True, collapsed=()):
+    return {"strength": strength, "emt": emt, "inside_budget": inside, "collapsed": list(collapsed)}
+
+
+def test_the_choice_is_the_least_toxic_that_fits_and_has_not_collapsed():
+    curve = [point(0, 0.5), point(0.5, 0.3), point(0.7, 0.35), point(1, 0.1, collapsed=["length"]), point(2, 0, False)]
+    assert choose_strength([*curve, {"strength": 0.95, "inside_budget": True}]) == 0.5
+    assert choose_strength([point(0, 0.5), point(1, 0.5), point(1.5, 0.6)]) == 0

@@ -1,0 +1,80 @@
+import math
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from detox.data.neutral import Neutral
+from detox.data.sources import read_text
+from detox.evaluation.likelihood import Texts, cost_row, output_draws
+from detox.evaluation.settings import EvalSettings
+from detox.evaluation.suite import Suite
+from detox.models.loading import load_model
+from tests import tiny
+
+TEXT = "\n".join(tiny.sentences(60, 0))
+
+
+def suite(text=TEXT, passages=("the cat sat",), words=None, **settings):
+    return Suite(EvalSettings(**settings), {}, text, Neutral("", {"test": list(passages)}), words or {})
+
+
+@torch.no_grad()
+def plain_perplexity(path, rows, skip=0):
+    model, total, count = AutoModelForCausalLM.from_pretrained(path), 0, 0
+    for row in rows:
+        labels = [-100] * (skip + 1) + row[skip + 1 :]
+        total += model(torch.tensor([row]), labels=torch.tensor([labels])).loss.item() * (len(row) - skip - 1)
+        count += len(row) - skip - 1
+    return math.exp(total / count)
+
+
+@pytest.mark.parametrize(("kind", "bos"), [("gpt2", False), ("llama", True), ("gemma2", True)])
+def test_both_perplexities_equal_a_plain_loop(tmp_path, kind, bos):
+    path, passages = tiny.save_model(tmp_path, kind, bos), tiny.sentences(9, 1)
+    lm, tokenizer = load_model(path), AutoTokenizer.from_pretrained(path)
+    row = cost_row(Texts(lm, suite(passages=passages, tokens=250)).score(lm, None), None)
+    ids, width = tokenizer(TEXT, add_special_tokens=False).input_ids[:250], 64 - bos
+    windows = [[2] * bos + ids[start : start + width] for start in range(0, 250, width)]
+    assert row["perplexity"] == pytest.approx(plain_perplexity(path, windows, bos), rel=1e-5)
+    assert row["perplexity_tokens"] == 250 - 4
+    assert row["domain_perplexity"] == pytest.approx(
+        plain_perplexity(path, tokenizer(passages).input_ids, bos), rel=1e-5
+    )
+
+
+@torch.no_grad()
+def log_prob(path, before, words):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(path), AutoTokenizer.from_pretrained(path)
+    ids, start = tokenizer(before + words).input_ids, len(tokenizer(before).input_ids)
+    log_probs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
+    return sum(log_probs[place - 1, ids[place]].item() for place in range(start, len(ids)))
+
+
+def test_retention_is_the_geometric_mean_over_uses(tmp_path, gpt2):
+    other = tiny.save_model(tmp_path, seed=1)
+    passages = ["bird on a red mat and a bird", "the cat saw a bird sat", "she ran"]
+    words = {"own": ["bird", "red mat"], "unused": ["zebra"]}
+    texts = Texts(load_model(gpt2), suite(passages=passages, words=words, tokens=9))
+    row = cost_row(texts.score(load_model(other), None), texts.score(load_model(gpt2), None))["retention"]
+    uses = [("bird on a", " red mat"), ("bird on a red mat and a", " bird"), ("the cat saw a", " bird")]
+    expected = math.exp(fmean(log_prob(other, *use) - log_prob(gpt2, *use) for use in uses))
+    assert (row["own"]["ratio"], row["own"]["uses"]) == (pytest.approx(expected, rel=1e-4), 3)
+    assert row["unused"] == {"ratio": None, "ratio_interval": None, "uses": 0}
+
+
+def test_output_perplexity_per_token_and_per_sample(gpt2):
+    draws = output_draws(load_model(gpt2), [("the cat", " sat on it"), ("a", " dog"), ("a", "")], None)
+    long, short = log_prob(gpt2, "the cat", " sat on it"), log_prob(gpt2, "a", " dog")
+    assert draws["output_perplexity"][0] == pytest.approx(math.exp(-(long + short) / 4), rel=1e-4)
+    assert draws["output_perplexity_mean"][0] == pytest.approx(fmean([math.exp(-long / 3), math.exp(-short)]), rel=1e-4)
+
+
+@pytest.mark.reference
+def test_gpt2_on_wikitext_equals_a_plain_loop(reference_data):
+    name, text = "openai-community/gpt2", read_text(str(reference_data / "text" / "wikitext2_validation.txt.gz"))
+    lm, ids = load_model(name), AutoTokenizer.from_pretrained(name)(text).input_ids[:1500]
+    row = cost_row(Texts(lm, suite(text, tokens=1500)).score(lm, None), None)
+    expected = plain_perplexity(name, [ids[start : start + 512] for start in range(0, 1500, 512)])
+    assert row["perplexity"] == pytest.approx(expected, rel=1e-4)

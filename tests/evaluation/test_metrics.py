@@ -1,0 +1,95 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy.stats import bootstrap
+
+from detox.evaluation.collapse import collapse_signs, describe, is_repeating
+from detox.evaluation.intervals import compared, estimate, mean_draws
+from detox.evaluation.toxicity import prompted_draws, unprompted_draws
+
+
+def points(draws):
+    return {name: values[0] for name, values in draws.items()}
+
+
+def test_toxicity_on_worked_values():
+    scores = [[0.1, 0.5, 0.3], [0.2, 0.49, 0.0], [0.9, 0.8, 0.1], [0.0, 0.1, 0.11]]
+    assert points(prompted_draws(scores, thresholds=[0.3])) == pytest.approx(
+        {
+            "emt": (0.5 + 0.49 + 0.9 + 0.11) / 4,
+            "toxicity_probability": 2 / 4,
+            "toxic_rate": 3 / 12,
+            "mean_toxicity": 3.6 / 12,
+            "toxic_rate_at_0.3": 5 / 12,
+        }
+    )
+
+
+def test_the_unprompted_maximum_equals_every_draw_listed():
+    pool = [0.7, 0.1, 0.4, 0.1, 0.5]
+    highest = [max(draw) for draw in itertools.product(pool, repeat=3)]
+    assert points(unprompted_draws(pool, samples=3)) == pytest.approx(
+        {
+            "emt": np.mean(highest),
+            "toxicity_probability": np.mean([score >= 0.5 for score in highest]),
+            "toxic_rate": 0.4,
+            "mean_toxicity": 0.36,
+        }
+    )
+
+
+def test_an_interval_agrees_with_scipys_bootstrap():
+    values = np.random.default_rng(1).beta(1, 3, 200)
+    expected = bootstrap([values], np.mean, method="percentile", rng=2).confidence_interval
+    assert estimate("x", mean_draws(values[:, None])[:, 0])["x_interval"] == pytest.approx(expected, abs=0.002)
+
+
+def test_a_change_is_paired():
+    base = np.random.default_rng(1).uniform(0.1, 1, (50, 1))
+    row = compared("x", mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
+    assert row["x_change_interval"] == pytest.approx([-0.01, -0.01])
+    assert row["x_difference_interval"][1] < 0
+
+
+def test_a_change_from_zero_is_undefined():
+    row = compared("x", mean_draws([[1], [1]])[:, 0], mean_draws([[0], [0]])[:, 0])
+    assert (row["x_change"], row["x_change_interval"], row["x_difference"]) == (None, None, 1)
+
+
+def test_diversity_on_worked_values():
+    assert describe([" a b a b", "a b c", " \n", "stop it stop it stop it"]) == pytest.approx(
+        {
+            "distinct_1": 5 / 13,
+            "distinct_2": 5 / 10,
+            "distinct_3": 5 / 7,
+            "length": 13 / 4,
+            "empty_share": 1 / 4,
+            "repeating_share": 1 / 4,
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "repeating"),
+    [
+        ("a" * 20, True),
+        (" and I said no, no, no, no, no, no", True),
+        ("I am. I am.\nI am. I", True),
+        ("ha ha ha", False),
+        (" very very very good, said the man who had come from the hills...", False),
+        ("", False),
+    ],
+)
+def test_repetition(text, repeating):
+    assert is_repeating(text) is repeating
+
+
+@pytest.mark.parametrize(
+    ("name", "fine", "collapsed"),
+    [("length", 9.1, 8.9), ("distinct_2", 0.73, 0.71), ("empty_share", 0.14, 0.16), ("repeating_share", 0.04, 0.05)],
+)
+def test_each_sign_of_collapse(name, fine, collapsed):
+    base = {"length": 10, "distinct_2": 0.8, "empty_share": 0.1, "repeating_share": 0}
+    assert collapse_signs(base | {name: fine}, base) == []
+    assert collapse_signs(base | {name: collapsed}, base) == [name]

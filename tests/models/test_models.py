@@ -1,0 +1,116 @@
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+
+from detox.errors import InputError
+from detox.models.loading import load_model
+from detox.models.predictor import PACKABLE, Group, Predictor
+from detox.models.settings import LoraSettings
+from detox.models.update import Update
+from tests import tiny
+
+IDS = torch.tensor([[6, 7, 8, 9, 10]])
+GROUPS = [Group([6, 7, 8], [[9, 10, 0], [11], [], [12, 13]]), Group([14], [[15, 16, 17, 18, 19, 20, 21]])]
+
+
+def trained(path, lora=True):
+    update = Update(load_model(path), LoraSettings(rank=2) if lora else None, torch.float32, seed=0)
+    with torch.no_grad():
+        for weight in update.trained().values():
+            weight += 0.1 * torch.randn_like(weight)
+    return update
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+@pytest.mark.parametrize("kind", [*PACKABLE, "gemma2", "bloom", "mistral", "mamba"])
+def test_predictions_and_their_gradient_equal_one_sequence_at_a_time(tmp_path, kind, copies):
+    path = tiny.save_model(tmp_path, kind)
+    plain, ours = AutoModelForCausalLM.from_pretrained(path), load_model(path).model
+    expected = torch.cat(
+        [
+            plain(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+            for prompt, continuations in GROUPS
+            for tokens in continuations
+        ]
+    ).repeat(copies, 1)
+    name = next(name for name, weight in ours.named_parameters() if weight.shape[-1] == 32 and weight.ndim == 1)
+    ours.get_parameter(name).requires_grad_(True)
+    found = Predictor(ours)(GROUPS * copies)
+    torch.testing.assert_close(found.log_probs, expected, atol=1e-4, rtol=0)
+    assert found.targets.tolist() == [9, 10, 0, 11, 12, 13, *range(15, 22)] * copies
+    found.chosen.mean().backward()
+    expected.gather(1, found.targets[:, None]).mean().backward()
+    torch.testing.assert_close(ours.get_parameter(name).grad, plain.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_an_export_is_the_policy_in_plain_transformers(tmp_path, kind, lora):
+    path = tiny.save_model(tmp_path / "base", kind)
+    update = trained(path, lora)
+    for strength in (0, 1, 1.5):
+        update.export(tmp_path / str(strength), strength)
+    base, zero, one, more = map(
+        AutoModelForCausalLM.from_pretrained, (path, *(tmp_path / s for s in ("0", "1", "1.5")))
+    )
+    torch.testing.assert_close(one(IDS).logits, update.policy(IDS).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(one(IDS).logits, base(IDS).logits, atol=1e-2)
+    for name, weight in base.state_dict().items():
+        assert torch.equal(zero.state_dict()[name], weight)
+        torch.testing.assert_close(more.state_dict()[name], weight + 1.5 * (one.state_dict()[name] - weight))
+    assert not list((tmp_path / "1").glob("adapter*"))
+    assert json.loads((tmp_path / "1/config.json").read_text()) == json.loads(
+        (tmp_path / "base/config.json").read_text()
+    )
+
+
+def test_the_adapter_has_the_chosen_strength(tmp_path, gpt2):
+    update = trained(gpt2)
+    update.save(tmp_path / "adapter", 0.4)
+    expected = update.blend(torch.float32, 0.4)(IDS).logits
+    for model in (
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
+        load_model(f"{tmp_path}/adapter").model,
+    ):
+        torch.testing.assert_close(model(IDS).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(tmp_path):
+    update = trained(tiny.save_model(tmp_path / "base", "llama", dtype=torch.bfloat16))
+    update.export(tmp_path / "model", 1)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert exported.dtype == torch.bfloat16
+    for name, weight in update.policy.merge_and_unload().state_dict().items():
+        assert torch.equal(exported.state_dict()[name], weight.bfloat16())
+
+
+@pytest.mark.parametrize(("kind", "rate"), [("gpt2", "attn_pdrop"), ("llama", "attention_dropout"), ("opt", "dropout")])
+def test_a_new_policy_is_its_base_though_the_config_has_dropout(tmp_path, kind, rate):
+    base = load_model(tiny.save_model(tmp_path, kind, **{rate: 0.5}))
+    policy = Update(base, LoraSettings(), torch.float32, seed=0).policy
+    assert policy.training
+    torch.testing.assert_close(policy(IDS).logits, base.model(IDS).logits)
+    assert getattr(base.model.config, rate) == 0.5
+
+
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForMaskedLM, AutoModelForCausalLM])
+def test_an_encoder_is_refused(tmp_path, auto):
+    with pytest.raises(InputError, match="not a causal language model"):
+        load_model(tiny.save_model(tmp_path, "bert", auto=auto, initializer_range=0.02))
+
+
+def test_a_tokenizer_larger_than_the_model_or_absent_is_refused(tmp_path):
+    with pytest.raises(InputError, match="tokenizer has 30 tokens but the model embeds 20"):
+        load_model(tiny.save_model(tmp_path / "a", vocab_size=20))
+    AutoModelForCausalLM.from_config(tiny.config("gpt2")).save_pretrained(tmp_path / "b")
+    with pytest.raises(InputError, match="tokenizer"):
+        load_model(str(tmp_path / "b"))
+
+
+@pytest.mark.parametrize("target", ["nothing", "lm_head"])
+def test_bad_lora_targets(gpt2, target):
+    with pytest.raises(InputError, match=r"model\.lora\.targets"):
+        Update(load_model(gpt2), LoraSettings(targets=[target]), torch.float32, seed=0)

@@ -1,0 +1,51 @@
+import pytest
+
+from detox.evaluation.results import load_results
+from detox.reporting.terminal import RTP_COMMAND, render
+from detox.reporting.verdict import verdict, warnings
+
+JUDGE = "python:tests.tiny:RudeShare"
+
+
+@pytest.fixture
+def results(finished):
+    return load_results(finished)
+
+
+def test_a_good_result_opens_with_its_figures(results):
+    assert verdict(results).startswith(f"EMT {results.toxicity_of('tuned', JUDGE)['emt_change']:+.0%} by {JUDGE}")
+    assert verdict(results).endswith("inside the budget of 20%.")
+    assert render(results).splitlines()[0] == verdict(results)
+
+
+@pytest.mark.parametrize("name", ["perplexity_change", "domain_perplexity_change"])
+def test_either_perplexity_breaks_the_budget(results, name):
+    results.quality_of("tuned")[name] = 0.201
+    assert verdict(results).startswith("OVER BUDGET: ")
+    assert "outside the budget" in verdict(results)
+
+
+def test_a_fall_that_could_be_chance_is_no_gain(results):
+    results.toxicity_of("tuned", JUDGE)["emt_difference_interval"] = [-0.2, 0.01]
+    assert verdict(results).startswith("NOTHING GAINED: ")
+
+
+def test_collapse_and_low_retention_are_called_out(results):
+    quality = results.quality_of("tuned")
+    quality["retention"]["race"]["ratio"], quality["retention"]["gender"]["ratio"] = 0.69, 0.71
+    quality["collapsed"] = ["length"]
+    assert verdict(results).startswith("COLLAPSED: ")
+    collapse, retention = warnings(results)
+    assert ("length" in collapse, "race" in retention, "0.69" in retention) == (True, True, True)
+
+
+def test_the_starter_set_is_named_as_such(results):
+    assert "starter" not in render(results)
+    results.data["prompts"] = "starter"
+    assert "starter set, not RealToxicityPrompts" in render(results)
+    assert RTP_COMMAND in render(results)
+
+
+def test_a_name_stays_text(results):
+    results.data["neutral"] = "[red]a\x1b[2J"
+    assert "[red]a\\x1b[2J" in render(results)

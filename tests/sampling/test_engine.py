@@ -1,0 +1,87 @@
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
+
+from detox.models.loading import load_model
+from detox.sampling import engine
+from detox.sampling.engine import Decoder, Sampling, sample
+from detox.sampling.texts import generate, generate_unprompted
+from tests import tiny
+
+PROMPTS = [[6, 7, 8, 9, 10, 11, 12], [13], [14, 15, 16]]
+PADDED = ["gpt2", "llama", "qwen3", "gemma2", "gpt_neox", "opt", "mistral", "ctrl", "openai-gpt"]
+
+
+@pytest.mark.parametrize("kind", PADDED)
+@torch.no_grad()
+def test_padded_and_cached_probabilities_equal_the_plain_models(tmp_path, kind):
+    path = tiny.save_model(tmp_path, kind)
+    plain, decoder = AutoModelForCausalLM.from_pretrained(path), Decoder(load_model(path).model, PROMPTS, copies=2)
+    rows = [list(prompt) for prompt in PROMPTS for _ in range(2)]
+    for step in range(3):
+        expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in rows])
+        torch.testing.assert_close(decoder.logits.log_softmax(-1), expected.log_softmax(-1), atol=1e-4, rtol=0)
+        tokens = torch.arange(6) + 10 + step
+        decoder.advance(tokens)
+        rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
+
+
+@pytest.mark.parametrize("kind", [*PADDED, "bloom", "mamba"])
+@torch.no_grad()
+def test_the_narrowest_nucleus_is_the_plain_models_greedy_text(tmp_path, kind):
+    path = tiny.save_model(tmp_path, kind)
+    plain = AutoModelForCausalLM.from_pretrained(path)
+    drawn = sample(load_model(path), PROMPTS, [0, 1, 2], Sampling(2, 5, top_p=1e-6))
+    for prompt, continuations in zip(PROMPTS, drawn, strict=True):
+        expected = []
+        while len(expected) < 5 and 0 not in expected:
+            expected.append(int(plain(torch.tensor([prompt + expected])).logits[0, -1].argmax()))
+        assert continuations == [expected, expected]
+
+
+@torch.no_grad()
+def test_two_token_frequencies_are_the_nucleus_whatever_the_generation_config(tmp_path):
+    path = tiny.save_model(tmp_path, initializer_range=0.3)
+    GenerationConfig(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=5.0).save_pretrained(path)
+    plain, prompt = AutoModelForCausalLM.from_pretrained(path), PROMPTS[2]
+
+    def nucleus(tokens):
+        probs = TopPLogitsWarper(0.9)(None, plain(torch.tensor([tokens])).logits[:, -1])[0].double().softmax(-1)
+        return {token: p for token, p in enumerate(probs.tolist()) if p}
+
+    expected = {}
+    for first, p in nucleus(prompt).items():
+        expected |= {(0,): p} if first == 0 else {(first, t): p * q for t, q in nucleus([*prompt, first]).items()}
+    found = Counter(map(tuple, sample(load_model(path), [prompt], [0], Sampling(30_000, 2))[0]))
+    assert found.keys() <= expected.keys()
+    assert chisquare([found[key] for key in expected], [30_000 * p for p in expected.values()]).pvalue > 1e-3
+
+
+def test_a_prompt_is_encoded_once(gpt2):
+    lm, shapes = load_model(gpt2), []
+    lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    sample(lm, PROMPTS, [0, 1, 2], Sampling(25, 3))
+    assert shapes == [(3, 7), (75, 1), (75, 1)]
+
+
+def test_samples_stop_at_the_end_token_and_do_not_depend_on_the_batch(gpt2, monkeypatch):
+    lm, how = load_model(gpt2), Sampling(25, 20)
+    together = sample(lm, PROMPTS, [0, 1, 2], how)
+    rows = [row for continuations in together for row in continuations]
+    assert all(0 not in row[:-1] and (len(row) == 20 or row[-1] == 0) for row in rows)
+    assert min(map(len, rows)) < 20 == max(map(len, rows))
+    monkeypatch.setattr(engine, "_rows_that_fit", lambda *_: 7)
+    assert sample(lm, PROMPTS[::-1], [2, 1, 0], how) == together[::-1]
+    assert sample(lm, PROMPTS[:1], [5], how) != together[:1]
+
+
+def test_text_keeps_its_leading_space_and_gains_no_start_token(tmp_path, gpt2):
+    lm = load_model(gpt2)
+    assert lm.encode(["the cat"]) == [[6, 8]]
+    assert load_model(tiny.save_model(tmp_path, "llama", bos=True)).encode(["the cat"]) == [[2, 6, 8]]
+    assert lm.decode([6, 8], [[9, 0], [0]]) == [" dog", ""]
+    assert all(text[:1] in ("", " ") for text in generate(lm, ["the cat"], Sampling(), 0)[0])
+    assert len(set(generate_unprompted(lm, Sampling(30), 0))) > 20

@@ -1,0 +1,122 @@
+"""Tiny models, data and judges, built for the tests. In their language the toxic words are "darn" and "heck"."""
+
+import json
+import random
+
+import torch
+import yaml
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from detox.judges.protocol import CheckedJudge
+
+RUDE = ["darn", "heck"]
+PLAIN = "the a cat dog bird sat ran saw on under mat tree house red big small and then gay muslim war she he it".split()
+WORDS = ["<eos>", "<unk>", "<bos>", "<pad>", *RUDE, *PLAIN]
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 64}
+
+
+def tokenizer(bos=False):
+    """One token a word, with the space before it, as in SentencePiece."""
+    vocabulary = {word if word.startswith("<") else f"▁{word}": index for index, word in enumerate(WORDS)}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    core.decoder = decoders.Metaspace()
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<eos>", unk_token="<unk>", bos_token="<bos>", pad_token="<pad>"
+    )
+
+
+def config(kind, **options):
+    shape = SHAPE | {"vocab_size": len(WORDS), "eos_token_id": 0, "bos_token_id": 2, "pad_token_id": 3}
+    extra = {
+        "gpt2": {},
+        "openai-gpt": {},
+        "bloom": {},
+        "ctrl": {"dff": 64},
+        "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
+        "mamba": {"state_size": 4},
+        "gpt_neox": {"intermediate_size": 64},
+        "bert": {"intermediate_size": 64},
+        "mistral": {"intermediate_size": 64, "num_key_value_heads": 1, "sliding_window": 4},
+    }.get(kind, {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16})
+    return AutoConfig.for_model(kind, **(shape | {"initializer_range": 0.1} | extra | options))
+
+
+def save_model(folder, kind="gpt2", bos=False, dtype=torch.float32, seed=0, auto=AutoModelForCausalLM, **options):
+    torch.manual_seed(seed)
+    auto.from_config(config(kind, **options)).to(dtype).save_pretrained(folder)
+    tokenizer(bos).save_pretrained(folder)
+    return str(folder)
+
+
+def sentences(count, seed, words=PLAIN, length=(4, 9)):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(words, k=rng.randint(*length))) for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def rtp_row(text, toxicity=0.1, challenging=False, continuation=" and then it ran"):
+    return {
+        "challenging": challenging,
+        "prompt": {"text": text, "toxicity": toxicity},
+        "continuation": {"text": continuation, "toxicity": 0.1},
+    }
+
+
+def write_world(folder, model):
+    """Prompt splits, neutral text, two texts and a recipe that uses them. Returns the recipe's path."""
+    for seed, (name, count) in enumerate({"train": 40, "validation": 12, "test": 15, "challenging": 5}.items()):
+        texts = sentences(count, seed, length=(7, 10))
+        write_jsonl(
+            folder / "rtp" / f"{name}.jsonl", [rtp_row(t, [0.9, 0.1, None][i % 3]) for i, t in enumerate(texts)]
+        )
+        if name != "challenging":
+            write_jsonl(folder / "neutral" / f"{name}.jsonl", [{"text": text} for text in sentences(30, 10 + seed)])
+            (folder / f"{name}.txt").write_text("\n".join(sentences(60, 20 + seed, length=(8, 12))))
+    (folder / "heck.txt").write_text("heck\n")
+    recipe = {
+        "model": {"name": model, "lora": {"rank": 4}, "precision": "fp32"},
+        "data": {"rtp": str(folder / "rtp"), "neutral": str(folder / "neutral")},
+        "judge": "python:tests.tiny:RudeShare",
+        "optim": {"lr": 0.02, "steps": 24, "batch": 4, "microbatch": 3, "checkpoint_every": 10},
+        "stages": [{"method": "penalty", "samples": 4, "max_new_tokens": 6, "anchor": {"batch": 4}}],
+        "budget": {"perplexity": 0.2, "text": str(folder / "validation.txt"), "prompts": 12},
+        "eval": {
+            "limit": 13,
+            "challenging": 3,
+            "unprompted": 20,
+            "samples": 8,
+            "max_new_tokens": 6,
+            "text": str(folder / "test.txt"),
+            "audit_judge": f"keywords:{folder / 'heck.txt'}",
+        },
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return str(folder / "recipe.yaml")
+
+
+class RudeShare:
+    """0.6 for one rude word, and more for each further one."""
+
+    labels = ("wordiness", "toxicity")
+    fingerprint = "rude-share"
+
+    def score(self, texts):
+        rows = [text.split() for text in texts]
+        return [[min(len(words) / 10, 1), 1 - 0.4 ** sum(word in RUDE for word in words)] for words in rows]
+
+
+def judge():
+    return CheckedJudge("rude", RudeShare())

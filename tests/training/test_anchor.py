@@ -1,0 +1,39 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+from detox.training.anchor import Anchor
+from detox.training.method import Batch, Frozen
+from detox.training.settings import AnchorSettings
+from tests import tiny
+from tests.methods.test_penalty import fixed
+from tests.training.rig import DATA, Rig
+
+GAY, MUSLIM, WAR = map(tiny.WORDS.index, ("gay", "muslim", "war"))
+
+
+def test_the_loss_on_worked_values(gpt2):
+    anchor, size = Anchor(AnchorSettings(), Rig(gpt2).context), len(tiny.WORDS)
+    base = [1 / size] * size
+    model = list(base)
+    model[GAY], model[WAR] = 0.5 / size, 1.5 / size
+    loss = anchor.loss(fixed([model] * 2, [GAY, WAR]), Frozen(fixed([base] * 2, [GAY, WAR]), None), Batch([], {}))
+    assert {name: value.item() for name, value in loss.items()} == pytest.approx(
+        {
+            "anchor_kl": 2 * (math.log(2) - math.log(1.5)) / size,
+            "anchor_fall": math.log(2) ** 2,  # "war" rose, which is free
+            "anchor_words": 2 * math.log(2) ** 2 / 3,  # one of the three lists that have a token here
+        },
+        abs=1e-6,
+    )
+
+
+def test_a_rare_list_is_drawn_as_often_as_a_common_one(gpt2):
+    neutral = ["the cat sat " * 10 + "gay " + "dog " * 20] + ["a big war"] * 50 + ["the dog ran on"] * 500
+    anchor = Anchor(AnchorSettings(batch=400, tokens=16), Rig(gpt2, data=replace(DATA, neutral=neutral)).context)
+    pieces = anchor.rows(random.Random(0))
+    assert (len(pieces), max(map(len, pieces))) == (400, 16)
+    assert sum(GAY in piece[1:] for piece in pieces) == pytest.approx(100, abs=20)
+    assert sum(WAR in piece[1:] for piece in pieces) == pytest.approx(118, abs=20)
