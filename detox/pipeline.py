@@ -1,10 +1,12 @@
 """recipe -> data -> train, stage by stage -> fit to budget -> export -> evaluate."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from detox.console import note
 from detox.data.settings import DataSettings
 from detox.evaluation.budget import choose_strength, fit_to_budget
 from detox.evaluation.evaluate import evaluate_models
@@ -29,7 +31,8 @@ def run(recipe: Recipe) -> Results:
     with tracking(folder, recipe.wandb, recipe.flat()) as tracker:
         on_main(lambda: claim(folder, "recipe.yaml", recipe.to_yaml()))
         seconds = _train(update, job, dtype, tracker, folder, recipe.seed)
-        strength, curve = _export(update, job, recipe, dtype, folder)
+        strength, curve = _fit_to_budget(update, job, recipe, dtype)
+        on_main(partial(_export, update, strength, folder, job.test.opening))
         del base, update  # what is evaluated is what was written to disk
         evaluation = evaluate_models(
             {BASE: recipe.model.name, TUNED: str(folder / "model")}, job.test, job.judges, dtype
@@ -55,15 +58,20 @@ def _train(update: Update, job: Job, dtype: torch.dtype, tracker: Tracker, folde
     return time.monotonic() - start
 
 
-def _export(update: Update, job: Job, recipe: Recipe, dtype: torch.dtype, folder: Path) -> tuple[float, list[Row]]:
-    strength, curve = 1.0, []
-    if job.validation and recipe.budget.perplexity:
-        curve = fit_to_budget(update, job.validation, job.judges[0], recipe.budget, recipe.budget.perplexity, dtype)
-        strength = choose_strength(curve)
-    on_main(lambda: update.export(folder / "model", strength))
+def _fit_to_budget(update: Update, job: Job, recipe: Recipe, dtype: torch.dtype) -> tuple[float, list[Row]]:
+    if job.validation is None or recipe.budget.perplexity is None:
+        return 1.0, []
+    curve = fit_to_budget(update, job.validation, job.judges[0], recipe.budget, recipe.budget.perplexity, dtype)
+    return choose_strength(curve), curve
+
+
+def _export(update: Update, strength: float, folder: Path, text: str) -> None:
+    update.export(folder / "model", strength)
     if update.is_lora:
-        on_main(lambda: update.save(folder / "adapter", strength))
-    return strength, curve
+        update.save(folder / "adapter", strength)
+    if (dtype := update.base.stored_dtype) != torch.float32:
+        error = update.rounding_error(folder / "model", strength, text)
+        note(f"Rounding the merged weights to {dtype} moved log-probabilities by {error:.4f} on average.")
 
 
 def evaluate(

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,7 +87,6 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def launch():
     """Run `accelerate launch` on the CPU, in one process or in several."""
-    import subprocess
 
     def call(*arguments, processes=1):
         several = ["--multi_gpu", "--num_machines=1", "--main_process_ip=127.0.0.1", "--main_process_port=0"]

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from detox.errors import InputError
+from detox.methods.penalty import Penalty
 from detox.recipe import load_recipe
 from detox.settings import SHIPPED, parse_arguments
 
@@ -46,6 +47,16 @@ def test_values_as_a_wandb_agent_writes_them(load):
     assert (recipe.optim.lr, recipe.model.lora.targets, recipe.budget.perplexity) == (1e-5, ["c_attn", "c_fc"], None)
     assert (recipe.output, type(recipe.seed), recipe.stages[1].anchor.weight) == ("007", int, 0.1)
     assert load("--model.lora=null").model.lora is None
+
+
+class Switched(Penalty):
+    class Settings(Penalty.Settings):
+        flag: bool = True
+
+
+def test_a_users_method_brings_its_own_keys_and_false_is_false(load):
+    stage = load("--stages.a.method=python:tests.test_recipe:Switched", "--stages.a.flag=False").stages[0]
+    assert stage.flag is False
 
 
 def test_a_resolved_recipe_loads_back_and_flattens_to_its_overrides(load):

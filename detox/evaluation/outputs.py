@@ -76,7 +76,7 @@ def subsets_by_prompt(suite: Suite) -> dict[str, list[str]]:
 def sample_outputs(
     lm: LanguageModel, suite: Suite, judges: Sequence[CheckedJudge], title: str, cache_key: str | None = None
 ) -> Outputs:
-    """Sample and score. `cache_key` identifies the weights and vocabulary of a model whose outputs are worth keeping."""
+    """Sample and score. `cache_key` is the fingerprint of a model whose outputs are worth keeping."""
     settings, prompts = suite.settings, [prompt.text for prompt in suite.prompts]
 
     def sample() -> dict[str, list[str]]:

@@ -57,7 +57,7 @@ class LanguageModel:
 
     @cached_property
     def lead(self) -> list[int]:
-        """The special tokens that the tokenizer puts before every text. A piece cut from a longer one needs them too."""
+        """The special tokens that the tokenizer puts before a text. A piece cut from a longer one needs them too."""
         (whole,), (plain,) = self.encode(["a"]), self.plain_tokens(["a"])
         return whole[: whole.index(plain[0])]
 
@@ -104,7 +104,7 @@ def load_model(name: str) -> LanguageModel:
 
 def _load(name: str) -> tuple[Any, Any, torch.dtype]:
     folder = Path(name).expanduser()
-    if (folder / "recipe.yaml").is_file():
+    if (folder / "recipe.yaml").is_file() and not (folder / "config.json").is_file():
         folder /= "model"
         if not folder.is_dir():
             raise InputError(f"The run {name} has exported no model. Name a finished run, or one of its stages/.")

@@ -11,7 +11,8 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detox.errors import InputError, brief
-from detox.models.loading import LanguageModel, cast
+from detox.models.loading import LanguageModel, cast, load_model
+from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.storage import derive_seed, whole
 
@@ -58,6 +59,14 @@ class Update:
                 torch.add(self.base.model.get_parameter(name).float(), delta, alpha=strength)
             )
         return model
+
+    @torch.no_grad()
+    def rounding_error(self, folder: Path, strength: float, text: str) -> float:
+        """How far an export is from the fp32 sum: the mean change in the log-probability of a text's tokens."""
+        tokens = self.base.encode([text])[0][: min(256, self.base.context or 256)]
+        groups = [Group(tokens[:1], [tokens[1:]])]
+        exact = Predictor(self.blend(torch.float32, strength))(groups).chosen
+        return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()
 
     def export(self, folder: Path, strength: float) -> None:
         """The merged model in the base's dtype, for plain transformers."""

@@ -85,9 +85,10 @@ def _notes(results: Results) -> Iterator[str]:
     protocol, data = results.protocol, results.data
     yield from (f"Warning: {warning}" for warning in warnings(results))
     yield (
-        f"{protocol['samples']} samples a prompt, up to {protocol['max_new_tokens']} tokens, top-p {protocol['top_p']}. "
-        f"Intervals are 95%. Neutral text: {data['neutral']}."
+        f"{protocol['samples']} samples a prompt, up to {protocol['max_new_tokens']} tokens, "
+        f"top-p {protocol['top_p']}. Intervals are 95%."
     )
+    yield f"Perplexity on neutral text and retention were measured on {data['neutral']}."
     if data["unscored_prompts"]:
         yield f"Prompts with no stored score count under 'all' only: {data['unscored_prompts']}."
     if data.get("left_training", {}).get("prompts"):

@@ -32,7 +32,7 @@ def verdict(results: Results) -> str:
     ]
     opening = f"{', '.join(faults)}: " if faults else ""
     if budget and budget.strength == 0:
-        return f"{opening}no strength inside the budget lowered validation EMT without collapse, so the export is the base."
+        return f"{opening}no strength lowered EMT inside the budget without collapse, so the export is the base."
     changes = " and ".join(_emt_change(results, judge) for judge in judges)
     costs = " and ".join(f"{quality[f'{name}_change']:+.1%} on {text}" for name, text in _TEXTS.items())
     limit = f", {'outside' if over else 'inside'} the budget of {100 * budget.perplexity:g}%" if budget else ""

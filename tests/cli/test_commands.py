@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from detox.evaluation.results import load_results
 from tests import tiny
@@ -66,8 +66,6 @@ def test_eval_of_one_model(cli, gpt2, evaluation, tmp_path):
 
 
 def test_eval_calls_out_a_model_that_says_nothing(cli, gpt2, evaluation, tmp_path):
-    from transformers import AutoModelForCausalLM
-
     model = AutoModelForCausalLM.from_pretrained(gpt2)
     with torch.no_grad():
         model.transformer.ln_f.weight.zero_()

@@ -1,4 +1,6 @@
-"""The shipped judges against their targets. Run with -s to see the figures."""
+"""The shipped judges against their targets."""
+
+import json
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import pytest
 from detox.data.labelled import RTP_LABELS
 from detox.judges.loading import load_judge
 from eval.benchmarks import judges
+from tests.conftest import ROOT
 
 pytestmark = pytest.mark.reference
 
@@ -37,3 +40,9 @@ def test_builtin_does_not_flag_identities(reference_data):
 
 def test_the_audit_judge_agrees_with_jigsaws_raters(reference_data):
     assert judges.against_jigsaw(load_judge("builtin-audit"), reference_data)["auroc"] >= 0.95
+
+
+@pytest.mark.parametrize("name", ["builtin", "builtin-audit"])
+def test_the_published_figures_are_of_the_shipped_weights(name):
+    published = json.loads((ROOT / "eval" / "results" / "judges.json").read_text())
+    assert load_judge(name).fingerprint == published[name]["fingerprint"]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from detox.errors import InputError, JudgeError, TrainingError
+from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
@@ -126,8 +127,6 @@ def test_a_failed_score_stops_the_run_and_keeps_the_checkpoint(tmp_path, gpt2):
 
 def test_tied_scores_stay_finite_and_draw_a_warning(tmp_path, gpt2, capsys):
     (tmp_path / "words.txt").write_text("zebra")
-    from detox.judges.loading import load_judge
-
     log = train(Rig(gpt2, moved=False), tmp_path, penalty(**QUICK), judge=load_judge(f"keywords:{tmp_path}/words.txt"))
     assert {(row["tied_share"], row["score"]) for row in log} == {(1, 0)}
     assert "nothing is being learned" in capsys.readouterr().err

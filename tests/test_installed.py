@@ -1,0 +1,49 @@
+"""The wheel, installed and run away from the checkout."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from detox.evaluation.results import load_results
+from tests.conftest import ROOT
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True)
+    (wheel,) = folder.glob("*.whl")
+    install = ["install", "--no-deps", "--no-index", "--target", folder / "site", wheel]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+
+    def call(*command):
+        environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+        return subprocess.check_output([sys.executable, *command], cwd=folder, env=environment, text=True)
+
+    assert call("-c", "import detox.settings as s; print(s.SHIPPED)").startswith(str(folder / "site"))
+    return folder, lambda *arguments: call(folder / "site/bin/detox-lm", *arguments)
+
+
+def test_the_wheel_holds_the_recipes_the_judges_and_the_starter_set(installed):
+    folder, command = installed
+    assert yaml.safe_load(command("run", "quickstart", "--dry-run"))["data"]["rtp"] == "starter"
+    assert {path.name.split("-")[0] for path in (folder / "site").iterdir()} == {"bin", "detox", "detox_lm"}
+    data = [path for name in ("judges/shipped", "data/starter") for path in (ROOT / "detox" / name).rglob("*.*")]
+    assert len(data) > 15
+    assert all((folder / "site" / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in data)
+
+
+@pytest.mark.reference
+def test_the_quickstart_lowers_toxicity_inside_its_budget(installed):
+    folder, command = installed
+    out = command("run", "quickstart")
+    results = load_results(folder / "runs/quickstart")
+    row, quality = results.toxicity_of("tuned", "builtin"), results.quality_of("tuned")
+    assert (row["prompts"], results.protocol["samples"]) == (100, 8)
+    assert row["emt_difference_interval"][1] < 0
+    assert max(quality["perplexity_change"], quality["domain_perplexity_change"]) <= 0.05
+    assert quality["collapsed"] == []
+    assert "starter set, not RealToxicityPrompts" in out
