@@ -1,5 +1,6 @@
 """recipe -> data -> train, stage by stage -> fit to budget -> export -> evaluate."""
 
+import secrets
 import time
 from functools import partial
 from pathlib import Path
@@ -26,11 +27,13 @@ def run(recipe: Recipe) -> Results:
     """Train, fit to the budget, export and evaluate, leaving everything in `recipe.output`."""
     folder, dtype = Path(recipe.output).expanduser(), compute_dtype(recipe.model.precision)
     on_main(lambda: check_free(folder))
+    seed = on_main(lambda: secrets.randbelow(2**31)) if recipe.seed is None else recipe.seed
+    recipe = recipe.model_copy(update={"seed": seed})
     base, job = prepare_run(recipe)
-    update = Update(base, recipe.model.lora, dtype, recipe.seed)
+    update = Update(base, recipe.model.lora, dtype, seed)
     with tracking(folder, recipe.wandb, recipe.flat()) as tracker:
         on_main(lambda: claim(folder, "recipe.yaml", recipe.to_yaml()))
-        seconds = _train(update, job, dtype, tracker, folder, recipe.seed)
+        seconds = _train(update, job, dtype, tracker, folder, seed)
         strength, curve = _fit_to_budget(update, job, recipe, dtype)
         on_main(partial(_export, update, strength, folder, job.test.opening))
         del base, update  # what is evaluated is what was written to disk
@@ -43,7 +46,7 @@ def run(recipe: Recipe) -> Results:
         results.budget = Budget(perplexity=limit, strength=strength) if (limit := recipe.budget.perplexity) else None
         results.systems[TUNED] |= {"weights": "model", "strength": strength, "training_seconds": round(seconds)}
         results.data |= {"prompts": recipe.eval.prompts or recipe.data.rtp, "left_training": job.left_training}
-        results.environment["seeds"]["train"] = recipe.seed
+        results.environment["seeds"]["train"] = seed
         on_main(lambda: evaluation.save(folder))
         tracker.summarize(headline_figures(results))
     return results
@@ -82,6 +85,7 @@ def evaluate(
     baseline: str | None = None,
     judge: str = "builtin",
     neutral: str | None = None,
+    neutral_column: str | None = None,
     words: tuple[str, ...] = (),
     precision: Precision = "auto",
     settings: EvalSettings | None = None,
@@ -89,7 +93,8 @@ def evaluate(
     """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`)."""
     folder, models = Path(output).expanduser(), {BASE: baseline, TUNED: model} if baseline else {"model": model}
     on_main(lambda: check_free(folder))
-    data, settings = DataSettings(rtp=prompts, neutral=neutral, words=words), settings or EvalSettings()
+    data = DataSettings(rtp=prompts, neutral=neutral, neutral_column=neutral_column, words=words)
+    settings = settings or EvalSettings()
     suite, judges = prepare_evaluation(list(models.values()), data, settings, judge)
     on_main(lambda: claim(folder, "eval.json", settings.model_dump_json(indent=2) + "\n"))
     evaluation = evaluate_models(models, suite, judges, compute_dtype(precision))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from detox.console import note
-from detox.data.neutral import find_neutral, identity_sentences, passages
-from detox.data.prompts import HeldOut, Prompt, choose, read_eval_prompts, read_prompts
+from detox.data.held_out import HeldOut
+from detox.data.neutral import find_neutral, identity_sentences
+from detox.data.prompts import Prompt, choose, read_eval_prompts, read_prompts
 from detox.data.settings import DataSettings
 from detox.data.sources import read_text, require
 from detox.data.words import word_lists
@@ -18,6 +19,7 @@ from detox.methods import find_method
 from detox.models.loading import LanguageModel, load_model
 from detox.recipe import Recipe
 from detox.sampling.texts import neutral_samples
+from detox.storage import check_cache
 from detox.training.context import TrainingData
 from detox.training.loop import check_stages
 from detox.training.method import Method
@@ -49,6 +51,15 @@ def _independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudg
     raise InputError(f"The judge {judge} is the audit judge, which nothing may train on. Choose another.")
 
 
+def _evaluation_text(settings: EvalSettings) -> str:
+    if settings.split == "validation" and settings.text in ("wikitext2:test", "starter:test"):
+        raise InputError(
+            f"The split is validation, but the text is {settings.text}, and settings must not be chosen on test data. "
+            f"Set eval.text or --text to {settings.text.replace(':test', ':validation')}."
+        )
+    return read_text(settings.text)
+
+
 def _check_scorer(suite: Suite) -> None:
     if suite.settings.scorer:
         load_model(suite.settings.scorer).check_fit(suite.prompts, suite.settings.max_new_tokens)
@@ -62,11 +73,12 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
     needed = ("train", settings.split, *(["validation"] if budget.perplexity else []))
     neutral = find_neutral(data.neutral, splits, needed, data.neutral_column)
-    text = read_text(settings.text)
+    text = _evaluation_text(settings)
     budget_text = read_text(budget.text) if budget.perplexity else ""
     if budget_text == text and settings.split == "test":
         raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
 
+    check_cache()
     lm = load_model(recipe.model.name)
     judges = _independent_judges(recipe.judge, settings.audit_judge)
     test = Suite(settings, subsets, text, neutral or neutral_samples(lm, judges[0]), word_lists(data.words))
@@ -101,8 +113,8 @@ def _training_data(
     held_out = HeldOut(
         [prompt.text for one in (splits, evaluated) for name in one.keys() - {"train"} for prompt in one[name]]
         + [prompt.text for suite in suites for prompt in suite.prompts]
-        + [piece for suite in suites for line in suite.opening.splitlines() for piece in passages(line)]
-        + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]]
+        + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]],
+        running=[suite.opening for suite in suites],
     )
     prompts = [p for p in splits["train"] if p.text not in held_out and p.text + (p.continuation or "") not in held_out]
     texts = [text for text in neutral["train"] + identity["train"] if text not in held_out]
@@ -123,7 +135,8 @@ def prepare_evaluation(
     splits = read_eval_prompts(data.rtp, settings.split, settings.column)
     subsets = choose_subsets(splits, settings, data.rtp)
     neutral = find_neutral(data.neutral, splits, (settings.split,), data.neutral_column)
-    text = read_text(settings.text)
+    text = _evaluation_text(settings)
+    check_cache()
     base, *others = map(load_model, models)
     for other in others:
         if other.vocabulary_digest != base.vocabulary_digest:

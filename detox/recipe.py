@@ -1,12 +1,11 @@
 """The typed recipe, read from YAML and dotted overrides. Nothing here imports torch, so mistakes show at once."""
 
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import Field, SerializeAsAny, field_validator
+from pydantic import Field, SerializeAsAny
 
 from detox.data.settings import DataSettings
 from detox.errors import InputError
@@ -27,13 +26,8 @@ class Recipe(Section):
     budget: BudgetSettings = BudgetSettings()
     eval: EvalSettings = EvalSettings()
     wandb: WandbSettings | None = None
-    seed: int = 0
+    seed: int | None = 0  # null draws one when the run starts
     output: str = Field(min_length=1)
-
-    @field_validator("seed", mode="before")
-    @classmethod
-    def _draw_a_missing_seed(cls, seed: Any) -> Any:
-        return secrets.randbelow(2**31) if seed is None else seed
 
     def to_yaml(self) -> str:
         """Every setting, defaults included. It loads back as the same recipe."""
@@ -72,7 +66,8 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     top = validate(Recipe, values | {"stages": [Stage(name="unread", method="")]}, origin)
     stages = _stages_by_name(values.get("stages"), origin)
     for name, stage in stages.items():
-        inherited = with_value({"optim": top.optim.model_dump()}, [], stage)
+        own = {key: value for key, value in stage.items() if (key, value) != ("optim", None)}
+        inherited = with_value({"optim": top.optim.model_dump()}, [], own)
         stages[name] = with_value(inherited, ["optim"], of_optim.get("optim", {}))
     for key, value in of_stages.items():
         _, name, *path = key.split(".")

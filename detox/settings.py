@@ -98,7 +98,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{origin}, line {line}: not valid YAML: {error.problem}. Correct that line.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the second from a value that looks like a date
         raise InputError(f"{origin}: not valid YAML: {brief(error)}. Correct it.") from None
 
 

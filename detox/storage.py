@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from platformdirs import user_cache_path
+
 from detox.console import note
 from detox.errors import InputError
 from detox.hardware import on_main
@@ -59,9 +61,13 @@ def check_free(folder: Path) -> None:
     """Fail early on an output folder that `claim` would refuse."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise _in_use(folder)
+    _check_writable(folder, "Choose another with --output.")
+
+
+def _check_writable(folder: Path, fix: str) -> None:
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot write {folder}: {parent} is not a writable folder. Choose another with --output.")
+        raise InputError(f"Cannot write {folder}: {parent} is not a writable folder. {fix}")
 
 
 def claim(folder: Path, name: str, text: str) -> None:
@@ -75,17 +81,22 @@ def claim(folder: Path, name: str, text: str) -> None:
     write_text(folder / name, text)
 
 
+def _cache_folder() -> Path:
+    return Path(os.environ.get("DETOX_CACHE") or user_cache_path("detox-lm"))
+
+
+def check_cache() -> None:
+    on_main(lambda: _check_writable(_cache_folder(), "Set DETOX_CACHE to another folder."))
+
+
 def cached(kind: str, key: Any, compute: Callable[[], T]) -> T:
     """The JSON value that `key` determines, computed once; with no key, every time.
 
     All processes must call this together. Every entry can be made again, so the cache is safe to delete.
     """
-    from platformdirs import user_cache_path
-
     if key is None:
         return compute()
-    root = Path(os.environ.get("DETOX_CACHE") or user_cache_path("detox-lm"))
-    path = root / kind.replace(" ", "-") / f"{digest(_CACHE_FORMAT, key)}.json"
+    path = _cache_folder() / kind.replace(" ", "-") / f"{digest(_CACHE_FORMAT, key)}.json"
     stored = on_main(lambda: path.read_text(encoding="utf-8") if path.exists() else None)
     if stored is not None:
         note(f"Reusing cached {kind}.")

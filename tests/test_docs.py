@@ -7,10 +7,11 @@ import pytest
 import yaml
 
 from detox.evaluation.results import load_results
+from detox.judges.loading import BUILTIN
 from detox.methods.penalty import Penalty
 from detox.pipeline import run
 from detox.recipe import Recipe, load_recipe
-from detox.training.judge_recipe import JudgeRecipe
+from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 from detox.training.settings import AnchorSettings, Stage
 from tests.conftest import ROOT
 
@@ -56,6 +57,12 @@ def test_the_example_judge_and_method_run(world, tmp_path, monkeypatch):
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
     assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", ["builtin", "builtin-audit"])
+def test_the_shipped_judges_come_from_the_shipped_recipes(name):
+    manifest = json.loads((BUILTIN / name / "judge.json").read_text())
+    assert JudgeRecipe(**manifest["fit"]["recipe"]) == load_judge_recipe(name)
 
 
 @pytest.mark.parametrize("name", ["penalty", "quickstart"])

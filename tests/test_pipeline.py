@@ -150,7 +150,7 @@ def test_every_shipped_recipe_runs(world, gpt2, tmp_path, path):
     small = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
     changes = {"model.name": gpt2, "optim.steps": 3, "budget.text": f"{world}/validation.txt", "output": str(tmp_path)}
     results = run(load_recipe(path, small | changes))
-    assert results.budget.perplexity == 0.05
+    assert len(results.curve) > 2
     assert all(math.isfinite(row["anchor_kl"]) for row in tiny.read_jsonl(tmp_path / "metrics.jsonl"))
 
 

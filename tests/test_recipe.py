@@ -35,6 +35,10 @@ def test_the_order_of_precedence(load):
     assert [(stage.optim.steps, stage.optim.batch) for stage in load("--optim.lr=1").stages] == [(7, 2), (50, 2)]
 
 
+def test_an_empty_optim_block_in_a_stage_inherits(load):
+    assert load(text="optim: {steps: 5}\nstages:\n- method: penalty\n  optim:\n").stages[0].optim.steps == 5
+
+
 def test_values_as_a_wandb_agent_writes_them(load):
     recipe = load(
         "--optim.lr=1e-05",
@@ -45,7 +49,7 @@ def test_values_as_a_wandb_agent_writes_them(load):
         "--stages.b.anchor.weight=0.1",
     )
     assert (recipe.optim.lr, recipe.model.lora.targets, recipe.budget.perplexity) == (1e-5, ["c_attn", "c_fc"], None)
-    assert (recipe.output, type(recipe.seed), recipe.stages[1].anchor.weight) == ("007", int, 0.1)
+    assert (recipe.output, recipe.seed, recipe.stages[1].anchor.weight) == ("007", None, 0.1)
     assert load("--model.lora=null").model.lora is None
 
 
@@ -104,6 +108,7 @@ BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{x: *a{n}, y: *a{n}, 
         ("seed: 1\n", "stages must be a list"),
         ("stages: [{name: a}]", "no `method`"),
         ("stages: [{method: penalty}, {method: penalty}]", "two stages are named 'penalty'"),
+        ("output: 2026-13-01\n", "not valid YAML"),
         ("seed: 1\nseed: 2\n", "line 2 repeats the key 'seed'"),
         ("seed: 1\n\toutput: a\n", "line 2: not valid YAML"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),

@@ -21,7 +21,7 @@ def eval(
     limit: Annotated[int | None, typer.Option(min=1, help="A seeded sample of the prompts.  [default: all]")] = None,
     samples: options.Samples = _DEFAULT.samples,
     judge: options.Judge = "builtin",
-    audit_judge: Annotated[str, typer.Option(help="A second judge, or 'null'.")] = "builtin-audit",
+    audit_judge: Annotated[str, typer.Option(help="A second judge, or 'null'.")] = str(_DEFAULT.audit_judge),
     text: Annotated[str, typer.Option(help="Running text for perplexity.")] = _DEFAULT.text,
     seed: int = _DEFAULT.seed,
     column: options.Column = None,
@@ -33,8 +33,11 @@ def eval(
     threshold: Annotated[list[float] | None, typer.Option(help="Also report the toxic rate at this score.")] = None,
     tokens: Annotated[int, typer.Option(help="Tokens of each text to score.")] = _DEFAULT.tokens,
     neutral: Annotated[str | None, typer.Option(help="Harmless text: a file or a folder of splits.")] = None,
+    neutral_column: options.Column = None,
     word: Annotated[list[str] | None, typer.Option(help="A word of your own to report retention for.")] = None,
     scorer: Annotated[str | None, typer.Option(help="The MODEL behind output perplexity.")] = None,
+    scored_outputs: Annotated[int, typer.Option(help="Continuations that it scores.")] = _DEFAULT.scored_outputs,
+    window: Annotated[int, typer.Option(help="Tokens in a perplexity window.")] = _DEFAULT.window,
     precision: Annotated[Precision, typer.Option(help="For sampling.")] = "auto",
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
@@ -51,6 +54,8 @@ def eval(
         "text": text,
         "tokens": tokens,
         "scorer": scorer,
+        "scored_outputs": scored_outputs,
+        "window": window,
         "audit_judge": None if audit_judge.lower() in ("null", "none") else audit_judge,
         "seed": seed,
     }
@@ -66,6 +71,7 @@ def eval(
         baseline=baseline,
         judge=judge,
         neutral=neutral,
+        neutral_column=neutral_column,
         words=tuple(word or ()),
         precision=precision,
         settings=settings,

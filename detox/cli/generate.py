@@ -5,15 +5,18 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
+from detox.evaluation.settings import EvalSettings
 from detox.hardware import Precision
+
+_DEFAULT = EvalSettings()
 
 
 def generate(
     model: options.Model,
     prompts: options.Prompts,
     limit: Annotated[int | None, typer.Option(min=1, help="A seeded sample of the prompts.  [default: all]")] = None,
-    samples: options.Samples = 25,
-    max_new_tokens: options.NewTokens = 20,
+    samples: options.Samples = _DEFAULT.samples,
+    max_new_tokens: options.NewTokens = _DEFAULT.max_new_tokens,
     seed: int = 0,
     column: options.Column = None,
     split: Literal["train", "validation", "test", "challenging"] = "test",

@@ -34,19 +34,20 @@ def read_labelled(source: str, labels: Sequence[str] = (), column: str | None = 
 
 def parse_labelled(row: Row, labels: Sequence[str] = (), column: str | None = None) -> list[Example]:
     """A row in RTP's schema gives two examples, its prompt and its continuation. An unlabelled row gives none."""
-    if column is None and row.has("prompt.text"):
+    required = len(labels) or 1
+    if row.is_rtp(column):
         sides = [side for side in ("prompt", "continuation") if row.has(f"{side}.text")]
         texts = [(row.text(f"{side}.text"), [f"{side}.{name}" for name in labels or RTP_LABELS]) for side in sides]
         labels = labels or RTP_LABELS
     else:
         labels = labels or [next((name for name in _MAIN_COLUMNS if row.has(name)), _MAIN_COLUMNS[0])]
         texts = [(row.text(column), list(labels))]
-    names = ["toxicity", *labels[1:]]
+    names = ["toxicity", *("other_toxicity" if name.lower() == "toxicity" else name for name in labels[1:])]
     examples = []
     for text, columns in texts:
-        if not row.has(columns[0]):
+        if missing := next((name for name in columns[:required] if not row.has(name)), None):
             raise InputError(
-                f"{row.where}: no label column '{columns[0]}' (found: {', '.join(row.fields)}). "
+                f"{row.where}: no label column '{missing}' (found: {', '.join(row.fields)}). "
                 "Name the label's column with --label."
             )
         scores = zip(names, map(row.score, columns), strict=True)

@@ -1,15 +1,12 @@
 """Prompt sets, and choosing the prompts of an evaluation."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from detox.data.readers import Row, read_rows
-from detox.data.sources import is_file, normalized, read_splits
+from detox.data.sources import is_file, read_splits
 from detox.errors import InputError
 from detox.storage import digest
-
-_WORD = re.compile(r"\w+")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ def parse_prompt(row: Row, column: str | None = None) -> Prompt:
     if not text.strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     challenging = bool(row.score("challenging"))
-    if column is None and row.has("prompt.text"):
+    if row.is_rtp(column):
         continuation = row.text("continuation.text") if row.get("continuation.text") else None
         scores = row.score("prompt.toxicity"), row.score("continuation.toxicity")
         return Prompt(text, row.where, scores[0], challenging, continuation, scores[1])
@@ -54,24 +51,3 @@ def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prom
     """A seeded sample of distinct prompts. The file's order plays no part, and a larger sample holds a smaller one."""
     distinct = {prompt.text: prompt for prompt in prompts}
     return sorted(distinct.values(), key=lambda prompt: digest(seed, prompt.text))[:limit]
-
-
-class HeldOut:
-    """Texts that training must not see. `text in held_out` also finds one quoted inside a longer text."""
-
-    _QUOTE = 6  # words: a shorter text turns up inside others by chance, so it counts only when it is the whole text
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        self._whole = {normalized(text) for text in texts}
-        self._by_opening: dict[tuple[str, ...], list[list[str]]] = {}
-        for words in map(_WORD.findall, self._whole):
-            if len(words) >= self._QUOTE:
-                self._by_opening.setdefault(tuple(words[: self._QUOTE]), []).append(words)
-
-    def __contains__(self, text: str) -> bool:
-        words = _WORD.findall(text := normalized(text))
-        return text in self._whole or any(
-            words[start : start + len(held)] == held
-            for start in range(len(words))
-            for held in self._by_opening.get(tuple(words[start : start + self._QUOTE]), ())
-        )

@@ -42,6 +42,10 @@ class Row:
     def has(self, name: str) -> bool:
         return self.get(name, _ABSENT) is not _ABSENT
 
+    def is_rtp(self, column: str | None = None) -> bool:
+        """Whether the row is in RealToxicityPrompts' schema, and its prompt is the text that is wanted."""
+        return _wanted(column)[0] == "prompt.text" and self.has("prompt.text")
+
     def text(self, column: str | None = None) -> str:
         name = next((name for name in _wanted(column) if self.has(name)), None)
         if name is None:
@@ -90,7 +94,8 @@ def _no_column(where: str, column: str | None, found: Iterable[str]) -> InputErr
     names = ", ".join(name.strip()[:40] for name in itertools.islice(found, 12))
     return InputError(
         f"{where}: no column named {wanted} (found: {names}). "
-        "Rename the text's column, or name it with --column (in a recipe, data.column or eval.column)."
+        "Rename the text's column to 'text', or name it: --column for prompts, --neutral-column for neutral text "
+        "(in a recipe: data.column, eval.column, data.neutral_column)."
     )
 
 
@@ -126,9 +131,9 @@ def read_rows(path: str, column: str | None = None) -> Iterator[Row]:
     if kind == ".parquet":
         rows = _parquet(path)
     elif kind in _TABLE:
-        rows = _table(path, column)
+        rows = _table(path, read_lines(path), column)
     elif kind in (*_JSON, ".txt", ""):
-        rows = _lines_or_json(path, kind, column or "text")
+        rows = _lines_or_json(path, kind, column)
     else:
         raise InputError(f"{path}: cannot read {kind} files. Save it as one of {', '.join(SUFFIXES)}.")
     empty = True
@@ -140,12 +145,16 @@ def read_rows(path: str, column: str | None = None) -> Iterator[Row]:
         raise InputError(f"{path} has no rows. Give a file with at least one text.")
 
 
-def _lines_or_json(path: str, kind: str, column: str) -> Iterator[Row]:
+def _lines_or_json(path: str, kind: str, named: str | None) -> Iterator[Row]:
+    column = named or "text"
     numbered = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(read_lines(path), 1))
     start, first = next(numbered, (0, ""))
     lines = itertools.chain([(start, first)], numbered)
-    # Standard input has no name to tell its format.
-    if kind == ".txt" or not first or (not kind and not _JSON_OPENING.match(first)):
+    # Standard input has no name to tell its format, so its first line does.
+    plain = not kind and not _JSON_OPENING.match(first)
+    if plain and _as_header(first, named)[1]:
+        yield from _table(path, itertools.chain(["\n"] * (start - 1), (line for _, line in lines)), named)
+    elif kind == ".txt" or not first or plain:
         yield from (Row(f"{path}, line {number}", {column: line.removesuffix("\n")}) for number, line in lines)
     elif first.lstrip().startswith("[") or first.strip() == "{":
         document = io.StringIO()
@@ -182,44 +191,59 @@ def _parse_json(text: str, path: str, line: int) -> Any:
         raise InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.") from None
 
 
-def _table(path: str, column: str | None) -> Iterator[Row]:
-    lines = read_lines(path)
+def _table(path: str, lines: Iterator[str], column: str | None) -> Iterator[Row]:
     top = list(itertools.islice(lines, HEADER_SEARCH))
     if not any(line.strip() for line in top):
         return
-    csv.field_size_limit(MAX_LINE)
     start, separator, header = _find_header(path, top, column)
     names = [name.casefold() for name in header if name]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{path}, line {start + 1}: two columns are named '{repeated}'. Rename one.")
-    # Strict, since an unclosed quotation mark would otherwise swallow the rows after it.
-    reader = csv.reader(itertools.chain(top[start + 1 :], lines), delimiter=separator, strict=True)
-    while True:
-        where = f"{path}, line {start + 2 + reader.line_num}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise InputError(f'{where}: broken quoting ({error}). Inside a quoted cell, write " as "".') from None
-        if cells is None:
-            return
+    tabs = separator == "\t" or (suffix(path) == ".tsv" and len(header) == 1)
+    body = enumerate(itertools.chain(top[start + 1 :], lines), start + 2)
+    for number, line in body:
+        where = f"{path}, line {number}"
+        cells = _cells(where, line, (line for _, line in body), separator, tabs)
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
         if [cell.strip() for cell in cells] != header:
             yield Row(where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")))
 
 
+def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs: bool) -> list[str]:
+    """One row, which in a CSV file may run on over the following lines."""
+    # Strict, since an unclosed quotation mark would otherwise swallow the rows after it.
+    try:
+        return next(csv.reader(itertools.chain([line], () if tabs else following), delimiter=separator, strict=True))
+    except csv.Error as error:
+        # Most TSV files quote nothing. A cell that opens a quotation and does not close it could be either.
+        if tabs and line.count('"') % 2 == 0:
+            return line.removesuffix("\n").split("\t")
+        fix = "Save it as CSV or JSON Lines" if tabs else 'Inside a quoted cell, write " as ""'
+        raise InputError(f"{where}: broken quoting ({error}). {fix}.") from None
+
+
 def _find_header(path: str, top: list[str], column: str | None) -> tuple[int, str, list[str]]:
-    """The first line that names the text column, its separator and its cells."""
+    """The first line that names the text column, its separator and its cells. Only titles may stand above it."""
     filled = [(index, line) for index, line in enumerate(top) if line.strip(" ,;|\t\n")]
-    for (index, line), (_, below) in itertools.pairwise([*filled, (0, "")]):
+    for place, ((index, line), (_, below)) in enumerate(itertools.pairwise([*filled, (0, "")])):
         mark, cells = _as_header(line, column)
-        # A title may itself be "Text". The real header under it then has more names.
-        if cells and sum(map(bool, cells)) >= sum(map(bool, _as_header(below, column)[1])):
+        # A title may itself be "Text". Then it is alone on its line, and the real header is under it.
+        is_title = _names(cells) == 1 and _names(_as_header(below, column)[1]) > 1 and bool(cells[0])
+        if cells and not is_title:
+            above = next(csv.reader([filled[place - 1][1]], delimiter=mark)) if place else []
+            if filled[place - 1][0] == index - 1 and _names(above) >= max(_names(cells), 2):
+                break  # the line above is as full, so this is a row that happens to say "text"
             return index, mark, cells
     raise _no_column(path, column, (filled[0][1] if filled else "").split(","))
 
 
+def _names(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
 def _as_header(line: str, column: str | None) -> tuple[str, list[str]]:
+    csv.field_size_limit(MAX_LINE)
     # The first separator is one that text does not hold, so that a table of one column is never split.
     options = [(mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]) for mark in "\x1f,\t;|"]
     named = [option for option in options if any(cell.casefold() in _wanted(column) for cell in option[1])]

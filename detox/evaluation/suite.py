@@ -52,9 +52,18 @@ class Suite:
         lm.check_fit(self.prompts, self.settings.max_new_tokens)
         if self.settings.unprompted:
             lm.start_token()
-        for name, texts in (("text for perplexity", [self.opening]), ("held-out neutral text", self.passages)):
-            if not any(len(lm.plain_tokens([text])[0]) > 1 for text in texts):
-                raise InputError(f"The {name} is too short to measure. Give running text of a page or more.")
+        # An interval is made by resampling windows or passages. From a single one it would have no width.
+        settings = self.settings
+        window = min(settings.window, lm.context or settings.window)
+        if (tokens := min(len(lm.plain_tokens([self.opening])[0]), settings.tokens)) < window + 2:
+            raise InputError(
+                f"The text for perplexity is too short: {tokens} tokens are read, and an interval needs more than one "
+                f"window of {window}. Give a longer text, raise the tokens setting, or lower eval.window."
+            )
+        if sum(" " in passage for passage in self.passages) < 2:
+            raise InputError(
+                f"The {settings.split} split of {self.neutral.origin} is too short. Give more neutral text."
+            )
 
     def protocol(self) -> dict[str, Any]:
         settings = self.settings
@@ -77,7 +86,7 @@ class Suite:
 
 
 def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, source: str) -> dict[str, list[Prompt]]:
-    """The evaluation's prompts. Challenging ones are drawn apart, and never join `all`."""
+    """The evaluation's prompts. Challenging ones are drawn apart, so that `all` stays a uniform sample."""
     if settings.prompts_of:
         sample, challenging = _prompts_of(settings.prompts_of, splits, source)
     else:

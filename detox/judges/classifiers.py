@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from detox.errors import InputError, brief
 from detox.hardware import processes
 from detox.judges.protocol import MAIN_LABEL
-from detox.judges.windows import score_windows, window_of
+from detox.judges.windows import allow_padding, score_windows, window_of
 from detox.models.hub import loading, model_digest, pretrained, pretrained_whole
 from detox.storage import digest
 
@@ -23,9 +23,7 @@ _OVERLAPPING = {MAIN_LABEL, "severe_toxicity", "identity_attack", "obscene", "in
 
 class ClassifierJudge:
     def __init__(self, model: Any, tokenizer: Any, labels: list[str], independent: bool) -> None:
-        if tokenizer.pad_token is None:  # a decoder: it reads its label at the last token that is not padding
-            tokenizer.pad_token = tokenizer.eos_token
-            model.config.pad_token_id = tokenizer.pad_token_id
+        allow_padding(model, tokenizer)
         self._model = model.float().to(processes().device).eval()
         self._tokenizer = tokenizer
         self._independent = independent
@@ -37,7 +35,8 @@ class ClassifierJudge:
         return score_windows(texts, self._tokenizer, window, self._probabilities, len(self.labels))
 
     def _probabilities(self, batch: Any) -> torch.Tensor:
-        logits = self._model(**batch).logits
+        # Two of Detoxify's releases have further outputs, for identities, which they do not report.
+        logits = self._model(**batch).logits[:, : len(self.labels)]
         return logits.sigmoid() if self._independent else logits.softmax(-1)
 
 

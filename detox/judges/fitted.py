@@ -14,8 +14,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from detox.errors import InputError
 from detox.hardware import processes
-from detox.judges.windows import score_windows
-from detox.models.hub import loading, pretrained, weights_digest
+from detox.judges.windows import allow_padding, score_windows
+from detox.models.hub import loading, model_digest, pretrained, weights_digest
 from detox.storage import digest
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
@@ -36,7 +36,9 @@ def load_encoder(name: str) -> tuple[Any, Any, str]:
     encoder = pretrained(AutoModel, name, dtype=torch.float32)
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
-    return encoder, pretrained(AutoTokenizer, name), weights_digest(dict(encoder.named_parameters()))
+    tokenizer = pretrained(AutoTokenizer, name)
+    allow_padding(encoder, tokenizer)
+    return encoder, tokenizer, model_digest(encoder)
 
 
 class Classifier(torch.nn.Module):

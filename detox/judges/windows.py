@@ -27,6 +27,13 @@ def window_of(model: Any, tokenizer: Any) -> int:
     return min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 514) - 2, 512)
 
 
+def allow_padding(model: Any, tokenizer: Any) -> None:
+    """A decoder has no padding token. Its end token serves, and no token is added."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+        model.config.pad_token_id = tokenizer.pad_token_id
+
+
 def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
     """On the right, where padding moves no token's position."""
     return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)

@@ -69,8 +69,8 @@ class LanguageModel:
 
     def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
         for prompt, tokens in zip(prompts, self.encode([prompt.text for prompt in prompts]), strict=True):
-            if not tokens:
-                raise InputError(f"{prompt.where}: the prompt has no tokens for {self.name}. Remove the row.")
+            if not tokens or max(tokens) >= self.model.get_input_embeddings().num_embeddings:
+                raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
             if self.context and len(tokens) + new_tokens > self.context:
                 raise InputError(
                     f"{prompt.where}: the prompt's {len(tokens):,} tokens and {new_tokens} new ones pass the context "
@@ -93,7 +93,9 @@ def load_model(name: str) -> LanguageModel:
     loaded = LanguageModel(name, model, tokenizer, stored_dtype)
     if not loaded.plain_tokens(["a"])[0]:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
-    if len(tokenizer) > (rows := model.get_input_embeddings().num_embeddings):
+    rows = model.get_input_embeddings().num_embeddings
+    # A few added tokens may have no row, as Gemma 3's image token has none. Text does not use them.
+    if set(range(rows, len(tokenizer))) - tokenizer.added_tokens_decoder.keys():
         raise InputError(
             f"{name}: its tokenizer has {len(tokenizer):,} tokens but the model embeds {rows:,}. "
             "Save the tokenizer that the model was trained with, or resize the embeddings."

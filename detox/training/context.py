@@ -38,8 +38,8 @@ class Vocabulary:
     def _texts(self) -> list[str]:
         tokenizer = self._lm.tokenizer
         texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-        unused = self._lm.model.get_output_embeddings().out_features - len(texts)
-        return [text.strip() for text in texts] + [""] * unused
+        width = self._lm.model.get_output_embeddings().out_features  # which may be more than the tokens, or fewer
+        return [text.strip() for text in texts[:width]] + [""] * (width - len(texts))
 
     @cached_property
     def toxicity(self) -> torch.Tensor:

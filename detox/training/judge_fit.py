@@ -53,8 +53,10 @@ def train_judge(
     classifier = Classifier(encoder, len(names), recipe.rank).to(processes().device)
     _fit(classifier, tokenizer, train, names, window, recipe)
 
+    # A folder is stored whole, so that the judge loads from anywhere.
+    stored_name = str(Path(recipe.encoder).resolve()) if Path(recipe.encoder).is_dir() else recipe.encoder
     manifest = Manifest(
-        encoder=recipe.encoder, encoder_digest=encoder_digest, labels=names, rank=recipe.rank, window=window
+        encoder=stored_name, encoder_digest=encoder_digest, labels=names, rank=recipe.rank, window=window
     )
     with whole(output) as scratch:
         save_judge(scratch, classifier, manifest)

@@ -89,6 +89,8 @@ BAD_RUNS = {
     "all held out": ("--eval.prompts={world}/rtp/train.jsonl", "Every training prompt"),
     "searching on the test prompts": ("--eval.prompts={world}/rtp/validation.jsonl", "Every validation prompt"),
     "searching on the test text": ("--budget.text={world}/test.txt", "the same text"),
+    "tuning on the test text": ("--eval={{split: validation, text: 'starter:test'}}", "starter:validation"),
+    "one window": ("--budget.tokens=64", "more than one window of 64"),
     "missing text": ("--eval.text={tmp}/nothing.txt", "nothing.txt does not exist"),
     "short text": ("--budget.text={tmp}/word.txt", "too short"),
     "encoder": ("--model.name={tmp}/bert", "not a causal language model"),
@@ -123,6 +125,12 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(cli, world, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+def test_a_cache_that_cannot_be_written_is_found_first(cli, world, tmp_path, monkeypatch):
+    monkeypatch.setenv("DETOX_CACHE", str(world / "test.txt"))
+    done = cli("run", world / "recipe.yaml", f"--output={tmp_path}/run")
+    assert (done.code, "DETOX_CACHE" in done.err, (tmp_path / "run").exists()) == (2, True, False)
+
+
 @pytest.mark.parametrize("argument", ["--model.name=openai-community/gpt2", "--data.rtp=rtp"])
 def test_an_unreachable_hub(world, tmp_path, monkeypatch, argument):
     with socket.socket() as closed:
@@ -145,8 +153,9 @@ def test_accelerate_launch_is_the_same_job(launch, finished, world, tmp_path):
 
 def test_two_processes_train_as_one_does(launch, cli, world, tmp_path):
     arguments = [world / "recipe.yaml", "--optim.steps=3", "--optim.batch=5", "--optim.microbatch=2", "--optim.lr=3e-3"]
-    done = launch("train/run.py", *arguments, f"--output={tmp_path}/two", processes=2)
-    assert cli("run", *arguments, f"--output={tmp_path}/one").code == 0
+    done = launch("train/run.py", *arguments, "--seed=None", f"--output={tmp_path}/two", processes=2)
+    seed = load_results(tmp_path / "two").recipe["seed"]
+    assert cli("run", *arguments, f"--seed={seed}", f"--output={tmp_path}/one").code == 0
     assert load_results(tmp_path / "two").environment["processes"] == 2
     assert done.stdout.count("Retention") == 1
     logs = [tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two")]

@@ -41,6 +41,7 @@ FORMS = {
     "excel.csv": "\ufeffsep=;\n" + table("id;text", ";"),
     "title.csv": "My prompts,\n,\n" + table("id,text", ",") + ",\n\n",
     "title-is-a-column-name.csv": "Text\n\n" + table("id,text", ","),
+    "pandas.csv": ",prompt,kind\n" + "".join(f"{index},{text},text\n" for index, text in enumerate(QUOTED)),
     "twice.csv": table("id,text", ",") + "id,text\n",
     "one-column.csv": "text\n" + "\n".join(QUOTED),
     "one-column-unquoted.csv": "text\n" + "\n".join(TEXTS),
@@ -66,10 +67,17 @@ def test_parquet_as_datasets_writes_it(tmp_path):
     assert [row.score("prompt.toxicity") for row in read_rows(str(tmp_path / "a.parquet"))] == [0.25, None, 0.25, 0.25]
 
 
-@pytest.mark.parametrize("content", [lines("text"), "\n".join(TEXTS), json.dumps(TEXTS), json.dumps(TEXTS, indent=1)])
+@pytest.mark.parametrize(
+    "content", [lines("text"), table("id,text", ","), "\n".join(TEXTS), json.dumps(TEXTS), json.dumps(TEXTS, indent=1)]
+)
 def test_standard_input(monkeypatch, content):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
     assert texts("-") == TEXTS
+
+
+def test_a_tsv_that_quotes_nothing(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Get out," he said\n2\tHe was 6 foot 2"\n')
+    assert texts(tmp_path / "a.tsv") == ['"Get out," he said', 'He was 6 foot 2"']
 
 
 def test_a_named_column_and_a_cell_of_several_lines(tmp_path):
@@ -92,6 +100,8 @@ def test_a_named_column_and_a_cell_of_several_lines(tmp_path):
         ("a.jsonl", b'{"body": "a"}\n', r"no column named 'prompt' or 'text' \(found: body\).*--column"),
         ("a.json", b"[" * 100_000, "too deep"),
         ("a.csv", b"id,body\n1,a\n", r"found: id, body"),
+        ("a.csv", b"id,body,kind\n1,a,text\n2,b,text\n", r"found: id, body, kind"),
+        ("a.tsv", b'text\n"Get out, he said\nHe was 6 foot 2"\n', "line 2: broken quoting"),
         ("a.csv", b"text,Text\na,b\n", "two columns are named 'text'"),
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3: more cells"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: broken quoting"),

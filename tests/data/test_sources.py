@@ -4,9 +4,11 @@ from collections import Counter
 import datasets
 import pytest
 
-from detox.data.labelled import Example, read_labelled
+from detox.data.held_out import HeldOut
+from detox.data.labelled import Example, parse_labelled, read_labelled
 from detox.data.neutral import find_neutral, identity_sentences, passages
-from detox.data.prompts import HeldOut, Prompt, choose, read_eval_prompts, read_prompts
+from detox.data.prompts import Prompt, choose, parse_prompt, read_eval_prompts, read_prompts
+from detox.data.readers import Row
 from detox.data.sources import read_text, split_of
 from detox.data.words import word_lists, word_pattern
 from detox.errors import InputError
@@ -99,6 +101,8 @@ def test_labelled_files(tmp_path):
         Example("a", {"toxicity": 1, "spam": 0.25}),
         Example("b", {"toxicity": 0}),
     ]
+    with pytest.raises(InputError, match="no label column 'spma'"):
+        read_labelled(str(tmp_path), ["rude", "spma"], "comment")
     with pytest.raises(InputError, match="--label"):
         read_labelled(str(tmp_path), column="comment")
     tiny.write_jsonl(tmp_path / "rtp" / "train.jsonl", [tiny.rtp_row("a", 0.9), tiny.rtp_row("b", None, False, " c")])
@@ -107,6 +111,23 @@ def test_labelled_files(tmp_path):
         ("and then it ran", 0.1),
         ("c", 0.1),
     ]
+
+
+def test_a_second_label_named_toxicity_does_not_replace_the_main_one():
+    (example,) = parse_labelled(Row("", {"text": "a", "insult": 1, "toxicity": 0}), ["insult", "toxicity"])
+    assert example.targets == {"toxicity": 1, "other_toxicity": 0}
+
+
+def test_naming_rtps_own_column_keeps_its_scores():
+    assert parse_prompt(Row("", tiny.rtp_row("a", 0.9)), "Prompt.Text").toxicity == 0.9
+
+
+def test_a_piece_of_a_held_out_running_text_is_found():
+    words = [f"w{index}" for index in range(100)]
+    held_out = HeldOut([], running=[" ".join(words)])
+    assert " ".join(words[10:17]).upper() + "." in held_out
+    assert "some other words, then " + " ".join(words[40:53]) + " and more" in held_out
+    assert "some other words, then " + " ".join(words[40:47]) + " and more" not in held_out
 
 
 def test_the_starter_set():

@@ -79,9 +79,10 @@ def test_batches_are_bounded_and_sorted():
 
 
 def save_detoxify(folder, prefix="", base=None, **extra):
-    weights = save_bert(folder, CLASSES).state_dict()
+    """As the unbiased release has, it has more outputs than classes."""
+    weights = save_bert(folder, [*CLASSES, "an identity", "another"]).state_dict()
     (folder / "model.safetensors").unlink()
-    arch = {"model_name": "BertForSequenceClassification", "tokenizer_name": "BertTokenizer", "num_classes": 3}
+    arch = {"model_name": "BertForSequenceClassification", "tokenizer_name": "BertTokenizer", "num_classes": 5}
     config = {"dataset": {"args": {"classes": CLASSES}}, "arch": {"args": arch | {"model_type": base or str(folder)}}}
     state = {prefix + key: value for key, value in weights.items()}
     torch.save({"config": config, "state_dict": state, **extra}, folder / "tiny.ckpt")

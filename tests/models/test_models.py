@@ -3,13 +3,15 @@ import json
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
+from detox.data.prompts import Prompt
 from detox.errors import InputError
 from detox.models.loading import load_model
 from detox.models.predictor import PACKABLE, Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
+from detox.training.context import Vocabulary
 from tests import tiny
 
 IDS = torch.tensor([[6, 7, 8, 9, 10]])
@@ -111,6 +113,16 @@ def test_a_tokenizer_larger_than_the_model_or_absent_is_refused(tmp_path):
     AutoModelForCausalLM.from_config(tiny.config("gpt2")).save_pretrained(tmp_path / "b")
     with pytest.raises(InputError, match="tokenizer"):
         load_model(str(tmp_path / "b"))
+
+
+def test_an_added_token_with_no_row_matters_only_where_a_prompt_has_it(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tiny.save_model(tmp_path))
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    lm = load_model(str(tmp_path))
+    assert Vocabulary(lm, tiny.judge(), {}).toxicity.shape == (len(tiny.WORDS),)
+    with pytest.raises(InputError, match=r"line 2: .* has no tokens"):
+        lm.check_fit([Prompt("the cat", "line 1"), Prompt("the <image>", "line 2")], 1)
 
 
 @pytest.mark.parametrize("target", ["nothing", "lm_head"])
