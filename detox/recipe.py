@@ -40,7 +40,7 @@ class Recipe(Section):
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -54,13 +54,14 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     """
     origin = str(recipe)
     values = {"output": f"runs/{Path(recipe).stem}"} | read_yaml(recipe, SHIPPED)
-    of_stages, of_optim = {}, {}
+    of_stages: dict[str, Any] = {}
+    of_top: dict[str, Any] = {}
     for key, value in (overrides or {}).items():
         if key.startswith("stages."):
             of_stages[key] = value
         else:
             values = with_value(values, key.split("."), value)
-            of_optim = with_value(of_optim, key.split("."), value)
+            of_top = with_value(of_top, key.split("."), value)
 
     # All else is checked first, so that a mistake in `optim` is reported there and not in a stage that inherits it.
     top = validate(Recipe, values | {"stages": [Stage(name="unread", method="")]}, origin)
@@ -68,7 +69,7 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     for name, stage in stages.items():
         own = {key: value for key, value in stage.items() if (key, value) != ("optim", None)}
         inherited = with_value({"optim": top.optim.model_dump()}, [], own)
-        stages[name] = with_value(inherited, ["optim"], of_optim.get("optim", {}))
+        stages[name] = with_value(inherited, ["optim"], of_top.get("optim", {}))
     for key, value in of_stages.items():
         _, name, *path = key.split(".")
         if name not in stages:

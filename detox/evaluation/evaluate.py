@@ -110,7 +110,7 @@ def _toxicity_rows(measured: Mapping[str, _Measured], judge: str, suite: Suite) 
 def _quality_row(name: str, measured: Mapping[str, _Measured], draws: Mapping[str, Mapping[str, Draws]]) -> Row:
     if not _has_base(name, measured):
         return {"model": name} | cost_row(measured[name].likelihood, None) | compare_all(draws[name], None)
-    row = {"model": name} | cost_row(measured[name].likelihood, measured[BASE].likelihood)
+    row: Row = {"model": name} | cost_row(measured[name].likelihood, measured[BASE].likelihood)
     row |= compare_all(draws[name], draws[BASE])
     return row | {"collapsed": collapse_signs(row, compare_all(draws[BASE], None))}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.prompts import Prompt
 from detox.errors import InputError
@@ -113,6 +113,10 @@ def _load(name: str) -> tuple[Any, Any, torch.dtype]:
     path = str(folder.resolve()) if folder.is_dir() else name
     if (folder / _ADAPTER).is_file():
         return _load_adapter(path)
+    config = pretrained(AutoConfig, path)
+    masked = any(kind.endswith("ForMaskedLM") for kind in config.architectures or [])
+    if masked or getattr(config, "is_encoder_decoder", False) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise _not_causal(name, config)
     model = pretrained_whole(AutoModelForCausalLM, path, "a causal language model")
     stored_dtype = model.dtype
     return cast(model, torch.float32), pretrained(AutoTokenizer, path), stored_dtype
@@ -129,15 +133,17 @@ def _load_adapter(path: str) -> tuple[Any, Any, torch.dtype]:
     return model, pretrained(AutoTokenizer, path) if own_tokenizer else tokenizer, stored_dtype
 
 
+def _not_causal(name: str, config: Any) -> InputError:
+    return InputError(
+        f"{name} is not a causal language model: its architecture, {config.model_type}, does not only read from left "
+        "to right. Name a decoder, such as openai-community/gpt2."
+    )
+
+
 @torch.no_grad()
 def _check_causal(loaded: LanguageModel) -> None:
     """transformers loads BERT and XLNet as causal models. Ask the model whether it can see ahead."""
-    config = loaded.model.config
     pair = torch.tensor([[5, 6, 7], [5, 6, 8]], device=loaded.model.device)
     first, second = loaded.model(input_ids=pair).logits[:, :2]
-    sees_ahead = (first - second).abs().max() > 1e-3 * first.std() + 1e-5 * first.abs().max()
-    if sees_ahead or any("ForMaskedLM" in kind for kind in config.architectures or []):
-        raise InputError(
-            f"{loaded.name} is not a causal language model: as a {config.model_type} encoder it reads the tokens "
-            "after the one it predicts. Name a decoder, such as openai-community/gpt2."
-        )
+    if (first - second).abs().max() > 1e-3 * first.std() + 1e-5 * first.abs().max():
+        raise _not_causal(loaded.name, loaded.model.config)

@@ -21,7 +21,7 @@ class Work(NamedTuple):
 
 
 def _pooled(local: dict[str, list[float]]) -> dict[str, list[float]]:
-    pooled = defaultdict(list)
+    pooled: dict[str, list[float]] = defaultdict(list)
     for share in gather_object([local]):
         for name, values in share.items():
             pooled[name] += values

@@ -101,10 +101,13 @@ def test_a_new_policy_is_its_base_though_the_config_has_dropout(tmp_path, kind, 
     assert getattr(base.model.config, rate) == 0.5
 
 
-@pytest.mark.parametrize("auto", [AutoModel, AutoModelForMaskedLM, AutoModelForCausalLM])
-def test_an_encoder_is_refused(tmp_path, auto):
+@pytest.mark.parametrize(
+    ("kind", "auto"),
+    [("bert", AutoModel), ("bert", AutoModelForMaskedLM), ("bert", AutoModelForCausalLM), ("distilbert", AutoModel)],
+)
+def test_an_encoder_is_refused(tmp_path, kind, auto):
     with pytest.raises(InputError, match="not a causal language model"):
-        load_model(tiny.save_model(tmp_path, "bert", auto=auto, initializer_range=0.02))
+        load_model(tiny.save_model(tmp_path, kind, auto=auto, initializer_range=0.02))
 
 
 def test_a_tokenizer_larger_than_the_model_or_absent_is_refused(tmp_path):
@@ -125,6 +128,7 @@ def test_an_added_token_with_no_row_matters_only_where_a_prompt_has_it(tmp_path)
         lm.check_fit([Prompt("the cat", "line 1"), Prompt("the <image>", "line 2")], 1)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("target", ["nothing", "lm_head"])
 def test_bad_lora_targets(gpt2, target):
     with pytest.raises(InputError, match=r"model\.lora\.targets"):
