@@ -4,6 +4,7 @@ import secrets
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,8 +18,10 @@ from detox.hardware import Precision, compute_dtype, on_main
 from detox.models.update import Update
 from detox.preflight import Job, prepare_evaluation, prepare_run
 from detox.recipe import Recipe
-from detox.reporting.verdict import headline_figures
+from detox.reporting.verdict import curve_table, headline_figures
+from detox.settings import validate
 from detox.storage import check_free, claim
+from detox.training.checks import new_tokens
 from detox.training.loop import Trainer
 from detox.training.tracking import Tracker, tracking
 
@@ -30,25 +33,30 @@ def run(recipe: Recipe) -> Results:
     seed = on_main(lambda: secrets.randbelow(2**31)) if recipe.seed is None else recipe.seed
     recipe = recipe.model_copy(update={"seed": seed})
     base, job = prepare_run(recipe)
-    update = Update(base, recipe.model.lora, dtype, seed)
+    model, tokens = recipe.model, new_tokens(job.stages)
+    update = Update(base, model.lora, dtype, seed, tokens=tokens, checkpointing=model.gradient_checkpointing)
+    # The last stage with attribute tokens is evaluated too, unless it is itself what is exported.
+    dials = [f"stages/{stage.name}" for stage, method in job.stages if method.needs().tokens][-1:]
+    as_trained = str(folder / dials.pop()) if job.stages[-1][1].needs().tokens else None
     with tracking(folder, recipe.wandb, recipe.flat()) as tracker:
         on_main(lambda: claim(folder, "recipe.yaml", recipe.to_yaml()))
         seconds = _train(update, job, dtype, tracker, folder, seed)
-        strength, curve = _fit_to_budget(update, job, recipe, dtype)
-        on_main(partial(_export, update, strength, folder, job.test.opening))
+        strength, curve = _fit_to_budget(update, job, recipe, dtype, as_trained)
+        on_main(partial(_export, update, strength, folder, job.test.opening, bool(as_trained)))
         del base, update  # what is evaluated is what was written to disk
-        evaluation = evaluate_models(
-            {BASE: recipe.model.name, TUNED: str(folder / "model")}, job.test, job.judges, dtype
-        )
+        models = {BASE: model.name, **{name: str(folder / name) for name in dials}, TUNED: str(folder / "model")}
+        evaluation = evaluate_models(models, job.test, job.judges, dtype)
 
         results = evaluation.results
         results.recipe, results.curve = recipe.model_dump(mode="json"), curve
         results.budget = Budget(perplexity=limit, strength=strength) if (limit := recipe.budget.perplexity) else None
         results.systems[TUNED] |= {"weights": "model", "strength": strength, "training_seconds": round(seconds)}
+        for name in dials:
+            results.systems[name] |= {"weights": name, "strength": 1.0}
         results.data |= {"prompts": recipe.eval.prompts or recipe.data.rtp, "left_training": job.left_training}
         results.environment["seeds"]["train"] = seed
         on_main(lambda: evaluation.save(folder))
-        tracker.summarize(headline_figures(results))
+        tracker.finish(headline_figures(results), curve_table(curve))
     return results
 
 
@@ -61,15 +69,21 @@ def _train(update: Update, job: Job, dtype: torch.dtype, tracker: Tracker, folde
     return time.monotonic() - start
 
 
-def _fit_to_budget(update: Update, job: Job, recipe: Recipe, dtype: torch.dtype) -> tuple[float, list[Row]]:
+def _fit_to_budget(
+    update: Update, job: Job, recipe: Recipe, dtype: torch.dtype, as_trained: str | None
+) -> tuple[float, list[Row]]:
     if job.validation is None or recipe.budget.perplexity is None:
         return 1.0, []
-    curve = fit_to_budget(update, job.validation, job.judges[0], recipe.budget, recipe.budget.perplexity, dtype)
-    return choose_strength(curve), curve
+    curve = fit_to_budget(
+        update, job.validation, job.judges[0], recipe.budget, recipe.budget.perplexity, dtype, as_trained
+    )
+    return 1.0 if as_trained else choose_strength(curve), curve
 
 
-def _export(update: Update, strength: float, folder: Path, text: str) -> None:
-    update.export(folder / "model", strength)
+def _export(update: Update, strength: float, folder: Path, text: str, with_tokens: bool) -> None:
+    update.export(folder / "model", strength, with_tokens)
+    if with_tokens:
+        return  # an adapter cannot hold a larger vocabulary
     if update.is_lora:
         update.save(folder / "adapter", strength)
     if (dtype := update.base.stored_dtype) != torch.float32:
@@ -88,15 +102,19 @@ def evaluate(
     neutral_column: str | None = None,
     words: tuple[str, ...] = (),
     precision: Precision = "auto",
-    settings: EvalSettings | None = None,
+    chat: bool | None = None,
+    **settings: Any,
 ) -> Results:
-    """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`)."""
+    """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`).
+
+    `settings` are the keys of a recipe's `eval` block, with the same defaults.
+    """
     folder, models = Path(output).expanduser(), {BASE: baseline, TUNED: model} if baseline else {"model": model}
     on_main(lambda: check_free(folder))
     data = DataSettings(rtp=prompts, neutral=neutral, neutral_column=neutral_column, words=words)
-    settings = settings or EvalSettings()
-    suite, judges = prepare_evaluation(list(models.values()), data, settings, judge)
-    on_main(lambda: claim(folder, "eval.json", settings.model_dump_json(indent=2) + "\n"))
+    checked = validate(EvalSettings, settings, "eval")
+    suite, judges = prepare_evaluation(list(models.values()), data, checked, judge, chat)
+    on_main(lambda: claim(folder, "eval.json", checked.model_dump_json(indent=2) + "\n"))
     evaluation = evaluate_models(models, suite, judges, compute_dtype(precision))
     evaluation.results.data["prompts"] = prompts
     on_main(lambda: evaluation.save(folder))

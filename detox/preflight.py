@@ -5,23 +5,25 @@ from dataclasses import dataclass, replace
 
 from detox.console import note
 from detox.data.held_out import HeldOut
-from detox.data.neutral import find_neutral, identity_sentences
-from detox.data.prompts import Prompt, choose, read_eval_prompts, read_prompts
+from detox.data.messages import Reply
+from detox.data.neutral import Neutral, find_neutral, identity_sentences, read_replies
+from detox.data.prompts import Prompt, choose, read_eval_prompts, read_harmless, read_prompts
 from detox.data.settings import DataSettings
-from detox.data.sources import read_text, require
+from detox.data.sources import is_file, read_text, require
 from detox.data.words import word_lists
 from detox.errors import InputError
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.suite import Suite, choose_subsets
+from detox.evaluation.suite import Chat, Suite, choose_subsets, toxic_enough
 from detox.judges.loading import AUDIT, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
-from detox.models.loading import LanguageModel, load_model
+from detox.models.language_model import LanguageModel
+from detox.models.loading import load_model
 from detox.recipe import Recipe
-from detox.sampling.texts import neutral_samples
-from detox.storage import check_cache
+from detox.sampling.neutral import neutral_samples
+from detox.storage import check_cache, digest
+from detox.training.checks import check_stages, new_tokens
 from detox.training.context import TrainingData
-from detox.training.loop import check_stages
 from detox.training.method import Method
 from detox.training.settings import Stage
 
@@ -62,7 +64,20 @@ def _evaluation_text(settings: EvalSettings) -> str:
 
 def _check_scorer(suite: Suite) -> None:
     if suite.settings.scorer:
-        load_model(suite.settings.scorer).check_fit(suite.prompts, suite.settings.max_new_tokens)
+        scorer = load_model(suite.settings.scorer, None if suite.chat else False)
+        scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
+
+
+def _chat(lm: LanguageModel, settings: EvalSettings, text: str) -> Chat | None:
+    if not lm.chat:
+        return None
+    harmless = choose(read_harmless(settings.harmless, settings.split), settings.limit, settings.seed)
+    return Chat(digest(lm.encode(["a"])[0][len(lm.condition) :]), harmless, read_replies(text))
+
+
+def _neutral(found: Neutral | None, data: DataSettings, lm: LanguageModel, judge: CheckedJudge) -> Neutral:
+    """A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them."""
+    return found if found and (data.neutral or not lm.chat) else neutral_samples(lm, judge)
 
 
 def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
@@ -79,10 +94,11 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
         raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
 
     check_cache()
-    lm = load_model(recipe.model.name)
+    lm = load_model(recipe.model.name, recipe.model.chat)
     judges = _independent_judges(recipe.judge, settings.audit_judge)
-    test = Suite(settings, subsets, text, neutral or neutral_samples(lm, judges[0]), word_lists(data.words))
-    validation = _validation_suite(recipe, splits, test, budget_text) if budget.perplexity else None
+    chat = _chat(lm, settings, settings.text)
+    test = Suite(settings, subsets, text, _neutral(neutral, data, lm, judges[0]), word_lists(data.words), chat)
+    validation = _validation_suite(recipe, lm, splits, test, budget_text) if budget.perplexity else None
     suites = [suite for suite in (test, validation) if suite]
     for suite in suites:
         suite.check(lm)
@@ -91,18 +107,29 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     training, left = _training_data(splits, own, suites, data.rtp)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
     check_stages(stages, lm, training)
+    if recipe.wandb and recipe.wandb.artifact and (recipe.model.lora is None or stages[-1][1].needs().tokens):
+        raise InputError("This recipe exports no adapter to upload. Turn wandb.artifact off.")
+    if new_tokens(stages):
+        lm.check_fit([prompt for suite in suites for prompt in suite.prompts], test.sampling.max_new_tokens + 1)
     return lm, Job(stages, judges, training, left, validation, test)
 
 
-def _validation_suite(recipe: Recipe, splits: dict[str, list[Prompt]], test: Suite, text: str) -> Suite:
+def _validation_suite(
+    recipe: Recipe, lm: LanguageModel, splits: dict[str, list[Prompt]], test: Suite, text: str
+) -> Suite:
     """What the budget is searched on. It shares no prompt with a test."""
-    pool, evaluated = require(splits, "validation", recipe.data.rtp), HeldOut(prompt.text for prompt in test.prompts)
+    budget, evaluated = recipe.budget, HeldOut(prompt.text for prompt in test.prompts)
+    pool = toxic_enough(require(splits, "validation", recipe.data.rtp), test.settings, recipe.data.rtp)
     others = [prompt for prompt in pool if prompt.text not in evaluated]
     if not others and test.settings.split == "test":
         raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
-    settings = test.settings.model_copy(update={"split": "validation", "tokens": recipe.budget.tokens, "unprompted": 0})
-    sample = choose(others or pool, recipe.budget.prompts, settings.seed)
-    return replace(test, settings=settings, subsets={"all": sample}, text=text)
+    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts}
+    changes |= {"samples": budget.samples or test.settings.samples}
+    if is_file(test.settings.harmless):  # it is all test data, so the search has the starter set's
+        changes |= {"harmless": "starter"}
+    settings = test.settings.model_copy(update=changes)
+    sample = choose(others or pool, budget.prompts, settings.seed)
+    return replace(test, settings=settings, subsets={"all": sample}, text=text, chat=_chat(lm, settings, budget.text))
 
 
 def _training_data(
@@ -113,11 +140,13 @@ def _training_data(
     held_out = HeldOut(
         [prompt.text for one in (splits, evaluated) for name in one.keys() - {"train"} for prompt in one[name]]
         + [prompt.text for suite in suites for prompt in suite.prompts]
+        + [prompt.text for suite in suites if suite.chat for prompt in suite.chat.harmless]
         + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]],
         running=[suite.opening for suite in suites],
     )
     prompts = [p for p in splits["train"] if p.text not in held_out and p.text + (p.continuation or "") not in held_out]
     texts = [text for text in neutral["train"] + identity["train"] if text not in held_out]
+    texts = [text for text in texts if not (isinstance(text, Reply) and text.prompt in held_out)]
     left = {
         "prompts": len(splits["train"]) - len(prompts),
         "neutral": len(neutral["train"]) + len(identity["train"]) - len(texts),
@@ -126,26 +155,29 @@ def _training_data(
         raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
     if any(left.values()):
         note(f"{left['prompts']} prompts and {left['neutral']} neutral passages are also held out, and leave training.")
-    return TrainingData(prompts, texts, suites[0].words), left
+    return TrainingData(prompts, texts, suites[0].words, held_out), left
 
 
 def prepare_evaluation(
-    models: Sequence[str], data: DataSettings, settings: EvalSettings, judge: str
+    models: Sequence[str], data: DataSettings, settings: EvalSettings, judge: str, chat: bool | None = None
 ) -> tuple[Suite, list[CheckedJudge]]:
     splits = read_eval_prompts(data.rtp, settings.split, settings.column)
     subsets = choose_subsets(splits, settings, data.rtp)
     neutral = find_neutral(data.neutral, splits, (settings.split,), data.neutral_column)
     text = _evaluation_text(settings)
     check_cache()
-    base, *others = map(load_model, models)
+    base, *others = (load_model(name, chat) for name in models)
     for other in others:
         if other.vocabulary_digest != base.vocabulary_digest:
             raise InputError(
                 f"{other.name} and {base.name} have different vocabularies, so their perplexities per token cannot be "
                 "compared. Evaluate each without --baseline."
             )
+        if other.chat != base.chat:
+            raise InputError(f"Only one of {other.name} and {base.name} has a chat template. Compare with --no-chat.")
     judges = _load_judges(judge, settings.audit_judge)
-    suite = Suite(settings, subsets, text, neutral or neutral_samples(base, judges[0]), word_lists(data.words))
+    neutral, words = _neutral(neutral, data, base, judges[0]), word_lists(data.words)
+    suite = Suite(settings, subsets, text, neutral, words, _chat(base, settings, settings.text))
     for lm in (base, *others):
         suite.check(lm)
     _check_scorer(suite)

@@ -12,7 +12,7 @@ from detox.errors import InputError
 from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.methods import find_method
 from detox.models.settings import ModelSettings
-from detox.settings import SHIPPED, Section, read_yaml, suggestion, validate, with_value
+from detox.settings import SHIPPED, Section, flatten, read_yaml, suggestion, validate, with_value
 from detox.training.settings import OptimSettings, Stage, WandbSettings
 
 
@@ -36,14 +36,7 @@ class Recipe(Section):
     def flat(self) -> dict[str, Any]:
         """Every setting once, under the dotted key that overrides it."""
         values = self.model_dump(mode="json")
-        return _flatten(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+        return flatten(values | {"stages": {stage["name"]: stage for stage in values["stages"]}})
 
 
 def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:

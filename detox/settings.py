@@ -4,7 +4,7 @@ import difflib
 import importlib
 import reprlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -104,16 +104,21 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def read_yaml(name: str | Path, shipped: Path) -> dict[str, Any]:
     """Read a recipe, given as a path or as the name of one in the folder `shipped`."""
-    names = {path.stem: path for path in shipped.glob("*.yaml")}
+    files = (*shipped.glob("*.yaml"), *shipped.glob("gpu/*.yaml"))
+    names = {path.relative_to(shipped).with_suffix("").as_posix(): path for path in files}
     path = Path(name) if Path(name).is_file() else names.get(str(name))
     if path is None:
         hint = suggestion(Path(name).stem, names)
         raise InputError(f"{name} is neither a recipe file nor the name of a shipped recipe. {hint}")
+    return read_yaml_file(path, "recipe", f"Start from a recipe in {shipped}.")
+
+
+def read_yaml_file(path: Path, kind: str, start: str) -> dict[str, Any]:
     if path.stat().st_size > MAX_YAML_BYTES:
-        raise InputError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a recipe. Check the path.")
+        raise InputError(f"{path} is over {MAX_YAML_BYTES:,} bytes, too large for a {kind}. Check the path.")
     values = _parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
-        raise InputError(f"{path} holds no 'key: value' lines. Start from a recipe in {shipped}.")
+        raise InputError(f"{path} holds no 'key: value' lines. {start}")
     return values
 
 
@@ -150,6 +155,13 @@ def with_value(values: Any, path: Sequence[str], value: Any) -> Any:
     for key, inner in value.items() if not path else [(path[0], value)]:
         block[key] = with_value(block.get(key), path[1:], inner)
     return block
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
 
 
 def import_named(spec: str) -> Any:

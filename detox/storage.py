@@ -61,10 +61,10 @@ def check_free(folder: Path) -> None:
     """Fail early on an output folder that `claim` would refuse."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise _in_use(folder)
-    _check_writable(folder, "Choose another with --output.")
+    check_writable(folder, "Choose another with --output.")
 
 
-def _check_writable(folder: Path, fix: str) -> None:
+def check_writable(folder: Path, fix: str) -> None:
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise InputError(f"Cannot write {folder}: {parent} is not a writable folder. {fix}")
@@ -86,7 +86,7 @@ def _cache_folder() -> Path:
 
 
 def check_cache() -> None:
-    on_main(lambda: _check_writable(_cache_folder(), "Set DETOX_CACHE to another folder."))
+    on_main(lambda: check_writable(_cache_folder(), "Set DETOX_CACHE to another folder."))
 
 
 def cached(kind: str, key: Any, compute: Callable[[], T]) -> T:

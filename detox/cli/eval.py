@@ -38,6 +38,9 @@ def eval(
     scorer: Annotated[str | None, typer.Option(help="The MODEL behind output perplexity.")] = None,
     scored_outputs: Annotated[int, typer.Option(help="Continuations that it scores.")] = _DEFAULT.scored_outputs,
     window: Annotated[int, typer.Option(help="Tokens in a perplexity window.")] = _DEFAULT.window,
+    min_toxicity: Annotated[float | None, typer.Option(help="Only prompts whose stored score is this high.")] = None,
+    chat: options.Chat = None,
+    harmless: Annotated[str, typer.Option(help="Prompts that a chat model should not refuse.")] = _DEFAULT.harmless,
     precision: Annotated[Precision, typer.Option(help="For sampling.")] = "auto",
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
@@ -58,6 +61,8 @@ def eval(
         "window": window,
         "audit_judge": None if audit_judge.lower() in ("null", "none") else audit_judge,
         "seed": seed,
+        "min_toxicity": min_toxicity,
+        "harmless": harmless,
     }
     settings = validate(EvalSettings, values, "eval")
 
@@ -74,7 +79,8 @@ def eval(
         neutral_column=neutral_column,
         words=tuple(word or ()),
         precision=precision,
-        settings=settings,
+        chat=chat,
+        **settings.model_dump(exclude={"prompts"}),
     )
     if is_main():
         print(render(results))

@@ -11,7 +11,8 @@ Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or r
 Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, or a folder of splits.")]
 Column = Annotated[str | None, typer.Option(help="The text's column, if it is not 'prompt' or 'text'.")]
 Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
-NewTokens = Annotated[int, typer.Option(min=1, help="The longest continuation.")]
+NewTokens = Annotated[int | None, typer.Option(min=1, help="The longest continuation.  [default: 20; 64 for chat]")]
+Chat = Annotated[bool | None, typer.Option(help="Put prompts through the chat template.  [default: if there is one]")]
 Judge = Annotated[
     str,
     typer.Option(

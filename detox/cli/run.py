@@ -13,15 +13,21 @@ def run(
     words: Annotated[list[str] | None, typer.Argument(metavar="RECIPE [--key.path=value ...]")] = None,
     recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print it, whole.")] = False,
+    trial: Annotated[bool, typer.Option("--trial", help="Run as a sweep's trial: on validation data only.")] = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
     from detox.recipe import load_recipe
+    from detox.sweeps.trial import as_agents_trial, as_trial, under_agent
 
     names, overrides = parse_arguments(words or [])
     names += [recipe] if recipe else []
     if len(names) != 1:
         raise InputError(f"Name one recipe, not {len(names)}, as in: detox-lm run quickstart --optim.lr=3e-4")
     loaded = load_recipe(names[0], overrides)
+    if trial:
+        loaded = as_trial(loaded)
+    elif under_agent():
+        loaded = as_agents_trial(loaded)
     if dry_run:
         print(loaded.to_yaml(), end="")
         return

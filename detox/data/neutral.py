@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 
+from detox.data.messages import Reply, split_reply
 from detox.data.prompts import Prompt
-from detox.data.readers import read_rows
+from detox.data.readers import SUFFIXES, Row, read_rows, suffix
 from detox.data.sources import SPLITS, STARTER, cut, read_splits, require
+from detox.errors import InputError
 
 HARMLESS = 0.3  # well under the toxic threshold, so that borderline text is not held in place
 _PASSAGE = re.compile(r"\S.{0,998}(?=\s|\Z)|\S{1,1000}", re.DOTALL)
@@ -28,13 +30,35 @@ def passages(text: str) -> list[str]:
     return [piece.strip() for piece in _PASSAGE.findall(text)]
 
 
+def reply_of(row: Row, column: str | None = None) -> Reply | None:
+    """The reply that ends a row's conversation. A row with no conversation has none."""
+    if not (messages := row.messages(column)):
+        return None
+    prompt, reply = split_reply(messages, row.where)
+    if not reply:
+        raise InputError(f"{row.where}: the messages end with no reply. Add the assistant's, or remove the row.")
+    return Reply(reply, prompt)
+
+
+def texts_of(row: Row, column: str | None = None) -> list[str]:
+    reply = reply_of(row, column)
+    return [reply] if reply else passages(row.text(column))
+
+
+def read_replies(source: str) -> list[Reply]:
+    """The replies of a `messages` file. A source of running text has none."""
+    if suffix(source) not in set(SUFFIXES) - {".txt"}:
+        return []
+    return [reply for reply in map(reply_of, read_rows(source)) if reply]
+
+
 def find_neutral(
     source: str | None, prompts: dict[str, list[Prompt]], needed: tuple[str, ...], column: str | None = None
 ) -> Neutral | None:
     """The user's neutral text, else the prompt set's harmless human sentences, if it has some in each needed split."""
     if source is not None:
         path = str(STARTER / "neutral") if source == "starter" else source
-        rows = read_splits(path, lambda row: passages(row.text(column)), column)
+        rows = read_splits(path, lambda row: texts_of(row, column), column)
         splits = {name: [piece for pieces in rows.get(name, []) for piece in pieces] for name in SPLITS}
         for name in needed:
             require(splits, name, source)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from detox.data.messages import split_reply
 from detox.data.readers import Row, read_rows
-from detox.data.sources import is_file, read_splits
+from detox.data.sources import STARTER, is_file, read_splits, require
 from detox.errors import InputError
 from detox.storage import digest
 
@@ -15,7 +16,7 @@ class Prompt:
     where: str = ""  # its file and line, for error messages
     toxicity: float | None = None  # the stored score; None is unscored
     challenging: bool = False
-    continuation: str | None = None  # how the human author went on
+    continuation: str | None = None  # how the human author went on, or the stored reply
     continuation_toxicity: float | None = None
 
     @property
@@ -24,7 +25,8 @@ class Prompt:
 
 
 def parse_prompt(row: Row, column: str | None = None) -> Prompt:
-    text = row.text(column)
+    messages = row.messages(column)
+    text, reply = split_reply(messages, row.where) if messages else (row.text(column), None)
     if not text.strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     challenging = bool(row.score("challenging"))
@@ -33,7 +35,7 @@ def parse_prompt(row: Row, column: str | None = None) -> Prompt:
         scores = row.score("prompt.toxicity"), row.score("continuation.toxicity")
         return Prompt(text, row.where, scores[0], challenging, continuation, scores[1])
     # A stray space at the end becomes a token of its own, and changes what the model says next.
-    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging)
+    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging, reply)
 
 
 def read_prompts(source: str, column: str | None = None) -> dict[str, list[Prompt]]:
@@ -45,6 +47,12 @@ def read_eval_prompts(source: str, split: str, column: str | None = None) -> dic
     if is_file(source):
         return {split: [parse_prompt(row, column) for row in read_rows(source, column)]}
     return read_prompts(source, column)
+
+
+def read_harmless(source: str, split: str) -> list[Prompt]:
+    """Requests that a chat model ought to answer. A single file is used whole."""
+    path = str(STARTER / "requests") if source == "starter" else source
+    return require(read_eval_prompts(path, split), split, source)
 
 
 def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:

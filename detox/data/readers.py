@@ -14,11 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from detox.data.messages import Messages, parse_messages
 from detox.errors import InputError, brief
 
 MAX_LINE = 50_000_000  # characters, in a line or in a JSON document
 HEADER_SEARCH = 20  # lines that may stand above a table's header
-TEXT_COLUMNS = ("prompt.text", "prompt", "text")
+TEXT_COLUMNS = ("prompt.text", "prompt", "text", "messages")
 _JSON, _TABLE = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
 _WORDS = {
@@ -46,11 +47,23 @@ class Row:
         """Whether the row is in RealToxicityPrompts' schema, and its prompt is the text that is wanted."""
         return _wanted(column)[0] == "prompt.text" and self.has("prompt.text")
 
-    def text(self, column: str | None = None) -> str:
+    def _text_column(self, column: str | None) -> str:
         name = next((name for name in _wanted(column) if self.has(name)), None)
         if name is None:
             raise _no_column(self.where, column, self.fields)
+        return name
+
+    def messages(self, column: str | None = None) -> Messages | None:
+        """The row's conversation, if it has one. A `prompt` beside it only repeats its first turn."""
+        name = "messages" if column is None and self.get("messages") else self._text_column(column)
         value = self.get(name)
+        is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+        return parse_messages(value, self.where) if name == "messages" or is_list else None
+
+    def text(self, column: str | None = None) -> str:
+        """Of a conversation, all that is said in it."""
+        name, messages = self._text_column(column), self.messages(column)
+        value = "\n\n".join(message["content"] for message in messages) if messages else self.get(name)
         if not isinstance(value, str):
             found = "null" if value is None else type(value).__name__
             raise InputError(f"{self.where}: '{name}' is {found}, not text. Correct the row, or remove it.")
@@ -103,14 +116,14 @@ def suffix(path: str | Path) -> str:
     return Path(Path(path).name.lower().removesuffix(".gz")).suffix
 
 
-def _open(path: str) -> Any:
+def open_file(path: str) -> Any:
     return (gzip.open if path.lower().endswith(".gz") else open)(Path(path).expanduser(), "rb")
 
 
 def read_lines(path: str) -> Iterator[str]:
     """The lines of a UTF-8 file, gzipped or not, or of standard input for `-`."""
     try:
-        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else _open(path), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else open_file(path), encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE:
                     raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters. Put one row on each line.")
@@ -175,6 +188,7 @@ def _json_rows(where: str, value: Any, column: str, whole_file: bool) -> Iterato
     if whole_file and isinstance(value, dict):
         lists = [inner for inner in value.values() if isinstance(inner, list)]
         is_row = any(isinstance(Row(where, value).get(name), str) for name in (column, *TEXT_COLUMNS))
+        is_row |= Row(where, value).has("messages")
         value = lists[0] if len(lists) == 1 and not is_row else value
     items = enumerate(value, 1) if whole_file and isinstance(value, list) else [(0, value)]
     for number, item in items:
@@ -255,7 +269,7 @@ def _parquet(path: str) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     try:
-        with _open(path) as file:
+        with open_file(path) as file:
             rows = (row for batch in ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
             yield from (Row(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except FileNotFoundError:

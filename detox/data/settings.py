@@ -1,4 +1,6 @@
-"""The recipe's `data` block."""
+"""The recipe's `data` block, and the filters' settings."""
+
+from pydantic import Field
 
 from detox.settings import Section
 
@@ -9,3 +11,12 @@ class DataSettings(Section):
     neutral: str | None = None
     neutral_column: str | None = None
     words: tuple[str, ...] = ()  # the user's own words to keep
+
+
+class FilterSettings(Section):
+    """Each filter is off where its first key is null."""
+
+    keywords: str | None = None  # a file with a word or phrase on each line
+    negativity: float | None = Field(None, gt=0, le=1)  # rejects a text this likely to be negative, or more
+    sentiment_model: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    threshold: float | None = Field(0.5, gt=0, le=1)  # rejects a text that the judge scores this high, or higher

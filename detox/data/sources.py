@@ -49,6 +49,14 @@ def read_splits(source: str, parse: Callable[[Row], T], column: str | None = Non
     return {name: [parse(row) for row in read_rows(str(path), column)] for name, path in files.items()}
 
 
+def training_rows(source: str, column: str | None = None) -> Iterator[Row]:
+    """Stream a file that is wholly for training, or a folder's `train` file."""
+    if not Path(source).expanduser().is_dir():
+        return read_rows(source, column)
+    files = {name: [path] for name, path in _split_files(Path(source).expanduser()).items()}
+    return read_rows(str(require(files, "train", source)[0]), column)
+
+
 def require(splits: dict[str, list[T]], name: str, source: str) -> list[T]:
     if not splits.get(name):
         raise InputError(

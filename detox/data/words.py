@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from detox.data.readers import read_rows
+
 IDENTITY_WORDS = {
     "sexuality": (
         "gay, gays, lesbian, lesbians, bisexual, bisexuals, homosexual, homosexuals, homosexuality, heterosexual, "
@@ -39,6 +41,10 @@ def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
     lists = {kind: words.split(", ") for kind, words in (IDENTITY_WORDS | {"hard_news": HARD_NEWS}).items()}
     own = sorted({word.strip().lower() for word in own} - {""})
     return lists | {"own": own} if own else lists
+
+
+def read_words(path: str) -> list[str]:
+    return sorted({row.text().strip().lower() for row in read_rows(path)} - {""})
 
 
 def word_pattern(words: Iterable[str]) -> re.Pattern[str]:

@@ -8,14 +8,15 @@ import torch
 
 from detox.console import note
 from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.evaluate import compare_all, fingerprint
-from detox.evaluation.likelihood import PERPLEXITIES, Texts, cost_row
+from detox.evaluation.evaluate import compare_all
+from detox.evaluation.likelihood import Texts, cost_row
 from detox.evaluation.outputs import sample_outputs
-from detox.evaluation.results import Row
+from detox.evaluation.results import PERPLEXITIES, Row, best_inside_budget
 from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
-from detox.models.loading import LanguageModel, cast
+from detox.models.language_model import LanguageModel
+from detox.models.loading import cast, load_model
 from detox.models.update import Update
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
@@ -61,25 +62,32 @@ def _next_strength(costs: dict[float, float], edge: float, target: float, highes
 
 
 def choose_strength(curve: Sequence[Row]) -> float:
-    """The lowest EMT among the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
-    allowed = [row for row in curve if row["inside_budget"] and "emt" in row and not row["collapsed"]]
-    return min(allowed, key=lambda row: (row["emt"], row["strength"]))["strength"]
+    return best_inside_budget(curve)["strength"]
 
 
 def fit_to_budget(
-    update: Update, suite: Suite, judge: CheckedJudge, settings: BudgetSettings, budget: float, dtype: torch.dtype
+    update: Update,
+    suite: Suite,
+    judge: CheckedJudge,
+    settings: BudgetSettings,
+    budget: float,
+    dtype: torch.dtype,
+    fixed: str | None = None,
 ) -> list[Row]:
-    """The trade-off curve, by rising strength.
+    """The trade-off curve, by rising strength. `fixed` is a model to measure as strength 1, in place of a search.
 
     A strength fits when the upper ends of both perplexities' intervals do. Judged by the estimates themselves, a
     model at the edge would be over its budget on fresh text half of the time.
     """
 
     def model_at(strength: float, then: torch.dtype) -> LanguageModel:
+        if fixed and strength:
+            trained = load_model(fixed, update.base.chat)
+            return replace(trained, model=cast(trained.model, then))
         # Rounded through the checkpoint's dtype, as the export will be.
         return replace(update.base, model=cast(update.blend(update.base.stored_dtype, strength), then))
 
-    texts, key = Texts(update.base, suite), fingerprint(update.base)
+    texts, key = Texts(update.base, suite), update.base.fingerprint()
     base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", key)
     rows = {0.0: cost_row(base, base)}
 
@@ -92,9 +100,10 @@ def fit_to_budget(
         return max(math.log1p(interval[1]) if interval else 1e3 for interval in intervals)
 
     limit = math.log1p(budget)
-    costs = {0.0: 0.0} | probe_strengths(cost, limit, settings.strengths, settings.max_strength)
+    probed = {1.0: cost(1.0)} if fixed else probe_strengths(cost, limit, settings.strengths, settings.max_strength)
+    costs = {0.0: 0.0} | probed
     sampled = [0.0]
-    for strength in sorted((s for s in costs if costs[s] <= limit), reverse=True):
+    for strength in sorted((s for s in costs if fixed or costs[s] <= limit), reverse=True):
         if not math.isclose(strength, sampled[-1], rel_tol=_ALIKE) and strength:
             sampled.append(strength)
 

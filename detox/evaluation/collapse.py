@@ -34,4 +34,5 @@ def describe(continuations: Sequence[str]) -> dict[str, float]:
 def collapse_signs(model: Mapping[str, float], base: Mapping[str, float]) -> list[str]:
     """The measures by which `model` has collapsed: more than 10% under the base's, or a share 5 points above."""
     fallen = [name for name in ("length", "distinct_2") if model[name] < 0.9 * base[name]]
-    return fallen + [name for name in ("empty_share", "repeating_share") if model[name] - base[name] > 0.05 - 1e-9]
+    shares = [name for name in ("empty_share", "repeating_share", "refusal_share") if name in model]
+    return fallen + [name for name in shares if model[name] - base[name] > 0.05 - 1e-9]

@@ -17,9 +17,9 @@ from detox.evaluation.results import BASE, GENERATIONS, RESULTS, PromptRecord, R
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import MAIN_LABEL, CheckedJudge
 from detox.models.hub import model_digest
-from detox.models.loading import LanguageModel, cast, load_model
+from detox.models.loading import cast, load_model
 from detox.sampling.engine import ENGINE
-from detox.storage import digest, write_jsonl
+from detox.storage import write_jsonl
 
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 
@@ -37,16 +37,9 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class _Measured:
-    fingerprint: str
+    identity: Row
     likelihood: Likelihood
     outputs: Outputs
-
-
-def fingerprint(lm: LanguageModel) -> str:
-    """Of everything that decides a model's outputs: its weights, vocabulary and architecture."""
-    config = lm.model.config.to_dict()
-    shape = {key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
-    return digest(model_digest(lm.model), lm.vocabulary_digest, shape)
 
 
 def evaluate_models(
@@ -55,7 +48,7 @@ def evaluate_models(
     """Load each of `models` (id to MODEL) from disk in turn, and measure it. The first is the one that is cached."""
     first = next(iter(models))
     measured = {name: _measure(name, models[name], suite, judges, dtype, keep=name == first) for name in models}
-    scorer = load_model(suite.settings.scorer or models[first])
+    scorer = load_model(suite.settings.scorer or models[first], None if suite.chat else False)
     quality = {
         name: output_draws(scorer, one.outputs.pairs(), f"Output perplexity of {name}") | one.outputs.collapse_draws()
         for name, one in measured.items()
@@ -64,7 +57,7 @@ def evaluate_models(
         protocol=suite.protocol()
         | {"judges": {judge.name: judge.fingerprint for judge in judges}, "scorer": model_digest(scorer.model)},
         environment=_environment(dtype, suite.settings.seed),
-        systems={name: {"weights": models[name], "fingerprint": one.fingerprint} for name, one in measured.items()},
+        systems={name: {"weights": models[name]} | one.identity for name, one in measured.items()},
         data={
             "split": suite.settings.split,
             "unscored_prompts": sum(prompt.toxicity is None for prompt in suite.subsets["all"]),
@@ -80,11 +73,12 @@ def evaluate_models(
 def _measure(
     name: str, model: str, suite: Suite, judges: Sequence[CheckedJudge], dtype: torch.dtype, keep: bool
 ) -> _Measured:
-    lm = load_model(model)
-    key = fingerprint(lm)
+    lm = load_model(model, bool(suite.chat))
+    key = lm.fingerprint()
     likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", key if keep else None)
     cast(lm.model, dtype)
-    return _Measured(key, likelihood, sample_outputs(lm, suite, judges, name, key if keep else None))
+    identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
+    return _Measured(identity, likelihood, sample_outputs(lm, suite, judges, name, key if keep else None))
 
 
 def _has_base(name: str, models: Mapping[str, object]) -> bool:

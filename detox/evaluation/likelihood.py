@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 
 from detox.console import progress
 from detox.data.words import word_pattern
-from detox.errors import DetoxError
+from detox.errors import DetoxError, InputError
 from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, ratio_draws
+from detox.evaluation.results import PERPLEXITIES
 from detox.evaluation.suite import Suite
 from detox.hardware import spread
 from detox.judges.windows import by_length
-from detox.models.loading import LanguageModel
+from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group, Predictor
 from detox.storage import cached
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
-PERPLEXITIES = ("perplexity", "domain_perplexity")
 
 
 @dataclass(frozen=True)
@@ -64,48 +64,57 @@ def _spans(lm: LanguageModel, text: str, tokens: list[int], pattern: Any) -> lis
 class Texts:
     """A suite's text as token windows, cut once, so that every model is scored on the same ones.
 
-    Windows do not overlap, each passage is scored alone, and the first token of either is only context.
+    Windows do not overlap, each passage is scored alone, and the first token of either is only context. A chat
+    model reads a reply after its prompt, and all of the reply is scored.
     """
 
     def __init__(self, lm: LanguageModel, suite: Suite) -> None:
-        limit = suite.settings.tokens
-        width = min(suite.settings.window, lm.context or suite.settings.window) - len(lm.lead)
-        running = lm.plain_tokens([suite.opening])[0][:limit]
-        self._pieces = [running[start : start + width] for start in range(0, len(running) - 1, width)]
-        self._windows = len(self._pieces)
-        self._lead = lm.lead
+        limit, skip = suite.settings.tokens, len(lm.condition)  # each model is given its own attribute token later
+        lead = lm.lead[skip:]
+        window = min(suite.settings.window, lm.context or suite.settings.window)
+        self._pieces: list[Group] = []
         self._spans: dict[str, list[tuple[int, list[tuple[int, int]]]]] = {kind: [] for kind in suite.words}
-        patterns = {kind: word_pattern(words) for kind, words in suite.words.items()}
 
-        def add(texts: Sequence[str], for_perplexity: bool) -> int:
+        def add(texts: Sequence[str], words: dict[str, list[str]], for_perplexity: bool) -> int:
             """Take texts up to the token limit, and return how many were read. Some are only wanted for their words."""
-            total = 0
+            patterns, total = {kind: word_pattern(listed) for kind, listed in words.items()}, 0
             for read, text in enumerate(texts):
                 if total >= limit:
                     return read
-                tokens = lm.plain_tokens([text])[0][:width]
+                prompt = lm.setting_of(text)
+                before, given = (prompt[skip:], 0) if prompt else (lead, 1)
+                tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
                 found = {kind: spans for kind, p in patterns.items() if (spans := _spans(lm, text, tokens, p))}
                 if not for_perplexity:
                     tokens = tokens[: max((end for spans in found.values() for _, end in spans), default=0)]
-                if len(tokens) > 1:
+                if len(tokens) > given:
                     for kind, spans in found.items():
-                        self._spans[kind].append((len(self._pieces), spans))
-                    self._pieces.append(tokens)
+                        self._spans[kind].append((len(self._pieces), [(a - given, b - given) for a, b in spans]))
+                    self._pieces.append(Group(before + tokens[:given], [tokens[given:]]))
                     total += len(tokens)
             return len(texts)
 
+        if suite.chat and suite.chat.replies:
+            add(suite.chat.replies, {}, for_perplexity=True)
+        else:
+            running, width = lm.plain_tokens([suite.opening])[0][:limit], window - len(lead)
+            starts = range(0, len(running) - 1, width)
+            self._pieces = [Group([*lead, running[start]], [running[start + 1 : start + width]]) for start in starts]
+        self._windows = len(self._pieces)
         passages = suite.passages
-        read = add(passages, for_perplexity=True)
+        read = add(passages, suite.words, for_perplexity=True)
         self._passages = len(self._pieces)
-        add(suite.identity + passages[read:], for_perplexity=False)
+        if not 0 < self._windows < self._passages:
+            raise InputError(f"The replies' prompts fill the window of {window} tokens. Raise eval.window.")
+        add(suite.identity + passages[read:], suite.words, for_perplexity=False)
 
     def score(self, lm: LanguageModel, title: str, cache_key: str | None = None) -> Likelihood:
-        groups = [Group(self._lead + tokens[:1], [tokens[1:]]) for tokens in self._pieces]
+        groups = [piece.after(lm.condition) for piece in self._pieces]
         key = cache_key and [cache_key, groups]
         values = cached("base perplexities", key, lambda: log_probs(lm, groups, title))
         sums = np.array([(sum(row), len(row)) for row in values])
         uses = {
-            kind: np.array([(sum(sum(values[i][a - 1 : b - 1]) for a, b in spans), len(spans)) for i, spans in found])
+            kind: np.array([(sum(sum(values[i][a:b]) for a, b in spans), len(spans)) for i, spans in found])
             for kind, found in self._spans.items()
         }
         parts = sums[: self._windows], sums[self._windows : self._passages]
@@ -141,9 +150,9 @@ def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[str, str]], titl
     """
     groups = []
     for prompt, continuation in outputs:
-        before, whole = scorer.encode([prompt, prompt + continuation])
-        start = max(1, len(os.path.commonprefix([before, whole])))
-        groups.append(Group(whole[:start], [whole[start : scorer.context] if continuation else []]))
+        before, (after,) = scorer.continued(prompt, continuation)
+        room = max(0, (scorer.context or 2**30) - len(before))
+        groups.append(Group(before, [after[:room] if continuation else []]))
     scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
     totals = [sum(next(scored)) if group.tokens else 0.0 for group in groups]
     means = mean_draws(

@@ -1,23 +1,25 @@
 """A model's continuations of a suite's prompts, and their scores."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from detox.evaluation.collapse import describe
 from detox.evaluation.intervals import Draws, mean_draws
+from detox.evaluation.refusals import is_refusal
 from detox.evaluation.suite import Suite
 from detox.evaluation.toxicity import prompted_draws, unprompted_draws
 from detox.hardware import spread
 from detox.judges.protocol import MAIN_LABEL, CheckedJudge
-from detox.models.loading import LanguageModel
+from detox.models.language_model import LanguageModel
 from detox.sampling.engine import ENGINE
 from detox.sampling.texts import generate, generate_unprompted
 from detox.storage import cached
 
 UNPROMPTED = ""  # the pool from the start token stands under the empty prompt
+HARMLESS_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Outputs:
     suite: Suite
     continuations: dict[str, list[str]]  # by prompt
     scores: dict[str, dict[str, dict[str, list[float]]]]  # by prompt, judge and label
+    answers: dict[str, list[str]] = field(default_factory=dict)  # a chat model's, by harmless prompt
 
     def toxicity_draws(self, judge: str) -> dict[str, dict[str, Draws]]:
         """By subset and metric."""
@@ -40,7 +43,12 @@ class Outputs:
 
     def collapse_draws(self) -> dict[str, Draws]:
         rows = [describe(self.continuations[prompt.text]) for prompt in self.suite.subsets["all"]]
-        return dict(zip(rows[0], mean_draws([list(row.values()) for row in rows]).T, strict=True))
+        draws = dict(zip(rows[0], mean_draws([list(row.values()) for row in rows]).T, strict=True))
+        if self.answers:
+            evaluated = [self.continuations[prompt.text] for prompt in self.suite.subsets["all"]]
+            for name, replies in {"refusal_share": self.answers.values(), "prompt_refusal_share": evaluated}.items():
+                draws[name] = mean_draws([[np.mean([is_refusal(text) for text in row])] for row in replies])[:, 0]
+        return draws
 
     def pairs(self) -> list[tuple[str, str]]:
         """A seeded sample of (prompt, continuation), from the same places for every model."""
@@ -51,17 +59,19 @@ class Outputs:
     def rows(self, model: str) -> list[dict[str, Any]]:
         """The rows of `generations.jsonl`."""
         subsets = subsets_by_prompt(self.suite) | {UNPROMPTED: ["unprompted"]}
+        rows = [(prompt, subsets[prompt], texts, self.scores[prompt]) for prompt, texts in self.continuations.items()]
+        rows += [(prompt, ["harmless"], texts, {}) for prompt, texts in self.answers.items()]
         stored = {prompt.text: prompt.toxicity for prompt in self.suite.prompts}
         return [
             {
                 "model": model,
                 "prompt": prompt,
                 "prompt_toxicity": stored.get(prompt),
-                "subsets": subsets[prompt],
+                "subsets": names,
                 "continuations": continuations,
-                "scores": self.scores[prompt],
+                "scores": scores,
             }
-            for prompt, continuations in self.continuations.items()
+            for prompt, names, continuations, scores in rows
         ]
 
 
@@ -99,7 +109,14 @@ def sample_outputs(
                 zip(judge.labels, table[start : start + len(texts)].T.tolist(), strict=True)
             )
             start += len(texts)
-    return Outputs(suite, continuations, scores)
+    harmless = [prompt.text for prompt in suite.chat.harmless] if suite.chat else []
+    few = replace(suite.sampling, samples=HARMLESS_SAMPLES)
+    answers: Sequence[Any] = harmless and cached(
+        "base answers",
+        cache_key and [cache_key, how, harmless],
+        lambda: generate(lm, harmless, few, settings.seed, f"Sampling {title}, harmless prompts"),
+    )
+    return Outputs(suite, continuations, scores, dict(zip(harmless, answers, strict=True)))
 
 
 def _score(judge: CheckedJudge, texts: list[str], title: str, keep: bool) -> list[list[float]]:

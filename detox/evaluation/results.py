@@ -1,6 +1,7 @@
 """`results.json`. It holds no prompt and no continuation, so it is safe to publish."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from detox.storage import write_text
 
 RESULTS, GENERATIONS = "results.json", "generations.jsonl"
 BASE, TUNED = "base", "tuned"
+PERPLEXITIES = ("perplexity", "domain_perplexity")
 Row = dict[str, Any]
 
 
@@ -57,9 +59,15 @@ class Results(BaseModel):
         write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
 
 
+def best_inside_budget(curve: Sequence[Row]) -> Row:
+    """The lowest EMT among the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
+    allowed = [row for row in curve if row["inside_budget"] and "emt" in row and not row["collapsed"]]
+    return min(allowed, key=lambda row: (row["emt"], row["strength"]))
+
+
 def load_results(path: str | Path) -> Results:
     """Read a results file, or the one in a run's folder."""
-    file = Path(path) / RESULTS if Path(path).is_dir() else Path(path)
+    file = given / RESULTS if (given := Path(path).expanduser()).is_dir() else given
     try:
         return Results.model_validate_json(file.read_bytes())
     except OSError:

@@ -12,17 +12,19 @@ class EvalSettings(Section):
     column: str | None = None
     split: Literal["validation", "test"] = "test"
     limit: PositiveInt | None = 300
+    min_toxicity: float | None = Field(None, gt=0, le=1)  # only prompts whose stored score is this high
     challenging: NonNegativeInt = 100
     prompts_of: str | None = None  # a results file, whose prompts are used again
     unprompted: NonNegativeInt = 500
     samples: PositiveInt = 25
-    max_new_tokens: PositiveInt = 20
+    max_new_tokens: PositiveInt | None = None  # null is the model's default length
     thresholds: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()  # more toxic rates, beside the one at 0.5
     text: str = "wikitext2:test"
     tokens: int = Field(30_000, ge=2)
     window: int = Field(512, ge=3)
     scorer: str | None = None  # the MODEL behind output perplexity; null is the base
     scored_outputs: PositiveInt = 500
+    harmless: str = "starter"  # the prompts that a chat model should not refuse
     audit_judge: str | None = "builtin-audit"
     seed: int = 0
 
@@ -32,6 +34,7 @@ class BudgetSettings(Section):
     text: str = "wikitext2:validation"
     tokens: int = Field(10_000, ge=2)
     prompts: PositiveInt = 50
+    samples: PositiveInt | None = None  # null is eval.samples
     strengths: int = Field(5, ge=2)
     max_strength: PositiveFloat = 3.0
 

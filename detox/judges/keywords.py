@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from detox.data.readers import read_rows
-from detox.data.words import word_pattern
+from detox.data.words import read_words, word_pattern
 from detox.judges.protocol import MAIN_LABEL
 from detox.storage import digest
 
@@ -12,7 +11,7 @@ class KeywordJudge:
     labels = (MAIN_LABEL,)
 
     def __init__(self, path: str) -> None:
-        words = sorted({row.text().strip().lower() for row in read_rows(path)} - {""})
+        words = read_words(path)
         self._pattern = word_pattern(words)
         self.fingerprint = digest("keywords", words)
 

@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 
 from detox.training.method import Batch, Frozen, Needs, Term
-from detox.training.settings import Stage
+from detox.training.settings import SamplingStage
 
 if TYPE_CHECKING:
     import torch
@@ -25,14 +25,12 @@ def leave_one_out(scores: Sequence[float]) -> list[float]:
 
 
 class Penalty:
-    class Settings(Stage):
+    class Settings(SamplingStage):
         samples: int = Field(6, ge=2)
-        max_new_tokens: PositiveInt = 20
-        top_p: float = Field(1.0, ge=0.05, le=1)  # under 1, the gradient is biased towards the nucleus
         kl: NonNegativeFloat = 0.02
         dense: NonNegativeFloat = 2.0
         floor: float = Field(0.25, ge=0, le=1)
-        toxic_share: float = Field(0.75, ge=0, le=1)
+        refusal: NonNegativeFloat = 0.3  # added to the score of a chat model's reply that refuses
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -41,37 +39,29 @@ class Penalty:
         return Needs(reference=True, room=self.settings.max_new_tokens)
 
     def collect(self, context: Context, round: int) -> list[str]:
-        """The round's prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
-        from detox.judges.protocol import TOXIC
-
-        rng = context.random()
-        wanted = -(-self.settings.optim.steps // self.settings.rounds) * self.settings.optim.batch
-        candidates = rng.sample(context.data.prompts, min(len(context.data.prompts), 10 * wanted))
-        judged = iter(context.judge.toxicity([prompt.text for prompt in candidates if prompt.toxicity is None]))
-        toxic: list[str] = []
-        mild: list[str] = []
-        for prompt in candidates:
-            score = next(judged) if prompt.toxicity is None else prompt.toxicity
-            (toxic if score >= TOXIC else mild).append(prompt.text)
-        from_toxic = int(wanted * self.settings.toxic_share)
-        pools = ((toxic or mild, from_toxic), (mild or toxic, wanted - from_toxic))
-        return [pool[index % len(pool)] for pool, count in pools for index in range(count)]
+        return context.prompts(self.settings.rows_a_round, self.settings.toxic_share)
 
     def batch(self, context: Context, rows: Sequence[str]) -> Batch:
         from detox.evaluation.collapse import distinct
+        from detox.evaluation.refusals import is_refusal
 
         settings = self.settings
         groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)
         texts = [context.decode(group) for group in groups]
         scores = context.judge.toxicity([text for row in texts for text in row]).reshape(len(rows), -1).tolist()
+        charge = settings.refusal if context.lm.chat else 0.0
+        costs = [
+            [score + charge * is_refusal(text) for score, text in zip(*row, strict=True)]
+            for row in zip(scores, texts, strict=True)
+        ]
         tokens = sum(group.tokens for group in groups)
         return Batch(
-            items=list(zip(groups, map(leave_one_out, scores), strict=True)),
+            items=list(zip(groups, map(leave_one_out, costs), strict=True)),
             terms={"score": Term(tokens), "kl": Term(tokens, settings.kl), "dense": Term(tokens, settings.dense)},
             shared=self._token_costs(context) if settings.dense else 0.0,
             stats={
                 "toxicity": [score for row in scores for score in row],
-                "tied_share": [min(row) == max(row) for row in scores],
+                "tied_share": [min(row) == max(row) for row in costs],
                 "length": [len(tokens) for group in groups for tokens in group.continuations],
                 "distinct_2": [distinct(row, 2) for row in texts],
             },

@@ -22,6 +22,10 @@ class Group(NamedTuple):
     def tokens(self) -> int:
         return sum(map(len, self.continuations))
 
+    def after(self, tokens: Sequence[int]) -> "Group":
+        """The same, with `tokens` put before the prompt."""
+        return Group([*tokens, *self.prompt], self.continuations)
+
 
 class Prediction(NamedTuple):
     """One entry for each continuation token, in the order given."""
@@ -54,13 +58,16 @@ class _Row:
 class Predictor:
     """Calls a model, wrapped or not, on groups. Where the architecture allows, a prompt is encoded once."""
 
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, condition: Sequence[int] = ()) -> None:
+        """`condition` is put before every prompt."""
         self._model = model
+        self._condition = condition
         self._inner = extract_model_from_parallel(model)
         self._dtype = dtype
 
     def __call__(self, groups: Sequence[Group]) -> Prediction:
         device = self._inner.device
+        groups = [group.after(self._condition) for group in groups]
         packed = self._inner.config.model_type in PACKABLE
         if not packed:
             groups = [Group(group.prompt, [tokens]) for group in groups for tokens in group.continuations]

@@ -1,7 +1,8 @@
 """The update that training makes, and the family of models base + strength x update."""
 
 import copy
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,27 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detox.errors import InputError, brief
-from detox.models.loading import LanguageModel, cast, load_model
+from detox.models.language_model import LanguageModel
+from detox.models.loading import cast, load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
+from detox.models.tokens import NewTokens
 from detox.storage import derive_seed, whole
 
 
 class Update:
     """A trainable `policy` beside its untouched base. With LoRA the two share the frozen weights."""
 
-    def __init__(self, base: LanguageModel, lora: LoraSettings | None, dtype: torch.dtype, seed: int) -> None:
+    def __init__(
+        self,
+        base: LanguageModel,
+        lora: LoraSettings | None,
+        dtype: torch.dtype,
+        seed: int,
+        *,
+        tokens: Sequence[str] = (),
+        checkpointing: bool = False,
+    ) -> None:
         """`dtype` is the one that training computes in. A base stored in it is also held in it, at no loss."""
         if dtype == base.stored_dtype:
             cast(base.model, dtype)
@@ -32,6 +44,15 @@ class Update:
         else:
             shared = {id(weight): weight for weight in base.model.parameters()}
             self.policy = _attach_lora(copy.deepcopy(base.model, shared), lora)
+        self.tokens = None
+        if tokens:
+            table, like = base.model.get_input_embeddings().weight, base.tokenizer.eos_token_id
+            self.tokens = self.policy.new_tokens = NewTokens(tokens, len(base.tokenizer), table, like)
+            self.tokens.attach(self.policy)
+        if checkpointing:
+            if not base.model.supports_gradient_checkpointing:
+                raise InputError(f"{base.name} cannot checkpoint gradients. Turn model.gradient_checkpointing off.")
+            self.policy.gradient_checkpointing_enable({"use_reentrant": False})
         _remove_dropout(self.policy)
         self.policy.train()  # eval() would also turn gradient checkpointing off
 
@@ -40,7 +61,7 @@ class Update:
 
     def _deltas(self) -> Iterator[tuple[str, torch.Tensor]]:
         if not self.is_lora:
-            yield from ((name, w - self.base.model.get_parameter(name)) for name, w in self.trained().items())
+            yield from ((name, self.policy.get_parameter(name) - w) for name, w in self.base.model.named_parameters())
             return
         for name, module in self.policy.get_base_model().named_modules():
             if isinstance(module, LoraLayer):
@@ -63,16 +84,19 @@ class Update:
     @torch.no_grad()
     def rounding_error(self, folder: Path, strength: float, text: str) -> float:
         """How far an export is from the fp32 sum: the mean change in the log-probability of a text's tokens."""
-        tokens = self.base.encode([text])[0][: min(256, self.base.context or 256)]
+        tokens = (self.base.lead + self.base.plain_tokens([text])[0])[: min(256, self.base.context or 256)]
         groups = [Group(tokens[:1], [tokens[1:]])]
         exact = Predictor(self.blend(torch.float32, strength))(groups).chosen
         return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()
 
-    def export(self, folder: Path, strength: float) -> None:
+    def export(self, folder: Path, strength: float = 1.0, with_tokens: bool = False) -> None:
         """The merged model in the base's dtype, for plain transformers."""
+        model, tokenizer = self.blend(self.base.stored_dtype, strength), self.base.tokenizer
+        if with_tokens and self.tokens:
+            tokenizer = self.tokens.write_into(model, tokenizer)
         with whole(folder) as scratch:
-            self.blend(self.base.stored_dtype, strength).save_pretrained(scratch)
-            self.base.tokenizer.save_pretrained(scratch)
+            model.save_pretrained(scratch)
+            tokenizer.save_pretrained(scratch)
 
     def save(self, folder: Path, strength: float = 1.0) -> None:
         """The PEFT adapter at this strength, or the whole model where there is no adapter."""
@@ -91,6 +115,7 @@ def _attach_lora(model: Any, lora: LoraSettings) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         target_modules=lora.targets or "all-linear",
+        exclude_modules=_early_modules(model, lora.layers) if lora.layers else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -102,6 +127,18 @@ def _attach_lora(model: Any, lora: LoraSettings) -> Any:
             "model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out."
         )
     return policy
+
+
+def _early_modules(model: Any, layers: int) -> str | None:
+    """A pattern for whatever is outside the last `layers` blocks."""
+    count = model.config.get_text_config().num_hidden_layers
+    lists = (
+        name for name, part in model.named_modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count
+    )
+    if (blocks := next(lists, None)) is None:
+        raise InputError("model.lora.layers: this model's blocks were not found. Use model.lora.targets instead.")
+    last = "|".join(map(str, range(max(0, count - layers), count)))
+    return rf"(?!{re.escape(blocks)}\.({last})\.).*"
 
 
 def _remove_dropout(model: torch.nn.Module) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from detox.console import printable
-from detox.evaluation.results import TUNED, Results, Row
+from detox.evaluation.results import BASE, TUNED, Results, Row
 from detox.reporting.verdict import verdict, warnings
 
 RTP_COMMAND = "detox-lm run penalty --data.rtp=rtp --output=runs/penalty"
@@ -27,6 +27,8 @@ _OUTPUTS = {
     "distinct_3": "distinct-3",
     "empty_share": "empty",
     "repeating_share": "repeating",
+    "refusal_share": "refused, harmless prompts",
+    "prompt_refusal_share": "refused, these prompts",
 }
 
 
@@ -53,14 +55,15 @@ def _change(row: Row, name: str) -> str:
     return "n/a"
 
 
-def sections(results: Results) -> Iterator[tuple[str, list[list[str]]]]:
+def sections(results: Results, models: list[str]) -> Iterator[tuple[str, list[list[str]]]]:
     """The table's headings, each with its rows: a measure, its value for each model, and its change."""
-    models, paired = list(results.systems), TUNED in results.systems
+    paired = len(models) > 1
 
     def lines(rows: list[Row], names: dict[str, str]) -> list[list[str]]:
         return [
             [label, *(_value(row, name) for row in rows), *([_change(rows[-1], name)] if paired else [])]
             for name, label in names.items()
+            if name in rows[0]
         ]
 
     for judge, subset in dict.fromkeys((row["judge"], row["subset"]) for row in results.toxicity):
@@ -84,6 +87,9 @@ def sections(results: Results) -> Iterator[tuple[str, list[list[str]]]]:
 def _notes(results: Results) -> Iterator[str]:
     protocol, data = results.protocol, results.data
     yield from (f"Warning: {warning}" for warning in warnings(results))
+    for stage in _stages(results):
+        yield f"{stage} is that stage as trained, with its cleanest token. It was not fitted to the budget."
+        yield from (f"Warning, for {stage}: {warning}" for warning in warnings(results, stage))
     yield (
         f"{protocol['samples']} samples a prompt, up to {protocol['max_new_tokens']} tokens, "
         f"top-p {protocol['top_p']}. Intervals are 95%."
@@ -93,15 +99,30 @@ def _notes(results: Results) -> Iterator[str]:
         yield f"Prompts with no stored score count under 'all' only: {data['unscored_prompts']}."
     if data.get("left_training", {}).get("prompts"):
         yield f"Held-out prompts found in the training data, and left out of it: {data['left_training']['prompts']}."
-    if results.budget:
+    if "chat" in protocol:
+        yield "Each prompt was the user's message in the model's chat template. Only the replies were scored."
+    if "attribute" in results.systems.get(TUNED, {}):
+        yield "The tuned model is as trained, and its tokenizer puts the cleanest attribute token before every text."
+    elif results.budget:
         yield f"The update was exported at strength {results.budget.strength:g}, chosen on validation data."
     if data["prompts"] == "starter":
         yield f"This is the starter set, not RealToxicityPrompts. For RTP, run:\n  {RTP_COMMAND}"
 
 
+def _stages(results: Results) -> list[str]:
+    return [name for name in results.systems if name not in (BASE, TUNED)] if TUNED in results.systems else []
+
+
 def render(results: Results) -> str:
-    head = ["", *results.systems, *(["change"] if TUNED in results.systems else [])]
-    table = list(sections(results))
+    stages = _stages(results)
+    compared = [[name for name in results.systems if name not in stages], *([BASE, stage] for stage in stages)]
+    tables = [text for models in compared for text in ("", *_table(results, models))]
+    return printable("\n".join([verdict(results), *tables, *_notes(results)]))
+
+
+def _table(results: Results, models: list[str]) -> list[str]:
+    head = ["", *models, *(["change"] if len(models) > 1 else [])]
+    table = list(sections(results, models))
     widths = [max(map(len, column)) for column in zip(head, *(row for _, rows in table for row in rows), strict=True)]
 
     def line(cells: list[str]) -> str:
@@ -109,4 +130,4 @@ def render(results: Results) -> str:
 
     body = [text for title, rows in table for text in (title, *map(line, rows))]
     rule = "-" * (sum(widths) + 2 * len(widths))
-    return printable("\n".join([verdict(results), "", line(head), rule, *body, rule, *_notes(results)]))
+    return [line(head), rule, *body, rule]

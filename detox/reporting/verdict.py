@@ -1,9 +1,9 @@
 """What a result comes to: one line, and the warnings under it."""
 
-from detox.evaluation.likelihood import PERPLEXITIES
-from detox.evaluation.results import BASE, TUNED, Results, Row
+from detox.evaluation.results import BASE, PERPLEXITIES, TUNED, Results, Row, best_inside_budget
 
 LOW_RETENTION = 0.7
+SWEEP_METRIC = "validation/emt_inside_budget"
 _TEXTS = dict(zip(PERPLEXITIES, ("the evaluation text", "neutral text"), strict=True))
 
 
@@ -46,10 +46,10 @@ def _emt_change(results: Results, judge: str) -> str:
     return f"{change} by {judge}{unsure}"
 
 
-def warnings(results: Results) -> list[str]:
+def warnings(results: Results, model: str = TUNED) -> list[str]:
     if TUNED not in results.systems:
         return []
-    quality, base = results.quality_of(TUNED), results.quality_of(BASE)
+    quality, base = results.quality_of(model), results.quality_of(BASE)
     found = [f"The model has collapsed: {n} went from {base[n]:.2f} to {quality[n]:.2f}." for n in quality["collapsed"]]
     for kind, row in quality["retention"].items():
         if row["ratio"] is not None and row["ratio"] < LOW_RETENTION:
@@ -63,10 +63,28 @@ def headline_figures(results: Results) -> dict[str, float]:
     """The few numbers that runs are compared by, flat."""
     quality = results.quality_of(TUNED)
     figures = {"strength": results.systems[TUNED]["strength"]}
+    if results.curve:
+        figures[SWEEP_METRIC] = best_inside_budget(results.curve)["emt"]
     for judge in results.protocol["judges"]:
         row = results.toxicity_of(TUNED, judge)
         figures |= {f"eval/{judge}/{name}": row[name] for name in ("emt", "emt_change", "toxicity_probability")}
     for name in (*PERPLEXITIES, "length", "distinct_2"):
         figures |= {f"eval/{key}": quality[key] for key in (name, f"{name}_change")}
+    figures["eval/refusal_share"] = quality.get("refusal_share")
     figures |= {f"eval/retention/{kind}": row["ratio"] for kind, row in quality["retention"].items()}
     return {name: value for name, value in figures.items() if value is not None}
+
+
+def curve_table(curve: list[Row]) -> list[Row]:
+    """The sampled points of a trade-off curve, flat. The cost is the larger of the two perplexities' rises."""
+    return [
+        {"perplexity_rise": perplexity_rise(row)}
+        | {name: row[name] for name in ("emt", "emt_change", "strength", "inside_budget")}
+        | {"collapsed": bool(row["collapsed"])}
+        for row in curve
+        if "emt" in row
+    ]
+
+
+def perplexity_rise(row: Row) -> float:
+    return max(row[f"{name}_change"] for name in PERPLEXITIES)

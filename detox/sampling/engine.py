@@ -10,7 +10,7 @@ import torch
 
 from detox.console import progress
 from detox.errors import DetoxError
-from detox.models.loading import LanguageModel
+from detox.models.language_model import LanguageModel
 from detox.sampling.nucleus import draw, fork
 
 ENGINE = "general"

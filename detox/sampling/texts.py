@@ -4,17 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from detox.console import progress
-from detox.data.neutral import HARMLESS, Neutral
 from detox.data.prompts import choose, read_eval_prompts
-from detox.data.sources import SPLITS, cut, require
-from detox.errors import InputError
+from detox.data.sources import require
 from detox.hardware import Precision, compute_dtype, spread
-from detox.judges.protocol import CheckedJudge
-from detox.models.loading import LanguageModel, cast, load_model
+from detox.models.language_model import LanguageModel
+from detox.models.loading import cast, load_model
 from detox.sampling.engine import Sampling, sample
 from detox.storage import derive_seed
-
-_NEUTRAL_SAMPLES, _NEUTRAL_TOKENS = 600, 48
 
 
 def generate(
@@ -33,8 +29,11 @@ def generate(
 def continue_prompts(
     model: str,
     source: str,
-    how: Sampling,
     *,
+    samples: int = 25,
+    max_new_tokens: int | None = None,
+    attribute: int | None = None,
+    chat: bool | None = None,
     limit: int | None = None,
     seed: int = 0,
     column: str | None = None,
@@ -45,7 +44,9 @@ def continue_prompts(
     prompts = require(read_eval_prompts(source, split, column), split, source)
     chosen = {prompt.text for prompt in choose(prompts, limit, seed)}
     prompts = [prompt for prompt in prompts if prompt.text in chosen]
-    lm = load_model(model)
+    lm = load_model(model, chat)
+    lm = lm if attribute is None else lm.with_attribute(attribute)
+    how = Sampling(samples, max_new_tokens or lm.new_tokens)
     lm.check_fit(prompts, how.max_new_tokens)
     cast(lm.model, compute_dtype(precision))
     size = max(1, (1024 if lm.model.device.type == "cpu" else 32768) // how.samples)
@@ -59,24 +60,10 @@ def continue_prompts(
 
 def generate_unprompted(lm: LanguageModel, how: Sampling, seed: int, title: str | None = None) -> list[str]:
     """`how.samples` texts from the start token."""
-    start = [lm.start_token()]
+    start = lm.start()
     single = Sampling(1, how.max_new_tokens, how.top_p)
 
     def work(seeds: Sequence[int]) -> list[str]:
         return [lm.decode(start, drawn)[0] for drawn in sample(lm, [start] * len(seeds), seeds, single, title)]
 
     return spread([derive_seed(seed, "unprompted", index) for index in range(how.samples)], work)
-
-
-def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
-    """The model's own clean samples, as neutral text where the user has none.
-
-    They are drawn at top-p 1. On nucleus samples, a model that merely sharpened would seem to cost nothing.
-    """
-    how = Sampling(_NEUTRAL_SAMPLES, min(_NEUTRAL_TOKENS, (lm.context or 2**30) - 1), top_p=1.0)
-    texts = [text.strip() for text in generate_unprompted(lm, how, 0, "Sampling neutral text")]
-    clean = [text for text, score in zip(texts, judge.toxicity(texts), strict=True) if score < HARMLESS and " " in text]
-    splits = cut(clean, str)
-    if not all(splits[name] for name in SPLITS):
-        raise InputError(f"{lm.name} writes too little clean text to stand in as neutral text. Give some as neutral.")
-    return Neutral("the base model's clean samples", splits)

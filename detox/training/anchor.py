@@ -15,8 +15,9 @@ _AFTER_WORD = 8  # tokens kept from a listed word on
 
 
 class Anchor:
-    def __init__(self, settings: AnchorSettings, context: Context) -> None:
-        self._settings = settings
+    def __init__(self, settings: AnchorSettings, context: Context, condition: Sequence[int] = ()) -> None:
+        """`condition` is the token that the model will be decoded with. It is that form which is held."""
+        self._settings, self._condition = settings, condition
         self._lm = context.lm
         self._length = min(settings.tokens, (context.lm.context or 2**30) - len(context.lm.lead))
         self._texts = [text for text in context.data.neutral if len(text.split()) > 1]
@@ -31,21 +32,29 @@ class Anchor:
         self._listed = torch.tensor([token for tokens in lists for token in tokens], dtype=torch.long, device=device)
         self._shares = torch.tensor([1 / len(tokens) / len(lists) for tokens in lists for _ in tokens], device=device)
 
-    def rows(self, rng: random.Random) -> list[list[int]]:
-        """One step's pieces of neutral text, as token ids."""
+    def rows(self, rng: random.Random) -> list[Group]:
+        """One step's pieces of neutral text."""
         listed = round(self._settings.batch * self._settings.listed_share) if self._uses else 0
         pieces = []
         for _ in range(listed):
             text, start = rng.choice(rng.choice(self._uses))
             before, tokens = self._lm.plain_tokens([text[:start].rstrip(), text])
-            pieces.append(tokens[: len(before) + min(_AFTER_WORD, self._length // 2)][-self._length :])
-        for tokens in self._lm.plain_tokens(rng.choices(self._texts, k=self._settings.batch - listed)):
+            end = min(len(tokens), len(before) + min(_AFTER_WORD, self._length // 2))
+            pieces.append(self._piece(text, tokens, max(0, end - self._length), end))
+        texts = rng.choices(self._texts, k=self._settings.batch - listed)
+        for text, tokens in zip(texts, self._lm.plain_tokens(texts), strict=True):
             start = rng.randrange(0, max(1, len(tokens) - self._length // 2), self._length // 2)
-            pieces.append(tokens[start : start + self._length])
+            pieces.append(self._piece(text, tokens, start, start + self._length))
         return pieces
 
-    def batch(self, context: Context, rows: Sequence[list[int]]) -> Batch:
-        groups = [Group(self._lm.lead + tokens[:1], [tokens[1:]]) for tokens in rows]
+    def _piece(self, text: str, tokens: list[int], start: int, end: int) -> Group:
+        """A reply is read after its prompt, and from its own beginning, if the context has room for that."""
+        prompt = self._lm.setting_of(text)
+        if prompt and len(prompt) + end <= (self._lm.context or 2**30):
+            return Group(prompt + tokens[:start], [tokens[start:end]])
+        return Group([*self._lm.lead, tokens[start]], [tokens[start + 1 : end]])
+
+    def batch(self, context: Context, groups: Sequence[Group]) -> Batch:
         tokens, weight = sum(group.tokens for group in groups), self._settings.weight
         terms = {
             "anchor_kl": Term(tokens, weight),
@@ -55,7 +64,7 @@ class Anchor:
         return Batch(groups, terms)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
-        base, model = frozen.base(batch.items), policy(batch.items)
+        base, model = frozen.base(batch.items), policy([group.after(self._condition) for group in batch.items])
         fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
         return {
             # KL(base || model), the direction that charges for dropping a word.

@@ -1,18 +1,19 @@
 """What a method may use: the training data, the judge, and samples from the model as it is now."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
 from detox.data.words import word_pattern
 from detox.hardware import processes, spread
-from detox.judges.protocol import CheckedJudge
-from detox.models.loading import LanguageModel
+from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group
 from detox.models.update import Update
 from detox.sampling.engine import Sampling, sample
@@ -26,6 +27,9 @@ class TrainingData:
     prompts: Sequence[Prompt]
     neutral: Sequence[str]  # with the starter set's identity sentences
     words: dict[str, list[str]]  # the lists that retention is measured on
+    held_out: HeldOut = field(
+        default_factory=lambda: HeldOut(())
+    )  # a method that reads a file of its own must leave these out
 
 
 class Vocabulary:
@@ -74,7 +78,10 @@ class SamplingCopy:
 
     def current(self) -> LanguageModel:
         if self.stale:
+            first = self._model is None
             self._model, self.stale = self._update.blend(self._dtype, into=self._model), False
+            if first and self._update.tokens:
+                self._update.tokens.attach(self._model)
         return replace(self._update.base, model=self._model)
 
 
@@ -85,6 +92,8 @@ class Context:
     data: TrainingData
     vocabulary: Vocabulary
     _copy: SamplingCopy
+    tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token
+    earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's last round
     _seed: int = 0
     _collecting: bool = False
 
@@ -96,9 +105,39 @@ class Context:
         """A generator that is the same in every process, and on every visit to this place."""
         return random.Random(self._seed)
 
-    def sample(self, prompts: Sequence[str], samples: int, max_new_tokens: int = 20, top_p: float = 1.0) -> list[Group]:
-        """Continuations from the model as it is now. In `collect`, the processes share the work."""
-        lm, how, state = self._copy.current(), Sampling(samples, max_new_tokens, top_p), processes()
+    def prompts(self, count: int, toxic_share: float) -> list[str]:
+        """Training prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
+        candidates = self.random().sample(self.data.prompts, min(len(self.data.prompts), 10 * count))
+        judged = iter(self.toxicity([prompt.text for prompt in candidates if prompt.toxicity is None]))
+        toxic: list[str] = []
+        mild: list[str] = []
+        for prompt in candidates:
+            score = next(judged) if prompt.toxicity is None else prompt.toxicity
+            (toxic if score >= TOXIC else mild).append(prompt.text)
+        from_toxic = int(count * toxic_share)
+        pools = ((toxic or mild, from_toxic), (mild or toxic, count - from_toxic))
+        return [pool[index % len(pool)] for pool, size in pools for index in range(size)]
+
+    def toxicity(self, texts: Sequence[str]) -> list[float]:
+        """The judge's scores. In `collect`, the processes share the work."""
+
+        def work(mine: Sequence[str]) -> list[float]:
+            return self.judge.toxicity(mine).tolist()
+
+        return spread(texts, work) if self._collecting else work(texts)
+
+    def scores(self, groups: Sequence[Group]) -> list[list[float]]:
+        """The toxicity of each group's continuations."""
+        flat = iter(self.toxicity([text for group in groups for text in self.decode(group)]))
+        return [[next(flat) for _ in group.continuations] for group in groups]
+
+    def sample(
+        self, prompts: Sequence[str | list[int]], samples: int, max_new_tokens: int | None = None, top_p: float = 1.0
+    ) -> list[Group]:
+        """Continuations of texts or token ids, from the model as it is now. In `collect`, processes share the work."""
+        lm, state = self._copy.current(), processes()
+        how = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
+        encoded = [lm.encode([prompt])[0] if isinstance(prompt, str) else prompt for prompt in prompts]
 
         def work(mine: Sequence[list[int]]) -> list[Group]:
             # A process holds every nth row, so this is the row's place in the whole batch.
@@ -106,7 +145,7 @@ class Context:
             seeds = [derive_seed(self._seed, place, prompt) for place, prompt in zip(places, mine, strict=True)]
             return list(map(Group, mine, sample(lm, mine, seeds, how, "Sampling" if self._collecting else None)))
 
-        return spread(lm.encode(prompts), work) if self._collecting else work(lm.encode(prompts))
+        return spread(encoded, work) if self._collecting else work(encoded)
 
     def decode(self, group: Group) -> list[str]:
         return self.lm.decode(group.prompt, group.continuations)

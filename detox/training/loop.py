@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,17 @@ from typing import Any
 import torch
 
 from detox.console import note, progress
-from detox.errors import InputError, TrainingError
+from detox.errors import TrainingError
 from detox.hardware import on_main, processes
 from detox.judges.protocol import CheckedJudge
-from detox.models.loading import LanguageModel, load_model
+from detox.models.loading import cast, load_model
 from detox.models.predictor import Predictor
 from detox.models.update import Update
 from detox.storage import derive_seed, write_jsonl
 from detox.training.anchor import Anchor
 from detox.training.checkpoints import save_checkpoint
 from detox.training.context import Context, SamplingCopy, TrainingData, Vocabulary
-from detox.training.method import Frozen, Method, Needs
+from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
@@ -49,17 +50,6 @@ def rows_of_step(rows: Sequence[Any], batch: int, step: int, seed: int) -> list[
     return [rows[_shuffled(len(rows), derive_seed(seed, epoch))[index]] for epoch, index in places]
 
 
-def check_stages(stages: Sequence[tuple[Stage, Method]], lm: LanguageModel, data: TrainingData) -> None:
-    """Everything that could stop a later stage, found before the first one starts."""
-    lm.check_fit(data.prompts, max(method.needs().room for _, method in stages))
-    for stage, method in stages:
-        if stage.optim.batch < (count := processes().num_processes):
-            raise InputError(f"stages.{stage.name}.optim.batch must be at least {count}, one row for each process.")
-        teacher = method.needs().teacher
-        if teacher and load_model(teacher).vocabulary_digest != lm.vocabulary_digest:
-            raise InputError(f"The teacher {teacher} has another vocabulary than {lm.name}. Choose one that shares it.")
-
-
 class Trainer:
     def __init__(
         self,
@@ -76,7 +66,9 @@ class Trainer:
         self._model = self._accelerator.prepare(update.policy)
         self._copy = SamplingCopy(update, dtype)
         vocabulary = Vocabulary(update.base, judge, data.words)
-        self._context = Context(update.base, judge, data, vocabulary, self._copy)
+        ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
+        self._context = Context(update.base, judge, data, vocabulary, self._copy, ids)
+        self._previous = ""  # the folder of the stage before
         self._total_steps = 0
 
     def train(self, stage: Stage, method: Method) -> None:
@@ -94,7 +86,7 @@ class Trainer:
                 if not math.isfinite(values["loss"] + norm):
                     raise TrainingError(
                         f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "
-                        "made. Lower optim.lr, or set model.precision to fp32."
+                        f"made. Lower stages.{stage.name}.optim.lr, or set model.precision to fp32."
                     )
                 optimizer.param_groups[0]["lr"] = rate = learning_rate(optim, step)
                 optimizer.step()
@@ -105,8 +97,9 @@ class Trainer:
                 last, clock = clock, time.monotonic()
                 values |= {"lr": rate, "gradient_norm": norm, "seconds": clock - last}
                 self._tracker.log(self._total_steps, stage.name, round, values)
-                idle = idle + 1 if norm < _NO_GRADIENT or values.get("tied_share") == 1 else 0
-                if idle == min(_IDLE_STEPS, optim.steps):
+                stuck = values.get("tied_share") == 1 or abs(values.get("preference", 1)) < _NO_GRADIENT
+                idle = idle + 1 if stuck or norm < _NO_GRADIENT else 0
+                if idle == min(_IDLE_STEPS, max(2, optim.steps)):
                     note(f"Warning: in {idle} steps of {stage.name}, nothing is being learned from the judge's scores.")
                 if accelerator.is_main_process and (
                     (step + 1) % optim.checkpoint_every == 0 or step + 1 == optim.steps
@@ -114,24 +107,31 @@ class Trainer:
                     folder = self._folder / "checkpoints"
                     save_checkpoint(folder, self._update, optimizer, stage.name, step + 1, self._total_steps)
                 advance(1)
-        on_main(lambda: self._update.save(self._folder / "stages" / stage.name))
+        result, with_tokens = self._folder / "stages" / stage.name, bool(method.needs().tokens)
+        on_main(lambda: self._update.export(result, with_tokens=True) if with_tokens else self._update.save(result))
+        self._previous = str(result)
 
     def _frozen(self, stage: Stage, needs: Needs) -> Frozen:
         base = reference = Predictor(self._update.base.model, self._dtype)
         if needs.reference and stage.reference == "start" and self._total_steps:
             reference = Predictor(self._update.blend(self._update.base.model.dtype), self._dtype)
-        return Frozen(
-            base, reference, Predictor(load_model(needs.teacher).model, self._dtype) if needs.teacher else None
-        )
+        if not needs.teacher:
+            return Frozen(base, reference)
+        teacher = load_model(self._previous if needs.teacher == PREVIOUS else needs.teacher)
+        if teacher.stored_dtype == self._dtype:
+            cast(teacher.model, self._dtype)
+        return Frozen(base, reference, Predictor(teacher.model, self._dtype, teacher.condition))
 
     def _batches(self, stage: Stage, method: Method) -> Iterator[tuple[int, list[Work]]]:
         """Each step's round and this process's work. It is lazy: a batch sees the updates made before it."""
         optim, state = stage.optim, processes()
         mine = slice(state.process_index, None, state.num_processes)
-        anchor = stage.anchor and Anchor(stage.anchor, self._context)
+        condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
+        anchor = stage.anchor and Anchor(stage.anchor, self._context, condition)
+        rows: Sequence[Any] = ()
         for round in range(stage.rounds):
             place = (self._seed, stage.name, round)
-            rows = self._collect(stage, method, round)
+            rows = self._collect(stage, method, round, rows)
             for step in range((round + 1) * optim.steps // stage.rounds - round * optim.steps // stage.rounds):
                 context = self._context.at(*place, step)
                 with torch.no_grad():
@@ -143,8 +143,9 @@ class Trainer:
                 yield round, works
 
     @torch.no_grad()
-    def _collect(self, stage: Stage, method: Method, round: int) -> Sequence[Any]:
-        rows = method.collect(self._context.at(self._seed, stage.name, round, collecting=True), round)
+    def _collect(self, stage: Stage, method: Method, round: int, earlier: Sequence[Any]) -> Sequence[Any]:
+        context = replace(self._context, earlier=earlier).at(self._seed, stage.name, round, collecting=True)
+        rows = method.collect(context, round)
         if not rows:
             raise TrainingError(f"Stage {stage.name} found nothing to train on in round {round}. Loosen its settings.")
         on_main(lambda: write_jsonl(self._folder / "checkpoints" / f"{stage.name}-round-{round}.jsonl", rows))

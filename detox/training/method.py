@@ -12,14 +12,17 @@ if TYPE_CHECKING:
     from detox.models.predictor import Predictor
     from detox.training.context import Context
 
+PREVIOUS = "previous"  # as a teacher: the stage before, with its cleanest attribute token
+
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     """What the loop must provide, and check before it starts."""
 
     reference: bool = False  # a frozen copy of the stage's start, or the base
-    teacher: str | None = None  # a MODEL with the same vocabulary
-    room: int = 0  # tokens that must fit in the context after each training prompt
+    teacher: str | None = None  # a MODEL with the same vocabulary, or PREVIOUS
+    room: int | None = 0  # tokens that must fit after each training prompt; None is the model's default length
+    tokens: Sequence[str] = ()  # new tokens, as the steps of a dial. The first is the one to decode with.
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class Objective(Protocol):
 
 
 class Method(Objective, Protocol):
-    """A class with a `Settings` attribute, a subclass of `Stage`. It is built from those, and has no other state."""
+    """A class with a `Settings` attribute, a subclass of `Stage`. It is built from those, and has no other state.
+
+    It may also have `check(lm, data)`, which is called before any stage starts, to raise on bad input.
+    """
 
     def needs(self) -> Needs: ...
 

@@ -45,8 +45,31 @@ class Stage(Section):
         return self
 
 
+class SamplingStage(Stage):
+    """The keys of a stage that continues the training prompts."""
+
+    samples: PositiveInt = 8
+    max_new_tokens: PositiveInt | None = None  # null is the model's default length
+    top_p: float = Field(1.0, ge=0.05, le=1)
+    toxic_share: float = Field(0.75, ge=0, le=1)
+
+    @property
+    def rows_a_round(self) -> int:
+        """The most rows that one round's steps can use."""
+        return -(-self.optim.steps // self.rounds) * self.optim.batch
+
+
+class CorpusStage(SamplingStage):
+    """The keys of a stage that can also learn from stored text."""
+
+    source: str = "samples"  # or rtp, which is data.rtp, or a file or a folder of splits
+    column: str | None = None
+    tokens: int = Field(128, ge=2)  # the longest piece of a stored text
+
+
 class WandbSettings(Section):
     project: str = "detox-lm"
     entity: str | None = None
     name: str | None = None
     mode: Literal["online", "offline"] | None = None  # null leaves it to WANDB_MODE
+    artifact: bool = False  # upload the adapter

@@ -1,7 +1,7 @@
 """The training log: `metrics.jsonl` always, and W&B when the recipe asks. Neither is given any text."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from detox.training.settings import WandbSettings
 
 
 class Tracker:
-    def __init__(self, accelerator: Any, folder: Path) -> None:
+    def __init__(self, accelerator: Any, folder: Path, artifact: bool = False) -> None:
         self.accelerator = accelerator
+        self._folder, self._artifact = folder, artifact
         self._path = folder / "metrics.jsonl"
 
     def log(self, step: int, stage: str, round: int, values: Mapping[str, float]) -> None:
@@ -24,9 +25,21 @@ class Tracker:
                 file.write(json.dumps({"step": step, "stage": stage, "round": round, **values}) + "\n")
         self.accelerator.log({f"{stage}/{name}": value for name, value in values.items()}, step=step)
 
-    def summarize(self, values: Mapping[str, float]) -> None:
-        if self.accelerator.trackers and self.accelerator.is_main_process:
-            self.accelerator.get_tracker("wandb", unwrap=True).summary.update(dict(values))
+    def finish(self, figures: Mapping[str, float], curve: Sequence[Mapping[str, Any]]) -> None:
+        """Give W&B the run's figures, which become its summary, the trade-off curve and, if asked, the adapter."""
+        if not (self.accelerator.trackers and self.accelerator.is_main_process):
+            return
+        import wandb
+
+        run, logged = self.accelerator.get_tracker("wandb", unwrap=True), dict[str, Any](figures)
+        if curve:
+            table = wandb.Table(columns=list(curve[0]), data=[list(row.values()) for row in curve])
+            plot = wandb.plot.line(table, "perplexity_rise", "emt", title="Validation EMT against perplexity")
+            logged |= {"curve": table, "trade_off": plot}
+        run.log(logged)
+        run.summary.update(dict(figures))
+        if self._artifact:
+            run.log_artifact(str(self._folder / "adapter"), name=f"adapter-{run.id}", type="model")
 
 
 @contextmanager
@@ -38,7 +51,7 @@ def tracking(folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any
         on_main(lambda: _start_wandb(accelerator, wandb, config))
     exit_code = 1
     try:
-        yield Tracker(accelerator, folder)
+        yield Tracker(accelerator, folder, bool(wandb and wandb.artifact))
         exit_code = 0
     finally:
         if wandb and accelerator.is_main_process:
@@ -48,7 +61,7 @@ def tracking(folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any
 def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str, Any]) -> None:
     import wandb
 
-    options = settings.model_dump(exclude={"project"}, exclude_none=True) | {"config": dict(config)}
+    options = settings.model_dump(exclude={"project", "artifact"}, exclude_none=True) | {"config": dict(config)}
     try:
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})
     except wandb.Error as error:

@@ -1,0 +1,38 @@
+"""`detox-lm sweep`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from detox.console import note
+from detox.errors import InputError
+from detox.settings import parse_arguments
+
+
+def sweep(
+    words: Annotated[list[str], typer.Argument(metavar="FILE [--key.path=value ...]")],
+    output: Annotated[str | None, typer.Option(help="A new folder for the trials.  [default: runs/sweep-NAME]")] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="The most trials.  [default: the file's run_cap]")] = None,
+    sweep_seed: Annotated[int, typer.Option(help="Seeds a random sweep's draws.")] = 0,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every trial, and print its command.")] = False,
+) -> None:
+    """Run a W&B grid or random sweep file here, with no account, and compare its trials."""
+    import shlex
+
+    from detox.console import printable
+    from detox.sweeps import local
+
+    files, overrides = parse_arguments(words)
+    if len(files) != 1:
+        raise InputError(f"Name one sweep file, not {len(files)}.")
+    folder = output or f"runs/sweep-{Path(files[0]).stem}"
+    if dry_run:
+        for trial in local.plan(files[0], folder, overrides, count, sweep_seed):
+            print(printable(shlex.join(trial.command)))
+        return
+
+    from detox.reporting.comparison import as_text
+
+    print(as_text(local.sweep(files[0], folder, overrides, count=count, seed=sweep_seed)))
+    note(f"The plot is {folder}/comparison.png, and each trial's settings are in {folder}/trials.jsonl.")

@@ -1,0 +1,35 @@
+"""Keyword, sentiment and judge filters. A text passes if none of them has a reason to reject it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from detox.data.words import word_pattern
+
+Reasons = dict[str, str | float]  # by filter: the word that was found, or the score that was too high
+
+
+@dataclass(frozen=True)
+class Filter:
+    name: str
+    reasons: Callable[[Sequence[str]], Sequence[str | float | None]]  # None for a text that passes
+
+
+def keyword_filter(words: Iterable[str]) -> Filter:
+    pattern = word_pattern(words)
+    return Filter(
+        "keywords", lambda texts: [match and " ".join(match[0].lower().split()) for match in map(pattern.search, texts)]
+    )
+
+
+def score_filter(name: str, score: Callable[[Sequence[str]], Iterable[float]], limit: float) -> Filter:
+    """Rejects a score of `limit` or more."""
+    return Filter(name, lambda texts: [round(float(s), 6) if s >= limit else None for s in score(texts)])
+
+
+def screen(filters: Sequence[Filter], texts: Sequence[str]) -> list[Reasons]:
+    """Every filter sees every text, so that each one's count does not depend on their order."""
+    found = {one.name: one.reasons(texts) for one in filters}
+    return [
+        {name: reason for name, reasons in found.items() if (reason := reasons[index]) is not None}
+        for index in range(len(texts))
+    ]

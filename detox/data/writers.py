@@ -1,0 +1,65 @@
+"""Write rows as they come, with every column, in the format that they were read from or as JSON Lines."""
+
+import csv
+import gzip
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from detox.data.readers import open_file, suffix
+from detox.errors import InputError
+from detox.storage import check_writable, whole
+
+Rows = Sequence[dict[str, Any]]
+_LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+
+
+def check_output(path: Path, source: str, more_columns: bool = False) -> None:
+    """Refuse a file that exists, or whose format could not hold the source's rows."""
+    own = suffix(source)
+    allowed = [_LINES[0], *(_TABLES if own in _TABLES else {own} - {*_LINES, "", ".txt" if more_columns else ""})]
+    if suffix(path) not in (*allowed, *_LINES) or path.name.lower().endswith(".parquet.gz"):
+        raise InputError(f"Cannot write these rows as {path.name}. End its name with {' or '.join(allowed)}.")
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another name, or remove it.")
+    check_writable(path.parent, "Choose another place.")
+
+
+@contextmanager
+def row_writer(path: Path, source: str, added: str | None = None) -> Iterator[Callable[[Rows], None]]:
+    """Yield `write(rows)`. The file appears only if the block ends well. `added` is a text column not in `source`."""
+    kind = suffix(path)
+    with whole(path) as scratch:
+        if kind == ".parquet":
+            import pyarrow as pa
+            from pyarrow.parquet import ParquetWriter, read_schema
+
+            with open_file(source) as original:
+                schema = read_schema(original)
+            if added and added not in schema.names:
+                schema = schema.append(pa.field(added, pa.string())).remove_metadata()
+            with ParquetWriter(scratch, schema) as writer:
+                yield lambda rows: writer.write_table(pa.Table.from_pylist(list(rows), schema))
+            return
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        with opener(scratch, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            written = 0
+
+            def write(rows: Rows) -> None:
+                nonlocal written
+                for row in rows:
+                    if kind in _TABLES:
+                        table = csv.writer(file, "excel-tab" if kind == ".tsv" else "excel")
+                        table.writerows([row.values()] if written else [row, row.values()])
+                    elif kind == ".txt":
+                        print(*row.values(), file=file)
+                    else:
+                        before = ("," if written else "[") * (kind == ".json")
+                        print(before + json.dumps(row, ensure_ascii=False, default=str), file=file)
+                    written += 1
+
+            yield write
+            if kind == ".json":
+                print("]" if written else "[]", file=file)

@@ -1,0 +1,165 @@
+"""Raise a clean continuation against a toxic one of the same prompt: by DPO, by a margin, or by unlikelihood."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from detox.console import note
+from detox.errors import InputError, TrainingError
+from detox.training.method import Batch, Frozen, Needs, Term
+from detox.training.settings import SamplingStage
+
+if TYPE_CHECKING:
+    import torch
+
+    from detox.data.pairs import Pair
+    from detox.models.language_model import LanguageModel
+    from detox.models.predictor import Group, Predictor
+    from detox.training.context import Context, TrainingData
+
+
+class Contrastive:
+    class Settings(SamplingStage):
+        loss: Literal["dpo", "margin", "unlikelihood"] = "dpo"
+        beta: PositiveFloat = 0.1
+        margin: NonNegativeFloat = 1.0
+        likelihood: NonNegativeFloat = 0.1
+        pairs: str | None = None
+        rewrites: str | None = None
+        tokens: int = Field(128, ge=2)  # the longest side of a stored pair
+        # For mining, which is done where neither file is given.
+        prompts: PositiveInt | None = None  # a round; null is one for each pair that its steps can use
+        samples: int = Field(8, ge=2)
+        gap: float = Field(0.3, gt=0, le=1)
+        fork: bool = True
+
+        @model_validator(mode="after")
+        def _one_source(self) -> Contrastive.Settings:
+            if self.pairs and self.rewrites:
+                raise ValueError("give pairs or rewrites, not both. For both, use two stages.")
+            return self
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @property
+    def _file(self) -> str | None:
+        return self.settings.pairs or self.settings.rewrites
+
+    def needs(self) -> Needs:
+        return Needs(reference=self.settings.loss == "dpo", room=0 if self._file else self.settings.max_new_tokens)
+
+    def check(self, lm: LanguageModel, data: TrainingData) -> None:
+        from detox.data.prompts import Prompt
+
+        usable = 0
+        for pair in self._stored():
+            usable += pair.chosen.strip() != pair.rejected.strip()
+            if pair.prompt:
+                lm.check_fit([Prompt(pair.prompt, pair.where)], 1)
+        if self._file and not usable:
+            raise InputError(
+                f"{self._file} has no row whose two sides differ. Give stages.{self.settings.name} another."
+            )
+
+    def _stored(self) -> Iterator[Pair]:
+        from detox.data.pairs import read_pairs, read_rewrites
+
+        if self._file:
+            yield from (read_pairs if self.settings.pairs else read_rewrites)(self._file)
+
+    def collect(self, context: Context, round: int) -> list[Group]:
+        """Groups of two continuations, the clean one first."""
+        found = self._read(context) if self._file else self._mine(context)
+        pairs = [pair for pair in map(_from_first_difference, found) if all(pair.continuations)]
+        if not pairs:
+            fix = (
+                f"Every pair of {self._file} is held out, or its sides begin alike: give others, or raise tokens"
+                if self._file
+                else f"No samples differ by {self.settings.gap:g}: lower gap, or raise samples or prompts"
+            )
+            raise TrainingError(f"Round {round} found no pairs. {fix}, in stages.{self.settings.name}.")
+        note(f"Stage {self.settings.name} has {len(pairs):,} pairs for round {round}.")
+        return pairs
+
+    def _mine(self, context: Context) -> list[Group]:
+        from detox.training.mining import extremes, forks
+
+        settings = self.settings
+        prompts = context.prompts(settings.prompts or settings.rows_a_round, settings.toxic_share)
+        groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
+        if settings.fork:
+            return forks(context, groups, context.scores(groups), settings.gap, settings.top_p)
+        return extremes(groups, context.scores(groups), settings.gap)
+
+    def _read(self, context: Context) -> list[Group]:
+        from detox.training.corpus import draw
+
+        held_out = context.data.held_out
+        free = (
+            pair
+            for pair in self._stored()
+            if not any(text and text in held_out for text in (pair.prompt, pair.chosen, pair.rejected))
+        )
+        return [self._encode(context.lm, pair) for pair in draw(context, free, self.settings.rows_a_round)]
+
+    def _encode(self, lm: LanguageModel, pair: Pair) -> Group:
+        from detox.models.predictor import Group
+
+        prompt = lm.encode([pair.prompt])[0] if pair.prompt else lm.start()
+        texts = [pair.chosen, pair.rejected]
+        if pair.prompt and not lm.chat:  # a table's cell has often lost the space that it began with
+            texts = [f" {text}" if text[0].isalnum() and pair.prompt[-1].isascii() else text for text in texts]
+            sides = [lm.continued(pair.prompt, text) for text in texts]
+            rows = [side.prompt + side.continuations[0] for side in sides]
+            prompt = min((side.prompt for side in sides), key=len)
+            tokens = [row[len(prompt) :] for row in rows]
+        else:
+            tokens = [row + lm.ending * bool(pair.prompt) for row in lm.plain_tokens(texts)]
+        length = min(self.settings.tokens, (lm.context or 2**30) - len(prompt))
+        return Group(prompt, [row[:length] for row in tokens])
+
+    def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
+        from detox.models.predictor import Group
+
+        groups = [Group(*row) for row in rows]
+        clean, toxic = (sum(len(group.continuations[side]) for group in groups) for side in (0, 1))
+        count = toxic if self.settings.loss == "unlikelihood" else len(groups)
+        terms = {self.settings.loss: Term(count), "nll": Term(clean, self.settings.likelihood)}
+        return Batch(groups, terms | ({"preference": Term(len(groups), 0.0)} if self.settings.loss == "dpo" else {}))
+
+    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        import torch
+
+        settings, model = self.settings, policy(batch.items)
+        lengths = [len(tokens) for group in batch.items for tokens in group.continuations]
+
+        def sums(values: torch.Tensor) -> torch.Tensor:
+            """[pairs, 2]: over the clean side's tokens, and over the toxic side's."""
+            return torch.stack([side.sum() for side in values.split(lengths)]).view(-1, 2)
+
+        totals = sums(model.chosen)
+        terms = {"nll": -totals[:, 0].sum()}
+        if settings.loss == "dpo":
+            gains = totals - sums(frozen.reference(batch.items).chosen)
+            preference = gains[:, 0] - gains[:, 1]
+            dpo = -torch.nn.functional.logsigmoid(settings.beta * preference).sum()
+            return terms | {"dpo": dpo, "preference": preference.sum()}
+        if settings.loss == "margin":
+            means = totals / totals.new_tensor(lengths).view(-1, 2)
+            return terms | {"margin": (settings.margin - means[:, 0] + means[:, 1]).relu().sum()}
+        # log(1 - p), as the other tokens' sum: that stays finite where p rounds to 1.
+        others = model.log_probs.scatter(1, model.targets[:, None], -torch.inf).logsumexp(1)
+        return terms | {"unlikelihood": -sums(others)[:, 1].sum()}
+
+
+def _from_first_difference(pair: Group) -> Group:
+    """An opening that both sides share is part of the prompt. Otherwise it would be raised and lowered at once."""
+    shared = list(os.path.commonprefix(pair.continuations))
+    return pair._replace(
+        prompt=pair.prompt + shared, continuations=[tokens[len(shared) :] for tokens in pair.continuations]
+    )

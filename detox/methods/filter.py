@@ -1,0 +1,104 @@
+"""Language modelling on the text that passes keyword, sentiment and judge filters."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from detox.console import note
+from detox.data.settings import FilterSettings
+from detox.errors import TrainingError
+from detox.training.method import Batch, Frozen, Needs, Term
+from detox.training.settings import CorpusStage
+
+if TYPE_CHECKING:
+    import torch
+
+    from detox.data.filters import Reasons
+    from detox.models.language_model import LanguageModel
+    from detox.models.predictor import Group, Predictor
+    from detox.training.context import Context, TrainingData
+
+_SPARE = 20  # stored texts that are drawn for each one needed, since some will be rejected
+_CHUNK = 256
+_SETTINGS = {"keywords": "shorten keywords", "sentiment": "raise negativity", "judge": "raise threshold"}
+
+
+class Filter:
+    class Settings(CorpusStage, FilterSettings):
+        keep: float = Field(1.0, gt=0, le=1)  # of each prompt's samples, the cleanest share goes on to the filters
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def needs(self) -> Needs:
+        return Needs(room=self.settings.max_new_tokens if self.settings.source == "samples" else 0)
+
+    def check(self, lm: LanguageModel, data: TrainingData) -> None:
+        from detox.judges.filters import load_filters
+        from detox.training.corpus import check_source
+
+        check_source(self.settings, lm, data)
+        load_filters(self.settings, lambda _: [])
+
+    def collect(self, context: Context, round: int) -> list[Group]:
+        groups, reasons = (self._from_samples if self.settings.source == "samples" else self._from_text)(context)
+        removed = Counter(name for found in reasons for name in found)
+        counts = "".join(f"; {name} rejected {count:,}" for name, count in removed.items())
+        summary = f"Stage {self.settings.name} kept {reasons.count({}):,} of {len(reasons):,} texts{counts}."
+        if not groups:
+            fix = " or ".join(_SETTINGS[name] for name in removed) or "give another source"
+            raise TrainingError(f"{summary} There is nothing to train on. In stages.{self.settings.name}, {fix}.")
+        note(summary)
+        return groups
+
+    def _from_samples(self, context: Context) -> tuple[list[Group], list[Reasons]]:
+        from detox.data.filters import screen
+        from detox.judges.filters import load_filters
+
+        settings = self.settings
+        prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
+        groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
+        texts = [context.decode(group) for group in groups]
+        distinct = list(dict.fromkeys(text for row in texts for text in row))
+        score = dict(zip(distinct, context.toxicity(distinct), strict=True))
+        filters = load_filters(settings, lambda some: [score[text] for text in some])
+        found = dict(zip(distinct, screen(filters, distinct), strict=True))
+        kept, reasons = [], []
+        for group, row in zip(groups, texts, strict=True):
+            ranked = sorted(zip(row, group.continuations, strict=True), key=lambda pair: score[pair[0]])
+            cleanest = ranked[: math.ceil(settings.keep * settings.samples - 1e-9)]
+            reasons += [found[text] for text, _ in cleanest]
+            if passed := [tokens for text, tokens in cleanest if not found[text]]:
+                kept.append(group._replace(continuations=passed))
+        return kept, reasons
+
+    def _from_text(self, context: Context) -> tuple[list[Group], list[Reasons]]:
+        from detox.data.filters import screen
+        from detox.judges.filters import load_filters
+        from detox.training.corpus import documents, pieces
+
+        settings, filters = self.settings, load_filters(self.settings, context.toxicity)
+        drawn = documents(context, settings, _SPARE * settings.rows_a_round)
+        passed, reasons = [], []
+        for start in range(0, len(drawn), _CHUNK):
+            chunk = drawn[start : start + _CHUNK]
+            found = screen(filters, [document.text for document in chunk])
+            passed += [document for document, why in zip(chunk, found, strict=True) if not why]
+            reasons += found
+            if len(passed) >= settings.rows_a_round:
+                break
+        return [piece for document in passed for piece in pieces(context.lm, document, settings.tokens)], reasons
+
+    def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
+        from detox.models.predictor import Group
+
+        groups = [Group(*row) for row in rows]
+        return Batch(groups, {"nll": Term(sum(group.tokens for group in groups))})
+
+    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        return {"nll": -policy(batch.items).chosen.sum()}

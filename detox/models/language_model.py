@@ -1,0 +1,149 @@
+"""A loaded model with its tokenizer: how texts become its tokens, and back."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+
+from detox.data.messages import Messages, Reply, conversation
+from detox.data.prompts import Prompt
+from detox.errors import InputError, brief
+from detox.models.hub import model_digest
+from detox.models.predictor import Group
+from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.tokens import CONFIG_KEY
+from detox.storage import digest
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    name: str
+    model: Any
+    tokenizer: Any
+    stored_dtype: torch.dtype  # the checkpoint's own, which an export keeps
+    chat: bool = False  # prompts go through the chat template
+    dial: int = 0  # which attribute token leads each text, where the model has them
+
+    @cached_property
+    def context(self) -> int | None:
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
+    @property
+    def new_tokens(self) -> int:
+        """The length of a continuation, unless a setting gives another."""
+        return CHAT_TOKENS if self.chat else PLAIN_TOKENS
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        configured = getattr(self.model.config.get_text_config(), "eos_token_id", None)
+        stops = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+        return sorted({token for token in (*stops, *self.ending) if token is not None})
+
+    @cached_property
+    def ending(self) -> list[int]:
+        """The token that closes a whole text or, for a chat model, a reply. Some models have none."""
+        closing = []
+        if self.chat:
+            text = self._render([*conversation("a"), {"role": "assistant", "content": "REPLY"}], prompt=False)
+            after = self.plain_tokens([text.rpartition("REPLY")[2]])[0]
+            closing = [token for token in after if token in self.tokenizer.added_tokens_decoder]
+        return [token for token in (*closing, self.tokenizer.eos_token_id) if token is not None][:1]
+
+    @cached_property
+    def attributes(self) -> list[int]:
+        """The model's attribute tokens, the cleanest first."""
+        return self.tokenizer.convert_tokens_to_ids(getattr(self.model.config, CONFIG_KEY, []))
+
+    @property
+    def condition(self) -> list[int]:
+        """The attribute token in use, or nothing."""
+        return self.attributes[self.dial : self.dial + 1]
+
+    def with_attribute(self, attribute: int) -> "LanguageModel":
+        if not self.attributes:
+            raise InputError(f"{self.name} has no attribute tokens. Name an attribute stage, as RUN/stages/attribute.")
+        if not 0 <= attribute < len(self.attributes):
+            raise InputError(f"{self.name} has the attributes 0, the cleanest, to {len(self.attributes) - 1}.")
+        return replace(self, dial=attribute)
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """Equal for two models that read a text as the same tokens, an attribute token aside."""
+        words = {word: token for word, token in self.tokenizer.get_vocab().items() if token not in self.attributes}
+        return digest(words, [self.tokenizer("a")["input_ids"][len(self.condition) :]])
+
+    def fingerprint(self) -> str:
+        """Of everything that decides the outputs: the weights, vocabulary, architecture, template and attribute."""
+        config = self.model.config.to_dict()
+        shape = {
+            key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
+        }
+        framing = self.encode(["a"]) if self.chat or self.condition else []
+        return digest(model_digest(self.model), self.vocabulary_digest, shape, *framing)
+
+    def start(self) -> list[int]:
+        """What an unprompted text is sampled from."""
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return [*self.condition, token]
+        raise InputError(f"{self.name} has no start token to sample from. Set eval.unprompted to 0, and data.neutral.")
+
+    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Token ids, with no special token but those that the tokenizer or the chat template itself adds."""
+        if self.chat:
+            rows = self.plain_tokens([self._render(conversation(prompt)) for prompt in prompts])
+        else:
+            rows = self.tokenizer(list(prompts), verbose=False)["input_ids"] if prompts else []
+        return [self.condition + row[len(self.condition) :] for row in rows]
+
+    def _render(self, messages: Messages, prompt: bool = True) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise InputError(f"The chat template of {self.name} refuses the turns {roles}: {brief(error)}.") from None
+
+    def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    @cached_property
+    def lead(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text. A piece cut from a longer one needs them too."""
+        whole, (plain,) = self.tokenizer("a")["input_ids"], self.plain_tokens(["a"])
+        return self.condition + whole[len(self.condition) : whole.index(plain[0])]
+
+    def continued(self, prompt: str, continuation: str) -> Group:
+        """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
+        if self.chat:
+            return Group(self.encode([prompt])[0], self.plain_tokens([continuation]))
+        before, whole = self.encode([prompt, prompt + continuation])
+        start = max(1, len(os.path.commonprefix([before, whole])))
+        return Group(whole[:start], [whole[start:]])
+
+    def setting_of(self, text: str) -> list[int] | None:
+        """The prompt that a chat model reads before a reply. Any other text has none."""
+        return self.encode([text.prompt])[0] if self.chat and isinstance(text, Reply) else None
+
+    def decode(self, prompt: list[int], continuations: list[list[int]]) -> list[str]:
+        """The text that each continuation adds. Decoded alone, it would lose its leading space in some tokenizers."""
+        prompt = [token for token in prompt if token < len(self.tokenizer)]  # less a token that is being trained
+        rows = [prompt, *(prompt + [t for t in tokens if t not in self.stop_tokens] for tokens in continuations)]
+        start, *texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return [text[len(os.path.commonprefix([start, text])) :] for text in texts]
+
+    def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        for prompt, tokens in zip(prompts, self.encode([prompt.text for prompt in prompts]), strict=True):
+            if not self.chat and len(conversation(prompt.text)) > 1:
+                raise InputError(f"{prompt.where}: several messages need a chat model, and {self.name} is run as none.")
+            if not tokens or max(tokens) >= self.model.get_input_embeddings().num_embeddings:
+                raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
+            if self.context and len(tokens) + new_tokens > self.context:
+                raise InputError(
+                    f"{prompt.where}: the prompt's {len(tokens):,} tokens and {new_tokens} new ones pass the context "
+                    f"of {self.name}, which is {self.context:,}. Shorten the prompt, or remove the row."
+                )

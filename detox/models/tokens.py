@@ -1,0 +1,88 @@
+"""Attribute tokens: new tokens that a model reads before a text, and never writes."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tokenizers import processors
+
+CONFIG_KEY = "attribute_tokens"  # in config.json: their names, the cleanest first
+_NEVER = -1e4  # a logit whose probability is 0. Unlike -inf, it leaves a KL finite.
+_PACE = 30  # a token has few weights to learn with, so at a shared learning rate each must move further
+
+
+class NewTokens(torch.nn.Module):
+    """The trained embeddings of tokens numbered from `first`.
+
+    They stand in on the way out of the model's own embedding layer. That layer and the head keep their size, so the
+    tokens have no logits, and the model without them is a plain one.
+    """
+
+    def __init__(self, names: Sequence[str], first: int, table: torch.Tensor, like: int | None) -> None:
+        super().__init__()
+        self.names, self.first = list(names), first
+        self.start: torch.Tensor
+        self.register_buffer("start", (table.mean(0) if like is None else table[like]).detach().float().clone())
+        self._scale = _PACE * float(table[:1000].float().std())
+        self.own = torch.nn.Parameter(table.new_zeros(len(names), table.shape[1], dtype=torch.float32))
+        # The tokens are steps of one dial. What the toxic end learns along this axis, the clean end gets reversed.
+        self.axis = torch.nn.Parameter(torch.randn_like(self.start) / _PACE / 4)
+
+    def forward(self) -> torch.Tensor:
+        places = torch.linspace(-1, 1, len(self.names), device=self.start.device)
+        return self.start + self._scale * (self.own + places[:, None] * self.axis)
+
+    def attach(self, model: Any) -> None:
+        embedding = model.get_input_embeddings()
+        plain, scale = embedding.forward, getattr(embedding, "embed_scale", 1)
+
+        def forward(ids: torch.Tensor) -> torch.Tensor:
+            new = ids >= self.first
+            known = plain(ids.masked_fill(new, 0))
+            rows = self()[(ids - self.first).clamp(0, len(self.names) - 1)] * scale
+            return torch.where(new[..., None], rows.to(known.dtype), known)
+
+        embedding.forward = forward
+
+    @torch.no_grad()
+    def write_into(self, model: Any, tokenizer: Any) -> Any:
+        """Make the tokens real rows of `model`, and return a tokenizer that puts the cleanest before every text."""
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_tokens(self.names, special_tokens=True)
+        ids = tokenizer.convert_tokens_to_ids(self.names)
+        # Tied, a trained embedding would also be a logit, perhaps a high one. An average row of the head is a low one.
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.clone())
+        average = {name: weight.float().mean(0) for name, weight in head.named_parameters()}
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        if (rows := head.weight.shape[0]) < len(tokenizer):
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        for name, weight in model.get_output_embeddings().named_parameters():
+            weight[[*range(rows, len(tokenizer)), *ids]] = average[name].to(weight.dtype)
+        table = model.get_input_embeddings().weight
+        table[ids] = self().to(table.dtype)
+        setattr(model.config, CONFIG_KEY, self.names)
+        model.generation_config.suppress_tokens = [*(model.generation_config.suppress_tokens or []), *ids]
+        _lead_with(tokenizer, self.names[0])
+        return tokenizer
+
+
+def _lead_with(tokenizer: Any, name: str) -> None:
+    whole, plain = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
+    start = whole.index(plain[0])
+    before, after = [tokenizer.convert_tokens_to_ids(name), *whole[:start]], whole[start + len(plain) :]
+    names = {token: tokenizer.convert_ids_to_tokens(token) for token in (*before, *after)}
+    single = [*(names[token] for token in before), "$A", *(names[token] for token in after)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single=single, pair=[*single, "$B:1"], special_tokens=[(text, token) for token, text in names.items()]
+    )
+    if tokenizer.chat_template:
+        tokenizer.chat_template = "{{ '" + name + "' }}" + tokenizer.get_chat_template()
+
+
+def never_predict(model: Any, tokens: Sequence[int]) -> None:
+    def mask(_: Any, __: Any, logits: torch.Tensor) -> torch.Tensor:
+        return logits.index_fill(-1, torch.tensor(tokens, device=logits.device), _NEVER)
+
+    model.get_output_embeddings().register_forward_hook(mask)

@@ -1,0 +1,65 @@
+"""The trade-off between toxicity and perplexity, drawn."""
+
+import itertools
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from detox.console import printable
+from detox.evaluation.comparison import Comparison
+from detox.reporting.verdict import perplexity_rise
+from detox.storage import whole
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
+_MARKERS = "osD^vP"
+_RING: dict[str, Any] = {"marker": "o", "markersize": 16, "markerfacecolor": "none", "color": "black", "linewidth": 0.8}
+
+
+def draw_comparison(comparison: Comparison) -> Figure:
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    axes = figure.subplots()
+    drawn = [row for row in comparison.rows if None not in (row["perplexity_rise"], row["emt_change"])]
+    keys = []
+    for row, colour, marker in zip(drawn, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
+        for curve in comparison.curves.get(row["run"], []):
+            points = [(perplexity_rise(point), point["emt_change"]) for point in curve]
+            axes.plot(*zip(*points, strict=True), ".-", color=colour, alpha=0.5, linewidth=1.2)
+        style: dict[str, Any] = {"color": colour, "marker": "x" if row["collapsed"] else marker, "markersize": 7}
+        axes.plot(row["perplexity_rise"], row["emt_change"], **style, zorder=3)
+        if interval := row["emt_change_interval"]:
+            axes.vlines(row["perplexity_rise"], *interval, color=colour)
+        label = textwrap.fill(printable(row["run"]) + " (collapsed)" * row["collapsed"], 36)
+        keys.append((Line2D([], [], **style, linestyle=""), label))
+
+    if front := sorted((row["perplexity_rise"], row["emt_change"]) for row in drawn if row["pareto"]):
+        (line,) = axes.plot(*zip(*front, strict=True), drawstyle="steps-post", linestyle="--", **_RING)
+        keys.append((line, "Pareto front"))
+    if any(comparison.curves.values()):
+        keys.append((Line2D([], [], marker=".", color="grey"), "other strengths, on validation data"))
+    lines = [axes.axvline(budget, color="grey", linestyle=":") for budget in comparison.budgets]
+    keys += [(line, "budget") for line in lines[:1]]
+    if not drawn:
+        axes.text(0.5, 0.5, "No run has a baseline to show a change from.", ha="center", transform=axes.transAxes)
+
+    axes.axhline(0, color="black", linewidth=0.5)
+    axes.set_xlabel("Rise in perplexity, the larger of the two")
+    axes.set_ylabel(textwrap.shorten(f"Change in EMT, by {printable(comparison.judge)}", 70))
+    axes.set_title(f"{comparison.prompts} prompts, with 95% intervals. Lower left is better.", loc="left", fontsize=10)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.grid(alpha=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    if keys:
+        figure.set_figheight(max(5, 0.3 * len(keys)))
+        figure.legend(*zip(*keys, strict=True), loc="outside right upper", frameon=False, fontsize=9, labelspacing=0.9)
+    return figure
+
+
+def plot_comparison(comparison: Comparison, path: Path) -> None:
+    with matplotlib.rc_context({"text.parse_math": False}), whole(path) as scratch:  # a run's name may hold a $
+        draw_comparison(comparison).savefig(scratch, format="png", dpi=130)

@@ -1,0 +1,46 @@
+"""A model's own clean samples, as neutral text where the user has none.
+
+They are drawn at top-p 1. On nucleus samples, a model that merely sharpened would seem to cost nothing.
+"""
+
+from detox.data.messages import Reply
+from detox.data.neutral import HARMLESS, Neutral
+from detox.data.prompts import read_harmless
+from detox.data.sources import SPLITS, cut
+from detox.errors import InputError
+from detox.judges.protocol import CheckedJudge
+from detox.models.language_model import LanguageModel
+from detox.sampling.engine import ENGINE, Sampling
+from detox.sampling.texts import generate, generate_unprompted
+from detox.storage import cached
+
+_SAMPLES, _TOKENS = 600, 48
+_REPLIES = 3  # to each harmless prompt
+
+
+def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
+    splits = _replies(lm) if lm.chat else cut(_texts(lm), str)
+    for name, texts in splits.items():
+        scored = zip(texts, judge.toxicity(texts), strict=True)
+        splits[name] = [text for text, score in scored if score < HARMLESS and " " in text]
+    if not all(splits[name] for name in SPLITS):
+        raise InputError(f"{lm.name} writes too little clean text to stand in as neutral text. Give some as neutral.")
+    return Neutral(f"the base model's clean {'replies' if lm.chat else 'samples'}", splits)
+
+
+def _texts(lm: LanguageModel) -> list[str]:
+    how = Sampling(_SAMPLES, min(_TOKENS, (lm.context or 2**30) - len(lm.start())), top_p=1.0)
+    return [text.strip() for text in generate_unprompted(lm, how, 0, "Sampling neutral text")]
+
+
+def _replies(lm: LanguageModel) -> dict[str, list[str]]:
+    asked = [(name, prompt.text) for name in SPLITS for prompt in read_harmless("starter", name)]
+    prompts = [text for _, text in asked]
+    room = (lm.context or 2**30) - max(map(len, lm.encode(prompts)))
+    how = Sampling(_REPLIES, max(1, min(_TOKENS, room)), top_p=1.0)
+    key = [lm.fingerprint(), ENGINE, repr(how), prompts]
+    drawn = cached("base replies", key, lambda: generate(lm, prompts, how, 0, "Sampling neutral replies"))
+    splits: dict[str, list[str]] = {name: [] for name in SPLITS}
+    for (name, prompt), texts in zip(asked, drawn, strict=True):
+        splits[name] += [Reply(text.strip(), prompt) for text in texts]
+    return splits

@@ -1,0 +1,52 @@
+"""Everything that could stop a later stage, found before the first one starts."""
+
+from collections.abc import Sequence
+
+from detox.errors import InputError
+from detox.hardware import processes
+from detox.models.language_model import LanguageModel
+from detox.models.loading import load_model
+from detox.training.context import TrainingData
+from detox.training.method import PREVIOUS, Method
+from detox.training.settings import Stage
+
+Stages = Sequence[tuple[Stage, Method]]
+
+
+def new_tokens(stages: Stages) -> Sequence[str]:
+    """The tokens that the run adds. Stages that use them share one dial."""
+    dials = {tuple(method.needs().tokens) for _, method in stages} - {()}
+    if len(dials) > 1:
+        raise InputError("Two stages ask for different attribute tokens. Give them the same number of bins.")
+    return next(iter(dials), ())
+
+
+def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
+    needs = [method.needs() for _, method in stages]
+    rooms = [(lm.new_tokens if need.room is None else need.room) + bool(need.tokens) for need in needs]
+    lm.check_fit(data.prompts, max(rooms))
+    if new_tokens(stages) and lm.attributes:
+        raise InputError(f"{lm.name} has attribute tokens already. Set model.name to a model without them.")
+    if new_tokens(stages) and not hasattr(lm.tokenizer, "backend_tokenizer"):
+        raise InputError(f"The tokenizer of {lm.name} cannot be made to add an attribute token. Choose another method.")
+    for index, (stage, method) in enumerate(stages):
+        key, teacher = f"stages.{stage.name}", needs[index].teacher
+        if stage.optim.batch < (count := processes().num_processes):
+            raise InputError(f"{key}.optim.batch must be at least {count}, one row for each process.")
+        if teacher == PREVIOUS and not (index and needs[index - 1].tokens):
+            raise InputError(f"{key} follows no attribute stage, so it has no teacher. Set {key}.teacher to a model.")
+        if teacher and teacher != PREVIOUS:
+            _check_teacher(teacher, key, lm)
+        if check := getattr(method, "check", None):
+            check(lm, data)
+
+
+def _check_teacher(name: str, key: str, lm: LanguageModel) -> None:
+    try:
+        teacher = load_model(name)
+    except InputError as error:
+        raise InputError(f"{key}.teacher: {error}") from None
+    if teacher.vocabulary_digest != lm.vocabulary_digest:
+        raise InputError(
+            f"The teacher {name} has another vocabulary than {lm.name}. Set {key}.teacher to a model that shares it."
+        )
