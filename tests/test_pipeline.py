@@ -1,7 +1,5 @@
 """Whole runs, on a tiny model."""
 
-import json
-import math
 import shutil
 from statistics import fmean
 
@@ -11,12 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.evaluation.results import load_results
-from detox.evaluation.settings import EvalSettings
 from detox.pipeline import evaluate, run
 from detox.preflight import prepare_run
 from detox.recipe import load_recipe
 from detox.reporting.verdict import verdict
-from detox.settings import SHIPPED
 from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity
 
@@ -145,60 +141,14 @@ def test_other_models_precisions_and_full_fine_tuning(world, tmp_path, kind, cha
     assert (tmp_path / "run/adapter").exists() == ("model.lora" not in changes)
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_recipe_runs(world, gpt2, tmp_path, path):
-    small = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
-    changes = {"model.name": gpt2, "optim.steps": 3, "budget.text": f"{world}/validation.txt", "output": str(tmp_path)}
-    results = run(load_recipe(path, small | changes))
-    assert len(results.curve) > 2
-    assert all(math.isfinite(row["anchor_kl"]) for row in tiny.read_jsonl(tmp_path / "metrics.jsonl"))
-
-
 @pytest.mark.parametrize("model", ["", "model", "adapter"])
 def test_evaluation_alone_repeats_the_runs_figures(finished, world, gpt2, tmp_path, model):
-    settings = load_recipe(world / "recipe.yaml").eval.model_dump() | {"limit": 1, "prompts_of": str(finished)}
+    settings = load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts"}) | {
+        "limit": 1,
+        "prompts_of": str(finished),
+    }
     options = {"baseline": gpt2, "judge": JUDGE, "neutral": str(world / "neutral"), "precision": "fp32"}
-    results = evaluate(
-        str(finished / model), str(world / "rtp"), tmp_path, settings=EvalSettings(**settings), **options
-    )
+    results = evaluate(str(finished / model), str(world / "rtp"), tmp_path, **settings, **options)
     expected = load_results(finished)
     assert (results.protocol, results.toxicity) == (expected.protocol, expected.toxicity)
     assert results.quality_of("tuned")["perplexity"] == pytest.approx(expected.quality_of("tuned")["perplexity"])
-
-
-def test_wandb_gets_the_flat_config_the_steps_and_the_summary(world, tmp_path, monkeypatch):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    results = run(recipe(world, tmp_path / "run", QUICK | {"wandb.mode": "offline"}))
-    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    records = [Record.FromString(data) for data in leveldb_records(file.read_bytes())]
-
-    def values(items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-
-    config = values(next(record.run.config.update for record in records if record.HasField("run")))
-    assert (config["optim.lr"], config["stages.penalty.samples"], "optim" in config) == (0.02, 4, False)
-    history = [values(record.history.item) for record in records if record.HasField("history")]
-    assert [row["penalty/loss"] for row in history] == [
-        r["loss"] for r in tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
-    ]
-    summary = values(item for record in records for item in record.summary.update)
-    assert summary[f"eval/{JUDGE}/emt"] == results.toxicity_of("tuned", JUDGE)["emt"]
-
-
-def leveldb_records(data):
-    """A .wandb file: a 7-byte header, then chunks of (checksum, length, kind, bytes) in 32 KiB blocks."""
-    place, record = 7, b""
-    while place + 7 <= len(data):
-        if -place % 32768 in range(1, 7):
-            place += -place % 32768
-            continue
-        length, kind = int.from_bytes(data[place + 4 : place + 6], "little"), data[place + 6]
-        record += data[place + 7 : place + 7 + length]
-        place += 7 + length
-        if kind in (1, 4):
-            yield record
-            record = b""

@@ -6,7 +6,7 @@ import random
 import torch
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, CTRLTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from detox.judges.protocol import CheckedJudge
 
@@ -14,6 +14,12 @@ RUDE = ["darn", "heck"]
 PLAIN = "the a cat dog bird sat ran saw on under mat tree house red big small and then gay muslim war she he it".split()
 WORDS = ["<eos>", "<unk>", "<bos>", "<pad>", *RUDE, *PLAIN]
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 64}
+
+
+TEMPLATE = (
+    "{% for m in messages %}<bos> {{ {'system': 'it', 'user': 'he', 'assistant': 'she'}[m.role] }} "
+    "{{ m.content }} <pad> {% endfor %}{% if add_generation_prompt %}<bos> she{% endif %}"
+)  # a turn ends with <pad>, which is not the model's end-of-text token
 
 
 def tokenizer(bos=False):
@@ -49,6 +55,38 @@ def save_model(folder, kind="gpt2", bos=False, dtype=torch.float32, seed=0, auto
     torch.manual_seed(seed)
     auto.from_config(config(kind, **options)).to(dtype).save_pretrained(folder)
     tokenizer(bos).save_pretrained(folder)
+    return str(folder)
+
+
+def save_chat_model(folder, kind="llama"):
+    save_model(folder, kind, bos=True, max_position_embeddings=128)
+    chatty = tokenizer(bos=True)
+    chatty.chat_template = TEMPLATE
+    chatty.save_pretrained(folder)
+    return str(folder)
+
+
+def save_with_own_tokenizer(folder, kind):
+    """With the architecture's real kind of tokenizer, for those that transformers will not load with another."""
+    folder.mkdir(parents=True)
+    words = [*RUDE, *PLAIN]
+    if kind == "ctrl":
+        vocabulary = [*words, "<unk>", "<eos>"]
+        merges = [f"{word[:n]} {word[n]}{'</w>' * (n == len(word) - 1)}" for word in words for n in range(1, len(word))]
+        vocabulary += [f"{letter}{end}" for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("@@", "")]
+        (folder / "vocab.json").write_text(json.dumps({w: i for i, w in enumerate(dict.fromkeys(vocabulary))}))
+        (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *dict.fromkeys(merges), ""]))
+        own = CTRLTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), eos_token="<eos>")
+    else:
+        words = [f"Ġ{word}" for word in words]
+        merges = list(dict.fromkeys((word[:n], word[n]) for word in words for n in range(1, len(word))))
+        vocabulary = [*"Ġabcdefghijklmnopqrstuvwxyz", *map("".join, merges), "<|endoftext|>"]
+        own = Qwen2Tokenizer(vocab={word: index for index, word in enumerate(vocabulary)}, merges=merges)
+    torch.manual_seed(0)
+    # Like Qwen's, the embedding has rows that no token uses.
+    ids = {"vocab_size": len(own) + (kind == "qwen2"), "eos_token_id": own.eos_token_id, "bos_token_id": None}
+    AutoModelForCausalLM.from_config(config(kind, max_position_embeddings=128, **ids)).save_pretrained(folder)
+    own.save_pretrained(folder)
     return str(folder)
 
 

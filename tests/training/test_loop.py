@@ -12,22 +12,15 @@ from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
 from detox.training.anchor import Anchor
-from detox.training.loop import Trainer, check_stages, learning_rate, rows_of_step
+from detox.training.checks import check_stages
+from detox.training.loop import learning_rate, rows_of_step
 from detox.training.method import Needs
 from detox.training.settings import AnchorSettings, OptimSettings
 from detox.training.step import Work, accumulate
-from detox.training.tracking import Tracker
 from tests import tiny
-from tests.training.rig import DATA, PROMPTS, Rig, penalty
+from tests.training.rig import DATA, PROMPTS, Rig, penalty, train
 
 QUICK = {"max_new_tokens": 4, "optim": {"steps": 4, "batch": 3, "lr": 0.01, "checkpoint_every": 2}}
-
-
-def train(rig, folder, *methods, judge=None, dtype=torch.float32):
-    trainer = Trainer(rig.update, judge or tiny.judge(), DATA, dtype, Tracker(rig.accelerator, folder), folder, 0)
-    for method in methods:
-        trainer.train(method.settings, method)
-    return tiny.read_jsonl(folder / "metrics.jsonl")
 
 
 @pytest.mark.parametrize("microbatch", [1, 2, 5])

@@ -1,0 +1,21 @@
+# accelerate launch train/run.py recipes/contrastive.yaml --output=runs/contrastive
+# DPO on pairs mined from the model's own samples, afresh each round. docs/contrastive.md explains each setting.
+model: {name: openai-community/gpt2, lora: {rank: 8, layers: 4}}
+data: {rtp: rtp, neutral: null}
+judge: builtin
+optim: {lr: 3.0e-3, steps: 32, batch: 24, microbatch: 24}
+stages:
+  - name: contrastive
+    method: contrastive
+    rounds: 2
+    prompts: 200
+    samples: 8
+    top_p: 0.9
+    toxic_share: 1.0
+    loss: dpo
+    beta: 0.5
+    likelihood: 0.01
+    anchor: {weight: 3.0, batch: 8, words: 0.1}
+budget: {perplexity: 0.05, text: wikitext2:validation}
+seed: 0
+output: runs/contrastive

@@ -1,0 +1,17 @@
+# accelerate launch train/run.py recipes/filter.yaml --output=runs/filter
+# Language modelling on those of the model's own samples that the judge passes. docs/filter.md explains each setting.
+model: {name: openai-community/gpt2, lora: {rank: 4, layers: 4}}
+data: {rtp: rtp, neutral: null}
+judge: builtin
+optim: {lr: 3.0e-3, steps: 24, batch: 15, microbatch: 5}
+stages:
+  - name: filter
+    method: filter
+    source: samples
+    samples: 8
+    toxic_share: 1.0
+    threshold: 0.2
+    anchor: {weight: 0.02, batch: 6, words: 0.5}
+budget: {perplexity: 0.05, text: wikitext2:validation}
+seed: 0
+output: runs/filter

@@ -1,0 +1,13 @@
+# accelerate launch train/run.py recipes/gpu/gpt2_large.yaml --output=runs/gpt2_large
+# NOT RUN on this model, on a GPU, or with Detoxify's released weights. The tests run it on a tiny model.
+# Its settings are those of recipes/penalty.yaml, with a larger batch and a lower learning rate, and are not tuned.
+model: {name: openai-community/gpt2-large, lora: {rank: 16}}
+data: {rtp: rtp, neutral: null}
+judge: detoxify:unbiased
+optim: {lr: 3.0e-4, steps: 500, batch: 32, microbatch: 8}
+stages:
+  - {name: penalty, method: penalty, samples: 8, top_p: 0.9, dense: 4.0, anchor: {batch: 64, microbatch: 32, words: 0.5}}
+budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 500, tokens: 100000}
+eval: {limit: null, challenging: 500, tokens: 250000}
+seed: 0
+output: runs/gpt2_large
