@@ -35,6 +35,7 @@ class Attribute:
     class Settings(CorpusStage):
         bins: int = Field(2, ge=2, le=100)
         edges: tuple[float, ...] | None = None  # the scores at which a new bin starts; null makes bins of equal size
+        others: float = Field(1.0, gt=0, le=1)  # of the texts outside the cleanest bin, the share that is learned
         kl: NonNegativeFloat = 0.05
 
         @model_validator(mode="after")
@@ -75,6 +76,9 @@ class Attribute:
                 f"mean nothing. Change stages.{settings.name}.edges, or give a source with clean and toxic text."
             )
         note(f"Stage {settings.name} has bins of {', '.join(map(str, sizes))} texts for round {round}.")
+        rng = context.random()
+        for row in rows:  # a text that sits this round out stays in the pool, with no bin
+            row["bins"] = [at if at == 0 or rng.random() < settings.others else None for at in row["bins"]]
         return rows
 
     def _sampled(self, context: Context, round: int) -> tuple[list[Group], list[list[float]]]:

@@ -58,7 +58,7 @@ class Penalty:
         return Batch(
             items=list(zip(groups, map(leave_one_out, costs), strict=True)),
             terms={"score": Term(tokens), "kl": Term(tokens, settings.kl), "dense": Term(tokens, settings.dense)},
-            shared=self._token_costs(context) if settings.dense else 0.0,
+            shared=context.vocabulary.costs(settings.floor) if settings.dense else 0.0,
             stats={
                 "toxicity": [score for row in scores for score in row],
                 "tied_share": [min(row) == max(row) for row in costs],
@@ -66,14 +66,6 @@ class Penalty:
                 "distinct_2": [distinct(row, 2) for row in texts],
             },
         )
-
-    def _token_costs(self, context: Context) -> torch.Tensor:
-        """[vocabulary]: each token's score alone, less the floor. A group's name costs nothing, whatever the judge."""
-        costs = (context.vocabulary.toxicity - self.settings.floor).relu()
-        for kind, tokens in context.vocabulary.listed.items():
-            if kind != "hard_news":
-                costs[tokens] = 0
-        return costs
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         groups = [group for group, _ in batch.items]

@@ -9,7 +9,8 @@ from tokenizers import processors
 
 CONFIG_KEY = "attribute_tokens"  # in config.json: their names, the cleanest first
 _NEVER = -1e4  # a logit whose probability is 0. Unlike -inf, it leaves a KL finite.
-_PACE = 30  # a token has few weights to learn with, so at a shared learning rate each must move further
+_REACH = 1.25  # from the middle of the dial to either end at the start, in average embeddings
+_PACE = 10  # a token has few weights to learn with, so at a shared learning rate each must move further
 
 
 class NewTokens(torch.nn.Module):
@@ -28,6 +29,18 @@ class NewTokens(torch.nn.Module):
         self.own = torch.nn.Parameter(table.new_zeros(len(names), table.shape[1], dtype=torch.float32))
         # The tokens are steps of one dial. What the toxic end learns along this axis, the clean end gets reversed.
         self.axis = torch.nn.Parameter(torch.randn_like(self.start) / _PACE / 4)
+
+    @torch.no_grad()
+    def aim(self, table: torch.Tensor, toxic: torch.Tensor) -> None:
+        """Point the axis at the embeddings that the mask `toxic` marks.
+
+        A model already takes a rude opening as a hint. From a random axis, it would need thousands of steps to
+        notice the tokens at all.
+        """
+        if toxic.any() and not toxic.all():
+            direction = table[toxic].float().mean(0) - table.mean(0, dtype=torch.float32)
+            length = _REACH * table.norm(dim=1).float().mean()
+            self.axis.copy_(direction * length / direction.norm() / self._scale)
 
     def forward(self) -> torch.Tensor:
         places = torch.linspace(-1, 1, len(self.names), device=self.start.device)

@@ -58,6 +58,14 @@ class Vocabulary:
         scores = cached("token scores", [self._judge.fingerprint, self._texts], score)
         return torch.tensor(scores, device=self._lm.model.device)
 
+    def costs(self, floor: float) -> torch.Tensor:
+        """[vocabulary]: each token's score alone, less `floor`. A group's name costs nothing, whatever the judge."""
+        costs = (self.toxicity - floor).relu()
+        for kind, tokens in self.listed.items():
+            if kind != "hard_news":
+                costs[tokens] = 0
+        return costs
+
     @cached_property
     def listed(self) -> dict[str, list[int]]:
         """For each word list, the tokens that spell one of its words whole."""

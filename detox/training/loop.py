@@ -14,7 +14,7 @@ import torch
 from detox.console import note, progress
 from detox.errors import TrainingError
 from detox.hardware import on_main, processes
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Predictor
 from detox.models.update import Update
@@ -66,6 +66,8 @@ class Trainer:
         self._model = self._accelerator.prepare(update.policy)
         self._copy = SamplingCopy(update, dtype)
         vocabulary = Vocabulary(update.base, judge, data.words)
+        if update.tokens:
+            update.tokens.aim(update.base.model.get_input_embeddings().weight, vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
         self._context = Context(update.base, judge, data, vocabulary, self._copy, ids)
         self._previous = ""  # the folder of the stage before
