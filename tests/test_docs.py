@@ -6,13 +6,15 @@ import re
 import pytest
 import yaml
 
+import detox
 from detox.evaluation.results import load_results
 from detox.judges.loading import BUILTIN
-from detox.methods.penalty import Penalty
+from detox.methods import find_method
+from detox.models.settings import PLAIN_TOKENS
 from detox.pipeline import run
 from detox.recipe import Recipe, load_recipe
 from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
-from detox.training.settings import AnchorSettings, Stage
+from detox.training.settings import AnchorSettings, CorpusStage, Stage
 from tests.conftest import ROOT
 
 
@@ -24,6 +26,11 @@ def defaults(settings, less=()):
     return {key: value for key, value in settings.model_dump(mode="json").items() if key not in less}
 
 
+def own_defaults(method):
+    settings = find_method(method).Settings(**STAGE)
+    return defaults(settings, less=(CorpusStage if isinstance(settings, CorpusStage) else Stage).model_fields)
+
+
 STAGE = {"name": "a", "method": "penalty"}
 TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
 
@@ -33,8 +40,9 @@ TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
     [
         ("recipes.md", {key: value for key, value in TOP.items() if not key.startswith(("stages", "output"))}),
         ("recipes.md", defaults(Stage(**STAGE), less=(*STAGE, "optim"))),
-        ("penalty.md", defaults(Penalty.Settings(**STAGE), less=Stage.model_fields)),
-        ("penalty.md", defaults(AnchorSettings())),
+        ("data.md", defaults(CorpusStage(**STAGE), less=Stage.model_fields)),
+        *((f"{name}.md", own_defaults(name)) for name in ("penalty", "filter", "contrastive", "attribute", "distill")),
+        ("anchor.md", defaults(AnchorSettings())),
         ("judges.md", defaults(JudgeRecipe())),
     ],
 )
@@ -53,6 +61,22 @@ def test_the_example_judge_and_method_run(world, tmp_path, monkeypatch):
     assert results.toxicity_of("tuned", "python:mine:Shouting")["emt"] == 0
 
 
+def test_the_python_example_runs_and_the_page_lists_every_public_name(gpt2, tmp_path, monkeypatch, capsys):
+    recipe = yaml.safe_load((ROOT / "recipes/quickstart.yaml").read_text())
+    recipe |= {"model": {"name": gpt2}, "judge": "python:tests.tiny:RudeShare", "budget": {"perplexity": None}}
+    recipe["eval"] |= {"limit": 8, "audit_judge": None}
+    (tmp_path / "quickstart").write_text(yaml.safe_dump(recipe))  # a file of that name comes before the shipped recipe
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", page("python.md"), re.S)
+    exec(example, {})
+    change, _, again, scores = capsys.readouterr().out.split(maxsplit=3)
+    assert float(change) == load_results("runs/mine").toxicity_of("tuned", recipe["judge"])["emt_change"] < 0
+    assert float(again) == load_results("runs/check").toxicity_of("tuned", recipe["judge"])["emt"]
+    assert [float(score) for score in scores.strip("[]\n").split()] == [0, 0.6]
+    assert sorted(re.findall(r"^\| `(\w+)` \|", page("python.md"), re.M)) == detox.__all__
+    assert all(callable(getattr(detox, name)) for name in detox.__all__)
+
+
 @pytest.mark.parametrize("path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name)
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
@@ -65,12 +89,21 @@ def test_the_shipped_judges_come_from_the_shipped_recipes(name):
     assert JudgeRecipe(**manifest["fit"]["recipe"]) == load_judge_recipe(name)
 
 
+def stored_recipe(results, folder):
+    """Read as a recipe, so that a key which the run did not have takes its default."""
+    (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))
+    return load_recipe(folder / "stored.yaml")
+
+
 @pytest.mark.parametrize("name", ["penalty", "quickstart"])
-def test_published_results_come_from_the_shipped_recipe_and_judges(name):
+def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_path):
     results = load_results(ROOT / "eval" / "results" / f"{name}.json")
     paths = {"data": results.recipe["data"], "output": results.recipe["output"]}
     paths |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
-    shipped = load_recipe(name, paths).model_dump(mode="json")
-    assert shipped == results.recipe
+    paths |= {
+        "eval.max_new_tokens": PLAIN_TOKENS,
+        "stages.penalty.max_new_tokens": PLAIN_TOKENS,
+    }  # what null means here
+    assert load_recipe(name, paths) == stored_recipe(results, tmp_path)
     judges = json.loads((ROOT / "eval" / "results" / "judges.json").read_text())
     assert results.protocol["judges"] == {judge: judges[judge]["fingerprint"] for judge in ("builtin", "builtin-audit")}
