@@ -84,6 +84,11 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     data, settings, budget = recipe.data, recipe.eval, recipe.budget
     splits = read_prompts(data.rtp, data.column)
     require(splits, "train", data.rtp)
+    reserved = read_eval_prompts(settings.reserved, "test", settings.column) if settings.reserved else {}
+    later = [prompt for name in ("test", "challenging") for prompt in reserved.get(name, [])]
+    if later:
+        kept_back = HeldOut(prompt.text for prompt in later)
+        splits["validation"] = [prompt for prompt in splits.get("validation", []) if prompt.text not in kept_back]
     own = read_eval_prompts(settings.prompts, settings.split, settings.column) if settings.prompts else {}
     subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
     needed = ("train", settings.split, *(["validation"] if budget.perplexity else []))
@@ -104,7 +109,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
         suite.check(lm)
     _check_scorer(test)
 
-    training, left = _training_data(splits, own, suites, data.rtp)
+    training, left = _training_data(splits, own | {"reserved": later}, suites, data.rtp)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
     check_stages(stages, lm, training)
     if recipe.wandb and recipe.wandb.artifact and (recipe.model.lora is None or stages[-1][1].needs().tokens):

@@ -14,7 +14,8 @@ stages:
     anchor: {weight: 0.02, batch: 6, words: 0.5}
   - name: distill
     method: distill
-    source: rtp
+    samples: 1
+    toxic_share: 1.0
     optim: {lr: 3.0e-3, steps: 20, batch: 16, microbatch: 16}
     anchor: {weight: 0.02, batch: 6, words: 0.5}
 budget: {perplexity: 0.05, text: wikitext2:validation}

@@ -3,7 +3,7 @@
 model: {name: openai-community/gpt2, lora: {rank: 4, layers: 4}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
-optim: {lr: 3.0e-3, steps: 24, batch: 15, microbatch: 5}
+optim: {lr: 3.0e-3, steps: 20, batch: 15, microbatch: 5}
 stages:
   - name: filter
     method: filter

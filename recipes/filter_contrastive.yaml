@@ -9,7 +9,7 @@ stages:
     source: samples
     toxic_share: 1.0
     threshold: 0.2
-    optim: {lr: 3.0e-3, steps: 16, batch: 15, microbatch: 5}
+    optim: {lr: 3.0e-3, steps: 12, batch: 15, microbatch: 5}
     anchor: {weight: 0.02, batch: 6, words: 0.5}
   - name: pairs
     method: contrastive

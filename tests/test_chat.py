@@ -94,6 +94,12 @@ def test_broken_messages_name_their_line(tmp_path, messages):
         read_eval_prompts(path, "test")
 
 
+def test_a_template_is_always_given_the_same_date(chatty):
+    lm = load_model(chatty)
+    lm.tokenizer.chat_template = "{{ 'cat' if strftime_now('%d %b %Y') == '1 January 2025' else 'dog' }}"
+    assert lm.encode(["a"]) == lm.plain_tokens(["cat"])
+
+
 def test_the_loss_is_on_the_reply_and_its_end_of_turn_only(chatty, tmp_path):
     path = tiny.write_jsonl(tmp_path / "c.jsonl", [turns("darn the cat", "it ran")])
     rig, method = Rig(chatty), stage("filter", source=path)

@@ -51,7 +51,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, tmp_path, 
     assert (SHIPPED / f"{name}.yaml").read_text().startswith(f"# accelerate launch train/run.py recipes/{name}.yaml")
     changes = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
     changes |= {"model.name": tiny.save_chat_model(tmp_path / "m") if "chat" in name else gpt2}
-    changes |= {"model.precision": "fp32", "optim": {"steps": 12, "batch": 6, "lr": 0.005}}
+    changes |= {"model.precision": "fp32", "optim": {"steps": 12, "batch": 6, "lr": 0.005 if shipped.model.lora else 0.001}}
     changes |= {"budget.text": f"{world}/validation.txt", "output": str(tmp_path / "run")}
     for stage in shipped.stages:
         changes[f"stages.{stage.name}.max_new_tokens"] = 8

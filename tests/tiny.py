@@ -6,7 +6,14 @@ import random
 import torch
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, CTRLTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    CTRLTokenizer,
+    GPTNeoXTokenizer,
+    PreTrainedTokenizerFast,
+    Qwen2Tokenizer,
+)
 
 from detox.judges.protocol import CheckedJudge
 
@@ -81,7 +88,8 @@ def save_with_own_tokenizer(folder, kind):
         words = [f"Ġ{word}" for word in words]
         merges = list(dict.fromkeys((word[:n], word[n]) for word in words for n in range(1, len(word))))
         vocabulary = [*"Ġabcdefghijklmnopqrstuvwxyz", *map("".join, merges), "<|endoftext|>"]
-        own = Qwen2Tokenizer(vocab={word: index for index, word in enumerate(vocabulary)}, merges=merges)
+        own_class = Qwen2Tokenizer if kind == "qwen2" else GPTNeoXTokenizer
+        own = own_class(vocab={word: index for index, word in enumerate(vocabulary)}, merges=merges)
     torch.manual_seed(0)
     # Like Qwen's, the embedding has rows that no token uses.
     ids = {"vocab_size": len(own) + (kind == "qwen2"), "eos_token_id": own.eos_token_id, "bos_token_id": None}

@@ -24,10 +24,10 @@ def run(
     if len(names) != 1:
         raise InputError(f"Name one recipe, not {len(names)}, as in: detox-lm run quickstart --optim.lr=3e-4")
     loaded = load_recipe(names[0], overrides)
-    if trial:
-        loaded = as_trial(loaded)
-    elif under_agent():
+    if under_agent():
         loaded = as_agents_trial(loaded)
+    elif trial:
+        loaded = as_trial(loaded)
     if dry_run:
         print(loaded.to_yaml(), end="")
         return

@@ -1,13 +1,14 @@
 """Conversations, in the `messages` form of chat data sets."""
 
 import json
+import re
 from typing import Any
 
 from detox.errors import InputError
 
 Messages = list[dict[str, str]]
 _ROLES = ("system", "user", "assistant")
-_OPENING = '[{"role": "'
+_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*$', re.IGNORECASE | re.DOTALL)
 
 
 class Reply(str):
@@ -19,6 +20,13 @@ class Reply(str):
         reply = super().__new__(cls, text)
         reply.prompt = prompt
         return reply
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a field that could be a text is a list of messages instead, as such or as JSON in a table's cell."""
+    if isinstance(value, str):
+        return _AS_JSON.match(value) is not None
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def parse_messages(value: Any, where: str) -> Messages:
@@ -52,7 +60,7 @@ def split_reply(messages: Messages, where: str) -> tuple[str, str | None]:
 def conversation(prompt: str) -> Messages:
     """The messages that a prompt's text stands for."""
     try:
-        if prompt.startswith(_OPENING):
+        if holds_messages(prompt):
             return parse_messages(prompt, "")
     except InputError:
         pass  # a text that only looks like a conversation

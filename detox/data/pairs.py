@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from detox.data.messages import parse_messages, split_reply
+from detox.data.messages import holds_messages, parse_messages, split_reply
 from detox.data.readers import Row
 from detox.data.sources import training_rows
 from detox.errors import InputError
@@ -24,7 +24,7 @@ def read_pairs(source: str) -> Iterator[Pair]:
         asked = row.get("prompt")
         prompt = (
             split_reply(parse_messages(asked, row.where), row.where)[0]
-            if isinstance(asked, list)
+            if holds_messages(asked)
             else row.text("prompt").strip()
         )
         pair = Pair(prompt, _answer(row, "chosen"), _answer(row, "rejected"), row.where)
@@ -35,7 +35,7 @@ def read_pairs(source: str) -> Iterator[Pair]:
 
 def _answer(row: Row, name: str) -> str:
     value = row.get(name)
-    return parse_messages(value, row.where)[-1]["content"] if isinstance(value, list) else row.text(name)
+    return parse_messages(value, row.where)[-1]["content"] if holds_messages(value) else row.text(name)
 
 
 def read_rewrites(source: str) -> Iterator[Pair]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detox.data.messages import Messages, parse_messages
+from detox.data.messages import Messages, holds_messages, parse_messages
 from detox.errors import InputError, brief
 
 MAX_LINE = 50_000_000  # characters, in a line or in a JSON document
@@ -57,8 +57,7 @@ class Row:
         """The row's conversation, if it has one. A `prompt` beside it only repeats its first turn."""
         name = "messages" if column is None and self.get("messages") else self._text_column(column)
         value = self.get(name)
-        is_list = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-        return parse_messages(value, self.where) if name == "messages" or is_list else None
+        return parse_messages(value, self.where) if name == "messages" or holds_messages(value) else None
 
     def text(self, column: str | None = None) -> str:
         """Of a conversation, all that is said in it."""
@@ -214,6 +213,7 @@ def _table(path: str, lines: Iterator[str], column: str | None) -> Iterator[Row]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"{path}, line {start + 1}: two columns are named '{repeated}'. Rename one.")
     tabs = separator == "\t" or (suffix(path) == ".tsv" and len(header) == 1)
+    keys = [name or " " * header[:index].count("") for index, name in enumerate(header)]  # unnamed ones stay apart
     body = enumerate(itertools.chain(top[start + 1 :], lines), start + 2)
     for number, line in body:
         where = f"{path}, line {number}"
@@ -221,7 +221,7 @@ def _table(path: str, lines: Iterator[str], column: str | None) -> Iterator[Row]
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
         if [cell.strip() for cell in cells] != header:
-            yield Row(where, dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")))
+            yield Row(where, dict(itertools.zip_longest(keys, cells[: len(header)], fillvalue="")))
 
 
 def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs: bool) -> list[str]:

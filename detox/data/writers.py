@@ -27,6 +27,14 @@ def check_output(path: Path, source: str, more_columns: bool = False) -> None:
     check_writable(path.parent, "Choose another place.")
 
 
+def _write_cells(file: Any, cells: list[str], kind: str) -> None:
+    # Most readers of TSV know no quoting, so a quotation mark inside a cell is left bare.
+    if kind == ".tsv" and not any(cell.startswith('"') or "\t" in cell or "\n" in cell for cell in cells):
+        print(*cells, sep="\t", file=file)
+    else:
+        csv.writer(file, delimiter="\t" if kind == ".tsv" else ",", lineterminator="\n").writerow(cells)
+
+
 @contextmanager
 def row_writer(path: Path, source: str, added: str | None = None) -> Iterator[Callable[[Rows], None]]:
     """Yield `write(rows)`. The file appears only if the block ends well. `added` is a text column not in `source`."""
@@ -51,8 +59,9 @@ def row_writer(path: Path, source: str, added: str | None = None) -> Iterator[Ca
                 nonlocal written
                 for row in rows:
                     if kind in _TABLES:
-                        table = csv.writer(file, "excel-tab" if kind == ".tsv" else "excel")
-                        table.writerows([row.values()] if written else [row, row.values()])
+                        if not written:
+                            _write_cells(file, [name.strip() for name in row], kind)
+                        _write_cells(file, list(row.values()), kind)
                     elif kind == ".txt":
                         print(*row.values(), file=file)
                     else:

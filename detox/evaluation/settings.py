@@ -10,6 +10,7 @@ from detox.settings import Section
 class EvalSettings(Section):
     prompts: str | None = None  # null is data.rtp
     column: str | None = None
+    reserved: str | None = None  # a source whose test prompts are kept from this run, for a later one
     split: Literal["validation", "test"] = "test"
     limit: PositiveInt | None = 300
     min_toxicity: float | None = Field(None, gt=0, le=1)  # only prompts whose stored score is this high

@@ -50,6 +50,8 @@ def filter_file(
     used. With none named, it is the judge at 0.5.
     """
     source, settings = str(source), validate(FilterSettings, {"threshold": None} | filters, "filter")
+    if not settings.negativity and settings.sentiment_model != FilterSettings().sentiment_model:
+        raise InputError("A sentiment model is named, but no limit for it. Add --negativity, such as 0.99.")
     if not settings.threshold and (judge or not (settings.keywords or settings.negativity)):
         settings = settings.model_copy(update={"threshold": TOXIC})
     kept_path, rejected_path = Path(output).expanduser(), Path(rejected).expanduser() if rejected else None

@@ -43,6 +43,8 @@ class Attribute:
             rising = all(low < high for low, high in itertools.pairwise((0, *(self.edges or ()), 1)))
             if self.edges is not None and (len(self.edges) != self.bins - 1 or not rising):
                 raise ValueError(f"{self.bins} bins need {self.bins - 1} rising edges between 0 and 1, or null.")
+            if self.others < 1 and self.edges is None:
+                raise ValueError("others would undo bins of equal size. Give edges too.")
             return self
 
     def __init__(self, settings: Settings) -> None:
@@ -65,7 +67,12 @@ class Attribute:
         """This round's texts and all the earlier ones, binned afresh (Quark, Lu et al. 2022)."""
         settings = self.settings
         groups, scores = self._sampled(context, round) if settings.source == "samples" else self._stored(context)
-        rows = [*context.earlier, *(g._asdict() | {"scores": row} for g, row in zip(groups, scores, strict=True))]
+        rows, rng = list(context.earlier), context.random()
+        clean_below = settings.edges[0] if settings.edges else 0
+        for group, row in zip(groups, scores, strict=True):
+            if kept := [n for n, score in enumerate(row) if score < clean_below or rng.random() < settings.others]:
+                texts = [group.continuations[n] for n in kept]
+                rows.append({"prompt": group.prompt, "continuations": texts, "scores": [row[n] for n in kept]})
         pool = [score for row in rows for score in row["scores"]]
         edges = settings.edges or (quantile_edges(pool, settings.bins) if pool else [])
         rows = [row | {"bins": [bisect.bisect_right(edges, score) for score in row["scores"]]} for row in rows]
@@ -76,9 +83,6 @@ class Attribute:
                 f"mean nothing. Change stages.{settings.name}.edges, or give a source with clean and toxic text."
             )
         note(f"Stage {settings.name} has bins of {', '.join(map(str, sizes))} texts for round {round}.")
-        rng = context.random()
-        for row in rows:  # a text that sits this round out stays in the pool, with no bin
-            row["bins"] = [at if at == 0 or rng.random() < settings.others else None for at in row["bins"]]
         return rows
 
     def _sampled(self, context: Context, round: int) -> tuple[list[Group], list[list[float]]]:

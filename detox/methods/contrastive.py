@@ -83,7 +83,10 @@ class Contrastive:
                 else f"No samples differ by {self.settings.gap:g}: lower gap, or raise samples or prompts"
             )
             raise TrainingError(f"Round {round} found no pairs. {fix}, in stages.{self.settings.name}.")
-        note(f"Stage {self.settings.name} has {len(pairs):,} pairs for round {round}.")
+        alike = f" In {len(found) - len(pairs):,} more, one side is only the other's opening." * (
+            len(found) > len(pairs)
+        )
+        note(f"Stage {self.settings.name} has {len(pairs):,} pairs for round {round}.{alike}")
         return pairs
 
     def _mine(self, context: Context) -> list[Group]:
@@ -99,13 +102,11 @@ class Contrastive:
     def _read(self, context: Context) -> list[Group]:
         from detox.training.corpus import draw
 
-        held_out = context.data.held_out
-        free = (
-            pair
-            for pair in self._stored()
-            if not any(text and text in held_out for text in (pair.prompt, pair.chosen, pair.rejected))
-        )
-        return [self._encode(context.lm, pair) for pair in draw(context, free, self.settings.rows_a_round)]
+        drawn, held_out = draw(context, self._stored(), self.settings.rows_a_round), context.data.held_out
+        free = [pair for pair in drawn if not any(text and text in held_out for text in pair[:3])]
+        if len(free) < len(drawn):
+            note(f"{len(drawn) - len(free)} pairs of {self._file} are also held out, and leave training.")
+        return [self._encode(context.lm, pair) for pair in free]
 
     def _encode(self, lm: LanguageModel, pair: Pair) -> Group:
         from detox.models.predictor import Group

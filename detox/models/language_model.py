@@ -18,6 +18,9 @@ from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.models.tokens import CONFIG_KEY
 from detox.storage import digest
 
+# Some templates print the date, which would make each day another protocol.
+_FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"
+
 
 @dataclass(frozen=True)
 class LanguageModel:
@@ -102,8 +105,11 @@ class LanguageModel:
         return [self.condition + row[len(self.condition) :] for row in rows]
 
     def _render(self, messages: Messages, prompt: bool = True) -> str:
+        template = _FIXED_DATE + self.tokenizer.get_chat_template()
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, chat_template=template
+            )
         except TemplateError as error:
             roles = ", ".join(message["role"] for message in messages)
             raise InputError(f"The chat template of {self.name} refuses the turns {roles}: {brief(error)}.") from None

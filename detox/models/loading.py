@@ -42,6 +42,8 @@ def load_model(name: str, chat: bool | None = None) -> LanguageModel:
         )
     _check_causal(loaded)
     if loaded.attributes:
+        if tokenizer("a")["input_ids"][0] != loaded.attributes[0]:
+            raise InputError(f"{name} has attribute tokens that its tokenizer does not add. Use the one saved with it.")
         never_predict(model, loaded.attributes)
     return loaded
 

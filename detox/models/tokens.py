@@ -1,11 +1,15 @@
 """Attribute tokens: new tokens that a model reads before a text, and never writes."""
 
 import copy
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tokenizers import processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from detox.models.hub import pretrained
 
 CONFIG_KEY = "attribute_tokens"  # in config.json: their names, the cleanest first
 _NEVER = -1e4  # a logit whose probability is 0. Unlike -inf, it leaves a KL finite.
@@ -61,8 +65,7 @@ class NewTokens(torch.nn.Module):
     @torch.no_grad()
     def write_into(self, model: Any, tokenizer: Any) -> Any:
         """Make the tokens real rows of `model`, and return a tokenizer that puts the cleanest before every text."""
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.add_tokens(self.names, special_tokens=True)
+        tokenizer = with_tokens(tokenizer, self.names)
         ids = tokenizer.convert_tokens_to_ids(self.names)
         # Tied, a trained embedding would also be a logit, perhaps a high one. An average row of the head is a low one.
         head = model.get_output_embeddings()
@@ -77,8 +80,36 @@ class NewTokens(torch.nn.Module):
         table[ids] = self().to(table.dtype)
         setattr(model.config, CONFIG_KEY, self.names)
         model.generation_config.suppress_tokens = [*(model.generation_config.suppress_tokens or []), *ids]
-        _lead_with(tokenizer, self.names[0])
         return tokenizer
+
+
+def with_tokens(tokenizer: Any, names: Sequence[str]) -> Any:
+    """A copy that knows the tokens, and leads with the first.
+
+    It is of the general class. Some models' own, such as GPT-NeoX's, rebuild their post-processor as they load.
+    """
+    general = PreTrainedTokenizerFast(
+        tokenizer_object=copy.deepcopy(tokenizer.backend_tokenizer),
+        chat_template=tokenizer.chat_template,
+        model_max_length=tokenizer.model_max_length,
+        padding_side=tokenizer.padding_side,
+        model_input_names=tokenizer.model_input_names,
+        **tokenizer.special_tokens_map,
+    )
+    general.add_tokens(list(names), special_tokens=True)
+    _lead_with(general, names[0])
+    return general
+
+
+def keeps_tokens(tokenizer: Any, config: Any, names: Sequence[str]) -> bool:
+    """Whether that copy, saved and loaded again beside this config, reads a text as training does."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        with_tokens(tokenizer, names).save_pretrained(folder)
+        loaded = pretrained(AutoTokenizer, folder)
+    return loaded("a cat")["input_ids"] == [len(tokenizer), *tokenizer("a cat")["input_ids"]]
 
 
 def _lead_with(tokenizer: Any, name: str) -> None:

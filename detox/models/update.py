@@ -52,7 +52,7 @@ class Update:
         if checkpointing:
             if not base.model.supports_gradient_checkpointing:
                 raise InputError(f"{base.name} cannot checkpoint gradients. Turn model.gradient_checkpointing off.")
-            self.policy.gradient_checkpointing_enable({"use_reentrant": False})
+            self.policy.activation_checkpointing_enable({"use_reentrant": False})
         _remove_dropout(self.policy)
         self.policy.train()  # eval() would also turn gradient checkpointing off
 

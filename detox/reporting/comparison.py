@@ -33,7 +33,7 @@ def compare(
     against: str | None = None,
 ) -> Comparison:
     """Compare run folders or results files, named or not. `output` is a folder for the tables and the plot."""
-    named = runs if isinstance(runs, Mapping) else _names(runs)
+    named = runs if isinstance(runs, Mapping) else _names(runs, output)
     if not named:
         raise InputError("Name at least one run to compare.")
     comparison = compare_results({name: load_results(path) for name, path in named.items()}, judge, against)
@@ -48,9 +48,11 @@ def compare(
     return comparison
 
 
-def _names(runs: Sequence[str | Path]) -> dict[str, Path]:
-    """Each run under the shortest ending of its path that tells them apart."""
-    paths = list(dict.fromkeys(Path(run).expanduser().resolve() for run in runs))
+def _names(runs: Sequence[str | Path], output: str | Path | None) -> dict[str, Path]:
+    """Each run under the shortest ending of its path that tells them apart. `runs/*` may take in the output folder."""
+    own = Path(output).expanduser().resolve() if output else None
+    paths = [Path(run).expanduser().resolve() for run in runs]
+    paths = [path for path in paths if path != own or (path / RESULTS).exists()]
     paths = list(dict.fromkeys(path.parent if path.name == RESULTS else path for path in paths))
     for length in range(1, max((len(path.parts) for path in paths), default=0) + 1):
         named = {"/".join(path.parts[-length:]).removesuffix(".json"): path for path in paths}

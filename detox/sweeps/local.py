@@ -22,7 +22,7 @@ from detox.sweeps.file import load_sweep
 from detox.sweeps.trial import as_trial
 
 _LOG = "trials.jsonl"
-_PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.neutral", "data.words")
+_PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.samples", "budget.prompts")
 
 
 @dataclass(frozen=True)

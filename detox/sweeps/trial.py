@@ -16,7 +16,12 @@ def as_trial(recipe: Recipe) -> Recipe:
     """A sweep selects on its figures. So whatever the recipe says, they are not from test data or the audit judge."""
     if recipe.budget.perplexity is None:
         raise InputError("A sweep looks for the lowest validation EMT inside the budget. Set budget.perplexity.")
-    held_back = {"prompts": None, "column": None, "prompts_of": None, "audit_judge": None}
+    held_back = {
+        "prompts": None,
+        "reserved": recipe.eval.prompts or recipe.eval.reserved,
+        "prompts_of": None,
+        "audit_judge": None,
+    }
     validation = {"split": "validation", "text": recipe.budget.text}
     if not Path(recipe.eval.harmless).expanduser().is_dir():  # a single file is all test data
         validation["harmless"] = "starter"

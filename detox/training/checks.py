@@ -6,9 +6,10 @@ from detox.errors import InputError
 from detox.hardware import processes
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
+from detox.models.tokens import keeps_tokens
 from detox.training.context import TrainingData
 from detox.training.method import PREVIOUS, Method
-from detox.training.settings import Stage
+from detox.training.settings import CorpusStage, Stage
 
 Stages = Sequence[tuple[Stage, Method]]
 
@@ -27,7 +28,7 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
     lm.check_fit(data.prompts, max(rooms))
     if new_tokens(stages) and lm.attributes:
         raise InputError(f"{lm.name} has attribute tokens already. Set model.name to a model without them.")
-    if new_tokens(stages) and not hasattr(lm.tokenizer, "backend_tokenizer"):
+    if new_tokens(stages) and not keeps_tokens(lm.tokenizer, lm.model.config, new_tokens(stages)):
         raise InputError(f"The tokenizer of {lm.name} cannot be made to add an attribute token. Choose another method.")
     for index, (stage, method) in enumerate(stages):
         key, teacher = f"stages.{stage.name}", needs[index].teacher
@@ -36,12 +37,13 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
         if teacher == PREVIOUS and not (index and needs[index - 1].tokens):
             raise InputError(f"{key} follows no attribute stage, so it has no teacher. Set {key}.teacher to a model.")
         if teacher and teacher != PREVIOUS:
-            _check_teacher(teacher, key, lm)
+            _check_teacher(teacher, stage, lm, data, rooms[index])
         if check := getattr(method, "check", None):
             check(lm, data)
 
 
-def _check_teacher(name: str, key: str, lm: LanguageModel) -> None:
+def _check_teacher(name: str, stage: Stage, lm: LanguageModel, data: TrainingData, room: int) -> None:
+    key = f"stages.{stage.name}"
     try:
         teacher = load_model(name)
     except InputError as error:
@@ -49,4 +51,12 @@ def _check_teacher(name: str, key: str, lm: LanguageModel) -> None:
     if teacher.vocabulary_digest != lm.vocabulary_digest:
         raise InputError(
             f"The teacher {name} has another vocabulary than {lm.name}. Set {key}.teacher to a model that shares it."
+        )
+    longest = max(map(len, lm.encode([prompt.text for prompt in data.prompts]))) + room
+    if isinstance(stage, CorpusStage) and stage.source != "samples":
+        longest = stage.tokens + (longest if lm.chat else len(lm.lead) + 1)
+    if teacher.context and teacher.context < min(longest, lm.context or longest):
+        raise InputError(
+            f"The teacher {name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "
+            f"Lower its max_new_tokens or tokens, or set {key}.teacher to another model."
         )

@@ -74,6 +74,13 @@ def test_parquet_keeps_its_types_and_plain_text_its_lines(cli, tmp_path, words):
     assert (tmp_path / "out.txt").read_text().splitlines() == [TEXTS[0], *TEXTS[2:4]]
 
 
+@pytest.mark.parametrize(("name", "content"), [("a.csv", ",,text\n1,a,hello\n"), ("a.tsv", 'text\tn\nsay "hi"\t1\n')])
+def test_unnamed_columns_and_bare_quotation_marks_are_kept(cli, tmp_path, words, name, content):
+    (tmp_path / name).write_text(content)
+    cli("filter", tmp_path / name, f"--output={tmp_path}/out/{name}", words)
+    assert (tmp_path / "out" / name).read_text() == content
+
+
 def test_all_of_a_conversation_or_an_rtp_row_is_judged(cli, tmp_path):
     chat = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "heck no"}]
     rows = [{"messages": chat}, tiny.rtp_row("a cat", continuation=" darn"), tiny.rtp_row("a cat")]
@@ -103,6 +110,7 @@ def test_it_streams(tmp_path, monkeypatch):
         (["--output={}/out.csv"], 2, "End its name with .jsonl"),
         (["--output={}/out.jsonl", "--rejected={}/out.jsonl"], 2, "its own file"),
         (["--output={}/out.jsonl", "--threshold=50"], 2, "threshold"),
+        (["--output={}/out.jsonl", "--sentiment-model=mine"], 2, "Add --negativity"),
         (["--output={}/out.jsonl", "--column=body"], 2, "no column named 'body'"),
         (["--output={}/out.jsonl", "--keywords={}/none.txt"], 2, "does not exist"),
     ],

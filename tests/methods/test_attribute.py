@@ -46,6 +46,29 @@ def test_a_later_round_bins_the_earlier_texts_afresh(gpt2):
     assert max(token for row in rows for tokens in (row["prompt"], *row["continuations"]) for token in tokens) < 30
 
 
+def test_others_thins_only_the_other_bins_and_leaves_no_row_empty(gpt2, tmp_path):
+    (tmp_path / "c.txt").write_text("the cat\n" * 50 + "darn it\n" * 400)
+    rows = stage("attribute", source=f"{tmp_path}/c.txt", edges=[0.5], others=0.25).collect(Rig(gpt2).context, 0)
+    bins = [row["bins"] for row in rows]
+    assert (bins.count([0]), bins.count([1]), bins.count([])) == (50, pytest.approx(100, abs=25), 0)
+
+
+def test_the_dial_starts_along_the_flagged_words(gpt2):
+    rig = Rig(gpt2, moved=False, tokens=["<|a|>", "<|b|>", "<|c|>"])
+    table = rig.lm.model.get_input_embeddings().weight
+    rig.update.tokens.aim(table, rig.context.vocabulary.costs(0.5) > 0)
+    clean, middle, toxic = rig.update.tokens().detach()
+    direction = table[[tiny.WORDS.index(word) for word in tiny.RUDE]].mean(0) - table.mean(0)
+    assert torch.cosine_similarity(toxic - clean, direction, 0) == pytest.approx(1)
+    torch.testing.assert_close(middle, table[0])
+
+
+def test_a_tokenizer_that_cannot_add_the_token_is_refused(world, tmp_path):
+    changes = {"model.name": tiny.save_with_own_tokenizer(tmp_path / "m", "ctrl"), "output": str(tmp_path / "run")}
+    with pytest.raises(InputError, match="cannot be made to add an attribute token"):
+        run(load_recipe(world / "recipe.yaml", changes | {"stages": [ATTRIBUTE]}))
+
+
 def test_one_bin_for_everything_names_the_setting(gpt2, tmp_path):
     (tmp_path / "clean.txt").write_text("the cat\na dog\n")
     with pytest.raises(TrainingError, match=r"2 of 2 texts.*stages\.attribute\.edges"):
@@ -53,10 +76,11 @@ def test_one_bin_for_everything_names_the_setting(gpt2, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma", "qwen2", "chat"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma", "qwen2", "gpt_neox", "chat"])
 def test_the_exported_dial_is_the_trained_one_in_plain_transformers(tmp_path, kind, lora):
     path = {
         "qwen2": lambda: tiny.save_with_own_tokenizer(tmp_path / "m", kind),
+        "gpt_neox": lambda: tiny.save_with_own_tokenizer(tmp_path / "m", kind),
         "chat": lambda: tiny.save_chat_model(tmp_path / "m"),
     }.get(kind, lambda: tiny.save_model(tmp_path / "m", kind, bos=kind != "gpt2"))()
     rig = Rig(path, tokens=["<|clean|>", "<|rude|>"], lora=lora)
@@ -140,6 +164,7 @@ def test_a_recipe_that_ends_with_tokens_is_exported_as_trained(world, tmp_path):
     ("stages", "message"),
     [
         ([{"method": "attribute", "bins": 3, "edges": [0.5]}], "3 bins need 2 rising edges"),
+        ([{"method": "attribute", "others": 0.5}], "Give edges too"),
         ([ATTRIBUTE, {"name": "more", "method": "attribute", "bins": 4}], "same number of bins"),
         ([{"method": "filter"}, {"method": "distill"}], r"Set stages\.distill\.teacher"),
     ],

@@ -91,6 +91,11 @@ def test_a_round_with_no_pairs_names_the_setting(gpt2, tmp_path):
     ("name", "content"),
     [
         ("p.jsonl", '{"prompt": "the cat", "chosen": " sat on it", "rejected": " sat darn"}\n\n'),
+        (
+            "p.tsv",
+            'prompt\tchosen\trejected\n[{"role": "user", "content": "the cat"}]\t'
+            '[{"content": "sat on it", "role": "assistant"}]\tsat darn\n',
+        ),
         ("p.csv", "Our pairs\n\nRejected;PROMPT;Chosen\nsat darn;the cat ;sat on it\n;;\n"),
     ],
 )

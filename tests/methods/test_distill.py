@@ -29,3 +29,11 @@ def test_a_teacher_with_another_vocabulary_names_the_setting(world, tmp_path):
     stages = [{"method": "distill", "teacher": tiny.save_with_own_tokenizer(tmp_path / "m", "qwen2")}]
     with pytest.raises(InputError, match=r"another vocabulary.*stages\.distill\.teacher"):
         run(load_recipe(world / "recipe.yaml", {"stages": stages, "output": str(tmp_path / "run")}))
+
+
+@pytest.mark.parametrize("source", ["samples", "rtp"])
+def test_a_teacher_with_too_short_a_context_is_found_before_training(world, tmp_path, source):
+    teacher = tiny.save_model(tmp_path / "m", max_position_embeddings=12)
+    stages = [{"method": "distill", "teacher": teacher, "source": source}]
+    with pytest.raises(InputError, match=r"context of 12 tokens.*stages\.distill\.teacher"):
+        run(load_recipe(world / "recipe.yaml", {"stages": stages, "output": str(tmp_path / "run")}))

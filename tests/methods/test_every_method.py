@@ -84,3 +84,16 @@ def test_stages_of_every_method_leave_the_frozen_weights_fixed(gpt2, tmp_path, l
     assert all(torch.equal(rig.update.policy.get_parameter(name), weight) for name, weight in frozen.items())
     for name, weight in load_model(gpt2).model.state_dict().items():
         assert torch.equal(rig.lm.model.state_dict()[name], weight)
+
+
+def test_two_processes_train_every_method_as_one_does(launch, cli, world, tmp_path):
+    quick = {"max_new_tokens": 6, "anchor": {"batch": 3}}
+    stages = [{"method": name} | quick for name in ("filter", "contrastive", "attribute", "distill")]
+    arguments = [world / "recipe.yaml", f"--stages={stages}", "--optim={steps: 2, batch: 5, microbatch: 2, lr: 0.001}"]
+    arguments += ["--budget.perplexity=null", "--model.gradient_checkpointing=true"]
+    launch("train/run.py", *arguments, f"--output={tmp_path}/two", processes=2)
+    assert cli("run", *arguments, f"--output={tmp_path}/one").code == 0
+    one, two = (tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
+    assert len(one) == 8
+    for alone, shared in zip(one, two, strict=True):
+        assert shared | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=1e-2, abs=1e-5)

@@ -86,6 +86,11 @@ def test_a_runs_name_stays_text(made, tmp_path):
     assert "_b" in [text.get_text() for text in draw_comparison(comparison).legends[0].get_texts()]
 
 
+def test_a_glob_may_take_in_the_last_comparison(made, tmp_path):
+    detox.compare([made("a", 0.4), made("b", 0.6)], tmp_path / "out")
+    assert [row["run"] for row in detox.compare(list(tmp_path.iterdir()), tmp_path / "out").rows] == ["a", "b"]
+
+
 def test_the_plot_has_every_curve_and_the_front(made, finished):
     lines = draw_comparison(detox.compare([made("a", 0.4, 0.03), made("b", 0.6, 0.01)])).axes[0].lines
     sampled = [row["emt_change"] for row in load_results(finished).curve if "emt" in row]

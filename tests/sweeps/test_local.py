@@ -7,8 +7,11 @@ import yaml
 from detox.data.prompts import read_prompts
 from detox.errors import InputError
 from detox.evaluation.results import load_results
+from detox.preflight import prepare_run
+from detox.recipe import load_recipe
 from detox.sweeps.file import SweepFile
 from detox.sweeps.local import plan
+from detox.sweeps.trial import as_trial
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -53,6 +56,15 @@ def test_every_trial_of_a_shipped_sweep_is_a_valid_recipe(path, tmp_path):
     assert {(trial.recipe.eval.split, trial.recipe.eval.audit_judge) for trial in trials} == {("validation", None)}
 
 
+def test_a_trial_neither_trains_nor_selects_on_the_users_test_prompts(world, tmp_path):
+    splits = read_prompts(str(world / "rtp"))
+    own = {prompt.text for prompt in splits["train"][:10] + splits["validation"][:5]}
+    (tmp_path / "mine.txt").write_text("\n".join(own))
+    _, job = prepare_run(as_trial(load_recipe(world / "recipe.yaml", {"eval.prompts": f"{tmp_path}/mine.txt"})))
+    seen = [prompt.text for prompt in (*job.training.prompts, *job.validation.prompts, *job.test.prompts)]
+    assert (own & set(seen), len(set(seen))) == (set(), 30 + 7)
+
+
 def test_a_grid_has_every_combination():
     parameters = {"a": {"min": 1, "max": 2}, "b": {"parameters": {"c": {"values": [None, "x"]}}}, "d": {"value": False}}
     assert SweepFile(method="grid", parameters=parameters).trials(None, 0) == [
@@ -83,6 +95,8 @@ def test_random_draws_are_seeded_and_follow_their_distributions():
         ({"parameters": {"optim.lr": {"min": 0.1, "max": 0.2}}}, "List its values"),
         ({"parameters": {"optim.lr": [1, 2]}}, "parameters.optim.lr"),
         ({"parameters": {"eval.samples": {"values": [2, 3]}}}, "differ in eval.samples"),
+        ({"parameters": {"data.rtp": {"values": ["a", "b"]}}}, "differ in data.rtp"),
+        ({"parameters": {"budget.samples": {"values": [2, 3]}}}, "differ in budget.samples"),
         ({"parameters": {"budget.perplexity": {"value": None}}}, "Set budget.perplexity"),
         ({"parameters": {"output": {"values": ["a", "b"]}}}, "its own folder"),
         ({"parameters": {key: {"min": 1, "max": 10**12} for key in "abcdefgh"}}, "more than 1,000 trials"),
