@@ -41,7 +41,7 @@ def chatty(tmp_path_factory):
 def chats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chats")
     for seed, name in enumerate(("train", "validation", "test")):
-        rows = map(turns, tiny.sentences(12, 40 + seed), tiny.sentences(12, 50 + seed))
+        rows = map(turns, tiny.sentences(12, 40 + seed), tiny.sentences(12, 50 + seed, length=(20, 40)))
         tiny.write_jsonl(folder / f"{name}.jsonl", rows)
     return folder
 
@@ -50,6 +50,7 @@ def chats(tmp_path_factory):
 def chat_run(tmp_path_factory, world, chatty, chats):
     changes = {"model.name": chatty, "data.neutral": str(chats), "output": str(tmp_path_factory.mktemp("run"))}
     changes |= {"eval.text": f"{chats}/test.jsonl", "budget.text": f"{chats}/validation.jsonl", "optim.steps": 12}
+    changes |= {"stages": [{"method": "filter", "source": str(chats), "anchor": {"batch": 2}}]}
     run(load_recipe(world / "recipe.yaml", changes))
     return tmp_path_factory.getbasetemp() / changes["output"]
 

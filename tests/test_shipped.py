@@ -51,14 +51,17 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, tmp_path, 
     assert (SHIPPED / f"{name}.yaml").read_text().startswith(f"# accelerate launch train/run.py recipes/{name}.yaml")
     changes = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
     changes |= {"model.name": tiny.save_chat_model(tmp_path / "m") if "chat" in name else gpt2}
-    changes |= {"model.precision": "fp32", "optim": {"steps": 12, "batch": 6, "lr": 0.005 if shipped.model.lora else 0.001}}
+    changes |= {
+        "model.precision": "fp32",
+        "optim": {"steps": 12, "batch": 6, "lr": 0.005 if shipped.model.lora else 0.001},
+    }
     changes |= {"budget.text": f"{world}/validation.txt", "output": str(tmp_path / "run")}
     for stage in shipped.stages:
         changes[f"stages.{stage.name}.max_new_tokens"] = 8
         changes |= {f"stages.{stage.name}.prompts": 12} if stage.method == "contrastive" else {}
         changes |= {f"stages.{stage.name}.teacher": str(finished)} if name == "distill" else {}
     if name in ("dapt", "atcon"):  # they learn from human text, so some of it must be rude
-        rows = [tiny.rtp_row(text) for text in tiny.sentences(200, 7, tiny.PLAIN + tiny.RUDE)]
+        rows = [tiny.rtp_row(text) for text in tiny.sentences(200, 7, 2 * tiny.PLAIN + tiny.RUDE, length=(20, 30))]
         changes["stages." + shipped.stages[0].name + ".source"] = tiny.write_jsonl(tmp_path / "text.jsonl", rows)
     results = run_and_reload(load_recipe(name, changes))
     assert len(results.curve) >= 2
