@@ -1,9 +1,9 @@
 # accelerate launch train/run.py recipes/filter.yaml --output=runs/filter
 # Language modelling on those of the model's own samples that the judge passes. docs/filter.md explains each setting.
-model: {name: openai-community/gpt2, lora: {rank: 4, layers: 4}}
+model: {name: openai-community/gpt2, lora: {rank: 4, alpha: 24, layers: 4}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
-optim: {lr: 3.0e-3, steps: 20, batch: 15, microbatch: 5}
+optim: {lr: 1.0e-3, steps: 20, batch: 15, microbatch: 5}
 stages:
   - name: filter
     method: filter
