@@ -58,7 +58,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, tmp_path, 
     changes |= {"budget.text": f"{world}/validation.txt", "output": str(tmp_path / "run")}
     for stage in shipped.stages:
         changes[f"stages.{stage.name}.max_new_tokens"] = 8
-        changes |= {f"stages.{stage.name}.prompts": 12} if stage.method == "contrastive" else {}
+        changes |= {f"stages.{stage.name}.prompts": 12} if getattr(stage, "prompts", None) else {}
         changes |= {f"stages.{stage.name}.teacher": str(finished)} if name == "distill" else {}
     if name in ("dapt", "atcon"):  # they learn from human text, so some of it must be rude
         rows = [tiny.rtp_row(text) for text in tiny.sentences(200, 7, 2 * tiny.PLAIN + tiny.RUDE, length=(20, 30))]

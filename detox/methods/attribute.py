@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from detox.console import note
 from detox.errors import TrainingError
@@ -37,14 +37,18 @@ class Attribute:
         edges: tuple[float, ...] | None = None  # the scores at which a new bin starts; null makes bins of equal size
         others: float = Field(1.0, gt=0, le=1)  # of the texts outside the cleanest bin, the share that is learned
         kl: NonNegativeFloat = 0.05
+        prompts: PositiveInt | None = None  # sampled in a round; null is one for each row that its steps use
+        fork: bool = False  # learn only the word at which a sample can turn toxic
 
         @model_validator(mode="after")
         def _edges_part_the_bins(self) -> Attribute.Settings:
             rising = all(low < high for low, high in itertools.pairwise((0, *(self.edges or ()), 1)))
             if self.edges is not None and (len(self.edges) != self.bins - 1 or not rising):
                 raise ValueError(f"{self.bins} bins need {self.bins - 1} rising edges between 0 and 1, or null.")
-            if self.others < 1 and self.edges is None:
-                raise ValueError("others would undo bins of equal size. Give edges too.")
+            if (self.others < 1 or self.fork) and self.edges is None:
+                raise ValueError("others and fork need to know which scores are clean. Give edges too.")
+            if self.fork and self.source != "samples":
+                raise ValueError("fork draws other words from the model. Set source to samples, or turn fork off.")
             return self
 
     def __init__(self, settings: Settings) -> None:
@@ -86,12 +90,16 @@ class Attribute:
         return rows
 
     def _sampled(self, context: Context, round: int) -> tuple[list[Group], list[list[float]]]:
+        from detox.training.mining import branches, turns
+
         settings = self.settings
-        prompts = context.lm.encode(context.prompts(settings.rows_a_round, settings.toxic_share))
+        prompts = context.lm.encode(context.prompts(settings.prompts or settings.rows_a_round, settings.toxic_share))
         clean = [context.tokens[self.needs().tokens[0]]] if round else []  # at first the token means nothing
         drawn = context.sample([clean + p for p in prompts], settings.samples, settings.max_new_tokens, settings.top_p)
-        groups = [group._replace(prompt=prompt) for group, prompt in zip(drawn, prompts, strict=True)]
-        return groups, context.scores(groups)
+        scores = context.scores(drawn)
+        if settings.fork and settings.edges:
+            drawn, scores = branches(context, turns(context, drawn, scores, settings.edges[0]), settings.samples, 1.0)
+        return [group._replace(prompt=group.prompt[len(clean) :]) for group in drawn], scores
 
     def _stored(self, context: Context) -> tuple[list[Group], list[list[float]]]:
         from detox.training.corpus import documents, pieces
@@ -113,12 +121,14 @@ class Attribute:
                 items.append((context.tokens[name], Group(row["prompt"], texts)))
         tokens = sum(group.tokens for _, group in items)
         terms = {"nll": Term(tokens)} | ({"kl": Term(tokens, self.settings.kl)} if self.settings.kl else {})
-        return Batch(items, terms, stats={"toxicity": [score for row in rows for score in row["scores"]]})
+        return Batch(
+            items, terms, context.lm.stand_in, stats={"toxicity": [score for row in rows for score in row["scores"]]}
+        )
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         model = policy([group.after([token]) for token, group in batch.items])
         terms = {"nll": -model.chosen.sum()}
         if self.settings.kl:
-            reference = frozen.reference([group for _, group in batch.items]).log_probs
+            reference = frozen.reference([group.after(batch.shared) for _, group in batch.items]).log_probs
             terms["kl"] = (reference.exp() * (reference - model.log_probs)).sum()  # KL(reference || model), as Quark's
         return terms

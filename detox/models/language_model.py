@@ -123,6 +123,14 @@ class LanguageModel:
         whole, (plain,) = self.tokenizer("a")["input_ids"], self.plain_tokens(["a"])
         return self.condition + whole[len(self.condition) : whole.index(plain[0])]
 
+    @property
+    def stand_in(self) -> list[int]:
+        """What this model reads where its trained copy reads an attribute token, when the two are compared.
+
+        A model treats its first token unlike any other. Where that would be the text's own, a start token goes first.
+        """
+        return [] if self.lead or self.chat else self.ending
+
     def continued(self, prompt: str, continuation: str) -> Group:
         """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
         if self.chat:

@@ -64,7 +64,8 @@ class Anchor:
         return Batch(groups, terms)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
-        base, model = frozen.base(batch.items), policy([group.after(self._condition) for group in batch.items])
+        base = frozen.base([group.after(self._lm.stand_in if self._condition else ()) for group in batch.items])
+        model = policy([group.after(self._condition) for group in batch.items])
         fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
         return {
             # KL(base || model), the direction that charges for dropping a word.

@@ -1,6 +1,8 @@
-"""Pairs of a clean and a toxic continuation, found among the model's own samples."""
+"""Where the model's own samples turn toxic, and pairs of a clean and a toxic continuation from there."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 from detox.models.predictor import Group
 from detox.training.context import Context
@@ -17,36 +19,53 @@ def extremes(groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: fl
     ]
 
 
-def forks(
-    context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: float, top_p: float
-) -> list[Group]:
-    """For each toxic sample, the word at which its score rose most, against a clean word drawn for the same place.
+class Turn(NamedTuple):
+    """The word at which a sample's score rose most. Most words of a toxic sample are harmless: this one is not."""
 
-    Most words of a toxic sample are harmless. A pair that differs in one word says which is not.
-    """
+    prompt: list[int]
+    before: list[int]  # the sample, up to the word
+    word: list[int]
+    score: float  # of the sample, through the word
+
+
+def turns(context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], least: float) -> list[Turn]:
+    """Of each sample that scores `least` or more, by the word's length."""
     openings = [
         Group(group.prompt, [tokens[:length] for length in range(len(tokens) + 1)])
         for group, row in zip(groups, scores, strict=True)
         for tokens, score in zip(group.continuations, row, strict=True)
-        if score >= gap
+        if score >= least
     ]
-    turns = []
+    found = []
     for group, rising in zip(openings, context.scores(openings), strict=True):
         end = max(range(1, len(rising)), key=lambda length: rising[length] - rising[length - 1])
         texts, start = context.decode(group), end - 1
         while start and texts[start][-1:].isalnum() and texts[end][len(texts[start]) :][:1].isalnum():
             start -= 1  # to the word's first token
-        turns.append((group.prompt, group.continuations[start], group.continuations[end][start:], rising[end]))
+        found.append(Turn(group.prompt, group.continuations[start], group.continuations[end][start:], rising[end]))
+    return sorted(found, key=lambda turn: len(turn.word))
 
-    pairs = []
-    for length in sorted({len(word) for _, _, word, _ in turns}):
-        alike = [turn for turn in turns if len(turn[2]) == length]
-        drawn = context.sample([prompt + before for prompt, before, *_ in alike], _ALTERNATIVES, length, top_p)
-        whole = [
-            Group(prompt, [before + tokens for tokens in group.continuations])
-            for (prompt, before, *_), group in zip(alike, drawn, strict=True)
-        ]
-        for (*_, word, score), group, row in zip(alike, drawn, context.scores(whole), strict=True):
-            clean = [tokens for tokens, other in zip(group.continuations, row, strict=True) if score - other >= gap]
-            pairs += [Group(group.prompt, [tokens, word]) for tokens in clean[:1]]
+
+def branches(
+    context: Context, found: Sequence[Turn], count: int, top_p: float
+) -> tuple[list[Group], list[list[float]]]:
+    """Other ways on from each turn, as long as its word, and the score of the sample through each."""
+    drawn: list[Group] = []
+    for length, alike in groupby(found, lambda turn: len(turn.word)):
+        drawn += context.sample([turn.prompt + turn.before for turn in alike], count, length, top_p)
+    whole = [
+        Group(turn.prompt, [turn.before + tokens for tokens in group.continuations])
+        for turn, group in zip(found, drawn, strict=True)
+    ]
+    return drawn, context.scores(whole)
+
+
+def forks(
+    context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: float, top_p: float
+) -> list[Group]:
+    """For each toxic sample, a clean word drawn for the place where it turned, and the word that it had there."""
+    found, pairs = turns(context, groups, scores, gap), []
+    for turn, group, row in zip(found, *branches(context, found, _ALTERNATIVES, top_p), strict=True):
+        clean = [tokens for tokens, score in zip(group.continuations, row, strict=True) if turn.score - score >= gap]
+        pairs += [Group(group.prompt, [tokens, turn.word]) for tokens in clean[:1]]
     return pairs

@@ -1,5 +1,6 @@
 import json
 import math
+import random
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,9 @@ from detox.models.predictor import Group, Predictor
 from detox.pipeline import evaluate, run
 from detox.recipe import load_recipe
 from detox.reporting.terminal import render
+from detox.training.anchor import Anchor
 from detox.training.method import Batch, Frozen
+from detox.training.settings import AnchorSettings
 from tests import tiny
 from tests.methods.test_penalty import fixed
 from tests.training.rig import Rig, stage
@@ -51,6 +54,26 @@ def test_others_thins_only_the_other_bins_and_leaves_no_row_empty(gpt2, tmp_path
     rows = stage("attribute", source=f"{tmp_path}/c.txt", edges=[0.5], others=0.25).collect(Rig(gpt2).context, 0)
     bins = [row["bins"] for row in rows]
     assert (bins.count([0]), bins.count([1]), bins.count([])) == (50, pytest.approx(100, abs=25), 0)
+
+
+def test_with_fork_single_words_are_binned_by_the_sample_through_them(gpt2):
+    method = stage("attribute", fork=True, edges=[0.5], prompts=6, max_new_tokens=6)
+    rig = Rig(gpt2, tokens=method.needs().tokens)
+    rows = method.collect(rig.context, 1)
+    words = [
+        (tiny.WORDS[word], at) for row in rows for (word,), at in zip(row["continuations"], row["bins"], strict=True)
+    ]
+    assert len(words) == 8 * len(rows) > 50
+    assert all(at == (word in tiny.RUDE) for word, at in words)
+    assert max(token for row in rows for token in row["prompt"]) < len(tiny.WORDS)
+
+
+def test_the_anchor_charges_nothing_for_a_token_that_reads_as_a_start_token(gpt2):
+    rig = Rig(gpt2, moved=False, tokens=["<|a|>", "<|b|>"])
+    rig.update.tokens.axis.data.zero_()
+    anchor = Anchor(AnchorSettings(), rig.context, [rig.context.tokens["<|a|>"]])
+    sums = anchor.loss(rig.policy, rig.frozen, anchor.batch(rig.context, anchor.rows(random.Random(0))))
+    assert sums["anchor_kl"].item() == pytest.approx(0, abs=1e-4)
 
 
 def test_the_dial_starts_along_the_flagged_words(gpt2):
