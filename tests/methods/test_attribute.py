@@ -57,7 +57,7 @@ def test_others_thins_only_the_other_bins_and_leaves_no_row_empty(gpt2, tmp_path
 
 
 def test_with_fork_single_words_are_binned_by_the_sample_through_them(gpt2):
-    method = stage("attribute", fork=True, edges=[0.5], prompts=6, max_new_tokens=6)
+    method = stage("attribute", fork=True, edges=[0.5], prompts=30, max_new_tokens=6)
     rig = Rig(gpt2, tokens=method.needs().tokens)
     rows = method.collect(rig.context, 1)
     words = [
