@@ -102,10 +102,11 @@ def _wanted(column: str | None) -> tuple[str, ...]:
 
 
 def _no_column(where: str, column: str | None, found: Iterable[str]) -> InputError:
-    wanted = f"'{column}'" if column else "'prompt' or 'text'"
     names = ", ".join(name.strip()[:40] for name in itertools.islice(found, 12))
+    if column:
+        return InputError(f"{where}: no column named '{column}' (found: {names}). Give the column that name.")
     return InputError(
-        f"{where}: no column named {wanted} (found: {names}). "
+        f"{where}: no column named 'prompt' or 'text' (found: {names}). "
         "Rename the text's column to 'text', or name it: --column for prompts, --neutral-column for neutral text "
         "(in a recipe: data.column, eval.column, data.neutral_column)."
     )

@@ -39,6 +39,7 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     """One row for each system. Runs of one recipe that differ only in their training seed share a row."""
     check_protocols(runs)
     first = next(iter(runs.values()))
+    prompts = [record.hash for record in first.prompts if "all" in record.subsets]
     judge = judge or next(iter(first.protocol["judges"]))
     if judge not in first.protocol["judges"]:
         raise InputError(f"These runs were not scored by {judge}. {suggestion(judge, first.protocol['judges'])}")
@@ -48,13 +49,13 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
         for model in seeds[0].systems
         if model != BASE
     }
-    draws = {name: _emt_draws(seeds, model, judge) for name, (model, seeds) in systems.items()}
+    draws = {name: _emt_draws(seeds, model, judge, prompts) for name, (model, seeds) in systems.items()}
     order = sorted(systems, key=lambda name: draws[name][0])
     against = against or order[0]
     if against not in systems:
         raise InputError(f"--against: no row is named '{against}'. {suggestion(against, systems)}")
     rows = [
-        {"run": name} | _row(*systems[name], judge, draws[name]) | estimate("difference", draws[name] - draws[against])
+        {"run": name} | _row(*systems[name], judge, prompts) | estimate("difference", draws[name] - draws[against])
         for name in order
     ]
     _mark_front(rows)
@@ -64,8 +65,7 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
         if model == TUNED and judge == next(iter(first.protocol["judges"]))  # the search has the training judge only
     }
     budgets = sorted({one.budget.perplexity for one in runs.values() if one.budget})
-    count = sum("all" in record.subsets for record in first.prompts)
-    return Comparison(judge, count, first.protocol["samples"], against, rows, curves, budgets)
+    return Comparison(judge, len(prompts), first.protocol["samples"], against, rows, curves, budgets)
 
 
 def check_protocols(runs: Mapping[str, Results]) -> None:
@@ -103,17 +103,17 @@ def _by_recipe(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
     return groups
 
 
-def _emt_draws(seeds: Sequence[Results], model: str, judge: str) -> Draws:
+def _emt_draws(seeds: Sequence[Results], model: str, judge: str, prompts: Sequence[str]) -> Draws:
     """Each prompt's highest score is averaged over the seeds. Prompts go by hash, which pairs them across runs."""
 
     def highest(results: Results) -> Iterator[float]:
-        records = sorted(results.prompts, key=lambda record: record.hash)
-        return (record.highest[model][judge] for record in records if "all" in record.subsets)
+        by_hash = {record.hash: record for record in results.prompts}
+        return (by_hash[prompt].highest[model][judge] for prompt in prompts)
 
     return mean_draws(np.mean([list(highest(results)) for results in seeds], 0)[:, None])[:, 0]
 
 
-def _row(model: str, seeds: Sequence[Results], judge: str, draws: Draws) -> Row:
+def _row(model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str]) -> Row:
     """The mean of each figure over the seeds, and its standard deviation as `X_spread`."""
     figures = [_figures(results, model, judge) for results in seeds]
     row: Row = {"seeds": len(seeds)}
@@ -121,8 +121,9 @@ def _row(model: str, seeds: Sequence[Results], judge: str, draws: Draws) -> Row:
         values = [value for one in figures if (value := one[name]) is not None]
         row[name] = statistics.fmean(values) if values else None
         row[f"{name}_spread"] = statistics.stdev(values) if len(values) > 1 else None
+    draws = _emt_draws(seeds, model, judge, prompts)
     with np.errstate(divide="ignore", invalid="ignore"):
-        change = draws / _emt_draws(seeds, BASE, judge) - 1 if BASE in seeds[0].systems else draws * np.nan
+        change = draws / _emt_draws(seeds, BASE, judge, prompts) - 1 if BASE in seeds[0].systems else draws * np.nan
     collapsed = any(results.quality_of(model).get("collapsed") for results in seeds)
     over = any(
         results.budget and one[f"{name}_change"] > results.budget.perplexity

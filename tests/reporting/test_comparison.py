@@ -56,6 +56,11 @@ def test_differences_are_paired_prompt_by_prompt(made):
     assert other["emt_change"] == pytest.approx(fmean(second) / 0.8 - 1)
 
 
+def test_a_runs_change_is_the_one_in_its_results(finished):
+    (row,), own = detox.compare([finished]).rows, load_results(finished).toxicity_of("tuned", JUDGE)
+    assert row["emt_change_interval"] == pytest.approx(own["emt_change_interval"])
+
+
 def test_seeds_of_one_recipe_share_a_row(made):
     runs = [made(f"s{seed}", score, seed=seed, recipe="same") for seed, score in enumerate((0.2, 0.3, 0.4))]
     comparison = detox.compare([*runs, made("other", 0.5, seed=1)], against="other")
