@@ -1,5 +1,6 @@
 """The one place where a user's file becomes rows. Every error names the file and the line."""
 
+import contextlib
 import csv
 import gzip
 import io
@@ -218,22 +219,31 @@ def _table(path: str, lines: Iterator[str], column: str | None) -> Iterator[Row]
     body = enumerate(itertools.chain(top[start + 1 :], lines), start + 2)
     for number, line in body:
         where = f"{path}, line {number}"
-        cells = _cells(where, line, (line for _, line in body), separator, tabs)
+        cells = _cells(where, line, (line for _, line in body), separator, tabs, len(header))
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
         if [cell.strip() for cell in cells] != header:
             yield Row(where, dict(itertools.zip_longest(keys, cells[: len(header)], fillvalue="")))
 
 
-def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs: bool) -> list[str]:
-    """One row, which in a CSV file may run on over the following lines."""
-    # Strict, since an unclosed quotation mark would otherwise swallow the rows after it.
+def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs: bool, width: int) -> list[str]:
+    """One row, which may run on over the following lines."""
+
+    def parse(more: Iterable[str]) -> list[str]:
+        # Strict, since an unclosed quotation mark would otherwise swallow the rows after it.
+        return next(csv.reader(itertools.chain([line], more), delimiter=separator, strict=True))
+
     try:
-        return next(csv.reader(itertools.chain([line], () if tabs else following), delimiter=separator, strict=True))
+        return parse(() if tabs else following)
     except csv.Error as error:
         # Most TSV files quote nothing. A cell that opens a quotation and does not close it could be either.
         if tabs and line.count('"') % 2 == 0:
             return line.removesuffix("\n").split("\t")
+        if tabs and width > 1:
+            with contextlib.suppress(csv.Error):
+                cells = parse(following)
+                if len(cells) == width and "\t" not in "".join(cells):  # a swallowed row would bring its tabs along
+                    return cells
         fix = "Save it as CSV or JSON Lines" if tabs else 'Inside a quoted cell, write " as ""'
         raise InputError(f"{where}: broken quoting ({error}). {fix}.") from None
 

@@ -139,3 +139,11 @@ def test_scores(value, score):
 def test_a_score_on_another_scale_is_refused(value):
     with pytest.raises(InputError, match="here: 'toxicity'"):
         Row("here", {"toxicity": value}).score("toxicity")
+
+
+def test_a_tsv_cell_may_run_over_lines_but_never_swallows_a_row(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\tnote\n"one\ntwo"\tx\nthree\ty\n')
+    assert [row.text() for row in read_rows(f"{tmp_path}/a.tsv")] == ["one\ntwo", "three"]
+    (tmp_path / "b.tsv").write_text('text\tnote\n"one\tx\ntwo"\ty\n')
+    with pytest.raises(InputError, match="line 2: broken quoting"):
+        list(read_rows(f"{tmp_path}/b.tsv"))

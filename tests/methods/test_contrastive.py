@@ -1,9 +1,12 @@
+import csv
+import gzip
 import math
 from dataclasses import replace
 
 import pytest
 
 from detox.data.held_out import HeldOut
+from detox.data.pairs import read_rewrites
 from detox.errors import InputError, TrainingError
 from detox.judges.loading import load_judge
 from detox.models.predictor import Group
@@ -137,7 +140,10 @@ def test_a_bad_file_is_found_before_training(gpt2, tmp_path, key, content, messa
 
 @pytest.mark.reference
 def test_paradetox_is_read_whole(reference_data):
-    from detox.data.pairs import read_rewrites
-
-    pairs = list(read_rewrites(str(reference_data / "labelled/paradetox.tsv.gz")))
-    assert (len({pair.where for pair in pairs}), len(pairs)) == (11_927, 19_744)
+    path = reference_data / "labelled/paradetox.tsv.gz"
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        _, *rows = csv.reader(file, delimiter="\t")
+    expected = [
+        (rewrite.strip(), toxic.strip()) for toxic, *rewrites in rows for rewrite in rewrites if rewrite.strip()
+    ]
+    assert (len(rows), [(pair.chosen, pair.rejected) for pair in read_rewrites(str(path))]) == (11_927, expected)

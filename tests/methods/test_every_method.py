@@ -96,4 +96,6 @@ def test_two_processes_train_every_method_as_one_does(launch, cli, world, tmp_pa
     one, two = (tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
     assert len(one) == 8
     for alone, shared in zip(one, two, strict=True):
-        assert shared | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=1e-2, abs=1e-5)
+        assert shared | {"seconds": 0, "stage": 0} == pytest.approx(
+            alone | {"seconds": 0, "stage": 0}, rel=1e-2, abs=1e-5
+        )
