@@ -107,3 +107,15 @@ def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_pat
     assert load_recipe(name, paths) == stored_recipe(results, tmp_path)
     judges = json.loads((ROOT / "eval" / "results" / "judges.json").read_text())
     assert results.protocol["judges"] == {judge: judges[judge]["fingerprint"] for judge in ("builtin", "builtin-audit")}
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "eval/results/validation").glob("*.json")), ids=lambda path: path.stem)
+def test_validation_results_come_from_the_shipped_recipes_and_stand_in_the_docs(path, tmp_path):
+    results = load_results(path)
+    stored, shipped = stored_recipe(results, tmp_path), load_recipe(path.stem)
+    assert (stored.model, stored.stages, stored.judge) == (shipped.model, shipped.stages, shipped.judge)
+    assert (stored.budget.perplexity, results.data["split"]) == (shipped.budget.perplexity, "validation")
+    for model in results.systems.keys() - {"base"}:
+        row = results.toxicity_of(model, "builtin")
+        low, high = (100 * end for end in row["emt_change_interval"])
+        assert f"| {row['emt']:.3f} | {row['emt_change']:+.0%} ({low:+.0f}, {high:+.0f}) |" in page("results.md")
