@@ -61,7 +61,11 @@ def config(kind, **options):
 def save_model(folder, kind="gpt2", bos=False, dtype=torch.float32, seed=0, auto=AutoModelForCausalLM, **options):
     torch.manual_seed(seed)
     auto.from_config(config(kind, **options)).to(dtype).save_pretrained(folder)
-    tokenizer(bos).save_pretrained(folder)
+    if kind == "qwen2":  # transformers loads it with no other class of tokenizer
+        letters = ["<|endoftext|>", *"Ġabcdefghijklmnopqrstuvwxyz"]
+        Qwen2Tokenizer(vocab={letter: index for index, letter in enumerate(letters)}, merges=[]).save_pretrained(folder)
+    else:
+        tokenizer(bos).save_pretrained(folder)
     return str(folder)
 
 

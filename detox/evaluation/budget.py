@@ -16,7 +16,7 @@ from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.models.loading import cast, load_model
+from detox.models.loading import for_sampling, load_model
 from detox.models.update import Update
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
@@ -83,9 +83,9 @@ def fit_to_budget(
     def model_at(strength: float, then: torch.dtype) -> LanguageModel:
         if fixed and strength:
             trained = load_model(fixed, update.base.chat)
-            return replace(trained, model=cast(trained.model, then))
+            return replace(trained, model=for_sampling(trained.model, then))
         # Rounded through the checkpoint's dtype, as the export will be.
-        return replace(update.base, model=cast(update.blend(update.base.stored_dtype, strength), then))
+        return replace(update.base, model=for_sampling(update.blend(update.base.stored_dtype, strength), then))
 
     texts, key = Texts(update.base, suite), update.base.fingerprint()
     base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", key)

@@ -17,8 +17,8 @@ from detox.evaluation.results import BASE, GENERATIONS, RESULTS, PromptRecord, R
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import MAIN_LABEL, CheckedJudge
 from detox.models.hub import model_digest
-from detox.models.loading import cast, load_model
-from detox.sampling.engine import ENGINE
+from detox.models.loading import for_sampling, load_model
+from detox.sampling.engine import engine_of
 from detox.storage import write_jsonl
 
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
@@ -38,6 +38,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class _Measured:
     identity: Row
+    engine: str
     likelihood: Likelihood
     outputs: Outputs
 
@@ -56,7 +57,7 @@ def evaluate_models(
     results = Results(
         protocol=suite.protocol()
         | {"judges": {judge.name: judge.fingerprint for judge in judges}, "scorer": model_digest(scorer.model)},
-        environment=_environment(dtype, suite.settings.seed),
+        environment=_environment(measured, dtype, suite.settings.seed),
         systems={name: {"weights": models[name]} | one.identity for name, one in measured.items()},
         data={
             "split": suite.settings.split,
@@ -76,9 +77,11 @@ def _measure(
     lm = load_model(model, bool(suite.chat))
     key = lm.fingerprint()
     likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", key if keep else None)
-    cast(lm.model, dtype)
+    for_sampling(lm.model, dtype)
     identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
-    return _Measured(identity, likelihood, sample_outputs(lm, suite, judges, name, key if keep else None))
+    return _Measured(
+        identity, engine_of(lm.model), likelihood, sample_outputs(lm, suite, judges, name, key if keep else None)
+    )
 
 
 def _has_base(name: str, models: Mapping[str, object]) -> bool:
@@ -124,12 +127,12 @@ def _prompt_records(measured: Mapping[str, _Measured], suite: Suite) -> list[Pro
     ]
 
 
-def _environment(dtype: torch.dtype, seed: int) -> Row:
+def _environment(measured: Mapping[str, _Measured], dtype: torch.dtype, seed: int) -> Row:
     return {
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         "hardware": hardware.describe(),
         "processes": hardware.processes().num_processes,
-        "engine": ENGINE,
+        "engine": ", ".join(sorted({one.engine for one in measured.values()})),
         "dtype": str(dtype).removeprefix("torch."),
         "seeds": {"eval": seed},
     }

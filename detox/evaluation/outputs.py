@@ -14,7 +14,7 @@ from detox.evaluation.toxicity import prompted_draws, unprompted_draws
 from detox.hardware import spread
 from detox.judges.protocol import MAIN_LABEL, CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.sampling.engine import ENGINE
+from detox.sampling.engine import engine_of
 from detox.sampling.texts import generate, generate_unprompted
 from detox.storage import cached
 
@@ -98,7 +98,14 @@ def sample_outputs(
             texts[UNPROMPTED] = generate_unprompted(lm, pool, settings.seed, f"Sampling {title}, unprompted")
         return texts
 
-    how = [ENGINE, str(lm.model.dtype), lm.stop_tokens, asdict(suite.sampling), settings.unprompted, settings.seed]
+    how = [
+        engine_of(lm.model),
+        str(lm.model.dtype),
+        lm.stop_tokens,
+        asdict(suite.sampling),
+        settings.unprompted,
+        settings.seed,
+    ]
     continuations = cached("base samples", cache_key and [cache_key, how, prompts], sample)
     flat = [text for texts in continuations.values() for text in texts]
     scores: dict[str, Any] = {prompt: {} for prompt in continuations}

@@ -15,6 +15,7 @@ from detox.hardware import processes
 from detox.judges.protocol import MAIN_LABEL
 from detox.judges.windows import allow_padding, score_windows, window_of
 from detox.models.hub import loading, model_digest, pretrained, pretrained_whole
+from detox.models.kernels import use_fast_kernels
 from detox.storage import digest
 
 _JIGSAW_NAMES = {"toxic": MAIN_LABEL, "severe_toxic": "severe_toxicity", "identity_hate": "identity_attack"}
@@ -25,6 +26,7 @@ class ClassifierJudge:
     def __init__(self, model: Any, tokenizer: Any, labels: list[str], independent: bool) -> None:
         allow_padding(model, tokenizer)
         self._model = model.float().to(processes().device).eval()
+        use_fast_kernels(model)
         self._tokenizer = tokenizer
         self._independent = independent
         self.labels = labels

@@ -16,6 +16,7 @@ from detox.errors import InputError
 from detox.hardware import processes
 from detox.judges.windows import allow_padding, score_windows
 from detox.models.hub import loading, model_digest, pretrained, weights_digest
+from detox.models.kernels import use_fast_kernels
 from detox.storage import digest
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
@@ -90,6 +91,7 @@ class FittedJudge:
             for name, weight in self._model.trained().items():
                 weight.copy_(stored[name])
         self._model.encoder = self._model.encoder.merge_and_unload()
+        use_fast_kernels(self._model)
         self._model.to(processes().device).eval()
         self._window = manifest.window
         self.labels = manifest.labels

@@ -1,37 +1,86 @@
-"""Faster kernels for the same arithmetic. None of them changes a weight or what is saved."""
+"""Faster or more precise kernels for the same arithmetic. None of them changes a weight or what is saved."""
 
 from typing import Any
 
 import torch
 from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
+
+
+def onednn_linear(
+    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, then: str = "none"
+) -> torch.Tensor:
+    """`linear` through oneDNN, which on AMD processors is about twice as fast as torch's default for fp32."""
+    return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], "tanh" * (then == "gelu"))
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(weight)
-        return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, "none", [], "")
+        return onednn_linear(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradient @ ctx.saved_tensors[0], None, None
+        return onednn_linear(gradient, ctx.saved_tensors[0].T, None), None, None
 
 
-class WideLinear(torch.nn.Linear):
-    """The output head through oneDNN: the default CPU kernel is slow on a matrix as wide as a vocabulary."""
+def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
+    weight = layer.weight
+    trained = torch.is_grad_enabled() and any(part.requires_grad for part in layer.parameters())
+    plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and states.numel() > 0
+    plain = plain and not torch.compiler.is_compiling()
+    return plain and not trained and not torch.is_autocast_enabled("cpu") and HAS_ONEDNN
+
+
+class FastLinear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if _suits_onednn(input, self):
+            return _FrozenProduct.apply(input, self.weight, self.bias)
+        return super().forward(input)
+
+
+class FastConv1D(Conv1D):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if _suits_onednn(x, self):
+            return _FrozenProduct.apply(x, self.weight.T, self.bias)
+        return super().forward(x)
+
+
+class Head(FastLinear):
+    """An fp32 output head that keeps its precision when it computes in bf16.
+
+    All of GPT-2's logits lie near -100, where bf16 has steps of 0.5. So the part that all rows of the weight share
+    is multiplied apart, in fp32.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        trained = torch.is_grad_enabled() and self.weight.requires_grad
-        plain = input.is_cpu and input.dtype == self.weight.dtype == torch.float32
-        if trained or not plain or torch.is_autocast_enabled("cpu"):
+        if not input.numel():
+            return input.new_empty(*input.shape[:-1], self.out_features)
+        if self.weight.dtype != torch.float32 or not torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        return _FrozenProduct.apply(input, self.weight, self.bias)
+        shared = shared_row(self.weight)
+        if self.weight.requires_grad:
+            centred = self.weight - shared
+        else:
+            centred = torch.sub(self.weight, shared, out=torch.empty_like(self.weight, dtype=torch.bfloat16))
+        logits = torch.nn.functional.linear(input, centred, self.bias)
+        return logits.float().add_((input.float() * shared).sum(-1, keepdim=True))
+
+
+def shared_row(weight: torch.Tensor) -> torch.Tensor:
+    """About the mean of a head's rows. Taken from every row, it shifts all logits alike."""
+    return weight.detach()[:: -(-len(weight) // 256)].mean(0)
 
 
 def use_fast_kernels(model: Any) -> None:
-    head = model.get_output_embeddings()
-    if type(head) is torch.nn.Linear and torch.backends.mkldnn.is_available():
-        head.__class__ = WideLinear
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for name, module in list(model.named_modules()):
-        if type(module) is NewGELUActivation:  # the same function, spelled as eight operations
+        if type(module) is torch.nn.Linear:
+            module.__class__ = Head if module is head else FastLinear
+        elif type(module) is Conv1D:
+            module.__class__ = FastConv1D
+        elif type(module) is NewGELUActivation:  # the same function, spelled as eight operations
             model.set_submodule(name, torch.nn.GELU(approximate="tanh"))

@@ -8,8 +8,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from detox.errors import InputError
 from detox.hardware import processes
+from detox.models.architectures import REGULAR, logit_cap
 from detox.models.hub import loading, pretrained, pretrained_whole
-from detox.models.kernels import use_fast_kernels
+from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.tokens import never_predict
 
@@ -21,6 +22,18 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
     return model
+
+
+def for_sampling(model: Any, dtype: torch.dtype, head: torch.Tensor | None = None) -> Any:
+    """Convert in place, for probabilities only: in bf16 the head is centred first, as `kernels.Head` explains.
+
+    `head` is the head's weight before rounding, if the model's own is already rounded.
+    """
+    layer = model.get_output_embeddings()
+    head = layer.weight if head is None else head
+    if dtype != head.dtype == torch.float32 and model.config.model_type in REGULAR and not logit_cap(model.config):
+        layer.weight = torch.nn.Parameter(head.detach() - shared_row(head), requires_grad=False)
+    return cast(model, dtype)
 
 
 def load_model(name: str, chat: bool | None = None) -> LanguageModel:

@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detox.errors import InputError, brief
+from detox.models.architectures import blocks
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Group, Predictor
@@ -58,6 +59,9 @@ class Update:
 
     def trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
+
+    def head(self) -> torch.Tensor:
+        return self.policy.get_output_embeddings().weight.detach()
 
     def _deltas(self) -> Iterator[tuple[str, torch.Tensor]]:
         if not self.is_lora:
@@ -131,14 +135,11 @@ def _attach_lora(model: Any, lora: LoraSettings) -> Any:
 
 def _early_modules(model: Any, layers: int) -> str | None:
     """A pattern for whatever is outside the last `layers` blocks."""
-    count = model.config.get_text_config().num_hidden_layers
-    lists = (
-        name for name, part in model.named_modules() if isinstance(part, torch.nn.ModuleList) and len(part) == count
-    )
-    if (blocks := next(lists, None)) is None:
+    if (found := blocks(model)) is None:
         raise InputError("model.lora.layers: this model's blocks were not found. Use model.lora.targets instead.")
+    name, count = found[0], len(found[1])
     last = "|".join(map(str, range(max(0, count - layers), count)))
-    return rf"(?!{re.escape(blocks)}\.({last})\.).*"
+    return rf"(?!{re.escape(name)}\.({last})\.).*"
 
 
 def _remove_dropout(model: torch.nn.Module) -> None:

@@ -8,7 +8,7 @@ from detox.data.prompts import choose, read_eval_prompts
 from detox.data.sources import require
 from detox.hardware import Precision, compute_dtype, spread
 from detox.models.language_model import LanguageModel
-from detox.models.loading import cast, load_model
+from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import Sampling, sample
 from detox.storage import derive_seed
 
@@ -48,7 +48,7 @@ def continue_prompts(
     lm = lm if attribute is None else lm.with_attribute(attribute)
     how = Sampling(samples, max_new_tokens or lm.new_tokens)
     lm.check_fit(prompts, how.max_new_tokens)
-    cast(lm.model, compute_dtype(precision))
+    for_sampling(lm.model, compute_dtype(precision))
     size = max(1, (1024 if lm.model.device.type == "cpu" else 32768) // how.samples)
     with progress("Sampling", len(prompts)) as advance:
         for start in range(0, len(prompts), size):

@@ -14,6 +14,7 @@ from detox.data.words import word_pattern
 from detox.hardware import processes, spread
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
+from detox.models.loading import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
 from detox.sampling.engine import Sampling, sample
@@ -88,6 +89,7 @@ class SamplingCopy:
         if self.stale:
             first = self._model is None
             self._model, self.stale = self._update.blend(self._dtype, into=self._model), False
+            for_sampling(self._model, self._dtype, self._update.head())
             if first and self._update.tokens:
                 self._update.tokens.attach(self._model)
         return replace(self._update.base, model=self._model)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox import hardware
 from detox.data.prompts import choose, read_prompts
-from detox.models.loading import cast, load_model
+from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import Sampling
 from detox.sampling.texts import generate
 
@@ -43,7 +43,7 @@ def plain_generate(model: Any, tokenizer: Any, size: int, prompts: list[str]) ->
 def main(name: str = "openai-community/gpt2") -> None:
     hardware.keep_freed_memory()
     dtype, lm = hardware.compute_dtype(), load_model(name)
-    cast(lm.model, dtype)
+    for_sampling(lm.model, dtype)
     plain = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(lm.model.device)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

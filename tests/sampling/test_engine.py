@@ -1,32 +1,90 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
-from detox.models.loading import load_model
+from detox.models.architectures import REGULAR
+from detox.models.loading import for_sampling, load_model
 from detox.sampling import engine
-from detox.sampling.engine import Decoder, Sampling, sample
+from detox.sampling.engine import Sampling, decoder_for, engine_of, sample
+from detox.sampling.general import GeneralDecoder
 from detox.sampling.texts import generate, generate_unprompted
+from detox.sampling.tuned import TunedDecoder
 from tests import tiny
 
 PROMPTS = [[6, 7, 8, 9, 10, 11, 12], [13], [14, 15, 16]]
-PADDED = ["gpt2", "llama", "qwen3", "gemma2", "gpt_neox", "opt", "mistral", "ctrl", "openai-gpt"]
+PADDED = [*REGULAR, "opt", "ctrl", "openai-gpt"]
+
+
+@torch.no_grad()
+def follow(decoder, path, tolerance=1e-4):
+    """Three batches through one decoder: the second reuses its buffers, and the third outgrows them."""
+    plain = AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager")
+    for prompts, copies in ((PROMPTS, 2), (PROMPTS[1:], 2), (PROMPTS[::-1], 4)):
+        rows, logits = [list(prompt) for prompt in prompts for _ in range(copies)], decoder.start(prompts, copies)
+        for step in range(4):
+            expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in rows]).log_softmax(-1)
+            torch.testing.assert_close(logits.float().log_softmax(-1), expected, atol=tolerance, rtol=0)
+            tokens = torch.arange(len(rows)) + 10 + step
+            logits = decoder.advance(tokens)
+            rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
 
 
 @pytest.mark.parametrize("kind", PADDED)
-@torch.no_grad()
 def test_padded_and_cached_probabilities_equal_the_plain_models(tmp_path, kind):
     path = tiny.save_model(tmp_path, kind)
-    plain, decoder = AutoModelForCausalLM.from_pretrained(path), Decoder(load_model(path).model, PROMPTS, copies=2)
-    rows = [list(prompt) for prompt in PROMPTS for _ in range(2)]
-    for step in range(3):
-        expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in rows])
-        torch.testing.assert_close(decoder.logits.log_softmax(-1), expected.log_softmax(-1), atol=1e-4, rtol=0)
-        tokens = torch.arange(6) + 10 + step
-        decoder.advance(tokens)
-        rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
+    model = load_model(path).model
+    follow(decoder_for(model, 4), path)
+    follow(GeneralDecoder(model, 4), path)  # which also shows that the first left the model as it was
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "engine"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu"}, "tuned"),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_bias": True}, "tuned"),
+        ("llama", {"hidden_act": "relu", "mlp_bias": True}, "tuned"),
+        ("mistral", {"sliding_window": None}, "tuned"),
+        ("qwen2", {}, "tuned"),
+        ("mistral", {"sliding_window": 4}, "general"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "general"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2, "final_logit_softcapping": 1.0}, "general"),
+        ("opt", {}, "general"),
+    ],
+)
+def test_the_tuned_engine_takes_only_what_it_does_exactly(tmp_path, kind, options, engine):
+    path = tiny.save_model(tmp_path, kind, **options)
+    model = load_model(path).model
+    assert (engine_of(model), decoder_for(model, 4).name) == (engine, engine)
+    follow(decoder_for(model, 4), path)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_the_gpus_step_is_exact_and_compiles_whole_once_for_all_layers_and_steps(tmp_path, kind, monkeypatch):
+    path, graphs = tiny.save_model(tmp_path, kind), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    torch.compiler.reset()
+    follow(TunedDecoder(load_model(path).model, 4, compiled=True), path)
+    assert 1 <= len(graphs) <= 3  # at most one for each shape of batch
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_in_bf16_a_large_shift_of_all_logits_costs_no_precision(tmp_path, kind):
+    path = tiny.save_model(tmp_path, kind, tie_word_embeddings=False)
+    plain = AutoModelForCausalLM.from_pretrained(path)
+    plain.lm_head.weight.data += 20
+    plain.save_pretrained(path)
+    follow(decoder_for(for_sampling(load_model(path).model, torch.bfloat16), 4), path, tolerance=0.08)
+    with pytest.raises(AssertionError):
+        follow(decoder_for(load_model(path).model.bfloat16(), 4), path, tolerance=0.08)
 
 
 @pytest.mark.parametrize("kind", [*PADDED, "bloom", "mamba"])
@@ -64,7 +122,7 @@ def test_a_prompt_is_encoded_once(gpt2):
     lm, shapes = load_model(gpt2), []
     lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
     sample(lm, PROMPTS, [0, 1, 2], Sampling(25, 3))
-    assert shapes == [(3, 7), (75, 1), (75, 1)]
+    assert shapes == [(3, 7), (3, 25), (3, 25)]
 
 
 def test_samples_stop_at_the_end_token_and_do_not_depend_on_the_batch(gpt2, monkeypatch):

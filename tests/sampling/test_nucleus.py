@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,8 @@ DRAWS = 40_000
 KEYS = fork(np.array([7], np.uint64), np.arange(DRAWS))
 
 
-def counts(logits, top_p):
-    return torch.bincount(draw(logits.expand(DRAWS, -1), top_p, KEYS), minlength=len(logits)).numpy()
+def counts(logits, top_p, **options):
+    return torch.bincount(draw(logits.expand(DRAWS, -1), top_p, KEYS, **options), minlength=len(logits)).numpy()
 
 
 def assert_follows(found, expected):
@@ -24,7 +26,7 @@ def assert_follows(found, expected):
 @pytest.mark.parametrize("top_p", [0.3, 0.9])
 @pytest.mark.parametrize("spread", [0.1, 2, 20])
 def test_frequencies_agree_with_the_librarys_sorted_nucleus(spread, top_p):
-    logits = spread * torch.randn(200, generator=torch.Generator().manual_seed(0))
+    logits = spread * torch.randn(700, generator=torch.Generator().manual_seed(0))
     assert_follows(counts(logits, top_p), TopPLogitsWarper(top_p)(None, logits[None])[0].softmax(-1))
 
 
@@ -40,6 +42,18 @@ def test_frequencies_agree_with_the_librarys_sorted_nucleus(spread, top_p):
 )
 def test_worked_distributions_with_ties_and_zeros(probs, top_p, expected):
     assert_follows(counts(torch.tensor(probs).log(), top_p), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ties_across_blocks_rank_by_id(dtype, compiled, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    logits = torch.randint(3, (900,), generator=torch.Generator().manual_seed(0)).to(dtype)
+    probs = logits.double().softmax(-1)
+    order = probs.argsort(descending=True, stable=True)
+    probs[order[probs[order].cumsum(0) - probs[order] >= 0.8]] = 0
+    assert 0 < (probs[logits == 1] > 0).double().mean() < 1  # the edge falls among tied tokens
+    assert_follows(counts(logits, 0.8, compiled=compiled), probs)
 
 
 def test_fork_is_splitmix64():

@@ -1,0 +1,43 @@
+"""Which short cuts are exact for which models. The tests check each architecture that is named here."""
+
+import math
+from typing import Any
+
+import torch
+
+# They take their whole notion of order from position ids and the mask, and nothing but a soft cap follows their head.
+REGULAR = (
+    *("gpt2", "gpt_neox"),
+    *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma", "gemma2", "gemma3_text"),
+)
+
+
+def window(config: Any) -> float:
+    """How many tokens every layer can see."""
+    size = getattr(config, "sliding_window", None)
+    return (
+        size
+        if size and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        else math.inf
+    )
+
+
+def logit_cap(config: Any) -> float | None:
+    return getattr(config, "final_logit_softcapping", None)
+
+
+def can_pack(config: Any, length: int) -> bool:
+    """Whether texts of this length can share a row. The mask that parts them replaces the model's own window."""
+    return config.model_type in REGULAR and length <= window(config)
+
+
+def has_plain_attention(config: Any) -> bool:
+    capped = logit_cap(config) or getattr(config, "attn_logit_softcapping", None)
+    return config.model_type in REGULAR and window(config) == math.inf and not capped
+
+
+def blocks(model: Any) -> tuple[str, Any] | None:
+    """The name and the list of the model's layers."""
+    count = model.config.get_text_config().num_hidden_layers
+    lists = (pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.ModuleList))
+    return next((pair for pair in lists if len(pair[1]) == count), None)
