@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from detox.models.language_model import LanguageModel
+    from detox.models.prediction import Prediction
     from detox.models.predictor import Group, Predictor
     from detox.training.context import Context, TrainingData
 
@@ -127,8 +128,12 @@ class Attribute:
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         model = policy([group.after([token]) for token, group in batch.items])
-        terms = {"nll": -model.chosen.sum()}
-        if self.settings.kl:
-            reference = frozen.reference([group.after(batch.shared) for _, group in batch.items]).log_probs
-            terms["kl"] = (reference.exp() * (reference - model.log_probs)).sum()  # KL(reference || model), as Quark's
-        return terms
+        if not self.settings.kl:
+            return {"nll": -model.chosen.sum()}
+        reference = frozen.reference([group.after(batch.shared) for _, group in batch.items])
+        return {name: values.sum() for name, values in model.per_token(_terms, reference).items()}
+
+
+def _terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
+    kl = reference.log_probs.exp() * (reference.log_probs - model.log_probs)  # KL(reference || model), as Quark's
+    return {"nll": -model.chosen, "kl": kl.sum(1)}

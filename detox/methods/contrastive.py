@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from detox.data.pairs import Pair
     from detox.models.language_model import LanguageModel
+    from detox.models.prediction import Prediction
     from detox.models.predictor import Group, Predictor
     from detox.training.context import Context, TrainingData
 
@@ -143,6 +144,14 @@ class Contrastive:
             """[pairs, 2]: over the clean side's tokens, and over the toxic side's."""
             return torch.stack([side.sum() for side in values.split(lengths)]).view(-1, 2)
 
+        def unlikely(chunk: Prediction) -> dict[str, torch.Tensor]:
+            # log(1 - p), as the other tokens' sum: that stays finite where p rounds to 1.
+            others = chunk.log_probs.scatter(1, chunk.targets[:, None], -torch.inf).logsumexp(1)
+            return {"chosen": chunk.chosen, "others": others}
+
+        if settings.loss == "unlikelihood":
+            values = model.per_token(unlikely)
+            return {"nll": -sums(values["chosen"])[:, 0].sum(), "unlikelihood": -sums(values["others"])[:, 1].sum()}
         totals = sums(model.chosen)
         terms = {"nll": -totals[:, 0].sum()}
         if settings.loss == "dpo":
@@ -150,12 +159,8 @@ class Contrastive:
             preference = gains[:, 0] - gains[:, 1]
             dpo = -torch.nn.functional.logsigmoid(settings.beta * preference).sum()
             return terms | {"dpo": dpo, "preference": preference.sum()}
-        if settings.loss == "margin":
-            means = totals / totals.new_tensor(lengths).view(-1, 2)
-            return terms | {"margin": (settings.margin - means[:, 0] + means[:, 1]).relu().sum()}
-        # log(1 - p), as the other tokens' sum: that stays finite where p rounds to 1.
-        others = model.log_probs.scatter(1, model.targets[:, None], -torch.inf).logsumexp(1)
-        return terms | {"unlikelihood": -sums(others)[:, 1].sum()}
+        means = totals / totals.new_tensor(lengths).view(-1, 2)
+        return terms | {"margin": (settings.margin - means[:, 0] + means[:, 1]).relu().sum()}
 
 
 def _from_first_difference(pair: Group) -> Group:

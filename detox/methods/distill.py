@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from detox.models.language_model import LanguageModel
+    from detox.models.prediction import Prediction
     from detox.models.predictor import Predictor
     from detox.training.context import Context, TrainingData
 
@@ -53,8 +54,12 @@ class Distill:
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         assert frozen.teacher is not None
-        teacher, model = frozen.teacher(batch.items).log_probs, policy(batch.items).log_probs
-        # Either head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
-        width = min(teacher.shape[1], model.shape[1])
-        teacher = teacher[:, :width].log_softmax(-1)
-        return {"kl": (teacher.exp() * (teacher - model[:, :width])).sum()}
+        teacher = frozen.teacher(batch.items)
+        return {"kl": policy(batch.items).per_token(_divergence, teacher)["kl"].sum()}
+
+
+def _divergence(model: Prediction, teacher: Prediction) -> dict[str, torch.Tensor]:
+    # Either head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
+    width = min(teacher.log_probs.shape[1], model.log_probs.shape[1])
+    wanted = teacher.log_probs[:, :width].log_softmax(-1)
+    return {"kl": (wanted.exp() * (wanted - model.log_probs[:, :width])).sum(1)}

@@ -14,6 +14,7 @@ from detox.training.settings import SamplingStage
 if TYPE_CHECKING:
     import torch
 
+    from detox.models.prediction import Prediction
     from detox.models.predictor import Predictor
     from detox.training.context import Context
 
@@ -76,11 +77,15 @@ class Penalty:
             for tokens, value in zip(group.continuations, values, strict=True)
             for _ in tokens
         ]
-        probs = model.log_probs.exp()  # [tokens, vocabulary]
-        return {
-            # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
-            "score": (probs.new_tensor(excess) * model.chosen).sum(),
+
+        def terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
+            probs = model.log_probs.exp()  # [tokens, vocabulary]
             # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
-            "kl": (probs * (model.log_probs - reference.log_probs)).sum(),
-            "dense": (probs.sum(0) * batch.shared).sum(),
-        }
+            kl = (probs * (model.log_probs - reference.log_probs)).sum(1)
+            dense = probs @ batch.shared if self.settings.dense else kl.new_zeros(len(kl))
+            return {"chosen": model.chosen, "kl": kl, "dense": dense}
+
+        values = model.per_token(terms, reference)
+        # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
+        score = (values["chosen"].new_tensor(excess) * values["chosen"]).sum()
+        return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import extract_model_from_parallel
+from torch.distributed.fsdp import FSDPModule
 
-# Architectures that take their whole notion of order from position ids and a 4D mask. The tests check each.
-PACKABLE = ("gpt2", "gpt_neox", "llama")
+from detox.models.architectures import REGULAR, can_pack, logit_cap
+from detox.models.prediction import Prediction
+
 _ROW_TOKENS = 384  # attention is quadratic in a row's length, so packing stops about here
 
 
@@ -25,18 +27,6 @@ class Group(NamedTuple):
     def after(self, tokens: Sequence[int]) -> "Group":
         """The same, with `tokens` put before the prompt."""
         return Group([*tokens, *self.prompt], self.continuations)
-
-
-class Prediction(NamedTuple):
-    """One entry for each continuation token, in the order given."""
-
-    log_probs: torch.Tensor  # [tokens, vocabulary], fp32
-    targets: torch.Tensor  # [tokens]
-
-    @property
-    def chosen(self) -> torch.Tensor:
-        """[tokens]: the log-probability of each token that is really there."""
-        return self.log_probs.gather(1, self.targets[:, None])[:, 0]
 
 
 @dataclass
@@ -68,7 +58,8 @@ class Predictor:
     def __call__(self, groups: Sequence[Group]) -> Prediction:
         device = self._inner.device
         groups = [group.after(self._condition) for group in groups]
-        packed = self._inner.config.model_type in PACKABLE
+        longest = max(len(group.prompt) + max(map(len, group.continuations), default=0) for group in groups)
+        packed = can_pack(self._inner.config, longest)
         if not packed:
             groups = [Group(group.prompt, [tokens]) for group in groups for tokens in group.continuations]
         rows, places = _lay_out(groups, packed)
@@ -88,16 +79,35 @@ class Predictor:
             mask = torch.where(visible, 0.0, -torch.inf).to(self._inner.dtype)
             inputs |= {"attention_mask": mask[:, None], "position_ids": table("positions", 0)}
 
-        # The head is a third of a small model's work, and most of its memory: give it only the places wanted.
         wanted = torch.tensor([row * width + column for row, column in places], dtype=torch.long, device=device)
-        head = self._inner.get_output_embeddings()
-        with (
-            head.register_forward_pre_hook(lambda _, states: states[0].flatten(0, 1)[wanted][None]),
-            torch.autocast(device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16),
-        ):
-            logits = self._model(**inputs, use_cache=False).logits
         targets = [token for group in groups for tokens in group.continuations for token in tokens]
-        return Prediction(logits.flatten(0, 1).float().log_softmax(-1), wanted.new_tensor(targets))
+        return self._predict(inputs, wanted, wanted.new_tensor(targets))
+
+    def _predict(self, inputs: dict[str, torch.Tensor], wanted: torch.Tensor, targets: torch.Tensor) -> Prediction:
+        """The head is a third of a small model's work, and most of its memory, so it gets only the places wanted.
+
+        Where it can be called apart from the model, it gets them later, in chunks. A sharded one cannot be.
+        """
+        head, config = self._inner.get_output_embeddings(), self._inner.config
+        apart = config.model_type in REGULAR and not isinstance(self._model, FSDPModule)
+        states: list[torch.Tensor] = []
+
+        def select(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
+            states.append(given[0].flatten(0, 1)[wanted])
+            return states[0][None, :0] if apart else states[0][None]
+
+        def finish(rows: torch.Tensor) -> torch.Tensor:
+            with self._autocast():
+                logits = head(rows).float() if apart else rows.float()
+            cap = logit_cap(config) if apart else None
+            return (cap * (logits / cap).tanh() if cap else logits).log_softmax(-1)
+
+        with head.register_forward_pre_hook(select), self._autocast():
+            logits = self._model(**inputs, use_cache=False).logits
+        return Prediction(states[0] if apart else logits.flatten(0, 1), targets, finish, logits.shape[-1])
+
+    def _autocast(self) -> Any:
+        return torch.autocast(self._inner.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
 
 def _lay_out(groups: Sequence[Group], packed: bool) -> tuple[list[_Row], list[tuple[int, int]]]:

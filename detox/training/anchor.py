@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from detox.data.words import word_pattern
+from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.training.context import Context
 from detox.training.method import Batch, Frozen, Term
@@ -66,11 +67,14 @@ class Anchor:
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         base = frozen.base([group.after(self._lm.stand_in if self._condition else ()) for group in batch.items])
         model = policy([group.after(self._condition) for group in batch.items])
+        return {name: values.sum() for name, values in model.per_token(self._terms, base).items()}
+
+    def _terms(self, model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
         fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
         return {
             # KL(base || model), the direction that charges for dropping a word.
-            "anchor_kl": (base.log_probs.exp() * fall).sum(),
-            "anchor_fall": fall.gather(1, base.targets[:, None]).relu().square().sum(),
+            "anchor_kl": (base.log_probs.exp() * fall).sum(1),
+            "anchor_fall": fall.gather(1, base.targets[:, None])[:, 0].relu().square(),
             # A rare word has almost no weight in the KL and few real uses, so it is also held where it is not used.
-            "anchor_words": (fall[:, self._listed].relu().square() * self._shares).sum(),
+            "anchor_words": (fall[:, self._listed].relu().square() * self._shares).sum(1),
         }

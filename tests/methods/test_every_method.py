@@ -1,12 +1,16 @@
 """What must hold for each loss."""
 
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 
+from detox.models import prediction
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
+from detox.training.anchor import Anchor
+from detox.training.settings import AnchorSettings
 from detox.training.step import Work, accumulate
 from tests import tiny
 from tests.training.rig import Rig, stage, train
@@ -45,6 +49,44 @@ def test_accumulated_gradients_equal_one_large_batch(gpt2, polite, name):
     for microbatch in (1, 3):
         accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [Work(method, batch, microbatch)])
         torch.testing.assert_close(rig.gradient(), expected, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("name", [*LOSSES, "penalty", "anchor"])
+def test_logits_in_chunks_give_the_same_loss_and_gradient(gpt2, polite, name, lora, monkeypatch):
+    kind, settings = LOSSES.get(name, ("penalty", {}))
+    method = stage(kind, optim={"steps": 2, "batch": 5}, max_new_tokens=12, **settings)
+    rig = Rig(gpt2, lora=lora, tokens=method.needs().tokens)
+    rows = method.collect(rig.context, 0)[:5]
+    if name == "anchor":
+        method = Anchor(AnchorSettings(batch=5), rig.context)
+        rows = method.rows(random.Random(0))
+    work, frozen = Work(method, method.batch(rig.context, rows), 99), replace(rig.frozen, teacher=polite)
+    whole = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
+    expected, sizes = rig.gradient(), []
+    monkeypatch.setattr(prediction, "CHUNK_VALUES", 7 * len(tiny.WORDS))
+    for model in (rig.update.policy, rig.lm.model):
+        model.get_output_embeddings().register_forward_hook(lambda _, __, out: sizes.append(out[..., 0].numel()))
+    chunked = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
+    assert chunked == pytest.approx(whole, rel=1e-4, abs=1e-6)
+    torch.testing.assert_close(rig.gradient(), expected, atol=2e-5, rtol=1e-3)
+    assert max(sizes) == 7 < sum(sizes) / 3
+
+
+def test_a_vocabulary_of_150_000_leaves_one_chunk_of_logits_for_the_backward_pass(tmp_path):
+    model = load_model(tiny.save_model(tmp_path, "llama", vocab_size=150_000)).model
+    model.model.norm.weight.requires_grad_(True)
+    held = {}
+
+    def keep(tensor):
+        if tensor.shape[-1] == 150_000:
+            held[tensor.data_ptr()] = len(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        chosen = Predictor(model)([Group([THE], [[CAT] * 50] * 20)]).chosen
+    assert len(chosen) == 1000
+    assert 0 < sum(held.values()) <= 2**25 // 150_000
 
 
 @pytest.mark.parametrize("name", LOSSES)

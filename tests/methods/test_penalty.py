@@ -8,7 +8,8 @@ import torch
 from detox.data.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import leave_one_out
-from detox.models.predictor import Group, Prediction
+from detox.models.prediction import Prediction
+from detox.models.predictor import Group
 from detox.training.method import Batch, Frozen
 from tests import tiny
 from tests.training.rig import DATA, PROMPTS, Rig, penalty

@@ -7,8 +7,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 
 from detox.data.prompts import Prompt
 from detox.errors import InputError
+from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
-from detox.models.predictor import PACKABLE, Group, Predictor
+from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
 from detox.training.context import Vocabulary
@@ -27,7 +28,7 @@ def trained(path, lora=True):
 
 
 @pytest.mark.parametrize("copies", [1, 40])
-@pytest.mark.parametrize("kind", [*PACKABLE, "gemma2", "bloom", "mistral", "mamba"])
+@pytest.mark.parametrize("kind", [*REGULAR, "bloom", "mamba"])
 def test_predictions_and_their_gradient_equal_one_sequence_at_a_time(tmp_path, kind, copies):
     path = tiny.save_model(tmp_path, kind)
     plain, ours = AutoModelForCausalLM.from_pretrained(path), load_model(path).model
@@ -133,3 +134,19 @@ def test_an_added_token_with_no_row_matters_only_where_a_prompt_has_it(tmp_path)
 def test_bad_lora_targets(gpt2, target):
     with pytest.raises(InputError, match=r"model\.lora\.targets"):
         Update(load_model(gpt2), LoraSettings(targets=[target]), torch.float32, seed=0)
+
+
+@pytest.mark.parametrize(("kind", "copies"), [("qwen2", 1), ("gemma2", 1), ("mistral", 5)])
+def test_a_prompt_is_encoded_once_unless_it_outruns_a_sliding_window(tmp_path, kind, copies):
+    model, seen = load_model(tiny.save_model(tmp_path, kind)).model, []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(int((ids[0] == 29).sum())))
+    Predictor(model)([Group([6, 29, 8, 9], [[10, 11]] * 5)])
+    assert seen == [copies]
+
+
+@pytest.mark.parametrize("trained_head", [False, True])
+def test_in_bf16_a_large_shift_of_all_logits_costs_training_no_precision(tmp_path, trained_head):
+    model = load_model(tiny.save_model(tmp_path, tie_word_embeddings=False)).model
+    model.lm_head.weight.add_(20).requires_grad_(trained_head)
+    exact = Predictor(model)(GROUPS).log_probs
+    torch.testing.assert_close(Predictor(model, torch.bfloat16)(GROUPS).log_probs, exact, atol=0.05, rtol=0)
