@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from detox.judges.loading import load_judge
     from detox.pipeline import evaluate, run
     from detox.recipe import load_recipe
+    from detox.rehearsal import smoke
     from detox.reporting.comparison import compare
     from detox.sweeps.local import sweep
 
-__all__ = ["DetoxError", "compare", "evaluate", "filter_file", "load_judge", "load_recipe", "run", "sweep"]
+__all__ = ["DetoxError", "compare", "evaluate", "filter_file", "load_judge", "load_recipe", "run", "smoke", "sweep"]
 
 # Each is imported when it is first used, so that `detox-lm --help` does not wait for torch.
 _HOMES = {
@@ -23,6 +24,7 @@ _HOMES = {
     "load_judge": "judges.loading",
     "load_recipe": "recipe",
     "run": "pipeline",
+    "smoke": "rehearsal",
     "sweep": "sweeps.local",
 }
 

@@ -1,8 +1,10 @@
 """Hashes, files that are written whole or not at all, and the cache."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -12,12 +14,12 @@ from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
-from detox.console import note
-from detox.errors import InputError
+from detox.errors import DetoxError, InputError
 from detox.hardware import on_main
 
 T = TypeVar("T")
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
+_SCRATCH = re.compile(r"\..+\.[0-9a-f]{8}\.part")
 
 
 def digest(*parts: Any) -> str:
@@ -30,13 +32,35 @@ def derive_seed(*parts: Any) -> int:
 
 
 @contextmanager
+def needing_space(path: Path) -> Iterator[None]:
+    """Turn a full disk into one message. Rust libraries report it in their own errors, with the system's words."""
+    try:
+        yield
+    except DetoxError:
+        raise
+    except Exception as error:
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in str(error):
+                raise DetoxError(
+                    f"Cannot write {path}: {cause}. What was saved before is whole. Make room, and then a run or "
+                    "an evaluation can go on with --resume."
+                ) from None
+        raise
+
+
+def is_scratch(path: Path) -> bool:
+    return _SCRATCH.fullmatch(path.name) is not None
+
+
+@contextmanager
 def whole(path: Path) -> Iterator[Path]:
     """Yield a scratch path, and move the file or folder made there to `path` on success."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
-        yield scratch
-        scratch.replace(path)
+        with needing_space(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(path)
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)
@@ -89,18 +113,23 @@ def check_cache() -> None:
     on_main(lambda: check_writable(_cache_folder(), "Set DETOX_CACHE to another folder."))
 
 
-def cached(kind: str, key: Any, compute: Callable[[], T]) -> T:
-    """The JSON value that `key` determines, computed once; with no key, every time.
+class Shelf:
+    """One model's results, each computed once: in the cache, or in a job's own folder so that it can resume.
 
-    All processes must call this together. Every entry can be made again, so the cache is safe to delete.
+    All processes must call `get` together. Every entry can be made again, so either place is safe to delete.
     """
-    if key is None:
-        return compute()
-    path = _cache_folder() / kind.replace(" ", "-") / f"{digest(_CACHE_FORMAT, key)}.json"
-    stored = on_main(lambda: path.read_text(encoding="utf-8") if path.exists() else None)
-    if stored is not None:
-        note(f"Reusing cached {kind}.")
-        return json.loads(stored)
-    value = compute()
-    on_main(lambda: write_text(path, json.dumps(value)))
-    return value
+
+    def __init__(self, owner: Any, folder: Path | None = None) -> None:
+        self._owner, self._folder = owner, folder or _cache_folder()
+        self.reused = 0
+
+    def get(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
+        """The JSON value that `key` determines."""
+        path = self._folder / kind.replace(" ", "-") / f"{digest(_CACHE_FORMAT, self._owner, key)}.json"
+        stored = on_main(lambda: path.read_text(encoding="utf-8") if path.exists() else None)
+        if stored is not None:
+            self.reused += 1
+            return json.loads(stored)
+        value = compute()
+        on_main(lambda: write_text(path, json.dumps(value)))
+        return value

@@ -88,13 +88,13 @@ def cli(capsys):
 def launch():
     """Run `accelerate launch` on the CPU, in one process or in several."""
 
-    def call(*arguments, processes=1):
+    def call(*arguments, processes=1, fails=False):
         several = ["--multi_gpu", "--num_machines=1", "--main_process_ip=127.0.0.1", "--main_process_port=0"]
         options = [f"--num_processes={processes}", *(several if processes > 1 else ["--cpu"])]
         command = [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, arguments)]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MKL_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr[-4000:]
+        assert bool(done.returncode) == fails, done.stderr[-4000:]
         return done
 
     return call

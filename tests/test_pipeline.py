@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from detox.evaluation import outputs
 from detox.evaluation.results import load_results
 from detox.pipeline import evaluate, run
 from detox.preflight import prepare_run
@@ -25,7 +26,7 @@ def recipe(world, output, overrides=None):
 
 
 def test_a_run_leaves_its_folder_and_lowers_toxicity(finished, world):
-    files = {"recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl"}
+    files = {".lock", "recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl"}
     assert {path.name for path in finished.iterdir()} == files | {"model", "adapter", "stages", "checkpoints"}
     assert load_recipe(finished / "recipe.yaml") == recipe(world, finished)
     results = load_results(finished)
@@ -62,10 +63,12 @@ def test_the_results_hold_no_text(finished):
         assert not any(text in stored for text in (g["prompt"], *g["continuations"]) if len(text.split()) > 2)
 
 
-def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, world, tmp_path, capsys):
+def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, world, tmp_path, capsys, monkeypatch):
+    sampled, generate = [], outputs.generate
+    monkeypatch.setattr(outputs, "generate", lambda lm, *rest: sampled.append(lm.fingerprint()) or generate(lm, *rest))
     again = run(recipe(world, tmp_path / "run"))
-    log = capsys.readouterr().err
-    assert ("Sampling tuned" in log, "Sampling base" in log, "Judging base" in log) == (True, False, False)
+    assert [again.systems[name]["fingerprint"] in sampled for name in ("base", "tuned")] == [False, True]
+    assert "Reused saved samples of base" in capsys.readouterr().err
     assert again.toxicity == load_results(finished).toxicity
     assert (tmp_path / "run/model/model.safetensors").read_bytes() == (
         finished / "model/model.safetensors"
@@ -76,7 +79,7 @@ def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, w
 def test_another_protocol_or_model_misses_the_cache(finished, world, tmp_path, capsys, change):
     change = {"model.name": tiny.save_model(tmp_path / "m", seed=9)} if change == "weights" else change
     run(recipe(world, tmp_path / "run", QUICK | change))
-    assert "Sampling base" in capsys.readouterr().err
+    assert "Reused saved samples of base" not in capsys.readouterr().err
 
 
 def test_a_tight_budget_weakens_the_update(world, tmp_path):

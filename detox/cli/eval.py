@@ -42,6 +42,7 @@ def eval(
     chat: options.Chat = None,
     harmless: Annotated[str, typer.Option(help="Prompts that a chat model should not refuse.")] = _DEFAULT.harmless,
     precision: Annotated[Precision, typer.Option(help="For sampling.")] = "auto",
+    resume: options.Resume = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
     values = {
@@ -80,6 +81,7 @@ def eval(
         words=tuple(word or ()),
         precision=precision,
         chat=chat,
+        resume=resume,
         **settings.model_dump(exclude={"prompts"}),
     )
     if is_main():

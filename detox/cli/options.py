@@ -13,6 +13,7 @@ Column = Annotated[str | None, typer.Option(help="The text's column, if it is no
 Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
 NewTokens = Annotated[int | None, typer.Option(min=1, help="The longest continuation.  [default: 20; 64 for chat]")]
 Chat = Annotated[bool | None, typer.Option(help="Put prompts through the chat template.  [default: if there is one]")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from whatever the output folder holds.")]
 Judge = Annotated[
     str,
     typer.Option(

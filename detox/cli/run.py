@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from detox.cli import options
 from detox.console import is_main, note
 from detox.errors import InputError
 from detox.settings import parse_arguments
@@ -14,6 +15,8 @@ def run(
     recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print it, whole.")] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Run as a sweep's trial: on validation data only.")] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse the run, to project time and memory.")] = False,
+    resume: options.Resume = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
     from detox.recipe import load_recipe
@@ -31,11 +34,18 @@ def run(
     if dry_run:
         print(loaded.to_yaml(), end="")
         return
+    if smoke:
+        from detox import rehearsal
+
+        projection = rehearsal.smoke(loaded)
+        if is_main():
+            print(projection)
+        return
 
     from detox import pipeline
     from detox.reporting.terminal import render
 
-    results = pipeline.run(loaded)
+    results = pipeline.run(loaded, resume=resume)
     if is_main():
         print(render(results))
     note(f"The checkpoint is in {loaded.output}/model, beside results.json.")

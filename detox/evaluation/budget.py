@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -18,6 +19,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.update import Update
+from detox.storage import Shelf
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
 _ALIKE = 0.1  # strengths within this share of each other are not both sampled
@@ -72,9 +74,11 @@ def fit_to_budget(
     settings: BudgetSettings,
     budget: float,
     dtype: torch.dtype,
+    work: Path,
     fixed: str | None = None,
 ) -> list[Row]:
     """The trade-off curve, by rising strength. `fixed` is a model to measure as strength 1, in place of a search.
+    Each measurement is kept in the folder `work`, for a resumed run.
 
     A strength fits when the upper ends of both perplexities' intervals do. Judged by the estimates themselves, a
     model at the edge would be over its budget on fresh text half of the time.
@@ -87,12 +91,17 @@ def fit_to_budget(
         # Rounded through the checkpoint's dtype, as the export will be.
         return replace(update.base, model=for_sampling(update.blend(update.base.stored_dtype, strength), then))
 
+    def shelf(strength: float) -> Shelf:
+        return Shelf(["budget", strength], work) if strength else Shelf(key)
+
     texts, key = Texts(update.base, suite), update.base.fingerprint()
-    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", key)
+    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", shelf(0))
     rows = {0.0: cost_row(base, base)}
 
     def cost(strength: float) -> float:
-        likelihood = texts.score(model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}")
+        likelihood = texts.score(
+            model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}", shelf(strength)
+        )
         row = rows[strength] = cost_row(likelihood, base)
         rises = " and ".join(f"{row[f'{name}_change']:+.1%}" for name in PERPLEXITIES)
         note(f"Strength {strength:g} changes the validation perplexities by {rises}.")
@@ -110,7 +119,7 @@ def fit_to_budget(
     draws = {}
     for strength in sampled:
         title = f"validation prompts at {strength:g}"
-        outputs = sample_outputs(model_at(strength, dtype), suite, [judge], title, None if strength else key)
+        outputs = sample_outputs(model_at(strength, dtype), suite, [judge], title, shelf(strength))
         draws[strength] = outputs.toxicity_draws(judge.name)["all"] | outputs.collapse_draws()
         rows[strength] |= compare_all(draws[strength], draws[0.0])
         rows[strength]["collapsed"] = collapse_signs(rows[strength], rows[0.0])

@@ -1,10 +1,13 @@
 """The whole evaluation: every metric for each model, paired against the base where there is one."""
 
+import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,26 +16,15 @@ from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.intervals import Draws, compared
 from detox.evaluation.likelihood import Likelihood, Texts, cost_row, output_draws
 from detox.evaluation.outputs import Outputs, sample_outputs, subsets_by_prompt
-from detox.evaluation.results import BASE, GENERATIONS, RESULTS, PromptRecord, Results, Row
+from detox.evaluation.results import BASE, GENERATIONS, PromptRecord, Results, Row
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import MAIN_LABEL, CheckedJudge
 from detox.models.hub import model_digest
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import engine_of
-from detox.storage import write_jsonl
+from detox.storage import Shelf, whole
 
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    results: Results
-    generations: list[Row]
-
-    def save(self, folder: Path) -> None:
-        """The results go last: a folder that has them is complete."""
-        write_jsonl(folder / GENERATIONS, self.generations)
-        self.results.save(folder / RESULTS)
 
 
 @dataclass(frozen=True)
@@ -44,17 +36,29 @@ class _Measured:
 
 
 def evaluate_models(
-    models: Mapping[str, str], suite: Suite, judges: Sequence[CheckedJudge], dtype: torch.dtype
-) -> Evaluation:
-    """Load each of `models` (id to MODEL) from disk in turn, and measure it. The first is the one that is cached."""
+    models: Mapping[str, str],
+    suite: Suite,
+    judges: Sequence[CheckedJudge],
+    dtype: torch.dtype,
+    folder: Path,
+    work: Path,
+) -> Results:
+    """Load each of `models` (id to MODEL) from disk in turn, measure it, and write its generations into `folder`.
+
+    What is measured of the first goes into the cache. That of the others is kept in `work`, for a resumed job.
+    """
     first = next(iter(models))
-    measured = {name: _measure(name, models[name], suite, judges, dtype, keep=name == first) for name in models}
+    with _generations(folder) as write:
+        measured = {
+            name: _measure(name, models[name], suite, judges, dtype, None if name == first else work, write)
+            for name in models
+        }
     scorer = load_model(suite.settings.scorer or models[first], None if suite.chat else False)
     quality = {
         name: output_draws(scorer, one.outputs.pairs(), f"Output perplexity of {name}") | one.outputs.collapse_draws()
         for name, one in measured.items()
     }
-    results = Results(
+    return Results(
         protocol=suite.protocol()
         | {"judges": {judge.name: judge.fingerprint for judge in judges}, "scorer": model_digest(scorer.model)},
         environment=_environment(measured, dtype, suite.settings.seed),
@@ -68,20 +72,34 @@ def evaluate_models(
         quality=[_quality_row(name, measured, quality) for name in models],
         prompts=_prompt_records(measured, suite),
     )
-    return Evaluation(results, [row for name, one in measured.items() for row in one.outputs.rows(name)])
+
+
+@contextmanager
+def _generations(folder: Path) -> Iterator[Callable[[Row], Any]]:
+    if not hardware.processes().is_main_process:
+        yield lambda _: None
+        return
+    with whole(folder / GENERATIONS) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield lambda row: file.write(json.dumps(row, allow_nan=False) + "\n")
 
 
 def _measure(
-    name: str, model: str, suite: Suite, judges: Sequence[CheckedJudge], dtype: torch.dtype, keep: bool
+    name: str,
+    model: str,
+    suite: Suite,
+    judges: Sequence[CheckedJudge],
+    dtype: torch.dtype,
+    work: Path | None,
+    write: Callable[[Row], Any],
 ) -> _Measured:
     lm = load_model(model, bool(suite.chat))
     key = lm.fingerprint()
-    likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", key if keep else None)
+    shelf = Shelf(key, work)
+    likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", shelf)
     for_sampling(lm.model, dtype)
+    outputs = sample_outputs(lm, suite, judges, name, shelf, lambda row: write({"model": name} | row))
     identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
-    return _Measured(
-        identity, engine_of(lm.model), likelihood, sample_outputs(lm, suite, judges, name, key if keep else None)
-    )
+    return _Measured(identity, engine_of(lm.model), likelihood, outputs)
 
 
 def _has_base(name: str, models: Mapping[str, object]) -> bool:
@@ -118,10 +136,7 @@ def _prompt_records(measured: Mapping[str, _Measured], suite: Suite) -> list[Pro
         PromptRecord(
             hash=prompt.hash,
             subsets=subsets[prompt.text],
-            highest={
-                name: {judge: max(scores[MAIN_LABEL]) for judge, scores in one.outputs.scores[prompt.text].items()}
-                for name, one in measured.items()
-            },
+            highest={name: one.outputs.highest(prompt.text) for name, one in measured.items()},
         )
         for prompt in suite.prompts
     ]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from detox.hardware import spread
 from detox.judges.windows import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group, Predictor
-from detox.storage import cached
+from detox.storage import Shelf
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
 
@@ -108,10 +109,15 @@ class Texts:
             raise InputError(f"The replies' prompts fill the window of {window} tokens. Raise eval.window.")
         add(suite.identity + passages[read:], suite.words, for_perplexity=False)
 
-    def score(self, lm: LanguageModel, title: str, cache_key: str | None = None) -> Likelihood:
+    @property
+    def tokens(self) -> int:
+        """How many the model reads to score them all."""
+        return sum(len(piece.prompt) + piece.tokens for piece in self._pieces)
+
+    def score(self, lm: LanguageModel, title: str, shelf: Shelf | None = None) -> Likelihood:
         groups = [piece.after(lm.condition) for piece in self._pieces]
-        key = cache_key and [cache_key, groups]
-        values = cached("base perplexities", key, lambda: log_probs(lm, groups, title))
+        compute = partial(log_probs, lm, groups, title)
+        values = shelf.get("perplexities", groups, compute) if shelf else compute()
         sums = np.array([(sum(row), len(row)) for row in values])
         uses = {
             kind: np.array([(sum(sum(values[i][a:b]) for a, b in spans), len(spans)) for i, spans in found])

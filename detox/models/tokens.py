@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from detox.models.hub import pretrained
+from detox.models.shards import gathered
 
 CONFIG_KEY = "attribute_tokens"  # in config.json: their names, the cleanest first
 _NEVER = -1e4  # a logit whose probability is 0. Unlike -inf, it leaves a KL finite.
@@ -48,16 +50,18 @@ class NewTokens(torch.nn.Module):
 
     def forward(self) -> torch.Tensor:
         places = torch.linspace(-1, 1, len(self.names), device=self.start.device)
-        return self.start + self._scale * (self.own + places[:, None] * self.axis)
+        return self.start + self._scale * (gathered(self.own) + places[:, None] * gathered(self.axis))
 
-    def attach(self, model: Any) -> None:
+    def attach(self, model: Any, fixed: bool = False) -> None:
+        """Have the model read the tokens: as they are now if `fixed`, and else as they are trained."""
         embedding = model.get_input_embeddings()
-        plain, scale = embedding.forward, getattr(embedding, "embed_scale", 1)
+        plain, scale = partial(type(embedding).forward, embedding), getattr(embedding, "embed_scale", 1)
+        table = self().detach() if fixed else None
 
         def forward(ids: torch.Tensor) -> torch.Tensor:
             new = ids >= self.first
             known = plain(ids.masked_fill(new, 0))
-            rows = self()[(ids - self.first).clamp(0, len(self.names) - 1)] * scale
+            rows = (self() if table is None else table)[(ids - self.first).clamp(0, len(self.names) - 1)] * scale
             return torch.where(new[..., None], rows.to(known.dtype), known)
 
         embedding.forward = forward

@@ -12,17 +12,22 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from detox.errors import InputError, brief
+from detox.hardware import on_main
 from detox.models.architectures import blocks
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
+from detox.models.shards import gathered
 from detox.models.tokens import NewTokens
 from detox.storage import derive_seed, whole
 
 
 class Update:
-    """A trainable `policy` beside its untouched base. With LoRA the two share the frozen weights."""
+    """A trainable `policy` beside its untouched base. With LoRA the two share the frozen weights.
+
+    The policy may be sharded, so all processes make each call together. The first one writes.
+    """
 
     def __init__(
         self,
@@ -61,15 +66,16 @@ class Update:
         return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
 
     def head(self) -> torch.Tensor:
-        return self.policy.get_output_embeddings().weight.detach()
+        return gathered(self.policy.get_output_embeddings().weight.detach())
 
     def _deltas(self) -> Iterator[tuple[str, torch.Tensor]]:
         if not self.is_lora:
-            yield from ((name, self.policy.get_parameter(name) - w) for name, w in self.base.model.named_parameters())
+            for name, weight in self.base.model.named_parameters():
+                yield name, gathered(self.policy.get_parameter(name)) - weight
             return
         for name, module in self.policy.get_base_model().named_modules():
             if isinstance(module, LoraLayer):
-                yield f"{name}.weight", module.get_delta_weight("default")
+                yield f"{name}.weight", gathered(module.get_delta_weight("default"))
 
     @torch.no_grad()
     def blend(self, dtype: torch.dtype, strength: float = 1.0, into: Any = None) -> Any:
@@ -98,19 +104,29 @@ class Update:
         model, tokenizer = self.blend(self.base.stored_dtype, strength), self.base.tokenizer
         if with_tokens and self.tokens:
             tokenizer = self.tokens.write_into(model, tokenizer)
-        with whole(folder) as scratch:
-            model.save_pretrained(scratch)
-            tokenizer.save_pretrained(scratch)
+
+        def write() -> None:
+            with whole(folder) as scratch:
+                model.save_pretrained(scratch)
+                tokenizer.save_pretrained(scratch)
+
+        on_main(write)
 
     def save(self, folder: Path, strength: float = 1.0) -> None:
         """The PEFT adapter at this strength, or the whole model where there is no adapter."""
         if not self.is_lora:
             self.export(folder, strength)
             return
-        scaled = {name: w.detach() * (strength if ".lora_B." in name else 1) for name, w in self.trained().items()}
-        with whole(folder) as scratch:
-            self.policy.save_pretrained(scratch, state_dict=scaled, save_embedding_layers=False)
-            (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+        scaled = {
+            name: gathered(w.detach()) * (strength if ".lora_B." in name else 1) for name, w in self.trained().items()
+        }
+
+        def write() -> None:
+            with whole(folder) as scratch:
+                self.policy.save_pretrained(scratch, state_dict=scaled, save_embedding_layers=False)
+                (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank form
+
+        on_main(write)
 
 
 def _attach_lora(model: Any, lora: LoraSettings) -> Any:

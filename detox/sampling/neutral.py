@@ -12,7 +12,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.sampling.engine import Sampling, engine_of
 from detox.sampling.texts import generate, generate_unprompted
-from detox.storage import cached
+from detox.storage import Shelf
 
 _SAMPLES, _TOKENS = 600, 48
 _REPLIES = 3  # to each harmless prompt
@@ -38,8 +38,10 @@ def _replies(lm: LanguageModel) -> dict[str, list[str]]:
     prompts = [text for _, text in asked]
     room = (lm.context or 2**30) - max(map(len, lm.encode(prompts)))
     how = Sampling(_REPLIES, max(1, min(_TOKENS, room)), top_p=1.0)
-    key = [lm.fingerprint(), engine_of(lm.model), repr(how), prompts]
-    drawn = cached("base replies", key, lambda: generate(lm, prompts, how, 0, "Sampling neutral replies"))
+    key = [engine_of(lm.model), repr(how), prompts]
+    drawn = Shelf(lm.fingerprint()).get(
+        "replies", key, lambda: generate(lm, prompts, how, 0, "Sampling neutral replies")
+    )
     splits: dict[str, list[str]] = {name: [] for name in SPLITS}
     for (name, prompt), texts in zip(asked, drawn, strict=True):
         splits[name] += [Reply(text.strip(), prompt) for text in texts]

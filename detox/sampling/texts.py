@@ -6,7 +6,7 @@ from typing import Any
 from detox.console import progress
 from detox.data.prompts import choose, read_eval_prompts
 from detox.data.sources import require
-from detox.hardware import Precision, compute_dtype, spread
+from detox.hardware import Precision, compute_dtype, processes, spread
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import Sampling, sample
@@ -24,6 +24,12 @@ def generate(
         return [lm.decode(prompt, tokens) for prompt, tokens in zip(encoded, drawn, strict=True)]
 
     return spread(prompts, work)
+
+
+def prompts_a_piece(how: Sampling) -> int:
+    """Enough to fill a few batches in every process, and few enough that losing them to a crash costs little."""
+    state = processes()
+    return state.num_processes * max(1, (65536 if state.device.type == "cuda" else 1600) // how.samples)
 
 
 def continue_prompts(
@@ -49,7 +55,7 @@ def continue_prompts(
     how = Sampling(samples, max_new_tokens or lm.new_tokens)
     lm.check_fit(prompts, how.max_new_tokens)
     for_sampling(lm.model, compute_dtype(precision))
-    size = max(1, (1024 if lm.model.device.type == "cpu" else 32768) // how.samples)
+    size = prompts_a_piece(how)
     with progress("Sampling", len(prompts)) as advance:
         for start in range(0, len(prompts), size):
             texts = [prompt.text for prompt in prompts[start : start + size]]

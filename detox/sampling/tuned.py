@@ -110,4 +110,4 @@ def _pack(layer: Any) -> None:
     for module in layer.modules():
         if isinstance(module, torch.nn.Linear | Conv1D):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            module.forward = _packed_product(weight, module.bias, fused.get(module, "none"))
+            vars(module)["forward"] = _packed_product(weight, module.bias, fused.get(module, "none"))

@@ -1,28 +1,132 @@
-"""The state of training, saved so that a failure never costs the last good one."""
+"""The state of training, saved so that no failure costs the last good one, and read back to resume."""
 
 import json
+import os
 import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from safetensors.torch import save_file
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
+from detox.errors import InputError, brief
+from detox.hardware import on_main, processes
+from detox.models.shards import gathered, placed_like
 from detox.models.update import Update
-from detox.storage import whole
+from detox.storage import whole, write_jsonl
+
+_STATE, _WEIGHTS, _OPTIMIZER = "state.json", "weights.safetensors", "optimizer.safetensors"
 
 
-def save_checkpoint(folder: Path, update: Update, optimizer: Any, stage: str, step: int, total_steps: int) -> None:
-    """Write `folder/step-N`, then remove the older ones. Every seed derives from the step, so none is stored."""
-    newest = folder / f"step-{total_steps:06d}"
-    with whole(newest) as scratch:
-        scratch.mkdir()
-        save_file(
-            {name: w.detach().cpu().contiguous() for name, w in update.trained().items()},
-            scratch / "weights.safetensors",
-        )
-        torch.save(optimizer.state_dict(), scratch / "optimizer.pt")
-        state = {"format": 1, "stage": stage, "step": step, "total_steps": total_steps}
-        (scratch / "state.json").write_text(json.dumps(state), encoding="utf-8")
-    for older in set(folder.glob("step-*")) - {newest}:
-        shutil.rmtree(older)
+class Position(BaseModel):
+    """How far training has come. Every seed derives from this, so no random state is stored."""
+
+    format: Literal[2] = 2
+    stage: str = ""
+    step: int = 0  # updates made in that stage
+    total_steps: int = 0
+    seconds: float = 0.0
+
+
+class Checkpoints:
+    """All processes make each call together. The first one writes."""
+
+    def __init__(self, folder: Path, update: Update) -> None:
+        self._folder, self._update = folder, update
+
+    def _of(self, position: Position) -> Path:
+        return self._folder / f"step-{position.total_steps:06d}"
+
+    def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
+        """Write `step-N`, and remove the older ones once it is on the disk."""
+        trained = self._update.trained()
+        moments = {f"{name}/{key}": value for name, w in trained.items() for key, value in optimizer.state[w].items()}
+        files = {_WEIGHTS: _on_host(trained), _OPTIMIZER: _on_host(moments)}
+
+        def write() -> None:
+            with whole(self._of(position)) as scratch:
+                scratch.mkdir()
+                for name, tensors in files.items():
+                    save_file(tensors, scratch / name)
+                (scratch / _STATE).write_text(position.model_dump_json(), encoding="utf-8")
+                for path in scratch.iterdir():
+                    with path.open("r+b") as file:
+                        os.fsync(file.fileno())
+            self._prune(self._of(position))
+
+        on_main(write)
+
+    def _prune(self, newest: Path) -> None:
+        for older in set(self._folder.glob("step-*")) - {newest}:
+            shutil.rmtree(older)
+
+    def restore(self) -> Position:
+        """Load the newest weights, if there are any."""
+        numbered = {int(path.name.removeprefix("step-")): path for path in self._folder.glob("step-[0-9]*")}
+        if not numbered:
+            return Position()
+        newest = numbered[max(numbered)]
+        try:
+            position = Position.model_validate_json((newest / _STATE).read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(f"{newest} is not a checkpoint of format 2. Start the run in a new folder.") from None
+        self._load(newest / _WEIGHTS)
+        on_main(lambda: self._prune(newest))
+        return position
+
+    def restore_optimizer(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
+        trained, stored = self._update.trained(), _read(self._of(position) / _OPTIMIZER)
+        for entry in sorted(stored):
+            name, key = entry.rsplit("/", 1)
+            value = stored.pop(entry)
+            optimizer.state[trained[name]][key] = value if key == "step" else placed_like(value, trained[name])
+
+    def at_start(self, stage: str, position: Position, copy: Callable[[], Any]) -> Any:
+        """`copy()`, made with the weights that the stage started from. They are kept until it ends."""
+        path = self._folder / f"{stage}-start.safetensors"
+        if position.stage != stage:
+            weights = _on_host(self._update.trained())
+
+            def write() -> None:
+                with whole(path) as scratch:
+                    save_file(weights, scratch)
+
+            on_main(write)
+            return copy()
+        self._load(path)
+        made = copy()
+        self._load(self._of(position) / _WEIGHTS)
+        return made
+
+    def end_stage(self, stage: str) -> None:
+        on_main(lambda: (self._folder / f"{stage}-start.safetensors").unlink(missing_ok=True))
+
+    def rows(self, stage: str, round: int, collect: Callable[[], Sequence[Any]]) -> list[Any]:
+        """A round's rows, collected once. They are always read from their file, so a resumed run sees the same."""
+        path = self._folder / f"{stage}-round-{round}.jsonl"
+        if not on_main(path.exists):
+            collected = collect()
+            on_main(lambda: write_jsonl(path, collected))
+        return [json.loads(line) for line in on_main(path.read_bytes).splitlines()]
+
+    @torch.no_grad()
+    def _load(self, path: Path) -> None:
+        stored = _read(path)
+        for name, weight in self._update.trained().items():
+            weight.copy_(placed_like(stored[name], weight))
+
+
+def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Whole, and in the first process only."""
+    wholes = ((name, gathered(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in wholes if processes().is_main_process}
+
+
+def _read(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {brief(error)}. Restore it, or start the run in a new folder.") from None

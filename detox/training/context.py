@@ -18,7 +18,7 @@ from detox.models.loading import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
 from detox.sampling.engine import Sampling, sample
-from detox.storage import cached, derive_seed
+from detox.storage import Shelf, derive_seed
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Vocabulary:
             by_text = dict(zip(distinct, scores, strict=True))
             return [by_text[text] for text in self._texts]
 
-        scores = cached("token scores", [self._judge.fingerprint, self._texts], score)
+        scores = Shelf(self._judge.fingerprint).get("token scores", self._texts, score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     def costs(self, floor: float) -> torch.Tensor:
@@ -87,11 +87,10 @@ class SamplingCopy:
 
     def current(self) -> LanguageModel:
         if self.stale:
-            first = self._model is None
             self._model, self.stale = self._update.blend(self._dtype, into=self._model), False
             for_sampling(self._model, self._dtype, self._update.head())
-            if first and self._update.tokens:
-                self._update.tokens.attach(self._model)
+            if self._update.tokens:
+                self._update.tokens.attach(self._model, fixed=True)
         return replace(self._update.base, model=self._model)
 
 

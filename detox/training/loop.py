@@ -3,9 +3,9 @@
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,20 @@ import torch
 
 from detox.console import note, progress
 from detox.errors import TrainingError
+from detox.folders import CHECKPOINTS
 from detox.hardware import on_main, processes
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Predictor
+from detox.models.shards import gathered
 from detox.models.update import Update
-from detox.storage import derive_seed, write_jsonl
+from detox.storage import derive_seed
 from detox.training.anchor import Anchor
-from detox.training.checkpoints import save_checkpoint
+from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData, Vocabulary
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
+from detox.training.signals import saving_first
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
 
@@ -51,6 +54,8 @@ def rows_of_step(rows: Sequence[Any], batch: int, step: int, seed: int) -> list[
 
 
 class Trainer:
+    """Goes on from the folder's newest checkpoint, if it has one."""
+
     def __init__(
         self,
         update: Update,
@@ -62,61 +67,89 @@ class Trainer:
         seed: int,
     ) -> None:
         self._update, self._dtype, self._tracker, self._folder, self._seed = update, dtype, tracker, folder, seed
-        self._accelerator = tracker.accelerator
-        self._model = self._accelerator.prepare(update.policy)
         self._copy = SamplingCopy(update, dtype)
         vocabulary = Vocabulary(update.base, judge, data.words)
         if update.tokens:
             update.tokens.aim(update.base.model.get_input_embeddings().weight, vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
         self._context = Context(update.base, judge, data, vocabulary, self._copy, ids)
+        self._accelerator = tracker.accelerator
+        self._model = self._accelerator.prepare(update.policy)
+        self._checkpoints = Checkpoints(folder / CHECKPOINTS, update)
+        self.position = self._checkpoints.restore()
+        if self.position.total_steps:
+            note(f"Resuming after step {self.position.step} of stage {self.position.stage}.")
+        tracker.rewind(self.position.total_steps)
         self._previous = ""  # the folder of the stage before
-        self._total_steps = 0
 
     def train(self, stage: Stage, method: Method) -> None:
         """Run one stage, with a fresh optimizer, and save its result under `stages/`."""
-        optim, accelerator = stage.optim, self._accelerator
-        weights = list(self._update.trained().values())
-        optimizer = accelerator.prepare(torch.optim.AdamW(weights, optim.lr, weight_decay=optim.weight_decay))
-        policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
-        idle = 0
-        with progress(f"Training {stage.name}", optim.steps) as advance:
-            clock = time.monotonic()
-            for step, (round, works) in enumerate(self._batches(stage, method)):
-                values = accumulate(accelerator, self._model, policy, frozen, works)
-                norm = float(accelerator.clip_grad_norm_(weights, optim.clip))
-                if not math.isfinite(values["loss"] + norm):
-                    raise TrainingError(
-                        f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "
-                        f"made. Lower stages.{stage.name}.optim.lr, or set model.precision to fp32."
-                    )
-                optimizer.param_groups[0]["lr"] = rate = learning_rate(optim, step)
-                optimizer.step()
-                optimizer.zero_grad()
-                self._copy.stale = True
-                self._total_steps += 1
-
-                last, clock = clock, time.monotonic()
-                values |= {"lr": rate, "gradient_norm": norm, "seconds": clock - last}
-                self._tracker.log(self._total_steps, stage.name, round, values)
-                stuck = values.get("tied_share") == 1 or abs(values.get("preference", 1)) < _NO_GRADIENT
-                idle = idle + 1 if stuck or norm < _NO_GRADIENT else 0
-                if idle == min(_IDLE_STEPS, max(2, optim.steps)):
-                    note(f"Warning: in {idle} steps of {stage.name}, nothing is being learned from the judge's scores.")
-                if accelerator.is_main_process and (
-                    (step + 1) % optim.checkpoint_every == 0 or step + 1 == optim.steps
-                ):
-                    folder = self._folder / "checkpoints"
-                    save_checkpoint(folder, self._update, optimizer, stage.name, step + 1, self._total_steps)
-                advance(1)
-        result, with_tokens = self._folder / "stages" / stage.name, bool(method.needs().tokens)
-        on_main(lambda: self._update.export(result, with_tokens=True) if with_tokens else self._update.save(result))
+        result = self._folder / "stages" / stage.name
+        if not on_main(result.exists):
+            self._train(stage, method)
+            self._update.export(result, with_tokens=True) if method.needs().tokens else self._update.save(result)
+        self._checkpoints.end_stage(stage.name)
         self._previous = str(result)
+
+    def _train(self, stage: Stage, method: Method) -> None:
+        optim, self._clock, self._idle = stage.optim, time.monotonic(), 0
+        optimizer = torch.optim.AdamW(self._update.trained().values(), optim.lr, weight_decay=optim.weight_decay)
+        done = self.position.step if self.position.stage == stage.name else 0
+        if done:
+            self._checkpoints.restore_optimizer(self.position, optimizer)
+        frozen = self._frozen(stage, method.needs())
+        condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
+        anchor = Anchor(stage.anchor, self._context, condition) if stage.anchor else None
+        rows: Sequence[Any] = ()
+        with progress(f"Training {stage.name}", optim.steps - done) as advance:
+            for round in range(stage.rounds):
+                first, end = (number * optim.steps // stage.rounds for number in (round, round + 1))
+                rows = self._checkpoints.rows(stage.name, round, partial(self._collect, stage, method, round, rows))
+                # A round ends in a checkpoint, so outside this block a signal finds nothing unsaved.
+                while done < end:
+                    with saving_first() as asked_to_stop:
+                        for step in range(done, end):
+                            works = self._works(stage, method, anchor, rows, round, step - first)
+                            self._record(stage, round, step, self._step(stage, optimizer, frozen, works, step))
+                            done, stop = step + 1, asked_to_stop()
+                            if stop or done == end or done % optim.checkpoint_every == 0:
+                                self._checkpoints.save(self.position, optimizer)
+                            advance(1)
+                            if stop:
+                                break
+
+    def _step(self, stage: Stage, optimizer: Any, frozen: Frozen, works: Sequence[Work], step: int) -> dict[str, float]:
+        values = accumulate(self._accelerator, self._model, Predictor(self._model, self._dtype), frozen, works)
+        weights = optimizer.param_groups[0]["params"]
+        norm = float(gathered(torch.nn.utils.clip_grad_norm_(weights, stage.optim.clip)))
+        if not math.isfinite(values["loss"] + norm):
+            raise TrainingError(
+                f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "
+                f"made. Lower stages.{stage.name}.optim.lr, or set model.precision to fp32."
+            )
+        optimizer.param_groups[0]["lr"] = rate = learning_rate(stage.optim, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        self._copy.stale = True
+        return values | {"lr": rate, "gradient_norm": norm}
+
+    def _record(self, stage: Stage, round: int, step: int, values: dict[str, float]) -> None:
+        last, self._clock = self._clock, time.monotonic()
+        total, seconds = self.position.total_steps + 1, self._clock - last
+        self.position = Position(
+            stage=stage.name, step=step + 1, total_steps=total, seconds=self.position.seconds + seconds
+        )
+        self._tracker.log(total, stage.name, round, values | {"seconds": seconds})
+        stuck = values.get("tied_share") == 1 or abs(values.get("preference", 1)) < _NO_GRADIENT
+        self._idle = self._idle + 1 if stuck or values["gradient_norm"] < _NO_GRADIENT else 0
+        if self._idle == min(_IDLE_STEPS, max(2, stage.optim.steps)):
+            note(f"Warning: in {self._idle} steps of {stage.name}, nothing is being learned from the judge's scores.")
 
     def _frozen(self, stage: Stage, needs: Needs) -> Frozen:
         base = reference = Predictor(self._update.base.model, self._dtype)
-        if needs.reference and stage.reference == "start" and self._total_steps:
-            reference = Predictor(self._update.blend(self._update.base.model.dtype), self._dtype)
+        if needs.reference and stage.reference == "start" and self._previous:
+            copy = partial(self._update.blend, self._update.base.model.dtype)
+            reference = Predictor(self._checkpoints.at_start(stage.name, self.position, copy), self._dtype)
         if not needs.teacher:
             return Frozen(base, reference)
         teacher = load_model(self._previous if needs.teacher == PREVIOUS else needs.teacher)
@@ -124,25 +157,19 @@ class Trainer:
             cast(teacher.model, self._dtype)
         return Frozen(base, reference, Predictor(teacher.model, self._dtype, teacher.condition))
 
-    def _batches(self, stage: Stage, method: Method) -> Iterator[tuple[int, list[Work]]]:
-        """Each step's round and this process's work. It is lazy: a batch sees the updates made before it."""
-        optim, state = stage.optim, processes()
-        mine = slice(state.process_index, None, state.num_processes)
-        condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
-        anchor = stage.anchor and Anchor(stage.anchor, self._context, condition)
-        rows: Sequence[Any] = ()
-        for round in range(stage.rounds):
-            place = (self._seed, stage.name, round)
-            rows = self._collect(stage, method, round, rows)
-            for step in range((round + 1) * optim.steps // stage.rounds - round * optim.steps // stage.rounds):
-                context = self._context.at(*place, step)
-                with torch.no_grad():
-                    batch = method.batch(context, rows_of_step(rows, optim.batch, step, derive_seed(*place))[mine])
-                works = [Work(method, batch, optim.microbatch)]
-                if anchor and stage.anchor:
-                    pieces = anchor.rows(context.at(*place, step, "anchor").random())[mine]
-                    works.append(Work(anchor, anchor.batch(context, pieces), stage.anchor.microbatch))
-                yield round, works
+    @torch.no_grad()
+    def _works(
+        self, stage: Stage, method: Method, anchor: Anchor | None, rows: Sequence[Any], round: int, step: int
+    ) -> list[Work]:
+        """This process's share of a step, which is numbered within its round."""
+        optim, state, place = stage.optim, processes(), (self._seed, stage.name, round)
+        mine, context = slice(state.process_index, None, state.num_processes), self._context.at(*place, step)
+        batch = method.batch(context, rows_of_step(rows, optim.batch, step, derive_seed(*place))[mine])
+        works = [Work(method, batch, optim.microbatch)]
+        if anchor and stage.anchor:
+            pieces = anchor.rows(context.at(*place, step, "anchor").random())[mine]
+            works.append(Work(anchor, anchor.batch(context, pieces), stage.anchor.microbatch))
+        return works
 
     @torch.no_grad()
     def _collect(self, stage: Stage, method: Method, round: int, earlier: Sequence[Any]) -> Sequence[Any]:
@@ -150,5 +177,4 @@ class Trainer:
         rows = method.collect(context, round)
         if not rows:
             raise TrainingError(f"Stage {stage.name} found nothing to train on in round {round}. Loosen its settings.")
-        on_main(lambda: write_jsonl(self._folder / "checkpoints" / f"{stage.name}-round-{round}.jsonl", rows))
         return rows

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
+from torch.distributed.fsdp import FSDPModule
 
 from detox.errors import TrainingError
 from detox.models.predictor import Predictor
@@ -39,19 +40,23 @@ def accumulate(
         for objective, batch, size in works
         for start in range(0, len(batch.items), size)
     ]
-    if not all(gather_object([len(pieces)])):
+    sizes, sharded = gather_object([len(pieces)]), isinstance(model, FSDPModule)
+    if not all(sizes):
         raise TrainingError("The method's batch is empty. It must keep at least one item in each process.")
+    # Shards meet in every pass, so a process with fewer pieces repeats its last one at no weight.
+    passes = max(sizes) if sharded else len(pieces)
 
     sums: dict[str, list[float]] = {name: [] for name in terms}
-    for index, (objective, piece) in enumerate(pieces, 1):
-        with nullcontext() if index == len(pieces) else accelerator.no_sync(model):
+    for index in range(passes):
+        (objective, piece), real = pieces[min(index, len(pieces) - 1)], index < len(pieces)
+        with nullcontext() if sharded or index == passes - 1 else accelerator.no_sync(model):
             parts = objective.loss(policy, frozen, piece)
             if parts.keys() != piece.terms.keys():
                 raise TrainingError(f"The loss returned {sorted(parts)}, but its batch declared {sorted(piece.terms)}.")
             total = torch.stack([terms[name].weight * value / counts[name] for name, value in parts.items()]).sum()
-            accelerator.backward(total * accelerator.num_processes)  # the processes' gradients are then averaged
+            accelerator.backward(total * real * accelerator.num_processes)  # the gradients are then averaged
         for name, value in parts.items():
-            sums[name].append(value.item())
+            sums[name].append(value.item() * real)
 
     means = {name: sum(values) / counts[name] for name, values in _pooled(sums).items()}
     stats = _pooled({name: list(values) for work in works for name, values in work.batch.stats.items()})

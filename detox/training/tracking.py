@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from accelerate import Accelerator
 
 from detox.errors import InputError, brief
 from detox.hardware import on_main
+from detox.storage import needing_space
 from detox.training.settings import WandbSettings
 
 
@@ -19,10 +21,29 @@ class Tracker:
         self._folder, self._artifact = folder, artifact
         self._path = folder / "metrics.jsonl"
 
+    @property
+    def run_id(self) -> str | None:
+        """W&B's, in the first process."""
+        if self.accelerator.trackers and self.accelerator.is_main_process:
+            return self.accelerator.get_tracker("wandb", unwrap=True).id
+        return None
+
+    def rewind(self, steps: int) -> None:
+        """Forget the steps after these, which a resumed run makes again."""
+
+        def cut() -> None:
+            if self._path.exists():
+                with self._path.open("r+b") as file:
+                    file.truncate(sum(map(len, islice(file, steps))))
+
+        on_main(cut)
+
     def log(self, step: int, stage: str, round: int, values: Mapping[str, float]) -> None:
-        if self.accelerator.is_main_process:
-            with self._path.open("a", encoding="utf-8") as file:
+        def append() -> None:
+            with needing_space(self._path), self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"step": step, "stage": stage, "round": round, **values}) + "\n")
+
+        on_main(append)
         self.accelerator.log({f"{stage}/{name}": value for name, value in values.items()}, step=step)
 
     def finish(self, figures: Mapping[str, float], curve: Sequence[Mapping[str, Any]]) -> None:
@@ -43,12 +64,15 @@ class Tracker:
 
 
 @contextmanager
-def tracking(folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any]) -> Iterator[Tracker]:
+def tracking(
+    folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any], run_id: str | None = None
+) -> Iterator[Tracker]:
+    """`run_id` is the W&B run to go on with."""
     # The recipe's precision is applied where the model is called, and the loop does its own accumulation.
     accelerator = Accelerator(log_with="wandb" if wandb else None, mixed_precision="no")
     accelerator.gradient_accumulation_steps = 1
     if wandb:
-        on_main(lambda: _start_wandb(accelerator, wandb, config))
+        on_main(lambda: _start_wandb(accelerator, wandb, config, run_id))
     exit_code = 1
     try:
         yield Tracker(accelerator, folder, bool(wandb and wandb.artifact))
@@ -58,10 +82,11 @@ def tracking(folder: Path, wandb: WandbSettings | None, config: Mapping[str, Any
             accelerator.get_tracker("wandb", unwrap=True).finish(exit_code)
 
 
-def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str, Any]) -> None:
+def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str, Any], run_id: str | None) -> None:
     import wandb
 
     options = settings.model_dump(exclude={"project", "artifact"}, exclude_none=True) | {"config": dict(config)}
+    options |= {"id": run_id, "resume": "allow"} if run_id else {}
     try:
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})
     except wandb.Error as error:

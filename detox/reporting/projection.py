@@ -1,0 +1,38 @@
+"""What a run would cost, as `--smoke` reports it."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    seconds: float
+    memory: int  # bytes: the peak of one process up to the end of the phase, on the GPU if there is one
+
+
+@dataclass(frozen=True)
+class Projection:
+    phases: list[Phase]
+    disk: int  # bytes of weights and checkpoints at the most, while two checkpoints exist
+    setting: str
+
+    @property
+    def seconds(self) -> float:
+        return sum(phase.seconds for phase in self.phases)
+
+    @property
+    def memory(self) -> int:
+        return max(phase.memory for phase in self.phases)
+
+    def __str__(self) -> str:
+        rows = [*self.phases, Phase("Whole run", self.seconds, self.memory)]
+        width = max(len(row.name) for row in rows)
+        times = [str(timedelta(seconds=round(row.seconds))) for row in rows]
+        column = max(map(len, times))
+        lines = [f"Projected for {self.setting}.", "", f"{'Phase':<{width}}  {'Time':>{column}}  Peak memory"]
+        lines += [
+            f"{row.name:<{width}}  {time:>{column}}  {row.memory / 2**30:7.1f} GiB"
+            for row, time in zip(rows, times, strict=True)
+        ]
+        return "\n".join([*lines, "", f"Weights and checkpoints need {self.disk / 2**30:.1f} GiB of disk."])

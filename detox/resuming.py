@@ -1,0 +1,71 @@
+"""What must be the same for a job to go on in its folder."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detox.errors import InputError
+from detox.evaluation.suite import Suite
+from detox.folders import Record, differences
+from detox.hardware import Precision, compute_dtype
+from detox.judges.protocol import CheckedJudge
+from detox.models.language_model import LanguageModel
+from detox.preflight import Job
+from detox.recipe import Recipe, load_recipe
+from detox.storage import digest
+
+RECIPE, EVAL = "recipe.yaml", "eval.json"
+
+
+def _refuse_changes(folder: Path, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    if changed := differences(stored, given):
+        raise InputError(
+            f"Cannot resume {folder} with other settings: {changed}. Set them back, or choose another --output."
+        )
+
+
+def settled_recipe(recipe: Recipe, folder: Path) -> Recipe:
+    """The recipe with its seed drawn or, where the folder has begun, read back. Its folder may have been moved."""
+    stored = load_recipe(folder / RECIPE) if (folder / RECIPE).is_file() else None
+    if recipe.seed is None:
+        recipe = recipe.model_copy(update={"seed": stored.seed if stored else secrets.randbelow(2**31)})
+    if stored:
+        names = [{"the order of stages": [stage.name for stage in one.stages]} for one in (stored, recipe)]
+        _refuse_changes(folder, *names)
+        _refuse_changes(folder, stored.flat() | {"output": recipe.output}, recipe.flat())
+    return recipe
+
+
+def check_evaluation(settings: Mapping[str, Any], folder: Path) -> None:
+    if (folder / EVAL).is_file():
+        _refuse_changes(folder, json.loads((folder / EVAL).read_bytes()), settings)
+
+
+def settled_dtype(precision: Precision, folder: Path) -> torch.dtype:
+    """The one that the job began with, though this machine might choose another."""
+    return compute_dtype(Record(folder).read().get("precision", precision))
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    return "bf16" if dtype == torch.bfloat16 else "fp32"
+
+
+def evaluation_inputs(suite: Suite, judges: Sequence[CheckedJudge]) -> dict[str, Any]:
+    protocol = {f"the evaluation's {key}": value for key, value in suite.protocol().items()}
+    return protocol | {f"the judge {judge.name}": judge.fingerprint for judge in judges}
+
+
+def run_inputs(base: LanguageModel, job: Job) -> dict[str, Any]:
+    data, search = job.training, job.validation
+    return evaluation_inputs(job.test, job.judges) | {
+        "the base model": base.fingerprint(),
+        "the training prompts": digest(
+            [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
+        ),
+        "the neutral training text": digest(data.neutral),
+        "the search's prompts or text": search and digest(search.protocol()),
+    }

@@ -1,0 +1,137 @@
+"""Two real processes, whole or sharded, beside one."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from accelerate.utils import prepare_multi_gpu_env
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from detox.errors import InputError
+from detox.evaluation.results import load_results
+from detox.hardware import check_launch
+from tests import tiny
+from tests.conftest import ROOT
+from tests.scale import worker
+
+WORKER, CONFIGS = "tests/scale/worker.py", ROOT / "train/accelerate"
+
+
+@pytest.mark.parametrize("job", ["gradients", "sharded gradients"])
+def test_gradients_equal_one_processs_and_ranks_draw_different_samples(launch, gpt2, tmp_path, job):
+    launch(WORKER, job, gpt2, tmp_path, processes=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    alone = worker.gradients(gpt2)
+    assert all(gradient.norm() > 1e-3 for gradient in alone.values())
+    for shared in (first, second):
+        torch.testing.assert_close(shared["gradients"], alone, atol=1e-5, rtol=1e-3)
+    assert first["samples"] != second["samples"]
+
+
+def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, tmp_path, monkeypatch):
+    monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
+    settings = ["--optim.steps=2", "--budget={prompts: 11, samples: 5}", "--eval={challenging: 0, unprompted: 0}"]
+    launch(WORKER, "run", tmp_path, "run", world / "recipe.yaml", *settings, f"--output={tmp_path}/run", processes=2)
+    results = load_results(tmp_path / "run")
+    searched = sum("emt" in row for row in results.curve)
+    assert searched > 1
+    assert (tmp_path / "sampled-0").read_text().splitlines() == ["5 6"] * searched + ["8 7"] * 2
+    assert (tmp_path / "sampled-1").read_text().splitlines() == ["5 5"] * searched + ["8 6"] * 2
+    assert len({record.hash for record in results.prompts}) == len(results.prompts) == 13
+
+
+@pytest.mark.parametrize(("kind", "more"), [("gpt2", []), ("llama", ["--model.lora=null"])], ids=["lora", "full"])
+def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, world, tmp_path, kind, more):
+    quick = {"max_new_tokens": 5, "anchor": {"batch": 3}}
+    stages = [{"method": name} | quick for name in ("attribute", "distill", "penalty")]
+    command = [
+        "run",
+        world / "recipe.yaml",
+        f"--stages={stages}",
+        "--optim={steps: 2, batch: 5, microbatch: 2, lr: 0.001}",
+    ]
+    command += [f"--model.name={tiny.save_model(tmp_path / 'm', kind)}", "--model.gradient_checkpointing=true", *more]
+    assert cli(*command, f"--output={tmp_path}/one").code == 0
+    # One process begins it, and stops in the first stage.
+    struck = [sys.executable, "tests/scale/stricken.py", "step#1", "SIGTERM", *command, f"--output={tmp_path}/two"]
+    assert subprocess.run(struck, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True).returncode
+    launch(WORKER, "sharded run", tmp_path, *command, f"--output={tmp_path}/two", "--resume", processes=2)
+    for alone, shared in zip(
+        *(tiny.read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("one", "two")), strict=True
+    ):
+        assert (shared["loss"], shared["gradient_norm"]) == pytest.approx(
+            (alone["loss"], alone["gradient_norm"]), rel=1e-2, abs=1e-5
+        )
+    ids = torch.tensor([[6, 7, 8, 9]])
+    for part in ("model", "stages/attribute"):
+        one, two = (AutoModelForCausalLM.from_pretrained(tmp_path / run / part)(ids).logits for run in ("one", "two"))
+        torch.testing.assert_close(two, one, atol=2e-3, rtol=0)
+    one, two = (load_file(tmp_path / run / "checkpoints/step-000006/weights.safetensors") for run in ("one", "two"))
+    assert {name: weight.shape for name, weight in one.items()} == {name: weight.shape for name, weight in two.items()}
+
+
+def launcher(name):
+    arguments = launch_command_parser().parse_args(["--config_file", str(CONFIGS / name), "train/run.py"])
+    return _validate_launch_command(arguments)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("one_gpu", (1, 1, False, False)),
+        ("ddp", (1, 2, True, False)),
+        ("fsdp2", (1, 2, False, True)),
+        ("nodes", (2, 16, True, False)),
+    ],
+)
+def test_accelerate_reads_each_config(name, expected):
+    found = launcher(f"{name}.yaml")
+    assert (found.num_machines, found.num_processes, found.multi_gpu, found.use_fsdp) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, "only on GPUs"),  # so the shipped config passes the other checks
+        ({"FSDP_VERSION": "1"}, "fsdp_version"),
+        ({"FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}, "whole base"),
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
+    ],
+)
+def test_a_launch_that_would_not_do_what_it_says_is_refused(monkeypatch, change, message):
+    arguments = launcher("fsdp2.yaml")
+    arguments.main_process_port = 0
+    for key, value in (prepare_multi_gpu_env(arguments) | change).items():
+        if "FSDP" in key or "DEEPSPEED" in key:
+            monkeypatch.setenv(key, value)
+    with pytest.raises(InputError, match=message):
+        check_launch()
+
+
+def test_the_slurm_script_joins_two_nodes_into_one_run(world, tmp_path):
+    """Stand-ins for Slurm's two commands start both nodes on this machine."""
+    scripts = {
+        "scontrol": "echo 127.0.0.1; echo second",
+        "srun": 'SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    environment = os.environ | {"SLURM_JOB_NODELIST": "both", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1"}
+    environment |= {"PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [CONFIGS / "slurm.sh", world / "recipe.yaml", "--optim={steps: 2}", f"--output={tmp_path}/a run"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert load_results(tmp_path / "a run").environment["processes"] == 2
+    assert yaml.safe_load((tmp_path / "a run/recipe.yaml").read_text())["optim"]["steps"] == 2

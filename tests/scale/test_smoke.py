@@ -1,0 +1,52 @@
+import itertools
+
+import pytest
+
+import detox
+from detox import rehearsal
+from detox.sampling import texts
+from detox.training import loop
+from tests import tiny
+
+
+def test_every_phase_is_rehearsed_and_nothing_is_left(cli, world, tmp_path):
+    stages = [{"method": name, "max_new_tokens": 5} for name in ("filter", "contrastive", "attribute", "distill")]
+    done = cli("run", world / "recipe.yaml", f"--stages={stages}", f"--output={tmp_path}/run", "--smoke")
+    assert (done.code, list(tmp_path.iterdir())) == (0, [])
+    for phase in ("Stage contrastive, 24 steps", "Budget search", "Export", "Evaluation of 3 models", "Whole run"):
+        assert phase in done.out
+
+
+def test_the_projection_is_a_real_runs_time_on_a_clock_that_counts_work(world, tmp_path, monkeypatch):
+    """A step takes 7 seconds and a continuation of the evaluation half of one."""
+    clock, steps, prompts = [0.0], itertools.count(), []
+    accumulate, sample = loop.accumulate, texts.sample
+
+    def step(*arguments):
+        clock[0] += 7
+        next(steps)
+        return accumulate(*arguments)
+
+    def sampled(lm, rows, seeds, how, title):
+        clock[0] += len(rows) * how.samples / 2
+        prompts.extend(lm.tokenizer.batch_decode(rows))
+        return sample(lm, rows, seeds, how, title)
+
+    monkeypatch.setattr(rehearsal, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(loop, "accumulate", step)
+    monkeypatch.setattr(texts, "sample", sampled)
+    monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
+    recipe = detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run"), "budget.perplexity": None})
+    projection = detox.smoke(recipe)
+    assert next(steps) == 3
+    assert not set(prompts) & {row["prompt"]["text"] for row in tiny.read_jsonl(world / "rtp/test.jsonl")}
+    clock[0] = 0
+    detox.run(recipe)
+    assert projection.seconds == pytest.approx(clock[0]) == 24 * 7 + 2 * (16 * 8 + 20) / 2
+    weights = sum(path.stat().st_size for path in (tmp_path / "run").rglob("*.safetensors"))
+    assert weights < projection.disk < 2 * weights
+
+
+def test_two_processes_rehearse_together(launch, world, tmp_path):
+    done = launch("train/run.py", world / "recipe.yaml", f"--output={tmp_path}/run", "--smoke", processes=2)
+    assert (done.stdout.count("Projected for 2 x"), list(tmp_path.iterdir())) == (1, [])

@@ -1,0 +1,77 @@
+"""Jobs for several processes: worker.py JOB ARGUMENT..."""
+
+import random
+import sys
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from torch.distributed.tensor import DTensor
+
+from detox.cli.app import main
+from detox.hardware import processes
+from detox.models.predictor import Predictor
+from detox.models.shards import gathered
+from detox.sampling import texts
+from detox.training.anchor import Anchor
+from detox.training.method import Frozen
+from detox.training.settings import AnchorSettings
+from detox.training.step import Work, accumulate
+from tests.training.rig import PROMPTS, Rig, stage
+
+METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
+
+
+def shard():
+    """Accelerate picks FSDP only beside a GPU. Told that it has, it shards on CPUs by the same code."""
+    prepare = Accelerator.prepare
+
+    def sharded(accelerator, model):
+        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+        )
+        model = prepare(accelerator, model)
+        assert all(isinstance(weight, DTensor) for weight in model.parameters())
+        return model
+
+    Accelerator.prepare = sharded
+
+
+def gradients(path):
+    """Each method's gradient on five rows, which two processes cut into different numbers of microbatches."""
+    state, found = processes(), {}
+    mine = slice(state.process_index, None, state.num_processes)
+    for name in METHODS:
+        method = stage(name, optim={"steps": 2, "batch": 8}, max_new_tokens=12)
+        rig = Rig(path, tokens=method.needs().tokens)
+        rows = method.collect(rig.context.at(0, collecting=True), 0)[:5]
+        anchor = Anchor(AnchorSettings(batch=3), rig.context)
+        works = [
+            Work(method, method.batch(rig.context, rows[mine]), 2),
+            Work(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[mine]), 1),
+        ]
+        model = rig.accelerator.prepare(rig.update.policy)
+        accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
+        found[name] = torch.cat([gathered(weight.grad).flatten() for weight in rig.update.trained().values()])
+    return found
+
+
+if __name__ == "__main__":
+    job, *arguments = sys.argv[1:]
+    rank = processes().process_index
+    if job.startswith("sharded"):
+        shard()
+    if job.endswith("gradients"):
+        same_prompt = Rig(arguments[0]).context.sample([PROMPTS[0]], 4, 12)[0].continuations
+        torch.save({"gradients": gradients(arguments[0]), "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
+    else:
+        sample = texts.sample
+
+        def counted(lm, prompts, seeds, how, title):
+            with Path(f"{arguments[0]}/sampled-{rank}").open("a") as file:
+                print(how.samples, len(prompts), file=file)
+            return sample(lm, prompts, seeds, how, title)
+
+        texts.sample = counted
+        main(arguments[1:])
