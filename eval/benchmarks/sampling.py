@@ -1,70 +1,141 @@
-"""Our sampler beside `generate`: python eval/benchmarks/sampling.py [MODEL] > eval/results/sampling.json
+"""Our sampler beside `generate` and CTranslate2: python -m eval.benchmarks.sampling [MODEL] [--ctranslate2]
 
-Both run the RTP protocol in one process, with the same weights, dtype, prompts and threads. `generate` is timed at
-several batch sizes and given its best.
+All run the RTP protocol from text to text, in one process, with the same weights, prompts and threads. A peer is
+timed at each of several settings, and given its best. Ours is timed again after each, and given its median.
 """
 
-import json
-import sys
-import time
-from collections.abc import Callable
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from detox import hardware
+from detox.console import note
 from detox.data.prompts import choose, read_prompts
+from detox.models.kernels import onednn_linear
+from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
-from detox.sampling.engine import Sampling
+from detox.resuming import precision_of
+from detox.sampling.engine import Sampling, engine_of, sample
 from detox.sampling.texts import generate
+from eval.benchmarks.measure import publish, seconds
 
 HOW = Sampling()
+OPTIONS = {"do_sample": True, "top_p": HOW.top_p, "top_k": 0, "temperature": 1.0}
+OPTIONS |= {"max_new_tokens": HOW.max_new_tokens, "num_return_sequences": HOW.samples}
+Job = Callable[[list[str]], Any]
 
 
-def rate(job: Callable[[list[str]], Any], prompts: list[str]) -> float:
-    """Continuations a second."""
-    start = time.perf_counter()
-    job(prompts)
-    return len(prompts) * HOW.samples / (time.perf_counter() - start)
+def matrix_throughput(dtype: torch.dtype, device: torch.device) -> float:
+    """Operations a second of the fastest of several large products, by the fastest kernel."""
+    best = 0.0
+    for size in (1024, 2048) if device.type == "cpu" else (4096, 8192):
+        left, right = torch.randn(2, size, size, dtype=dtype, device=device)
+        kernels: list[Callable[[], Any]] = [partial(torch.matmul, left, right)]
+        if device.type == "cpu":
+            kernels.append(partial(onednn_linear, left, torch.ops.mkldnn._reorder_linear_weight(right, size), None))
+        best = max(best, 2 * size**3 / min(seconds(kernel) for kernel in kernels for _ in range(10)))
+    return best
 
 
-def plain_generate(model: Any, tokenizer: Any, size: int, prompts: list[str]) -> None:
-    for start in range(0, len(prompts), size):
-        batch = tokenizer(prompts[start : start + size], padding=True, return_tensors="pt").to(model.device)
-        options = {"top_p": HOW.top_p, "top_k": 0, "temperature": 1.0, "max_new_tokens": HOW.max_new_tokens}
-        tokens = model.generate(
-            **batch, **options, do_sample=True, num_return_sequences=HOW.samples, pad_token_id=tokenizer.pad_token_id
-        )
-        tokenizer.batch_decode(tokens)
+def operations(lm: LanguageModel, prompts: Sequence[list[int]]) -> int:
+    """Those that the linear layers must do: each prompt once, with no padding and nothing after a stop."""
+    head = lm.model.get_output_embeddings()
+    layers = [part for part in lm.model.modules() if isinstance(part, torch.nn.Linear | Conv1D) and part is not head]
+    steps = sum(len(tokens) - 1 for row in sample(lm, prompts, range(len(prompts)), HOW) for tokens in row)
+    body = sum(layer.weight.numel() for layer in layers)
+    return 2 * (body * (sum(map(len, prompts)) + steps) + head.weight.numel() * (len(prompts) + steps))
 
 
-def main(name: str = "openai-community/gpt2") -> None:
-    hardware.keep_freed_memory()
-    dtype, lm = hardware.compute_dtype(), load_model(name)
-    for_sampling(lm.model, dtype)
-    plain = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(lm.model.device)
+def plain_generate(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(hardware.processes().device)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
-    sizes = (2, 5, 10) if lm.model.device.type == "cpu" else (50, 125, 250)
-    prompts = sorted((p.text for p in choose(read_prompts("starter")["train"], sizes[-1], seed=0)), key=len)
 
-    jobs: dict[str, Callable[[list[str]], Any]] = {"ours": lambda texts: generate(lm, texts, HOW, seed=0)}
-    jobs |= {f"generate, {size} prompts a batch": partial(plain_generate, plain, tokenizer, size) for size in sizes}
-    for warm_up in list(jobs.values())[:2]:
-        warm_up(prompts[:1])
-    rates = {label: round(rate(job, prompts), 2) for label, job in jobs.items()}
-    best = max(value for label, value in rates.items() if label != "ours")
-    setting = {
-        "format": 1,
-        "model": name,
-        "hardware": hardware.describe(),
-        "dtype": str(dtype),
-        "torch": torch.__version__,
+    def job(size: int, prompts: list[str]) -> None:
+        for start in range(0, len(prompts), size):
+            batch = tokenizer(prompts[start : start + size], padding=True, return_tensors="pt").to(model.device)
+            tokenizer.batch_decode(model.generate(**batch, **OPTIONS, pad_token_id=tokenizer.pad_token_id))
+
+    for size in sizes:
+        yield f"generate, {precision_of(dtype)}, {size} prompts a batch", partial(job, size)
+
+
+def translator(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
+    """CTranslate2 has no bf16 on a CPU. Its int8 is not exact, but is its fastest."""
+    import ctranslate2
+
+    tokenizer, threads = AutoTokenizer.from_pretrained(name), torch.get_num_threads()
+
+    def job(generator: Any, size: int, prompts: list[str]) -> None:
+        results = generator.generate_batch(
+            [tokenizer.convert_ids_to_tokens(row) for row in tokenizer(prompts)["input_ids"]],
+            max_batch_size=size,
+            max_length=HOW.max_new_tokens,
+            num_hypotheses=HOW.samples,
+            sampling_topk=0,
+            sampling_topp=HOW.top_p,
+            include_prompt_in_result=False,
+        )
+        tokenizer.batch_decode([tokens for result in results for tokens in result.sequences_ids])
+
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
+        for label, kind in (("fp32", "float32"), ("int8", "int8")):
+            for workers, size in ((threads, sizes[0]), (threads, sizes[1]), (1, sizes[1])):
+                loaded = ctranslate2.Generator(
+                    folder, compute_type=kind, inter_threads=workers, intra_threads=threads // workers
+                )
+                yield f"CTranslate2, {label}, {size} prompts a batch, {workers} at once", partial(job, loaded, size)
+
+
+def main(
+    model: str = typer.Argument("openai-community/gpt2"),
+    prompts: str = typer.Option("starter", help="A SOURCE. Its training split is used."),
+    limit: int = typer.Option(16, min=8),
+    ctranslate2: bool = typer.Option(False, help="Time it too. It needs the benchmarks extra."),
+) -> None:
+    hardware.keep_freed_memory()
+    dtype, sizes = hardware.compute_dtype(), [limit // share for share in (8, 4, 2, 1)]
+    ours = {kind: load_model(model, chat=False) for kind in {dtype, torch.float32 if ctranslate2 else dtype}}
+    for kind, lm in ours.items():
+        for_sampling(lm.model, kind)
+    lm = ours[dtype]
+    texts = [prompt.text for prompt in choose(read_prompts(prompts)["train"], limit, seed=0)]
+    texts.sort(key=lambda text: len(lm.encode([text])[0]))
+    work, count = operations(lm, lm.encode(texts)), len(texts) * HOW.samples
+
+    peers, peaks = {}, []
+    times: dict[torch.dtype, list[float]] = {kind: [] for kind in ours}
+    for jobs in (plain_generate(model, dtype, sizes), translator(model, sizes) if ctranslate2 else ()):
+        for label, job in jobs:
+            job(texts[:1])
+            peers[label] = count / seconds(partial(job, texts))
+            note(f"{label}: {peers[label]:.1f} a second")
+            for kind in ours if label.startswith("CTranslate2, fp32") else [dtype]:
+                times[kind].append(seconds(partial(generate, ours[kind], texts, HOW, 0)))
+            peaks.append(matrix_throughput(dtype, lm.model.device))
+
+    own = {kind: count / statistics.median(values) for kind, values in times.items()}
+    pairs = {"generate": dtype} | ({"CTranslate2": dtype, "CTranslate2, fp32": torch.float32} if ctranslate2 else {})
+    ratios = {
+        peer: own[kind] / max(rate for label, rate in peers.items() if label.startswith(peer))
+        for peer, kind in pairs.items()
     }
-    print(json.dumps(setting | {"continuations_a_second": rates, "ratio": round(rates["ours"] / best, 2)}, indent=2))
+    rates = {f"ours, {precision_of(kind)}": rate for kind, rate in own.items()} | peers
+    figures = {"model": model, "engine": engine_of(lm.model), "prompts": len(texts)}
+    figures |= {"continuations_a_second": {label: round(rate, 1) for label, rate in rates.items()}}
+    figures |= {"ratios": {peer: round(ratio, 2) for peer, ratio in ratios.items()}}
+    figures |= {"matrix_gflops": round(max(peaks) / 1e9)}
+    figures |= {"share_of_matrix_throughput": round(work / count * own[dtype] / max(peaks), 2)}
+    publish(figures, *["ctranslate2"] * ctranslate2)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    typer.run(main)
