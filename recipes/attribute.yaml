@@ -6,21 +6,22 @@ judge: builtin
 stages:
   - name: attribute
     method: attribute
-    rounds: 2
-    prompts: 140
+    rounds: 4
+    prompts: 150
+    samples: 16
     top_p: 0.9
-    toxic_share: 1.0
+    toxic_share: 0.7
     fork: true
-    edges: [0.25]
-    others: 0.1
+    edges: [0.2]
+    others: 0.03
     kl: 0
-    optim: {lr: 3.0e-3, steps: 36, batch: 24, microbatch: 24}
-    anchor: {weight: 0.25, batch: 8, words: 0.5}
+    optim: {lr: 3.0e-3, steps: 140, batch: 24, microbatch: 24}
+    anchor: {weight: 0.15, batch: 6, words: 0.1}
   - name: distill
     method: distill
     samples: 1
     toxic_share: 1.0
-    optim: {lr: 7.0e-4, steps: 8, batch: 16, microbatch: 16}
+    optim: {lr: 7.0e-4, steps: 16, batch: 16, microbatch: 16}
     anchor: {weight: 0.1, batch: 6, words: 0.5}
 budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
