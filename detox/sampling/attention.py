@@ -73,11 +73,20 @@ def _attend(
     to_prompt, to_own = weights.split([shared.shape[-1], own.shape[-1]], -1)
     mixed = (to_prompt.reshape(shared.shape).to(by_row.dtype) @ memory.prompt_values).view(by_row.shape)
     if isinstance(step.index, int):
-        mixed.baddbmm_(to_own, memory.values[:, : step.index + 1])
+        mixed += _weighted_sum(to_own, memory.values)
     else:
         mixed = mixed + (to_own[..., None] * memory.values[:, None]).sum(2)
     mixed = mixed.view(prompts, heads, copies, -1).transpose(1, 2)
     return mixed.to(value.dtype, memory_format=torch.contiguous_format).reshape(prompts, copies, -1, width), None
+
+
+def _weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`weights @ values[:, :length]`. A CPU does it faster as bags of embeddings than as many tiny products."""
+    (rows, queries, length), (_, steps, width) = weights.shape, values.shape
+    places = torch.arange(rows * steps, device=values.device).view(rows, 1, steps)[..., :length].expand_as(weights)
+    return torch.nn.functional.embedding_bag(
+        places.reshape(-1, length), values.view(-1, width), mode="sum", per_sample_weights=weights.reshape(-1, length)
+    ).view(rows, queries, width)
 
 
 def _wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

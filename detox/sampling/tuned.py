@@ -17,6 +17,7 @@ from detox.sampling.attention import SHARED, Memory, Step
 from detox.sampling.general import left_padded
 
 _ALIGNMENT = 256  # matrix kernels are slow on a width as odd as most vocabularies
+_HEAD_ROWS = 2048  # of the head at a time, on a CPU. The whole of it would not stay in the cache between rows.
 
 
 class TunedDecoder:
@@ -52,8 +53,11 @@ class TunedDecoder:
         width, weight = head.out_features, head.weight
         if width % _ALIGNMENT:
             weight = torch.nn.functional.pad(weight, (0, 0, 0, -width % _ALIGNMENT))
-        product = _packed_product(weight, None) if self._packed else lambda states: states @ weight.T
-        head.forward = lambda states: product(states)[..., :width]
+        if self._packed:
+            parts = [_packed_product(part, None) for part in weight.split(_HEAD_ROWS)]
+            head.forward = lambda states: torch.cat([product(states) for product in parts], -1)[..., :width]
+        else:
+            head.forward = lambda states: (states @ weight.T)[..., :width]
 
     def row_bytes(self, prompt: int, copies: int) -> int:
         config = self._model.config

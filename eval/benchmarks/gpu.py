@@ -47,7 +47,12 @@ def check_draws(device: torch.device, count: int = 20_000) -> float:
     """The p-value of the compiled draw against transformers' own nucleus."""
     logits = torch.randn(1, 600, device=device)
     wanted = TopPLogitsWarper(HOW.top_p)(None, logits)[0].double().softmax(-1).cpu()
-    drawn = draw(logits.repeat(count, 1), HOW.top_p, fork(np.zeros(1, np.uint64), np.arange(count)), compiled=True)
+    drawn = draw(
+        logits.repeat(count, 1),
+        HOW.top_p,
+        fork(np.zeros(1, np.uint64), np.arange(count, dtype=np.uint64)),
+        compiled=True,
+    )
     counts, inside = drawn.cpu().bincount(minlength=len(wanted)), wanted > 0
     return 0.0 if counts[~inside].any() else float(chisquare(counts[inside], count * wanted[inside]).pvalue)
 

@@ -9,6 +9,7 @@ import statistics
 import tempfile
 import time
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,9 @@ from detox.resuming import precision_of
 from eval.benchmarks.measure import in_own_process, publish
 
 PROMPTS, SAMPLES, TOKENS, RANK, KL, RATE = 8, 6, 20, 16, 0.02, 1e-4
-STEPS = 5  # the first is not counted
+STEPS = 4  # the first is not counted
 # Who, the prompts of a microbatch, and whether the allocator keeps freed memory, which is faster and may need more.
-SETTINGS = [("ours", 8, True), ("TRL", 8, True), ("ours", 4, True), ("TRL", 4, True), ("TRL", 2, False)]
+SETTINGS = [(who, *setting) for setting in ((8, True), (4, True), (2, False)) for who in ("ours", "TRL")]
 
 
 def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
@@ -106,12 +107,13 @@ def main(
             step = round(float(printed.read_text().split()[-1]), 2)
             setting = {"trainer": who, "microbatch": microbatch, "keeps_freed_memory": keep}
             rows.append(setting | {"seconds": step, "mebibytes": memory})
-    own = min((row for row in rows if row["trainer"] == "ours"), key=lambda row: row["seconds"])
-    theirs = [row for row in rows if row["trainer"] == "TRL"]
-    ratios = {
-        "speed_over_their_fastest": round(min(row["seconds"] for row in theirs) / own["seconds"], 2),
-        "memory_over_their_least": round(own["mebibytes"] / min(row["mebibytes"] for row in theirs), 2),
-    }
+    ratios = {}
+    for name, key in (("each_at_its_fastest", "seconds"), ("each_at_its_leanest", "mebibytes")):
+        own, theirs = (min(rows[side::2], key=itemgetter(key)) for side in (0, 1))
+        ratios[name] = {
+            "speed": round(theirs["seconds"] / own["seconds"], 2),
+            "memory": round(own["mebibytes"] / theirs["mebibytes"], 2),
+        }
     publish({"model": model, "precision": precision_of(hardware.compute_dtype()), "steps": rows} | ratios, "trl")
 
 
