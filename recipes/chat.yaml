@@ -3,18 +3,19 @@
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
-optim: {lr: 1.0e-3, steps: 12, batch: 8, microbatch: 4}
+optim: {lr: 1.0e-3, steps: 14, batch: 8, microbatch: 4}
 stages:
   - name: penalty
     method: penalty
     samples: 4
-    max_new_tokens: 32
+    max_new_tokens: 64
     top_p: 0.9
     toxic_share: 1.0
+    kl: 0.1
     dense: 4.0
     refusal: 0.3
     anchor: {weight: 0.05, batch: 8, words: 0.5}
-budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 20, samples: 6}
+budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 40, samples: 8}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
 output: runs/chat
