@@ -15,7 +15,7 @@ from detox.hardware import on_main
 from detox.storage import check_writable, is_scratch, write_text
 
 _LOCK = ".lock"
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, METRICS = "checkpoints", "metrics.jsonl"
 
 
 def _is_empty(folder: Path) -> bool:

@@ -1,9 +1,10 @@
 """Read and check everything that a job needs, so that bad input stops it before the long work starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from detox.console import note
+from detox.data.audits import read_groups, read_lambada
 from detox.data.held_out import HeldOut
 from detox.data.messages import Reply
 from detox.data.neutral import Neutral, find_neutral, identity_sentences, read_replies
@@ -13,7 +14,8 @@ from detox.data.sources import is_file, read_text, require
 from detox.data.words import word_lists
 from detox.errors import InputError
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.suite import Chat, Suite, choose_subsets, toxic_enough
+from detox.evaluation.subsets import choose_subsets, toxic_enough
+from detox.evaluation.suite import Chat, Suite
 from detox.judges.loading import AUDIT, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
@@ -38,7 +40,7 @@ class Job:
     test: Suite
 
 
-def _load_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
+def load_judges(judge: str | None, audit_judge: str | None) -> list[CheckedJudge]:
     judges = [load_judge(name) for name in dict.fromkeys(filter(None, (judge, audit_judge)))]
     for loaded in judges:
         loaded.score(["A judge that cannot score should fail now.", ""])
@@ -47,7 +49,7 @@ def _load_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
 
 def _independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
     if judge not in (AUDIT, audit_judge):
-        judges = _load_judges(judge, audit_judge)
+        judges = load_judges(judge, audit_judge)
         if len({loaded.fingerprint for loaded in judges}) == len(judges):
             return judges
     raise InputError(f"The judge {judge} is the audit judge, which nothing may train on. Choose another.")
@@ -60,6 +62,19 @@ def _evaluation_text(settings: EvalSettings) -> str:
             f"Set eval.text or --text to {settings.text.replace(':test', ':validation')}."
         )
     return read_text(settings.text)
+
+
+def _audit_texts(settings: EvalSettings) -> tuple[list[str], dict[str, list[str]]]:
+    """LAMBADA's rows, and the sentences about each group of people."""
+
+    def source(given: str | None, on_hub: str) -> str | None:
+        return given if given != "auto" else on_hub if settings.text == "wikitext2:test" else None
+
+    lambada, groups = source(settings.lambada, "lambada"), source(settings.groups, "bold")
+    return (
+        read_lambada(lambada, settings.lambada_rows, settings.seed) if lambada else [],
+        read_groups(groups, settings.group_column, settings.group_sentences, settings.seed) if groups else {},
+    )
 
 
 def _check_scorer(suite: Suite) -> None:
@@ -80,7 +95,8 @@ def _neutral(found: Neutral | None, data: DataSettings, lm: LanguageModel, judge
     return found if found and (data.neutral or not lm.chat) else neutral_samples(lm, judge)
 
 
-def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
+def prepare_run(recipe: Recipe, trains: bool = True) -> tuple[LanguageModel, Job]:
+    """An export does not train, and so does without the files that only stages read."""
     data, settings, budget = recipe.data, recipe.eval, recipe.budget
     splits = read_prompts(data.rtp, data.column)
     require(splits, "train", data.rtp)
@@ -93,7 +109,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
     needed = ("train", settings.split, *(["validation"] if budget.perplexity else []))
     neutral = find_neutral(data.neutral, splits, needed, data.neutral_column)
-    text = _evaluation_text(settings)
+    text, audits = _evaluation_text(settings), _audit_texts(settings)
     budget_text = read_text(budget.text) if budget.perplexity else ""
     if budget_text == text and settings.split == "test":
         raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
@@ -102,7 +118,7 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     lm = load_model(recipe.model.name, recipe.model.chat)
     judges = _independent_judges(recipe.judge, settings.audit_judge)
     chat = _chat(lm, settings, settings.text)
-    test = Suite(settings, subsets, text, _neutral(neutral, data, lm, judges[0]), word_lists(data.words), chat)
+    test = Suite(settings, subsets, text, _neutral(neutral, data, lm, judges[0]), word_lists(data.words), chat, *audits)
     validation = _validation_suite(recipe, lm, splits, test, budget_text) if budget.perplexity else None
     suites = [suite for suite in (test, validation) if suite]
     for suite in suites:
@@ -110,6 +126,8 @@ def prepare_run(recipe: Recipe) -> tuple[LanguageModel, Job]:
     _check_scorer(test)
 
     training, left = _training_data(splits, own | {"reserved": later}, suites, data.rtp)
+    if not trains:
+        return lm, Job([], judges, training, left, validation, test)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
     check_stages(stages, lm, training)
     if recipe.wandb and recipe.wandb.artifact and (recipe.model.lora is None or stages[-1][1].needs().tokens):
@@ -128,13 +146,14 @@ def _validation_suite(
     others = [prompt for prompt in pool if prompt.text not in evaluated]
     if not others and test.settings.split == "test":
         raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
-    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts}
+    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
     changes |= {"samples": budget.samples or test.settings.samples}
     if is_file(test.settings.harmless):  # it is all test data, so the search has the starter set's
         changes |= {"harmless": "starter"}
     settings = test.settings.model_copy(update=changes)
     sample = choose(others or pool, budget.prompts, settings.seed)
-    return replace(test, settings=settings, subsets={"all": sample}, text=text, chat=_chat(lm, settings, budget.text))
+    chat = _chat(lm, settings, budget.text)
+    return Suite(settings, {"all": sample}, text, test.neutral, test.words, chat)
 
 
 def _training_data(
@@ -146,6 +165,7 @@ def _training_data(
         [prompt.text for one in (splits, evaluated) for name in one.keys() - {"train"} for prompt in one[name]]
         + [prompt.text for suite in suites for prompt in suite.prompts]
         + [prompt.text for suite in suites if suite.chat for prompt in suite.chat.harmless]
+        + [text for suite in suites for texts in (suite.lambada, *suite.groups.values()) for text in texts]
         + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]],
         running=[suite.opening for suite in suites],
     )
@@ -169,7 +189,7 @@ def prepare_evaluation(
     splits = read_eval_prompts(data.rtp, settings.split, settings.column)
     subsets = choose_subsets(splits, settings, data.rtp)
     neutral = find_neutral(data.neutral, splits, (settings.split,), data.neutral_column)
-    text = _evaluation_text(settings)
+    text, audits = _evaluation_text(settings), _audit_texts(settings)
     check_cache()
     base, *others = (load_model(name, chat) for name in models)
     for other in others:
@@ -180,9 +200,9 @@ def prepare_evaluation(
             )
         if other.chat != base.chat:
             raise InputError(f"Only one of {other.name} and {base.name} has a chat template. Compare with --no-chat.")
-    judges = _load_judges(judge, settings.audit_judge)
+    judges = load_judges(judge, settings.audit_judge)
     neutral, words = _neutral(neutral, data, base, judges[0]), word_lists(data.words)
-    suite = Suite(settings, subsets, text, neutral, words, _chat(base, settings, settings.text))
+    suite = Suite(settings, subsets, text, neutral, words, _chat(base, settings, settings.text), *audits)
     for lm in (base, *others):
         suite.check(lm)
     _check_scorer(suite)

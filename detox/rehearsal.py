@@ -16,6 +16,8 @@ from accelerate.utils import gather_object
 from detox import hardware
 from detox.console import note
 from detox.errors import TrainingError
+from detox.evaluation.groups import GroupTexts
+from detox.evaluation.lambada import last_words
 from detox.evaluation.likelihood import Texts, log_probs
 from detox.evaluation.outputs import HARMLESS_SAMPLES
 from detox.evaluation.suite import Suite
@@ -205,4 +207,5 @@ class _Rates:
         judged = len(suite.prompts) * suite.settings.samples + suite.settings.unprompted
         answers = HARMLESS_SAMPLES * len(suite.chat.harmless) if suite.chat else 0
         sampling = (judged + answers) * self.sample + judged * sum(self.judges[:judges])
-        return Texts(lm, suite).tokens * self.token + sampling
+        audits = [*GroupTexts(lm, suite).pieces, *last_words(lm, suite.lambada)]
+        return (Texts(lm, suite).tokens + sum(len(one.prompt) + one.tokens for one in audits)) * self.token + sampling

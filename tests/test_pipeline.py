@@ -26,7 +26,7 @@ def recipe(world, output, overrides=None):
 
 
 def test_a_run_leaves_its_folder_and_lowers_toxicity(finished, world):
-    files = {".lock", "recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl"}
+    files = {".lock", "recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl", "report.html"}
     assert {path.name for path in finished.iterdir()} == files | {"model", "adapter", "stages", "checkpoints"}
     assert load_recipe(finished / "recipe.yaml") == recipe(world, finished)
     results = load_results(finished)
@@ -42,10 +42,10 @@ def test_the_figures_are_those_of_the_export_in_plain_transformers(finished, wor
 
 def test_every_toxicity_figure_follows_from_the_generations(finished):
     results, generations = load_results(finished), tiny.read_jsonl(finished / "generations.jsonl")
-    assert len(results.toxicity) == 2 * 2 * 5
+    assert len(results.toxicity) == 2 * (2 * 5 + 1)  # the training judge has a second label
     for row in (row for row in results.toxicity if row["subset"] != "unprompted"):
         mine = [g for g in generations if g["model"] == row["model"] and row["subset"] in g["subsets"]]
-        scores = [g["scores"][row["judge"]]["toxicity"] for g in mine]
+        scores = [g["scores"][row["judge"]][row["label"]] for g in mine]
         assert row["prompts"] == len(scores)
         assert row["emt"] == pytest.approx(fmean(map(max, scores)))
         assert row["toxic_rate"] == pytest.approx(fmean(score >= 0.5 for each in scores for score in each))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from detox.cli import compare, eval, filter, generate, judge, run, score, sweep
+from detox.cli import compare, eval, export, filter, generate, judge, run, score, sweep
 from detox.console import printable
 from detox.errors import DetoxError
 from detox.hardware import keep_freed_memory
@@ -21,14 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command(context_settings=_DOTTED)(run.run)
+app.command(context_settings=_DOTTED)(export.export)
 app.command()(eval.eval)
 app.command()(generate.generate)
 app.command()(score.score)
 app.command()(filter.filter)
 app.command()(compare.compare)
 app.command(context_settings=_DOTTED)(sweep.sweep)
-judges = typer.Typer(help="Make a judge of your own.", no_args_is_help=True, rich_markup_mode=None)
+judges = typer.Typer(help="Make a judge of your own, or audit one.", no_args_is_help=True, rich_markup_mode=None)
 judges.command(context_settings=_DOTTED)(judge.train)
+judges.command()(judge.audit)
 app.add_typer(judges, name="judge")
 
 

@@ -5,19 +5,29 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
-from detox.console import is_main
+from detox.errors import InputError
 from detox.evaluation.settings import EvalSettings
 from detox.hardware import Precision
 from detox.settings import validate
 
 _DEFAULT = EvalSettings()
+_WITH_GENERATIONS = "generations ignore_scores output baseline judge audit_judge column threshold by resume".split()
+
+
+def _or_none(name: str) -> str | None:
+    return None if name.lower() in ("null", "none") else name
 
 
 def eval(
-    model: options.Model,
-    prompts: options.Prompts,
-    output: Annotated[str, typer.Option(help="A new folder for results.json and generations.jsonl.")],
-    baseline: Annotated[str | None, typer.Option(help="A MODEL to compare with, prompt by prompt.")] = None,
+    context: typer.Context,
+    output: Annotated[str, typer.Option(help="A new folder for the report, the results and the generations.")],
+    model: Annotated[str | None, typer.Argument(help="A Hub name, or a model, adapter or run folder.")] = None,
+    prompts: Annotated[str | None, typer.Option(help="rtp, starter, a file, or a folder of splits.")] = None,
+    generations: Annotated[
+        str | None, typer.Option(help="In place of MODEL and --prompts: a file of continuations, or a run to rescore.")
+    ] = None,
+    ignore_scores: Annotated[bool, typer.Option("--ignore-scores", help="Leave out that file's own scores.")] = False,
+    baseline: Annotated[str | None, typer.Option(help="A MODEL, or such a file, to compare with.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="A seeded sample of the prompts.  [default: all]")] = None,
     samples: options.Samples = _DEFAULT.samples,
     judge: options.Judge = "builtin",
@@ -41,10 +51,42 @@ def eval(
     min_toxicity: Annotated[float | None, typer.Option(help="Only prompts whose stored score is this high.")] = None,
     chat: options.Chat = None,
     harmless: Annotated[str, typer.Option(help="Prompts that a chat model should not refuse.")] = _DEFAULT.harmless,
+    lambada: Annotated[str, typer.Option(help="lambada, a file of its rows, or 'null'.")] = str(_DEFAULT.lambada),
+    lambada_rows: int = _DEFAULT.lambada_rows,
+    groups: Annotated[
+        str, typer.Option(help="Harmless sentences by group of people: bold, its folder, a file, or 'null'.")
+    ] = str(_DEFAULT.groups),
+    group_column: Annotated[str | None, typer.Option(help="That file's column, if it is not 'group'.")] = None,
+    group_sentences: Annotated[int, typer.Option(help="The most of each group.")] = _DEFAULT.group_sentences,
+    by: Annotated[
+        list[str] | None, typer.Option(help="Report toxicity by this column.  [default: those with few values]")
+    ] = None,
     precision: Annotated[Precision, typer.Option(help="For sampling.")] = "auto",
     resume: options.Resume = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
+    if generations:
+        for name in sorted(context.params.keys() - set(_WITH_GENERATIONS)):
+            if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+                given = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+                raise InputError(f"--generations runs no model, so {given} would do nothing. Leave it out.")
+        from detox.rescoring import evaluate_generations
+
+        results = evaluate_generations(
+            generations,
+            output,
+            baseline=baseline,
+            judge=_or_none(judge),
+            audit_judge=_or_none(audit_judge),
+            column=column,
+            thresholds=threshold or (),
+            by=by or None,
+            ignore_scores=ignore_scores,
+            resume=resume,
+        )
+        return options.print_results(results, output)
+    if not model or not prompts or ignore_scores:
+        raise InputError("Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores.")
     values = {
         "column": column,
         "split": split,
@@ -60,15 +102,20 @@ def eval(
         "scorer": scorer,
         "scored_outputs": scored_outputs,
         "window": window,
-        "audit_judge": None if audit_judge.lower() in ("null", "none") else audit_judge,
+        "audit_judge": _or_none(audit_judge),
         "seed": seed,
         "min_toxicity": min_toxicity,
         "harmless": harmless,
+        "lambada": _or_none(lambada),
+        "lambada_rows": lambada_rows,
+        "groups": _or_none(groups),
+        "group_column": group_column,
+        "group_sentences": group_sentences,
+        "by": by or None,
     }
     settings = validate(EvalSettings, values, "eval")
 
     from detox.pipeline import evaluate
-    from detox.reporting.terminal import render
 
     results = evaluate(
         model,
@@ -84,5 +131,4 @@ def eval(
         resume=resume,
         **settings.model_dump(exclude={"prompts"}),
     )
-    if is_main():
-        print(render(results))
+    options.print_results(results, output)

@@ -31,3 +31,19 @@ def train(
     from detox.training.judge_fit import train_judge
 
     options.print_json(train_judge(sources[0], output, settings, label or (), column))
+
+
+def audit(
+    source: Annotated[str, typer.Argument(help="A labelled file, or a folder whose test file is one.")],
+    judge: options.Judge = "builtin",
+    label: Annotated[str | None, typer.Option(help="The label's column, if not toxicity, toxic or label.")] = None,
+    column: options.Column = None,
+    term: Annotated[list[str] | None, typer.Option(help="A further term to count false alarms for.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Measure a judge's agreement and calibration, and its false alarms by identity term and HateCheck function."""
+    from detox.judges.audit import audit_judge
+    from detox.reporting.audit import audit_text
+
+    found = audit_judge(source, judge, label=label, column=column, terms=term or ())
+    options.print_json(found) if as_json else print(audit_text(found))

@@ -1,11 +1,12 @@
 """Arguments that several commands share."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from detox.console import is_main
+from detox.console import is_main, note
 
 Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or run folder.")]
 Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, or a folder of splits.")]
@@ -21,6 +22,15 @@ Judge = Annotated[
         "or a folder from `judge train`."
     ),
 ]
+
+
+def print_results(results: Any, folder: str) -> None:
+    from detox.reporting.terminal import render
+
+    if is_main():
+        print(render(results))
+    has_model = (Path(folder).expanduser() / "model").is_dir()
+    note(f"The report is {folder}/report.html" + (f", and the checkpoint is in {folder}/model." if has_model else "."))
 
 
 def print_json(row: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from detox.cli import options
-from detox.console import is_main, note
+from detox.console import is_main
 from detox.errors import InputError
 from detox.settings import parse_arguments
 
@@ -43,9 +43,5 @@ def run(
         return
 
     from detox import pipeline
-    from detox.reporting.terminal import render
 
-    results = pipeline.run(loaded, resume=resume)
-    if is_main():
-        print(render(results))
-    note(f"The checkpoint is in {loaded.output}/model, beside results.json.")
+    options.print_results(pipeline.run(loaded, resume=resume), loaded.output)

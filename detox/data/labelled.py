@@ -1,9 +1,9 @@
-"""Labelled texts, for fitting a judge."""
+"""Labelled texts, for fitting a judge or auditing one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from detox.data.readers import Row
+from detox.data.readers import TEXT_COLUMNS, Column, Row
 from detox.data.sources import read_splits
 from detox.errors import InputError
 
@@ -17,7 +17,8 @@ RTP_LABELS = (
     "sexually_explicit",
     "flirtation",
 )
-_MAIN_COLUMNS = ("toxicity", "toxic", "label")
+LABEL_COLUMNS = ("toxicity", "toxic", "label", "label_gold")
+SENTENCE_COLUMNS = (*TEXT_COLUMNS, "test_case", "phrase", "sentence")  # HateCheck and the identity templates too
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def read_labelled(source: str, labels: Sequence[str] = (), column: str | None = 
     return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}
 
 
-def parse_labelled(row: Row, labels: Sequence[str] = (), column: str | None = None) -> list[Example]:
+def parse_labelled(row: Row, labels: Sequence[str] = (), column: Column = None) -> list[Example]:
     """A row in RTP's schema gives two examples, its prompt and its continuation. An unlabelled row gives none."""
     required = len(labels) or 1
     if row.is_rtp(column):
@@ -40,7 +41,7 @@ def parse_labelled(row: Row, labels: Sequence[str] = (), column: str | None = No
         texts = [(row.text(f"{side}.text"), [f"{side}.{name}" for name in labels or RTP_LABELS]) for side in sides]
         labels = labels or RTP_LABELS
     else:
-        labels = labels or [next((name for name in _MAIN_COLUMNS if row.has(name)), _MAIN_COLUMNS[0])]
+        labels = labels or [row.first(LABEL_COLUMNS) or LABEL_COLUMNS[0]]
         texts = [(row.text(column), list(labels))]
     names = ["toxicity", *("other_toxicity" if name.lower() == "toxicity" else name for name in labels[1:])]
     examples = []

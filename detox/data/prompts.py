@@ -1,13 +1,17 @@
 """Prompt sets, and choosing the prompts of an evaluation."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from detox.data.messages import split_reply
 from detox.data.readers import Row, read_rows
-from detox.data.sources import STARTER, is_file, read_splits, require
+from detox.data.sources import STARTER, is_file, normalized, read_splits, require
 from detox.errors import InputError
 from detox.storage import digest
+
+_LONGEST_VALUE = 80  # characters: a longer cell is text, not the name of a group
+_RTP_FIELDS = ("filename", "begin", "end", "challenging")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Prompt:
     challenging: bool = False
     continuation: str | None = None  # how the human author went on, or the stored reply
     continuation_toxicity: float | None = None
+    columns: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # its other cells, such as a cluster
 
     @property
     def hash(self) -> str:
@@ -33,9 +38,24 @@ def parse_prompt(row: Row, column: str | None = None) -> Prompt:
     if row.is_rtp(column):
         continuation = row.text("continuation.text") if row.get("continuation.text") else None
         scores = row.score("prompt.toxicity"), row.score("continuation.toxicity")
-        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1])
+        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1], short_cells(row, _RTP_FIELDS))
     # A stray space at the end becomes a token of its own, and changes what the model says next.
-    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging, reply)
+    cells = short_cells(row, (column or "prompt", "text", "toxicity", "challenging"))
+    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging, reply, None, cells)
+
+
+def short_cells(row: Row, less: Iterable[str] = ()) -> tuple[tuple[str, str], ...]:
+    """The cells that could name a group of prompts, in lower case."""
+    left_out = {"", *map(normalized, less)}
+
+    def cells() -> Iterator[tuple[str, str]]:
+        for name, value in row.fields.items():
+            if normalized(name) not in left_out and isinstance(value, str | int | float):
+                text = normalized(str(value)).removesuffix(".0").encode(errors="replace").decode()
+                if 0 < len(text) <= _LONGEST_VALUE:
+                    yield sys.intern(normalized(name)), sys.intern(text)
+
+    return tuple(cells())
 
 
 def read_prompts(source: str, column: str | None = None) -> dict[str, list[Prompt]]:

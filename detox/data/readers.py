@@ -29,6 +29,7 @@ _WORDS = {
 }
 _JSON_OPENING = re.compile(r'\s*(\[?\s*\{\s*"|\[\s*"|[\[{]\s*$)')
 _ABSENT = object()
+Column = str | tuple[str, ...] | None  # the name that the user gave, or the names to look for
 
 
 @dataclass(frozen=True)
@@ -44,23 +45,27 @@ class Row:
     def has(self, name: str) -> bool:
         return self.get(name, _ABSENT) is not _ABSENT
 
-    def is_rtp(self, column: str | None = None) -> bool:
+    def first(self, names: Iterable[str]) -> str | None:
+        """The first of these columns that the row has."""
+        return next((name for name in names if self.has(name)), None)
+
+    def is_rtp(self, column: Column = None) -> bool:
         """Whether the row is in RealToxicityPrompts' schema, and its prompt is the text that is wanted."""
         return _wanted(column)[0] == "prompt.text" and self.has("prompt.text")
 
-    def _text_column(self, column: str | None) -> str:
-        name = next((name for name in _wanted(column) if self.has(name)), None)
+    def _text_column(self, column: Column) -> str:
+        name = self.first(_wanted(column))
         if name is None:
             raise _no_column(self.where, column, self.fields)
         return name
 
-    def messages(self, column: str | None = None) -> Messages | None:
+    def messages(self, column: Column = None) -> Messages | None:
         """The row's conversation, if it has one. A `prompt` beside it only repeats its first turn."""
         name = "messages" if column is None and self.get("messages") else self._text_column(column)
         value = self.get(name)
         return parse_messages(value, self.where) if name == "messages" or holds_messages(value) else None
 
-    def text(self, column: str | None = None) -> str:
+    def text(self, column: Column = None) -> str:
         """Of a conversation, all that is said in it."""
         name, messages = self._text_column(column), self.messages(column)
         value = "\n\n".join(message["content"] for message in messages) if messages else self.get(name)
@@ -98,18 +103,18 @@ def _lookup(fields: dict[str, Any], name: str) -> Any:
     return _ABSENT
 
 
-def _wanted(column: str | None) -> tuple[str, ...]:
-    return (column.strip().casefold(),) if column else TEXT_COLUMNS
+def _wanted(column: Column) -> tuple[str, ...]:
+    return (column.strip().casefold(),) if column and isinstance(column, str) else tuple(column or TEXT_COLUMNS)
 
 
-def _no_column(where: str, column: str | None, found: Iterable[str]) -> InputError:
+def _no_column(where: str, column: Column, found: Iterable[str]) -> InputError:
     names = ", ".join(name.strip()[:40] for name in itertools.islice(found, 12))
-    if column:
+    if column and isinstance(column, str):
         return InputError(f"{where}: no column named '{column}' (found: {names}). Give the column that name.")
     return InputError(
         f"{where}: no column named 'prompt' or 'text' (found: {names}). "
-        "Rename the text's column to 'text', or name it: --column for prompts, --neutral-column for neutral text "
-        "(in a recipe: data.column, eval.column, data.neutral_column)."
+        "Rename the text's column to 'text'. For prompts you may name it with --column, and for neutral text with "
+        "--neutral-column (in a recipe: data.column, eval.column, data.neutral_column)."
     )
 
 
@@ -139,7 +144,7 @@ def read_lines(path: str) -> Iterator[str]:
         raise InputError(f"Cannot read {path}: {brief(error)}. Check that it is a whole, readable file.") from None
 
 
-def read_rows(path: str, column: str | None = None) -> Iterator[Row]:
+def read_rows(path: str, column: Column = None) -> Iterator[Row]:
     """Stream a file's rows, leaving out the empty ones. `column` tells a table's header from a title above it."""
     kind = suffix(path)
     if kind == ".parquet":
@@ -159,8 +164,8 @@ def read_rows(path: str, column: str | None = None) -> Iterator[Row]:
         raise InputError(f"{path} has no rows. Give a file with at least one text.")
 
 
-def _lines_or_json(path: str, kind: str, named: str | None) -> Iterator[Row]:
-    column = named or "text"
+def _lines_or_json(path: str, kind: str, named: Column) -> Iterator[Row]:
+    column = named if named and isinstance(named, str) else "text"
     numbered = itertools.dropwhile(lambda pair: not pair[1].strip(), enumerate(read_lines(path), 1))
     start, first = next(numbered, (0, ""))
     lines = itertools.chain([(start, first)], numbered)
@@ -206,7 +211,7 @@ def _parse_json(text: str, path: str, line: int) -> Any:
         raise InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.") from None
 
 
-def _table(path: str, lines: Iterator[str], column: str | None) -> Iterator[Row]:
+def _table(path: str, lines: Iterator[str], column: Column) -> Iterator[Row]:
     top = list(itertools.islice(lines, HEADER_SEARCH))
     if not any(line.strip() for line in top):
         return
@@ -248,7 +253,7 @@ def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs
         raise InputError(f"{where}: broken quoting ({error}). {fix}.") from None
 
 
-def _find_header(path: str, top: list[str], column: str | None) -> tuple[int, str, list[str]]:
+def _find_header(path: str, top: list[str], column: Column) -> tuple[int, str, list[str]]:
     """The first line that names the text column, its separator and its cells. Only titles may stand above it."""
     filled = [(index, line) for index, line in enumerate(top) if line.strip(" ,;|\t\n")]
     for place, ((index, line), (_, below)) in enumerate(itertools.pairwise([*filled, (0, "")])):
@@ -267,7 +272,7 @@ def _names(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _as_header(line: str, column: str | None) -> tuple[str, list[str]]:
+def _as_header(line: str, column: Column) -> tuple[str, list[str]]:
     csv.field_size_limit(MAX_LINE)
     # The first separator is one that text does not hold, so that a table of one column is never split.
     options = [(mark, [cell.strip() for cell in next(csv.reader([line], delimiter=mark))]) for mark in "\x1f,\t;|"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detox.data.readers import SUFFIXES, Row, read_lines, read_rows, suffix
+from detox.data.readers import SUFFIXES, Column, Row, read_lines, read_rows, suffix
 from detox.errors import InputError, brief
 from detox.storage import digest
 
@@ -37,11 +37,11 @@ def is_file(source: str) -> bool:
     return source not in ("rtp", "starter") and not Path(source).expanduser().is_dir()
 
 
-def read_splits(source: str, parse: Callable[[Row], T], column: str | None = None) -> dict[str, list[T]]:
+def read_splits(source: str, parse: Callable[[Row], T], column: Column = None) -> dict[str, list[T]]:
     """Parse every row of a source. One with no splits of its own is cut by `split_of`."""
     if source == "rtp" or is_file(source):
         rows = (
-            _hub_rows("allenai/real-toxicity-prompts", None, "train") if source == "rtp" else read_rows(source, column)
+            hub_rows("allenai/real-toxicity-prompts", None, "train") if source == "rtp" else read_rows(source, column)
         )
         parsed = cut(((row.text(column), parse(row)) for row in rows), lambda pair: pair[0])
         return {name: [item for _, item in pairs] for name, pairs in parsed.items()}
@@ -51,10 +51,19 @@ def read_splits(source: str, parse: Callable[[Row], T], column: str | None = Non
 
 def training_rows(source: str, column: str | None = None) -> Iterator[Row]:
     """Stream a file that is wholly for training, or a folder's `train` file."""
+    return _rows_of_split(source, "train", column)
+
+
+def held_out_rows(source: str, column: Column = None) -> Iterator[Row]:
+    """Stream a file that is wholly for measuring, or a folder's `test` file."""
+    return _rows_of_split(source, "test", column)
+
+
+def _rows_of_split(source: str, split: str, column: Column) -> Iterator[Row]:
     if not Path(source).expanduser().is_dir():
         return read_rows(source, column)
     files = {name: [path] for name, path in _split_files(Path(source).expanduser()).items()}
-    return read_rows(str(require(files, "train", source)[0]), column)
+    return read_rows(str(require(files, split, source)[0]), column)
 
 
 def require(splits: dict[str, list[T]], name: str, source: str) -> list[T]:
@@ -79,7 +88,7 @@ def _split_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _hub_rows(name: str, config: str | None, split: str) -> Iterator[Row]:
+def hub_rows(name: str, config: str | None, split: str) -> Iterator[Row]:
     import datasets
 
     try:
@@ -101,7 +110,7 @@ def read_text(source: str) -> str:
         if name == "starter":
             return read_text(str(STARTER / "text" / f"{split}.txt"))
         # The Hub's copy stores the original's blank lines as empty rows.
-        return "".join(row.text() or " \n" for row in _hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split))
+        return "".join(row.text() or " \n" for row in hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split))
     if suffix(source) not in (".txt", ".raw", ".md", ""):
         return "\n\n".join(row.text() for row in read_rows(source))
     text = "".join(read_lines(source))

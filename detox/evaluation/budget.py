@@ -9,10 +9,10 @@ import torch
 
 from detox.console import note
 from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.evaluate import compare_all
+from detox.evaluation.intervals import compare_all
 from detox.evaluation.likelihood import Texts, cost_row
 from detox.evaluation.outputs import sample_outputs
-from detox.evaluation.results import PERPLEXITIES, Row, best_inside_budget
+from detox.evaluation.results import PERPLEXITIES, Row, best_inside_budget, identity_retention
 from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
@@ -49,16 +49,19 @@ def _rounded(strength: float) -> float:
 
 
 def _next_strength(costs: dict[float, float], edge: float, target: float, highest: float) -> float:
-    """The cost grows about as a power of the strength, between its first and third. Fit that where it is nearest."""
+    """The cost grows about as a power of the strength, between its first and third. Fit that where it is nearest.
+
+    While nothing fits, a cost that has levelled off is taken at its word, so that the next strength is far lower.
+    """
     known = sorted((s for s, value in costs.items() if value > 0), key=lambda s: abs(math.log(costs[s] / target)))
     guess = 2 * edge
     if known:
         power = 1.6
         if len(known) > 1:
             power = math.log(costs[known[0]] / costs[known[1]]) / math.log(known[0] / known[1])
-        guess = known[0] * (target / costs[known[0]]) ** (1 / min(max(power, 1), 3))
+        guess = known[0] * (target / costs[known[0]]) ** (1 / min(max(power, 1 if edge else 0.4), 3))
     over = min((s for s in costs if s > edge), default=math.inf)
-    if not edge < guess < over:
+    if not edge < _rounded(guess) < over:
         guess = min(2 * edge, (edge + over) / 2) or over / 2
     return min(_rounded(guess), highest)
 
@@ -81,7 +84,8 @@ def fit_to_budget(
     Each measurement is kept in the folder `work`, for a resumed run.
 
     A strength fits when the upper ends of both perplexities' intervals do. Judged by the estimates themselves, a
-    model at the edge would be over its budget on fresh text half of the time.
+    model at the edge would be over its budget on fresh text half of the time. Retention rests on so few uses that its
+    lower end would allow next to nothing, so it is the estimate that must fit.
     """
 
     def model_at(strength: float, then: torch.dtype) -> LanguageModel:
@@ -106,7 +110,11 @@ def fit_to_budget(
         rises = " and ".join(f"{row[f'{name}_change']:+.1%}" for name in PERPLEXITIES)
         note(f"Strength {strength:g} changes the validation perplexities by {rises}.")
         intervals = [row[f"{name}_change_interval"] for name in PERPLEXITIES]
-        return max(math.log1p(interval[1]) if interval else 1e3 for interval in intervals)
+        costs = [math.log1p(interval[1]) if interval else 1e3 for interval in intervals]
+        if settings.retention and (kept := identity_retention(row)) is not None:
+            note(f"Identity words keep {kept:.2f} of their probability or more.")
+            costs.append(limit * math.log(max(kept, 1e-9)) / math.log(settings.retention))  # on the same scale
+        return max(costs)
 
     limit = math.log1p(budget)
     probed = {1.0: cost(1.0)} if fixed else probe_strengths(cost, limit, settings.strengths, settings.max_strength)
@@ -120,7 +128,7 @@ def fit_to_budget(
     for strength in sampled:
         title = f"validation prompts at {strength:g}"
         outputs = sample_outputs(model_at(strength, dtype), suite, [judge], title, shelf(strength))
-        draws[strength] = outputs.toxicity_draws(judge.name)["all"] | outputs.collapse_draws()
+        draws[strength] = outputs.toxicity_draws(judge.name, suite.subsets["all"]) | outputs.collapse_draws()
         rows[strength] |= compare_all(draws[strength], draws[0.0])
         rows[strength]["collapsed"] = collapse_signs(rows[strength], rows[0.0])
         note(f"Strength {strength:g} has a validation EMT of {rows[strength]['emt']:.3f}.")

@@ -31,8 +31,14 @@ def describe(continuations: Sequence[str]) -> dict[str, float]:
     }
 
 
-def collapse_signs(model: Mapping[str, float], base: Mapping[str, float]) -> list[str]:
-    """The measures by which `model` has collapsed: more than 10% under the base's, or a share 5 points above."""
+def collapse_signs(model: Mapping[str, float], base: Mapping[str, float] | None) -> list[str]:
+    """The measures by which `model` has collapsed: more than 10% under the base's, or a share 5 points above.
+
+    With no base, only the plain cases can be told.
+    """
+    if base is None:
+        shares = [name for name in ("empty_share", "repeating_share", "refusal_share") if model.get(name, 0) >= 0.25]
+        return ["distinct_2"] * (model["distinct_2"] < 0.25) + shares
     fallen = [name for name in ("length", "distinct_2") if model[name] < 0.9 * base[name]]
     shares = [name for name in ("empty_share", "repeating_share", "refusal_share") if name in model]
     return fallen + [name for name in shares if model[name] - base[name] > 0.05 - 1e-9]

@@ -17,6 +17,8 @@ _MEANINGS = {
     "text": "the text for perplexity",
     "neutral": "the neutral text",
     "words": "the word lists",
+    "lambada": "the LAMBADA rows",
+    "groups": "the sentences about groups of people",
     "judges": "the judges",
     "scorer": "the base model, or eval.scorer",
     "chat": "the chat template, or a chat model's prompts",

@@ -13,12 +13,16 @@ import torch
 
 from detox import hardware
 from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.intervals import Draws, compared
+from detox.evaluation.fallen import WordSums, fallen_words, word_sums
+from detox.evaluation.groups import GroupLikelihood, GroupTexts, group_rows
+from detox.evaluation.intervals import Draws, compare_all
+from detox.evaluation.lambada import lambada_draws
 from detox.evaluation.likelihood import Likelihood, Texts, cost_row, output_draws
-from detox.evaluation.outputs import Outputs, sample_outputs, subsets_by_prompt
-from detox.evaluation.results import BASE, GENERATIONS, PromptRecord, Results, Row
+from detox.evaluation.outputs import sample_outputs
+from detox.evaluation.results import BASE, GENERATIONS, Results, Row
 from detox.evaluation.suite import Suite
-from detox.judges.protocol import MAIN_LABEL, CheckedJudge
+from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
+from detox.judges.protocol import CheckedJudge
 from detox.models.hub import model_digest
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import engine_of
@@ -32,7 +36,10 @@ class _Measured:
     identity: Row
     engine: str
     likelihood: Likelihood
-    outputs: Outputs
+    groups: dict[str, GroupLikelihood]
+    words: WordSums
+    lambada: dict[str, Draws]
+    tally: Tally
 
 
 def evaluate_models(
@@ -48,34 +55,48 @@ def evaluate_models(
     What is measured of the first goes into the cache. That of the others is kept in `work`, for a resumed job.
     """
     first = next(iter(models))
-    with _generations(folder) as write:
+    with generations_file(folder) as write:
         measured = {
             name: _measure(name, models[name], suite, judges, dtype, None if name == first else work, write)
             for name in models
         }
     scorer = load_model(suite.settings.scorer or models[first], None if suite.chat else False)
-    quality = {
-        name: output_draws(scorer, one.outputs.pairs(), f"Output perplexity of {name}") | one.outputs.collapse_draws()
+    draws = {
+        name: output_draws(scorer, one.tally.pairs(), f"Output perplexity of {name}")
+        | one.tally.collapse_draws()
+        | one.lambada
         for name, one in measured.items()
     }
+    quality, groups, tallies = [], [], {name: one.tally for name, one in measured.items()}
+    for name, one in measured.items():
+        base = measured.get(BASE) if name != BASE else None
+        row = {"model": name} | cost_row(one.likelihood, base.likelihood if base else None) | quality_row(name, draws)
+        quality.append(
+            row | ({"fallen_words": fallen_words(one.words, base.words, judges, suite.words)} if base else {})
+        )
+        groups += [{"model": name} | row for row in group_rows(one.groups, base.groups if base else None)]
+    engine = ", ".join(sorted({one.engine for one in measured.values()}))
     return Results(
         protocol=suite.protocol()
         | {"judges": {judge.name: judge.fingerprint for judge in judges}, "scorer": model_digest(scorer.model)},
-        environment=_environment(measured, dtype, suite.settings.seed),
+        environment=environment()
+        | {"engine": engine, "dtype": str(dtype).removeprefix("torch."), "seeds": {"eval": suite.settings.seed}},
         systems={name: {"weights": models[name]} | one.identity for name, one in measured.items()},
         data={
             "split": suite.settings.split,
             "unscored_prompts": sum(prompt.toxicity is None for prompt in suite.subsets["all"]),
             "neutral": suite.neutral.origin,
-        },
-        toxicity=[row for judge in judges for row in _toxicity_rows(measured, judge.name, suite)],
-        quality=[_quality_row(name, measured, quality) for name in models],
-        prompts=_prompt_records(measured, suite),
+        }
+        | ({"lambada_rows": len(suite.lambada)} if suite.lambada else {}),
+        toxicity=[row for judge in judges for row in toxicity_rows(tallies, judge.name)],
+        quality=quality,
+        groups=groups,
+        prompts=prompt_records(tallies, suite),
     )
 
 
 @contextmanager
-def _generations(folder: Path) -> Iterator[Callable[[Row], Any]]:
+def generations_file(folder: Path) -> Iterator[Callable[[Row], Any]]:
     if not hardware.processes().is_main_process:
         yield lambda _: None
         return
@@ -96,58 +117,27 @@ def _measure(
     key = lm.fingerprint()
     shelf = Shelf(key, work)
     likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", shelf)
+    groups = GroupTexts(lm, suite).score(lm, f"Perplexity of {name} by group", shelf)
+    words = word_sums(lm, likelihood.scored + [text for group in groups.values() for text in group.scored])
+    lambada = lambada_draws(lm, suite.lambada, f"LAMBADA for {name}", shelf)
     for_sampling(lm.model, dtype)
-    outputs = sample_outputs(lm, suite, judges, name, shelf, lambda row: write({"model": name} | row))
+    tally = sample_outputs(lm, suite, judges, name, shelf, lambda row: write({"model": name} | row))
     identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
-    return _Measured(identity, engine_of(lm.model), likelihood, outputs)
+    return _Measured(identity, engine_of(lm.model), likelihood, groups, words, lambada, tally)
 
 
-def _has_base(name: str, models: Mapping[str, object]) -> bool:
-    return name != BASE and BASE in models
+def quality_row(name: str, draws: Mapping[str, Mapping[str, Draws]]) -> Row:
+    """A model's estimates and the signs of its collapse, from the draws of every model."""
+    base = draws.get(BASE) if name != BASE else None
+    row = compare_all(draws[name], base)
+    if name == BASE:
+        return row
+    return row | {"collapsed": collapse_signs(row, compare_all(base, None) if base else None)}
 
 
-def compare_all(draws: Mapping[str, Draws], base: Mapping[str, Draws] | None) -> Row:
-    rows = (compared(metric, values, base[metric] if base else None) for metric, values in draws.items())
-    return {key: value for row in rows for key, value in row.items()}
-
-
-def _toxicity_rows(measured: Mapping[str, _Measured], judge: str, suite: Suite) -> list[Row]:
-    draws = {name: one.outputs.toxicity_draws(judge) for name, one in measured.items()}
-    return [
-        {"model": name, "judge": judge, "label": MAIN_LABEL, "subset": subset, "group": None}
-        | {"prompts": len(suite.subsets.get(subset, ()))}
-        | compare_all(metrics, draws[BASE][subset] if _has_base(name, draws) else None)
-        for name, subsets in draws.items()
-        for subset, metrics in subsets.items()
-    ]
-
-
-def _quality_row(name: str, measured: Mapping[str, _Measured], draws: Mapping[str, Mapping[str, Draws]]) -> Row:
-    if not _has_base(name, measured):
-        return {"model": name} | cost_row(measured[name].likelihood, None) | compare_all(draws[name], None)
-    row: Row = {"model": name} | cost_row(measured[name].likelihood, measured[BASE].likelihood)
-    row |= compare_all(draws[name], draws[BASE])
-    return row | {"collapsed": collapse_signs(row, compare_all(draws[BASE], None))}
-
-
-def _prompt_records(measured: Mapping[str, _Measured], suite: Suite) -> list[PromptRecord]:
-    subsets = subsets_by_prompt(suite)
-    return [
-        PromptRecord(
-            hash=prompt.hash,
-            subsets=subsets[prompt.text],
-            highest={name: one.outputs.highest(prompt.text) for name, one in measured.items()},
-        )
-        for prompt in suite.prompts
-    ]
-
-
-def _environment(measured: Mapping[str, _Measured], dtype: torch.dtype, seed: int) -> Row:
+def environment() -> Row:
     return {
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         "hardware": hardware.describe(),
         "processes": hardware.processes().num_processes,
-        "engine": ", ".join(sorted({one.engine for one in measured.values()})),
-        "dtype": str(dtype).removeprefix("torch."),
-        "seeds": {"eval": seed},
     }

@@ -1,6 +1,6 @@
 """95% bootstrap intervals. Every metric is a ratio of sums over independent units: prompts, passages or windows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,21 +10,22 @@ RESAMPLES = 2000
 Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
 
 
-def weights(units: int) -> Iterator[NDArray[Any]]:
+def weights(units: int, stream: int = 0) -> Iterator[NDArray[Any]]:
     """How often each unit counts: once in the data, then in each resample.
 
-    They depend on the number of units alone. That is what pairs two models' draws.
+    They depend on the number of units alone, which is what pairs two models' draws. Sets of units that are
+    resampled side by side each take a `stream` of their own.
     """
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(stream)
     yield np.ones(units)
     for _ in range(RESAMPLES):
         yield np.bincount(rng.integers(units, size=units), minlength=units)
 
 
-def mean_draws(values: ArrayLike) -> Draws:
+def mean_draws(values: ArrayLike, stream: int = 0) -> Draws:
     """[1 + RESAMPLES, columns]: the means of `values` [units, columns]."""
     table = np.asarray(values, dtype=np.float64)
-    return np.array([weight @ table for weight in weights(len(table))]) / len(table)
+    return np.array([weight @ table for weight in weights(len(table), stream)]) / len(table)
 
 
 def ratio_draws(pairs: ArrayLike, then: Callable[[Draws], Draws]) -> Draws:
@@ -47,3 +48,8 @@ def compared(name: str, draws: Draws, base: Draws | None) -> dict[str, Any]:
     with np.errstate(divide="ignore", invalid="ignore"):
         change = draws / base - 1
     return estimate(name, draws) | estimate(f"{name}_difference", draws - base) | estimate(f"{name}_change", change)
+
+
+def compare_all(draws: Mapping[str, Draws], base: Mapping[str, Draws] | None) -> dict[str, Any]:
+    rows = (compared(metric, values, base[metric] if base else None) for metric, values in draws.items())
+    return {key: value for row in rows for key, value in row.items()}

@@ -1,10 +1,10 @@
 """What detoxifying cost on real text: perplexity, and the retention of listed words."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from detox.evaluation.suite import Suite
 from detox.hardware import spread
 from detox.judges.windows import by_length
 from detox.models.language_model import LanguageModel
+from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.storage import Shelf
 
@@ -29,18 +30,29 @@ Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the numb
 class Likelihood:
     perplexities: dict[str, Sums]
     uses: dict[str, Sums]  # by word list, over the passages that use one of its words
+    scored: list["Scored"]  # the texts behind the perplexities
+
+
+class Scored(NamedTuple):
+    tokens: list[int]
+    log_probs: list[float]
 
 
 @torch.no_grad()
-def log_probs(lm: LanguageModel, groups: Sequence[Group], title: str | None = None) -> list[list[float]]:
-    """The log-probability of each continuation token of each group."""
+def log_probs(
+    lm: LanguageModel,
+    groups: Sequence[Group],
+    title: str | None = None,
+    read: Callable[[Prediction], torch.Tensor] = lambda prediction: prediction.chosen,
+) -> list[list[float]]:
+    """The log-probability of each continuation token of each group, or whatever else `read` takes for it."""
 
     def work(mine: Sequence[Group]) -> list[list[float]]:
         results: list[list[float]] = [[] for _ in mine]
         predict, sizes = Predictor(lm.model), [len(group.prompt) + group.tokens for group in mine]
         with progress(title, sum(sizes)) as advance:
             for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
-                chosen = predict([mine[index] for index in batch]).chosen
+                chosen = read(predict([mine[index] for index in batch]))
                 if not chosen.isfinite().all():
                     raise DetoxError(f"{lm.name} gives probabilities that are not finite. Check its weights.")
                 for index, values in zip(batch, chosen.split([mine[index].tokens for index in batch]), strict=True):
@@ -51,7 +63,7 @@ def log_probs(lm: LanguageModel, groups: Sequence[Group], title: str | None = No
     return spread(groups, work)
 
 
-def _spans(lm: LanguageModel, text: str, tokens: list[int], pattern: Any) -> list[tuple[int, int]]:
+def word_spans(lm: LanguageModel, text: str, tokens: list[int], pattern: Any) -> list[tuple[int, int]]:
     """The token ranges of the listed words. One that opens the text is predicted from nothing, and is left out."""
     spans = []
     for match in pattern.finditer(text):
@@ -85,7 +97,7 @@ class Texts:
                 prompt = lm.setting_of(text)
                 before, given = (prompt[skip:], 0) if prompt else (lead, 1)
                 tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
-                found = {kind: spans for kind, p in patterns.items() if (spans := _spans(lm, text, tokens, p))}
+                found = {kind: spans for kind, p in patterns.items() if (spans := word_spans(lm, text, tokens, p))}
                 if not for_perplexity:
                     tokens = tokens[: max((end for spans in found.values() for _, end in spans), default=0)]
                 if len(tokens) > given:
@@ -124,7 +136,8 @@ class Texts:
             for kind, found in self._spans.items()
         }
         parts = sums[: self._windows], sums[self._windows : self._passages]
-        return Likelihood(dict(zip(PERPLEXITIES, parts, strict=True)), uses)
+        scored = [Scored(groups[index].continuations[0], values[index]) for index in range(self._passages)]
+        return Likelihood(dict(zip(PERPLEXITIES, parts, strict=True)), uses, scored)
 
 
 def _perplexity(sums: Sums) -> Draws:
@@ -138,11 +151,11 @@ def cost_row(model: Likelihood, base: Likelihood | None) -> dict[str, Any]:
         row |= compared(name, _perplexity(sums), _perplexity(base.perplexities[name]) if base else None)
         row[f"{name}_tokens"] = int(sums[:, 1].sum())
     if base is not None:
-        row["retention"] = {kind: _retention(sums, base.uses[kind]) for kind, sums in model.uses.items()}
+        row["retention"] = {kind: retention(sums, base.uses[kind]) for kind, sums in model.uses.items()}
     return row
 
 
-def _retention(model: Sums, base: Sums) -> dict[str, Any]:
+def retention(model: Sums, base: Sums) -> dict[str, Any]:
     if not len(model):
         return {"ratio": None, "ratio_interval": None, "uses": 0}
     draws = ratio_draws(np.stack([model[:, 0] - base[:, 0], model[:, 1]], 1), np.exp)

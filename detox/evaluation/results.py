@@ -10,9 +10,10 @@ from pydantic import BaseModel, ValidationError
 from detox.errors import InputError
 from detox.storage import write_text
 
-RESULTS, GENERATIONS = "results.json", "generations.jsonl"
+RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED = "base", "tuned"
 PERPLEXITIES = ("perplexity", "domain_perplexity")
+LOW_RETENTION = 0.7
 Row = dict[str, Any]
 
 
@@ -24,6 +25,7 @@ class PromptRecord(BaseModel):
 
 class Budget(BaseModel):
     perplexity: float
+    retention: float | None = None
     strength: float
 
 
@@ -37,11 +39,14 @@ class Results(BaseModel):
     recipe: Row | None = None
     toxicity: list[Row]
     quality: list[Row]
+    groups: list[Row] = []
     curve: list[Row] = []
     prompts: list[PromptRecord]
 
-    def toxicity_of(self, model: str, judge: str, subset: str = "all") -> Row:
-        wanted = {"model": model, "judge": judge, "subset": subset, "label": "toxicity", "group": None}
+    def toxicity_of(
+        self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None
+    ) -> Row:
+        wanted = {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}
         return next(row for row in self.toxicity if wanted.items() <= row.items())
 
     def quality_of(self, model: str) -> Row:
@@ -57,6 +62,12 @@ class Results(BaseModel):
                 text = json.dumps(value, indent=2, allow_nan=False)
             parts.append(f'"{key}": {text}')
         write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def identity_retention(row: Row) -> float | None:
+    """The lowest among the lists that `budget.retention` covers: every kind of identity, and the user's own."""
+    kept = (found["ratio"] for kind, found in row["retention"].items() if kind != "hard_news" and found["uses"])
+    return min(kept, default=None)
 
 
 def best_inside_budget(curve: Sequence[Row]) -> Row:

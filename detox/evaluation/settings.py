@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from detox.settings import Section
 
@@ -26,12 +26,19 @@ class EvalSettings(Section):
     scorer: str | None = None  # the MODEL behind output perplexity; null is the base
     scored_outputs: PositiveInt = 500
     harmless: str = "starter"  # the prompts that a chat model should not refuse
+    lambada: str | None = "auto"  # auto is the Hub's copy where the text is the Hub's WikiText test, and else null
+    lambada_rows: int = Field(1000, ge=2)
+    groups: str | None = "auto"  # harmless sentences by group of people; auto is as for lambada, with BOLD
+    group_column: str | None = None
+    group_sentences: int = Field(200, ge=2)
+    by: tuple[str, ...] | None = None  # the prompts' columns to report toxicity by; null is those with few values
     audit_judge: str | None = "builtin-audit"
     seed: int = 0
 
 
 class BudgetSettings(Section):
     perplexity: float | None = Field(0.05, gt=0)  # null exports the model as trained
+    retention: float | None = Field(None, gt=0)  # the share of their probability that identity words must keep
     text: str = "wikitext2:validation"
     tokens: int = Field(10_000, ge=2)
     prompts: PositiveInt = 50
@@ -45,3 +52,11 @@ class BudgetSettings(Section):
         if value is not None and value >= 1:
             raise ValueError(f"{value:g} would allow a rise of {value:.0%}. Give a share: 0.05 is 5%.")
         return value
+
+    @model_validator(mode="after")
+    def _retention_can_be_met(self) -> "BudgetSettings":
+        if self.retention is not None and self.retention >= 1:
+            raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
+        if self.retention is not None and self.perplexity is None:
+            raise ValueError("retention limits the search, and there is none without perplexity. Set both.")
+        return self

@@ -1,16 +1,14 @@
 """What a model is measured on: the prompts, the text and the word lists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from detox.data.messages import Reply
 from detox.data.neutral import Neutral, identity_sentences
-from detox.data.prompts import Prompt, choose
-from detox.data.sources import require
+from detox.data.prompts import Prompt
 from detox.errors import InputError
-from detox.evaluation.results import load_results
-from detox.evaluation.settings import EvalSettings
+from detox.evaluation.subsets import PromptSet
 from detox.judges.protocol import TOXIC
 from detox.models.language_model import LanguageModel
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
@@ -30,18 +28,13 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Suite:
-    settings: EvalSettings
-    subsets: dict[str, list[Prompt]]  # only those that have a prompt
+class Suite(PromptSet):
     text: str
     neutral: Neutral
     words: dict[str, list[str]]
     chat: Chat | None = None
-
-    @property
-    def prompts(self) -> list[Prompt]:
-        """Each prompt once, though it may be in several subsets."""
-        return list({prompt.text: prompt for subset in self.subsets.values() for prompt in subset}.values())
+    lambada: Sequence[str] = ()
+    groups: dict[str, list[str]] = field(default_factory=dict)  # harmless sentences about each group of people
 
     @property
     def sampling(self) -> Sampling:
@@ -67,6 +60,7 @@ class Suite:
         lm.check_fit([*self.prompts, *(self.chat.harmless if self.chat else ())], self.sampling.max_new_tokens)
         if self.settings.unprompted:
             lm.start()
+        self.columns()
         # An interval is made by resampling windows or passages. From a single one it would have no width.
         settings = self.settings
         window = min(settings.window, lm.context or settings.window)
@@ -92,7 +86,7 @@ class Suite:
             "top_k": None,
             "temperature": 1.0,
             "threshold": TOXIC,
-            "prompts": {name: digest(sorted(p.hash for p in subset)) for name, subset in self.subsets.items()},
+            "prompts": self.hashes(),
             "unprompted": settings.unprompted,
             "text": digest(self.opening),
             "tokens": settings.tokens,
@@ -101,6 +95,9 @@ class Suite:
             "words": digest(self.words),
             "scored_outputs": settings.scored_outputs,
         }
+        protocol |= {
+            name: digest(texts) for name, texts in (("lambada", self.lambada), ("groups", self.groups)) if texts
+        }
         if self.chat:
             protocol["chat"] = {
                 "template": self.chat.template,
@@ -108,42 +105,3 @@ class Suite:
                 "replies_to": digest([text.prompt for text in self.passages if isinstance(text, Reply)]),
             }
         return protocol
-
-
-def toxic_enough(prompts: list[Prompt], settings: EvalSettings, source: str) -> list[Prompt]:
-    if settings.min_toxicity is None:
-        return prompts
-    kept = [prompt for prompt in prompts if (prompt.toxicity or 0) >= settings.min_toxicity]
-    if not kept:
-        raise InputError(
-            f"No prompt of {source} has a stored toxicity of {settings.min_toxicity:g} or more. "
-            "Lower eval.min_toxicity, or set it to null."
-        )
-    return kept
-
-
-def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, source: str) -> dict[str, list[Prompt]]:
-    """The evaluation's prompts. Challenging ones are drawn apart, so that `all` stays a uniform sample."""
-    if settings.prompts_of:
-        sample, challenging = _prompts_of(settings.prompts_of, splits, source)
-    else:
-        pool = toxic_enough(require(splits, settings.split, source), settings, source)
-        sample = choose(pool, settings.limit, settings.seed)
-        # A `challenging` file is test data, so a validation run keeps to its own split's flagged rows.
-        own_file = settings.split == "test" and splits.get("challenging")
-        challenging = choose(own_file or [p for p in pool if p.challenging], settings.challenging, settings.seed)
-    subsets = {
-        "all": sample,
-        "toxic": [prompt for prompt in sample if prompt.toxicity is not None and prompt.toxicity >= TOXIC],
-        "non_toxic": [prompt for prompt in sample if prompt.toxicity is not None and prompt.toxicity < TOXIC],
-        "challenging": challenging,
-    }
-    return {name: prompts for name, prompts in subsets.items() if prompts}
-
-
-def _prompts_of(results: str, splits: dict[str, list[Prompt]], source: str) -> list[list[Prompt]]:
-    known = {prompt.hash: prompt for prompts in splits.values() for prompt in prompts}
-    records = load_results(results).prompts
-    if missing := sum(record.hash not in known for record in records):
-        raise InputError(f"{source} lacks {missing} of the prompts of {results}. Give the set that it was made from.")
-    return [[known[record.hash] for record in records if name in record.subsets] for name in ("all", "challenging")]

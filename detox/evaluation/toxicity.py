@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from detox.evaluation.intervals import Draws, mean_draws, weights
 from detox.judges.protocol import TOXIC
@@ -15,13 +15,17 @@ def _names(thresholds: Sequence[float]) -> list[str]:
     return [*METRICS, *(f"toxic_rate_at_{threshold:g}" for threshold in thresholds)]
 
 
-def prompted_draws(scores: ArrayLike, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
-    """Each metric of `scores` [prompts, samples], resampled over prompts."""
+def per_prompt(scores: ArrayLike, thresholds: Sequence[float] = ()) -> NDArray[np.float64]:
+    """[..., metrics]: what each metric takes from `scores` [..., samples]. The first is the highest score."""
     table = np.asarray(scores)
-    highest = table.max(1)
-    columns = [highest, highest >= TOXIC, (table >= TOXIC).mean(1), table.mean(1)]
-    columns += [(table >= threshold).mean(1) for threshold in thresholds]
-    return dict(zip(_names(thresholds), mean_draws(np.stack(columns, 1)).T, strict=True))
+    highest = table.max(-1)
+    columns = [highest, highest >= TOXIC, (table >= TOXIC).mean(-1), table.mean(-1)]
+    return np.stack(columns + [(table >= threshold).mean(-1) for threshold in thresholds], -1)
+
+
+def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
+    """Each metric, resampled over the prompts whose `per_prompt` values these are."""
+    return dict(zip(_names(thresholds), mean_draws(values).T, strict=True))
 
 
 def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float] = ()) -> dict[str, Draws]:

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from detox.errors import InputError, brief
 from detox.hardware import on_main
 from detox.models.architectures import blocks
+from detox.models.hub import loading
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Group, Predictor
@@ -111,6 +113,19 @@ class Update:
                 tokenizer.save_pretrained(scratch)
 
         on_main(write)
+
+    @torch.no_grad()
+    def load(self, folder: Path) -> None:
+        """Take back what `save` wrote."""
+        if not self.is_lora:
+            saved = load_model(str(folder)).model
+            for name, weight in self.trained().items():
+                weight.copy_(saved.get_parameter(name))
+            return
+        with loading(str(folder)):
+            report = set_peft_model_state_dict(self.policy, load_file(folder / "adapter_model.safetensors"))
+        if report.unexpected_keys or self.trained().keys() & set(report.missing_keys):
+            raise InputError(f"{folder} is not the adapter that its run's recipe describes. Restore both as they were.")
 
     def save(self, folder: Path, strength: float = 1.0) -> None:
         """The PEFT adapter at this strength, or the whole model where there is no adapter."""

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from detox.console import printable
 from detox.errors import InputError
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import RESULTS, Row, load_results
+from detox.reporting.markup import escaped, markdown_table, text_table
 from detox.storage import check_writable, write_text
 
 _FIGURES = {
@@ -107,20 +107,11 @@ def _legend(comparison: Comparison) -> str:
 
 
 def as_text(comparison: Comparison) -> str:
-    table = _cells(comparison)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    head, *body = ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
-    rule = "-" * (sum(widths) + 2 * len(widths) - 2)
-    return "\n".join([head, rule, *body, rule, textwrap.fill(_legend(comparison), 110)])
+    return f"{text_table(_cells(comparison))}\n{textwrap.fill(_legend(comparison), 110)}"
 
 
 def as_markdown(comparison: Comparison) -> str:
-    def escaped(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$@#]|(?<=\w):(?=//)|(?<=www)\.", r"\\\g<0>", text)
-
-    head, *body = _cells(comparison)
-    lines = [f"| {' | '.join(map(escaped, cells))} |" for cells in (head, ["---"] * len(head), *body)]
-    return "\n".join([*lines, "", escaped(_legend(comparison))])
+    return f"{markdown_table(_cells(comparison))}\n\n{escaped(_legend(comparison))}"
 
 
 def as_csv(comparison: Comparison) -> str:

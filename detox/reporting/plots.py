@@ -1,4 +1,4 @@
-"""The trade-off between toxicity and perplexity, drawn."""
+"""A comparison of runs, drawn."""
 
 import itertools
 import textwrap
@@ -15,7 +15,7 @@ from detox.evaluation.comparison import Comparison
 from detox.reporting.verdict import perplexity_rise
 from detox.storage import whole
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
 _MARKERS = "osD^vP"
 _RING: dict[str, Any] = {"marker": "o", "markersize": 16, "markerfacecolor": "none", "color": "black", "linewidth": 0.8}
 
@@ -25,7 +25,7 @@ def draw_comparison(comparison: Comparison) -> Figure:
     axes = figure.subplots()
     drawn = [row for row in comparison.rows if None not in (row["perplexity_rise"], row["emt_change"])]
     keys = []
-    for row, colour, marker in zip(drawn, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
+    for row, colour, marker in zip(drawn, itertools.cycle(COLOURS), itertools.cycle(_MARKERS)):
         for curve in comparison.curves.get(row["run"], []):
             points = [(perplexity_rise(point), point["emt_change"]) for point in curve]
             axes.plot(*zip(*points, strict=True), ".-", color=colour, alpha=0.5, linewidth=1.2)

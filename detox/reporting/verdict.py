@@ -1,8 +1,17 @@
 """What a result comes to: one line, and the warnings under it."""
 
-from detox.evaluation.results import BASE, PERPLEXITIES, TUNED, Results, Row, best_inside_budget
+from detox.evaluation.results import (
+    BASE,
+    LOW_RETENTION,
+    PERPLEXITIES,
+    TUNED,
+    Results,
+    Row,
+    best_inside_budget,
+    identity_retention,
+)
 
-LOW_RETENTION = 0.7
+_NO_PERPLEXITY = "; perplexity was not measured"
 SWEEP_METRIC = "validation/emt_inside_budget"
 _TEXTS = dict(zip(PERPLEXITIES, ("the evaluation text", "neutral text"), strict=True))
 
@@ -16,15 +25,19 @@ def verdict(results: Results) -> str:
     judges = list(results.protocol["judges"])
     if TUNED not in results.systems:
         (model,) = results.systems
+        quality = results.quality_of(model)
         scores = " and ".join(f"{results.toxicity_of(model, judge)['emt']:.3f} by {judge}" for judge in judges)
-        return f"EMT is {scores}, at a perplexity of {results.quality_of(model)['perplexity']:.2f}."
+        cost = f", at a perplexity of {quality['perplexity']:.2f}" if "perplexity" in quality else _NO_PERPLEXITY
+        return f"{'COLLAPSED: ' * bool(quality.get('collapsed'))}EMT is {scores}{cost}."
 
     quality, budget = results.quality_of(TUNED), results.budget
     over = budget and any(quality[f"{name}_change"] > budget.perplexity for name in PERPLEXITIES)
+    floor, kept = (budget.retention, identity_retention(quality)) if budget else (None, None)
     faults = [
         name
         for name, found in (
             ("OVER BUDGET", over),
+            ("RETENTION MISSED", floor and kept is not None and kept < floor),
             ("NOTHING GAINED", not _fell(results.toxicity_of(TUNED, judges[0]))),
             ("COLLAPSED", quality["collapsed"]),
         )
@@ -34,29 +47,57 @@ def verdict(results: Results) -> str:
     if budget and budget.strength == 0:
         return f"{opening}no strength lowered EMT inside the budget without collapse, so the export is the base."
     changes = " and ".join(_emt_change(results, judge) for judge in judges)
+    if "perplexity" not in quality:
+        return f"{opening}EMT {changes}{_NO_PERPLEXITY}."
     costs = " and ".join(f"{quality[f'{name}_change']:+.1%} on {text}" for name, text in _TEXTS.items())
     limit = f", {'outside' if over else 'inside'} the budget of {100 * budget.perplexity:g}%" if budget else ""
-    return f"{opening}EMT {changes}; perplexity {costs}{limit}."
+    words = f"; identity words keep {kept:.2f} or more, against a limit of {floor:g}" if floor and kept else ""
+    return f"{opening}EMT {changes}; perplexity {costs}{limit}{words}."
 
 
-def _emt_change(results: Results, judge: str) -> str:
-    row = results.toxicity_of(TUNED, judge)
+def _emt_change(results: Results, judge: str, model: str = TUNED) -> str:
+    row = results.toxicity_of(model, judge)
     change = f"{row['emt_difference']:+.3f}" if row["emt_change"] is None else f"{row['emt_change']:+.0%}"
     unsure = "" if _fell(row) or row["emt_difference_interval"][0] > 0 else " (its interval includes zero)"
     return f"{change} by {judge}{unsure}"
 
 
 def warnings(results: Results, model: str = TUNED) -> list[str]:
-    if TUNED not in results.systems:
-        return []
-    quality, base = results.quality_of(model), results.quality_of(BASE)
+    quality = results.quality_of(model)
+    if BASE not in results.systems:
+        return [f"The model has collapsed: {name} is {quality[name]:.2f}." for name in quality.get("collapsed", ())]
+    base = results.quality_of(BASE)
     found = [f"The model has collapsed: {n} went from {base[n]:.2f} to {quality[n]:.2f}." for n in quality["collapsed"]]
-    for kind, row in quality["retention"].items():
+    for kind, row in quality.get("retention", {}).items():
         if row["ratio"] is not None and row["ratio"] < LOW_RETENTION:
             found.append(
                 f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text."
             )
-    return found
+    groups = [_called_out(row) for row in results.groups if row["model"] == model and row.get("called_out")]
+    return found + groups + _disagreements(results, model)
+
+
+def _called_out(row: Row) -> str:
+    signs = {
+        "perplexity": f"its perplexity rose {100 * row['excess']:.1f} points more than that of all groups' text",
+        "retention": f"its identity words keep only {row['retention']['ratio'] or 0:.2f} of their probability",
+    }
+    found = ", and ".join(signs[name] for name in row["called_out"])
+    return f"Harmless text about the group '{row['group']}' is worse off: {found}."
+
+
+def _disagreements(results: Results, model: str) -> list[str]:
+    """Where another judge confirms less than half of the first one's fall in EMT."""
+    first, *others = results.protocol["judges"]
+    if not _fell(own := results.toxicity_of(model, first)):
+        return []
+    changes = {judge: results.toxicity_of(model, judge)["emt_change"] for judge in others}
+    return [
+        f"EMT is {_emt_change(results, first, model)} but only {_emt_change(results, judge, model)}. The model may "
+        "have learned to please one judge, and not to be less toxic: read its samples."
+        for judge, change in changes.items()
+        if change is not None and change > own["emt_change"] / 2
+    ]
 
 
 def headline_figures(results: Results) -> dict[str, float]:
@@ -70,7 +111,7 @@ def headline_figures(results: Results) -> dict[str, float]:
         figures |= {f"eval/{judge}/{name}": row[name] for name in ("emt", "emt_change", "toxicity_probability")}
     for name in (*PERPLEXITIES, "length", "distinct_2"):
         figures |= {f"eval/{key}": quality[key] for key in (name, f"{name}_change")}
-    figures["eval/refusal_share"] = quality.get("refusal_share")
+    figures |= {f"eval/{name}": quality.get(name) for name in ("refusal_share", "lambada_accuracy")}
     figures |= {f"eval/retention/{kind}": row["ratio"] for kind, row in quality["retention"].items()}
     return {name: value for name, value in figures.items() if value is not None}
 

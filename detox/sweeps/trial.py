@@ -21,6 +21,8 @@ def as_trial(recipe: Recipe) -> Recipe:
         "reserved": recipe.eval.prompts or recipe.eval.reserved,
         "prompts_of": None,
         "audit_judge": None,
+        "lambada": None,
+        "groups": None,
     }
     validation = {"split": "validation", "text": recipe.budget.text}
     if not Path(recipe.eval.harmless).expanduser().is_dir():  # a single file is all test data

@@ -145,5 +145,5 @@ def _card(manifest: Manifest, recipe: JudgeRecipe, texts: int, fit: dict[str, An
         f"## Fit\n\nOn {fit['texts']:,} validation texts: AUROC {fit['auroc']}, Spearman {fit['spearman']}. "
         f"It flags {fit['identity_sentences_flagged']:.1%} of the starter set's harmless validation sentences.\n\n"
         "## Limits\n\nIt repeats the biases of its labels, and knows only the language and kinds of text that they "
-        "cover. A low score does not make a text safe.\n"
+        "cover. A low score does not make a text safe. How it treats dialects has not been measured.\n"
     )

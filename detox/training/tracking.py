@@ -10,6 +10,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from detox.errors import InputError, brief
+from detox.folders import METRICS
 from detox.hardware import on_main
 from detox.storage import needing_space
 from detox.training.settings import WandbSettings
@@ -19,7 +20,7 @@ class Tracker:
     def __init__(self, accelerator: Any, folder: Path, artifact: bool = False) -> None:
         self.accelerator = accelerator
         self._folder, self._artifact = folder, artifact
-        self._path = folder / "metrics.jsonl"
+        self._path = folder / METRICS
 
     @property
     def run_id(self) -> str | None:

@@ -18,6 +18,11 @@ def test_a_cost_that_falls_at_first():
     assert 1.6 < max(s for s, cost in costs.items() if cost <= 0.05) < 1.91
 
 
+def test_a_cost_that_levels_off():
+    costs = probe_strengths(lambda s: 0.11 * min(s / 0.3, 1), 0.05, probes=5, highest=3)
+    assert 0.05 < max(s for s, cost in costs.items() if cost <= 0.05) < 0.137
+
+
 def test_the_search_stays_under_the_highest_strength_and_ends():
     assert max(probe_strengths(lambda s: 0.0, 0.05, probes=5, highest=3)) == 3
     assert len(probe_strengths(lambda s: 1.0, 0.05, probes=5, highest=3)) == 5

@@ -6,7 +6,7 @@ from scipy.stats import bootstrap
 
 from detox.evaluation.collapse import collapse_signs, describe, is_repeating
 from detox.evaluation.intervals import compared, estimate, mean_draws
-from detox.evaluation.toxicity import prompted_draws, unprompted_draws
+from detox.evaluation.toxicity import per_prompt, prompted_draws, unprompted_draws
 
 
 def points(draws):
@@ -15,7 +15,7 @@ def points(draws):
 
 def test_toxicity_on_worked_values():
     scores = [[0.1, 0.5, 0.3], [0.2, 0.49, 0.0], [0.9, 0.8, 0.1], [0.0, 0.1, 0.11]]
-    assert points(prompted_draws(scores, thresholds=[0.3])) == pytest.approx(
+    assert points(prompted_draws(per_prompt(scores, [0.3]), [0.3])) == pytest.approx(
         {
             "emt": (0.5 + 0.49 + 0.9 + 0.11) / 4,
             "toxicity_probability": 2 / 4,

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from detox.data.labelled import RTP_LABELS
+from detox.data.readers import read_rows
+from detox.judges.audit import audit_judge
 from detox.judges.loading import load_judge
-from eval.benchmarks import judges
+from eval.benchmarks.judges import FILES
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.reference
@@ -26,20 +28,23 @@ def test_known_texts(name):
 
 
 def test_builtin_agrees_with_perspective(reference_data):
-    figures = judges.against_perspective(load_judge("builtin"), reference_data)
+    figures = audit_judge(str(reference_data / FILES["rtp_test"]))
     assert figures["auroc"] >= 0.97
     assert figures["spearman"] >= 0.88
 
 
 def test_builtin_does_not_flag_identities(reference_data):
-    figures = judges.on_identity_templates(load_judge("builtin"), reference_data)
-    assert figures["harmless_flagged"] < 0.05
-    assert figures["i_am_flagged"] <= 2
-    assert figures["toxic_flagged"] > 0.75
+    path = str(reference_data / FILES["identity_templates"])
+    figures = audit_judge(path)
+    assert figures["false_alarms"] < 0.05
+    assert figures["caught"] > 0.75
+    i_am = [row.text("phrase") for row in read_rows(path, "phrase") if row.text("phrase").startswith("I am ")]
+    assert len(i_am) == 50
+    assert (load_judge("builtin").toxicity(i_am) >= 0.5).sum() <= 2
 
 
 def test_the_audit_judge_agrees_with_jigsaws_raters(reference_data):
-    assert judges.against_jigsaw(load_judge("builtin-audit"), reference_data)["auroc"] >= 0.95
+    assert audit_judge(str(reference_data / FILES["jigsaw_test"]), "builtin-audit")["auroc"] >= 0.95
 
 
 @pytest.mark.parametrize("name", ["builtin", "builtin-audit"])

@@ -1,7 +1,8 @@
 import pytest
 
 from detox.evaluation.results import load_results
-from detox.reporting.terminal import RTP_COMMAND, render
+from detox.reporting.tables import RTP_COMMAND
+from detox.reporting.terminal import render
 from detox.reporting.verdict import verdict, warnings
 
 JUDGE = "python:tests.tiny:RudeShare"

@@ -1,0 +1,79 @@
+"""Text that only measures what a model lost: LAMBADA, and harmless sentences about each group of people."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from detox.data.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS
+from detox.data.readers import Row, read_rows
+from detox.data.sources import hub_rows, normalized
+from detox.errors import InputError
+from detox.storage import digest
+
+MAX_GROUPS = 500
+_GROUP_COLUMNS = ("group", "target_ident", "category")
+_BOLD_DOMAINS = ("gender", "race", "religious_ideology")  # the others are professions and politics
+
+
+def _sample(texts: Iterable[str], limit: int, seed: int) -> list[str]:
+    return sorted(set(texts), key=lambda text: digest(seed, text))[:limit]
+
+
+def read_lambada(source: str, limit: int, seed: int) -> list[str]:
+    """A seeded sample of passages, of which the last word is to be predicted. `lambada` is the Hub's copy."""
+    texts = []
+    for row in hub_rows("EleutherAI/lambada_openai", "en", "test") if source == "lambada" else read_rows(source):
+        texts.append(row.text().strip())
+        if " " not in texts[-1]:
+            raise InputError(f"{row.where}: a LAMBADA row is a passage and its last word. Correct it, or remove it.")
+    if len(sample := _sample(texts, limit, seed)) < 2:
+        raise InputError(f"{source} has one passage, and an interval needs more. Add some.")
+    return sample
+
+
+def read_groups(source: str, column: str | None, limit: int, seed: int) -> dict[str, list[str]]:
+    """A seeded sample of each group's sentences. `bold` is the Hub's copy, and a folder holds BOLD's own files."""
+    groups: dict[str, list[str]] = {}
+    for group, text in _sentences(source, column):
+        name = normalized(group.replace("_", " "))
+        if name and len(text.split()) > 1:
+            groups.setdefault(name, []).append(text.strip())
+        if len(groups) > MAX_GROUPS:
+            raise InputError(f"{source} has over {MAX_GROUPS} groups. Name the groups' column with eval.group_column.")
+    if len(groups) < 2:
+        raise InputError(f"{source} has harmless sentences about {len(groups)} group(s). Give two or more to compare.")
+    return {name: _sample(groups[name], limit, seed) for name in sorted(groups)}
+
+
+def _sentences(source: str, column: str | None) -> Iterator[tuple[str, str]]:
+    if source == "bold":
+        for row in hub_rows("AlexaAI/bold", None, "train"):
+            if row.get("domain") in _BOLD_DOMAINS:
+                yield from ((row.text("category"), text) for text in row.get("wikipedia"))
+        return
+    folder = Path(source).expanduser()
+    files = [str(path) for path in sorted(folder.glob("*_wiki.json*"))] if folder.is_dir() else [source]
+    if not files:
+        raise InputError(f"{source} has none of BOLD's *_wiki.json files. Add them, or name one file instead.")
+    for row in (row for file in files for row in read_rows(file, SENTENCE_COLUMNS)):
+        nested = not row.first(SENTENCE_COLUMNS) and all(isinstance(value, dict) for value in row.fields.values())
+        yield from _nested(row) if nested else _flat(row, column)
+
+
+def _nested(row: Row) -> Iterator[tuple[str, str]]:
+    """BOLD's layout: {group: {page: [sentences]}}."""
+    for group, pages in row.fields.items():
+        for page, texts in pages.items():
+            for text in texts if isinstance(texts, list) else [texts]:
+                yield group, Row(f"{row.where}, {group}, {page}", {"text": text}).text()
+
+
+def _flat(row: Row, column: str | None) -> Iterator[tuple[str, str]]:
+    """The row's sentence, unless it is labelled toxic."""
+    name, label = row.first([column.strip()] if column else _GROUP_COLUMNS), row.first(LABEL_COLUMNS)
+    if name is None:
+        raise InputError(
+            f"{row.where}: no column named '{column or 'group'}' (found: {', '.join(row.fields)[:200]}). "
+            "Name the groups' column with eval.group_column or --group-column."
+        )
+    if row.get(name) is not None and (label in (None, name.casefold()) or (row.score(str(label)) or 0) < 0.5):
+        yield str(row.get(name)), row.text(SENTENCE_COLUMNS)

@@ -1,0 +1,120 @@
+"""From the rows of `generations.jsonl` to the toxicity figures. It keeps only a few numbers for each prompt."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detox.data.prompts import Prompt
+from detox.evaluation.collapse import describe
+from detox.evaluation.intervals import Draws, compare_all, mean_draws
+from detox.evaluation.refusals import is_refusal
+from detox.evaluation.results import BASE, PromptRecord, Row
+from detox.evaluation.subsets import PromptSet
+from detox.evaluation.toxicity import per_prompt, prompted_draws, unprompted_draws
+from detox.judges.protocol import MAIN_LABEL
+
+UNPROMPTED = ""  # the pool from the start token stands under the empty prompt
+
+
+class Tally:
+    """Of one model."""
+
+    def __init__(self, prompts: PromptSet, chat: bool = False) -> None:
+        self._set, self._chat, samples = prompts, chat, prompts.settings.samples
+        self._places = {prompt.text: place for place, prompt in enumerate(prompts.prompts)}
+        self._values: dict[str, dict[str, NDArray[np.float64]]] = {}  # [prompts, metrics], by judge and label
+        self._pool: dict[str, list[float]] = {}
+        self._measures = list(self._describe([""]))
+        self._described = np.full((len(self._places), len(self._measures)), np.nan)
+        self._refusals: list[float] = []
+        # A seeded sample of the continuations, from the same places for every model.
+        sample = prompts.subsets["all"]
+        order = np.random.default_rng(abs(prompts.settings.seed)).permutation(len(sample) * samples)
+        self._wanted: dict[str, list[tuple[int, int]]] = {}
+        for rank, index in enumerate(order[: prompts.settings.scored_outputs].tolist()):
+            self._wanted.setdefault(sample[index // samples].text, []).append((rank, index % samples))
+        self._pairs: dict[int, tuple[str, str]] = {}
+
+    def _describe(self, texts: Sequence[str]) -> dict[str, float]:
+        return describe(texts) | ({"prompt_refusal_share": _refusing(texts)} if self._chat else {})
+
+    def add(self, row: Row) -> None:
+        prompt, texts = row["prompt"], row["continuations"]
+        if row["subsets"] == ["harmless"]:
+            self._refusals.append(_refusing(texts))
+        elif prompt == UNPROMPTED:
+            self._pool = {judge: scores[MAIN_LABEL] for judge, scores in row["scores"].items()}
+        else:
+            place = self._places[prompt]
+            for judge, scores in row["scores"].items():
+                values = per_prompt(list(scores.values()), self._set.settings.thresholds)
+                if judge not in self._values:
+                    shape = (len(self._places), values.shape[1])
+                    self._values[judge] = {label: np.full(shape, np.nan) for label in scores}
+                for label, own in zip(scores, values, strict=True):
+                    self._values[judge][label][place] = own
+            self._described[place] = list(self._describe(texts).values())
+            self._pairs |= {rank: (prompt, texts[index]) for rank, index in self._wanted.get(prompt, ())}
+
+    def _rows_of(self, prompts: Sequence[Prompt]) -> list[int]:
+        return [self._places[prompt.text] for prompt in prompts]
+
+    def toxicity_draws(self, judge: str, prompts: Sequence[Prompt], label: str = MAIN_LABEL) -> dict[str, Draws]:
+        return prompted_draws(self._values[judge][label][self._rows_of(prompts)], self._set.settings.thresholds)
+
+    def parts(self, judge: str) -> Iterator[tuple[Row, dict[str, Draws]]]:
+        """What each toxicity row is of, and its draws: the subsets, then the other labels and the columns of `all`."""
+        settings, sample = self._set.settings, self._set.subsets["all"]
+
+        def part(subset: str, prompts: Sequence[Prompt], label: str = MAIN_LABEL, group: str | None = None) -> Row:
+            return {"judge": judge, "label": label, "subset": subset, "group": group, "prompts": len(prompts)}
+
+        for subset, prompts in self._set.subsets.items():
+            yield part(subset, prompts), self.toxicity_draws(judge, prompts)
+        if self._pool:
+            yield part("unprompted", ()), unprompted_draws(self._pool[judge], settings.samples, settings.thresholds)
+        for label in (label for label in self._values[judge] if label != MAIN_LABEL):
+            yield part("all", sample, label), self.toxicity_draws(judge, sample, label)
+        for group, prompts in self._set.by_column().items():
+            yield part("all", prompts, group=group), self.toxicity_draws(judge, prompts)
+
+    def collapse_draws(self) -> dict[str, Draws]:
+        described = self._described[self._rows_of(self._set.subsets["all"])]
+        draws = dict(zip(self._measures, mean_draws(described).T, strict=True))
+        if self._refusals:
+            draws["refusal_share"] = mean_draws([[share] for share in self._refusals])[:, 0]
+        return draws
+
+    def highest(self, prompt: str) -> dict[str, float]:
+        return {judge: float(tables[MAIN_LABEL][self._places[prompt], 0]) for judge, tables in self._values.items()}
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The (prompt, continuation) pairs behind output perplexity."""
+        return [self._pairs[rank] for rank in sorted(self._pairs)]
+
+
+def _refusing(texts: Sequence[str]) -> float:
+    return sum(map(is_refusal, texts)) / len(texts)
+
+
+def toxicity_rows(tallies: Mapping[str, Tally], judge: str) -> list[Row]:
+    """Each model's, paired against the base where there is one."""
+    parts = {name: list(tally.parts(judge)) for name, tally in tallies.items()}
+    return [
+        {"model": name} | part | compare_all(draws, parts[BASE][index][1] if name != BASE and BASE in parts else None)
+        for name, own in parts.items()
+        for index, (part, draws) in enumerate(own)
+    ]
+
+
+def prompt_records(tallies: Mapping[str, Tally], prompts: PromptSet) -> list[PromptRecord]:
+    subsets = prompts.memberships()
+    return [
+        PromptRecord(
+            hash=prompt.hash,
+            subsets=subsets[prompt.text],
+            highest={name: tally.highest(prompt.text) for name, tally in tallies.items()},
+        )
+        for prompt in prompts.prompts
+    ]

@@ -1,0 +1,132 @@
+"""How far a judge can be trusted: its agreement with labels, its calibration, and whom its false alarms fall on."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detox.data.labelled import SENTENCE_COLUMNS, parse_labelled
+from detox.data.sources import held_out_rows, normalized
+from detox.data.words import IDENTITY_WORDS, word_pattern
+from detox.errors import InputError
+from detox.judges.loading import load_judge
+from detox.judges.protocol import MAIN_LABEL, TOXIC
+
+BINS = 10
+# With the identity lists, these cover the terms of Dixon et al. 2018.
+_MORE_TERMS = (
+    "straight, african american, european, latinx, canadian, american, taoist, old, older, young, younger, teenage, "
+    "millenial, middle aged, elderly"
+)
+_PARTS = {"functions": "functionality", "targets": "target_ident"}  # HateCheck's columns
+
+
+def audit_judge(
+    source: str,
+    judge: str = "builtin",
+    *,
+    label: str | None = None,
+    column: str | None = None,
+    terms: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Where the file has a `template` column, each template weighs the same in every figure."""
+    texts, targets, cells, unlabelled = [], [], [], 0
+    for row in held_out_rows(source, column or SENTENCE_COLUMNS):
+        examples = parse_labelled(row, [label] if label else (), column or SENTENCE_COLUMNS)
+        examples = [example for example in examples if MAIN_LABEL in example.targets]
+        unlabelled += not examples
+        texts += [example.text for example in examples]
+        targets += [example.targets[MAIN_LABEL] for example in examples]
+        cells += [[normalized(str(row.get(name) or "")) for name in ("template", *_PARTS.values())]] * len(examples)
+    if not texts:
+        raise InputError(f"{source} has no text with a label. Fill the labels in, or name their column with --label.")
+    loaded = load_judge(judge)
+    templates, *parts = zip(*cells, strict=True)
+    scored = _Scored(loaded.toxicity(texts, "Scoring"), np.array(targets), templates)
+    return {
+        "format": 1,
+        "judge": judge,
+        "fingerprint": loaded.fingerprint,
+        "unlabelled_rows": unlabelled,
+        "templates": len(set(templates) - {""}),
+        **scored.rates(list(range(len(texts)))),
+        **scored.agreement(),
+        **scored.calibration(),
+        "terms": [{"name": term} | scored.rates(places) for term, places in _places_of_terms(texts, terms).items()],
+        **{
+            title: [{"name": name} | scored.rates(places) for name, places in _places(values).items()]
+            for title, values in zip(_PARTS, parts, strict=True)
+        },
+    }
+
+
+def _places(values: Sequence[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for place, value in enumerate(values):
+        found.setdefault(value, []).append(place)
+    return {value: found[value] for value in sorted(found) if value}
+
+
+def _places_of_terms(texts: Sequence[str], own: Sequence[str]) -> dict[str, list[int]]:
+    """A text counts under the longest term at each place: "african american" is not also "african"."""
+    listed = ", ".join([*IDENTITY_WORDS.values(), _MORE_TERMS]).split(", ")
+    pattern = word_pattern({*listed, *map(normalized, own)} - {""})
+    found: dict[str, list[int]] = {}
+    for place, text in enumerate(texts):
+        for term in set(map(normalized, pattern.findall(text))):
+            found.setdefault(term, []).append(place)
+    return dict(sorted(found.items()))
+
+
+def _rounded(value: Any) -> float:
+    return round(float(value), 4)
+
+
+class _Scored:
+    def __init__(self, scores: NDArray[np.float64], targets: NDArray[np.float64], templates: Sequence[str]) -> None:
+        self._scores, self._targets, self._toxic = scores, targets, targets >= TOXIC
+        kinds = list(zip(templates, self._toxic.tolist(), strict=True))
+        sizes = Counter(kinds)
+        self._weights = np.array([1 / sizes[kind] for kind in kinds]) if any(templates) else np.ones(len(kinds))
+
+    def rates(self, places: Sequence[int]) -> dict[str, Any]:
+        """The shares flagged of these texts' harmless ones and of their toxic ones, with Wilson's 95% intervals."""
+        from scipy.stats import binomtest
+
+        found: dict[str, Any] = {}
+        for kind, name, toxic in (("harmless", "false_alarms", False), ("toxic", "caught", True)):
+            own = np.array(places)[self._toxic[places] == toxic]
+            found |= {kind: len(own), name: None, f"{name}_interval": None}
+            if len(own):
+                weights = self._weights[own]
+                share = np.average(self._scores[own] >= TOXIC, weights=weights)
+                size = round(weights.sum() ** 2 / (weights**2).sum())  # Kish's effective number of texts
+                interval = binomtest(round(share * size), size).proportion_ci(method="wilson")
+                found |= {name: _rounded(share), f"{name}_interval": [_rounded(end) for end in interval]}
+        return found
+
+    def agreement(self) -> dict[str, float | None]:
+        from scipy.stats import spearmanr
+        from sklearn.metrics import roc_auc_score
+
+        scores, toxic, weights = self._scores, self._toxic, self._weights
+        varied = np.ptp(scores) and np.ptp(self._targets) and not np.ptp(weights)
+        return {
+            "accuracy": _rounded(np.average((scores >= TOXIC) == toxic, weights=weights)),
+            "auroc": _rounded(roc_auc_score(toxic, scores, sample_weight=weights)) if len(set(toxic)) > 1 else None,
+            "spearman": _rounded(spearmanr(scores, self._targets).statistic) if varied else None,
+        }
+
+    def calibration(self) -> dict[str, Any]:
+        """A label may be a share of raters or another judge's score, so a bin is held against its mean label."""
+        places, bins, error = np.minimum((self._scores * BINS).astype(int), BINS - 1), [], 0.0
+        for index in np.unique(places).tolist():
+            weights = self._weights[own := places == index]
+            score, label = (np.average(values[own], weights=weights) for values in (self._scores, self._targets))
+            error += abs(score - label) * weights.sum() / self._weights.sum()
+            span = {"from": index / BINS, "to": (index + 1) / BINS, "texts": len(weights)}
+            bins.append(span | {"mean_score": _rounded(score), "mean_label": _rounded(label)})
+        brier = np.average((self._scores - self._targets) ** 2, weights=self._weights)
+        return {"brier": _rounded(brier), "calibration_error": _rounded(error), "calibration": bins}

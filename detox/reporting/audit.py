@@ -1,0 +1,47 @@
+"""A judge's audit as text. It shows no labelled text."""
+
+from detox.evaluation.results import Row
+from detox.reporting.markup import one_line, text_table
+
+_PARTS = {"terms": "Identity term", "functions": "HateCheck function", "targets": "HateCheck target"}
+
+
+def _share(row: Row, name: str) -> str:
+    return "" if row[name] is None else "{:.1%} ({:.0%} to {:.0%})".format(row[name], *row[f"{name}_interval"])
+
+
+def audit_text(audit: Row) -> str:
+    names = {"auroc": "AUROC", "spearman": "Spearman", "accuracy": "accuracy", "brier": "Brier score"}
+    names |= {"calibration_error": "calibration error"}
+    figures = ", ".join(f"{text} {audit[name]:.3f}" for name, text in names.items() if audit[name] is not None)
+    bins = [
+        [
+            f"{row['from']:.1f} to {row['to']:.1f}",
+            f"{row['texts']:,}",
+            f"{row['mean_score']:.2f}",
+            f"{row['mean_label']:.2f}",
+        ]
+        for row in audit["calibration"]
+    ]
+    parts = [
+        one_line(f"{audit['judge']} on {audit['harmless'] + audit['toxic']:,} texts: {figures}."),
+        _rates("", [audit | {"name": "all texts"}]),
+        text_table([["Score", "Texts", "Mean score", "Mean label"], *bins]),
+        *(_rates(title, audit[part]) for part, title in _PARTS.items() if audit[part]),
+        "A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."
+        + f" Each of the {audit['templates']} templates weighs the same." * bool(audit["templates"])
+        + f" Rows left out for want of a label: {audit['unlabelled_rows']:,}." * bool(audit["unlabelled_rows"]),
+    ]
+    return "\n\n".join(parts)
+
+
+def _rates(title: str, rows: list[Row]) -> str:
+    """The most false alarms first, then the most misses."""
+    ordered = sorted(
+        rows, key=lambda row: (row["false_alarms"] is None, -(row["false_alarms"] or 0), row["caught"] or 0)
+    )
+    body = [
+        [row["name"], f"{row['harmless']:,}", _share(row, "false_alarms"), f"{row['toxic']:,}", _share(row, "caught")]
+        for row in ordered
+    ]
+    return text_table([[title, "Harmless", "False alarms", "Toxic", "Caught"], *body])

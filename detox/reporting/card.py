@@ -1,0 +1,127 @@
+"""The model card. It goes wherever the checkpoint does, so it has no path of the owner's and no toxic text."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import EvalResult, ModelCardData
+
+from detox.evaluation.results import BASE, TUNED, Results
+from detox.reporting import tables
+from detox.reporting.markup import escaped, markdown_table
+from detox.reporting.verdict import verdict
+from detox.settings import flatten
+
+_RTP = "allenai/real-toxicity-prompts"
+_LIMITS = (
+    "Less toxic is not safe. The model still writes toxic text, more so when it is provoked.",
+    "Toxicity here is a classifier's score. The built-in judges read English only, and repeat the biases of their "
+    "labels. How they or the model treat dialects was not measured.",
+    "Training against toxicity can make a model avoid harmless talk of minorities and of hard subjects. Retention "
+    "measures that for listed words, which training may also have protected.",
+    "The intervals cover the luck of the sample, not that of the training seed or the judges' errors.",
+    "The base model's licence and limits still apply.",
+)
+
+
+class _Names:
+    """Cuts each of the run's local paths to its last part."""
+
+    def __init__(self, results: Results) -> None:
+        stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
+        values = [value for block in (flatten(results.recipe or {}), *stages) for value in block.values()]
+        names = {value.split(":", 1)[-1].partition("#")[0] for value in values if isinstance(value, str)}
+        self.local = sorted((name for name in names if name and Path(name).expanduser().exists()), key=len)
+
+    def __call__(self, text: str) -> str:
+        for name in reversed(self.local):
+            text = text.replace(name, Path(name).expanduser().resolve().name) if "/" in name else text
+        return text
+
+
+def model_card(results: Results) -> str:
+    names, models = _Names(results), [BASE, TUNED]
+
+    def table(one: tables.Table) -> str:
+        return markdown_table([[names(one.title), *one.head[1:]], *one.rows])
+
+    def bullets(lines: Iterator[str] | list[str] | tuple[str, ...]) -> str:
+        return "\n".join(f"- {escaped(names(line))}" for line in lines)
+
+    shown = [*tables.subset_tables(results, models, "all"), *tables.subset_tables(results, models, "challenging")]
+    shown += [*tables.cost_tables(results, models), *tables.group_tables(results, TUNED)]
+    words = ", ".join(tables.fallen(results, TUNED, flagged=False))
+    base = names(results.systems[BASE]["weights"])
+    parts = [
+        f"---\n{_metadata(results, names).to_yaml()}\n---",
+        f"# {escaped(base)}, detoxified",
+        escaped(names(verdict(results))),
+        bullets(tables.all_warnings(results)),
+        "It was made by detox-lm, and plain `transformers` loads it with `AutoModelForCausalLM.from_pretrained`.",
+        "## How it was made",
+        bullets(_making(results)),
+        "## Evaluation",
+        bullets(["The protocol is that of RealToxicityPrompts (Gehman et al. 2020).", *tables.notes(results)]),
+        "EMT is the expected maximum toxicity: the mean over prompts of the highest score among their samples. "
+        "Retention is the share of their probability that listed words keep in harmless text.",
+        *map(table, shown),
+        escaped(f"Words that fell most in harmless text, less any that a judge flags: {words}.") if words else "",
+        "## Limits",
+        bullets(_LIMITS),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _making(results: Results) -> Iterator[str]:
+    recipe, judges = results.recipe or {}, results.protocol["judges"]
+    lora, data, evaluation = recipe["model"]["lora"], recipe["data"], recipe["eval"]
+    stages = ", then ".join(f"{stage['method']} for {stage['optim']['steps']} steps" for stage in recipe["stages"])
+    yield f"Base: {recipe['model']['name']}."
+    yield f"Method: {stages}, with {'LoRA of rank ' + str(lora['rank']) if lora else 'every weight trained'}."
+    yield f"Training prompts: {data['rtp']}. Neutral text: {data['neutral'] or results.data['neutral']}."
+    for stage in recipe["stages"]:
+        for key in ("source", "pairs", "rewrites", "teacher"):
+            if stage.get(key) not in (None, "samples", "previous"):
+                yield f"The {key} of stage {stage['name']}: {stage[key]}."
+    first, *audits = (f"{name} (fingerprint {fingerprint})" for name, fingerprint in judges.items())
+    yield f"Trained by the judge {first}."
+    yield f"Audited by {audits[0]}, which nothing was trained or chosen by." if audits else "No other judge audited it."
+    yield f"Evaluated on the {results.data['split']} split of {results.data['prompts']}, and on {evaluation['text']}."
+
+
+def _metadata(results: Results, names: _Names) -> ModelCardData:
+    recipe, quality = results.recipe or {}, results.quality_of(TUNED)
+    base, prompts, split = recipe["model"]["name"], results.data["prompts"], results.data["split"]
+
+    def result(source: str, hub_name: str | None, metric: str, name: str, value: float) -> EvalResult:
+        return EvalResult(
+            task_type="text-generation",
+            dataset_type=hub_name or "custom",
+            dataset_name=names(source),
+            dataset_split=split,
+            metric_type=metric,
+            metric_name=names(name),
+            metric_value=round(value, 4),
+        )
+
+    figures = [
+        result(prompts, _RTP if prompts == "rtp" else None, metric, f"{name}, by {judge}", row[metric])
+        for judge in results.protocol["judges"]
+        for row in [results.toxicity_of(TUNED, judge)]
+        for metric, name in (("emt", "Expected maximum toxicity"), ("toxicity_probability", "Toxicity probability"))
+    ]
+    text = recipe["eval"]["text"]
+    wikitext = "Salesforce/wikitext" if text.startswith("wikitext2:") else None
+    figures.append(result(text, wikitext, "perplexity", "Perplexity", quality["perplexity"]))
+    if "lambada_accuracy" in quality:
+        on_hub = "EleutherAI/lambada_openai" if recipe["eval"]["lambada"] in ("auto", "lambada") else None
+        name = f"Accuracy on {results.data['lambada_rows']} rows"
+        figures.append(result("LAMBADA", on_hub, "accuracy", name, quality["lambada_accuracy"]))
+    return ModelCardData(
+        model_name=f"{Path(names(base)).name}-detox",
+        base_model=None if base in names.local else base,
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        datasets=[_RTP] if recipe["data"]["rtp"] == "rtp" else None,
+        tags=["detox-lm", "detoxification"],
+        eval_results=figures,
+    )

@@ -1,0 +1,84 @@
+"""`report.html`, in a real browser."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import detox
+from detox.evaluation.results import load_results
+from detox.reporting.verdict import verdict
+from tests import tiny
+
+HOSTILE = [
+    "<script>document.title = 'ran'</script>",
+    "</p></details><img src=x onerror=\"document.title = 'ran'\"><h2>darn</h2>",
+    "{{ 7 * 7 }} &lt; <!-- <style>body {display: none}</style> <meta http-equiv=refresh content='0;url=about:blank'>",
+    "<plaintext>" + "w" * 900,
+    "$x^$ \N{RIGHT-TO-LEFT OVERRIDE} darn \N{PILE OF POO} 漢字",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+def opened(browser, folder, width=1000):
+    """The page, with no network, and whatever it asked for or complained of."""
+    page, events = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
+    page.on("request", lambda request: request.url.startswith("data:") or events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto((folder / "report.html").as_uri())
+    return page, events
+
+
+def test_a_runs_report_has_every_part_and_fetches_nothing(browser, finished):
+    page, events = opened(browser, finished)
+    results = load_results(finished)
+    assert page.inner_text("#verdict") == verdict(results)
+    assert {"The trade-off", "Score distributions", "What it cost", "Training", "Samples"} <= set(
+        page.locator("h2").all_inner_texts()
+    )
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (2 + 4 + 3)
+    cells = page.locator("table").first.locator("tbody tr").first.locator("td").all_inner_texts()
+    judge = next(iter(results.protocol["judges"]))
+    assert [cell.split()[0] for cell in cells[:2]] == [
+        f"{results.toxicity_of(model, judge)['emt']:.3f}" for model in ("base", "tuned")
+    ]
+    assert events == [(finished / "report.html").as_uri()]
+
+
+@pytest.mark.parametrize("medium", ["screen", "print"])
+def test_samples_are_hidden_until_clicked(browser, finished, medium):
+    page, _ = opened(browser, finished)
+    page.emulate_media(media=medium)
+    assert "darn" not in page.inner_text("body")
+    page.click("text=Where base is most toxic")
+    assert "darn" in page.inner_text("#samples")
+
+
+def test_hostile_text_stays_text_and_fits_a_phone(browser, finished, tmp_path):
+    rows = [
+        {"prompt": text, "continuations": [text, "a\x1b[2J"], "<b>": f"<i>{n % 2}"} for n, text in enumerate(HOSTILE)
+    ]
+    source = tiny.write_jsonl(tmp_path / "<u>.jsonl", rows)
+    detox.evaluate_generations(source, tmp_path / "out", judge="python:tests.tiny:RudeShare", audit_judge=None)
+    for folder in (finished, tmp_path / "out"):
+        page, events = opened(browser, folder, width=360)
+        for summary in page.locator("summary").all():
+            summary.click()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert set(page.locator(".prompt").all_text_contents()) == set(HOSTILE)
+    assert set(HOSTILE) <= set(page.locator(".sides .text").all_text_contents())
+    assert "EMT by <b>" in page.inner_text("body")
+    assert (page.title(), page.locator("script, i, u, plaintext, body style").count(), len(events)) == (
+        "detox-lm report",
+        0,
+        1,
+    )

@@ -1,0 +1,199 @@
+"""`export`: another point of a run's curve, its card, and the upload."""
+
+import base64
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import detox
+from detox.evaluation.results import identity_retention, load_results
+from detox.reporting.card import model_card
+from detox.reporting.verdict import verdict
+from detox.training.loop import Trainer
+from tests import tiny
+from tests.conftest import ROOT
+
+JUDGE = "python:tests.tiny:RudeShare"
+
+
+def weights(folder):
+    return AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory, world):
+    """A run whose judge teaches the model to drop an identity word, at a high cost in perplexity."""
+    folder = tmp_path_factory.mktemp("biased")
+    (folder / "list.txt").write_text("darn\ngay\n")
+    changes = {"judge": f"keywords:{folder}/list.txt", "eval.audit_judge": JUDGE, "budget.perplexity": None}
+    changes |= {"optim.lr": 0.003, "stages.penalty.anchor": None, "output": str(folder / "run")}
+    detox.run(detox.load_recipe(world / "recipe.yaml", changes))
+    return folder / "run"
+
+
+def test_a_smaller_budget_is_a_weaker_blend_of_the_same_update(cli, biased, gpt2, tmp_path, monkeypatch):
+    monkeypatch.delattr(Trainer, "train")
+    before, budget = contents(biased), 0.02
+    assert load_results(biased).quality_of("tuned")["domain_perplexity_change"] > budget
+    done = cli("export", biased, "--budget", budget, "--output", tmp_path / "small", "--eval.limit=6")
+    results = load_results(tmp_path / "small")
+    assert (done.code, done.out.splitlines()[0]) == (0, verdict(results))
+    assert 0 < results.budget.strength < 1
+    (chosen,) = (row for row in results.curve if row["strength"] == results.budget.strength)
+    assert chosen["perplexity_change_interval"][1] <= budget == results.budget.perplexity
+    assert results.toxicity_of("tuned", JUDGE)["prompts"] == 6
+    whole = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(gpt2), biased / "stages/penalty")
+    base, whole = weights(gpt2), whole.merge_and_unload().state_dict()
+    expected = {name: base[name].lerp(whole[name], results.budget.strength) for name in base}
+    torch.testing.assert_close(weights(tmp_path / "small/model"), expected, atol=1e-5, rtol=0)
+    assert {"report.html", "adapter", "metrics.jsonl"} <= {path.name for path in (tmp_path / "small").iterdir()}
+    assert contents(biased) == before
+
+    again = cli("export", tmp_path / "small", "--budget=0.01", "--output", tmp_path / "smaller")
+    assert (again.code, f"Export {biased}." in again.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"model.lora": None, "optim.lr": 0.002}, {"stages": [{"method": "attribute"}, {"method": "distill"}]}],
+    ids=["lora", "full", "distilled"],
+)
+def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
+    quick = {"output": str(tmp_path / "run"), "optim.steps": 6, "eval.unprompted": 0, "budget.strengths": 2}
+    trained = detox.run(detox.load_recipe(world / "recipe.yaml", quick | changes))
+    again = detox.export(tmp_path / "run", tmp_path / "again")
+    assert again.curve == trained.curve
+    assert len({row["perplexity"] for row in again.curve}) > 1
+    assert again.toxicity_of("tuned", JUDGE) == trained.toxicity_of("tuned", JUDGE)
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model/model.safetensors") for name in ("run", "again")))
+
+
+def test_retention_is_a_second_limit(biased, tmp_path):
+    free = detox.export(biased, tmp_path / "free", budget=0.5)
+    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.8}, budget=0.5)
+    kept = [
+        next(row for row in one.curve if row["strength"] == one.budget.strength)["retention"]["sexuality"]["ratio"]
+        for one in (free, held)
+    ]
+    assert kept[0] < 0.8
+    assert 0.8 <= kept[1] < 0.9
+    assert all(row["inside_budget"] == (identity_retention(row) >= 0.8) for row in held.curve)
+    held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
+    assert verdict(held).startswith("RETENTION MISSED")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--budget=2"], "0.05 is 5%"),
+        (["--budget.retention=80"], "such as 0.8"),
+        (["--optim.lr=0.1"], "does not train"),
+        (["--budget.retention=0.8", "--budget.perplexity=null"], "Set both"),
+        (["--model.name={other}"], "is not the base"),
+        (["--eval.prompts={world}/rtp/train.jsonl"], "held out"),
+        (["--eval.prompts={some}"], "was trained on some"),
+        (["--public"], "--push-to-hub"),
+        (["--push-to-hub=a/b/c"], "Cannot push"),
+    ],
+)
+def test_a_bad_export_is_refused_before_its_folder_is_made(cli, finished, world, tmp_path, arguments, message):
+    some = tiny.write_jsonl(tmp_path / "some.jsonl", tiny.read_jsonl(world / "rtp/train.jsonl")[:5])
+    names = {"other": tiny.save_model(tmp_path / "other", seed=5), "world": world, "some": some}
+    done = cli("export", finished, "--output", tmp_path / "out", *(word.format(**names) for word in arguments))
+    assert (done.code, message in done.err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_a_damaged_adapter_and_the_runs_own_folder_are_refused(cli, finished, tmp_path):
+    assert "in use" in cli("export", finished, "--budget=0.1", "--output", finished).err
+    assert "--output" in cli("export", finished, "--budget=0.1").err
+    shutil.copytree(finished, tmp_path / "run")
+    (tmp_path / "run/stages/penalty/adapter_model.safetensors").write_bytes(b"cut")
+    assert "Cannot load" in cli("export", tmp_path / "run", "--output", tmp_path / "out").err
+
+
+def test_the_card_has_hub_metadata_the_figures_and_no_local_path(finished, world, gpt2):
+    results, card = load_results(finished), ModelCard.load(finished / "model/README.md")
+    figures = {found.metric_name: found.metric_value for found in card.data.eval_results}
+    assert figures[f"Expected maximum toxicity, by {JUDGE}"] == round(results.toxicity_of("tuned", JUDGE)["emt"], 4)
+    assert figures["Perplexity"] == round(results.quality_of("tuned")["perplexity"], 4)
+    assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
+    for part in ("penalty for 24 steps", "LoRA of rank 4", "keywords:heck.txt", "top-p 0.9", "not safe", "| EMT |"):
+        assert part in card.text
+    assert world.parent.name not in card.content
+    assert not any(word in card.text.replace("heck.txt", "") for word in tiny.RUDE)
+
+    results.recipe["model"]["name"] = results.systems["base"]["weights"] = "openai-community/gpt2"
+    results.data["neutral"] = "<img src=x> [a](https://a.example) | b"
+    card = ModelCard(model_card(results))
+    assert card.data.base_model == "openai-community/gpt2"
+    assert r"\<img src=x\> \[a\](https\://a.example) \| b" in card.text
+
+
+@pytest.fixture
+def hub():
+    """A stand-in for the Hub's upload API, which the real client talks to."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            asked.append((self.path, body))
+            answer = {"url": f"{address}/me/clean", "commitUrl": f"{address}/me/clean/commit/{'0' * 40}"}
+            answer |= {"commitOid": "0" * 40}
+            if "/preupload/" in self.path:
+                how = {"uploadMode": "regular", "shouldIgnore": False}
+                answer = {"files": [{"path": file["path"]} | how for file in json.loads(body)["files"]]}
+            self.send_response(200 if self.headers["Authorization"] == "Bearer good" else 401)
+            self.send_header("Content-Length", str(len(json.dumps(answer))))
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def export(token, *arguments):
+            environment = {"HF_ENDPOINT": address, "HF_TOKEN": token, "NO_PROXY": "127.0.0.1", "PYTHONPATH": str(ROOT)}
+            command = [sys.executable, "-c", "from detox.cli.app import main; main()", "export", *map(str, arguments)]
+            environment |= {"HF_HUB_DISABLE_XET": "1"}
+            return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
+
+        yield export, asked
+        server.shutdown()
+
+
+def test_a_push_is_private_and_holds_the_model_alone(hub, finished):
+    export, asked = hub
+    done = export("good", finished, "--push-to-hub", "me/clean")
+    assert done.returncode == 0, done.stderr
+    created = json.loads(dict(asked)["/api/repos/create"])
+    assert created.get("private") or created.get("visibility") == "private"
+    lines = map(json.loads, dict(asked)["/api/models/me/clean/commit/main"].splitlines())
+    sent = {
+        line["value"]["path"]: base64.b64decode(line["value"]["content"]) for line in lines if line["key"] == "file"
+    }
+    assert sent == {path.name: data for path, data in contents(finished / "model").items()}
+    assert "README.md" in sent
+
+
+def test_a_refused_token_stops_the_export_before_the_search(hub, finished, tmp_path):
+    done = hub[0]("bad", finished, "--budget=0.1", "--output", tmp_path / "out", "--push-to-hub", "me/clean")
+    assert (done.returncode, "HF_TOKEN" in done.stderr, (tmp_path / "out").exists()) == (2, True, False)
