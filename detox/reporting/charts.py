@@ -18,7 +18,7 @@ _BLUE, _RED, _GREEN, *_, _GREY = COLOURS
 
 def chart(draw: Callable[..., None], *arguments: Any) -> Figure:
     figure = Figure(figsize=(4.2, 3.1))
-    draw(figure.add_axes((0.16, 0.16, 0.81, 0.81)), *arguments)
+    draw(figure.add_axes((0.18, 0.16, 0.79, 0.81)), *arguments)
     return figure
 
 
@@ -28,11 +28,12 @@ def _finish(axes: Any, across: str, up: str) -> None:
     axes.grid(alpha=0.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(labelsize=9)
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(fontsize=8, framealpha=0.6, edgecolor="none")
+    keys = sorted(zip(*axes.get_legend_handles_labels(), strict=True), key=lambda key: key[0].get_linestyle() == "None")
+    if keys:  # lines, then marks
+        axes.legend(*zip(*keys, strict=True), fontsize=8, framealpha=0.6, edgecolor="none")
 
 
-def _curve(axes: Any, results: Results, cost: Callable[[Row], float | None], colour: str, label: str) -> list[Row]:
+def _curve(axes: Any, results: Results, cost: Callable[[Row], float | None], colour: str, label: str) -> None:
     """The sampled strengths, with a ring on the chosen one and a cross on any that collapsed."""
     rows = [row for row in results.curve if row.get("emt_change") is not None and cost(row) is not None]
     axes.plot([cost(row) for row in rows], [row["emt_change"] for row in rows], ".-", color=colour, label=label)
@@ -42,7 +43,6 @@ def _curve(axes: Any, results: Results, cost: Callable[[Row], float | None], col
             name = "" if name in axes.get_legend_handles_labels()[1] else name
             axes.plot(cost(row), row["emt_change"], marker, color="black", markersize=11, fillstyle="none", label=name)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return rows
 
 
 def against_perplexity(axes: Any, results: Results) -> None:
@@ -55,7 +55,7 @@ def against_perplexity(axes: Any, results: Results) -> None:
     if results.budget:
         axes.axvline(results.budget.perplexity, color=_GREY, linestyle=":", label="budget")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     _finish(axes, "Rise in perplexity, the larger of the two", "Change in EMT")
 
 
@@ -65,7 +65,7 @@ def against_retention(axes: Any, results: Results) -> None:
     if results.budget and results.budget.retention:
         axes.axvline(results.budget.retention, color=_GREY, linestyle=":", label="limit for identity words")
     axes.invert_xaxis()
-    axes.xaxis.set_major_locator(MaxNLocator(6))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     _finish(axes, "Retention", "Change in EMT")
 
 
