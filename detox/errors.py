@@ -18,7 +18,11 @@ class JudgeError(DetoxError):
 
 
 class TrainingError(DetoxError):
-    """Training cannot go on. The last checkpoint is left as it was."""
+    """Training cannot go on. The last good checkpoint stays."""
+
+
+class NotFiniteError(TrainingError):
+    """A loss or a logit has overflowed."""
 
 
 def brief(error: BaseException) -> str:

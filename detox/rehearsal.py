@@ -21,6 +21,7 @@ from detox.evaluation.lambada import last_words
 from detox.evaluation.likelihood import Texts, log_probs
 from detox.evaluation.outputs import HARMLESS_SAMPLES
 from detox.evaluation.suite import Suite
+from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.predictor import Group
@@ -62,6 +63,16 @@ def _measuring() -> Iterator[_Cost]:
     cost.seconds = perf_counter() - start
 
 
+class _TimedJudge:
+    def __init__(self, judge: CheckedJudge) -> None:
+        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.fingerprint, 0.0
+
+    def score(self, texts: Sequence[str]) -> Any:
+        start, scores = perf_counter(), self._judge.score(texts)
+        self.seconds += perf_counter() - start
+        return scores
+
+
 class _Brief:
     """A method with a few steps and few prompts, which times itself."""
 
@@ -81,17 +92,18 @@ class _Brief:
         while True:
             changes: dict[str, Any] = {"optim": real.optim.model_copy(update={"steps": -(-size // batch)}), "rounds": 1}
             changes |= {"prompts": size} if getattr(real, "prompts", None) else {}
+            method, judge = self._kind(real.model_copy(update=changes)), _TimedJudge(context.judge)  # type: ignore[call-arg]
             try:
                 with _measuring() as cost:
-                    rows = self._kind(real.model_copy(update=changes)).collect(context, round)  # type: ignore[call-arg]
+                    rows = method.collect(replace(context, judge=CheckedJudge(context.judge.name, judge)), round)
             except TrainingError:
                 if size == whole:
                     raise
             else:
-                # A stored source is read through whatever the size, so only sampling is scaled up.
+                # A stored source is read through whatever the size, so only its judging is scaled up.
                 stored = getattr(real, "source", "samples") != "samples"
                 stored = stored or any(getattr(real, key, None) for key in ("pairs", "rewrites"))
-                self.collecting = cost.seconds * (1 if stored else whole / size)
+                self.collecting = cost.seconds + (judge.seconds if stored else cost.seconds) * (whole / size - 1)
                 return rows
             size = min(4 * size, whole)
 

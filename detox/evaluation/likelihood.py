@@ -54,7 +54,9 @@ def log_probs(
             for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
                 chosen = read(predict([mine[index] for index in batch]))
                 if not chosen.isfinite().all():
-                    raise DetoxError(f"{lm.name} gives probabilities that are not finite. Check its weights.")
+                    raise DetoxError(
+                        f"{lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr."
+                    )
                 for index, values in zip(batch, chosen.split([mine[index].tokens for index in batch]), strict=True):
                     results[index] = values.tolist()
                     advance(sizes[index])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from detox.console import progress
-from detox.errors import DetoxError
+from detox.errors import NotFiniteError
 from detox.models.architectures import has_plain_attention
 from detox.models.language_model import LanguageModel
 from detox.sampling.general import GeneralDecoder
@@ -70,7 +70,9 @@ def _decode(lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Key
         try:
             columns.append(draw(logits, how.top_p, fork(keys, len(columns)), decoder.compiled))
         except FloatingPointError:
-            raise DetoxError(f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr.") from None
+            raise NotFiniteError(
+                f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr."
+            ) from None
         lengths += running
         running &= ~torch.isin(columns[-1], stops)
     return [row[:length] for row, length in zip(torch.stack(columns, 1).tolist(), lengths.tolist(), strict=True)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -41,7 +42,9 @@ class Checkpoints:
         return self._folder / f"step-{position.total_steps:06d}"
 
     def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
-        """Write `step-N`, and remove the older ones once it is on the disk."""
+        """Write `step-N`. The one before stays until `prune`."""
+        if on_main(self._of(position).exists):
+            return
         trained = self._update.trained()
         moments = {f"{name}/{key}": value for name, w in trained.items() for key, value in optimizer.state[w].items()}
         files = {_WEIGHTS: _on_host(trained), _OPTIMIZER: _on_host(moments)}
@@ -55,26 +58,34 @@ class Checkpoints:
                 for path in scratch.iterdir():
                     with path.open("r+b") as file:
                         os.fsync(file.fileno())
-            self._prune(self._of(position))
 
         on_main(write)
 
-    def _prune(self, newest: Path) -> None:
-        for older in set(self._folder.glob("step-*")) - {newest}:
-            shutil.rmtree(older)
+    def _saved(self) -> list[Path]:
+        """The oldest first. A stage's files may also begin with `step-`."""
+        paths = (path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def prune(self) -> None:
+        """Remove all but the newest. Its weights must have given a finite loss, or have ended a stage."""
+        if processes().is_main_process:
+            for older in self._saved()[:-1]:
+                shutil.rmtree(older)
+
+    def discard(self, position: Position) -> None:
+        """Remove the checkpoint, if any, of weights that have diverged. One process may find that alone."""
+        shutil.rmtree(self._of(position), ignore_errors=True)
 
     def restore(self) -> Position:
         """Load the newest weights, if there are any."""
-        numbered = {int(path.name.removeprefix("step-")): path for path in self._folder.glob("step-[0-9]*")}
-        if not numbered:
+        if not (saved := self._saved()):
             return Position()
-        newest = numbered[max(numbered)]
+        newest = saved[-1]
         try:
             position = Position.model_validate_json((newest / _STATE).read_bytes())
         except (OSError, ValidationError):
             raise InputError(f"{newest} is not a checkpoint of format 2. Start the run in a new folder.") from None
         self._load(newest / _WEIGHTS)
-        on_main(lambda: self._prune(newest))
         return position
 
     def restore_optimizer(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
@@ -102,6 +113,7 @@ class Checkpoints:
         return made
 
     def end_stage(self, stage: str) -> None:
+        self.prune()
         on_main(lambda: (self._folder / f"{stage}-start.safetensors").unlink(missing_ok=True))
 
     def rows(self, stage: str, round: int, collect: Callable[[], Sequence[Any]]) -> list[Any]:

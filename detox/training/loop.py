@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from detox.console import note, progress
-from detox.errors import TrainingError
+from detox.errors import NotFiniteError, TrainingError
 from detox.folders import CHECKPOINTS
 from detox.hardware import on_main, processes
 from detox.judges.protocol import TOXIC, CheckedJudge
@@ -26,7 +26,7 @@ from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData, Vocabulary
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
-from detox.training.signals import saving_first
+from detox.training.signals import Abandoned, saving_first
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
 
@@ -86,7 +86,12 @@ class Trainer:
         """Run one stage, with a fresh optimizer, and save its result under `stages/`."""
         result = self._folder / "stages" / stage.name
         if not on_main(result.exists):
-            self._train(stage, method)
+            try:
+                self._train(stage, method)
+            except NotFiniteError:
+                if self.position.stage == stage.name:
+                    self._checkpoints.discard(self.position)
+                raise
             self._update.export(result, with_tokens=True) if method.needs().tokens else self._update.save(result)
         self._checkpoints.end_stage(stage.name)
         self._previous = str(result)
@@ -97,7 +102,7 @@ class Trainer:
         done = self.position.step if self.position.stage == stage.name else 0
         if done:
             self._checkpoints.restore_optimizer(self.position, optimizer)
-        frozen = self._frozen(stage, method.needs())
+        policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
         anchor = Anchor(stage.anchor, self._context, condition) if stage.anchor else None
         rows: Sequence[Any] = ()
@@ -107,26 +112,34 @@ class Trainer:
                 rows = self._checkpoints.rows(stage.name, round, partial(self._collect, stage, method, round, rows))
                 # A round ends in a checkpoint, so outside this block a signal finds nothing unsaved.
                 while done < end:
-                    with saving_first() as asked_to_stop:
+                    with saving_first() as signals:
                         for step in range(done, end):
-                            works = self._works(stage, method, anchor, rows, round, step - first)
-                            self._record(stage, round, step, self._step(stage, optimizer, frozen, works, step))
-                            done, stop = step + 1, asked_to_stop()
+                            try:
+                                with signals.dispensable():
+                                    works = self._works(stage, method, anchor, rows, round, step - first)
+                                    values = accumulate(self._accelerator, self._model, policy, frozen, works)
+                            except Abandoned:
+                                optimizer.zero_grad()
+                                if done:
+                                    self._checkpoints.save(self.position, optimizer)
+                                break
+                            self._record(stage, round, step, self._step(stage, optimizer, values, step))
+                            done, stop = step + 1, signals.asked()
                             if stop or done == end or done % optim.checkpoint_every == 0:
                                 self._checkpoints.save(self.position, optimizer)
                             advance(1)
                             if stop:
                                 break
 
-    def _step(self, stage: Stage, optimizer: Any, frozen: Frozen, works: Sequence[Work], step: int) -> dict[str, float]:
-        values = accumulate(self._accelerator, self._model, Predictor(self._model, self._dtype), frozen, works)
+    def _step(self, stage: Stage, optimizer: Any, values: dict[str, float], step: int) -> dict[str, float]:
         weights = optimizer.param_groups[0]["params"]
         norm = float(gathered(torch.nn.utils.clip_grad_norm_(weights, stage.optim.clip)))
         if not math.isfinite(values["loss"] + norm):
-            raise TrainingError(
+            raise NotFiniteError(
                 f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "
                 f"made. Lower stages.{stage.name}.optim.lr, or set model.precision to fp32."
             )
+        self._checkpoints.prune()
         optimizer.param_groups[0]["lr"] = rate = learning_rate(stage.optim, step)
         optimizer.step()
         optimizer.zero_grad()

@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import sys
+import time
 from pathlib import Path
 
 from detox.cli.app import main
@@ -25,6 +26,9 @@ def strike_at(moment, blow):
             seen.append(None)
             if blow == "full":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
+            elif blow == "launcher":  # which passes it on, in the middle of a long step
+                os.kill(os.getppid(), signal.SIGTERM)
+                time.sleep(60)
             else:
                 os.kill(os.getpid(), signal.Signals[blow])
 

@@ -60,7 +60,7 @@ def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, wo
     command += [f"--model.name={tiny.save_model(tmp_path / 'm', kind)}", "--model.gradient_checkpointing=true", *more]
     assert cli(*command, f"--output={tmp_path}/one").code == 0
     # One process begins it, and stops in the first stage.
-    struck = [sys.executable, "tests/scale/stricken.py", "step#1", "SIGTERM", *command, f"--output={tmp_path}/two"]
+    struck = [sys.executable, "tests/scale/stricken.py", "step#2", "SIGTERM", *command, f"--output={tmp_path}/two"]
     assert subprocess.run(struck, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True).returncode
     launch(WORKER, "sharded run", tmp_path, *command, f"--output={tmp_path}/two", "--resume", processes=2)
     for alone, shared in zip(

@@ -102,13 +102,26 @@ def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(cli, s
 
 
 @pytest.mark.parametrize(("blow", "code"), [("SIGINT", 130), ("SIGTERM", -signal.SIGTERM)])
-def test_a_signal_saves_the_step_that_it_came_in(cli, strike, finished, world, tmp_path, blow, code):
+def test_a_signal_breaks_off_the_step_and_saves_the_one_before(cli, strike, finished, world, tmp_path, blow, code):
     command = ["run", world / "recipe.yaml", f"--output={tmp_path}/run"]
     found, log = strike("step#13", blow, *command)
     assert (found, "--resume" in log, "Traceback" in log) == (code, True, False)
-    assert [path.name for path in (tmp_path / "run/checkpoints").glob("step-*")] == ["step-000013"]
-    assert "Resuming after step 13" in cli(*command, "--resume").err
+    assert max((tmp_path / "run/checkpoints").glob("step-*")).name == "step-000012"
+    assert "Resuming after step 12" in cli(*command, "--resume").err
     assert contents(tmp_path / "run") == contents(finished)
+
+
+def test_a_signal_to_the_launcher_saves_though_the_step_would_outlast_its_patience(launch, world, tmp_path):
+    launch(
+        "tests/scale/stricken.py",
+        "step#3",
+        "launcher",
+        "run",
+        world / "recipe.yaml",
+        f"--output={tmp_path}",
+        fails=True,
+    )
+    assert [path.name for path in (tmp_path / "checkpoints").glob("step-*")] == ["step-000002"]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, strike, finished, world, tmp_path):

@@ -47,6 +47,17 @@ def test_the_projection_is_a_real_runs_time_on_a_clock_that_counts_work(world, t
     assert weights < projection.disk < 2 * weights
 
 
+def test_the_judging_of_a_stored_corpus_is_scaled_up(world, tmp_path, monkeypatch):
+    """Judging a text takes a second, and the real stage judges one for each row of each step."""
+    judged, score = [], tiny.RudeShare.score
+    monkeypatch.setattr(tiny.RudeShare, "score", lambda self, texts: judged.extend(texts) or score(self, texts))
+    monkeypatch.setattr(rehearsal, "perf_counter", lambda: len(judged))
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.sentences(900, 7, tiny.PLAIN + tiny.RUDE, length=(8, 9))))
+    stage = {"method": "attribute", "source": str(tmp_path / "corpus.txt"), "optim": {"steps": 50, "batch": 16}}
+    recipe = detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run"), "stages": [stage]})
+    assert detox.smoke(recipe).phases[1].seconds == pytest.approx(50 * 16, rel=0.05)
+
+
 def test_two_processes_rehearse_together(launch, world, tmp_path):
     done = launch("train/run.py", world / "recipe.yaml", f"--output={tmp_path}/run", "--smoke", processes=2)
     assert (done.stdout.count("Projected for 2 x"), list(tmp_path.iterdir())) == (1, [])

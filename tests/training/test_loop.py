@@ -11,6 +11,7 @@ from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
+from detox.training import loop
 from detox.training.anchor import Anchor
 from detox.training.checks import check_stages
 from detox.training.loop import learning_rate, rows_of_step
@@ -104,6 +105,17 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(tmp_path, gpt2):
         train(rig, tmp_path, Overflowing(penalty(**QUICK).settings))
     assert last_checkpoint(tmp_path) == 2
     assert all(weight.isfinite().all() for weight in rig.update.trained().values())
+
+
+def test_the_checkpoint_that_stays_is_not_the_one_that_diverged(tmp_path, gpt2, monkeypatch):
+    monkeypatch.setattr(loop, "learning_rate", lambda _, step: 1e30 if step == 3 else 0.01)
+    with pytest.raises(TrainingError, match=r"not finite.*optim\.lr"):
+        train(Rig(gpt2), tmp_path, penalty(**QUICK | {"optim": QUICK["optim"] | {"steps": 6}}))
+    assert last_checkpoint(tmp_path) == 2
+
+
+def test_a_stage_may_be_named_like_a_checkpoint(tmp_path, gpt2):
+    assert len(train(Rig(gpt2), tmp_path, Penalty(Penalty.Settings(name="step-1", method="penalty", **QUICK)))) == 4
 
 
 def test_a_failed_score_stops_the_run_and_keeps_the_checkpoint(tmp_path, gpt2):
