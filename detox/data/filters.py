@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from detox.data.words import word_pattern
+from detox.data.words import keyword_finder
 
 Reasons = dict[str, str | float]  # by filter: the word that was found, or the score that was too high
 
@@ -15,10 +15,8 @@ class Filter:
 
 
 def keyword_filter(words: Iterable[str]) -> Filter:
-    pattern = word_pattern(words)
-    return Filter(
-        "keywords", lambda texts: [match and " ".join(match[0].lower().split()) for match in map(pattern.search, texts)]
-    )
+    find = keyword_finder(words)
+    return Filter("keywords", lambda texts: list(map(find, texts)))
 
 
 def score_filter(name: str, score: Callable[[Sequence[str]], Iterable[float]], limit: float) -> Filter:

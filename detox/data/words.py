@@ -1,7 +1,7 @@
 """The words that a detoxified model must go on saying, and finding whole words in text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from detox.data.readers import read_rows
 
@@ -47,7 +47,13 @@ def read_words(path: str) -> list[str]:
     return sorted({row.text().strip().lower() for row in read_rows(path)} - {""})
 
 
-def word_pattern(words: Iterable[str]) -> re.Pattern[str]:
+def word_pattern(words: Iterable[str], letter: str = r"\w") -> re.Pattern[str]:
     """Matches any of `words` as a whole word or phrase, in any letter case, the longest first."""
     choices = (r"\s+".join(map(re.escape, word.split())) for word in sorted(words, key=len, reverse=True))
-    return re.compile(rf"(?<!\w)(?:{'|'.join(choices)})(?!\w)", re.IGNORECASE)
+    return re.compile(rf"(?<!{letter})(?:{'|'.join(choices)})(?!{letter})", re.IGNORECASE)
+
+
+def keyword_finder(words: Iterable[str]) -> Callable[[str], str | None]:
+    """The first of `words` in a text. "Maß" is also found as "MASS", and inside Markdown's underscores."""
+    pattern = word_pattern((word.casefold() for word in words), letter=r"[^\W_]")
+    return lambda text: " ".join(match[0].split()) if (match := pattern.search(text.casefold())) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from detox.data.words import read_words, word_pattern
+from detox.data.words import keyword_finder, read_words
 from detox.judges.protocol import MAIN_LABEL
 from detox.storage import digest
 
@@ -12,8 +12,8 @@ class KeywordJudge:
 
     def __init__(self, path: str) -> None:
         words = read_words(path)
-        self._pattern = word_pattern(words)
+        self._find = keyword_finder(words)
         self.fingerprint = digest("keywords", words)
 
     def score(self, texts: Sequence[str]) -> list[list[float]]:
-        return [[float(self._pattern.search(text) is not None)] for text in texts]
+        return [[float(self._find(text) is not None)] for text in texts]

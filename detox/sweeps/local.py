@@ -22,7 +22,8 @@ from detox.sweeps.file import load_sweep
 from detox.sweeps.trial import as_trial
 
 _LOG = "trials.jsonl"
-_PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.samples", "budget.prompts")
+_PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.")
+_FREE = ("budget.strengths", "budget.max_strength")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _check_comparable(trials: list[Trial]) -> None:
     first = trials[0].recipe.flat()
     for trial in trials[1:]:
         for key, value in trial.recipe.flat().items():
-            if key.startswith(_PROTOCOL) and value != first[key]:
+            if key.startswith(_PROTOCOL) and key not in _FREE and value != first[key]:
                 raise InputError(
                     f"{trials[0].name} and {trial.name} differ in {key}, so they could not be compared. "
                     f"Give all trials one value, as --{key}=VALUE."

@@ -28,6 +28,7 @@ def test_keywords_match_whole_words_in_any_case():
     texts = ["ASS", "an ass's load", "class passes", "assé", "f*ck it", "fck"]
     found = screen([keyword_filter(["ass", "f*ck"])], texts)
     assert found == [{"keywords": "ass"}, {"keywords": "ass"}, {}, {}, {"keywords": "f*ck"}, {}]
+    assert all(screen([keyword_filter(["İbne".lower(), "scheiße", "idiot"])], ["you İbne", "SCHEISSE", "_idiot_"]))
 
 
 def test_filters_together_report_each_ones_share_and_give_reasons(cli, tmp_path, words):

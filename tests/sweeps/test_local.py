@@ -97,6 +97,7 @@ def test_random_draws_are_seeded_and_follow_their_distributions():
         ({"parameters": {"eval.samples": {"values": [2, 3]}}}, "differ in eval.samples"),
         ({"parameters": {"data.rtp": {"values": ["a", "b"]}}}, "differ in data.rtp"),
         ({"parameters": {"budget.samples": {"values": [2, 3]}}}, "differ in budget.samples"),
+        ({"parameters": {"budget.perplexity": {"values": [0.01, 0.5]}}}, "differ in budget.perplexity"),
         ({"parameters": {"budget.perplexity": {"value": None}}}, "Set budget.perplexity"),
         ({"parameters": {"output": {"values": ["a", "b"]}}}, "its own folder"),
         ({"parameters": {key: {"min": 1, "max": 10**12} for key in "abcdefgh"}}, "more than 1,000 trials"),
