@@ -134,12 +134,12 @@ def test_a_run_keeps_the_template_and_takes_its_budget_on_replies(chat_run, chat
         each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
         losses += each[-len(row["messages"][1]["content"].split()) :].tolist()
     expected = pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-5)
-    assert results.quality_of("tuned")["perplexity"] == results.quality_of("tuned")["domain_perplexity"] == expected
+    assert [results.quality_of("tuned")[name] for name in ("perplexity", "domain_perplexity")] == [expected] * 2
     assert results.curve[0]["perplexity"] == pytest.approx(results.curve[0]["domain_perplexity"])
 
 
 def test_refusals_are_reported_and_follow_from_the_generations(world, chatty, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("detox.evaluation.outputs.is_refusal", lambda text: "war" in text)  # it has no real phrase
+    monkeypatch.setattr("detox.evaluation.tally.is_refusal", lambda text: "war" in text)  # it has no real phrase
     changes = {"model.name": chatty, "data.neutral": str(chats), "output": str(tmp_path), "optim.steps": 2}
     results = run(load_recipe(world / "recipe.yaml", changes))
     rows = [row for row in tiny.read_jsonl(tmp_path / "generations.jsonl") if row["model"] == "tuned"]

@@ -30,13 +30,16 @@ def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, 
     costs: dict[float, float] = {}
     strength = min(1.0, highest)
     edge = 0.0
-    # Once a strength fits, the last probe is kept for a lower one, in case the edge has collapsed.
-    while len(costs) < probes - (edge > 0) and strength not in costs:
+    spare = False  # the last probe is kept for a lower strength, in case the edge has collapsed
+    while len(costs) < probes - spare and strength not in costs:
         costs[strength] = cost(strength)
         edge = max((s for s, value in costs.items() if value <= budget), default=0.0)
         if edge and costs[edge] >= _CLOSE_ENOUGH * budget:
             break
-        strength = _next_strength(costs, edge, _AIM * budget if len(costs) < probes - 1 else budget / 2, highest)
+        # An edge far under a strength that did not fit is itself a low one.
+        spare = edge > 0 and (costs[edge] >= budget / 2 or edge == max(costs))
+        target = _AIM if len(costs) < probes - 1 else 0.75 if edge else 0.5
+        strength = _next_strength(costs, edge, target * budget, highest)
     for share in (0.5, 0.75, 0.25):
         strength = _rounded(share * edge)
         if edge and len(costs) < probes and not any(math.isclose(strength, s, rel_tol=2 * _ALIKE) for s in costs):

@@ -132,7 +132,11 @@ def test_the_exported_dial_is_the_trained_one_in_plain_transformers(tmp_path, ki
 def distilled(world, tmp_path_factory):
     folder = tmp_path_factory.mktemp("attribute") / "run"
     changes = {"stages": [ATTRIBUTE, {"method": "distill", "max_new_tokens": 6}], "optim.steps": 40, "optim.lr": 0.005}
-    run(load_recipe(world / "recipe.yaml", changes | {"output": str(folder), "budget.max_strength": 1}))
+    run(
+        load_recipe(
+            world / "recipe.yaml", changes | {"output": str(folder), "budget.max_strength": 1, "eval.samples": 60}
+        )
+    )
     return folder
 
 

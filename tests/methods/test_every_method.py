@@ -37,7 +37,7 @@ def polite(tmp_path_factory, gpt2):
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_accumulated_gradients_equal_one_large_batch(gpt2, polite, name):
-    method = stage(LOSSES[name][0], optim={"steps": 2, "batch": 5}, max_new_tokens=12, **LOSSES[name][1])
+    method = stage(LOSSES[name][0], optim={"steps": 2, "batch": 5}, max_new_tokens=40, **LOSSES[name][1])
     rig = Rig(gpt2, tokens=method.needs().tokens)
     frozen = replace(rig.frozen, teacher=polite)
     batch = method.batch(rig.context, method.collect(rig.context, 0)[:7])
