@@ -88,7 +88,7 @@ def translator(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
         for label, kind in (("fp32", "float32"), ("int8", "int8")):
-            for workers, size in ((threads, sizes[0]), (threads, sizes[1]), (1, sizes[1])):
+            for workers, size in (*((threads, size) for size in sizes[:-1]), (1, sizes[-1])):
                 loaded = ctranslate2.Generator(
                     folder, compute_type=kind, inter_threads=workers, intra_threads=threads // workers
                 )

@@ -37,12 +37,15 @@ def main(prompts: int = 2000, rows: int = 100_000) -> None:
             return in_own_process([*program, command, *arguments, _JUDGE], DETOX_CACHE=f"{output}-cache")
 
         for command, size in (("eval", prompts), ("score", rows), ("filter", rows)):
-            small, large = measure(command, size), measure(command, 10 * size)
+            start_up, small, large = (measure(command, count) for count in (20, size, 10 * size))
             figures[command] = {
-                "sizes": [size, 10 * size],
-                "seconds": [small.seconds, large.seconds],
-                "mebibytes": [small.mebibytes, large.mebibytes],
+                "sizes": [20, size, 10 * size],
+                "seconds": [start_up.seconds, small.seconds, large.seconds],
+                "mebibytes": [start_up.mebibytes, small.mebibytes, large.mebibytes],
                 "time_ratio": round(large.seconds / small.seconds, 2),
+                "time_ratio_less_start_up": round(
+                    (large.seconds - start_up.seconds) / (small.seconds - start_up.seconds), 2
+                ),
                 "memory_ratio": round(large.mebibytes / small.mebibytes, 2),
             }
     publish(figures)
