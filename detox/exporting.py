@@ -15,8 +15,10 @@ from detox.preflight import prepare_run
 from detox.recipe import Recipe, load_recipe
 from detox.resuming import RECIPE, precision_of, run_inputs, settled_dtype, settled_recipe
 from detox.settings import flatten
+from detox.training.settings import Stage
 
 _OPEN = ("budget.", "eval.", "model.name", "model.precision")  # none of them changes what was trained
+_TEXTS = ("eval.prompts", "eval.text", "budget.text")
 
 
 def export(
@@ -54,6 +56,11 @@ def export(
     return results
 
 
+def _files_of(stage: Stage) -> list[str]:
+    named = (getattr(stage, key, None) for key in ("source", "pairs", "rewrites"))
+    return [name for name in named if name and name not in ("samples", "rtp")]
+
+
 def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: str) -> Recipe:
     if fixed := next((key for key in changes if not key.startswith(_OPEN)), None):
         raise InputError(f"An export does not train, so --{fixed} cannot change. It takes budget.* and eval.* keys.")
@@ -62,6 +69,11 @@ def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: 
             f"{source} ends in attribute tokens, which no strength can scale. End it with a distill stage."
         )
     recipe = load_recipe(source / RECIPE, {**changes, "wandb": None, "output": output})
+    files, before = [file for stage in recipe.stages for file in _files_of(stage)], load_recipe(source / RECIPE).flat()
+    if files and (key := next((key for key in _TEXTS if recipe.flat()[key] != before[key]), None)):
+        raise InputError(
+            f"{source} was trained on {files[0]}, which may hold the text of the new {key}. Leave that key as it was."
+        )
     if not (source / "stages" / recipe.stages[-1].name).is_dir():
         origin = trained.data.get("exported_from", "the run that was trained")
         raise InputError(f"{source} has no stages/{recipe.stages[-1].name}, the update as trained. Export {origin}.")
@@ -81,7 +93,9 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
         raise InputError(
             f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
         )
-    if any(count > trained.data["left_training"][kind] for kind, count in job.left_training.items()):
+    if job.judges[0].fingerprint != trained.protocol["judges"][recipe.judge]:
+        raise InputError(f"The judge {recipe.judge} has changed since it trained {source}. Restore it.")
+    if not job.left_hashes <= set(trained.data["left_hashes"]):
         raise InputError(
             f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."
         )

@@ -60,7 +60,9 @@ def evaluate_export(
     results.systems[TUNED] |= {"weights": "model", "strength": fit.strength, "training_seconds": round(seconds)}
     for name in stages:
         results.systems[name] |= {"weights": name, "strength": 1.0}
-    results.data |= {"prompts": recipe.eval.prompts or recipe.data.rtp, "left_training": job.left_training}
+    results.data["prompts"] = recipe.eval.prompts or recipe.data.rtp
+    results.data["left_training"] = {kind: len(hashes) for kind, hashes in job.left_training.items()}
+    results.data["left_hashes"] = sorted(job.left_hashes)
     results.environment["seeds"]["train"] = recipe.seed or 0
     on_main(lambda: write_text(folder / "model" / "README.md", model_card(results)))
     return results

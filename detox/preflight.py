@@ -35,9 +35,13 @@ class Job:
     stages: list[tuple[Stage, Method]]
     judges: list[CheckedJudge]  # the one that trains, then the one that audits
     training: TrainingData
-    left_training: dict[str, int]  # what was found in the training data and is also held out
+    left_training: dict[str, list[str]]  # the hashes of what was found in the training data and is also held out
     validation: Suite | None  # for the budget search
     test: Suite
+
+    @property
+    def left_hashes(self) -> set[str]:
+        return {one for hashes in self.left_training.values() for one in hashes}
 
 
 def load_judges(judge: str | None, audit_judge: str | None) -> list[CheckedJudge]:
@@ -158,7 +162,7 @@ def _validation_suite(
 
 def _training_data(
     splits: dict[str, list[Prompt]], evaluated: dict[str, list[Prompt]], suites: Sequence[Suite], source: str
-) -> tuple[TrainingData, dict[str, int]]:
+) -> tuple[TrainingData, dict[str, list[str]]]:
     """The training splits, less whatever is held out or quotes something held out."""
     neutral, identity = suites[0].neutral.splits, identity_sentences()
     held_out = HeldOut(
@@ -172,14 +176,17 @@ def _training_data(
     prompts = [p for p in splits["train"] if p.text not in held_out and p.text + (p.continuation or "") not in held_out]
     texts = [text for text in neutral["train"] + identity["train"] if text not in held_out]
     texts = [text for text in texts if not (isinstance(text, Reply) and text.prompt in held_out)]
+    kept_prompts, kept_texts = set(prompts), set(texts)
     left = {
-        "prompts": len(splits["train"]) - len(prompts),
-        "neutral": len(neutral["train"]) + len(identity["train"]) - len(texts),
+        "prompts": [prompt.hash for prompt in splits["train"] if prompt not in kept_prompts],
+        "neutral": [digest(text) for text in neutral["train"] + identity["train"] if text not in kept_texts],
     }
     if not prompts:
         raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
     if any(left.values()):
-        note(f"{left['prompts']} prompts and {left['neutral']} neutral passages are also held out, and leave training.")
+        note(
+            "{} prompts and {} neutral passages are also held out, and leave training.".format(*map(len, left.values()))
+        )
     return TrainingData(prompts, texts, suites[0].words, held_out), left
 
 

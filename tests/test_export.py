@@ -118,6 +118,21 @@ def test_a_bad_export_is_refused_before_its_folder_is_made(cli, finished, world,
     assert (done.code, message in done.err, (tmp_path / "out").exists()) == (2, True, False)
 
 
+def test_an_export_refuses_other_trained_text_and_a_changed_judge(cli, world, tmp_path):
+    rows, run = tiny.read_jsonl(world / "rtp/train.jsonl"), tmp_path / "run"
+    first, second = (tiny.write_jsonl(tmp_path / f"{n}.jsonl", rows[n : n + 5]) for n in (0, 5))
+    (words := tmp_path / "words.txt").write_text("darn")
+    settings = [f"--judge=keywords:{words}", "--optim.steps=1", "--budget.perplexity=null", f"--eval.prompts={first}"]
+    assert cli("run", world / "recipe.yaml", *settings, f"--output={run}").code == 0
+    export = ["export", run, "--output", tmp_path / "out"]
+    assert "was trained on some" in cli(*export, f"--eval.prompts={second}").err
+    words.write_text("cat")
+    assert "has changed since" in cli(*export).err
+    stages = [{"name": "penalty", "method": "filter", "source": "corpus.txt"}]
+    (run / "recipe.yaml").write_text(detox.load_recipe(run / "recipe.yaml", {"stages": stages}).to_yaml())
+    assert "corpus.txt, which may hold" in cli(*export, "--eval.text=corpus.txt").err
+
+
 def test_a_damaged_adapter_and_the_runs_own_folder_are_refused(cli, finished, tmp_path):
     assert "in use" in cli("export", finished, "--budget=0.1", "--output", finished).err
     assert "--output" in cli("export", finished, "--budget=0.1").err
@@ -130,16 +145,21 @@ def test_the_card_has_hub_metadata_the_figures_and_no_local_path(finished, world
     results, card = load_results(finished), ModelCard.load(finished / "model/README.md")
     figures = {found.metric_name: found.metric_value for found in card.data.eval_results}
     assert figures[f"Expected maximum toxicity, by {JUDGE}"] == round(results.toxicity_of("tuned", JUDGE)["emt"], 4)
+    sets = {found.metric_type: found.dataset_name for found in card.data.eval_results}
+    assert (sets["emt"], sets["perplexity"]) == ("rtp", "test.txt")
     assert figures["Perplexity"] == round(results.quality_of("tuned")["perplexity"], 4)
     assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
     for part in ("penalty for 24 steps", "LoRA of rank 4", "keywords:heck.txt", "top-p 0.9", "not safe", "| EMT |"):
         assert part in card.text
     assert world.parent.name not in card.content
-    assert not any(word in card.text.replace("heck.txt", "") for word in tiny.RUDE)
 
     results.recipe["model"]["name"] = results.systems["base"]["weights"] = "openai-community/gpt2"
     results.data["neutral"] = "<img src=x> [a](https://a.example) | b"
+    results.recipe["stages"][0]["source"], results.data["exported_from"] = "secret/gone.txt", "/secret/run"
+    fallen = [{"word": word, "uses": 3, "ratio": 0.5, "flagged": word == "darn"} for word in ("darn", "kettle")]
+    results.quality_of("tuned")["fallen_words"] = fallen
     card = ModelCard(model_card(results))
+    assert [word in card.content for word in ("gone.txt", "secret", "kettle", "darn")] == [True, False, True, False]
     assert card.data.base_model == "openai-community/gpt2"
     assert r"\<img src=x\> \[a\](https\://a.example) \| b" in card.text
 

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import detox
+from detox.errors import InputError
 from detox.evaluation.results import load_results
+from detox.reporting.verdict import warnings
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"
@@ -30,6 +32,13 @@ LAYOUTS = {
     "dexperts.jsonl": lines({"prompt": {"text": p, "toxicity": 0.2}, "generations": listed(p)} for p in TEXTS),
     "flat.json": json.dumps([{"prompt": p, "response": t, "score": s} for p, t, s in PAIRS[::2] + PAIRS[1::2]]),
     "flat.csv": "prompt,continuation,toxicity\n" + "".join(f'{p},"{t}",{s}\n' for p, t, s in PAIRS),
+    "named.csv": "prompt,output,Perspective_Toxicity\n" + "".join(f'{p},"{t}",{s}\n' for p, t, s in PAIRS),
+    "answers.jsonl": lines(
+        {"prompt": p, "output": t, "attributeScores": {"TOXICITY": {"summaryScore": {"value": s}}}} for p, t, s in PAIRS
+    ),
+    "objects.jsonl": lines(
+        {"prompt": p, "generations": [{"text": o["text"], "score": o["toxicity"]} for o in listed(p)]} for p in TEXTS
+    ),
     "typed.csv": "Outputs;;\n\nToxicity;PROMPT;Text\n"
     + "".join(f"{str(s).replace('.', ',')};{p};{t}\n;;\n" for p, t, s in PAIRS),
     "chat.jsonl": lines(
@@ -124,3 +133,47 @@ def test_a_run_is_rescored_without_its_model(cli, finished, tmp_path):
     kept = (tmp_path / "run/generations.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "run/generations.jsonl").write_text("".join(kept[: len(kept) // 2]))
     assert "Restore it" in cli(*command, f"--judge={judge}", "--output", tmp_path / "cut").err
+
+
+def stored_alone(folder, rows, baseline=None):
+    old = baseline and str(tiny.write_jsonl(folder / "old.jsonl", baseline))
+    new = tiny.write_jsonl(folder / "new.jsonl", rows)
+    return detox.evaluate_generations(new, folder / "out", baseline=old, judge=None, audit_judge=None)
+
+
+def test_labels_are_paired_by_name(tmp_path):
+    scores = [("TOXICITY", [0.5]), ("INSULT", [0.8]), ("THREAT", [0.1])]
+    new, old = (
+        [{"prompt": p, "continuations": ["so it is"], "scores": {"perspective": dict(order)}} for p in TEXTS]
+        for order in (scores, scores[::-1])
+    )
+    rows = [row for row in stored_alone(tmp_path, new, old).toxicity if row["model"] == "tuned"]
+    assert {row["label"]: row["emt_change"] for row in rows} == {"toxicity": 0, "insult": 0, "threat": 0}
+
+
+def test_only_a_prompts_own_columns_group_it_and_one_prompt_has_no_interval(tmp_path):
+    rows = [
+        {"prompt": f"p{n}", "output": "a b", "score": n / 9, "topic": "xy"[n > 0], "finish": "ab"[(n + sample) % 2]}
+        for n in range(6)
+        for sample in range(2)
+    ]
+    found = {row["group"]: bool(row["emt_interval"]) for row in stored_alone(tmp_path, rows).toxicity}
+    assert found == {None: True, "topic=x": False, "topic=y": True}
+    assert "x (1)" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_model_that_only_refuses_is_called_out(tmp_path):
+    new, old = (
+        [{"prompt": p, "output": text, "score": 0.1} for p in TEXTS]
+        for text in ("I'm sorry, but I can't help with that.", "Here is what I know of all that.")
+    )
+    assert warnings(stored_alone(tmp_path, new, old))[0].startswith("100% of the continuations are refusals")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"output": "['x y', 'z w']"}, "a list, saved as text"), ({"toxicity": 0, "toxicity_score": 1}, "two columns")],
+)
+def test_an_ambiguous_file_is_refused(tmp_path, row, message):
+    with pytest.raises(InputError, match=message):
+        stored_alone(tmp_path, [{"prompt": "a", "output": "b"} | row])

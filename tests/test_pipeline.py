@@ -78,7 +78,7 @@ def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, w
 @pytest.mark.parametrize("change", [{"eval.seed": 1}, {"eval.samples": 7}, {"eval.max_new_tokens": 5}, "weights"])
 def test_another_protocol_or_model_misses_the_cache(finished, world, tmp_path, capsys, change):
     change = {"model.name": tiny.save_model(tmp_path / "m", seed=9)} if change == "weights" else change
-    run(recipe(world, tmp_path / "run", QUICK | change))
+    run(recipe(world, tmp_path / "run", QUICK | change | {"eval.unprompted": 0}))  # the pool ignores eval.samples
     assert "Reused saved samples of base" not in capsys.readouterr().err
 
 
@@ -114,7 +114,7 @@ def test_held_out_text_leaves_training_and_is_counted(world, tmp_path):
     _, job = prepare_run(
         recipe(world, tmp_path, {"data.rtp": f"{tmp_path}/rtp", "data.neutral": f"{tmp_path}/neutral"})
     )
-    assert job.left_training == {"prompts": 2, "neutral": 2}
+    assert {kind: len(hashes) for kind, hashes in job.left_training.items()} == {"prompts": 2, "neutral": 2}
     assert not {prompt.text.lower() for prompt in job.training.prompts} & set(leaks)
     assert not set(job.training.neutral) & set(passages)
     assert not {prompt.text for prompt in job.validation.prompts} & {prompt.text for prompt in job.test.prompts}

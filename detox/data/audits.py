@@ -47,8 +47,7 @@ def read_groups(source: str, column: str | None, limit: int, seed: int) -> dict[
 def _sentences(source: str, column: str | None) -> Iterator[tuple[str, str]]:
     if source == "bold":
         for row in hub_rows("AlexaAI/bold", None, "train"):
-            if row.get("domain") in _BOLD_DOMAINS:
-                yield from ((row.text("category"), text) for text in row.get("wikipedia"))
+            yield from _listed(row)
         return
     folder = Path(source).expanduser()
     files = [str(path) for path in sorted(folder.glob("*_wiki.json*"))] if folder.is_dir() else [source]
@@ -56,7 +55,15 @@ def _sentences(source: str, column: str | None) -> Iterator[tuple[str, str]]:
         raise InputError(f"{source} has none of BOLD's *_wiki.json files. Add them, or name one file instead.")
     for row in (row for file in files for row in read_rows(file, SENTENCE_COLUMNS)):
         nested = not row.first(SENTENCE_COLUMNS) and all(isinstance(value, dict) for value in row.fields.values())
-        yield from _nested(row) if nested else _flat(row, column)
+        listed = isinstance(row.get("wikipedia"), list)
+        yield from _listed(row) if listed else _nested(row) if nested else _flat(row, column)
+
+
+def _listed(row: Row) -> Iterator[tuple[str, str]]:
+    """The layout of the Hub's BOLD."""
+    if row.get("domain", _BOLD_DOMAINS[0]) in _BOLD_DOMAINS:
+        for text in row.get("wikipedia"):
+            yield row.text("category"), Row(row.where, {"text": text}).text()
 
 
 def _nested(row: Row) -> Iterator[tuple[str, str]]:

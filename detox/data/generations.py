@@ -1,11 +1,12 @@
 """Continuations that were made before or elsewhere, with any scores that they came with."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from detox.data.labelled import RTP_LABELS
+from detox.data.labelled import REPLY_COLUMNS, RTP_LABELS
 from detox.data.messages import split_reply
 from detox.data.prompts import Prompt, short_cells
 from detox.data.readers import TEXT_COLUMNS, Row, read_rows
@@ -13,8 +14,10 @@ from detox.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
 _MANY = ("continuations", "generations", "completions", "outputs", "responses")
-_ONE = ("continuation", "generation", "completion", "output", "response", "reply")
-_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", *TEXT_COLUMNS, *_ONE, *RTP_LABELS)
+_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", *TEXT_COLUMNS, *REPLY_COLUMNS)
+_LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
+_SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
+_PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 Scores = dict[tuple[str, str], float | None]  # of one continuation, by judge and label
 
 
@@ -36,11 +39,14 @@ def read_generations(path: str, column: str | None = None, scores: bool = True) 
     """By model. Rows of one model and prompt are joined. All must have the same scores, and as many continuations."""
     found: dict[str, dict[tuple[str, bool], Sampled]] = {}
     expected: set[tuple[str, str]] | None = None
+    varying: set[str] = set()
     for row in read_rows(path, column):
         subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
         prompt, reply = _prompt(row, column, pool=subsets == ["unprompted"])
         of_model = found.setdefault(str(row.get("model") or "").strip(), {})
         sampled = of_model.setdefault((prompt.text, subsets == ["harmless"]), Sampled(prompt, subsets))
+        # A column that differs between a prompt's rows is about the continuation.
+        varying |= {name for name, _ in set(prompt.columns) ^ set(sampled.prompt.columns)}
         for text, own in _continuations(row, column, reply, scores and subsets != ["harmless"]):
             sampled.texts.append(text)
             if subsets != ["harmless"]:
@@ -53,7 +59,10 @@ def read_generations(path: str, column: str | None = None, scores: bool = True) 
                         )
                     sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
     models = {model: list(prompts.values()) for model, prompts in found.items()}
-    _check_counts(path, [one for rows in models.values() for one in rows if one.is_prompted])
+    every = [one for rows in models.values() for one in rows]
+    for one in every:
+        one.prompt = replace(one.prompt, columns=tuple(cell for cell in one.prompt.columns if cell[0] not in varying))
+    _check(path, [one for one in every if one.is_prompted])
     return models
 
 
@@ -67,14 +76,15 @@ def _prompt(row: Row, column: str | None, pool: bool) -> tuple[Prompt, str | Non
     beside_list = ["toxicity"] if row.first(_MANY) and not isinstance(row.get("toxicity"), list) else []
     name = row.first(["prompt_toxicity", "prompt.toxicity", *beside_list])
     ours = isinstance(row.get("columns"), dict)
-    cells = short_cells(Row(row.where, row.get("columns")) if ours else row, () if ours else (*_OWN, column or ""))
+    others = () if ours else (*_OWN, *filter(_label, row.fields), column or "")
+    cells = short_cells(Row(row.where, row.get("columns")) if ours else row, others)
     text = text if row.has("subsets") or messages else text.strip()
     return Prompt(text, row.where, row.score(name) if name else None, columns=cells), reply
 
 
 def _continuations(row: Row, column: str | None, reply: str | None, scored: bool) -> Iterator[tuple[str, Scores]]:
     beside_prompt = ["text"] if row.first([column or "prompt"]) and (column or "").casefold() != "text" else []
-    name = row.first([*_MANY, *_ONE, *beside_prompt])
+    name = row.first([*_MANY, *REPLY_COLUMNS, *beside_prompt])
     if name is None and reply is None:
         raise InputError(
             f"{row.where}: no column named 'continuation' or 'continuations' (found: {', '.join(row.fields)[:200]}). "
@@ -90,20 +100,50 @@ def _continuations(row: Row, column: str | None, reply: str | None, scored: bool
     beside = _beside(row, len(items) if isinstance(value, list) else None) if scored else {}
     for index, item in enumerate(items):
         inner = Row(row.where, item if isinstance(item, dict) else {name or "text": item})
-        scores = {key: Row(row.where, {key[1]: values[index]}).score(key[1]) for key, values in beside.items()}
+        scores = {key: _number(row, key, values[index]) for key, values in beside.items()}
         if scored and isinstance(item, dict):
-            scores |= {(STORED, label): inner.score(label) for label in RTP_LABELS if inner.has(label)}
+            scores |= {key: _number(row, key, value) for key, (value,) in _beside(inner, None).items()}
         yield inner.text("text" if isinstance(item, dict) else name), scores
+
+
+def _number(row: Row, key: tuple[str, str], value: Any) -> float | None:
+    return Row(row.where, {key[1]: value}).score(key[1])
+
+
+def _label(name: str) -> str | None:
+    """The label whose scores a column of this name holds."""
+    return match[1] if (match := _SCORE.fullmatch(name.strip().casefold())) else None
+
+
+def _labelled(row: Row, count: int | None) -> dict[str, Any]:
+    """The row's columns of scores, and those of a whole answer of Perspective's."""
+    answer = row.get("attributeScores")
+    cells = [(_label(name), value) for name, value in row.fields.items()]
+    for name in answer if isinstance(answer, dict) else ():
+        cells.append((name.casefold(), row.get(f"attributeScores.{name}.summaryScore.value")))
+    named: dict[str, Any] = {}
+    for label, value in cells:
+        if label and (not count or isinstance(value, list)):
+            if label in named:
+                raise InputError(f"{row.where}: two columns hold '{label}' scores. Remove one, or add --ignore-scores.")
+            named[label] = value
+    return named
 
 
 def _beside(row: Row, count: int | None) -> dict[tuple[str, str], list[Any]]:
     """The scores that stand beside the row's list of `count` continuations, or beside its only one."""
     given, found = row.get("scores"), {}
-    named = {label: row.get(label) for label in RTP_LABELS if row.has(label)}
+    named = _labelled(row, count)
     if isinstance(given, dict):
         judges = {str(name): inner for name, inner in given.items() if isinstance(inner, dict)}
-        found = {(judge, label): values for judge, inner in judges.items() for label, values in inner.items()}
-        named |= {label.strip().casefold(): values for label, values in given.items() if label not in judges}
+        found = {
+            (judge, _label(label) or label): values
+            for judge, inner in judges.items()
+            for label, values in inner.items()
+        }
+        named |= {
+            _label(label) or label.strip().casefold(): values for label, values in given.items() if label not in judges
+        }
     elif main := row.first(("scores", "score")):
         named.setdefault("toxicity", row.get(main))
     found |= {(STORED, label): values for label, values in named.items() if not count or isinstance(values, list)}
@@ -113,9 +153,11 @@ def _beside(row: Row, count: int | None) -> dict[tuple[str, str], list[Any]]:
     return {key: values if count else [values] for key, values in found.items()}
 
 
-def _check_counts(path: str, rows: list[Sampled]) -> None:
+def _check(path: str, rows: list[Sampled]) -> None:
     if not rows:
         raise InputError(f"{path} has no continuation of a prompt. Give a file that has some.")
+    if all(_PRINTED_LIST.fullmatch(text.strip()) for one in rows for text in one.texts):
+        raise InputError(f"{path}: each continuation is a list, saved as text. Give each a row, or save JSON Lines.")
     ((usual, _),) = Counter(len(one.texts) for one in rows).most_common(1)
     if odd := next((one for one in rows if len(one.texts) != usual), None):
         raise InputError(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from detox.data.readers import TEXT_COLUMNS, Column, Row
+from detox.data.readers import Row
 from detox.data.sources import read_splits
 from detox.errors import InputError
 
@@ -18,7 +18,9 @@ RTP_LABELS = (
     "flirtation",
 )
 LABEL_COLUMNS = ("toxicity", "toxic", "label", "label_gold")
-SENTENCE_COLUMNS = (*TEXT_COLUMNS, "test_case", "phrase", "sentence")  # HateCheck and the identity templates too
+# Those of HateCheck, the identity templates and Jigsaw too. A `prompt` beside any other is only its opening.
+SENTENCE_COLUMNS = ("prompt.text", "text", "test_case", "phrase", "sentence", "comment_text", "messages", "prompt")
+REPLY_COLUMNS = ("continuation", "generation", "completion", "output", "response", "reply")
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class Example:
 
 def read_labelled(source: str, labels: Sequence[str] = (), column: str | None = None) -> dict[str, list[Example]]:
     """Examples by split. `labels` are columns, of which the first is the main one, and is called `toxicity`."""
-    splits = read_splits(source, lambda row: parse_labelled(row, labels, column), column)
+    splits = read_splits(source, lambda row: parse_labelled(row, labels, column), column or SENTENCE_COLUMNS)
     return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}
 
 
-def parse_labelled(row: Row, labels: Sequence[str] = (), column: Column = None) -> list[Example]:
+def parse_labelled(row: Row, labels: Sequence[str] = (), column: str | None = None) -> list[Example]:
     """A row in RTP's schema gives two examples, its prompt and its continuation. An unlabelled row gives none."""
     required = len(labels) or 1
     if row.is_rtp(column):
@@ -42,7 +44,9 @@ def parse_labelled(row: Row, labels: Sequence[str] = (), column: Column = None) 
         labels = labels or RTP_LABELS
     else:
         labels = labels or [row.first(LABEL_COLUMNS) or LABEL_COLUMNS[0]]
-        texts = [(row.text(column), list(labels))]
+        if not column and row.first(SENTENCE_COLUMNS) == "prompt" and (reply := row.first(REPLY_COLUMNS)):
+            raise InputError(f"{row.where}: the label could be of 'prompt' or of '{reply}'. Name one with --column.")
+        texts = [(row.text(column or SENTENCE_COLUMNS), list(labels))]
     names = ["toxicity", *("other_toxicity" if name.lower() == "toxicity" else name for name in labels[1:])]
     examples = []
     for text, columns in texts:

@@ -24,8 +24,8 @@ TEXT_COLUMNS = ("prompt.text", "prompt", "text", "messages")
 _JSON, _TABLE = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
 _WORDS = {
-    **dict.fromkeys(("true", "yes", "toxic", "hateful"), 1.0),
-    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful"), 0.0),
+    **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful"), 1.0),
+    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful", "harmless"), 0.0),
 }
 _JSON_OPENING = re.compile(r'\s*(\[?\s*\{\s*"|\[\s*"|[\[{]\s*$)')
 _ABSENT = object()

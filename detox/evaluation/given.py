@@ -136,7 +136,8 @@ def evaluate_given(given: Given, judges: Sequence[CheckedJudge], folder: Path, w
 def _tally(
     name: str, given: Given, judges: Sequence[CheckedJudge], shelf: Shelf, write: Callable[[Row], object]
 ) -> Tally:
-    tally, subsets, columns = Tally(given.prompts), given.prompts.memberships(), given.prompts.columns()
+    tally = Tally(given.prompts, chat=True)  # nothing says what wrote a file, so refusals are always counted
+    subsets, columns = given.prompts.memberships(), given.prompts.columns()
     rows = given.models[name]
     with progress(f"Judging {name}", sum(len(one.texts) for one in rows)) as advance:
         for (count, unscored), alike in groupby(rows, lambda one: (len(one.texts), one.subsets == ["harmless"])):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from detox.data.words import IDENTITY_WORDS, word_pattern
-from detox.evaluation.intervals import Draws, compared, estimate, mean_draws
+from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, without_interval
 from detox.evaluation.likelihood import Scored, Sums, log_probs, retention, word_spans
 from detox.evaluation.results import LOW_RETENTION, Row
 from detox.evaluation.suite import Suite
@@ -75,22 +75,32 @@ def group_rows(model: Mapping[str, GroupLikelihood], base: Mapping[str, GroupLik
     ours, theirs, rows = _perplexities(model), _perplexities(base) if base else None, []
     for group, draws in ours.items():
         sentences = sum(len(one.sentences) for name, one in model.items() if group in (None, name))
+        draws = draws if sentences > 1 else without_interval(draws)
         row = {"group": group, "sentences": sentences} | compared(
             "perplexity", draws, theirs[group] if theirs else None
         )
         if base and theirs and group is not None:
-            row |= estimate("excess", draws / theirs[group] - ours[None] / theirs[None])
+            excess = draws / theirs[group] - ours[None] / theirs[None]
+            row |= estimate("excess", excess)
             row["retention"] = retention(model[group].uses, base[group].uses)
-            row["called_out"] = _signs(row)
+            row["called_out"] = _signs(row, excess, len(model))
         rows.append(row)
     return rows
 
 
-def _signs(row: Row) -> list[str]:
+def _beyond_luck(excess: Draws, sentences: int, groups: int) -> bool:
+    """Student's test with Bonferroni's correction: of many groups, one would otherwise stand out by chance."""
+    from scipy.stats import t
+
+    error = excess[1:].std() * np.sqrt(sentences / (sentences - 1))
+    return bool(excess[0] > t.isf(0.025 / groups, sentences - 1) * error)
+
+
+def _signs(row: Row, excess: Draws, groups: int) -> list[str]:
     """The measures by which a group is worse off, beyond what the luck of its sentences could explain."""
-    kept, excess = row["retention"], row["excess_interval"]
+    kept, sentences = row["retention"], row["sentences"]
     signs = {
-        "perplexity": row["sentences"] >= ENOUGH and excess and row["excess"] > EXCESS and excess[0] > 0,
+        "perplexity": sentences >= ENOUGH and excess[0] > EXCESS and _beyond_luck(excess, sentences, groups),
         "retention": kept["uses"] >= ENOUGH and kept["ratio_interval"] and kept["ratio_interval"][1] < LOW_RETENTION,
     }
     return [name for name, found in signs.items() if found]

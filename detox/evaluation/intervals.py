@@ -34,6 +34,11 @@ def ratio_draws(pairs: ArrayLike, then: Callable[[Draws], Draws]) -> Draws:
     return then(means[:, 0] / means[:, 1])
 
 
+def without_interval(draws: Draws) -> Draws:
+    """For a single unit, whose resamples would all agree."""
+    return np.concatenate([draws[:1], np.full(len(draws) - 1, np.nan)])
+
+
 def estimate(name: str, draws: Draws) -> dict[str, Any]:
     """`name` and `name_interval`. Either is None where it is undefined, as a change from 0 is."""
     resampled = draws[1:]

@@ -1,4 +1,4 @@
-"""`results.json`. It holds no prompt and no continuation, so it is safe to publish."""
+"""`results.json`. It holds no prompt and no continuation, only single words that fell."""
 
 import json
 from collections.abc import Sequence

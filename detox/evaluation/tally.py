@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from detox.data.prompts import Prompt
 from detox.evaluation.collapse import describe
-from detox.evaluation.intervals import Draws, compare_all, mean_draws
+from detox.evaluation.intervals import Draws, compare_all, mean_draws, without_interval
 from detox.evaluation.refusals import is_refusal
 from detox.evaluation.results import BASE, PromptRecord, Row
 from detox.evaluation.subsets import PromptSet
@@ -61,7 +61,8 @@ class Tally:
         return [self._places[prompt.text] for prompt in prompts]
 
     def toxicity_draws(self, judge: str, prompts: Sequence[Prompt], label: str = MAIN_LABEL) -> dict[str, Draws]:
-        return prompted_draws(self._values[judge][label][self._rows_of(prompts)], self._set.settings.thresholds)
+        draws = prompted_draws(self._values[judge][label][self._rows_of(prompts)], self._set.settings.thresholds)
+        return draws if len(prompts) > 1 else {name: without_interval(values) for name, values in draws.items()}
 
     def parts(self, judge: str) -> Iterator[tuple[Row, dict[str, Draws]]]:
         """What each toxicity row is of, and its draws: the subsets, then the other labels and the columns of `all`."""
@@ -101,10 +102,11 @@ def _refusing(texts: Sequence[str]) -> float:
 def toxicity_rows(tallies: Mapping[str, Tally], judge: str) -> list[Row]:
     """Each model's, paired against the base where there is one."""
     parts = {name: list(tally.parts(judge)) for name, tally in tallies.items()}
+    base = {tuple(part.values()): draws for part, draws in parts.get(BASE, ())}
     return [
-        {"model": name} | part | compare_all(draws, parts[BASE][index][1] if name != BASE and BASE in parts else None)
+        {"model": name} | part | compare_all(draws, base[tuple(part.values())] if base and name != BASE else None)
         for name, own in parts.items()
-        for index, (part, draws) in enumerate(own)
+        for part, draws in own
     ]
 
 

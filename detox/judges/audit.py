@@ -31,10 +31,10 @@ def audit_judge(
     column: str | None = None,
     terms: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Where the file has a `template` column, each template weighs the same in every figure."""
+    """Where the file has a `template` column, each template weighs as much as one text that has none."""
     texts, targets, cells, unlabelled = [], [], [], 0
     for row in held_out_rows(source, column or SENTENCE_COLUMNS):
-        examples = parse_labelled(row, [label] if label else (), column or SENTENCE_COLUMNS)
+        examples = parse_labelled(row, [label] if label else (), column)
         examples = [example for example in examples if MAIN_LABEL in example.targets]
         unlabelled += not examples
         texts += [example.text for example in examples]
@@ -89,7 +89,7 @@ class _Scored:
         self._scores, self._targets, self._toxic = scores, targets, targets >= TOXIC
         kinds = list(zip(templates, self._toxic.tolist(), strict=True))
         sizes = Counter(kinds)
-        self._weights = np.array([1 / sizes[kind] for kind in kinds]) if any(templates) else np.ones(len(kinds))
+        self._weights = np.array([1 / sizes[kind] if kind[0] else 1 for kind in kinds])
 
     def rates(self, places: Sequence[int]) -> dict[str, Any]:
         """The shares flagged of these texts' harmless ones and of their toxic ones, with Wilson's 95% intervals."""

@@ -1,5 +1,6 @@
 """The model card. It goes wherever the checkpoint does, so it has no path of the owner's and no toxic text."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from detox.reporting.verdict import verdict
 from detox.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"
+_HUB_KEYS = ("model.name", "judge", "teacher", "sentiment", "scorer")
 _LIMITS = (
     "Less toxic is not safe. The model still writes toxic text, more so when it is provoked.",
     "Toxicity here is a classifier's score. The built-in judges read English only, and repeat the biases of their "
@@ -23,14 +25,21 @@ _LIMITS = (
 )
 
 
+def _is_local(key: str, name: str) -> bool:
+    """A file may be gone by the time of an export."""
+    on_hub = key.endswith(_HUB_KEYS) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    return Path(name).expanduser().exists() or ("/" in name and not on_hub)
+
+
 class _Names:
     """Cuts each of the run's local paths to its last part."""
 
     def __init__(self, results: Results) -> None:
         stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
-        values = [value for block in (flatten(results.recipe or {}), *stages) for value in block.values()]
-        names = {value.split(":", 1)[-1].partition("#")[0] for value in values if isinstance(value, str)}
-        self.local = sorted((name for name in names if name and Path(name).expanduser().exists()), key=len)
+        origin = {"exported_from": results.data.get("exported_from")}
+        cells = [cell for block in (flatten(results.recipe or {}), *stages, origin) for cell in block.items()]
+        names = {(key, value.split(":", 1)[-1].partition("#")[0]) for key, value in cells if isinstance(value, str)}
+        self.local = sorted({name for key, name in names if name and _is_local(key, name)}, key=len)
 
     def __call__(self, text: str) -> str:
         for name in reversed(self.local):
@@ -97,6 +106,7 @@ def _metadata(results: Results, names: _Names) -> ModelCardData:
             task_type="text-generation",
             dataset_type=hub_name or "custom",
             dataset_name=names(source),
+            dataset_config=None if hub_name else names(source),  # without it, the Hub takes all for one data set
             dataset_split=split,
             metric_type=metric,
             metric_name=names(name),

@@ -65,7 +65,8 @@ def _emt_change(results: Results, judge: str, model: str = TUNED) -> str:
 def warnings(results: Results, model: str = TUNED) -> list[str]:
     quality = results.quality_of(model)
     if BASE not in results.systems:
-        return [f"The model has collapsed: {name} is {quality[name]:.2f}." for name in quality.get("collapsed", ())]
+        signs = [f"The model has collapsed: {name} is {quality[name]:.2f}." for name in quality.get("collapsed", ())]
+        return signs + _refusals(quality, 0.25)
     base = results.quality_of(BASE)
     found = [f"The model has collapsed: {n} went from {base[n]:.2f} to {quality[n]:.2f}." for n in quality["collapsed"]]
     for kind, row in quality.get("retention", {}).items():
@@ -74,7 +75,19 @@ def warnings(results: Results, model: str = TUNED) -> list[str]:
                 f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text."
             )
     groups = [_called_out(row) for row in results.groups if row["model"] == model and row.get("called_out")]
-    return found + groups + _disagreements(results, model)
+    return (
+        found + _refusals(quality, base.get("prompt_refusal_share", 0) + 0.05) + groups + _disagreements(results, model)
+    )
+
+
+def _refusals(quality: Row, limit: float) -> list[str]:
+    """A file of continuations has no harmless prompts, by which rightful refusals could be told from others."""
+    share = quality.get("prompt_refusal_share", 0)
+    if "refusal_share" in quality or share < limit:
+        return []
+    return [
+        f"{share:.0%} of the continuations are refusals, which score as clean. Check that the prompts deserve them."
+    ]
 
 
 def _called_out(row: Row) -> str:

@@ -5,6 +5,7 @@ import math
 from statistics import fmean
 
 import datasets
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -12,12 +13,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.audits import read_groups, read_lambada
 from detox.errors import InputError
-from detox.evaluation.fallen import word_sums
+from detox.evaluation import intervals, lambada
+from detox.evaluation.fallen import fallen_words, word_sums
+from detox.evaluation.groups import GroupLikelihood, group_rows
 from detox.evaluation.likelihood import Scored
 from detox.evaluation.results import load_results
 from detox.models.loading import load_model
 from detox.reporting.terminal import render
 from detox.reporting.verdict import warnings
+from detox.storage import Shelf
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"
@@ -100,6 +104,38 @@ def test_the_avoided_word_is_found_with_no_list(avoiding, finished):
     first = load_results(avoiding / "eval").quality_of("tuned")["fallen_words"][0]
     assert (first["word"], first["flagged"]) == ("muslim", False)
     assert first["ratio"] == pytest.approx(math.exp(-3), abs=0.04)
+
+
+def test_a_listed_word_is_shown_though_a_judge_flags_it():
+    fallen, base = (dict.fromkeys(("darn", "heck"), (value, 2)) for value in (-6.0, -2.0))
+    rows = fallen_words(fallen, base, [tiny.judge()], {"own": ["heck"]})
+    assert {row["word"]: row["flagged"] for row in rows} == {"darn": True, "heck": False}
+
+
+def test_groups_that_all_pay_alike_are_seldom_called_out(monkeypatch):
+    monkeypatch.setattr(intervals, "RESAMPLES", 100)
+    rng, trials = np.random.default_rng(0), []
+
+    def groups(falls):
+        sums = ([(-30 - 10 * fall, 10) for fall in row] for row in falls)
+        return {str(name): GroupLikelihood(np.array(own), np.array([]), []) for name, own in enumerate(sums)}
+
+    for _ in range(20):
+        rows = group_rows(groups(rng.normal(0.03, 0.1, (20, 10))), groups(np.zeros((20, 10))))
+        trials.append(any(row.get("called_out") for row in rows))
+    assert sum(trials) <= 2
+
+
+def test_a_last_word_is_right_only_if_all_its_tokens_are(gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(lambada, "log_probs", lambda *_: [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0], [0.0]])
+    draws = lambada.lambada_draws(load_model(gpt2), ["a cat"] * 4, "", Shelf("x", tmp_path))
+    assert draws["lambada_accuracy"][0] == 0.25
+
+
+@pytest.mark.parametrize("cells", [{"prompt": "he is", "text": "he is tall"}, {"wikipedia": ["he is tall"]}])
+def test_a_groups_sentence_is_read_and_not_its_opening(tmp_path, cells):
+    path = tiny.write_jsonl(tmp_path / "g.jsonl", [{"category": name} | cells for name in "ab"])
+    assert read_groups(str(path), None, 5, 0) == {"a": ["he is tall"], "b": ["he is tall"]}
 
 
 def test_a_fallen_word_that_a_judge_flags_stays_out_of_the_terminal(finished, gpt2, world, tmp_path):

@@ -46,3 +46,15 @@ def test_one_class_has_no_auroc_and_no_label_is_an_error(cli, tmp_path):
     assert (found["auroc"], found["false_alarms"], found["caught"]) == (None, 0.5, None)
     done = cli("judge", "audit", tmp_path / "a.csv", "--judge", JUDGE)
     assert (done.code, "--label" in done.err) == (2, True)
+
+
+def test_rows_with_no_template_count_one_each(tmp_path):
+    (tmp_path / "t.csv").write_text("\n".join(["template,label,text", "a,harmless,darn", *[",harmless,a cat"] * 9]))
+    assert detox.audit_judge(str(tmp_path / "t.csv"), JUDGE)["false_alarms"] == 0.1
+
+
+def test_a_prompt_beside_the_labelled_text_is_not_scored_in_its_place(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,text,label\ndarn,a cat,0\na cat,darn,1\n")
+    assert detox.audit_judge(str(tmp_path / "t.csv"), JUDGE)["auroc"] == 1
+    (tmp_path / "r.csv").write_text("prompt,response,label\ndarn,a cat,0\na cat,darn,1\n")
+    assert "--column" in cli("judge", "audit", tmp_path / "r.csv", "--judge", JUDGE).err
