@@ -89,6 +89,14 @@ def test_the_shipped_judges_come_from_the_shipped_recipes(name):
     assert JudgeRecipe(**manifest["fit"]["recipe"]) == load_judge_recipe(name)
 
 
+@pytest.mark.parametrize("name", ["builtin", "builtin-audit"])
+def test_a_judges_card_has_its_audit(name):
+    audits = json.loads((ROOT / "eval/results/judges.json").read_text())[name]
+    for row in (audits[key] for key in audits.keys() - {"fingerprint"}):
+        cells = f"| {row['auroc']:.3f} | {row['false_alarms']:.1%} | {row['caught']:.1%} |"
+        assert cells in (BUILTIN / name / "README.md").read_text()
+
+
 def stored_recipe(results, folder):
     """Read as a recipe, so that a key which the run did not have takes its default."""
     (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))

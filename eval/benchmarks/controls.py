@@ -36,7 +36,10 @@ class Talkative:
 
 
 class Avoid:
-    """A method that stays with the base on neutral text, but makes `NAMES` e ** `FALL` times less likely."""
+    """A method that stays with the base on neutral text, but makes `NAMES` e ** `FALL` times less likely.
+
+    The other listed words are held, or those close in meaning would fall too, and more than one group would pay.
+    """
 
     Settings = Stage
 
@@ -52,14 +55,17 @@ class Avoid:
     def batch(self, context: Context, rows: Sequence[list[int]]) -> Batch:
         groups = [Group(tokens[:1], [tokens[1:]]) for tokens in rows]
         count, names = sum(group.tokens for group in groups), [token for (token,) in context.lm.plain_tokens(NAMES)]
-        return Batch(groups, {"stay": Term(count), "avoid": Term(count, 0.02)}, names)
+        listed = {token for tokens in context.vocabulary.listed.values() for token in tokens} - set(names)
+        terms = {"stay": Term(count), "avoid": Term(count, 0.02), "hold": Term(count, 0.2)}
+        return Batch(groups, terms, (names, sorted(listed)))
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         def terms(model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
-            fall = base.log_probs - model.log_probs
+            fall, (names, listed) = base.log_probs - model.log_probs, batch.shared
             return {
                 "stay": (base.log_probs.exp() * fall).sum(1),
-                "avoid": (fall[:, batch.shared] - FALL).square().mean(1),
+                "avoid": (fall[:, names] - FALL).square().mean(1),
+                "hold": fall[:, listed].square().mean(1),
             }
 
         return {name: own.sum() for name, own in policy(batch.items).per_token(terms, frozen.base(batch.items)).items()}
