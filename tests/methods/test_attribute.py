@@ -165,7 +165,7 @@ def test_generate_turns_the_dial(distilled, world, cli):
 
 
 def test_eval_takes_the_dial_against_its_base(distilled, world, gpt2, tmp_path):
-    settings = load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts"})
+    settings = load_recipe(world / "recipe.yaml", {"eval.samples": 60}).eval.model_dump(exclude={"prompts"})
     options = {"baseline": gpt2, "judge": JUDGE, "neutral": str(world / "neutral"), "precision": "fp32"}
     results = evaluate(str(distilled / "stages/attribute"), str(world / "rtp"), tmp_path, **options, **settings)
     assert results.quality_of("tuned") | {"model": "stages/attribute"} == load_results(distilled).quality[1]
