@@ -97,6 +97,13 @@ def test_a_judges_card_has_its_audit(name):
         assert cells in (BUILTIN / name / "README.md").read_text()
 
 
+@pytest.mark.parametrize("budget", [1, 2, 5])
+def test_the_dials_results_stand_in_the_docs(budget):
+    results = load_results(ROOT / f"eval/results/dial/{budget}.json")
+    change = results.toxicity_of("tuned", "builtin")["emt_change"]
+    assert f"| {results.budget.perplexity:.0%} | {results.budget.strength} | {change:+.0%} (" in page("results.md")
+
+
 def stored_recipe(results, folder):
     """Read as a recipe, so that a key which the run did not have takes its default."""
     (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))
