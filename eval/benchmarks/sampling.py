@@ -92,6 +92,7 @@ def translator(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
                 loaded = ctranslate2.Generator(
                     folder, compute_type=kind, inter_threads=workers, intra_threads=threads // workers
                 )
+                torch.set_num_threads(threads)  # loading has set this thread's OpenMP count, which torch shares
                 yield f"CTranslate2, {label}, {size} prompts a batch, {workers} at once", partial(job, loaded, size)
 
 
