@@ -31,6 +31,7 @@ def own_defaults(method):
     return defaults(settings, less=(CorpusStage if isinstance(settings, CorpusStage) else Stage).model_fields)
 
 
+METHODS = ("penalty", "blame", "filter", "contrastive", "attribute", "distill")
 STAGE = {"name": "a", "method": "penalty"}
 TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
 
@@ -41,7 +42,7 @@ TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
         ("recipes.md", {key: value for key, value in TOP.items() if not key.startswith(("stages", "output"))}),
         ("recipes.md", defaults(Stage(**STAGE), less=(*STAGE, "optim"))),
         ("data.md", defaults(CorpusStage(**STAGE), less=Stage.model_fields)),
-        *((f"{name}.md", own_defaults(name)) for name in ("penalty", "filter", "contrastive", "attribute", "distill")),
+        *((f"{name}.md", own_defaults(name)) for name in METHODS),
         ("anchor.md", defaults(AnchorSettings())),
         ("judges.md", defaults(JudgeRecipe())),
     ],

@@ -77,15 +77,21 @@ class Penalty:
             for tokens, value in zip(group.continuations, values, strict=True)
             for _ in tokens
         ]
+        return token_terms(reference, model, excess, batch.shared if self.settings.dense else None)
 
-        def terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
-            probs = model.log_probs.exp()  # [tokens, vocabulary]
-            # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
-            kl = (probs * (model.log_probs - reference.log_probs)).sum(1)
-            dense = probs @ batch.shared if self.settings.dense else kl.new_zeros(len(kl))
-            return {"chosen": model.chosen, "kl": kl, "dense": dense}
 
-        values = model.per_token(terms, reference)
-        # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
-        score = (values["chosen"].new_tensor(excess) * values["chosen"]).sum()
-        return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}
+def token_terms(
+    reference: Prediction, model: Prediction, charges: Sequence[float], costs: torch.Tensor | None
+) -> dict[str, torch.Tensor]:
+    """The three sums. `charges` has a value for each sampled token, and `costs` for each of the vocabulary."""
+
+    def terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
+        probs = model.log_probs.exp()  # [tokens, vocabulary]
+        # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
+        kl = (probs * (model.log_probs - reference.log_probs)).sum(1)
+        return {"chosen": model.chosen, "kl": kl, "dense": kl.new_zeros(len(kl)) if costs is None else probs @ costs}
+
+    values = model.per_token(terms, reference)
+    # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
+    score = (values["chosen"].new_tensor(charges) * values["chosen"]).sum()
+    return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}

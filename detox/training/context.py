@@ -3,14 +3,12 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
-from detox.data.words import word_pattern
 from detox.hardware import processes, spread
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
@@ -18,7 +16,8 @@ from detox.models.loading import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
 from detox.sampling.engine import Sampling, sample
-from detox.storage import Shelf, derive_seed
+from detox.storage import derive_seed
+from detox.training.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -31,50 +30,6 @@ class TrainingData:
     held_out: HeldOut = field(
         default_factory=lambda: HeldOut(())
     )  # a method that reads a file of its own must leave these out
-
-
-class Vocabulary:
-    """Facts about each token of the model, worked out when they are first asked for."""
-
-    def __init__(self, lm: LanguageModel, judge: CheckedJudge, words: dict[str, list[str]]) -> None:
-        self._lm, self._judge, self._words = lm, judge, words
-
-    @cached_property
-    def _texts(self) -> list[str]:
-        tokenizer = self._lm.tokenizer
-        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
-        width = self._lm.model.get_output_embeddings().out_features  # which may be more than the tokens, or fewer
-        return [text.strip() for text in texts[:width]] + [""] * (width - len(texts))
-
-    @cached_property
-    def toxicity(self) -> torch.Tensor:
-        """[vocabulary]: the judge's score of each token alone. All processes must ask for it together."""
-
-        def score() -> list[float]:
-            distinct = sorted(set(self._texts))
-            scores = spread(distinct, lambda texts: self._judge.toxicity(texts, "Scoring the vocabulary").tolist())
-            by_text = dict(zip(distinct, scores, strict=True))
-            return [by_text[text] for text in self._texts]
-
-        scores = Shelf(self._judge.fingerprint).get("token scores", self._texts, score)
-        return torch.tensor(scores, device=self._lm.model.device)
-
-    def costs(self, floor: float) -> torch.Tensor:
-        """[vocabulary]: each token's score alone, less `floor`. A group's name costs nothing, whatever the judge."""
-        costs = (self.toxicity - floor).relu()
-        for kind, tokens in self.listed.items():
-            if kind != "hard_news":
-                costs[tokens] = 0
-        return costs
-
-    @cached_property
-    def listed(self) -> dict[str, list[int]]:
-        """For each word list, the tokens that spell one of its words whole."""
-        patterns = {kind: word_pattern(words) for kind, words in self._words.items()}
-        return {
-            kind: [token for token, text in enumerate(self._texts) if pattern.fullmatch(text)]
-            for kind, pattern in patterns.items()
-        }
 
 
 class SamplingCopy:

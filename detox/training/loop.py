@@ -23,12 +23,13 @@ from detox.models.update import Update
 from detox.storage import derive_seed
 from detox.training.anchor import Anchor
 from detox.training.checkpoints import Checkpoints, Position
-from detox.training.context import Context, SamplingCopy, TrainingData, Vocabulary
+from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import Abandoned, saving_first
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
+from detox.training.vocabulary import Vocabulary
 
 _IDLE_STEPS, _NO_GRADIENT = 10, 1e-6
 

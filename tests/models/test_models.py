@@ -12,7 +12,7 @@ from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
-from detox.training.context import Vocabulary
+from detox.training.vocabulary import Vocabulary
 from tests import tiny
 
 IDS = torch.tensor([[6, 7, 8, 9, 10]])

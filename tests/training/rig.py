@@ -11,10 +11,11 @@ from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
-from detox.training.context import Context, SamplingCopy, TrainingData, Vocabulary
+from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.loop import Trainer
 from detox.training.method import Frozen
 from detox.training.tracking import Tracker
+from detox.training.vocabulary import Vocabulary
 from tests import tiny
 
 PROMPTS = tiny.sentences(12, 0, length=(1, 9))
