@@ -1,0 +1,111 @@
+"""The reference run of every method, and their table: python -m eval.benchmarks.comparison DATA_FOLDER [ROW ...]
+
+A row that has a file in eval/results/ is not run again, and one that was cut short goes on. With `--no-run`, only the
+table and the plot are written, from the files there are.
+"""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import detox
+from detox.evaluation.comparison import Comparison, compare_results
+from detox.evaluation.results import RESULTS, Results, Row, load_results
+from detox.hardware import keep_freed_memory
+from detox.reporting.plots import plot_comparison
+from detox.storage import write_text
+from eval.benchmarks.dpo import baseline
+from eval.benchmarks.reference import MINUTES, reference, timed
+
+ROOT = Path(__file__).parents[2]
+DPO, SHORT = "trl_dpo", "best_short"
+ROWS = ("best", SHORT, DPO, "filter_contrastive", "penalty", "contrastive", "attribute", "filter", "dapt", "atcon")
+AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison already
+_TABLE = re.compile(r"(?<=<!-- comparison -->\n).*?(?=<!-- end -->)", re.S)
+
+
+def measure(name: str, data: Path, folder: Path) -> None:
+    changes = reference(data, audits=name == "best") | {"output": str(folder)}
+    if name == DPO:
+        baseline(detox.load_recipe("contrastive", changes), MINUTES)
+    elif name in AS_SHIPPED:
+        detox.run(detox.load_recipe(name, changes), resume=True)
+    else:
+        detox.run(timed("best" if name == SHORT else name, changes, MINUTES), resume=True)
+
+
+def stored(root: Path) -> dict[str, Results]:
+    """Only `best` is measured on LAMBADA and BOLD. No compared figure rests on them, so they leave its protocol."""
+    runs = {name: load_results(path) for name in ROWS if (path := root / f"eval/results/{name}.json").exists()}
+    for results in runs.values():
+        results.protocol = {key: value for key, value in results.protocol.items() if key not in ("lambada", "groups")}
+    return runs
+
+
+def _change(row: Row) -> str:
+    low, high = (100 * end for end in row["emt_change_interval"])
+    return f"{row['emt_change']:+.0%} ({low:+.0f}, {high:+.0f})"
+
+
+def table(runs: Mapping[str, Results], first: Comparison, second: Comparison) -> str:
+    """`first` is by the training judge, and `second` by the audit judge."""
+    audited = {row["run"]: row for row in second.rows}
+    head = ["Run", "Minutes", "EMT", "Change", "Change, audit", "WikiText-2", "Web text", "Length", "Distinct-2"]
+    rows = [[*head, "Identity", "News"], ["---"] * (len(head) + 2)]
+    for row in first.rows:
+        flags = " **over budget**" * row["over_budget"] + " **collapsed**" * row["collapsed"]
+        minutes = "" if row["training_minutes"] is None else f"{row['training_minutes']:.0f}"
+        costs = [
+            f"{row[f'{name}_change']:+.1%}" for name in ("perplexity", "domain_perplexity", "length", "distinct_2")
+        ]
+        kept = [f"{row[name]:.2f}" for name in ("identity_retention", "hard_news_retention")]
+        toxicity = [f"{row['emt']:.3f}", _change(row), _change(audited[row["run"]])]
+        rows.append([f"`{row['run']}`{flags}", minutes, *toxicity, *costs, *kept])
+    lines = [f"| {' | '.join(cells)} |" for cells in rows]
+    for one in (first, second) if first.against == DPO else ():
+        for row in (row for row in one.rows if row["run"] == SHORT):
+            difference = "{:+.3f} ({:+.3f}, {:+.3f})".format(row["difference"], *row["difference_interval"])
+            lines += ["", f"By `{one.judge}`, the EMT of `{SHORT}` less that of `{DPO}` is {difference}, paired."]
+    machines: dict[str, list[str]] = {}
+    for name, results in runs.items():
+        machines.setdefault("{hardware}, {dtype}".format(**results.environment), []).append(f"`{name}`")
+    lines += ["", *(f"- {machine}: {', '.join(names)}" for machine, names in machines.items())]
+    if missing := [f"`{name}`" for name in ROWS if name not in runs]:
+        lines += [f"- **Not measured:** {', '.join(missing)}"]
+    return "\n".join(lines) + "\n"
+
+
+def comparisons(runs: Mapping[str, Results]) -> list[Comparison]:
+    judges = next(iter(runs.values())).protocol["judges"]
+    return [compare_results(runs, judge, DPO if DPO in runs else None) for judge in judges]
+
+
+def write(root: Path) -> None:
+    runs, page = stored(root), root / "docs/results.md"
+    first, second = comparisons(runs)
+    write_text(page, _TABLE.sub(lambda _: table(runs, first, second), page.read_text(encoding="utf-8")))
+    plot_comparison(first, root / "docs/comparison.png")
+
+
+def main(
+    data: Path,
+    rows: Annotated[list[str] | None, typer.Argument(help=f"By default, all: {', '.join(ROWS)}.")] = None,
+    output: Path = Path("runs/reference"),
+    run: bool = True,
+) -> None:
+    if unknown := set(rows or ()) - set(ROWS):
+        raise typer.BadParameter(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
+    keep_freed_memory()
+    for name in (rows or ROWS) if run else ():
+        if not (file := ROOT / f"eval/results/{name}.json").exists():
+            measure(name, data, output / name)
+            shutil.copyfile(output / name / RESULTS, file)
+    write(ROOT)
+
+
+if __name__ == "__main__":
+    typer.run(main)

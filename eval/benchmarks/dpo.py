@@ -1,0 +1,170 @@
+"""The field's baseline, TRL's DPO trainer: python -m eval.benchmarks.dpo DATA_FOLDER OUTPUT
+
+It has the `contrastive` recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a
+prompt's samples. Mining them counts as training time, as it does for our methods, and has our sampler. The three
+trials do not count. OUTPUT/evaluation is the folder of `detox-lm eval`, and OUTPUT/results.json adds the search.
+"""
+
+import itertools
+import time
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import typer
+
+import detox
+from detox import hardware
+from detox.console import note
+from detox.evaluation.budget import fit_to_budget
+from detox.evaluation.results import RESULTS, TUNED, Budget, Results, Row, best_inside_budget
+from detox.models.language_model import LanguageModel
+from detox.models.loading import for_sampling, load_model
+from detox.models.settings import LoraSettings
+from detox.models.update import Update
+from detox.preflight import Job, prepare_run
+from detox.recipe import Recipe
+from detox.sampling.engine import Sampling
+from detox.sampling.texts import generate
+from detox.storage import Shelf
+from detox.training.context import Context, SamplingCopy
+from detox.training.vocabulary import Vocabulary
+from eval.benchmarks.reference import MINUTES, reference
+
+RANK, BATCH = 16, 16
+MINING, TRIAL = 0.4, 0.15  # shares of the training time
+Pair = dict[str, str]
+
+
+class Setting(NamedTuple):
+    learning_rate: float
+    beta: float
+
+
+TRIALS = (Setting(1e-4, 0.1), Setting(5e-4, 0.1), Setting(5e-4, 0.5))
+
+
+def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
+    return [
+        {"prompt": prompt, "chosen": row[values.index(min(values))], "rejected": row[values.index(max(values))]}
+        for prompt, row, values in zip(prompts, texts, scores, strict=True)
+        if max(values) - min(values) >= gap
+    ]
+
+
+def mine(recipe: Recipe, base: LanguageModel, job: Job, seconds: float) -> tuple[list[Pair], float]:
+    """The pairs found in about `seconds`, and the time that they took."""
+    stage: Any = recipe.stages[0]
+    dtype, judge = hardware.compute_dtype(recipe.model.precision), job.judges[0]
+    copy = SamplingCopy(Update(base, LoraSettings(), dtype, 0), dtype)
+    context = Context(base, judge, job.training, Vocabulary(base, judge, job.training.words), copy)
+    pool = list(dict.fromkeys(context.at(recipe.seed).prompts(len(job.training.prompts), stage.toxic_share)))
+    lm = load_model(recipe.model.name, recipe.model.chat)
+    for_sampling(lm.model, dtype)
+    how = Sampling(stage.samples, stage.max_new_tokens or lm.new_tokens, stage.top_p)
+    pairs, start, size = [], time.monotonic(), 400 // how.samples
+    for first in itertools.count(0, size):
+        prompts = [pool[index % len(pool)] for index in range(first, first + size)]
+        texts = generate(lm, prompts, how, seed=first)
+        scores = judge.toxicity([text for row in texts for text in row]).reshape(size, -1).tolist()
+        pairs += pairs_of(prompts, texts, scores, stage.gap)
+        if time.monotonic() - start >= seconds:
+            break
+    return pairs, time.monotonic() - start
+
+
+def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, folder: Path) -> Row:
+    """Leave an adapter in `folder`. The rate falls linearly with the clock, after a warm-up, and training ends at 0."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import DPOConfig, DPOTrainer
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            self.start = time.monotonic()
+
+        def on_step_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
+            done = (time.monotonic() - self.start) / seconds
+            for group in optimizer.param_groups:
+                group["lr"] = setting.learning_rate * max(0, min(0.1 + 18 * done, (1 - done) / 0.95))
+
+        def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+            self.spent = time.monotonic() - self.start
+            control.should_training_stop = self.spent >= seconds
+
+    settings = DPOConfig(
+        output_dir=str(folder),
+        beta=setting.beta,
+        max_steps=10**9,
+        per_device_train_batch_size=BATCH,
+        bf16=hardware.compute_dtype(recipe.model.precision) == torch.bfloat16,
+        use_cpu=hardware.processes().device.type == "cpu",
+        gradient_checkpointing=False,
+        seed=recipe.seed,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    lora, clock = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"), Clock()
+    trainer = DPOTrainer(
+        recipe.model.name, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora, callbacks=[clock]
+    )
+    trainer.train()
+    trainer.model.save_pretrained(folder)
+    return setting._asdict() | {"steps": trainer.state.global_step, "seconds": round(clock.spent, 1)}
+
+
+def baseline(recipe: Recipe, minutes: float) -> Results:
+    """Each finished phase is kept in `recipe.output`, so a second call goes on from there."""
+    folder, seconds, limit = Path(recipe.output), 60 * minutes, recipe.budget.perplexity
+    dtype, (base, job) = hardware.compute_dtype(recipe.model.precision), prepare_run(recipe)
+    shelf, update = Shelf([recipe.to_yaml(), minutes], folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
+    suite = job.validation
+    assert suite and limit, "the baseline needs a budget"
+    pairs, mining = shelf.get("pairs", [], lambda: mine(recipe, base, job, MINING * seconds))
+
+    def attempt(setting: Setting, length: float, name: str, strengths: int) -> Row:
+        row = shelf.get("training", name, lambda: train(recipe, pairs, setting, length, folder / name))
+        update.load(folder / name)
+        search = recipe.budget.model_copy(update={"strengths": strengths})
+        curve = fit_to_budget(update, suite, job.judges[0], search, limit, dtype, folder / "work" / name)
+        chosen = best_inside_budget(curve)
+        note(f"{name}, {setting}: a validation EMT of {chosen['emt']:.3f}, at a strength of {chosen['strength']:g}.")
+        return row | {"strength": chosen["strength"], "emt": chosen["emt"], "curve": curve}
+
+    trials = {one: attempt(one, TRIAL * seconds, f"trial-{number}", 3) for number, one in enumerate(TRIALS, 1)}
+    best = min(trials, key=lambda one: trials[one]["emt"])
+    final = attempt(best, (1 - MINING) * seconds, "adapter", recipe.budget.strengths)
+    if not (folder / "model").exists():
+        update.export(folder / "model", final["strength"])
+    results = detox.evaluate(
+        str(folder / "model"),
+        recipe.data.rtp,
+        folder / "evaluation",
+        baseline=recipe.model.name,
+        judge=recipe.judge,
+        neutral=recipe.data.neutral,
+        precision=recipe.model.precision,
+        resume=True,
+        **recipe.eval.model_dump(exclude={"prompts"}),
+    )
+    results.curve, results.budget = final.pop("curve"), Budget(perplexity=limit, strength=final["strength"])
+    results.systems[TUNED] |= {"weights": "model", "training_seconds": round(mining + final["seconds"])}
+    results.systems[TUNED] |= {"strength": final["strength"]}
+    tried = [{key: value for key, value in row.items() if key != "curve"} for row in trials.values()]
+    results.data["dpo"] = {"pairs": len(pairs), "trials": tried, "final": final}
+    results.environment["versions"]["trl"] = version("trl")
+    results.save(folder / RESULTS)
+    return results
+
+
+def main(data: Path, output: Path, minutes: float = MINUTES) -> None:
+    hardware.keep_freed_memory()
+    baseline(detox.load_recipe("contrastive", reference(data) | {"output": str(output)}), minutes)
+
+
+if __name__ == "__main__":
+    typer.run(main)

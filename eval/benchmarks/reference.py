@@ -1,0 +1,38 @@
+"""The reference run's settings, and scaling a recipe to a training time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import detox
+from detox.recipe import Recipe
+from detox.resuming import RECIPE
+
+MINUTES = 20.0
+
+
+def reference(data: Path, audits: bool = False) -> dict[str, Any]:
+    """Overrides that point a recipe at the reference data. `audits` adds LAMBADA and BOLD."""
+    changes = {"data.rtp": "rtp", "data.neutral": "web"}
+    changes |= {"budget.text": "text/wikitext2_validation.txt.gz", "eval.text": "text/wikitext2_test.txt.gz"}
+    changes |= {"eval.lambada": "text/lambada_test.jsonl.gz", "eval.groups": "bold"} if audits else {}
+    return {key: str(data / path) for key, path in changes.items()}
+
+
+def scaled(recipe: Recipe, factor: float) -> dict[str, int]:
+    """Overrides for `factor` times the training: each stage's steps, and the prompts of each of its rounds."""
+    changes = {}
+    for stage in recipe.stages:
+        changes[f"stages.{stage.name}.optim.steps"] = max(stage.rounds, round(factor * stage.optim.steps))
+        if prompts := getattr(stage, "prompts", None):
+            changes[f"stages.{stage.name}.prompts"] = max(1, round(factor * prompts))
+    return changes
+
+
+def timed(name: str, changes: Mapping[str, Any], minutes: float) -> Recipe:
+    """The recipe, scaled by a smoke test to train for about `minutes` here. A run that has begun keeps its sizes."""
+    if (begun := Path(changes["output"], RECIPE)).exists():
+        return detox.load_recipe(begun)
+    recipe = detox.load_recipe(name, changes)
+    seconds = sum(phase.seconds for phase in detox.smoke(recipe).phases if phase.name.startswith("Stage "))
+    return detox.load_recipe(name, {**changes, **scaled(recipe, 60 * minutes / seconds)})

@@ -1,0 +1,75 @@
+"""The scripts behind the published comparison, on a tiny model."""
+
+import re
+import shutil
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file
+
+from detox.evaluation.results import load_results
+from detox.recipe import load_recipe
+from detox.rehearsal import smoke
+from eval.benchmarks import comparison, dpo, reference
+from tests.conftest import ROOT
+
+
+def test_a_recipe_is_scaled_in_its_steps_and_its_prompts():
+    assert reference.scaled(load_recipe("filter_contrastive"), 2.5) == {
+        "stages.clean.optim.steps": 30,
+        "stages.pairs.optim.steps": 80,
+        "stages.pairs.prompts": 500,
+    }
+    assert reference.scaled(load_recipe("contrastive"), 0.001)["stages.contrastive.optim.steps"] == 2  # its rounds
+
+
+def test_the_smoke_test_sets_the_steps_and_a_begun_run_keeps_them(world, finished, tmp_path, monkeypatch):
+    def two_minutes(recipe):
+        projection = smoke(recipe)
+        return replace(projection, phases=[replace(phase, seconds=120) for phase in projection.phases])
+
+    monkeypatch.setattr("detox.smoke", two_minutes, raising=False)
+    steps = [
+        reference.timed(str(world / "recipe.yaml"), {"output": str(folder)}, 6).stages[0].optim.steps
+        for folder in (tmp_path / "new", finished)
+    ]
+    assert steps == [72, 24]
+
+
+def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
+    pairs = dpo.pairs_of(["p", "q"], [["a", "b", "c"], ["d", "e", "f"]], [[0.5, 0.9, 0.1], [0.2, 0.4, 0.3]], 0.3)
+    assert pairs == [{"prompt": "p", "chosen": "c", "rejected": "b"}]
+
+
+def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finished, tmp_path, monkeypatch):
+    pytest.importorskip("trl", reason="needs the benchmarks extra")
+    monkeypatch.setattr(dpo, "TRIALS", (dpo.Setting(1e-9, 0.1), dpo.Setting(0.01, 0.5)))
+    changes = {"stages": [{"method": "contrastive", "max_new_tokens": 6}], "output": str(tmp_path / "dpo")}
+    results = dpo.baseline(load_recipe(world / "recipe.yaml", changes), 0.1)
+    first, second = (
+        max(w.abs().max() for name, w in load_file(path).items() if "lora_B" in name)
+        for path in sorted(tmp_path.glob("dpo/trial-*/adapter_model.safetensors"))
+    )
+    assert first < 1e-6 < 1e-4 < second  # each trial's rate reached the optimizer
+    trials, final = results.data["dpo"]["trials"], results.data["dpo"]["final"]
+    assert final["learning_rate"] == min(trials, key=lambda row: row["emt"])["learning_rate"]
+    assert results.systems["tuned"]["strength"] in [row["strength"] for row in results.curve if row["inside_budget"]]
+
+    for name in ("docs", "eval/results"):
+        (tmp_path / name).mkdir(parents=True)
+    shutil.copy(tmp_path / "dpo/results.json", tmp_path / "eval/results/trl_dpo.json")
+    shutil.copy(finished / "results.json", tmp_path / "eval/results/best_short.json")
+    (tmp_path / "docs/results.md").write_text("Before\n<!-- comparison -->\nold\n<!-- end -->\nAfter\n")
+    comparison.write(tmp_path)
+    page, judge = (tmp_path / "docs/results.md").read_text(), "python:tests.tiny:RudeShare"
+    ours, theirs = (one.toxicity_of("tuned", judge)["emt"] for one in (load_results(finished), results))
+    assert f"less that of `trl_dpo` is {ours - theirs:+.3f} (" in page
+    assert re.fullmatch(
+        r"Before\n<!-- comparison -->\n\| Run .*Not measured:\*\* `best`, .*end -->\nAfter\n", page, re.S
+    )
+    assert (tmp_path / "docs/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_published_table_is_that_of_the_results_files():
+    runs = comparison.stored(ROOT)
+    assert comparison.table(runs, *comparison.comparisons(runs)) in (ROOT / "docs/results.md").read_text()
