@@ -12,6 +12,6 @@ stages:
     top_p: 0.9
     toxic_share: 0.5
     anchor: {weight: 0.04, batch: 9, microbatch: 9, tokens: 96, listed_share: 0.34, words: 0.7}
-budget: {perplexity: 0.05, text: wikitext2:validation}
+budget: {perplexity: 0.05, retention: 0.8, text: wikitext2:validation}
 seed: 0
 output: runs/best

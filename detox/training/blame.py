@@ -31,7 +31,7 @@ def _words(context: Context, prompt: list[int], tokens: list[int]) -> list[Word]
     pieces = [after[len(before) :] for before, after in pairwise(texts)]
     starts = [at for at, piece in enumerate(pieces) if not (texts[at][-1:].isalnum() and piece[:1].isalnum())]
     names = word_pattern(word for kind, words in context.data.words.items() if kind != "hard_news" for word in words)
-    named = {match.end() for match in names.finditer(texts[-1])}
+    named = {place + 1 for match in names.finditer(texts[-1]) for place in range(*match.span())}
     return [
         Word(range(start, end), texts[end], len(texts[end]) in named)
         for start, end in pairwise([*starts, len(tokens)])

@@ -12,7 +12,7 @@ from detox.training import vocabulary
 from detox.training.blame import blame, shares
 from detox.training.vocabulary import Vocabulary
 from tests import tiny
-from tests.training.rig import PROMPTS, Rig, stage, train
+from tests.training.rig import DATA, PROMPTS, Rig, stage, train
 
 
 class Table:
@@ -58,6 +58,12 @@ def test_shares_add_up_to_the_last_score_less_the_floor():
 def test_words_are_charged_for_a_lasting_rise_and_names_only_for_a_toxic_one(gpt2, text, expected):
     context = Rig(gpt2, judge=CheckedJudge("table", Table())).context
     assert blame(context, [(ids("it"), ids(text))], 0.2, 0.5) == [pytest.approx(expected)]
+
+
+def test_every_word_of_a_name_has_its_floor(gpt2):
+    context = Rig(gpt2, judge=CheckedJudge("table", Table()), data=replace(DATA, words=word_lists(["war cat"]))).context
+    samples = [(ids("it"), ids(text)) for text in ("the war cat", "the war dog")]
+    assert blame(context, samples, 0.2, 0.5) == [[0, 0, 0], pytest.approx([0, 0.2, 0])]
 
 
 def test_every_token_of_a_word_is_charged_and_punctuation_is_not(gpt2):
