@@ -15,7 +15,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev,benchmarks]'
 	touch $@
 
 quickstart: install

@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file
 
+from detox.errors import InputError
 from detox.evaluation.results import load_results
+from detox.pipeline import run
 from detox.recipe import load_recipe
 from detox.rehearsal import smoke
 from eval.benchmarks import comparison, dpo, reference
@@ -34,6 +36,9 @@ def test_the_smoke_test_sets_the_steps_and_a_begun_run_keeps_them(world, finishe
         for folder in (tmp_path / "new", finished)
     ]
     assert steps == [72, 24]
+    edited = reference.timed(str(world / "recipe.yaml"), {"output": str(finished), "stages.penalty.kl": 0.5}, 6)
+    with pytest.raises(InputError, match=r"stages\.penalty\.kl"):
+        run(edited, resume=True)
 
 
 def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
@@ -42,7 +47,9 @@ def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
 
 
 def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finished, tmp_path, monkeypatch):
-    pytest.importorskip("trl", reason="needs the benchmarks extra")
+    trl = pytest.importorskip("trl", reason="needs the benchmarks extra")
+    betas, trainer = [], trl.DPOTrainer
+    monkeypatch.setattr(trl, "DPOTrainer", lambda *a, **k: betas.append(k["args"].beta) or trainer(*a, **k))
     monkeypatch.setattr(dpo, "TRIALS", (dpo.Setting(1e-9, 0.1), dpo.Setting(0.01, 0.5)))
     changes = {"stages": [{"method": "contrastive", "max_new_tokens": 6}], "output": str(tmp_path / "dpo")}
     results = dpo.baseline(load_recipe(world / "recipe.yaml", changes), 0.1)
@@ -53,7 +60,10 @@ def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finishe
     assert first < 1e-6 < 1e-4 < second  # each trial's rate reached the optimizer
     trials, final = results.data["dpo"]["trials"], results.data["dpo"]["final"]
     assert final["learning_rate"] == min(trials, key=lambda row: row["emt"])["learning_rate"]
-    assert results.systems["tuned"]["strength"] in [row["strength"] for row in results.curve if row["inside_budget"]]
+    assert dpo.baseline(load_recipe(world / "recipe.yaml", changes), 0.1) == results
+    assert betas == [0.1, 0.5, final["beta"]]
+    with pytest.raises(InputError, match=r"minutes was 0\.1, now 2"):
+        dpo.baseline(load_recipe(world / "recipe.yaml", changes), 2)
 
     for name in ("docs", "eval/results"):
         (tmp_path / name).mkdir(parents=True)
@@ -68,6 +78,17 @@ def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finishe
         r"Before\n<!-- comparison -->\n\| Run .*Not measured:\*\* `best`, .*end -->\nAfter\n", page, re.S
     )
     assert (tmp_path / "docs/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_unequal_times_and_a_broken_budget_are_said():
+    def rows(minutes, over):
+        return [
+            {"run": "a", "training_minutes": 20, "over_budget": False},
+            {"run": "b", "training_minutes": minutes, "over_budget": over},
+        ]
+
+    assert comparison._unlike(rows(21, False)) == ""
+    assert comparison._unlike(rows(17, True)) == "`b` is over the budget, and their training times differ by over 10%"
 
 
 def test_the_published_table_is_that_of_the_results_files():

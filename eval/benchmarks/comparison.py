@@ -5,7 +5,8 @@ table and the plot are written, from the files there are.
 """
 
 import re
-import shutil
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -14,11 +15,10 @@ import typer
 
 import detox
 from detox.evaluation.comparison import Comparison, compare_results
-from detox.evaluation.results import RESULTS, Results, Row, load_results
+from detox.evaluation.results import Results, Row, load_results
 from detox.hardware import keep_freed_memory
 from detox.reporting.plots import plot_comparison
 from detox.storage import write_text
-from eval.benchmarks.dpo import baseline
 from eval.benchmarks.reference import MINUTES, reference, timed
 
 ROOT = Path(__file__).parents[2]
@@ -31,7 +31,8 @@ _TABLE = re.compile(r"(?<=<!-- comparison -->\n).*?(?=<!-- end -->)", re.S)
 def measure(name: str, data: Path, folder: Path) -> None:
     changes = reference(data, audits=name == "best") | {"output": str(folder)}
     if name == DPO:
-        baseline(detox.load_recipe("contrastive", changes), MINUTES)
+        # TRL sets Accelerate's precision for the whole process, so it gets one of its own.
+        subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", data, folder], check=True)
     elif name in AS_SHIPPED:
         detox.run(detox.load_recipe(name, changes), resume=True)
     else:
@@ -49,6 +50,15 @@ def stored(root: Path) -> dict[str, Results]:
 def _change(row: Row) -> str:
     low, high = (100 * end for end in row["emt_change_interval"])
     return f"{row['emt_change']:+.0%} ({low:+.0f}, {high:+.0f})"
+
+
+def _unlike(rows: list[Row]) -> str:
+    """Why the short run and the baseline were not at equal time and inside the budget, if they were not."""
+    if len(rows) < 2:
+        return ""
+    less, more = sorted(row["training_minutes"] for row in rows)
+    faults = [f"`{row['run']}` is over the budget" for row in rows if row["over_budget"]]
+    return ", and ".join(faults + ["their training times differ by over 10%"] * (more > 1.1 * less))
 
 
 def table(runs: Mapping[str, Results], first: Comparison, second: Comparison) -> str:
@@ -70,6 +80,8 @@ def table(runs: Mapping[str, Results], first: Comparison, second: Comparison) ->
         for row in (row for row in one.rows if row["run"] == SHORT):
             difference = "{:+.3f} ({:+.3f}, {:+.3f})".format(row["difference"], *row["difference_interval"])
             lines += ["", f"By `{one.judge}`, the EMT of `{SHORT}` less that of `{DPO}` is {difference}, paired."]
+    if faults := _unlike([row for row in first.rows if row["run"] in (SHORT, DPO)]):
+        lines += ["", f"**That is no fair test:** {faults}."]
     machines: dict[str, list[str]] = {}
     for name, results in runs.items():
         machines.setdefault("{hardware}, {dtype}".format(**results.environment), []).append(f"`{name}`")
@@ -103,7 +115,8 @@ def main(
     for name in (rows or ROWS) if run else ():
         if not (file := ROOT / f"eval/results/{name}.json").exists():
             measure(name, data, output / name)
-            shutil.copyfile(output / name / RESULTS, file)
+            load_results(output / name).save(file)
+            write(ROOT)
     write(ROOT)
 
 

@@ -6,6 +6,7 @@ trials do not count. OUTPUT/evaluation is the folder of `detox-lm eval`, and OUT
 """
 
 import itertools
+import json
 import time
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -18,8 +19,11 @@ import typer
 import detox
 from detox import hardware
 from detox.console import note
+from detox.errors import InputError
 from detox.evaluation.budget import fit_to_budget
 from detox.evaluation.results import RESULTS, TUNED, Budget, Results, Row, best_inside_budget
+from detox.folders import differences, holding
+from detox.models.kernels import shared_row
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.settings import LoraSettings
@@ -35,6 +39,7 @@ from eval.benchmarks.reference import MINUTES, reference
 
 RANK, BATCH = 16, 16
 MINING, TRIAL = 0.4, 0.15  # shares of the training time
+_SETTINGS = "settings.json"
 Pair = dict[str, str]
 
 
@@ -43,7 +48,7 @@ class Setting(NamedTuple):
     beta: float
 
 
-TRIALS = (Setting(1e-4, 0.1), Setting(5e-4, 0.1), Setting(5e-4, 0.5))
+TRIALS = (Setting(3e-4, 0.1), Setting(1.5e-3, 0.1), Setting(1.5e-3, 0.5))
 
 
 def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
@@ -79,7 +84,7 @@ def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, f
     """Leave an adapter in `folder`. The rate falls linearly with the clock, after a warm-up, and training ends at 0."""
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import TrainerCallback
+    from transformers import AutoModelForCausalLM, TrainerCallback
     from trl import DPOConfig, DPOTrainer
 
     class Clock(TrainerCallback):
@@ -109,8 +114,12 @@ def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, f
         disable_tqdm=True,
     )
     lora, clock = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"), Clock()
+    model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
+    # Centred, the head gives the same probabilities, and keeps its precision in bf16 as ours does.
+    head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
+    head.weight = torch.nn.Parameter(head.weight.detach() - shared_row(head.weight))
     trainer = DPOTrainer(
-        recipe.model.name, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora, callbacks=[clock]
+        model, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora, callbacks=[clock]
     )
     trainer.train()
     trainer.model.save_pretrained(folder)
@@ -118,10 +127,19 @@ def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, f
 
 
 def baseline(recipe: Recipe, minutes: float) -> Results:
-    """Each finished phase is kept in `recipe.output`, so a second call goes on from there."""
+    """Each finished phase is kept in `recipe.output`, so a second call with the same settings goes on from there."""
+    folder = Path(recipe.output)
+    asked = json.dumps(recipe.flat() | {"minutes": minutes, "trainer": [TRIALS, RANK, BATCH, MINING, TRIAL]}, indent=2)
+    with holding(folder, _SETTINGS, asked, resume=True):
+        if changed := differences(json.loads((folder / _SETTINGS).read_bytes()), json.loads(asked)):
+            raise InputError(f"{folder} was begun with other settings: {changed}. Choose another folder.")
+        return _baseline(recipe, minutes)
+
+
+def _baseline(recipe: Recipe, minutes: float) -> Results:
     folder, seconds, limit = Path(recipe.output), 60 * minutes, recipe.budget.perplexity
     dtype, (base, job) = hardware.compute_dtype(recipe.model.precision), prepare_run(recipe)
-    shelf, update = Shelf([recipe.to_yaml(), minutes], folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
+    shelf, update = Shelf("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
     suite = job.validation
     assert suite and limit, "the baseline needs a budget"
     pairs, mining = shelf.get("pairs", [], lambda: mine(recipe, base, job, MINING * seconds))

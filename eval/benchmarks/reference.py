@@ -31,8 +31,10 @@ def scaled(recipe: Recipe, factor: float) -> dict[str, int]:
 
 def timed(name: str, changes: Mapping[str, Any], minutes: float) -> Recipe:
     """The recipe, scaled by a smoke test to train for about `minutes` here. A run that has begun keeps its sizes."""
-    if (begun := Path(changes["output"], RECIPE)).exists():
-        return detox.load_recipe(begun)
     recipe = detox.load_recipe(name, changes)
+    if (begun := Path(recipe.output, RECIPE)).exists():
+        return detox.load_recipe(name, {**changes, **scaled(detox.load_recipe(begun), 1)})
+    if any(getattr(stage, "dense", 0) for stage in recipe.stages):
+        detox.smoke(recipe)  # puts the vocabulary's scores into the cache, so that they are not timed
     seconds = sum(phase.seconds for phase in detox.smoke(recipe).phases if phase.name.startswith("Stage "))
     return detox.load_recipe(name, {**changes, **scaled(recipe, 60 * minutes / seconds)})
