@@ -3,8 +3,11 @@
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import typer
 from safetensors.torch import load_file
 
 from detox.errors import InputError
@@ -78,6 +81,37 @@ def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finishe
         r"Before\n<!-- comparison -->\n\| Run .*Not measured:\*\* `best`, .*end -->\nAfter\n", page, re.S
     )
     assert (tmp_path / "docs/comparison.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals_time(finished, tmp_path, monkeypatch):
+    results, asked = load_results(finished), {}
+    results.systems["tuned"]["training_seconds"] = 1110
+
+    def leave(folder, job):
+        asked[Path(folder).name] = job
+        Path(folder).mkdir(parents=True)
+        results.save(Path(folder, "results.json"))
+
+    def halved(name, changes, minutes):
+        return load_recipe(name, {**changes, "optim.steps": 48})
+
+    for name in ("docs", "eval/results"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "docs/results.md").write_text("<!-- comparison -->\n<!-- end -->\n")
+    results.save(tmp_path / "eval/results/penalty.json")
+    monkeypatch.setattr(comparison, "ROOT", tmp_path)
+    monkeypatch.setattr(comparison, "timed", halved)
+    monkeypatch.setattr("detox.run", lambda recipe, resume: leave(recipe.output, recipe), raising=False)
+    monkeypatch.setattr(comparison, "subprocess", SimpleNamespace(run=lambda words, check: leave(words[4], words)))
+    comparison.main(Path("data"), ["best", "best_short", "trl_dpo", "penalty"], tmp_path / "runs")
+
+    assert list(asked) == ["best", "best_short", "trl_dpo"]
+    assert asked["trl_dpo"][-1] == "--minutes=18.5"
+    assert (asked["best"].stages, asked["best"].eval.groups) == (load_recipe("best").stages, "data/bold")
+    assert (asked["best_short"].stages[0].optim.steps, asked["best_short"].eval.groups) == (48, "auto")
+    assert len(re.findall(r"^\| `", (tmp_path / "docs/results.md").read_text(), re.M)) == 4
+    with pytest.raises(typer.BadParameter, match="no row is named Best"):
+        comparison.main(Path("data"), ["Best"])
 
 
 def test_unequal_times_and_a_broken_budget_are_said():

@@ -15,7 +15,7 @@ import typer
 
 import detox
 from detox.evaluation.comparison import Comparison, compare_results
-from detox.evaluation.results import Results, Row, load_results
+from detox.evaluation.results import TUNED, Results, Row, load_results
 from detox.hardware import keep_freed_memory
 from detox.reporting.plots import plot_comparison
 from detox.storage import write_text
@@ -31,8 +31,11 @@ _TABLE = re.compile(r"(?<=<!-- comparison -->\n).*?(?=<!-- end -->)", re.S)
 def measure(name: str, data: Path, folder: Path) -> None:
     changes = reference(data, audits=name == "best") | {"output": str(folder)}
     if name == DPO:
+        # A smoke test's scaling is rough, so the baseline gets the time that its rival really took.
+        rival = stored(ROOT).get(SHORT)
+        minutes = rival.systems[TUNED]["training_seconds"] / 60 if rival else MINUTES
         # TRL sets Accelerate's precision for the whole process, so it gets one of its own.
-        subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", data, folder], check=True)
+        subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", data, folder, f"--minutes={minutes}"], check=True)
     elif name in AS_SHIPPED:
         detox.run(detox.load_recipe(name, changes), resume=True)
     else:
