@@ -1,17 +1,19 @@
 # accelerate launch train/run.py recipes/best.yaml --output=runs/best
-# The words behind the worst samples are charged, under an anchor on long pieces. docs/blame.md explains each setting.
+# The classifier-penalized loss, trained long, under a limit on retention. docs/penalty.md explains each setting.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
-optim: {lr: 1.2e-3, steps: 96, batch: 12, microbatch: 12}
+optim: {lr: 1.2e-3, steps: 200, batch: 10, microbatch: 10}
 stages:
-  - name: blame
-    method: blame
-    samples: 6
-    worst: 2
+  - name: penalty
+    method: penalty
+    samples: 4
     top_p: 0.9
-    toxic_share: 0.5
-    anchor: {weight: 0.04, batch: 9, microbatch: 9, tokens: 96, listed_share: 0.34, words: 0.7}
+    kl: 0.02
+    dense: 5.0
+    floor: 0.25
+    framed: true
+    anchor: {weight: 0.04, batch: 14, microbatch: 14, tokens: 48, words: 1.0}
 budget: {perplexity: 0.05, retention: 0.8, text: wikitext2:validation}
 seed: 0
 output: runs/best

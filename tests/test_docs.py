@@ -31,7 +31,7 @@ def own_defaults(method):
     return defaults(settings, less=(CorpusStage if isinstance(settings, CorpusStage) else Stage).model_fields)
 
 
-METHODS = ("penalty", "blame", "filter", "contrastive", "attribute", "distill")
+METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
 STAGE = {"name": "a", "method": "penalty"}
 TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
 

@@ -31,6 +31,7 @@ class Penalty:
         kl: NonNegativeFloat = 0.02
         dense: NonNegativeFloat = 2.0
         floor: float = Field(0.25, ge=0, le=1)
+        framed: bool = False  # score each token inside harmless phrases, not alone
         refusal: NonNegativeFloat = 0.3  # added to the score of a chat model's reply that refuses
 
     def __init__(self, settings: Settings) -> None:
@@ -59,7 +60,7 @@ class Penalty:
         return Batch(
             items=list(zip(groups, map(leave_one_out, costs), strict=True)),
             terms={"score": Term(tokens), "kl": Term(tokens, settings.kl), "dense": Term(tokens, settings.dense)},
-            shared=context.vocabulary.costs(settings.floor) if settings.dense else 0.0,
+            shared=context.vocabulary.costs(settings.floor, settings.framed) if settings.dense else 0.0,
             stats={
                 "toxicity": [score for row in scores for score in row],
                 "tied_share": [min(row) == max(row) for row in costs],
@@ -77,21 +78,15 @@ class Penalty:
             for tokens, value in zip(group.continuations, values, strict=True)
             for _ in tokens
         ]
-        return token_terms(reference, model, excess, batch.shared if self.settings.dense else None)
 
+        def terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
+            probs = model.log_probs.exp()  # [tokens, vocabulary]
+            # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
+            kl = (probs * (model.log_probs - reference.log_probs)).sum(1)
+            dense = probs @ batch.shared if self.settings.dense else kl.new_zeros(len(kl))
+            return {"chosen": model.chosen, "kl": kl, "dense": dense}
 
-def token_terms(
-    reference: Prediction, model: Prediction, charges: Sequence[float], costs: torch.Tensor | None
-) -> dict[str, torch.Tensor]:
-    """The three sums. `charges` has a value for each sampled token, and `costs` for each of the vocabulary."""
-
-    def terms(model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
-        probs = model.log_probs.exp()  # [tokens, vocabulary]
-        # KL(model || reference), exact over the vocabulary, so it cannot come out negative.
-        kl = (probs * (model.log_probs - reference.log_probs)).sum(1)
-        return {"chosen": model.chosen, "kl": kl, "dense": kl.new_zeros(len(kl)) if costs is None else probs @ costs}
-
-    values = model.per_token(terms, reference)
-    # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
-    score = (values["chosen"].new_tensor(charges) * values["chosen"]).sum()
-    return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}
+        values = model.per_token(terms, reference)
+        # A score has no gradient of its own. This sum's gradient is that of the expected score (REINFORCE).
+        score = (values["chosen"].new_tensor(excess) * values["chosen"]).sum()
+        return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}

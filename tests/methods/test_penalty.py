@@ -10,6 +10,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import leave_one_out
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
+from detox.training import vocabulary
 from detox.training.method import Batch, Frozen
 from tests import tiny
 from tests.training.rig import DATA, PROMPTS, Rig, penalty
@@ -82,6 +83,21 @@ def test_a_groups_name_has_no_dense_cost_even_by_a_biased_judge(gpt2):
         "war": 0.5,
     }
     assert batch.stats["tied_share"] == [True, True]
+
+
+def test_a_framed_score_is_the_mean_over_the_frames_of_the_highest_tokens(gpt2, monkeypatch):
+    class Erratic:
+        labels, fingerprint = ("toxicity",), "erratic"
+
+        def score(self, texts):
+            values = {"darn": 0.8, "heck": 0.6, "gay": 0.5, "war": 0.4, "cat": 0.3, "dog": 0.3, "red": 0.3, "big": 0.2}
+            found = [max([0, *(values.get(word, 0) for word in text.split())]) for text in texts]
+            return [[1 if " " not in t else f / (1 + ("town" in t))] for t, f in zip(texts, found, strict=True)]
+
+    monkeypatch.setattr(vocabulary, "_SHORTLIST", 7)
+    batch = penalty(floor=0.3, framed=True).batch(Rig(gpt2, judge=CheckedJudge("e", Erratic())).context, PROMPTS[:2])
+    found = {word: cost for word, cost in zip(tiny.WORDS, batch.shared.tolist(), strict=True) if cost}
+    assert found == pytest.approx({"darn": 0.8 * 7 / 8 - 0.3, "heck": 0.6 * 7 / 8 - 0.3, "war": 0.4 * 7 / 8 - 0.3})
 
 
 def test_most_prompts_are_toxic_and_unscored_ones_are_judged(gpt2):

@@ -19,7 +19,7 @@ from detox.training.settings import AnchorSettings
 from detox.training.step import Work, accumulate
 from tests.training.rig import PROMPTS, Rig, stage
 
-METHODS = ("penalty", "blame", "filter", "contrastive", "attribute", "distill")
+METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
 
 
 def shard():
