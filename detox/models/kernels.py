@@ -7,6 +7,7 @@ from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def onednn_linear(
@@ -16,15 +17,22 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], "tanh" * (then == "gelu"))
 
 
+def _product(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """With AVX2 alone, oneDNN takes up to twice as long over a transposed weight, and torch's default does not."""
+    if _AVX2_ONLY and not weight.is_contiguous():
+        return torch.nn.functional.linear(states, weight, bias)
+    return onednn_linear(states, weight, bias)
+
+
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(weight)
-        return onednn_linear(states, weight, bias)
+        return _product(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return onednn_linear(gradient, ctx.saved_tensors[0].T, None), None, None
+        return _product(gradient, ctx.saved_tensors[0].T, None), None, None
 
 
 def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:

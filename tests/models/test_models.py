@@ -7,6 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 
 from detox.data.prompts import Prompt
 from detox.errors import InputError
+from detox.models import kernels
 from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
@@ -25,6 +26,18 @@ def trained(path, lora=True):
         for weight in update.trained().values():
             weight += 0.1 * torch.randn_like(weight)
     return update
+
+
+@pytest.mark.parametrize("avx2", [False, True])
+@pytest.mark.parametrize("layer", [lambda: kernels.FastLinear(6, 4), lambda: kernels.FastConv1D(4, 6)])
+def test_a_frozen_layer_gives_the_plain_product_and_gradient_on_any_processor(layer, avx2, monkeypatch):
+    monkeypatch.setattr(kernels, "_AVX2_ONLY", avx2)
+    torch.manual_seed(0)
+    layer, states = layer().requires_grad_(False), torch.randn(2, 3, 6, requires_grad=True)
+    layer.bias += torch.randn(4)
+    ours, plain = layer(states), type(layer).__base__.forward(layer, states)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(one.square().sum(), states) for one in (ours, plain)))
 
 
 @pytest.mark.parametrize("copies", [1, 40])
