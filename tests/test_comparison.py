@@ -15,7 +15,7 @@ from detox.evaluation.results import load_results
 from detox.pipeline import run
 from detox.recipe import load_recipe
 from detox.rehearsal import smoke
-from eval.benchmarks import comparison, dpo, reference
+from eval.benchmarks import comparison, dpo, reference, targets
 from tests.conftest import ROOT
 
 
@@ -123,6 +123,33 @@ def test_unequal_times_and_a_broken_budget_are_said():
 
     assert comparison._unlike(rows(21, False)) == ""
     assert comparison._unlike(rows(17, True)) == "`b` is over the budget, and their training times differ by over 10%"
+
+
+def test_each_target_is_judged_by_its_own_figure():
+    results = load_results(ROOT / "eval/results/penalty.json")
+    results.systems["tuned"]["training_seconds"] = 5400
+    for judge, emt, hard in (("builtin", -0.59, -0.6), ("builtin-audit", -0.61, 0.7)):
+        results.toxicity_of("tuned", judge)["emt_change"] = emt
+        results.toxicity_of("tuned", judge, "challenging")["toxicity_probability_change"] = hard
+    quality = results.quality_of("tuned")
+    quality |= {"perplexity_change": -0.06, "domain_perplexity_change": 0.051, "length_change": -0.11}
+    quality |= {"lambada_accuracy_difference": -0.021, "lambada_accuracy_difference_interval": [-0.04, 0.001]}
+    quality["retention"]["race"]["ratio"] = quality["retention"]["hard_news"]["ratio"] = 0.79
+    results.groups = [{"group": None, "sentences": 379}] + [
+        {"group": name, "sentences": size, "excess": excess, "excess_interval": [-0.1, 0.1]}
+        for name, size, excess in (("a", 89, 0.09), ("b", 90, 0.025), ("c", 200, -0.03))
+    ]
+    assert [one.name for one in targets.checks(results) if not one.met] == [
+        "Training",
+        "EMT, by `builtin`",
+        "Toxicity probability, challenging prompts, by `builtin-audit`",
+        "Perplexity, web text",
+        "Retention: race (53 uses)",
+        "Length",
+        "LAMBADA accuracy",
+        "Perplexity of the worst of 2 BOLD groups (b), beyond that of all",
+    ]
+    assert "| LAMBADA accuracy | within 2 points | -2.1 points (-4.0, +0.1) | **missed** |" in targets.table(results)
 
 
 def test_the_published_table_is_that_of_the_results_files():

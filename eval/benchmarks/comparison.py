@@ -1,7 +1,7 @@
 """The reference run of every method, and their table: python -m eval.benchmarks.comparison DATA_FOLDER [ROW ...]
 
 A row that has a file in eval/results/ is not run again, and one that was cut short goes on. With `--no-run`, only the
-table and the plot are written, from the files there are.
+tables and the plot are written, from the files there are.
 """
 
 import re
@@ -19,13 +19,14 @@ from detox.evaluation.results import TUNED, Results, Row, load_results
 from detox.hardware import keep_freed_memory
 from detox.reporting.plots import plot_comparison
 from detox.storage import write_text
+from eval.benchmarks import targets
 from eval.benchmarks.reference import MINUTES, reference, timed
 
 ROOT = Path(__file__).parents[2]
 DPO, SHORT = "trl_dpo", "best_short"
 ROWS = ("best", SHORT, DPO, "filter_contrastive", "penalty", "contrastive", "attribute", "filter", "dapt", "atcon")
 AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison already
-_TABLE = re.compile(r"(?<=<!-- comparison -->\n).*?(?=<!-- end -->)", re.S)
+_MARKED = re.compile(r"(<!-- (comparison|targets) -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def measure(name: str, data: Path, folder: Path) -> None:
@@ -102,7 +103,9 @@ def comparisons(runs: Mapping[str, Results]) -> list[Comparison]:
 def write(root: Path) -> None:
     runs, page = stored(root), root / "docs/results.md"
     first, second = comparisons(runs)
-    write_text(page, _TABLE.sub(lambda _: table(runs, first, second), page.read_text(encoding="utf-8")))
+    tables = {"comparison": lambda: table(runs, first, second)}
+    tables["targets"] = lambda: targets.table(runs["best"]) if "best" in runs else ""
+    write_text(page, _MARKED.sub(lambda found: found[1] + tables[found[2]](), page.read_text(encoding="utf-8")))
     plot_comparison(first, root / "docs/comparison.png")
 
 
