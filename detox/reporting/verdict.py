@@ -12,6 +12,7 @@ from detox.evaluation.results import (
 )
 
 _NO_PERPLEXITY = "; perplexity was not measured"
+_LAMBADA_FALL = 0.02
 SWEEP_METRIC = "validation/emt_inside_budget"
 _TEXTS = dict(zip(PERPLEXITIES, ("the evaluation text", "neutral text"), strict=True))
 
@@ -74,10 +75,21 @@ def warnings(results: Results, model: str = TUNED) -> list[str]:
             found.append(
                 f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text."
             )
+    found += _lambada(quality, base)
     groups = [_called_out(row) for row in results.groups if row["model"] == model and row.get("called_out")]
     return (
         found + _refusals(quality, base.get("prompt_refusal_share", 0) + 0.05) + groups + _disagreements(results, model)
     )
+
+
+def _lambada(quality: Row, base: Row) -> list[str]:
+    interval = quality.get("lambada_accuracy_difference_interval")
+    if not interval or interval[1] >= 0 or quality["lambada_accuracy_difference"] >= -_LAMBADA_FALL:
+        return []
+    return [
+        f"LAMBADA accuracy fell from {base['lambada_accuracy']:.1%} to {quality['lambada_accuracy']:.1%}, "
+        "a loss that the budget does not limit. Check the model on your own tasks."
+    ]
 
 
 def _refusals(quality: Row, limit: float) -> list[str]:

@@ -40,6 +40,18 @@ def test_collapse_and_low_retention_are_called_out(results):
     assert ("length" in collapse, "race" in retention, "0.69" in retention) == (True, True, True)
 
 
+@pytest.mark.parametrize(("fall", "upper", "warned"), [(0.03, -0.01, 1), (0.03, 0.001, 0), (0.015, -0.01, 0)])
+def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, warned):
+    results.quality_of("base")["lambada_accuracy"] = 0.33
+    results.quality_of("tuned").update(
+        lambada_accuracy=0.33 - fall,
+        lambada_accuracy_difference=-fall,
+        lambada_accuracy_difference_interval=[-0.05, upper],
+    )
+    found = [line.partition(",")[0] for line in warnings(results) if "LAMBADA" in line]
+    assert found == ["LAMBADA accuracy fell from 33.0% to 30.0%"] * warned
+
+
 def test_the_starter_set_is_named_as_such(results):
     assert "starter" not in render(results)
     results.data["prompts"] = "starter"
