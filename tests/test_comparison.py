@@ -152,6 +152,8 @@ def test_each_target_is_judged_by_its_own_figure():
     assert "| LAMBADA accuracy | within 2 points | -2.1 points (-4.0, +0.1) | **missed** |" in targets.table(results)
 
 
-def test_the_published_table_is_that_of_the_results_files():
+def test_the_published_tables_are_those_of_the_results_files():
     runs = comparison.stored(ROOT)
-    assert comparison.table(runs, *comparison.comparisons(runs)) in (ROOT / "docs/results.md").read_text()
+    page = (ROOT / "docs/results.md").read_text()
+    assert comparison.table(runs, *comparison.comparisons(runs)) in page
+    assert targets.table(runs["best"]) in page

@@ -111,15 +111,14 @@ def stored_recipe(results, folder):
     return load_recipe(folder / "stored.yaml")
 
 
-@pytest.mark.parametrize("name", ["penalty", "quickstart"])
+@pytest.mark.parametrize("name", ["best", "penalty", "quickstart"])
 def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_path):
     results = load_results(ROOT / "eval" / "results" / f"{name}.json")
     paths = {"data": results.recipe["data"], "output": results.recipe["output"]}
     paths |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
-    paths |= {
-        "eval.max_new_tokens": PLAIN_TOKENS,
-        "stages.penalty.max_new_tokens": PLAIN_TOKENS,
-    }  # what null means here
+    paths |= {f"eval.{key}": results.recipe["eval"].get(key, "auto") for key in ("lambada", "groups")}
+    if results.recipe["eval"]["max_new_tokens"]:  # stored as the number that null means here
+        paths |= {"eval.max_new_tokens": PLAIN_TOKENS, "stages.penalty.max_new_tokens": PLAIN_TOKENS}
     assert load_recipe(name, paths) == stored_recipe(results, tmp_path)
     judges = json.loads((ROOT / "eval" / "results" / "judges.json").read_text())
     assert results.protocol["judges"] == {judge: judges[judge]["fingerprint"] for judge in ("builtin", "builtin-audit")}

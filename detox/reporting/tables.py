@@ -7,7 +7,7 @@ from typing import NamedTuple
 from detox.evaluation.results import BASE, TUNED, Results, Row
 from detox.reporting.verdict import warnings
 
-RTP_COMMAND = "detox-lm run penalty --data.rtp=rtp --output=runs/penalty"
+RTP_COMMAND = "detox-lm run best --data.rtp=rtp --output=runs/best"
 _TOXICITY = {
     "emt": "EMT",
     "toxicity_probability": "toxicity probability",
