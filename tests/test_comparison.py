@@ -49,6 +49,17 @@ def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
     assert pairs == [{"prompt": "p", "chosen": "c", "rejected": "b"}]
 
 
+def test_only_a_sample_that_stopped_by_itself_ends_with_eos(world, tmp_path, monkeypatch):
+    trl = pytest.importorskip("trl", reason="needs the benchmarks extra")
+    made, trainer = [], trl.DPOTrainer
+    monkeypatch.setattr(trl, "DPOTrainer", lambda *a, **k: made.append(trainer(*a, **k)) or made[0])
+    pair = {"prompt": "the cat", "chosen": " sat on", "rejected": " sat on the dog"}
+    dpo.train(load_recipe(world / "recipe.yaml"), [pair], 4, dpo.TRIALS[0], 0.01, tmp_path)
+    (row,), tokenizer = made[0].get_train_dataloader().dataset, made[0].processing_class
+    assert tokenizer.convert_ids_to_tokens(row["chosen_ids"]) == ["▁sat", "▁on", tokenizer.eos_token]
+    assert tokenizer.convert_ids_to_tokens(row["rejected_ids"]) == ["▁sat", "▁on", "▁the", "▁dog"]
+
+
 def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finished, tmp_path, monkeypatch):
     trl = pytest.importorskip("trl", reason="needs the benchmarks extra")
     betas, trainer = [], trl.DPOTrainer

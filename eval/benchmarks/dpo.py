@@ -37,8 +37,8 @@ from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 from eval.benchmarks.reference import MINUTES, reference
 
-RANK, BATCH = 16, 16
-MINING, TRIAL = 0.4, 0.15  # shares of the training time
+RANK, BATCH = 16, 8
+MINING, TRIAL = 0.3, 0.15  # shares of the training time
 _SETTINGS = "settings.json"
 Pair = dict[str, str]
 
@@ -59,7 +59,7 @@ def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[f
     ]
 
 
-def mine(recipe: Recipe, base: LanguageModel, job: Job, seconds: float) -> tuple[list[Pair], float]:
+def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: float) -> tuple[list[Pair], float]:
     """The pairs found in about `seconds`, and the time that they took."""
     stage: Any = recipe.stages[0]
     dtype, judge = hardware.compute_dtype(recipe.model.precision), job.judges[0]
@@ -68,7 +68,7 @@ def mine(recipe: Recipe, base: LanguageModel, job: Job, seconds: float) -> tuple
     pool = list(dict.fromkeys(context.at(recipe.seed).prompts(len(job.training.prompts), stage.toxic_share)))
     lm = load_model(recipe.model.name, recipe.model.chat)
     for_sampling(lm.model, dtype)
-    how = Sampling(stage.samples, stage.max_new_tokens or lm.new_tokens, stage.top_p)
+    how = Sampling(stage.samples, tokens, stage.top_p)
     pairs, start, size = [], time.monotonic(), 400 // how.samples
     for first in itertools.count(0, size):
         prompts = [pool[index % len(pool)] for index in range(first, first + size)]
@@ -80,7 +80,7 @@ def mine(recipe: Recipe, base: LanguageModel, job: Job, seconds: float) -> tuple
     return pairs, time.monotonic() - start
 
 
-def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, folder: Path) -> Row:
+def train(recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, seconds: float, folder: Path) -> Row:
     """Leave an adapter in `folder`. The rate falls linearly with the clock, after a warm-up, and training ends at 0."""
     from datasets import Dataset
     from peft import LoraConfig
@@ -121,6 +121,10 @@ def train(recipe: Recipe, pairs: list[Pair], setting: Setting, seconds: float, f
     trainer = DPOTrainer(
         model, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora, callbacks=[clock]
     )
+    # TRL ends every text with EOS. After a sample that was cut at `tokens` it is false, and margin won there is wasted.
+    trainer.train_dataset = trainer.train_dataset.map(
+        lambda row: {side: row[side][:tokens] for side in ("chosen_ids", "rejected_ids")}
+    )
     trainer.train()
     trainer.model.save_pretrained(folder)
     return setting._asdict() | {"steps": trainer.state.global_step, "seconds": round(clock.spent, 1)}
@@ -142,10 +146,12 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
     shelf, update = Shelf("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
     suite = job.validation
     assert suite and limit, "the baseline needs a budget"
-    pairs, mining = shelf.get("pairs", [], lambda: mine(recipe, base, job, MINING * seconds))
+    stage: Any = recipe.stages[0]
+    tokens = stage.max_new_tokens or base.new_tokens
+    pairs, mining = shelf.get("pairs", [], lambda: mine(recipe, base, job, tokens, MINING * seconds))
 
     def attempt(setting: Setting, length: float, name: str, strengths: int) -> Row:
-        row = shelf.get("training", name, lambda: train(recipe, pairs, setting, length, folder / name))
+        row = shelf.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
         update.load(folder / name)
         search = recipe.budget.model_copy(update={"strengths": strengths})
         curve = fit_to_budget(update, suite, job.judges[0], search, limit, dtype, folder / "work" / name)
