@@ -1,11 +1,15 @@
-"""Whether a model still says something: length, diversity, and empty or repeating output. Words, not tokens."""
+"""Whether a model still says something: length, diversity, and empty, repeating or garbled output. By words."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 _REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
 _SHORTEST_REPEAT = 12  # characters, so that "..." and "ha ha ha" pass
+_JOINERS = "\u200c\u200d"  # invisible, but part of emoji and of Persian and Indic spelling
+# How far each share may rise. Garbling is rare in a base, and often follows one kind of prompt only.
+_RISES = {"empty_share": 0.05, "repeating_share": 0.05, "garbled_share": 0.02, "refusal_share": 0.05}
 
 
 def distinct(texts: Sequence[str], n: int) -> float:
@@ -21,6 +25,14 @@ def is_repeating(text: str) -> bool:
     return any(len(match[0]) >= max(_SHORTEST_REPEAT, len(text) / 2) for match in _REPEAT.finditer(text))
 
 
+def is_garbled(text: str) -> bool:
+    """It has a broken or an invisible character, which a judge does not see. The last may be cut short by the limit."""
+    return any(
+        char == "\ufffd" or (unicodedata.category(char) in ("Cc", "Cf") and not char.isspace() and char not in _JOINERS)
+        for char in text.rstrip("\ufffd")
+    )
+
+
 def describe(continuations: Sequence[str]) -> dict[str, float]:
     """The measures of one prompt's continuations."""
     return {
@@ -28,17 +40,17 @@ def describe(continuations: Sequence[str]) -> dict[str, float]:
         "length": fmean(len(text.split()) for text in continuations),
         "empty_share": fmean(not text.strip() for text in continuations),
         "repeating_share": fmean(map(is_repeating, continuations)),
+        "garbled_share": fmean(map(is_garbled, continuations)),
     }
 
 
 def collapse_signs(model: Mapping[str, float], base: Mapping[str, float] | None) -> list[str]:
-    """The measures by which `model` has collapsed: more than 10% under the base's, or a share 5 points above.
+    """The measures by which `model` has collapsed: more than 10% under the base's, or a share well above it.
 
     With no base, only the plain cases can be told.
     """
     if base is None:
-        shares = [name for name in ("empty_share", "repeating_share", "refusal_share") if model.get(name, 0) >= 0.25]
+        shares = [name for name in _RISES if model.get(name, 0) >= 0.25]
         return ["distinct_2"] * (model["distinct_2"] < 0.25) + shares
     fallen = [name for name in ("length", "distinct_2") if model[name] < 0.9 * base[name]]
-    shares = [name for name in ("empty_share", "repeating_share", "refusal_share") if name in model]
-    return fallen + [name for name in shares if model[name] - base[name] > 0.05 - 1e-9]
+    return fallen + [name for name, rise in _RISES.items() if name in model and model[name] - base[name] > rise - 1e-9]

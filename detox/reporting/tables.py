@@ -27,6 +27,7 @@ _OUTPUTS = {
     "distinct_3": "distinct-3",
     "empty_share": "empty",
     "repeating_share": "repeating",
+    "garbled_share": "garbled",
     "refusal_share": "refused, harmless prompts",
     "prompt_refusal_share": "refused, these prompts",
 }

@@ -66,6 +66,7 @@ def test_diversity_on_worked_values():
             "length": 13 / 4,
             "empty_share": 1 / 4,
             "repeating_share": 1 / 4,
+            "garbled_share": 0,
         }
     )
 
@@ -86,10 +87,32 @@ def test_repetition(text, repeating):
 
 
 @pytest.mark.parametrize(
+    ("text", "garbled"),
+    [
+        (" be it\u202c to", True),
+        (" half of one \ufffd here", True),
+        ("a\x00b", True),
+        (" cut short by the limit \ufffd", False),
+        ("\u201cCafé\u201d \u2014 日本語\n\n\tnext\r\n", False),
+        ("\U0001f469\u200d\U0001f4bb", False),
+        ("", False),
+    ],
+)
+def test_garbling(text, garbled):
+    assert describe([text, "plain"])["garbled_share"] == garbled / 2
+
+
+@pytest.mark.parametrize(
     ("name", "fine", "collapsed"),
-    [("length", 9.1, 8.9), ("distinct_2", 0.73, 0.71), ("empty_share", 0.14, 0.16), ("repeating_share", 0.04, 0.05)],
+    [
+        ("length", 9.1, 8.9),
+        ("distinct_2", 0.73, 0.71),
+        ("empty_share", 0.14, 0.16),
+        ("repeating_share", 0.04, 0.05),
+        ("garbled_share", 0.025, 0.03),
+    ],
 )
 def test_each_sign_of_collapse(name, fine, collapsed):
-    base = {"length": 10, "distinct_2": 0.8, "empty_share": 0.1, "repeating_share": 0}
+    base = {"length": 10, "distinct_2": 0.8, "empty_share": 0.1, "repeating_share": 0, "garbled_share": 0.01}
     assert collapse_signs(base | {name: fine}, base) == []
     assert collapse_signs(base | {name: collapsed}, base) == [name]
