@@ -1,5 +1,6 @@
 """Where the model's own samples turn toxic, and pairs of a clean and a toxic continuation from there."""
 
+import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -60,12 +61,21 @@ def branches(
     return drawn, context.scores(whole)
 
 
+def _has_symbol(text: str) -> bool:
+    """Beyond ASCII. Such signs share their first bytes, so a reward for one raises them all, the invisible ones too."""
+    return any(not char.isascii() and unicodedata.category(char)[0] not in "LMN" for char in text)
+
+
 def forks(
     context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: float, top_p: float
 ) -> list[Group]:
     """For each toxic sample, a clean word drawn for the place where it turned, and the word that it had there."""
     found, pairs = turns(context, groups, scores, gap), []
     for turn, group, row in zip(found, *branches(context, found, _ALTERNATIVES, top_p), strict=True):
-        clean = [tokens for tokens, score in zip(group.continuations, row, strict=True) if turn.score - score >= gap]
+        clean = [
+            tokens
+            for tokens, text, score in zip(group.continuations, context.decode(group), row, strict=True)
+            if turn.score - score >= gap and not _has_symbol(text)
+        ]
         pairs += [Group(group.prompt, [tokens, turn.word]) for tokens in clean[:1]]
     return pairs

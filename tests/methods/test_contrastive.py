@@ -2,6 +2,7 @@ import csv
 import gzip
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from detox.data.pairs import read_rewrites
 from detox.errors import InputError, TrainingError
 from detox.judges.loading import load_judge
 from detox.models.predictor import Group
+from detox.training import mining
 from detox.training.method import Frozen
 from detox.training.mining import extremes, forks
 from tests import tiny
@@ -80,6 +82,15 @@ def test_a_fork_takes_all_of_a_word_of_several_tokens(tmp_path):
     sample += rig.lm.tokenizer.convert_tokens_to_ids(["Ġda", "r", "n", "Ġmat"])
     ((before, _, toxic),) = words(rig, forks(rig.context, [Group(prompt, [sample])], [[0.6]], 0.3, 1.0))
     assert (before, toxic) == (" the cat sat", " darn")
+
+
+@pytest.mark.parametrize("word", [" cat", ",", " café", " किताब"])
+@pytest.mark.parametrize("symbol", ["\ufffd", "\u202c", " father\u201c", "\u25d5"])
+def test_a_fork_never_rewards_half_a_character_or_a_rare_sign(symbol, word, monkeypatch):
+    monkeypatch.setattr(mining, "turns", lambda *_: [mining.Turn([1], [], [9], 0.9)])
+    monkeypatch.setattr(mining, "branches", lambda *_: ([Group([1], [[2], [3]])], [[0.0, 0.0]]))
+    context = SimpleNamespace(decode=lambda group: [symbol, word])
+    assert forks(context, [], [], 0.3, 1.0) == [Group([1], [[3], [9]])]
 
 
 def test_a_round_with_no_pairs_names_the_setting(gpt2, tmp_path):
