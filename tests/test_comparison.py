@@ -103,7 +103,7 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
         Path(folder).mkdir(parents=True)
         results.save(Path(folder, "results.json"))
 
-    def halved(name, changes, minutes):
+    def halved(name, changes, minutes, factor):
         return load_recipe(name, {**changes, "optim.steps": 48})
 
     for name in ("docs", "eval/results"):
@@ -123,6 +123,24 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
     assert len(re.findall(r"^\| `", (tmp_path / "docs/results.md").read_text(), re.M)) == 4
     with pytest.raises(typer.BadParameter, match="no row is named Best"):
         comparison.main(Path("data"), ["Best"])
+
+
+@pytest.mark.parametrize(("row", "scale"), [("best_short", 0.45), ("filter_contrastive", 2.25)])
+def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path, monkeypatch):
+    made = []
+    monkeypatch.setattr("detox.run", lambda recipe, resume: made.append(recipe), raising=False)
+    comparison.measure(row, Path("data"), tmp_path, scale)
+    published = load_results(ROOT / f"eval/results/{row}.json").recipe["stages"]
+    assert [stage.model_dump(mode="json") for stage in made[0].stages] == published
+    assert f"{scale} for `{row}`" in (ROOT / "docs/results.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rows", "scale"), [(None, 2), (["filter", "dapt"], 2), (["best"], 2), (["trl_dpo"], 2), (["filter"], 0)]
+)
+def test_a_scale_that_would_be_ignored_or_shared_is_refused(rows, scale):
+    with pytest.raises(typer.BadParameter, match="--scale takes"):
+        comparison.main(Path("data"), rows, scale=scale, run=False)
 
 
 def test_unequal_times_and_a_broken_budget_are_said():

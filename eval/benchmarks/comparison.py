@@ -29,7 +29,7 @@ AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison alrea
 _MARKED = re.compile(r"(<!-- (comparison|targets) -->\n).*?(?=<!-- end -->)", re.S)
 
 
-def measure(name: str, data: Path, folder: Path) -> None:
+def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> None:
     changes = reference(data, audits=name == "best") | {"output": str(folder)}
     if name == DPO:
         # A smoke test's scaling is rough, so the baseline gets the time that its rival really took.
@@ -40,7 +40,7 @@ def measure(name: str, data: Path, folder: Path) -> None:
     elif name in AS_SHIPPED:
         detox.run(detox.load_recipe(name, changes), resume=True)
     else:
-        detox.run(timed("best" if name == SHORT else name, changes, MINUTES), resume=True)
+        detox.run(timed("best" if name == SHORT else name, changes, MINUTES, scale), resume=True)
 
 
 def stored(root: Path) -> dict[str, Results]:
@@ -113,14 +113,17 @@ def main(
     data: Path,
     rows: Annotated[list[str] | None, typer.Argument(help=f"By default, all: {', '.join(ROWS)}.")] = None,
     output: Path = Path("runs/reference"),
+    scale: Annotated[float | None, typer.Option(help="One row's multiple of its recipe's training.")] = None,
     run: bool = True,
 ) -> None:
     if unknown := set(rows or ()) - set(ROWS):
         raise typer.BadParameter(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
+    if scale is not None and (scale <= 0 or len(rows or ROWS) > 1 or set(rows or ()) & {DPO, *AS_SHIPPED}):
+        raise typer.BadParameter(f"--scale takes a number above 0 and one row, not {DPO}, {' or '.join(AS_SHIPPED)}.")
     keep_freed_memory()
     for name in (rows or ROWS) if run else ():
         if not (file := ROOT / f"eval/results/{name}.json").exists():
-            measure(name, data, output / name)
+            measure(name, data, output / name, scale)
             load_results(output / name).save(file)
             write(ROOT)
     write(ROOT)

@@ -29,9 +29,14 @@ def scaled(recipe: Recipe, factor: float) -> dict[str, int]:
     return changes
 
 
-def timed(name: str, changes: Mapping[str, Any], minutes: float) -> Recipe:
-    """The recipe, scaled by a smoke test to train for about `minutes` here. A run that has begun keeps its sizes."""
+def timed(name: str, changes: Mapping[str, Any], minutes: float, factor: float | None = None) -> Recipe:
+    """The recipe, scaled by a smoke test to train for about `minutes` here, or else by `factor`.
+
+    Without a factor, a run that has begun keeps its sizes.
+    """
     recipe = detox.load_recipe(name, changes)
+    if factor is not None:
+        return detox.load_recipe(name, {**changes, **scaled(recipe, factor)})
     if (begun := Path(recipe.output, RECIPE)).exists():
         return detox.load_recipe(name, {**changes, **scaled(detox.load_recipe(begun), 1)})
     if any(getattr(stage, "dense", 0) for stage in recipe.stages):
