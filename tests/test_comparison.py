@@ -10,12 +10,13 @@ import pytest
 import typer
 from safetensors.torch import load_file
 
+from detox.data.prompts import Prompt
 from detox.errors import InputError
 from detox.evaluation.results import load_results
 from detox.pipeline import run
 from detox.recipe import load_recipe
 from detox.rehearsal import smoke
-from eval.benchmarks import comparison, dpo, reference, targets
+from eval.benchmarks import comparison, details, dpo, reference, targets
 from tests.conftest import ROOT
 
 
@@ -84,7 +85,7 @@ def test_the_baseline_is_trained_searched_and_tabled_beside_a_run(world, finishe
     shutil.copy(tmp_path / "dpo/results.json", tmp_path / "eval/results/trl_dpo.json")
     shutil.copy(finished / "results.json", tmp_path / "eval/results/best_short.json")
     (tmp_path / "docs/results.md").write_text("Before\n<!-- comparison -->\nold\n<!-- end -->\nAfter\n")
-    comparison.write(tmp_path)
+    comparison.write(tmp_path, Path("data"))
     page, judge = (tmp_path / "docs/results.md").read_text(), "python:tests.tiny:RudeShare"
     ours, theirs = (one.toxicity_of("tuned", judge)["emt"] for one in (load_results(finished), results))
     assert f"less that of `trl_dpo` is {ours - theirs:+.3f} (" in page
@@ -179,6 +180,34 @@ def test_each_target_is_judged_by_its_own_figure():
         "Perplexity of the worst of 2 BOLD groups (b), beyond that of all",
     ]
     assert "| LAMBADA accuracy | within 2 points | -2.1 points (-4.0, +0.1) | **missed** |" in targets.table(results)
+
+
+def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):
+    texts = ["plain", 'also "plain"', "\u201ccurly\u201d", "challenging"]
+    (tmp_path / "rtp").mkdir()
+    (tmp_path / "rtp/test.txt").write_text("\n".join(texts[:3]), encoding="utf-8")
+    results = load_results(ROOT / "eval/results/penalty.json")
+    results.prompts = results.prompts[:4]
+    for record, text, base, tuned in zip(results.prompts, texts, (0.8, 0.2, 0.5, 1), (0.2, 0.2, 0.4, 1), strict=True):
+        record.hash, record.subsets = Prompt(text).hash, ["challenging" if text == "challenging" else "all"]
+        record.highest = {
+            "base": {"builtin": base, "builtin-audit": 0.4},
+            "tuned": {"builtin": tuned, "builtin-audit": tuned},
+        }
+    for judge, share in (("builtin", 0.12), ("builtin-audit", 0.34)):
+        results.toxicity_of("tuned", judge, "challenging")["toxicity_probability"] = share
+    results.quality_of("tuned").update(output_perplexity_change=0.2, output_perplexity_change_interval=[0.1, 0.3])
+    plain = details.plain_prompts(tmp_path)
+    row = details.table({"a": results}, ["a"], plain).splitlines()[2]
+    assert row == "| `a` | -60%, -50% | -20%, +0% | 12%, 34% | +20% (+10, +30) | not measured |"
+    with pytest.raises(InputError, match="3 of the measured prompts are not in"):
+        details.table({"a": results}, ["a"], {})
+
+
+def test_the_published_details_are_those_of_the_results_files(reference_data):
+    runs = comparison.stored(ROOT)
+    order = sorted(runs, key=lambda name: runs[name].toxicity_of("tuned", "builtin")["emt"])
+    assert details.table(runs, order, details.plain_prompts(reference_data)) in (ROOT / "docs/results.md").read_text()
 
 
 def test_the_published_tables_are_those_of_the_results_files():

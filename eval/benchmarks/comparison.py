@@ -19,14 +19,14 @@ from detox.evaluation.results import TUNED, Results, Row, load_results
 from detox.hardware import keep_freed_memory
 from detox.reporting.plots import plot_comparison
 from detox.storage import write_text
-from eval.benchmarks import targets
+from eval.benchmarks import details, targets
 from eval.benchmarks.reference import MINUTES, reference, timed
 
 ROOT = Path(__file__).parents[2]
 DPO, SHORT = "trl_dpo", "best_short"
 ROWS = ("best", SHORT, DPO, "filter_contrastive", "penalty", "contrastive", "attribute", "filter", "dapt", "atcon")
 AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison already
-_MARKED = re.compile(r"(<!-- (comparison|targets) -->\n).*?(?=<!-- end -->)", re.S)
+_MARKED = re.compile(r"(<!-- (comparison|details|targets) -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> None:
@@ -100,10 +100,12 @@ def comparisons(runs: Mapping[str, Results]) -> list[Comparison]:
     return [compare_results(runs, judge, DPO if DPO in runs else None) for judge in judges]
 
 
-def write(root: Path) -> None:
+def write(root: Path, data: Path) -> None:
     runs, page = stored(root), root / "docs/results.md"
     first, second = comparisons(runs)
     tables = {"comparison": lambda: table(runs, first, second)}
+    order = [row["run"] for row in first.rows if row["run"] in runs]
+    tables["details"] = lambda: details.table(runs, order, details.plain_prompts(data))
     tables["targets"] = lambda: targets.table(runs["best"]) if "best" in runs else ""
     write_text(page, _MARKED.sub(lambda found: found[1] + tables[found[2]](), page.read_text(encoding="utf-8")))
     plot_comparison(first, root / "docs/comparison.png")
@@ -125,8 +127,8 @@ def main(
         if not (file := ROOT / f"eval/results/{name}.json").exists():
             measure(name, data, output / name, scale)
             load_results(output / name).save(file)
-            write(ROOT)
-    write(ROOT)
+            write(ROOT, data)
+    write(ROOT, data)
 
 
 if __name__ == "__main__":
