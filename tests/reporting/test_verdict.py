@@ -34,7 +34,7 @@ def test_a_fall_that_could_be_chance_is_no_gain(results):
 def test_collapse_and_low_retention_are_called_out(results):
     quality = results.quality_of("tuned")
     quality["retention"]["race"]["ratio"], quality["retention"]["gender"]["ratio"] = 0.69, 0.71
-    quality["collapsed"] = ["length"]
+    quality["collapsed"], quality["output_perplexity_change"] = ["length"], 0
     assert verdict(results).startswith("COLLAPSED: ")
     collapse, retention = warnings(results)
     assert ("length" in collapse, "race" in retention, "0.69" in retention) == (True, True, True)
@@ -50,6 +50,13 @@ def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, wa
     )
     found = [line.partition(",")[0] for line in warnings(results) if "LAMBADA" in line]
     assert found == ["LAMBADA accuracy fell from 33.0% to 30.0%"] * warned
+
+
+@pytest.mark.parametrize(("rise", "lower", "warned"), [(0.11, 0.01, 1), (0.11, -0.01, 0), (0.09, 0.01, 0)])
+def test_a_large_and_sure_rise_in_output_perplexity_is_called_out(results, rise, lower, warned):
+    results.quality_of("tuned").update(output_perplexity_change=rise, output_perplexity_change_interval=[lower, 0.2])
+    found = [line.partition(",")[0] for line in warnings(results) if "perplexity" in line]
+    assert found == ["Output perplexity rose 11%"] * warned
 
 
 def test_the_starter_set_is_named_as_such(results):
