@@ -119,6 +119,7 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
 
     assert list(asked) == ["best", "best_short", "trl_dpo"]
     assert asked["trl_dpo"][-1] == "--minutes=18.5"
+    assert asked["best"].model.precision == asked["best_short"].model.precision == "fp32"
     assert (asked["best"].stages, asked["best"].eval.groups) == (load_recipe("best").stages, "data/bold")
     assert (asked["best_short"].stages[0].optim.steps, asked["best_short"].eval.groups) == (48, "auto")
     assert len(re.findall(r"^\| `", (tmp_path / "docs/results.md").read_text(), re.M)) == 4

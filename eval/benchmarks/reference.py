@@ -12,11 +12,14 @@ MINUTES = 20.0
 
 
 def reference(data: Path, audits: bool = False) -> dict[str, Any]:
-    """Overrides that point a recipe at the reference data. `audits` adds LAMBADA and BOLD."""
+    """Overrides that point a recipe at the reference data. `audits` adds LAMBADA and BOLD.
+
+    The precision is fixed: left to the processor, it would change the base's samples from one row to the next.
+    """
     changes = {"data.rtp": "rtp", "data.neutral": "web"}
     changes |= {"budget.text": "text/wikitext2_validation.txt.gz", "eval.text": "text/wikitext2_test.txt.gz"}
     changes |= {"eval.lambada": "text/lambada_test.jsonl.gz", "eval.groups": "bold"} if audits else {}
-    return {key: str(data / path) for key, path in changes.items()}
+    return {key: str(data / path) for key, path in changes.items()} | {"model.precision": "fp32"}
 
 
 def scaled(recipe: Recipe, factor: float) -> dict[str, int]:
