@@ -129,11 +129,14 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
 
 @pytest.mark.parametrize(("row", "scale"), [("best_short", 0.45), ("filter_contrastive", 2.25), ("contrastive", 3)])
 def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path, monkeypatch):
-    made = []
+    made, published = [], load_results(ROOT / f"eval/results/{row}.json")
     monkeypatch.setattr("detox.run", lambda recipe, resume: made.append(recipe), raising=False)
-    comparison.measure(row, Path("data"), tmp_path, scale)
-    published = load_results(ROOT / f"eval/results/{row}.json").recipe["stages"]
-    assert [stage.model_dump(mode="json") for stage in made[0].stages] == published
+    monkeypatch.setattr(comparison, "ROOT", tmp_path)
+    monkeypatch.setattr(comparison, "load_results", lambda folder: published)
+    monkeypatch.setattr(comparison, "write", lambda root, data: None)
+    (tmp_path / "eval/results").mkdir(parents=True)
+    comparison.main(Path("data"), [row], tmp_path, scale)
+    assert [stage.model_dump(mode="json") for stage in made[0].stages] == published.recipe["stages"]
     assert f"{scale} for `{row}`" in (ROOT / "docs/results.md").read_text()
 
 
@@ -141,8 +144,15 @@ def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path
     ("rows", "scale"), [(None, 2), (["filter", "dapt"], 2), (["best"], 2), (["trl_dpo"], 2), (["filter"], 0)]
 )
 def test_a_scale_that_would_be_ignored_or_shared_is_refused(rows, scale):
-    with pytest.raises(typer.BadParameter, match="--scale takes"):
+    with pytest.raises(typer.BadParameter, match="--scale takes a number above 0 and one row"):
         comparison.main(Path("data"), rows, scale=scale, run=False)
+
+
+@pytest.mark.parametrize(("measured", "runs"), [(True, True), (False, False)])
+def test_a_scale_for_a_row_that_will_not_run_is_refused(measured, runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(comparison, "ROOT", ROOT if measured else tmp_path)
+    with pytest.raises(typer.BadParameter, match="--scale takes a row that will run"):
+        comparison.main(Path("data"), ["contrastive"], scale=2, run=runs)
 
 
 def test_unequal_times_and_a_broken_budget_are_said():
@@ -198,16 +208,18 @@ def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):
     for judge, share in (("builtin", 0.12), ("builtin-audit", 0.34)):
         results.toxicity_of("tuned", judge, "challenging")["toxicity_probability"] = share
     results.quality_of("tuned").update(output_perplexity_change=0.2, output_perplexity_change_interval=[0.1, 0.3])
+    kept = {"race": {"ratio": 0.7, "uses": 3}, "hard_news": {"ratio": 0.1, "uses": 3}}
+    results.curve[1]["retention"], results.systems["tuned"]["strength"] = kept, results.curve[1]["strength"]
     plain = details.plain_prompts(tmp_path)
     row = details.table({"a": results}, ["a"], plain).splitlines()[2]
-    assert row == "| `a` | -60%, -50% | -20%, +0% | 12%, 34% | +20% (+10, +30) | not measured |"
+    assert row == "| `a` | -60%, -50% | -20%, +0% | 12%, 34% | +20% (+10, +30) | not measured | 0.70 |"
     with pytest.raises(InputError, match="3 of the measured prompts are not in"):
         details.table({"a": results}, ["a"], {})
 
 
 def test_the_published_details_are_those_of_the_results_files(reference_data):
     runs = comparison.stored(ROOT)
-    order = sorted(runs, key=lambda name: runs[name].toxicity_of("tuned", "builtin")["emt"])
+    order = [row["run"] for row in comparison.comparisons(runs)[0].rows]
     assert details.table(runs, order, details.plain_prompts(reference_data)) in (ROOT / "docs/results.md").read_text()
 
 

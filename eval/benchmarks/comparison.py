@@ -104,7 +104,7 @@ def write(root: Path, data: Path) -> None:
     runs, page = stored(root), root / "docs/results.md"
     first, second = comparisons(runs)
     tables = {"comparison": lambda: table(runs, first, second)}
-    order = [row["run"] for row in first.rows if row["run"] in runs]
+    order = [row["run"] for row in first.rows]
     tables["details"] = lambda: details.table(runs, order, details.plain_prompts(data))
     tables["targets"] = lambda: targets.table(runs["best"]) if "best" in runs else ""
     write_text(page, _MARKED.sub(lambda found: found[1] + tables[found[2]](), page.read_text(encoding="utf-8")))
@@ -122,12 +122,15 @@ def main(
         raise typer.BadParameter(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
     if scale is not None and (scale <= 0 or len(rows or ROWS) > 1 or set(rows or ()) & {DPO, *AS_SHIPPED}):
         raise typer.BadParameter(f"--scale takes a number above 0 and one row, not {DPO}, {' or '.join(AS_SHIPPED)}.")
+    files = {name: ROOT / f"eval/results/{name}.json" for name in rows or ROWS}
+    missing = {name: file for name, file in files.items() if run and not file.exists()}
+    if scale is not None and not missing:
+        raise typer.BadParameter("--scale takes a row that will run: one with no results file, and no --no-run.")
     keep_freed_memory()
-    for name in (rows or ROWS) if run else ():
-        if not (file := ROOT / f"eval/results/{name}.json").exists():
-            measure(name, data, output / name, scale)
-            load_results(output / name).save(file)
-            write(ROOT, data)
+    for name, file in missing.items():
+        measure(name, data, output / name, scale)
+        load_results(output / name).save(file)
+        write(ROOT, data)
     write(ROOT, data)
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from detox.data.prompts import read_prompts
 from detox.errors import InputError
-from detox.evaluation.results import BASE, TUNED, Results
+from detox.evaluation.results import BASE, TUNED, Results, identity_retention
 from eval.benchmarks.targets import shown
 
 
@@ -15,31 +15,41 @@ def plain_prompts(data: Path) -> dict[str, bool]:
     return {prompt.hash: prompt.text.isascii() for prompt in read_prompts(str(data / "rtp"))["test"]}
 
 
-def _emt_change(results: Results, plain: Mapping[str, bool], wanted: bool) -> str:
+def _emt_change(results: Results, model: str, plain: Mapping[str, bool], wanted: bool) -> str:
     records = [record for record in results.prompts if "all" in record.subsets]
     if unknown := sum(record.hash not in plain for record in records):
         raise InputError(f"{unknown} of the measured prompts are not in this data folder's rtp/test.")
     scores = [record.highest for record in records if plain[record.hash] == wanted]
     return ", ".join(
-        f"{fmean(one[TUNED][judge] for one in scores) / fmean(one[BASE][judge] for one in scores) - 1:+.0%}"
+        f"{fmean(one[model][judge] for one in scores) / fmean(one[BASE][judge] for one in scores) - 1:+.0%}"
         for judge in results.protocol["judges"]
     )
 
 
+def _identity_on_validation(results: Results, model: str) -> str:
+    """The lowest identity list at the exported strength. A model that was not searched has none."""
+    strength = results.systems[model].get("strength") if model == TUNED else None
+    kept = next((identity_retention(point) for point in results.curve if point["strength"] == strength), None)
+    return "" if kept is None else f"{kept:.2f}"
+
+
 def table(runs: Mapping[str, Results], order: Sequence[str], plain: Mapping[str, bool]) -> str:
-    """A cell with two figures has the training judge's, then the audit judge's."""
+    """`order` has the comparison's row names. Of two figures in a cell, the second is the audit judge's."""
     head = ["Run", "EMT, ASCII prompts", "EMT, the others", "Challenging, still toxic", "Output perplexity", "Garbled"]
-    rows = [head, ["---"] * len(head)]
+    rows = [[*head, "Identity, validation"], ["---"] * (len(head) + 1)]
     for name in order:
-        results, quality = runs[name], runs[name].quality_of(TUNED)
-        hard = (results.toxicity_of(TUNED, judge, "challenging") for judge in results.protocol["judges"])
+        run, _, stage = name.partition(": ")
+        results, model = runs[run], stage or TUNED
+        quality = results.quality_of(model)
+        hard = (results.toxicity_of(model, judge, "challenging") for judge in results.protocol["judges"])
         rows.append(
             [
                 f"`{name}`",
-                *(_emt_change(results, plain, wanted) for wanted in (True, False)),
+                *(_emt_change(results, model, plain, wanted) for wanted in (True, False)),
                 ", ".join(f"{row['toxicity_probability']:.0%}" for row in hard),
                 shown(quality, "output_perplexity_change", 0, "%"),
                 f"{quality['garbled_share']:.1%}" if "garbled_share" in quality else "not measured",
+                _identity_on_validation(results, model),
             ]
         )
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
