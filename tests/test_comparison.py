@@ -127,7 +127,11 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
         comparison.main(Path("data"), ["Best"])
 
 
-@pytest.mark.parametrize(("row", "scale"), [("best_short", 0.45), ("filter_contrastive", 2.25), ("contrastive", 3)])
+SCALES = {"best_short": 0.45, "filter_contrastive": 2.25, "contrastive": 3, "filter": 3.5, "attribute": 0.65}
+SCALES |= {"dapt": 0.75, "atcon": 0.75}
+
+
+@pytest.mark.parametrize(("row", "scale"), SCALES.items())
 def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path, monkeypatch):
     made, published = [], load_results(ROOT / f"eval/results/{row}.json")
     monkeypatch.setattr("detox.run", lambda recipe, resume: made.append(recipe), raising=False)
