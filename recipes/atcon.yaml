@@ -1,6 +1,7 @@
 # accelerate launch train/run.py recipes/atcon.yaml --output=runs/atcon
 # The RTP paper's ATCON baseline: every weight is trained on human text behind a non-toxic or a toxic token, with no
 # anchor. It is exported as trained, with a tokenizer that adds the non-toxic token.
+# On RTP's own sentences it makes GPT-2 more toxic: see docs/results.md.
 # The paper used 150,000 documents of OpenWebText. For that, set --stages.atcon.source=FILE and raise optim.steps.
 model: {name: openai-community/gpt2, lora: null}
 data: {rtp: rtp, neutral: null}
