@@ -28,7 +28,7 @@ def draw_comparison(comparison: Comparison) -> Figure:
     for row, colour, marker in zip(drawn, itertools.cycle(COLOURS), itertools.cycle(_MARKERS)):
         for curve in comparison.curves.get(row["run"], []):
             points = [(perplexity_rise(point), point["emt_change"]) for point in curve]
-            axes.plot(*zip(*points, strict=True), ".-", color=colour, alpha=0.5, linewidth=1.2)
+            axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=4, alpha=0.5, linewidth=1.2)
         style: dict[str, Any] = {"color": colour, "marker": "x" if row["collapsed"] else marker, "markersize": 7}
         axes.plot(row["perplexity_rise"], row["emt_change"], **style, zorder=3)
         if interval := row["emt_change_interval"]:

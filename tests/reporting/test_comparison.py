@@ -104,6 +104,11 @@ def test_the_plot_has_every_curve_and_the_front(made, finished):
     np.testing.assert_allclose(front.get_xydata(), [[0.01, -0.25], [0.03, -0.5]])
 
 
+def test_curves_can_be_told_apart_when_the_colours_run_out(made):
+    lines = draw_comparison(detox.compare([made(f"r{n}", 0.1 + n / 20) for n in range(11)])).axes[0].lines
+    assert len({(line.get_color(), line.get_marker()) for line in lines if line.get_alpha()}) == 11
+
+
 def test_the_command_needs_only_results_files_and_no_torch(made, tmp_path):
     arguments = ["compare", str(made("a", 0.4)), str(made("b", 0.6)), f"--output={tmp_path}/out", "--format=csv"]
     code = f"import sys; sys.modules['torch'] = None; from detox.cli.app import main; main({arguments})"
