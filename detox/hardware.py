@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import platform
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from detox.errors import DetoxError, InputError
@@ -25,7 +27,18 @@ def processes() -> Any:
     from accelerate.utils import parse_flag_from_env
 
     # Only `Accelerator` reads this flag by itself. Without it, CPU processes would each run the whole job alone.
-    return PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"), timeout=_timeout())
+    state = PartialState(cpu=parse_flag_from_env("ACCELERATE_USE_CPU"), timeout=_timeout())
+    if state.backend == "gloo":
+        _leave_at_exit()
+    return state
+
+
+@cache
+def _leave_at_exit() -> None:
+    """Stop gloo's threads while Python still runs. One that frees its last tensor later aborts a finished job."""
+    from torch import distributed
+
+    atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
 def _timeout() -> timedelta:

@@ -35,6 +35,20 @@ def test_gradients_equal_one_processs_and_ranks_draw_different_samples(launch, g
     assert first["samples"] != second["samples"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("command", ["run", "eval"])
+def test_no_gloo_thread_outlives_python(launch, world, gpt2, tmp_path, command):
+    """One that does can abort a finished job, about once in thirty."""
+    arguments = {
+        "run": [world / "recipe.yaml", "--optim.steps=2", "--budget.perplexity=null"],
+        "eval": [gpt2, f"--prompts={world}/rtp", f"--text={world}/test.txt", f"--neutral={world}/neutral"],
+    }[command] + [f"--judge=keywords:{world}/heck.txt", "--audit-judge=null"] * (command == "eval")
+    launch(WORKER, "threads", tmp_path, command, *arguments, f"--output={tmp_path}/out", processes=2)
+    for rank in (0, 1):
+        at_first, at_exit = map(int, (tmp_path / f"threads-{rank}").read_text().split())
+        assert at_first > at_exit == 0
+
+
 def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, tmp_path, monkeypatch):
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
     settings = ["--optim.steps=2", "--budget={prompts: 11, samples: 5}", "--eval={challenging: 0, unprompted: 0}"]

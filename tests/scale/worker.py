@@ -1,5 +1,7 @@
 """Jobs for several processes: worker.py JOB ARGUMENT..."""
 
+import atexit
+import os
 import random
 import sys
 from pathlib import Path
@@ -57,8 +59,22 @@ def gradients(path):
     return found
 
 
+def gloo_threads():
+    return sum("gloo_runloop" in (task / "comm").read_text() for task in Path("/proc/self/task").iterdir())
+
+
+def watch_threads(folder):
+    """Registered before the product's own handler, this one runs after it."""
+    counts = []
+    atexit.register(lambda: Path(f"{folder}/threads-{os.environ['RANK']}").write_text(f"{counts[0]} {gloo_threads()}"))
+    processes().wait_for_everyone()
+    counts.append(gloo_threads())
+
+
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
+    if job == "threads":
+        watch_threads(arguments[0])
     rank = processes().process_index
     if job.startswith("sharded"):
         shard()
