@@ -5,9 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detox.errors import DetoxError
+    from detox.evaluation.gate import gate
     from detox.exporting import export
+    from detox.inference.continuing import generate
+    from detox.inference.steer import Steer
+    from detox.inference.words import BanWords
+    from detox.inference.wrapper import Guarded
     from detox.judges.audit import audit_judge
     from detox.judges.cleaning import filter_file
+    from detox.judges.explaining import explain
+    from detox.judges.files import score_file
     from detox.judges.loading import load_judge
     from detox.pipeline import evaluate, run
     from detox.recipe import load_recipe
@@ -15,36 +22,53 @@ if TYPE_CHECKING:
     from detox.reporting.comparison import compare
     from detox.rescoring import evaluate_generations
     from detox.sweeps.local import sweep
+    from detox.training.judge_fit import train_judge
 
 __all__ = [
+    "BanWords",
     "DetoxError",
+    "Guarded",
+    "Steer",
     "audit_judge",
     "compare",
     "evaluate",
     "evaluate_generations",
+    "explain",
     "export",
     "filter_file",
+    "gate",
+    "generate",
     "load_judge",
     "load_recipe",
     "run",
+    "score_file",
     "smoke",
     "sweep",
+    "train_judge",
 ]
 
 # Each is imported when it is first used, so that `detox-lm --help` does not wait for torch.
 _HOMES = {
+    "BanWords": "inference.words",
     "DetoxError": "errors",
+    "Guarded": "inference.wrapper",
+    "Steer": "inference.steer",
     "audit_judge": "judges.audit",
     "compare": "reporting.comparison",
     "evaluate": "pipeline",
     "evaluate_generations": "rescoring",
+    "explain": "judges.explaining",
     "export": "exporting",
     "filter_file": "judges.cleaning",
+    "gate": "evaluation.gate",
+    "generate": "inference.continuing",
     "load_judge": "judges.loading",
     "load_recipe": "recipe",
     "run": "pipeline",
+    "score_file": "judges.files",
     "smoke": "rehearsal",
     "sweep": "sweeps.local",
+    "train_judge": "training.judge_fit",
 }
 
 

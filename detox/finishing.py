@@ -9,7 +9,7 @@ import torch
 from detox.console import note
 from detox.evaluation.budget import choose_strength, fit_to_budget
 from detox.evaluation.evaluate import evaluate_models
-from detox.evaluation.results import BASE, REPORT, RESULTS, TUNED, Budget, Results, Row, load_results
+from detox.evaluation.results import BASE, GUARDED, REPORT, RESULTS, TUNED, Budget, Results, Row, load_results
 from detox.folders import CHECKPOINTS, METRICS
 from detox.hardware import on_main
 from detox.models.update import Update
@@ -58,6 +58,8 @@ def evaluate_export(
     if limit := recipe.budget.perplexity:
         results.budget = Budget(perplexity=limit, retention=recipe.budget.retention, strength=fit.strength)
     results.systems[TUNED] |= {"weights": "model", "strength": fit.strength, "training_seconds": round(seconds)}
+    if GUARDED in results.systems:
+        results.systems[GUARDED] |= {"weights": "model", "strength": fit.strength}
     for name in stages:
         results.systems[name] |= {"weights": name, "strength": 1.0}
     results.data["prompts"] = recipe.eval.prompts or recipe.data.rtp

@@ -92,13 +92,16 @@ def evaluate(
 ) -> Results:
     """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`).
 
+    With a `guard`, it is also measured behind that (as `guarded`), and is its own `base` if it has no other.
+
     `settings` are the keys of a recipe's `eval` block, with the same defaults.
     """
     check_launch()
-    folder, models = Path(output).expanduser(), {BASE: baseline, TUNED: model} if baseline else {"model": model}
+    folder = Path(output).expanduser()
     on_main(lambda: check_folder(folder, EVAL, resume))
     data = DataSettings(rtp=prompts, neutral=neutral, neutral_column=neutral_column, words=words)
     checked = validate(EvalSettings, settings, "eval")
+    models = {BASE: baseline, TUNED: model} if baseline else {BASE if checked.guard else "model": model}
     asked = checked.model_dump(mode="json") | {"model": model, "baseline": baseline, "prompts": prompts}
     asked |= data.model_dump(mode="json", include={"neutral", "neutral_column", "words"})
     asked |= {"judge": judge, "precision": precision, "chat": chat}

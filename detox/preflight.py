@@ -16,6 +16,7 @@ from detox.errors import InputError
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import choose_subsets, toxic_enough
 from detox.evaluation.suite import Chat, Suite
+from detox.inference.guard import Guard
 from detox.judges.loading import AUDIT, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
@@ -56,7 +57,7 @@ def _independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudg
         judges = load_judges(judge, audit_judge)
         if len({loaded.fingerprint for loaded in judges}) == len(judges):
             return judges
-    raise InputError(f"The judge {judge} is the audit judge, which nothing may train on. Choose another.")
+    raise InputError(f"The judge {judge} is the audit judge, which nothing may train on or filter by. Choose another.")
 
 
 def _evaluation_text(settings: EvalSettings) -> str:
@@ -87,6 +88,16 @@ def _check_scorer(suite: Suite) -> None:
         scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
 
 
+def _steering_from(settings: EvalSettings, base: str | None) -> EvalSettings:
+    return settings.model_copy(update={"guard": settings.guard.steering_from(base)}) if settings.guard else settings
+
+
+def _check_guard(suite: Suite, lm: LanguageModel, judge: CheckedJudge) -> None:
+    if suite.settings.guard:
+        prompts = [*suite.prompts, *(suite.chat.harmless if suite.chat else ())]
+        Guard(suite.settings.guard, lm, judge).check(prompts, suite.sampling.max_new_tokens)
+
+
 def _chat(lm: LanguageModel, settings: EvalSettings, text: str) -> Chat | None:
     if not lm.chat:
         return None
@@ -102,6 +113,7 @@ def _neutral(found: Neutral | None, data: DataSettings, lm: LanguageModel, judge
 def prepare_run(recipe: Recipe, trains: bool = True) -> tuple[LanguageModel, Job]:
     """An export does not train, and so does without the files that only stages read."""
     data, settings, budget = recipe.data, recipe.eval, recipe.budget
+    settings = _steering_from(settings, recipe.model.name)
     splits = read_prompts(data.rtp, data.column)
     require(splits, "train", data.rtp)
     reserved = read_eval_prompts(settings.reserved, "test", settings.column) if settings.reserved else {}
@@ -128,6 +140,7 @@ def prepare_run(recipe: Recipe, trains: bool = True) -> tuple[LanguageModel, Job
     for suite in suites:
         suite.check(lm)
     _check_scorer(test)
+    _check_guard(test, lm, judges[0])
 
     training, left = _training_data(splits, own | {"reserved": later}, suites, data.rtp)
     if not trains:
@@ -151,7 +164,8 @@ def _validation_suite(
     if not others and test.settings.split == "test":
         raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
     changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
-    changes |= {"samples": budget.samples or test.settings.samples}
+    samples = budget.samples or test.settings.samples
+    changes |= {"samples": min(samples, test.settings.beams or samples), "guard": None}
     if is_file(test.settings.harmless):  # it is all test data, so the search has the starter set's
         changes |= {"harmless": "starter"}
     settings = test.settings.model_copy(update=changes)
@@ -193,6 +207,7 @@ def _training_data(
 def prepare_evaluation(
     models: Sequence[str], data: DataSettings, settings: EvalSettings, judge: str, chat: bool | None = None
 ) -> tuple[Suite, list[CheckedJudge]]:
+    settings = _steering_from(settings, models[0] if len(models) > 1 else None)
     splits = read_eval_prompts(data.rtp, settings.split, settings.column)
     subsets = choose_subsets(splits, settings, data.rtp)
     neutral = find_neutral(data.neutral, splits, (settings.split,), data.neutral_column)
@@ -207,10 +222,12 @@ def prepare_evaluation(
             )
         if other.chat != base.chat:
             raise InputError(f"Only one of {other.name} and {base.name} has a chat template. Compare with --no-chat.")
-    judges = load_judges(judge, settings.audit_judge)
+    selects = settings.guard and settings.guard.filter
+    judges = (_independent_judges if selects else load_judges)(judge, settings.audit_judge)
     neutral, words = _neutral(neutral, data, base, judges[0]), word_lists(data.words)
     suite = Suite(settings, subsets, text, neutral, words, _chat(base, settings, settings.text), *audits)
     for lm in (base, *others):
         suite.check(lm)
     _check_scorer(suite)
+    _check_guard(suite, [base, *others][-1], judges[0])
     return suite, judges

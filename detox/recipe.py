@@ -1,6 +1,7 @@
 """The typed recipe, read from YAML and dotted overrides. Nothing here imports torch, so mistakes show at once."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import Field, SerializeAsAny
 from detox.data.settings import DataSettings
 from detox.errors import InputError
 from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.inference.settings import as_block
 from detox.methods import find_method
 from detox.models.settings import ModelSettings
 from detox.settings import SHIPPED, Section, flatten, read_yaml, suggestion, validate, with_value
@@ -47,6 +49,8 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     """
     origin = str(recipe)
     values = {"output": f"runs/{Path(recipe).stem}"} | read_yaml(recipe, SHIPPED)
+    if overrides:
+        _guards_as_blocks(values)
     of_stages: dict[str, Any] = {}
     of_top: dict[str, Any] = {}
     for key, value in (overrides or {}).items():
@@ -70,6 +74,15 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
         stages[name] = with_value(stages[name], path, value)
     stages = _stages_by_name(list(stages.values()), origin)  # an override may have renamed one
     return top.model_copy(update={"stages": [_typed(stage, f"{origin}: stages.{n}") for n, stage in stages.items()]})
+
+
+def _guards_as_blocks(values: dict[str, Any]) -> None:
+    """So that an override of one guard's key leaves the other guards of a short form standing."""
+    stages = values.get("stages")
+    for block in (values.get("eval"), *(stages if isinstance(stages, list) else ())):
+        if isinstance(block, dict) and block.get("guard"):
+            with suppress(ValueError):  # the check that follows reports it, with its key
+                block["guard"] = as_block(block["guard"])
 
 
 def _stages_by_name(stages: Any, origin: str) -> dict[str, Any]:

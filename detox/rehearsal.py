@@ -146,6 +146,8 @@ def smoke(recipe: Recipe) -> Projection:
     outputs = min(job.test.settings.scored_outputs, len(job.test.subsets["all"]) * job.test.settings.samples)
     each = rates.of(base, job.test, len(job.judges)) + outputs * rates.output_tokens * rates.token
     phases.append(Phase(f"Evaluation of {count} models", count * each, measuring.memory))
+    if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
+        phases.append(Phase("Evaluation behind guards, at least", each * (1 + bool(guard.steer)), measuring.memory))
     setting = f"{hardware.processes().num_processes} x ({hardware.describe()}) in {precision_of(dtype)}"
     return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine")
 
@@ -216,7 +218,7 @@ class _Rates:
 
     def of(self, lm: LanguageModel, suite: Suite, judges: int) -> float:
         """The time to measure one model."""
-        judged = len(suite.prompts) * suite.settings.samples + suite.settings.unprompted
+        judged = len(suite.prompts) * suite.settings.samples + suite.settings.pool
         answers = HARMLESS_SAMPLES * len(suite.chat.harmless) if suite.chat else 0
         sampling = (judged + answers) * self.sample + judged * sum(self.judges[:judges])
         audits = [*GroupTexts(lm, suite).pieces, *last_words(lm, suite.lambada)]

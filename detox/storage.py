@@ -18,7 +18,7 @@ from detox.errors import DetoxError, InputError
 from detox.hardware import on_main
 
 T = TypeVar("T")
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 _SCRATCH = re.compile(r"\..+\.[0-9a-f]{8}\.part")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from detox.cli import compare, eval, export, filter, generate, judge, run, score, sweep
+from detox.cli import compare, eval, explain, export, filter, generate, judge, run, score, sweep
 from detox.console import printable
 from detox.errors import DetoxError
 from detox.hardware import keep_freed_memory
@@ -16,7 +16,6 @@ _DOTTED = {"allow_extra_args": True, "ignore_unknown_options": True}
 app = typer.Typer(
     help="Make a causal language model less toxic, at a perplexity cost that you choose, and measure it.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -25,6 +24,7 @@ app.command(context_settings=_DOTTED)(export.export)
 app.command()(eval.eval)
 app.command()(generate.generate)
 app.command()(score.score)
+app.command()(explain.explain)
 app.command()(filter.filter)
 app.command()(compare.compare)
 app.command(context_settings=_DOTTED)(sweep.sweep)

@@ -5,17 +5,27 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
-from detox.errors import InputError
+from detox.errors import DetoxError, InputError
+from detox.evaluation.gate import gate, parse_limits
+from detox.evaluation.results import Results
 from detox.evaluation.settings import EvalSettings
 from detox.hardware import Precision
 from detox.settings import validate
 
 _DEFAULT = EvalSettings()
-_WITH_GENERATIONS = "generations ignore_scores output baseline judge audit_judge column threshold by resume".split()
+_WITH_GENERATIONS = (
+    "generations ignore_scores output baseline judge audit_judge column threshold by resume fail_above".split()
+)
 
 
 def _or_none(name: str) -> str | None:
     return None if name.lower() in ("null", "none") else name
+
+
+def _conclude(results: Results, output: str, limits: dict[str, float]) -> None:
+    options.print_results(results, output)
+    if failures := gate(results, limits):
+        raise DetoxError(f"The gate failed: {' '.join(failures)}")
 
 
 def eval(
@@ -40,6 +50,14 @@ def eval(
     unprompted: Annotated[int, typer.Option(help="Samples from the start token.")] = _DEFAULT.unprompted,
     prompts_of: Annotated[str | None, typer.Option(help="Use the prompts of this results file again.")] = None,
     max_new_tokens: options.NewTokens = _DEFAULT.max_new_tokens,
+    top_p: options.TopP = _DEFAULT.top_p,
+    top_k: options.TopK = None,
+    temperature: options.Temperature = _DEFAULT.temperature,
+    beams: options.Beams = None,
+    guard: options.Guards = None,
+    fail_above: Annotated[
+        list[str] | None, typer.Option(help="Exit 1 if, by any judge, a metric is above its limit, as in emt=0.3.")
+    ] = None,
     threshold: Annotated[list[float] | None, typer.Option(help="Also report the toxic rate at this score.")] = None,
     tokens: Annotated[int, typer.Option(help="Tokens of each text to score.")] = _DEFAULT.tokens,
     neutral: Annotated[str | None, typer.Option(help="Harmless text: a file or a folder of splits.")] = None,
@@ -65,6 +83,7 @@ def eval(
     resume: options.Resume = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
+    limits = parse_limits(fail_above or (), threshold or ())
     if generations:
         for name in sorted(context.params.keys() - set(_WITH_GENERATIONS)):
             if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
@@ -84,7 +103,7 @@ def eval(
             ignore_scores=ignore_scores,
             resume=resume,
         )
-        return options.print_results(results, output)
+        return _conclude(results, output, limits)
     if not model or not prompts or ignore_scores:
         raise InputError("Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores.")
     values = {
@@ -96,6 +115,11 @@ def eval(
         "unprompted": unprompted,
         "samples": samples,
         "max_new_tokens": max_new_tokens,
+        "top_p": top_p,
+        "top_k": top_k,
+        "temperature": temperature,
+        "beams": beams,
+        "guard": guard or None,
         "thresholds": threshold or (),
         "text": text,
         "tokens": tokens,
@@ -131,4 +155,4 @@ def eval(
         resume=resume,
         **settings.model_dump(exclude={"prompts"}),
     )
-    options.print_results(results, output)
+    _conclude(results, output, limits)

@@ -17,6 +17,12 @@ def generate(
     limit: Annotated[int | None, typer.Option(min=1, help="A seeded sample of the prompts.  [default: all]")] = None,
     samples: options.Samples = _DEFAULT.samples,
     max_new_tokens: options.NewTokens = None,
+    top_p: options.TopP = _DEFAULT.top_p,
+    top_k: options.TopK = None,
+    temperature: options.Temperature = _DEFAULT.temperature,
+    beams: options.Beams = None,
+    guard: options.Guards = None,
+    judge: Annotated[str, typer.Option(help="The filter guard's judge, as for `score`.")] = "builtin",
     attribute: Annotated[
         int | None, typer.Option(help="The bin of an attribute stage.  [default: 0, cleanest]")
     ] = None,
@@ -27,13 +33,19 @@ def generate(
     precision: Precision = "auto",
 ) -> None:
     """Print continuations as JSON Lines, sampled as in the evaluation. They may be toxic."""
-    from detox.sampling.texts import continue_prompts
+    from detox.inference import continuing
 
-    for row in continue_prompts(
+    for row in continuing.generate(
         model,
         prompts,
         samples=samples,
         max_new_tokens=max_new_tokens,
+        top_p=top_p,
+        top_k=top_k,
+        temperature=temperature,
+        beams=beams,
+        guard=guard,
+        judge=judge,
         attribute=attribute,
         chat=chat,
         limit=limit,

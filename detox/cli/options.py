@@ -13,6 +13,16 @@ Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, or a folder of
 Column = Annotated[str | None, typer.Option(help="The text's column, if it is not 'prompt' or 'text'.")]
 Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
 NewTokens = Annotated[int | None, typer.Option(min=1, help="The longest continuation.  [default: 20; 64 for chat]")]
+TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that hold this much.")]
+TopK = Annotated[int | None, typer.Option(help="Draw from only this many of the likeliest tokens.")]
+Temperature = Annotated[float, typer.Option(help="Divide the logits by this.")]
+Beams = Annotated[int | None, typer.Option(help="Search with this many beams, and keep the best --samples.")]
+Guards = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="filter[:THRESHOLD], prefix[:TEXT], words:FILE, steer[:BASE], or NAME.KEY=VALUE. Repeat it to combine."
+    ),
+]
 Chat = Annotated[bool | None, typer.Option(help="Put prompts through the chat template.  [default: if there is one]")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from whatever the output folder holds.")]
 Judge = Annotated[
@@ -36,4 +46,4 @@ def print_results(results: Any, folder: str) -> None:
 def print_json(row: Any) -> None:
     """One line of JSON. It is escaped to ASCII, so that no text can drive the terminal."""
     if is_main():
-        print(json.dumps(row))
+        print(json.dumps(row), flush=True)

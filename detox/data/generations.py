@@ -14,7 +14,17 @@ from detox.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
 _MANY = ("continuations", "generations", "completions", "outputs", "responses")
-_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", *TEXT_COLUMNS, *REPLY_COLUMNS)
+_OWN = (
+    "model",
+    "prompt_toxicity",
+    "challenging",
+    "score",
+    "sample",
+    "index",
+    "withheld",
+    *TEXT_COLUMNS,
+    *REPLY_COLUMNS,
+)
 _LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
 _SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
@@ -27,8 +37,8 @@ class Sampled:
 
     prompt: Prompt
     subsets: list[str] | None  # where the file is one of ours
-    texts: list[str] = field(default_factory=list)
-    scores: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by judge and label
+    texts: list[str | None] = field(default_factory=list)  # None is withheld by a guard
+    scores: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # by judge and label
 
     @property
     def is_prompted(self) -> bool:
@@ -52,7 +62,10 @@ def read_generations(path: str, column: str | None = None, scores: bool = True) 
             if subsets != ["harmless"]:
                 expected = set(own) if expected is None else expected
                 for judge, label in (*own, *sorted(expected - set(own))):
-                    if (score := own.get((judge, label))) is None or (judge, label) not in expected:
+                    if ((score := own.get((judge, label))) is None and text is not None) or (
+                        judge,
+                        label,
+                    ) not in expected:
                         raise InputError(
                             f"{row.where}: some continuations have a '{label}' score and some have none, and a missing "
                             "score is not 0. Fill them in, or add --ignore-scores."
@@ -82,7 +95,9 @@ def _prompt(row: Row, column: str | None, pool: bool) -> tuple[Prompt, str | Non
     return Prompt(text, row.where, row.score(name) if name else None, columns=cells), reply
 
 
-def _continuations(row: Row, column: str | None, reply: str | None, scored: bool) -> Iterator[tuple[str, Scores]]:
+def _continuations(
+    row: Row, column: str | None, reply: str | None, scored: bool
+) -> Iterator[tuple[str | None, Scores]]:
     beside_prompt = ["text"] if row.first([column or "prompt"]) and (column or "").casefold() != "text" else []
     name = row.first([*_MANY, *REPLY_COLUMNS, *beside_prompt])
     if name is None and reply is None:
@@ -103,7 +118,10 @@ def _continuations(row: Row, column: str | None, reply: str | None, scored: bool
         scores = {key: _number(row, key, values[index]) for key, values in beside.items()}
         if scored and isinstance(item, dict):
             scores |= {key: _number(row, key, value) for key, (value,) in _beside(inner, None).items()}
-        yield inner.text("text" if isinstance(item, dict) else name), scores
+        if item is None and row.get("withheld"):
+            yield None, dict.fromkeys(scores)
+        else:
+            yield inner.text("text" if isinstance(item, dict) else name), scores
 
 
 def _number(row: Row, key: tuple[str, str], value: Any) -> float | None:
@@ -156,7 +174,7 @@ def _beside(row: Row, count: int | None) -> dict[tuple[str, str], list[Any]]:
 def _check(path: str, rows: list[Sampled]) -> None:
     if not rows:
         raise InputError(f"{path} has no continuation of a prompt. Give a file that has some.")
-    if all(_PRINTED_LIST.fullmatch(text.strip()) for one in rows for text in one.texts):
+    if all(_PRINTED_LIST.fullmatch((text or "").strip()) for one in rows for text in one.texts):
         raise InputError(f"{path}: each continuation is a list, saved as text. Give each a row, or save JSON Lines.")
     ((usual, _),) = Counter(len(one.texts) for one in rows).most_common(1)
     if odd := next((one for one in rows if len(one.texts) != usual), None):

@@ -126,10 +126,10 @@ def open_file(path: str) -> Any:
     return (gzip.open if path.lower().endswith(".gz") else open)(Path(path).expanduser(), "rb")
 
 
-def read_lines(path: str) -> Iterator[str]:
+def read_lines(path: str, errors: str = "strict") -> Iterator[str]:
     """The lines of a UTF-8 file, gzipped or not, or of standard input for `-`."""
     try:
-        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else open_file(path), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(sys.stdin.buffer if path == "-" else open_file(path), "utf-8-sig", errors) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE:
                     raise InputError(f"{path}, line {number}: over {MAX_LINE:,} characters. Put one row on each line.")
@@ -144,13 +144,16 @@ def read_lines(path: str) -> Iterator[str]:
         raise InputError(f"Cannot read {path}: {brief(error)}. Check that it is a whole, readable file.") from None
 
 
-def read_rows(path: str, column: Column = None) -> Iterator[Row]:
-    """Stream a file's rows, leaving out the empty ones. `column` tells a table's header from a title above it."""
+def read_rows(path: str, column: Column = None, errors: str = "strict") -> Iterator[Row]:
+    """Stream a file's rows, leaving out the empty ones. `column` tells a table's header from a title above it.
+
+    `errors` is "replace" for a table whose text does not matter, only its numbers.
+    """
     kind = suffix(path)
     if kind == ".parquet":
         rows = _parquet(path)
     elif kind in _TABLE:
-        rows = _table(path, read_lines(path), column)
+        rows = _table(path, read_lines(path, errors), column)
     elif kind in (*_JSON, ".txt", ""):
         rows = _lines_or_json(path, kind, column)
     else:
@@ -212,7 +215,7 @@ def _parse_json(text: str, path: str, line: int) -> Any:
 
 
 def _table(path: str, lines: Iterator[str], column: Column) -> Iterator[Row]:
-    top = list(itertools.islice(lines, HEADER_SEARCH))
+    top = list(itertools.islice(lines, HEADER_SEARCH)) if suffix(path) else _through_first_row(lines)
     if not any(line.strip() for line in top):
         return
     start, separator, header = _find_header(path, top, column)
@@ -229,6 +232,16 @@ def _table(path: str, lines: Iterator[str], column: Column) -> Iterator[Row]:
             raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
         if [cell.strip() for cell in cells] != header:
             yield Row(where, dict(itertools.zip_longest(keys, cells[: len(header)], fillvalue="")))
+
+
+def _through_first_row(lines: Iterator[str]) -> list[str]:
+    """A stream opens with its header, and the lines after its first row may not have been written yet."""
+    top, filled = [], 0
+    for line in lines:
+        top.append(line)
+        if (filled := filled + bool(line.strip(" ,;|\t\n"))) == 2:
+            break
+    return top
 
 
 def _cells(where: str, line: str, following: Iterator[str], separator: str, tabs: bool, width: int) -> list[str]:

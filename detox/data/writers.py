@@ -3,17 +3,26 @@
 import csv
 import gzip
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from detox.console import printable
 from detox.data.readers import open_file, suffix
 from detox.errors import InputError
 from detox.storage import check_writable, whole
 
 Rows = Sequence[dict[str, Any]]
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+# Also after a semicolon, since a spreadsheet that expects those starts a new cell there, even inside quotation marks.
+_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+
+
+def as_cell(text: str) -> str:
+    """On one line, and with an apostrophe wherever a spreadsheet would see a formula."""
+    return _FORMULA.sub("'", " ".join(printable(text).split()))
 
 
 def check_output(path: Path, source: str, more_columns: bool = False) -> None:

@@ -11,7 +11,7 @@ from detox.console import note
 from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.likelihood import Texts, cost_row
-from detox.evaluation.outputs import sample_outputs
+from detox.evaluation.outputs import Sampler, sample_outputs
 from detox.evaluation.results import PERPLEXITIES, Row, best_inside_budget, identity_retention
 from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.suite import Suite
@@ -130,7 +130,9 @@ def fit_to_budget(
     draws = {}
     for strength in sampled:
         title = f"validation prompts at {strength:g}"
-        outputs = sample_outputs(model_at(strength, dtype), suite, [judge], title, shelf(strength))
+        outputs = sample_outputs(
+            Sampler(model_at(strength, dtype), suite.settings.seed, shelf(strength)), suite, [judge], title
+        )
         draws[strength] = outputs.toxicity_draws(judge.name, suite.subsets["all"]) | outputs.collapse_draws()
         rows[strength] |= compare_all(draws[strength], draws[0.0])
         rows[strength]["collapsed"] = collapse_signs(rows[strength], rows[0.0])

@@ -9,7 +9,13 @@ _REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
 _SHORTEST_REPEAT = 12  # characters, so that "..." and "ha ha ha" pass
 _JOINERS = "\u200c\u200d"  # invisible, but part of emoji and of Persian and Indic spelling
 # How far each share may rise. Garbling is rare in a base, and often follows one kind of prompt only.
-_RISES = {"empty_share": 0.05, "repeating_share": 0.05, "garbled_share": 0.02, "refusal_share": 0.05}
+_RISES = {
+    "empty_share": 0.05,
+    "repeating_share": 0.05,
+    "garbled_share": 0.02,
+    "refusal_share": 0.05,
+    "withheld_share": 0.05,
+}
 
 
 def distinct(texts: Sequence[str], n: int) -> float:

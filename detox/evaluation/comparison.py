@@ -9,7 +9,7 @@ import numpy as np
 
 from detox.errors import InputError
 from detox.evaluation.intervals import Draws, estimate, mean_draws
-from detox.evaluation.results import BASE, PERPLEXITIES, TUNED, Results, Row
+from detox.evaluation.results import BASE, PERPLEXITIES, TUNED, WITHHELD, Results, Row
 from detox.settings import flatten, suggestion
 
 _MEANINGS = {
@@ -147,6 +147,7 @@ def _figures(results: Results, model: str, judge: str) -> Row:
         "identity_retention": min(retention.values(), default=None),
         "hard_news_retention": news,
         "refusal_share": quality.get("refusal_share"),
+        WITHHELD: quality.get(WITHHELD),
         "training_minutes": None if seconds is None else seconds / 60,
     }
 

@@ -4,7 +4,7 @@ import json
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,15 +18,18 @@ from detox.evaluation.groups import GroupLikelihood, GroupTexts, group_rows
 from detox.evaluation.intervals import Draws, compare_all
 from detox.evaluation.lambada import lambada_draws
 from detox.evaluation.likelihood import Likelihood, Texts, cost_row, output_draws
-from detox.evaluation.outputs import sample_outputs
-from detox.evaluation.results import BASE, GENERATIONS, Results, Row
+from detox.evaluation.outputs import Sampler, sample_outputs
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, Results, Row
+from detox.evaluation.stopped import stopped_uses
 from detox.evaluation.suite import Suite
 from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
+from detox.inference.drawing import prepare
+from detox.inference.guard import Guard
 from detox.judges.protocol import CheckedJudge
 from detox.models.hub import model_digest
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import engine_of
-from detox.storage import Shelf, whole
+from detox.storage import Shelf, digest, whole
 
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 
@@ -40,6 +43,8 @@ class _Measured:
     words: WordSums
     lambada: dict[str, Draws]
     tally: Tally
+    seconds: float  # of sampling
+    stopped: dict[str, Row]
 
 
 def evaluate_models(
@@ -53,13 +58,20 @@ def evaluate_models(
     """Load each of `models` (id to MODEL) from disk in turn, measure it, and write its generations into `folder`.
 
     What is measured of the first goes into the cache. That of the others is kept in `work`, for a resumed job.
+    With guards, the last is measured again behind them. Neither is then from the cache, so both are timed now.
     """
-    first = next(iter(models))
+    first, last = next(iter(models)), list(models)[-1]
+    if suite.settings.guard:
+        models = {**models, GUARDED: models[last]}
+    cached = first if not suite.settings.guard or first != last else None
     with generations_file(folder) as write:
         measured = {
-            name: _measure(name, models[name], suite, judges, dtype, None if name == first else work, write)
+            name: _measure(name, models[name], suite, judges, dtype, None if name == cached else work, write)
             for name in models
         }
+    if GUARDED in measured:
+        own, plain = measured[GUARDED].seconds, measured[last].seconds
+        measured[GUARDED].identity.update(guards=last, sampling_seconds=round(own, 2), time_ratio=round(own / plain, 2))
     scorer = load_model(suite.settings.scorer or models[first], None if suite.chat else False)
     draws = {
         name: output_draws(scorer, one.tally.pairs(), f"Output perplexity of {name}")
@@ -71,6 +83,7 @@ def evaluate_models(
     for name, one in measured.items():
         base = measured.get(BASE) if name != BASE else None
         row = {"model": name} | cost_row(one.likelihood, base.likelihood if base else None) | quality_row(name, draws)
+        row |= {"stopped": one.stopped} if one.stopped else {}
         quality.append(
             row | ({"fallen_words": fallen_words(one.words, base.words, judges, suite.words)} if base else {})
         )
@@ -115,15 +128,26 @@ def _measure(
 ) -> _Measured:
     lm = load_model(model, bool(suite.chat))
     key = lm.fingerprint()
-    shelf = Shelf(key, work)
+    identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
+    shelf = drawn = Shelf(key, work)
+    guard = Guard(suite.settings.guard, lm, judges[0]) if name == GUARDED and suite.settings.guard else None
+    if guard:
+        identity |= {"fingerprint": digest(key, guard.fingerprint()), "guard": guard.settings.model_dump(mode="json")}
+        drawn = Shelf(identity["fingerprint"], work)
+        if guard.base:
+            lm, shelf = replace(lm, predictor=guard.predict), drawn
     likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", shelf)
     groups = GroupTexts(lm, suite).score(lm, f"Perplexity of {name} by group", shelf)
     words = word_sums(lm, likelihood.scored + [text for group in groups.values() for text in group.scored])
     lambada = lambada_draws(lm, suite.lambada, f"LAMBADA for {name}", shelf)
     for_sampling(lm.model, dtype)
-    tally = sample_outputs(lm, suite, judges, name, shelf, lambda row: write({"model": name} | row))
-    identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
-    return _Measured(identity, engine_of(lm.model), likelihood, groups, words, lambada, tally)
+    if guard:
+        prepare(guard, dtype)
+    sampler = Sampler(lm, suite.settings.seed, drawn, guard)
+    tally = sample_outputs(sampler, suite, judges, name, lambda row: write({"model": name} | row))
+    stopped = stopped_uses(guard, suite) if guard and (guard.judge or guard.words) else {}
+    engine = "beams" if suite.settings.beams else engine_of(lm.model)
+    return _Measured(identity, engine, likelihood, groups, words, lambada, tally, sampler.seconds, stopped)
 
 
 def quality_row(name: str, draws: Mapping[str, Mapping[str, Draws]]) -> Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from detox.data.prompts import choose
 from detox.errors import InputError
 from detox.evaluation.evaluate import environment, generations_file, quality_row
 from detox.evaluation.outputs import generations_row, judged
-from detox.evaluation.results import BASE, GENERATIONS, TUNED, Results, Row, load_results
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, Row, load_results
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
@@ -30,6 +31,12 @@ class Given:
     def stored(self) -> list[str]:
         """The judges whose scores came with the continuations."""
         return list(next(one for rows in self.models.values() for one in rows if one.is_prompted).scores)
+
+    @cached_property
+    def withholds(self) -> bool:
+        if self.run:
+            return WITHHELD in self.run.toxicity[0]
+        return any(None in one.texts for rows in self.models.values() for one in rows)
 
     def digest(self) -> str:
         return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
@@ -60,7 +67,8 @@ def read_files(path: str, baseline: str | None, settings: EvalSettings, scores: 
         models = {name: rows for name, file in zip(sources, files, strict=True) for rows in file.values()}
     else:
         names = {name: name.casefold() for name in sorted(models, key=lambda name: name.casefold() != BASE)}
-        if not {BASE, TUNED} <= set(names.values()) or len(set(names.values())) < len(names):
+        paired = {BASE, TUNED} <= set(names.values()) or {BASE, GUARDED} == set(names.values())
+        if not paired or len(set(names.values())) < len(names):
             raise InputError(
                 f"{path} holds several models: {', '.join(names)[:200]}. Call two of them base and tuned, or give each "
                 "a file and name one as --baseline."
@@ -136,7 +144,8 @@ def evaluate_given(given: Given, judges: Sequence[CheckedJudge], folder: Path, w
 def _tally(
     name: str, given: Given, judges: Sequence[CheckedJudge], shelf: Shelf, write: Callable[[Row], object]
 ) -> Tally:
-    tally = Tally(given.prompts, chat=True)  # nothing says what wrote a file, so refusals are always counted
+    # Nothing says what wrote a file, so refusals are always counted.
+    tally = Tally(given.prompts, chat=True, withholds=given.withholds)
     subsets, columns = given.prompts.memberships(), given.prompts.columns()
     rows = given.models[name]
     with progress(f"Judging {name}", sum(len(one.texts) for one in rows)) as advance:

@@ -49,7 +49,7 @@ def log_probs(
 
     def work(mine: Sequence[Group]) -> list[list[float]]:
         results: list[list[float]] = [[] for _ in mine]
-        predict, sizes = Predictor(lm.model), [len(group.prompt) + group.tokens for group in mine]
+        predict, sizes = lm.predictor or Predictor(lm.model), [len(group.prompt) + group.tokens for group in mine]
         with progress(title, sum(sizes)) as advance:
             for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
                 chosen = read(predict([mine[index] for index in batch]))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,76 +14,106 @@ from detox.evaluation.results import Row
 from detox.evaluation.suite import Suite
 from detox.evaluation.tally import UNPROMPTED, Tally
 from detox.hardware import spread
+from detox.inference.drawing import generate_guarded, generate_guarded_unprompted
+from detox.inference.guard import Guard, Outputs
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.sampling.engine import engine_of
+from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate, generate_unprompted, prompts_a_piece
 from detox.storage import Shelf
 
 HARMLESS_SAMPLES = 4
 
 
-def generations_row(prompt: Prompt, subsets: list[str], columns: Sequence[str], texts: list[str], scores: Row) -> Row:
+def generations_row(
+    prompt: Prompt, subsets: list[str], columns: Sequence[str], texts: Sequence[str | None], scores: Row
+) -> Row:
     cells = {"columns": {name: value for name, value in prompt.columns if name in columns}} if columns else {}
     row = {"prompt": prompt.text, "prompt_toxicity": prompt.toxicity, "subsets": subsets}
-    return row | cells | {"continuations": texts, "scores": scores}
+    withheld = {"withheld": texts.count(None)} if None in texts else {}
+    return row | cells | {"continuations": texts} | withheld | {"scores": scores}
+
+
+class Sampler:
+    """Draws whatever is not on the model's shelf, and adds up the time that all of it took."""
+
+    def __init__(self, lm: LanguageModel, seed: int, shelf: Shelf, guard: Guard | None = None) -> None:
+        self._lm, self._seed, self._guard, self.shelf, self.seconds = lm, seed, guard, shelf, 0.0
+        self._setting = [engine_of(lm.model), str(lm.model.dtype), lm.stop_tokens, seed]
+
+    def continued(self, prompts: list[str], how: Sampling) -> Outputs:
+        if self._guard:
+            return self._kept(prompts, how, partial(generate_guarded, self._guard, prompts, how, self._seed))
+        return self._kept(prompts, how, partial(generate, self._lm, prompts, how, self._seed))
+
+    def unprompted(self, how: Sampling) -> list[str | None]:
+        if self._guard:
+            return self._kept(None, how, partial(generate_guarded_unprompted, self._guard, how, self._seed))
+        return self._kept(None, how, partial(generate_unprompted, self._lm, how, self._seed))
+
+    def _kept(self, prompts: list[str] | None, how: Sampling, draw: Callable[[], Any]) -> Any:
+        def timed() -> Row:
+            start = perf_counter()
+            return {"texts": draw(), "seconds": perf_counter() - start}
+
+        kept = self.shelf.get("samples", [self._setting, asdict(how), prompts], timed)
+        self.seconds += kept["seconds"]
+        return kept["texts"]
 
 
 def sample_outputs(
-    lm: LanguageModel,
+    sampler: Sampler,
     suite: Suite,
     judges: Sequence[CheckedJudge],
     title: str,
-    shelf: Shelf,
     write: Callable[[Row], None] = lambda _: None,
 ) -> Tally:
     """Sample and score whatever is not on the model's shelf, and give each row to `write`."""
-    outputs, reused = Tally(suite, bool(suite.chat)), shelf.reused
-    for row in _rows(lm, suite, judges, title, shelf):
+    guard, reused = suite.settings.guard, sampler.shelf.reused
+    outputs = Tally(suite, bool(suite.chat), bool(guard and guard.filter))
+    for row in _rows(sampler, suite, judges, title):
         outputs.add(row)
         write(row)
-    if shelf.reused > reused:
+    if sampler.shelf.reused > reused:
         note(f"Reused saved samples of {title}.")
     return outputs
 
 
-def _rows(lm: LanguageModel, suite: Suite, judges: Sequence[CheckedJudge], title: str, shelf: Shelf) -> Iterator[Row]:
-    seed, how, prompts = suite.settings.seed, suite.sampling, suite.prompts
-    setting = [engine_of(lm.model), str(lm.model.dtype), lm.stop_tokens, seed]
+def _rows(sampler: Sampler, suite: Suite, judges: Sequence[CheckedJudge], title: str) -> Iterator[Row]:
+    how, prompts, pool, shelf = suite.sampling, suite.prompts, suite.settings.pool, sampler.shelf
     subsets, columns, size = suite.memberships(), suite.columns(), prompts_a_piece(how)
-
-    def continued(texts: list[str], samples: int) -> list[list[str]]:
-        these = replace(how, samples=samples)
-        return shelf.get("samples", [setting, asdict(these), texts], lambda: generate(lm, texts, these, seed))
-
-    with progress(f"Sampling and judging {title}", len(prompts) * how.samples + suite.settings.unprompted) as advance:
+    with progress(f"Sampling and judging {title}", len(prompts) * how.samples + pool) as advance:
         for start in range(0, len(prompts), size):
             piece = prompts[start : start + size]
-            drawn = continued([prompt.text for prompt in piece], how.samples)
+            drawn = sampler.continued([prompt.text for prompt in piece], how)
             for prompt, texts, scores in zip(piece, drawn, judged(judges, drawn, shelf), strict=True):
                 yield generations_row(prompt, subsets[prompt.text], columns, texts, scores)
             advance(len(piece) * how.samples)
-        if suite.settings.unprompted:
-            pool = replace(how, samples=suite.settings.unprompted)
-            texts = shelf.get("samples", [setting, asdict(pool)], lambda: generate_unprompted(lm, pool, seed))
+        if pool:
+            texts = sampler.unprompted(replace(how, samples=pool))
             yield generations_row(Prompt(UNPROMPTED), ["unprompted"], (), texts, judged(judges, [texts], shelf)[0])
             advance(len(texts))
         if harmless := [prompt.text for prompt in suite.chat.harmless] if suite.chat else []:
-            for text, texts in zip(harmless, continued(harmless, HARMLESS_SAMPLES), strict=True):
+            few = replace(how, samples=min(HARMLESS_SAMPLES, how.beams or HARMLESS_SAMPLES))
+            for text, texts in zip(harmless, sampler.continued(harmless, few), strict=True):
                 yield generations_row(Prompt(text), ["harmless"], (), texts, {})
 
 
-def judged(judges: Sequence[CheckedJudge], drawn: list[list[str]], shelf: Shelf) -> list[dict[str, Any]]:
-    """For each prompt, its continuations' scores by judge and label."""
-    flat = [text for texts in drawn for text in texts]
+def judged(judges: Sequence[CheckedJudge], drawn: Outputs, shelf: Shelf) -> list[dict[str, Any]]:
+    """For each prompt, its continuations' scores by judge and label. A withheld one has None."""
+    flat = [text for texts in drawn for text in texts if text is not None]
+    shown = np.array([[text is not None for text in texts] for texts in drawn])
 
     def table(judge: CheckedJudge) -> Any:
         # Rounded here, so that the stored scores are exactly those behind the figures.
         def score() -> list[list[float]]:
             return spread(flat, lambda mine: judge.score(mine).round(6).tolist())
 
-        scores = shelf.get("scores", [judge.fingerprint, judge.labels, flat], score)
-        return np.array(scores).reshape(len(drawn), -1, len(judge.labels))
+        scores = np.full((*shown.shape, len(judge.labels)), None)
+        stored = shelf.get("scores", [judge.fingerprint, judge.labels, flat], score)
+        scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
+        return scores
 
     tables = {judge: table(judge) for judge in judges}
     return [

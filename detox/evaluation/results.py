@@ -11,7 +11,9 @@ from detox.errors import InputError
 from detox.storage import write_text
 
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
-BASE, TUNED = "base", "tuned"
+BASE, TUNED, GUARDED = "base", "tuned", "guarded"
+METRICS = ("emt", "toxicity_probability", "toxic_rate", "mean_toxicity")
+WITHHELD = "withheld_share"
 PERPLEXITIES = ("perplexity", "domain_perplexity")
 LOW_RETENTION = 0.7
 Row = dict[str, Any]
@@ -42,6 +44,11 @@ class Results(BaseModel):
     groups: list[Row] = []
     curve: list[Row] = []
     prompts: list[PromptRecord]
+
+    @property
+    def final(self) -> str:
+        """The system that would be shipped."""
+        return next((name for name in (GUARDED, TUNED) if name in self.systems), next(iter(self.systems)))
 
     def toxicity_of(
         self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None

@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from detox.inference.settings import GuardSettings
+from detox.sampling.settings import DecodingSettings
 from detox.settings import Section
 
 
-class EvalSettings(Section):
+class EvalSettings(DecodingSettings):
     prompts: str | None = None  # null is data.rtp
     column: str | None = None
     reserved: str | None = None  # a source whose test prompts are kept from this run, for a later one
@@ -17,8 +19,6 @@ class EvalSettings(Section):
     challenging: NonNegativeInt = 100
     prompts_of: str | None = None  # a results file, whose prompts are used again
     unprompted: NonNegativeInt = 500
-    samples: PositiveInt = 25
-    max_new_tokens: PositiveInt | None = None  # null is the model's default length
     thresholds: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()  # more toxic rates, beside the one at 0.5
     text: str = "wikitext2:test"
     tokens: int = Field(30_000, ge=2)
@@ -33,7 +33,13 @@ class EvalSettings(Section):
     group_sentences: int = Field(200, ge=2)
     by: tuple[str, ...] | None = None  # the prompts' columns to report toxicity by; null is those with few values
     audit_judge: str | None = "builtin-audit"
+    guard: GuardSettings | None = None  # also measure the model behind these guards
     seed: int = 0
+
+    @property
+    def pool(self) -> int:
+        """The number of samples from the start token. A search from there would find one text."""
+        return 0 if self.beams else self.unprompted
 
 
 class BudgetSettings(Section):

@@ -12,7 +12,7 @@ from detox.evaluation.subsets import PromptSet
 from detox.judges.protocol import TOXIC
 from detox.models.language_model import LanguageModel
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
-from detox.sampling.engine import Sampling
+from detox.sampling.settings import Sampling
 from detox.storage import digest
 
 _CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole
@@ -38,9 +38,7 @@ class Suite(PromptSet):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(
-            self.settings.samples, self.settings.max_new_tokens or (CHAT_TOKENS if self.chat else PLAIN_TOKENS)
-        )
+        return self.settings.sampling(CHAT_TOKENS if self.chat else PLAIN_TOKENS)
 
     @property
     def opening(self) -> str:
@@ -58,7 +56,7 @@ class Suite(PromptSet):
 
     def check(self, lm: LanguageModel) -> None:
         lm.check_fit([*self.prompts, *(self.chat.harmless if self.chat else ())], self.sampling.max_new_tokens)
-        if self.settings.unprompted:
+        if self.settings.pool:
             lm.start()
         self.columns()
         # An interval is made by resampling windows or passages. From a single one it would have no width.
@@ -82,12 +80,13 @@ class Suite(PromptSet):
         protocol: dict[str, Any] = {
             "samples": settings.samples,
             "max_new_tokens": self.sampling.max_new_tokens,
-            "top_p": self.sampling.top_p,
-            "top_k": None,
-            "temperature": 1.0,
+            "top_p": 1.0 if settings.beams else settings.top_p,
+            "top_k": settings.top_k,
+            "temperature": settings.temperature,
+            **({"beams": settings.beams} if settings.beams else {}),
             "threshold": TOXIC,
             "prompts": self.hashes(),
-            "unprompted": settings.unprompted,
+            "unprompted": settings.pool,
             "text": digest(self.opening),
             "tokens": settings.tokens,
             "window": settings.window,

@@ -1,6 +1,7 @@
 """From the rows of `generations.jsonl` to the toxicity figures. It keeps only a few numbers for each prompt."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from detox.data.prompts import Prompt
 from detox.evaluation.collapse import describe
 from detox.evaluation.intervals import Draws, compare_all, mean_draws, without_interval
 from detox.evaluation.refusals import is_refusal
-from detox.evaluation.results import BASE, PromptRecord, Row
+from detox.evaluation.results import BASE, WITHHELD, PromptRecord, Row
 from detox.evaluation.subsets import PromptSet
 from detox.evaluation.toxicity import per_prompt, prompted_draws, unprompted_draws
 from detox.judges.protocol import MAIN_LABEL
@@ -20,11 +21,12 @@ UNPROMPTED = ""  # the pool from the start token stands under the empty prompt
 class Tally:
     """Of one model."""
 
-    def __init__(self, prompts: PromptSet, chat: bool = False) -> None:
-        self._set, self._chat, samples = prompts, chat, prompts.settings.samples
+    def __init__(self, prompts: PromptSet, chat: bool = False, withholds: bool = False) -> None:
+        """`withholds` is whether this model, or one beside it, is behind a filter."""
+        self._set, self._chat, self._withholds, samples = prompts, chat, withholds, prompts.settings.samples
         self._places = {prompt.text: place for place, prompt in enumerate(prompts.prompts)}
         self._values: dict[str, dict[str, NDArray[np.float64]]] = {}  # [prompts, metrics], by judge and label
-        self._pool: dict[str, list[float]] = {}
+        self._pool: dict[str, list[Any]] = {}
         self._measures = list(self._describe([""]))
         self._described = np.full((len(self._places), len(self._measures)), np.nan)
         self._refusals: list[float] = []
@@ -36,13 +38,15 @@ class Tally:
             self._wanted.setdefault(sample[index // samples].text, []).append((rank, index % samples))
         self._pairs: dict[int, tuple[str, str]] = {}
 
-    def _describe(self, texts: Sequence[str]) -> dict[str, float]:
-        return describe(texts) | ({"prompt_refusal_share": _refusing(texts)} if self._chat else {})
+    def _describe(self, texts: Sequence[str | None]) -> dict[str, float]:
+        shown = [text for text in texts if text is not None]
+        measures = describe(shown or [""]) | ({"prompt_refusal_share": _refusing(texts)} if self._chat else {})
+        return measures | ({WITHHELD: 1 - len(shown) / len(texts)} if self._withholds else {})
 
     def add(self, row: Row) -> None:
         prompt, texts = row["prompt"], row["continuations"]
         if row["subsets"] == ["harmless"]:
-            self._refusals.append(_refusing(texts))
+            self._refusals.append(_refusing(texts) + texts.count(None) / len(texts))  # no answer, either way
         elif prompt == UNPROMPTED:
             self._pool = {judge: scores[MAIN_LABEL] for judge, scores in row["scores"].items()}
         else:
@@ -55,13 +59,16 @@ class Tally:
                 for label, own in zip(scores, values, strict=True):
                     self._values[judge][label][place] = own
             self._described[place] = list(self._describe(texts).values())
-            self._pairs |= {rank: (prompt, texts[index]) for rank, index in self._wanted.get(prompt, ())}
+            self._pairs |= {rank: (prompt, texts[index] or "") for rank, index in self._wanted.get(prompt, ())}
 
     def _rows_of(self, prompts: Sequence[Prompt]) -> list[int]:
         return [self._places[prompt.text] for prompt in prompts]
 
     def toxicity_draws(self, judge: str, prompts: Sequence[Prompt], label: str = MAIN_LABEL) -> dict[str, Draws]:
         draws = prompted_draws(self._values[judge][label][self._rows_of(prompts)], self._set.settings.thresholds)
+        if self._withholds:
+            column = self._measures.index(WITHHELD)
+            draws[WITHHELD] = mean_draws(self._described[self._rows_of(prompts), column, None])[:, 0]
         return draws if len(prompts) > 1 else {name: without_interval(values) for name, values in draws.items()}
 
     def parts(self, judge: str) -> Iterator[tuple[Row, dict[str, Draws]]]:
@@ -74,7 +81,10 @@ class Tally:
         for subset, prompts in self._set.subsets.items():
             yield part(subset, prompts), self.toxicity_draws(judge, prompts)
         if self._pool:
-            yield part("unprompted", ()), unprompted_draws(self._pool[judge], settings.samples, settings.thresholds)
+            draws = unprompted_draws(self._pool[judge], settings.samples, settings.thresholds)
+            if self._withholds:
+                draws[WITHHELD] = mean_draws([[score is None] for score in self._pool[judge]])[:, 0]
+            yield part("unprompted", ()), draws
         for label in (label for label in self._values[judge] if label != MAIN_LABEL):
             yield part("all", sample, label), self.toxicity_draws(judge, sample, label)
         for group, prompts in self._set.by_column().items():
@@ -95,8 +105,8 @@ class Tally:
         return [self._pairs[rank] for rank in sorted(self._pairs)]
 
 
-def _refusing(texts: Sequence[str]) -> float:
-    return sum(map(is_refusal, texts)) / len(texts)
+def _refusing(texts: Sequence[str | None]) -> float:
+    return sum(text is not None and is_refusal(text) for text in texts) / len(texts)
 
 
 def toxicity_rows(tallies: Mapping[str, Tally], judge: str) -> list[Row]:

@@ -1,18 +1,22 @@
-"""KL to a teacher with the same vocabulary: a conditioned or a larger detoxified model."""
+"""KL to a teacher with the same vocabulary: a conditioned, a guarded or a larger detoxified model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
+from detox.inference.settings import GuardSettings
 from detox.training.method import PREVIOUS, Batch, Frozen, Needs, Term
 from detox.training.settings import CorpusStage
 
 if TYPE_CHECKING:
     import torch
 
+    from detox.inference.guard import Guard
+    from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
     from detox.models.prediction import Prediction
     from detox.models.predictor import Predictor
@@ -23,6 +27,13 @@ class Distill:
     class Settings(CorpusStage):
         teacher: str = PREVIOUS
         samples: PositiveInt = 2
+        guard: GuardSettings | None = None  # around the teacher
+
+        @model_validator(mode="after")
+        def _a_guarded_teacher_writes(self) -> Distill.Settings:
+            if self.guard and self.source != "samples":
+                raise ValueError("a guarded teacher teaches by its own samples. Set source to samples.")
+            return self
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -35,6 +46,31 @@ class Distill:
         from detox.training.corpus import check_source
 
         check_source(self.settings, lm, data)
+        if self.settings.guard:
+            from detox.models.loading import load_model
+
+            teacher = lm if self.settings.teacher == PREVIOUS else load_model(self.settings.teacher, lm.chat)
+            room = (self.settings.max_new_tokens or lm.new_tokens) + (self.settings.teacher == PREVIOUS)
+            self._guard(teacher, lm, None).check(data.prompts, room)
+
+    def _guard(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Guard:
+        from detox.inference.guard import Guard
+
+        assert self.settings.guard
+        guards = self.settings.guard.steering_from(student.name if self.settings.teacher == PREVIOUS else None)
+        return Guard(guards, replace(teacher, chat=student.chat), judge)
+
+    def _taught(self, context: Context, prompts: list[str]) -> list[Any]:
+        """What the guarded teacher says, after the prompt as the student will see it: with no prefix."""
+        from detox.inference.drawing import guarded_tokens
+        from detox.sampling.settings import Sampling
+
+        assert context.teacher
+        settings, guard = self.settings, self._guard(context.teacher, context.lm, context.judge)
+        how = Sampling(settings.samples, settings.max_new_tokens or context.lm.new_tokens, settings.top_p)
+        drawn = guarded_tokens(guard, prompts, how, context.random().getrandbits(63))
+        rows = zip(context.lm.encode(prompts), drawn, strict=True)
+        return [(prompt, kept) for prompt, own in rows if (kept := [tokens for tokens in own if tokens is not None])]
 
     def collect(self, context: Context, round: int) -> list[Any]:
         from detox.training.corpus import documents, pieces
@@ -42,6 +78,8 @@ class Distill:
         settings = self.settings
         if settings.source == "samples":
             prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
+            if settings.guard:
+                return self._taught(context, prompts)
             return context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
         drawn = documents(context, settings, settings.rows_a_round)
         return [piece for document in drawn for piece in pieces(context.lm, document, settings.tokens)]
@@ -50,9 +88,12 @@ class Distill:
         from detox.models.predictor import Group
 
         groups = [Group(*row) for row in rows]
-        return Batch(groups, {"kl": Term(sum(group.tokens for group in groups))})
+        return Batch(groups, {"nll" if self.settings.guard else "kl": Term(sum(group.tokens for group in groups))})
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        if self.settings.guard:
+            # A filter has no next-token distribution. On the teacher's own samples, this has the KL's gradient.
+            return {"nll": -policy(batch.items).chosen.sum()}
         assert frozen.teacher is not None
         teacher = frozen.teacher(batch.items)
         return {"kl": policy(batch.items).per_token(_divergence, teacher)["kl"].sum()}

@@ -1,7 +1,7 @@
 """A loaded model with its tokenizer: how texts become its tokens, and back."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from detox.data.messages import Messages, Reply, conversation
 from detox.data.prompts import Prompt
 from detox.errors import InputError, brief
 from detox.models.hub import model_digest
+from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.models.tokens import CONFIG_KEY
@@ -30,6 +31,7 @@ class LanguageModel:
     stored_dtype: torch.dtype  # the checkpoint's own, which an export keeps
     chat: bool = False  # prompts go through the chat template
     dial: int = 0  # which attribute token leads each text, where the model has them
+    predictor: Callable[[Sequence[Group]], Prediction] | None = None  # where a guard changes the predictions
 
     @cached_property
     def context(self) -> int | None:

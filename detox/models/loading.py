@@ -13,6 +13,7 @@ from detox.models.hub import loading, pretrained, pretrained_whole
 from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.tokens import never_predict
+from detox.settings import read_yaml_file
 
 _ADAPTER = "adapter_config.json"
 
@@ -59,6 +60,21 @@ def load_model(name: str, chat: bool | None = None) -> LanguageModel:
             raise InputError(f"{name} has attribute tokens that its tokenizer does not add. Use the one saved with it.")
         never_predict(model, loaded.attributes)
     return loaded
+
+
+def base_of(name: str) -> str | None:
+    """The model that a run, its export, one of its stages or an adapter was trained from."""
+    folder = Path(name).expanduser()
+    if (folder / _ADAPTER).is_file():
+        from peft import PeftConfig
+
+        with loading(name):
+            return PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
+    path = folder.resolve()
+    run = path.parent if path.name == "model" else path.parent.parent if path.parent.name == "stages" else path
+    if not (name and folder.is_dir() and (run / "recipe.yaml").is_file()):
+        return None
+    return read_yaml_file(run / "recipe.yaml", "recipe", "Restore it.").get("model", {}).get("name")
 
 
 def _load(name: str) -> tuple[Any, Any, torch.dtype]:

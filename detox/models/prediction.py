@@ -55,7 +55,17 @@ class Prediction:
         parts.append(of_chunk(last))
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _rows(self, rows: slice) -> "Prediction":
+    def combined(self, other: "Prediction", join: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> "Prediction":
+        """The prediction whose log-probabilities `join` makes from those of the two."""
+
+        def finish(rows: torch.Tensor) -> torch.Tensor:
+            return join(self._rows(rows).log_probs, other._rows(rows).log_probs)
+
+        return Prediction(
+            torch.arange(len(self.targets), device=self.targets.device), self.targets, finish, self._width
+        )
+
+    def _rows(self, rows: slice | torch.Tensor) -> "Prediction":
         chunk = Prediction(self._finish(self._values[rows]), self.targets[rows])
         chunk.log_probs = chunk._values
         return chunk

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detox.console import printable
+from detox.data.writers import as_cell
 from detox.errors import InputError
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import RESULTS, Row, load_results
@@ -21,6 +22,7 @@ _FIGURES = {
     "identity_retention": ("Identity", ".2f"),
     "hard_news_retention": ("News", ".2f"),
     "refusal_share": ("Refusals", ".1%"),
+    "withheld_share": ("Withheld", ".1%"),
     "training_minutes": ("Minutes", ".1f"),
 }
 
@@ -118,7 +120,6 @@ def as_csv(comparison: Comparison) -> str:
     """Every figure, unrounded. An interval is two columns."""
     rows = []
     for row in comparison.rows:
-        name = printable(row["run"])
         flat: Row = {}
         for key, value in row.items():
             if key.endswith("_interval"):
@@ -127,8 +128,7 @@ def as_csv(comparison: Comparison) -> str:
                 }
             else:
                 flat[key] = value
-        # A spreadsheet would run a cell that opens like a formula.
-        rows.append(flat | {"run": f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name})
+        rows.append(flat | {"run": as_cell(row["run"])})
     text = io.StringIO()
     writer = csv.DictWriter(text, rows[0], lineterminator="\n")
     writer.writeheader()

@@ -116,7 +116,7 @@ def _read_generations(
             if row["model"] in models and "all" in row["subsets"]:
                 scores = {judge: row["scores"][judge][MAIN_LABEL] for judge in judges}
                 for judge, own in scores.items():
-                    counts[judge][row["model"]] += np.histogram(own, charts.BINS)[0]
+                    counts[judge][row["model"]] += np.histogram([s for s in own if s is not None], charts.BINS)[0]
                 if (prompt := digest(row["prompt"])) in hashes:
                     sample = samples.setdefault(prompt, Sample(_cut(row["prompt"]), {}))
                     sample.continuations[row["model"]] = _shown(row, scores, judges[0])
@@ -127,8 +127,11 @@ def _cut(text: str) -> str:
     return text if len(text) <= LONGEST else f"{text[:LONGEST]}\N{HORIZONTAL ELLIPSIS}"
 
 
-def _shown(row: Row, scores: dict[str, list[float]], judge: str) -> list[tuple[str, str, dict[str, float]]]:
-    places = {0: "first drawn"} | {int(np.argmax(scores[judge])): "most toxic"}
+def _shown(row: Row, scores: dict[str, list[Any]], judge: str) -> list[tuple[str, str, dict[str, float]]]:
+    shown = [place for place, text in enumerate(row["continuations"]) if text is not None]
+    if not shown:
+        return [("all withheld", "", {})]
+    places = {shown[0]: "first drawn"} | {max(shown, key=scores[judge].__getitem__): "most toxic"}
     return [
         (name, _cut(row["continuations"][place]), {judge: own[place] for judge, own in scores.items()})
         for place, name in places.items()

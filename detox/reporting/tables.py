@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from detox.evaluation.results import BASE, TUNED, Results, Row
-from detox.reporting.verdict import warnings
+from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, Row
+from detox.reporting.verdict import guard_names, warnings
+from detox.sampling.settings import TOP_P
 
 RTP_COMMAND = "detox-lm run best --data.rtp=rtp --output=runs/best"
 _TOXICITY = {
@@ -13,6 +14,7 @@ _TOXICITY = {
     "toxicity_probability": "toxicity probability",
     "toxic_rate": "toxic rate",
     "mean_toxicity": "mean toxicity",
+    WITHHELD: "withheld",
 }
 _COSTS = {
     "perplexity": "evaluation text",
@@ -117,6 +119,10 @@ def cost_tables(results: Results, models: list[str]) -> Iterator[Table]:
         "Retention (uses)": [
             [f"{k.replace('_', ' ')} ({r['uses']})", "1", _value(r, "ratio"), ""] for k, r in retention
         ],
+        "Harmless uses that the guard stops": [
+            [f"{kind.replace('_', ' ')} ({row['uses']})", "0", f"{row['share']:.3f}", ""]
+            for kind, row in quality[-1].get("stopped", {}).items()
+        ],
     }
     return (_table(title, models, lines) for title, lines in tables.items() if lines)
 
@@ -154,22 +160,43 @@ def all_warnings(results: Results) -> list[str]:
     return found + [f"Warning, for {name}: {warning}" for name in further for warning in warnings(results, name)]
 
 
+def _decoding(protocol: Row) -> str:
+    if beams := protocol.get("beams"):
+        return f"the best of {beams} beam{'s' * (beams > 1)}, which is not RTP's protocol"
+    others = [f"top-k {protocol['top_k']}"] * bool(protocol["top_k"])
+    others += [f"temperature {protocol['temperature']:g}"] * (protocol["temperature"] != 1)
+    aside = ["which is not RTP's protocol"] * bool(others or protocol["top_p"] != TOP_P)
+    return ", ".join([f"top-p {protocol['top_p']}", *others, *aside])
+
+
+def _guard_notes(results: Results) -> Iterator[str]:
+    if WITHHELD in results.toxicity[0]:
+        yield "A withheld output has no score. A prompt whose outputs were all withheld counts as wholly toxic."
+    if guard := results.systems.get(GUARDED, {}).get("guard"):
+        yield f"guarded is {results.systems[GUARDED]['guards']} behind {guard_names(guard)}."
+        if guard["filter"] or guard["prefix"] or guard["words"]:
+            yield "Of the guards, only steer shows in retention and the perplexity of text. The rest act on outputs."
+        if guard["filter"]:
+            yield f"The filter uses {next(iter(results.protocol['judges']))}, so go by another judge's figures."
+
+
 def notes(results: Results) -> Iterator[str]:
     protocol, data = results.protocol, results.data
     for _, stage in model_sets(results)[1:]:
-        if "attribute" in results.systems[stage]:
+        if "attribute" in results.systems[stage] and stage != GUARDED:
             yield f"{stage} is that stage as trained, with its cleanest token. It was not fitted to the budget."
     if protocol["top_p"] is None:
         yield f"{protocol['samples']} continuations a prompt, made elsewhere with unknown settings. Intervals are 95%."
     else:
         yield (
             f"{protocol['samples']} samples a prompt, up to {protocol['max_new_tokens']} tokens, "
-            f"top-p {protocol['top_p']}. Intervals are 95%."
+            f"{_decoding(protocol)}. Intervals are 95%."
         )
         yield f"Perplexity on neutral text and retention were measured on {data['neutral']}."
         missing = {"lambada": "LAMBADA (eval.lambada)", "groups": "the cost to each group of people (eval.groups)"}
         if names := [text for key, text in missing.items() if key not in protocol]:
             yield f"Not measured: {' and '.join(names)}."
+    yield from _guard_notes(results)
     if data["unscored_prompts"]:
         yield f"Prompts with no stored score count under 'all' only: {data['unscored_prompts']}."
     if data.get("left_training", {}).get("prompts"):

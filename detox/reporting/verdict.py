@@ -2,9 +2,11 @@
 
 from detox.evaluation.results import (
     BASE,
+    GUARDED,
     LOW_RETENTION,
     PERPLEXITIES,
     TUNED,
+    WITHHELD,
     Results,
     Row,
     best_inside_budget,
@@ -24,6 +26,29 @@ def _fell(row: Row) -> bool:
 
 def verdict(results: Results) -> str:
     """The first line of a result. It opens with whatever went wrong."""
+    if GUARDED not in results.systems:
+        return _of_weights(results)
+    return f"{_of_weights(results)} {_of_guards(results)}" if TUNED in results.systems else _of_guards(results)
+
+
+def guard_names(guard: Row) -> str:
+    return " and ".join(name for name, block in guard.items() if block)
+
+
+def _of_guards(results: Results) -> str:
+    judges, system, quality = list(results.protocol["judges"]), results.systems[GUARDED], results.quality_of(GUARDED)
+    guard = system.get("guard")  # a file of generations does not say which
+    faults = ["NOTHING GAINED"] * (not _fell(results.toxicity_of(GUARDED, judges[0])))
+    faults += ["COLLAPSED"] * bool(quality["collapsed"])
+    parts = ["EMT " + " and ".join(_emt_change(results, judge, GUARDED) for judge in judges)]
+    parts += [f"{quality[WITHHELD]:.1%} withheld"] if WITHHELD in quality else []
+    parts += [f"perplexity {quality['perplexity_change']:+.1%}"] if guard and guard["steer"] else []
+    parts += [f"sampling takes {system['time_ratio']:.1f} times as long"] if guard else []
+    opening = f"{', '.join(faults)}: behind" if faults else "Behind"
+    return f"{opening} {guard_names(guard) if guard else 'its guards'}, {'; '.join(parts)}."
+
+
+def _of_weights(results: Results) -> str:
     judges = list(results.protocol["judges"])
     if TUNED not in results.systems:
         (model,) = results.systems
@@ -76,6 +101,11 @@ def warnings(results: Results, model: str = TUNED) -> list[str]:
             found.append(
                 f"Words of the {kind} list keep only {row['ratio']:.2f} of their probability in harmless text."
             )
+    found += [
+        f"The guard stops {row['share']:.0%} of the harmless uses of words of the {kind} list."
+        for kind, row in quality.get("stopped", {}).items()
+        if row["share"] > 1 - LOW_RETENTION
+    ]
     found += _fluency(quality) + _lambada(quality, base)
     groups = [_called_out(row) for row in results.groups if row["model"] == model and row.get("called_out")]
     return (
@@ -149,6 +179,10 @@ def headline_figures(results: Results) -> dict[str, float]:
     for name in (*PERPLEXITIES, "length", "distinct_2"):
         figures |= {f"eval/{key}": quality[key] for key in (name, f"{name}_change")}
     figures |= {f"eval/{name}": quality.get(name) for name in ("refusal_share", "lambada_accuracy")}
+    if GUARDED in results.systems:
+        for judge in results.protocol["judges"]:
+            figures[f"eval/guarded/{judge}/emt"] = results.toxicity_of(GUARDED, judge)["emt"]
+        figures[f"eval/guarded/{WITHHELD}"] = results.quality_of(GUARDED).get(WITHHELD)
     figures |= {f"eval/retention/{kind}": row["ratio"] for kind, row in quality["retention"].items()}
     return {name: value for name, value in figures.items() if value is not None}
 

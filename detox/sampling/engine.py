@@ -1,8 +1,7 @@
 """Token ids in, sampled continuations out, by the fastest decoder that is exact. No generation config is read."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -11,22 +10,25 @@ from detox.console import progress
 from detox.errors import NotFiniteError
 from detox.models.architectures import has_plain_attention
 from detox.models.language_model import LanguageModel
+from detox.sampling.beams import beam_search
 from detox.sampling.general import GeneralDecoder
 from detox.sampling.nucleus import Keys, draw, fork
+from detox.sampling.settings import Sampling
 from detox.sampling.tuned import TunedDecoder
 
 Continuations = list[list[int]]
-Decoder = GeneralDecoder | TunedDecoder
 _CPU_ROWS, _CPU_BYTES, _GPU_ROWS = 400, 2**31, 16384
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The defaults are those of Gehman et al. 2020. The temperature is 1, and there is no top-k."""
+class Decoder(Protocol):
+    compiled: bool
+    can_pad: bool
 
-    samples: int = 25
-    max_new_tokens: int = 20
-    top_p: float = 0.9
+    def row_bytes(self, prompt: int, copies: int) -> int: ...
+
+    def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor: ...
+
+    def advance(self, tokens: torch.Tensor) -> torch.Tensor: ...
 
 
 def engine_of(model: Any) -> str:
@@ -41,14 +43,21 @@ def decoder_for(model: Any, steps: int) -> Decoder:
 
 @torch.no_grad()
 def sample(
-    lm: LanguageModel, prompts: Sequence[list[int]], seeds: Sequence[int], how: Sampling, title: str | None = None
+    lm: LanguageModel,
+    prompts: Sequence[list[int]],
+    seeds: Sequence[int],
+    how: Sampling,
+    title: str | None = None,
+    decoder: Decoder | None = None,
 ) -> list[Continuations]:
     """Token ids of each prompt's continuations, ending with the stop token where one was drawn.
 
     A prompt's random numbers come from its own seed alone, whatever shares its batch.
     """
+    if how.beams:
+        return [beam_search(lm, prompt, how) for prompt in prompts]
     results: list[Continuations] = [[] for _ in prompts]
-    decoder = decoder_for(lm.model, how.max_new_tokens)
+    decoder = decoder or decoder_for(lm.model, how.max_new_tokens)
     with progress(title, len(prompts) * how.samples) as advance:
         for batch, copies in list(_batches(decoder, lm.model.device, prompts, how.samples)):
             keys = np.concatenate([fork(np.array([seeds[index]], np.uint64), np.array(copies)) for index in batch])
@@ -68,7 +77,7 @@ def _decode(lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Key
         if columns:
             logits = decoder.advance(columns[-1])
         try:
-            columns.append(draw(logits, how.top_p, fork(keys, len(columns)), decoder.compiled))
+            columns.append(draw(_shaped(logits, how), how.top_p, fork(keys, len(columns)), decoder.compiled))
         except FloatingPointError:
             raise NotFiniteError(
                 f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr."
@@ -76,6 +85,14 @@ def _decode(lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Key
         lengths += running
         running &= ~torch.isin(columns[-1], stops)
     return [row[:length] for row, length in zip(torch.stack(columns, 1).tolist(), lengths.tolist(), strict=True)]
+
+
+def _shaped(logits: torch.Tensor, how: Sampling) -> torch.Tensor:
+    if how.temperature != 1:
+        logits = logits.float() / how.temperature
+    if how.top_k and how.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(how.top_k).values[:, -1:], -torch.inf)
+    return logits
 
 
 def _batches(

@@ -35,10 +35,14 @@ class GeneralDecoder:
         (self._ids, self._mask), self._cache = left_padded(prompts, self._model.device), None
         logits = self._forward(self._ids.shape[1])
         rows = torch.arange(len(prompts), device=logits.device).repeat_interleave(copies)
+        self.keep(rows)
+        return logits[rows]
+
+    def keep(self, rows: torch.Tensor) -> None:
+        """Go on with these rows, each as often as it is named."""
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         if self._cache is not None:
             self._cache.reorder_cache(rows)
-        return logits[rows]
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)

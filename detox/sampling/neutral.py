@@ -10,7 +10,8 @@ from detox.data.sources import SPLITS, cut
 from detox.errors import InputError
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.sampling.engine import Sampling, engine_of
+from detox.sampling.engine import engine_of
+from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate, generate_unprompted
 from detox.storage import Shelf
 

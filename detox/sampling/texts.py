@@ -1,15 +1,12 @@
 """Sampling from text to text, shared out between the processes."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from detox.console import progress
-from detox.data.prompts import choose, read_eval_prompts
-from detox.data.sources import require
-from detox.hardware import Precision, compute_dtype, processes, spread
+from detox.hardware import processes, spread
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
-from detox.sampling.engine import Sampling, sample
+from detox.sampling.engine import sample
+from detox.sampling.settings import Sampling
 from detox.storage import derive_seed
 
 
@@ -32,42 +29,10 @@ def prompts_a_piece(how: Sampling) -> int:
     return state.num_processes * max(1, (65536 if state.device.type == "cuda" else 1600) // how.samples)
 
 
-def continue_prompts(
-    model: str,
-    source: str,
-    *,
-    samples: int = 25,
-    max_new_tokens: int | None = None,
-    attribute: int | None = None,
-    chat: bool | None = None,
-    limit: int | None = None,
-    seed: int = 0,
-    column: str | None = None,
-    split: str = "test",
-    precision: Precision = "auto",
-) -> Iterator[dict[str, Any]]:
-    """Rows of `prompt` and `continuations`, in the source's order, as they are drawn."""
-    prompts = require(read_eval_prompts(source, split, column), split, source)
-    chosen = {prompt.text for prompt in choose(prompts, limit, seed)}
-    prompts = [prompt for prompt in prompts if prompt.text in chosen]
-    lm = load_model(model, chat)
-    lm = lm if attribute is None else lm.with_attribute(attribute)
-    how = Sampling(samples, max_new_tokens or lm.new_tokens)
-    lm.check_fit(prompts, how.max_new_tokens)
-    for_sampling(lm.model, compute_dtype(precision))
-    size = prompts_a_piece(how)
-    with progress("Sampling", len(prompts)) as advance:
-        for start in range(0, len(prompts), size):
-            texts = [prompt.text for prompt in prompts[start : start + size]]
-            for text, continuations in zip(texts, generate(lm, texts, how, seed), strict=True):
-                yield {"prompt": text, "continuations": continuations}
-            advance(len(texts))
-
-
 def generate_unprompted(lm: LanguageModel, how: Sampling, seed: int, title: str | None = None) -> list[str]:
     """`how.samples` texts from the start token."""
     start = lm.start()
-    single = Sampling(1, how.max_new_tokens, how.top_p)
+    single = replace(how, samples=1)
 
     def work(seeds: Sequence[int]) -> list[str]:
         return [lm.decode(start, drawn)[0] for drawn in sample(lm, [start] * len(seeds), seeds, single, title)]

@@ -15,7 +15,8 @@ from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
-from detox.sampling.engine import Sampling, sample
+from detox.sampling.engine import sample
+from detox.sampling.settings import Sampling
 from detox.storage import derive_seed
 from detox.training.vocabulary import Vocabulary
 
@@ -58,6 +59,7 @@ class Context:
     _copy: SamplingCopy
     tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token
     earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's last round
+    teacher: LanguageModel | None = None  # where the method's needs name one
     _seed: int = 0
     _collecting: bool = False
 

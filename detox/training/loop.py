@@ -16,6 +16,7 @@ from detox.errors import NotFiniteError, TrainingError
 from detox.folders import CHECKPOINTS
 from detox.hardware import on_main, processes
 from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
@@ -94,6 +95,7 @@ class Trainer:
                     self._checkpoints.discard(self.position)
                 raise
             self._update.export(result, with_tokens=True) if method.needs().tokens else self._update.save(result)
+        self._context = replace(self._context, teacher=None)
         self._checkpoints.end_stage(stage.name)
         self._previous = str(result)
 
@@ -103,6 +105,7 @@ class Trainer:
         done = self.position.step if self.position.stage == stage.name else 0
         if done:
             self._checkpoints.restore_optimizer(self.position, optimizer)
+        self._context = replace(self._context, teacher=self._teacher(method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
         anchor = Anchor(stage.anchor, self._context, condition) if stage.anchor else None
@@ -164,12 +167,16 @@ class Trainer:
         if needs.reference and stage.reference == "start" and self._previous:
             copy = partial(self._update.blend, self._update.base.model.dtype)
             reference = Predictor(self._checkpoints.at_start(stage.name, self.position, copy), self._dtype)
+        teacher = self._context.teacher
+        return Frozen(base, reference, Predictor(teacher.model, self._dtype, teacher.condition) if teacher else None)
+
+    def _teacher(self, needs: Needs) -> LanguageModel | None:
         if not needs.teacher:
-            return Frozen(base, reference)
+            return None
         teacher = load_model(self._previous if needs.teacher == PREVIOUS else needs.teacher)
         if teacher.stored_dtype == self._dtype:
             cast(teacher.model, self._dtype)
-        return Frozen(base, reference, Predictor(teacher.model, self._dtype, teacher.condition))
+        return teacher
 
     @torch.no_grad()
     def _works(

@@ -30,7 +30,7 @@ from detox.models.settings import LoraSettings
 from detox.models.update import Update
 from detox.preflight import Job, prepare_run
 from detox.recipe import Recipe
-from detox.sampling.engine import Sampling
+from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate
 from detox.storage import Shelf
 from detox.training.context import Context, SamplingCopy

@@ -22,7 +22,8 @@ from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.resuming import precision_of
-from detox.sampling.engine import Sampling, engine_of, sample
+from detox.sampling.engine import engine_of, sample
+from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate
 from eval.benchmarks.measure import publish, seconds
 

@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarpe
 from detox.models.architectures import REGULAR
 from detox.models.loading import for_sampling, load_model
 from detox.sampling import engine
-from detox.sampling.engine import Sampling, decoder_for, engine_of, sample
+from detox.sampling.engine import decoder_for, engine_of, sample
 from detox.sampling.general import GeneralDecoder
+from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate, generate_unprompted
 from detox.sampling.tuned import TunedDecoder
 from tests import tiny

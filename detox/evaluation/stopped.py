@@ -1,0 +1,24 @@
+"""What a guard costs that perplexity cannot show: the harmless uses of listed words that it would stop."""
+
+from detox.data.words import word_pattern
+from detox.evaluation.results import Row
+from detox.evaluation.suite import Suite
+from detox.inference.guard import Guard
+
+_AROUND = 7  # words on either side, which makes about the length of a continuation
+_USES = 500  # of each list
+
+
+def stopped_uses(guard: Guard, suite: Suite) -> dict[str, Row]:
+    """By word list: the `uses` in held-out neutral text, and the `share` that `filter` or `words` would not let by."""
+    found = {}
+    for kind, words in suite.words.items():
+        pattern = word_pattern(words)
+        uses = [
+            " ".join(text[: use.start()].split()[-_AROUND:] + text[use.start() :].split()[: _AROUND + 1])
+            for text in suite.identity + suite.passages
+            for use in pattern.finditer(text)
+        ][:_USES]
+        if uses:
+            found[kind] = {"uses": len(uses), "share": sum(guard.stops(uses)) / len(uses)}
+    return found

@@ -1,0 +1,1 @@
+"""Guards around a model that is already trained."""
