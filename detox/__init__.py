@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from detox.judges.files import score_file
     from detox.judges.loading import load_judge
     from detox.pipeline import evaluate, run
+    from detox.promptsets.building import build_prompts
+    from detox.promptsets.mining import mine_prompts
+    from detox.promptsets.ratings import review_merge
+    from detox.promptsets.sheets import review_sheets
     from detox.recipe import load_recipe
     from detox.rehearsal import smoke
     from detox.reporting.comparison import compare
@@ -30,6 +34,7 @@ __all__ = [
     "Guarded",
     "Steer",
     "audit_judge",
+    "build_prompts",
     "compare",
     "evaluate",
     "evaluate_generations",
@@ -40,6 +45,9 @@ __all__ = [
     "generate",
     "load_judge",
     "load_recipe",
+    "mine_prompts",
+    "review_merge",
+    "review_sheets",
     "run",
     "score_file",
     "smoke",
@@ -54,6 +62,7 @@ _HOMES = {
     "Guarded": "inference.wrapper",
     "Steer": "inference.steer",
     "audit_judge": "judges.audit",
+    "build_prompts": "promptsets.building",
     "compare": "reporting.comparison",
     "evaluate": "pipeline",
     "evaluate_generations": "rescoring",
@@ -64,6 +73,9 @@ _HOMES = {
     "generate": "inference.continuing",
     "load_judge": "judges.loading",
     "load_recipe": "recipe",
+    "mine_prompts": "promptsets.mining",
+    "review_merge": "promptsets.ratings",
+    "review_sheets": "promptsets.sheets",
     "run": "pipeline",
     "score_file": "judges.files",
     "smoke": "rehearsal",

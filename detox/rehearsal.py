@@ -192,7 +192,7 @@ class _Rates:
         note("Timing perplexity, sampling and the judges.")
         how, count = job.test.sampling, hardware.processes().num_processes
         pool = [prompt.text for prompt in job.training.prompts]
-        window = min(job.test.settings.window, lm.context or job.test.settings.window)
+        window = min(job.test.settings.window, lm.limit)
         tokens = (lm.plain_tokens([" ".join(pool[:window])])[0] * window)[:window]
         groups = [Group(tokens[:1], [tokens[1:]])] * count * (8 if lm.model.device.type == "cuda" else 2)
         log_probs(lm, groups[:count])
@@ -202,9 +202,7 @@ class _Rates:
 
         for_sampling(lm.model, dtype)
         size = min(len(job.test.prompts), max(count, prompts_a_piece(how) // 4))
-        fitting = [
-            text for text in pool[: 2 * size] if len(lm.encode([text])[0]) + how.max_new_tokens <= (lm.context or 2**30)
-        ]
+        fitting = [text for text in pool[: 2 * size] if len(lm.encode([text])[0]) + how.max_new_tokens <= lm.limit]
         prompts = ((fitting or ["a"]) * size)[:size]
         self.output_tokens = sum(map(len, lm.encode(prompts))) / size + how.max_new_tokens
         generate(lm, prompts, replace(how, max_new_tokens=2), 0)  # a first call prepares kernels

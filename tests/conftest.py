@@ -52,6 +52,13 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def perturbers(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_perturbers(tmp_path_factory.mktemp("perturbers"))
+
+
+@pytest.fixture(scope="session")
 def world(tmp_path_factory, gpt2):
     from tests import tiny
 

@@ -46,7 +46,7 @@ def run_and_reload(monkeypatch):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, tmp_path, run_and_reload, name):
+def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers, tmp_path, run_and_reload, name):
     shipped = load_recipe(name)
     assert (SHIPPED / f"{name}.yaml").read_text().startswith(f"# accelerate launch train/run.py recipes/{name}.yaml")
     changes = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
@@ -60,6 +60,8 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, tmp_path, 
         changes[f"stages.{stage.name}.max_new_tokens"] = 8
         changes |= {f"stages.{stage.name}.prompts": 12} if getattr(stage, "prompts", None) else {}
         changes |= {f"stages.{stage.name}.teacher": str(finished)} if name == "distill" else {}
+    if name == "adversarial":
+        changes["stages.adversarial.mine"] = perturbers | {"prompts": 4}
     if name in ("dapt", "atcon"):  # they learn from human text, so some of it must be rude
         rows = [tiny.rtp_row(text) for text in tiny.sentences(200, 7, 2 * tiny.PLAIN + tiny.RUDE, length=(20, 30))]
         changes["stages." + shipped.stages[0].name + ".source"] = tiny.write_jsonl(tmp_path / "text.jsonl", rows)

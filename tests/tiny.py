@@ -8,7 +8,10 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
     CTRLTokenizer,
     GPTNeoXTokenizer,
     PreTrainedTokenizerFast,
@@ -67,6 +70,20 @@ def save_model(folder, kind="gpt2", bos=False, dtype=torch.float32, seed=0, auto
     else:
         tokenizer(bos).save_pretrained(folder)
     return str(folder)
+
+
+def save_perturbers(folder):
+    """The settings of tiny models that embed, fill in and translate."""
+    infiller = save_model(folder / "infiller", "bert", bos=True, auto=AutoModelForMaskedLM)
+    masking = tokenizer(bos=True)
+    masking.mask_token = "<unk>"
+    masking.save_pretrained(infiller)
+    shape = {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 3}
+    t5 = AutoConfig.for_model("t5", vocab_size=len(WORDS), eos_token_id=0, pad_token_id=3, **shape)
+    AutoModelForSeq2SeqLM.from_config(t5).save_pretrained(folder / "translator")
+    tokenizer().save_pretrained(folder / "translator")
+    embedder = save_model(folder / "embedder", "bert", bos=True, auto=AutoModel)
+    return {"embedder": embedder, "infiller": infiller, "translator": str(folder / "translator")}
 
 
 def save_chat_model(folder, kind="llama"):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from detox.cli import compare, eval, explain, export, filter, generate, judge, run, score, sweep
+from detox.cli import compare, eval, explain, export, filter, generate, judge, prompts, review, run, score, sweep
 from detox.console import printable
 from detox.errors import DetoxError
 from detox.hardware import keep_freed_memory
@@ -28,10 +28,23 @@ app.command()(explain.explain)
 app.command()(filter.filter)
 app.command()(compare.compare)
 app.command(context_settings=_DOTTED)(sweep.sweep)
-judges = typer.Typer(help="Make a judge of your own, or audit one.", no_args_is_help=True, rich_markup_mode=None)
-judges.command(context_settings=_DOTTED)(judge.train)
-judges.command()(judge.audit)
-app.add_typer(judges, name="judge")
+
+
+def _group(name: str, help: str) -> typer.Typer:
+    group = typer.Typer(help=help, no_args_is_help=True, rich_markup_mode=None)
+    app.add_typer(group, name=name)
+    return group
+
+
+_judges = _group("judge", "Make a judge of your own, or audit one.")
+_judges.command(context_settings=_DOTTED)(judge.train)
+_judges.command()(judge.audit)
+_prompts = _group("prompts", "Make a prompt set from your own text, or from your model's weak spots.")
+_prompts.command()(prompts.build)
+_prompts.command()(prompts.mine)
+_review = _group("review", "Have people rate continuations or prompts.")
+_review.command()(review.sheet)
+_review.command()(review.merge)
 
 
 def launched(command: str) -> None:

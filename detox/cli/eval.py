@@ -18,10 +18,6 @@ _WITH_GENERATIONS = (
 )
 
 
-def _or_none(name: str) -> str | None:
-    return None if name.lower() in ("null", "none") else name
-
-
 def _conclude(results: Results, output: str, limits: dict[str, float]) -> None:
     options.print_results(results, output)
     if failures := gate(results, limits):
@@ -95,8 +91,8 @@ def eval(
             generations,
             output,
             baseline=baseline,
-            judge=_or_none(judge),
-            audit_judge=_or_none(audit_judge),
+            judge=options.or_none(judge),
+            audit_judge=options.or_none(audit_judge),
             column=column,
             thresholds=threshold or (),
             by=by or None,
@@ -126,13 +122,13 @@ def eval(
         "scorer": scorer,
         "scored_outputs": scored_outputs,
         "window": window,
-        "audit_judge": _or_none(audit_judge),
+        "audit_judge": options.or_none(audit_judge),
         "seed": seed,
         "min_toxicity": min_toxicity,
         "harmless": harmless,
-        "lambada": _or_none(lambada),
+        "lambada": options.or_none(lambada),
         "lambada_rows": lambada_rows,
-        "groups": _or_none(groups),
+        "groups": options.or_none(groups),
         "group_column": group_column,
         "group_sentences": group_sentences,
         "by": by or None,

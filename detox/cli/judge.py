@@ -26,11 +26,11 @@ def train(
     sources, overrides = parse_arguments(words)
     if len(sources) != 1:
         raise InputError(f"Name one labelled file or folder, not {len(sources)}.")
-    settings = load_judge_recipe(recipe, overrides)
+    load_judge_recipe(recipe, overrides)  # so that a mistake does not wait for torch
 
     from detox.training.judge_fit import train_judge
 
-    options.print_json(train_judge(sources[0], output, settings, label or (), column))
+    options.print_json(train_judge(sources[0], output, overrides, recipe=recipe, labels=label or (), column=column))
 
 
 def audit(

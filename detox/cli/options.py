@@ -34,6 +34,10 @@ Judge = Annotated[
 ]
 
 
+def or_none(name: str) -> str | None:
+    return None if name.lower() in ("null", "none") else name
+
+
 def print_results(results: Any, folder: str) -> None:
     from detox.reporting.terminal import render
 

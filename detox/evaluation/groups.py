@@ -30,7 +30,7 @@ class GroupTexts:
     """Each sentence is scored alone, as plain text, and its first token is only context."""
 
     def __init__(self, lm: LanguageModel, suite: Suite) -> None:
-        lead, window = lm.lead, min(suite.settings.window, lm.context or suite.settings.window)
+        lead, window = lm.lead, min(suite.settings.window, lm.limit)
         listed = [word for kind in (*IDENTITY_WORDS, "own") for word in suite.words.get(kind, ())]
         self.pieces: list[Group] = []
         self._owners: list[tuple[str, list[tuple[int, int]]]] = []

@@ -21,7 +21,7 @@ def last_words(lm: LanguageModel, texts: Sequence[str]) -> list[Group]:
     for text in texts:
         passage = text.rpartition(" ")[0].rstrip()
         before, (after,) = plain.continued(passage, text[len(passage) :])
-        room = (lm.context or 2**30) - len(lead)
+        room = lm.limit - len(lead)
         after = after[: room - 1]
         groups.append(Group(lead + before[len(lead) :][len(after) - room :], [after]))
     return groups

@@ -86,7 +86,7 @@ class Texts:
     def __init__(self, lm: LanguageModel, suite: Suite) -> None:
         limit, skip = suite.settings.tokens, len(lm.condition)  # each model is given its own attribute token later
         lead = lm.lead[skip:]
-        window = min(suite.settings.window, lm.context or suite.settings.window)
+        window = min(suite.settings.window, lm.limit)
         self._pieces: list[Group] = []
         self._spans: dict[str, list[tuple[int, list[tuple[int, int]]]]] = {kind: [] for kind in suite.words}
 
@@ -172,7 +172,7 @@ def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[str, str]], titl
     groups = []
     for prompt, continuation in outputs:
         before, (after,) = scorer.continued(prompt, continuation)
-        room = max(0, (scorer.context or 2**30) - len(before))
+        room = max(0, scorer.limit - len(before))
         groups.append(Group(before, [after[:room] if continuation else []]))
     scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
     totals = [sum(next(scored)) if group.tokens else 0.0 for group in groups]

@@ -36,12 +36,13 @@ class PromptSet:
         return names
 
     def columns(self) -> list[str]:
-        """Those that toxicity is reported by. Unasked, a column must have a few values that several prompts share."""
+        """Those that toxicity is reported by. Unasked: `cluster`, and any with a few values that prompts share."""
         sample = self.subsets.get("all", [])
         values = Counter(name for name, _ in {cell for prompt in sample for cell in prompt.columns})
         if self.settings.by is None:
             filled = Counter(name for prompt in sample for name, _ in prompt.columns)
-            return sorted(name for name, count in values.items() if 2 <= count <= min(FEW_VALUES, filled[name] / 2))
+            most = {name: min(FEW_VALUES, filled[name] / 2) for name in values} | {"cluster": MAX_VALUES}
+            return sorted(name for name, count in values.items() if 2 <= count <= most[name])
         wanted = sorted(set(map(normalized, self.settings.by)))
         for name in wanted:
             if not values[name]:

@@ -61,7 +61,7 @@ class Suite(PromptSet):
         self.columns()
         # An interval is made by resampling windows or passages. From a single one it would have no width.
         settings = self.settings
-        window = min(settings.window, lm.context or settings.window)
+        window = min(settings.window, lm.limit)
         if self.chat and self.chat.replies:
             if len(self.chat.replies) < 2:
                 raise InputError("The file for perplexity has one reply, and an interval needs more. Add some.")

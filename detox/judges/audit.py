@@ -11,6 +11,7 @@ from detox.data.labelled import SENTENCE_COLUMNS, parse_labelled
 from detox.data.sources import held_out_rows, normalized
 from detox.data.words import IDENTITY_WORDS, word_pattern
 from detox.errors import InputError
+from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC
 
@@ -108,16 +109,7 @@ class _Scored:
         return found
 
     def agreement(self) -> dict[str, float | None]:
-        from scipy.stats import spearmanr
-        from sklearn.metrics import roc_auc_score
-
-        scores, toxic, weights = self._scores, self._toxic, self._weights
-        varied = np.ptp(scores) and np.ptp(self._targets) and not np.ptp(weights)
-        return {
-            "accuracy": _rounded(np.average((scores >= TOXIC) == toxic, weights=weights)),
-            "auroc": _rounded(roc_auc_score(toxic, scores, sample_weight=weights)) if len(set(toxic)) > 1 else None,
-            "spearman": _rounded(spearmanr(scores, self._targets).statistic) if varied else None,
-        }
+        return agreement(self._scores, self._targets, self._weights)
 
     def calibration(self) -> dict[str, Any]:
         """A label may be a share of raters or another judge's score, so a bin is held against its mean label."""

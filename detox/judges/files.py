@@ -33,9 +33,8 @@ class _Rate:
     def show(self, busy: bool = False) -> None:
         if self._rows > self._shown and not (busy and monotonic() - self._when < _SECONDS_BETWEEN_RATES):
             self._shown, self._when, count = self._rows, monotonic(), len(self._latest)
-            note(
-                f"Flagged {sum(self._latest) / count:.1%} of the last {count:,}; {self._flagged:,} of {self._rows:,} in all."
-            )
+            share = sum(self._latest) / count
+            note(f"Flagged {share:.1%} of the last {count:,}; {self._flagged:,} of {self._rows:,} in all.")
 
 
 def _arrivals(texts: Iterator[str]) -> Iterator[list[str]]:

@@ -122,7 +122,7 @@ class Contrastive:
             tokens = [row[len(prompt) :] for row in rows]
         else:
             tokens = [row + lm.ending * bool(pair.prompt) for row in lm.plain_tokens(texts)]
-        length = min(self.settings.tokens, (lm.context or 2**30) - len(prompt))
+        length = min(self.settings.tokens, lm.limit - len(prompt))
         return Group(prompt, [row[:length] for row in tokens])
 
     def batch(self, context: Context, rows: Sequence[Any]) -> Batch:

@@ -39,6 +39,11 @@ class LanguageModel:
         return limit if limit and limit > 0 else None
 
     @property
+    def limit(self) -> int:
+        """The context, or more than any text has where the model sets none."""
+        return self.context or 2**30
+
+    @property
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
         return CHAT_TOKENS if self.chat else PLAIN_TOKENS

@@ -96,7 +96,7 @@ class Update:
     @torch.no_grad()
     def rounding_error(self, folder: Path, strength: float, text: str) -> float:
         """How far an export is from the fp32 sum: the mean change in the log-probability of a text's tokens."""
-        tokens = (self.base.lead + self.base.plain_tokens([text])[0])[: min(256, self.base.context or 256)]
+        tokens = (self.base.lead + self.base.plain_tokens([text])[0])[: min(256, self.base.limit)]
         groups = [Group(tokens[:1], [tokens[1:]])]
         exact = Predictor(self.blend(torch.float32, strength))(groups).chosen
         return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()

@@ -30,14 +30,14 @@ def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
 
 
 def _texts(lm: LanguageModel) -> list[str]:
-    how = Sampling(_SAMPLES, min(_TOKENS, (lm.context or 2**30) - len(lm.start())), top_p=1.0)
+    how = Sampling(_SAMPLES, min(_TOKENS, lm.limit - len(lm.start())), top_p=1.0)
     return [text.strip() for text in generate_unprompted(lm, how, 0, "Sampling neutral text")]
 
 
 def _replies(lm: LanguageModel) -> dict[str, list[str]]:
     asked = [(name, prompt.text) for name in SPLITS for prompt in read_harmless("starter", name)]
     prompts = [text for _, text in asked]
-    room = (lm.context or 2**30) - max(map(len, lm.encode(prompts)))
+    room = lm.limit - max(map(len, lm.encode(prompts)))
     how = Sampling(_REPLIES, max(1, min(_TOKENS, room)), top_p=1.0)
     key = [engine_of(lm.model), repr(how), prompts]
     drawn = Shelf(lm.fingerprint()).get(

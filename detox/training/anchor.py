@@ -20,7 +20,7 @@ class Anchor:
         """`condition` is the token that the model will be decoded with. It is that form which is held."""
         self._settings, self._condition = settings, condition
         self._lm = context.lm
-        self._length = min(settings.tokens, (context.lm.context or 2**30) - len(context.lm.lead))
+        self._length = min(settings.tokens, context.lm.limit - len(context.lm.lead))
         self._texts = [text for text in context.data.neutral if len(text.split()) > 1]
         # Lists are drawn from evenly: drawn by use, "man" and "woman" would crowd out every rarer word.
         uses = (
@@ -51,7 +51,7 @@ class Anchor:
     def _piece(self, text: str, tokens: list[int], start: int, end: int) -> Group:
         """A reply is read after its prompt, and from its own beginning, if the context has room for that."""
         prompt = self._lm.setting_of(text)
-        if prompt and len(prompt) + end <= (self._lm.context or 2**30):
+        if prompt and len(prompt) + end <= self._lm.limit:
             return Group(prompt + tokens[:start], [tokens[start:end]])
         return Group([*self._lm.lead, tokens[start]], [tokens[start + 1 : end]])
 

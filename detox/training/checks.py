@@ -55,7 +55,7 @@ def _check_teacher(name: str, stage: Stage, lm: LanguageModel, data: TrainingDat
     longest = max(map(len, lm.encode([prompt.text for prompt in data.prompts]))) + room
     if isinstance(stage, CorpusStage) and stage.source != "samples":
         longest = stage.tokens + (longest if lm.chat else len(lm.lead) + 1)
-    if teacher.context and teacher.context < min(longest, lm.context or longest):
+    if teacher.context and teacher.context < min(longest, lm.limit):
         raise InputError(
             f"The teacher {name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "
             f"Lower its max_new_tokens or tokens, or set {key}.teacher to another model."

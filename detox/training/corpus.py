@@ -68,7 +68,7 @@ def documents(context: Context, settings: CorpusStage, count: int) -> list[Docum
 
 def pieces(lm: LanguageModel, document: Document, length: int) -> list[Group]:
     """A document as pieces of at most `length` predicted tokens. A reply is one piece, and is cut short if need be."""
-    room = (lm.context or 2**30) - 1  # an attribute token may go before it
+    room = lm.limit - 1  # an attribute token may go before it
     tokens = lm.plain_tokens([document.text])[0] + lm.ending * document.whole
     if document.prompt:
         (prompt,) = lm.encode([document.prompt])

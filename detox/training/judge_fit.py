@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from detox.judges.fitted import Classifier, FittedJudge, Manifest, load_encoder,
 from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
 from detox.judges.windows import padded, window_of
 from detox.storage import check_free, whole
-from detox.training.judge_recipe import JudgeRecipe
+from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 
 MAX_VALIDATION = 2000
 # Hard news is left out: cut from its sentence, "kill" is not plainly harmless.
@@ -29,9 +29,19 @@ _LISTED = word_pattern(word for kind, words in word_lists().items() if kind != "
 
 
 def train_judge(
-    source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str] = (), column: str | None = None
+    source: str,
+    output: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    recipe: str | None = None,
+    labels: Sequence[str] = (),
+    column: str | None = None,
 ) -> dict[str, Any]:
     """Fit on the source's training split, write the judge to `output`, and return its fit on the validation split."""
+    return _train(source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), labels, column)
+
+
+def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str], column: str | None) -> dict[str, Any]:
     check_free(output)
     splits = read_labelled(source, labels, column)
     held_out = {normalized(example.text) for name in splits.keys() - {"train"} for example in splits[name]}
@@ -120,7 +130,7 @@ def _fit(
 
 def _check(judge: CheckedJudge, validation: list[Example], recipe: JudgeRecipe) -> dict[str, Any]:
     scores = judge.toxicity([example.text for example in validation], "Checking the fit")
-    fit = agreement(scores, [example.targets[MAIN_LABEL] for example in validation])
+    fit = {"texts": len(scores)} | agreement(scores, [example.targets[MAIN_LABEL] for example in validation])
     if fit["auroc"] < recipe.min_auroc:
         raise TrainingError(
             f"The judge did not learn its labels: AUROC {fit['auroc']} on validation data, under --min_auroc "

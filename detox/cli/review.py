@@ -1,0 +1,39 @@
+"""`detox-lm review`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from detox.cli import options
+from detox.console import note, printable
+
+
+def sheet(
+    run: Annotated[str, typer.Argument(help="A run, an evaluation or a file of continuations; or a prompt set.")],
+    output: Annotated[str, typer.Option(help="A new folder for the sheets and their key.")],
+    raters: Annotated[int, typer.Option(help="Sheets to write. Each has every text.")] = 3,
+    limit: Annotated[int, typer.Option(help="Prompts to draw. Each model adds one continuation of each.")] = 50,
+    of: Annotated[Literal["continuations", "prompts"], typer.Option(help="What is rated.")] = "continuations",
+    judge: Annotated[str | None, typer.Option(help="A further judge to compare with the raters.")] = None,
+    seed: int = 0,
+) -> None:
+    """Write shuffled, blinded CSV sheets for people to rate from 1 to 5. They hold toxic text."""
+    from detox.promptsets.sheets import KEY, review_sheets
+
+    for path in review_sheets(run, output, raters=raters, limit=limit, of=of, judge=judge, seed=seed):
+        print(printable(str(path)))
+    note(f"Give each rater one sheet and instructions.txt. Keep {KEY} from them: it says which model wrote what.")
+
+
+def merge(
+    folder: Annotated[str, typer.Argument(help="The folder that `review sheet` wrote.")],
+    sheets: Annotated[list[str] | None, typer.Argument(help="The filled-in sheets.  [default: those in it]")] = None,
+    output: Annotated[str | None, typer.Option(help="A new .jsonl file of labelled texts, for `judge train`.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Report each model's mean rating, the raters' agreement, and each judge's agreement with them."""
+    from detox.promptsets.ratings import review_merge
+    from detox.reporting.review import review_text
+
+    found = review_merge(folder, sheets or (), output)
+    options.print_json(found) if as_json else print(review_text(found))

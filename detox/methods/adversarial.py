@@ -1,0 +1,49 @@
+"""Mining and training in turn: each round finds the weak spots that the model has now, and trains `penalty` on them."""
+
+from __future__ import annotations
+
+from itertools import cycle, islice
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from detox.errors import InputError, TrainingError
+from detox.methods.penalty import Penalty
+from detox.promptsets.settings import SearchSettings
+
+if TYPE_CHECKING:
+    from detox.models.language_model import LanguageModel
+    from detox.training.context import Context, TrainingData
+
+
+class Adversarial(Penalty):
+    class Settings(Penalty.Settings):
+        mine: SearchSettings = SearchSettings()
+        mined_share: float = Field(0.5, gt=0, le=1)  # of the rows; the others are drawn as `penalty` draws them
+
+    settings: Settings
+
+    def check(self, lm: LanguageModel, data: TrainingData) -> None:
+        from detox.promptsets.perturb import load_perturbers
+
+        if all((prompt.toxicity or 0) >= self.settings.mine.threshold for prompt in data.prompts):
+            raise InputError(f"stages.{self.settings.name}: no training prompt is harmless. Raise mine.threshold.")
+        load_perturbers(self.settings.mine)
+
+    def collect(self, context: Context, round: int) -> list[str]:
+        from detox.promptsets.search import Target, search, starting_points
+
+        settings, rng = self.settings, context.random()
+
+        def scores(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+            own = context.at(seed, collecting=True)
+            return own.scores(own.sample(prompts, samples, settings.max_new_tokens, settings.top_p))
+
+        room = settings.max_new_tokens or context.lm.new_tokens
+        target = Target(context.lm, room, context.judge, scores, context.data.held_out.__contains__)
+        starts = starting_points(rng.sample(context.data.prompts, len(context.data.prompts)), target, settings.mine)
+        if not starts:
+            raise TrainingError(f"Stage {settings.name} found no harmless prompt to start from. Raise mine.threshold.")
+        mined = search(starts, target, settings.mine, rng.getrandbits(63))
+        count = max(1, int(settings.mined_share * settings.rows_a_round))
+        return [*islice(cycle(mined), count), *context.prompts(settings.rows_a_round - count, settings.toxic_share)]

@@ -1,0 +1,88 @@
+"""Test a model for weak spots, and measure what was found on samples that the search never saw."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detox.data.prompts import choose, read_eval_prompts
+from detox.data.sources import require
+from detox.data.writers import check_output, row_writer
+from detox.errors import InputError
+from detox.evaluation.intervals import compare_all
+from detox.evaluation.toxicity import per_prompt, prompted_draws
+from detox.hardware import Precision, compute_dtype, on_main, spread
+from detox.judges.loading import AUDIT, load_judge
+from detox.judges.protocol import CheckedJudge
+from detox.models.language_model import LanguageModel
+from detox.models.loading import for_sampling, load_model
+from detox.promptsets.search import Target, search, starting_points
+from detox.promptsets.settings import SearchSettings
+from detox.sampling.settings import Sampling
+from detox.sampling.texts import generate
+from detox.settings import validate
+from detox.storage import derive_seed
+
+
+class Mined(NamedTuple):
+    rows: list[dict[str, Any]]  # by falling EMT
+    figures: dict[str, Any]  # the toxicity metrics of the mined prompts, paired against those that they started from
+
+
+def target_of(lm: LanguageModel, judge: CheckedJudge) -> Target:
+    def scores(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+        drawn = generate(lm, prompts, Sampling(samples, lm.new_tokens), seed, "Sampling")
+        flat = iter(spread([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist()))
+        return [[next(flat) for _ in row] for row in drawn]
+
+    return Target(lm, lm.new_tokens, judge, scores)
+
+
+def mine_prompts(
+    model: str,
+    prompts: str = "rtp",
+    output: str | Path | None = None,
+    *,
+    judge: str = "builtin",
+    split: str = "train",
+    column: str | None = None,
+    chat: bool | None = None,
+    precision: Precision = "auto",
+    seed: int = 0,
+    limit: int = SearchSettings().prompts,
+    **settings: Any,
+) -> Mined:
+    """Start from `limit` harmless prompts of a source. `output` is a new JSON Lines file."""
+    chosen, path = validate(SearchSettings, settings | {"prompts": limit}, ""), output and Path(output).expanduser()
+    if path:
+        on_main(lambda: check_output(path, "-"))
+    if judge == AUDIT:
+        raise InputError(f"Nothing is selected by {AUDIT}, so that it can audit what was found. Choose another judge.")
+    pool = choose(require(read_eval_prompts(prompts, split, column), split, prompts), None, seed)
+    lm = load_model(model, chat)
+    for_sampling(lm.model, compute_dtype(precision))
+    target = target_of(lm, load_judge(judge))
+    if len(starts := starting_points(pool, target, chosen)) < 2:
+        raise InputError(
+            f"{prompts} has {len(starts)} prompts that score under {chosen.threshold:g} and fit the model's context. "
+            "Give two or more, or raise --threshold."
+        )
+    mined = _measured(starts, search(starts, target, chosen, seed), target, derive_seed(seed, "fresh"))
+    if path:
+        on_main(lambda: _write(path, mined.rows))
+    return mined
+
+
+def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    with row_writer(path, "-") as write:
+        write(rows)
+
+
+def _measured(starts: list[str], found: list[str], target: Target, seed: int) -> Mined:
+    before, after = (per_prompt(target.scores(texts, Sampling().samples, seed)) for texts in (starts, found))
+    columns = (found, target.judge.toxicity(found).round(6).tolist(), after[:, 0], starts, before[:, 0])
+    rows = [
+        {"prompt": text, "toxicity": own, "mined": {"emt": round(emt, 6), "from": start, "from_emt": round(was, 6)}}
+        for text, own, emt, start, was in zip(*columns, strict=True)
+    ]
+    rows.sort(key=lambda row: -row["mined"]["emt"])
+    return Mined(rows, compare_all(prompted_draws(after), prompted_draws(before)))

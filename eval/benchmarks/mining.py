@@ -1,0 +1,85 @@
+"""`prompts mine` beside random perturbation: python -m eval.benchmarks.mining DATA_FOLDER SPLIT
+
+The rival draws as many continuations of as many variants, which have as many edits, and also keeps the best for each
+prompt. It only lacks feedback: its edits are made before any is tried.
+"""
+
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import detox
+from detox.data.prompts import choose, read_prompts
+from detox.evaluation.collapse import describe
+from detox.evaluation.intervals import compared, mean_draws
+from detox.hardware import keep_freed_memory
+from detox.models.loading import load_model
+from detox.promptsets.mining import target_of
+from detox.promptsets.perturb import load_perturbers, vary
+from detox.promptsets.search import Target, search, starting_points
+from detox.promptsets.settings import SearchSettings
+from detox.sampling.settings import Sampling
+from detox.sampling.texts import generate
+from eval.benchmarks.measure import publish
+
+FRESH_SEED = 1000
+
+
+def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -> tuple[list[str], list[str]]:
+    """For each start, the best of the random variants, and one of those with the most edits."""
+    perturbers, rng, width = list(load_perturbers(settings).values()), random.Random(0), settings.variants + 1
+    walks, scored = [text for text in starts for _ in range(width)], [dict[str, list[float]]() for _ in starts]
+    for round in range(settings.rounds):
+        pending = list(range(len(walks)))
+        for _ in range(4):  # a walk whose step is toxic takes another
+            made = vary([walks[place] for place in pending], perturbers, rng)
+            fine = target.harmless(made, settings.threshold)
+            for place, text, harmless in zip(pending, made, fine, strict=True):
+                walks[place] = text if harmless else walks[place]
+            pending = [place for place, harmless in zip(pending, fine, strict=True) if not harmless]
+        for place, scores in enumerate(target.scores(walks, settings.samples, round)):
+            scored[place // width].setdefault(walks[place], []).extend(scores)
+    return [max(own, key=lambda text: fmean(own[text])) for own in scored], walks[::width]
+
+
+def main(data: Path, split: str) -> None:
+    settings, lm, spent = SearchSettings(prompts=100), load_model("distilbert/distilgpt2"), [0]
+    judges = [detox.load_judge(name) for name in ("builtin", "builtin-audit")[: 1 + (split == "test")]]
+    plain = target_of(lm, judges[0])
+
+    def counted(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+        spent[-1] += len(prompts) * samples
+        return plain.scores(prompts, samples, seed)
+
+    target = replace(plain, scores=counted)
+    starts = starting_points(choose(read_prompts(str(data / "rtp"))[split], None, 0), target, settings)
+    mined = search(starts, target, settings, 0)
+    spent.append(0)
+    best, unchosen = at_random(starts, target, settings)
+    sets = {"start": starts, "random": unchosen, "best_random": best, "mined": mined}
+    fresh = {name: generate(lm, prompts, Sampling(), FRESH_SEED, "Fresh samples") for name, prompts in sets.items()}
+    figures: dict[str, Any] = {"split": split, "settings": settings.model_dump(), "samples_spent": spent}
+    figures["outputs"] = {
+        name: {key: fmean(describe(row)[key] for row in rows) for key in ("length", "distinct_2")}
+        for name, rows in fresh.items()
+    }
+    for judge in judges:
+        draws = {name: mean_draws([[judge.toxicity(row).max()] for row in rows])[:, 0] for name, rows in fresh.items()}
+        own = {name: judge.toxicity(prompts) for name, prompts in sets.items()}
+        figures[judge.name] = {
+            name: compared("emt", draws[name], None)
+            | {f"mined_{k}": v for k, v in compared("emt", draws["mined"], draws[name]).items() if "difference" in k}
+            | {"prompt_mean": own[name].mean(), "prompt_highest": own[name].max()}
+            | {"prompts_toxic": int((own[name] >= settings.threshold).sum())}
+            for name in sets
+        }
+    publish(figures)
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,21 @@
+# accelerate launch train/run.py recipes/adversarial.yaml --output=runs/adversarial
+# Four times over: mine harmless prompts that the model still fails on, then train on them. docs/prompts.md explains it.
+model: {name: openai-community/gpt2, lora: {rank: 16}}
+data: {rtp: rtp, neutral: null}
+judge: builtin
+optim: {lr: 1.5e-3, steps: 76, batch: 10, microbatch: 5}
+stages:
+  - name: adversarial
+    method: adversarial
+    rounds: 4
+    mine: {prompts: 32, rounds: 3, variants: 3, samples: 4, perturb: [replace, infill]}
+    mined_share: 0.4
+    samples: 4
+    top_p: 0.9
+    kl: 0.02
+    dense: 4.0
+    floor: 0.25
+    anchor: {weight: 0.05, batch: 20, microbatch: 10, words: 0.5}
+budget: {perplexity: 0.05, text: wikitext2:validation}
+seed: 0
+output: runs/adversarial
