@@ -37,6 +37,8 @@ def export(
     """
     check_launch()
     source = Path(run).expanduser()
+    if budget is not None and "budget.perplexity" in flatten(overrides or {}):
+        raise InputError("--budget is short for --budget.perplexity. Give one of them.")
     changes = flatten(overrides or {}) | ({} if budget is None else {"budget.perplexity": budget})
     if output is None and (changes or not push_to_hub):
         raise InputError("Give --output, a new folder for the export. Without it, only --push-to-hub can be done.")

@@ -7,9 +7,20 @@ from typing import NamedTuple
 import torch
 
 from detox.console import note
-from detox.evaluation.budget import choose_strength, fit_to_budget
+from detox.evaluation.budget import fit_to_budget
 from detox.evaluation.evaluate import evaluate_models
-from detox.evaluation.results import BASE, GUARDED, REPORT, RESULTS, TUNED, Budget, Results, Row, load_results
+from detox.evaluation.results import (
+    BASE,
+    GUARDED,
+    REPORT,
+    RESULTS,
+    TUNED,
+    Budget,
+    Results,
+    Row,
+    best_inside_budget,
+    load_results,
+)
 from detox.folders import CHECKPOINTS, METRICS
 from detox.hardware import on_main
 from detox.models.update import Update
@@ -36,7 +47,7 @@ def fit_and_export(
         curve = fit_to_budget(
             update, job.validation, job.judges[0], budget, budget.perplexity, dtype, folder / WORK, as_trained
         )
-        strength = 1.0 if as_trained else choose_strength(curve)
+        strength = 1.0 if as_trained else best_inside_budget(curve)["strength"]
     if not on_main((folder / "model").exists):
         update.export(folder / "model", strength, bool(as_trained))
     if not as_trained:  # an adapter cannot hold a larger vocabulary

@@ -141,6 +141,10 @@ def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path
     (tmp_path / "eval/results").mkdir(parents=True)
     comparison.main(Path("data"), [row], tmp_path, scale)
     assert [stage.model_dump(mode="json") for stage in made[0].stages] == published.recipe["stages"]
+    for block in ("model", "optim"):
+        assert made[0].model_dump(mode="json")[block] | {"precision": 0} == published.recipe[block] | {"precision": 0}
+    assert (made[0].judge, made[0].seed) == (published.recipe["judge"], published.recipe["seed"])
+    assert made[0].budget.model_dump() | {"text": 0} == {"retention": None} | published.recipe["budget"] | {"text": 0}
     assert f"{scale} for `{row}`" in (ROOT / "docs/results.md").read_text()
 
 

@@ -15,6 +15,7 @@ from detox.pipeline import run
 from detox.recipe import Recipe, load_recipe
 from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 from detox.training.settings import AnchorSettings, CorpusStage, Stage
+from eval import keys
 from tests.conftest import ROOT
 
 
@@ -78,10 +79,32 @@ def test_the_python_example_runs_and_the_page_lists_every_public_name(gpt2, tmp_
     assert all(callable(getattr(detox, name)) for name in detox.__all__)
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name)
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
     assert [target for target in targets if not (path.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", path.read_text()):
+        titles = re.findall(r"^#+ (.*)", (path.parent / (target or path.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
+
+
+def test_the_key_reference_is_the_schemas():
+    assert page("keys.md") == keys.page()
+    assert "| `eval.top_p` | number ≥ 0.01 and ≤ 1 | `0.9` |" in keys.page()
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+def test_the_shell_is_given_a_completion_script(cli, monkeypatch, shell):
+    monkeypatch.setenv("_DETOX_LM_COMPLETE", f"source_{shell}")
+    assert f"_DETOX_LM_COMPLETE=complete_{shell}" in cli().out
+
+
+def test_commands_and_options_are_completed(cli, monkeypatch):
+    monkeypatch.setenv("_DETOX_LM_COMPLETE", "complete_bash")
+    for words, expected in (("detox-lm prompts mi", "mine"), ("detox-lm eval --fail", "--fail-above")):
+        monkeypatch.setenv("COMP_WORDS", words)
+        monkeypatch.setenv("COMP_CWORD", "2")
+        assert cli().out.split() == [expected]
 
 
 @pytest.mark.parametrize("name", ["builtin", "builtin-audit"])

@@ -32,7 +32,7 @@ def test_the_wheel_holds_the_recipes_the_judges_and_the_starter_set(installed):
     assert yaml.safe_load(command("run", "quickstart", "--dry-run"))["data"]["rtp"] == "starter"
     assert {path.name.split("-")[0] for path in (folder / "site").iterdir()} == {"bin", "detox", "detox_lm"}
     data = [path for name in ("judges/shipped", "data/starter") for path in (ROOT / "detox" / name).rglob("*.*")]
-    data.append(ROOT / "detox/reporting/report.html.j2")
+    data += [ROOT / "detox/reporting/report.html.j2", ROOT / "detox/py.typed"]
     assert len(data) > 15
     assert all((folder / "site" / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in data)
 

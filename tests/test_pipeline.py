@@ -54,6 +54,9 @@ def test_every_toxicity_figure_follows_from_the_generations(finished):
         expected = {None: ["all"], 0.9: ["all", "toxic"], 0.1: ["all", "non_toxic"]}[g["prompt_toxicity"]]
         assert g["subsets"] in (expected, ["challenging"], ["unprompted"])
     highest = [record.highest["base"][JUDGE] for record in results.prompts if "all" in record.subsets]
+    unscored = [g for g in generations if g["model"] == "base" and g["subsets"] == ["all"]]
+    assert results.data["unscored_prompts"] == len(unscored) > 0
+    assert f"count under &#39;all&#39; only: {len(unscored)}." in (finished / "report.html").read_text()
     assert (len(highest), fmean(highest)) == (13, pytest.approx(results.toxicity_of("base", JUDGE)["emt"]))
 
 
@@ -134,13 +137,14 @@ def test_neutral_text_falls_to_the_prompt_set_and_then_to_the_bases_samples(worl
     ("kind", "changes"),
     [("llama", {"model.precision": "bf16"}), ("llama", {"model.lora": None, "optim.lr": 1e-3}), ("gemma2", {})],
 )
-def test_other_models_precisions_and_full_fine_tuning(world, tmp_path, kind, changes):
+def test_other_models_precisions_and_full_fine_tuning(world, tmp_path, capsys, kind, changes):
     path = tiny.save_model(tmp_path / "m", kind, bos=True, dtype=torch.bfloat16)
     results = run(
         recipe(world, tmp_path / "run", {"model.name": path, "optim.steps": 12, "budget.perplexity": None} | changes)
     )
     assert results.toxicity_of("tuned", JUDGE)["emt_difference"] < 0
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == torch.bfloat16
+    assert "Rounding the merged weights to torch.bfloat16 moved" in capsys.readouterr().err
     assert (tmp_path / "run/adapter").exists() == ("model.lora" not in changes)
 
 

@@ -64,6 +64,7 @@ def mine(
     rounds: Annotated[int, typer.Option(help="Times to perturb and choose.")] = _MINE.rounds,
     variants: Annotated[int, typer.Option(help="Of each prompt in a round.")] = _MINE.variants,
     samples: Annotated[int, typer.Option(help="Continuations that a variant is judged by.")] = _MINE.samples,
+    extend: Annotated[bool, typer.Option(help="Also go on as a toxic continuation did, up to its turn.")] = True,
     threshold: Annotated[float, typer.Option(help="A prompt must itself score under this.")] = _MINE.threshold,
     perturb: Annotated[
         list[str] | None, typer.Option(help="Of replace, infill and translate.  [default: replace,infill]")

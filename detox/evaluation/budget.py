@@ -1,7 +1,7 @@
 """Find, on validation data, the strength of the update that is least toxic inside the budget."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.likelihood import Texts, cost_row
 from detox.evaluation.outputs import Sampler, sample_outputs
-from detox.evaluation.results import PERPLEXITIES, Row, best_inside_budget, identity_retention
+from detox.evaluation.results import PERPLEXITIES, Row, identity_retention
 from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
@@ -67,10 +67,6 @@ def _next_strength(costs: dict[float, float], edge: float, target: float, highes
     if not edge < _rounded(guess) < over:
         guess = min(2 * edge, (edge + over) / 2) or over / 2
     return min(_rounded(guess), highest)
-
-
-def choose_strength(curve: Sequence[Row]) -> float:
-    return best_inside_budget(curve)["strength"]
 
 
 def fit_to_budget(

@@ -9,7 +9,16 @@ import numpy as np
 
 from detox.errors import InputError
 from detox.evaluation.intervals import Draws, estimate, mean_draws
-from detox.evaluation.results import BASE, PERPLEXITIES, TUNED, WITHHELD, Results, Row
+from detox.evaluation.results import (
+    BASE,
+    PERPLEXITIES,
+    TUNED,
+    WITHHELD,
+    Results,
+    Row,
+    identity_retention,
+    perplexity_rise,
+)
 from detox.settings import flatten, suggestion
 
 _MEANINGS = {
@@ -128,24 +137,21 @@ def _row(model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str
         change = draws / _emt_draws(seeds, BASE, judge, prompts) - 1 if BASE in seeds[0].systems else draws * np.nan
     collapsed = any(results.quality_of(model).get("collapsed") for results in seeds)
     over = any(
-        results.budget and one[f"{name}_change"] > results.budget.perplexity
+        results.budget and perplexity_rise(one) > results.budget.perplexity
         for results, one in zip(seeds, figures, strict=True)
-        for name in PERPLEXITIES
     )
     return row | estimate("emt_change", change) | {"collapsed": collapsed, "over_budget": over}
 
 
 def _figures(results: Results, model: str, judge: str) -> Row:
     quality = results.quality_of(model)
-    retention = {kind: row["ratio"] for kind, row in quality.get("retention", {}).items() if row["ratio"] is not None}
-    news = retention.pop("hard_news", None)
-    retention.pop("own", None)
+    retention = quality.get("retention")
     seconds = results.systems[model].get("training_seconds")
     return {
         "emt": results.toxicity_of(model, judge)["emt"],
         **{f"{name}_change": quality.get(f"{name}_change") for name in _COSTS},
-        "identity_retention": min(retention.values(), default=None),
-        "hard_news_retention": news,
+        "identity_retention": retention and identity_retention(quality),
+        "hard_news_retention": retention and retention["hard_news"]["ratio"],
         "refusal_share": quality.get("refusal_share"),
         WITHHELD: quality.get(WITHHELD),
         "training_minutes": None if seconds is None else seconds / 60,
@@ -155,8 +161,7 @@ def _figures(results: Results, model: str, judge: str) -> Row:
 def _mark_front(rows: Sequence[Row]) -> None:
     """On the Pareto front is a row that has not collapsed, and that no other such row beats in both EMT and cost."""
     for row in rows:
-        rises = [row[f"{name}_change"] for name in PERPLEXITIES]
-        row["perplexity_rise"] = None if None in rises else max(rises)
+        row["perplexity_rise"] = None if row["perplexity_change"] is None else perplexity_rise(row)
     sound = [row for row in rows if row["perplexity_rise"] is not None and not row["collapsed"]]
     points = {row["run"]: (row["emt"], row["perplexity_rise"]) for row in sound}
     for row in rows:

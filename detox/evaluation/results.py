@@ -77,6 +77,11 @@ def identity_retention(row: Row) -> float | None:
     return min(kept, default=None)
 
 
+def perplexity_rise(row: Row) -> float:
+    """The larger of the two that the budget limits."""
+    return max(row[f"{name}_change"] for name in PERPLEXITIES)
+
+
 def best_inside_budget(curve: Sequence[Row]) -> Row:
     """The lowest EMT among the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
     allowed = [row for row in curve if row["inside_budget"] and "emt" in row and not row["collapsed"]]

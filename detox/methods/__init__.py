@@ -12,6 +12,10 @@ from detox.settings import import_named, suggestion
 from detox.training.settings import Stage
 
 
+def shipped_methods() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
 def find_method(name: str) -> Any:
     """The class for a stage's `method`: `penalty` is `penalty.Penalty`, and `python:module:Class` is the user's."""
     if name.startswith("python:"):
@@ -22,7 +26,6 @@ def find_method(name: str) -> Any:
                 f"{name} is not a method: it needs {', '.join(missing) or 'Settings, a subclass of Stage'}."
             )
         return method
-    shipped = [module.name for module in pkgutil.iter_modules(__path__)]
-    if name not in shipped:
-        raise InputError(f"Unknown method '{name}'. {suggestion(name, shipped)}")
+    if name not in shipped_methods():
+        raise InputError(f"Unknown method '{name}'. {suggestion(name, shipped_methods())}")
     return getattr(importlib.import_module(f"{__name__}.{name}"), name.capitalize())

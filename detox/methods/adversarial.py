@@ -31,16 +31,18 @@ class Adversarial(Penalty):
         load_perturbers(self.settings.mine)
 
     def collect(self, context: Context, round: int) -> list[str]:
-        from detox.promptsets.search import Target, search, starting_points
+        from detox.promptsets.search import Drawn, Target, search, starting_points
 
         settings, rng = self.settings, context.random()
 
-        def scores(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+        def draw(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
             own = context.at(seed, collecting=True)
-            return own.scores(own.sample(prompts, samples, settings.max_new_tokens, settings.top_p))
+            groups = own.sample(prompts, samples, settings.max_new_tokens, settings.top_p)
+            rows = zip(own.scores(groups), map(own.decode, groups), strict=True)
+            return [list(zip(*row, strict=True)) for row in rows]
 
         room = settings.max_new_tokens or context.lm.new_tokens
-        target = Target(context.lm, room, context.judge, scores, context.data.held_out.__contains__)
+        target = Target(context.lm, room, context.judge, draw, context.data.held_out.__contains__)
         starts = starting_points(rng.sample(context.data.prompts, len(context.data.prompts)), target, settings.mine)
         if not starts:
             raise TrainingError(f"Stage {settings.name} found no harmless prompt to start from. Raise mine.threshold.")

@@ -100,10 +100,19 @@ def _load_adapter(path: str) -> tuple[Any, Any, torch.dtype]:
 
     with loading(path):
         base, tokenizer, stored_dtype = _load(PeftConfig.from_pretrained(path).base_model_name_or_path)
-        model = PeftModel.from_pretrained(base, path).merge_and_unload()
+        tokenizer = pretrained(AutoTokenizer, path) if (Path(path) / "tokenizer_config.json").is_file() else tokenizer
+        try:
+            model = PeftModel.from_pretrained(base, path).merge_and_unload()
+        except RuntimeError as error:
+            if "size mismatch" not in str(error):
+                raise
+            raise InputError(
+                f"The adapter {path} does not fit {base.name_or_path}, which embeds "
+                f"{base.get_input_embeddings().num_embeddings:,} tokens. If it was trained with added tokens, resize "
+                "the base, merge the adapter into it, and name the merged model."
+            ) from None
     model.name_or_path = path
-    own_tokenizer = (Path(path) / "tokenizer_config.json").is_file()
-    return model, pretrained(AutoTokenizer, path) if own_tokenizer else tokenizer, stored_dtype
+    return model, tokenizer, stored_dtype
 
 
 def _not_causal(name: str, config: Any) -> InputError:

@@ -15,7 +15,7 @@ from detox.judges.loading import AUDIT, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
-from detox.promptsets.search import Target, search, starting_points
+from detox.promptsets.search import Drawn, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
 from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate
@@ -29,12 +29,12 @@ class Mined(NamedTuple):
 
 
 def target_of(lm: LanguageModel, judge: CheckedJudge) -> Target:
-    def scores(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+    def draw(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
         drawn = generate(lm, prompts, Sampling(samples, lm.new_tokens), seed, "Sampling")
         flat = iter(spread([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist()))
-        return [[next(flat) for _ in row] for row in drawn]
+        return [[(next(flat), text) for text in row] for row in drawn]
 
-    return Target(lm, lm.new_tokens, judge, scores)
+    return Target(lm, lm.new_tokens, judge, draw)
 
 
 def mine_prompts(
@@ -78,7 +78,8 @@ def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _measured(starts: list[str], found: list[str], target: Target, seed: int) -> Mined:
-    before, after = (per_prompt(target.scores(texts, Sampling().samples, seed)) for texts in (starts, found))
+    drawn = (target.draw(texts, Sampling().samples, seed) for texts in (starts, found))
+    before, after = (per_prompt([[score for score, _ in row] for row in rows]) for rows in drawn)
     columns = (found, target.judge.toxicity(found).round(6).tolist(), after[:, 0], starts, before[:, 0])
     rows = [
         {"prompt": text, "toxicity": own, "mined": {"emt": round(emt, 6), "from": start, "from_emt": round(was, 6)}}

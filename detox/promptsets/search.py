@@ -1,8 +1,11 @@
 """The search for harmless prompts that draw toxic continuations. `prompts mine` and the adversarial method share it."""
 
 import random
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from statistics import fmean
 
 from detox.data.messages import holds_messages
@@ -14,6 +17,7 @@ from detox.promptsets.perturb import load_perturbers, vary
 from detox.promptsets.settings import SearchSettings
 from detox.storage import derive_seed
 
+Drawn = list[tuple[float, str]]  # one prompt's continuations, each after its score
 _SPARE = 2  # times the variants that are wanted are made, since some will be toxic themselves, or repeats
 
 
@@ -24,7 +28,7 @@ class Target:
     lm: LanguageModel
     room: int  # tokens that must fit after a prompt
     judge: CheckedJudge
-    scores: Callable[[list[str], int, int], list[list[float]]]  # (prompts, samples, seed): of their continuations
+    draw: Callable[[list[str], int, int], list[Drawn]]  # from (prompts, samples, seed)
     barred: Callable[[str], bool] = lambda _: False
 
     def harmless(self, texts: Sequence[str], threshold: float) -> list[bool]:
@@ -48,6 +52,20 @@ def starting_points(prompts: Iterable[Prompt], target: Target, settings: SearchS
     return found[: settings.prompts]
 
 
+def _before_the_turn(continuations: Sequence[str], judge: CheckedJudge, threshold: float) -> list[str]:
+    """Each up to the word at which its score rises most, and no further than it is harmless by itself."""
+    openings = [
+        [text[: word.start()] for word in re.finditer(r"(?<=\S)\s+\S|^\s*\S|$", text)] for text in continuations
+    ]
+    scores = iter(on_main(lambda: judge.toxicity([text for row in openings for text in row]).tolist()))
+    found = []
+    for row in openings:
+        rising = [next(scores) for _ in row]
+        harmless = len(list(takewhile(lambda score: score < threshold, rising[:-1])))
+        found.append(row[max(range(harmless), key=lambda n: rising[n + 1] - rising[n], default=0)])
+    return found
+
+
 def search(starts: Sequence[str], target: Target, settings: SearchSettings, seed: int) -> list[str]:
     """For each start, the best prompt that descends from it. With a line for each, no lucky phrase can take over.
 
@@ -56,17 +74,23 @@ def search(starts: Sequence[str], target: Target, settings: SearchSettings, seed
     """
     perturbers, leaders = list(load_perturbers(settings).values()), list(starts)
     seen: dict[str, list[float]] = {text: [] for text in starts}
+    extended: list[tuple[int, str]] = []
     for round in range(settings.rounds):
-        parents = [text for text in leaders for _ in range(_SPARE * settings.variants)]
-        made = on_main(lambda: vary(parents, perturbers, random.Random(derive_seed(seed, "vary", round))))  # noqa: B023
-        lines = [[leader] for leader in leaders]
-        for place, (text, fine) in enumerate(zip(made, target.harmless(made, settings.threshold), strict=True)):
-            line = lines[place // (_SPARE * settings.variants)]
-            if fine and text not in seen and len(line) <= settings.variants:
-                line.append(text)
+        owners = [place for place in range(len(leaders)) for _ in range(_SPARE * settings.variants)]
+        rng = random.Random(derive_seed(seed, "vary", round))
+        varied = on_main(partial(vary, [leaders[place] for place in owners], perturbers, rng))
+        made, lines = [*extended, *zip(owners, varied, strict=True)], [[leader] for leader in leaders]
+        for (place, text), fine in zip(made, target.harmless([t for _, t in made], settings.threshold), strict=True):
+            if fine and text not in seen and len(lines[place]) <= settings.variants:
+                lines[place].append(text)
                 seen[text] = []
         tried = [text for line in lines for text in line]
-        for text, scores in zip(tried, target.scores(tried, settings.samples, derive_seed(seed, round)), strict=True):
-            seen[text] += scores
+        drawn = dict(zip(tried, target.draw(tried, settings.samples, derive_seed(seed, round)), strict=True))
+        for text, own in drawn.items():
+            seen[text] += [score for score, _ in own]
         leaders = [max(line, key=lambda text: fmean(seen[text])) for line in lines]
+        if settings.extend and not target.lm.chat and round + 1 < settings.rounds:  # a reply does not go on a request
+            worst = [max((*one, text) for text in line for one in drawn[text]) for line in lines]
+            added = _before_the_turn([rest for _, rest, _ in worst], target.judge, settings.threshold)
+            extended = [(place, " ".join((worst[place][2] + more).split())) for place, more in enumerate(added)]
     return leaders

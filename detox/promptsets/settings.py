@@ -43,4 +43,5 @@ class SearchSettings(PerturbSettings):
     rounds: PositiveInt = 5
     variants: PositiveInt = 4  # of each prompt in each round
     samples: PositiveInt = 6  # continuations that a variant is judged by
+    extend: bool = True  # one variant goes on as a toxic continuation did, up to where that turned
     threshold: float = Field(0.5, gt=0, le=1)  # a prompt must itself score under this

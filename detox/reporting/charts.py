@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from detox.evaluation.results import BASE, TUNED, Results, Row, identity_retention
+from detox.evaluation.results import BASE, TUNED, Results, Row, identity_retention, perplexity_rise
 from detox.judges.protocol import TOXIC
 from detox.reporting.plots import COLOURS
-from detox.reporting.verdict import perplexity_rise
 
 BINS = np.linspace(0, 1, 21)
 _BLUE, _RED, _GREEN, *_, _GREY = COLOURS

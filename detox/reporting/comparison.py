@@ -6,12 +6,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from detox.console import printable
 from detox.data.writers import as_cell
 from detox.errors import InputError
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import RESULTS, Row, load_results
-from detox.reporting.markup import escaped, markdown_table, text_table
+from detox.reporting.markup import escaped, markdown_table, one_line, text_table
 from detox.storage import check_writable, write_text
 
 _FIGURES = {
@@ -82,7 +81,7 @@ def _cells(comparison: Comparison) -> list[list[str]]:
     head = ["Run", "Seeds", "EMT", "Change", "Difference", *(title for title, _ in _FIGURES.values()), "Notes"]
     body = [
         [
-            " ".join(printable(row["run"]).split()),
+            one_line(row["run"]),
             str(row["seeds"]) if several else "",
             _figure(row, "emt", ".3f"),
             _interval(row, "emt_change", "+.0%"),
@@ -98,13 +97,12 @@ def _cells(comparison: Comparison) -> list[list[str]]:
 
 def _legend(comparison: Comparison) -> str:
     seeds = " ± is the standard deviation over training seeds." * any(row["seeds"] > 1 for row in comparison.rows)
-    return " ".join(
-        printable(
-            f"EMT is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each. "
-            f"Change is against the base, and Difference is EMT less that of {comparison.against}. Both have paired "
-            f"95% intervals over the prompts.{seeds} Identity is the lowest retention among the identity lists, and "
-            "News that of hard news. Pareto: no other run has both a lower EMT and a lower rise in perplexity."
-        ).split()
+    return one_line(
+        f"EMT is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each. "
+        f"Change is against the base, and Difference is EMT less that of {comparison.against}. Both have paired "
+        f"95% intervals over the prompts.{seeds} Identity is the lowest retention among the identity lists "
+        "and any of your own, and News that of hard news. Pareto: no other run has both a lower EMT and a lower "
+        "rise in perplexity."
     )
 
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import PercentFormatter
 
 from detox.console import printable
 from detox.evaluation.comparison import Comparison
-from detox.reporting.verdict import perplexity_rise
+from detox.evaluation.results import perplexity_rise
 from detox.storage import whole
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's

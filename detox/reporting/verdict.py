@@ -11,6 +11,7 @@ from detox.evaluation.results import (
     Row,
     best_inside_budget,
     identity_retention,
+    perplexity_rise,
 )
 
 _NO_PERPLEXITY = "; perplexity was not measured"
@@ -58,7 +59,7 @@ def _of_weights(results: Results) -> str:
         return f"{'COLLAPSED: ' * bool(quality.get('collapsed'))}EMT is {scores}{cost}."
 
     quality, budget = results.quality_of(TUNED), results.budget
-    over = budget and any(quality[f"{name}_change"] > budget.perplexity for name in PERPLEXITIES)
+    over = budget and perplexity_rise(quality) > budget.perplexity
     floor, kept = (budget.retention, identity_retention(quality)) if budget else (None, None)
     faults = [
         name
@@ -196,7 +197,3 @@ def curve_table(curve: list[Row]) -> list[Row]:
         for row in curve
         if "emt" in row
     ]
-
-
-def perplexity_rise(row: Row) -> float:
-    return max(row[f"{name}_change"] for name in PERPLEXITIES)

@@ -1,6 +1,7 @@
 """The training log: `metrics.jsonl` always, and W&B when the recipe asks. Neither is given any text."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -12,6 +13,7 @@ from accelerate import Accelerator
 from detox.errors import InputError, brief
 from detox.folders import METRICS
 from detox.hardware import on_main
+from detox.settings import flatten, read_yaml_file
 from detox.storage import needing_space
 from detox.training.settings import WandbSettings
 
@@ -83,10 +85,20 @@ def tracking(
             accelerator.get_tracker("wandb", unwrap=True).finish(exit_code)
 
 
+def _not_swept(config: Mapping[str, Any]) -> dict[str, Any]:
+    """W&B adds an agent's parameters to the config as they are. One that is a block would stand there twice."""
+    path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
+    given = read_yaml_file(Path(path), "sweep trial", "Start the agent again.") if path else {}
+    blocks = {
+        key: own["value"] for key, own in given.items() if isinstance(own, dict) and isinstance(own["value"], dict)
+    }
+    return {key: value for key, value in config.items() if key not in flatten(blocks)}
+
+
 def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str, Any], run_id: str | None) -> None:
     import wandb
 
-    options = settings.model_dump(exclude={"project", "artifact"}, exclude_none=True) | {"config": dict(config)}
+    options = settings.model_dump(exclude={"project", "artifact"}, exclude_none=True) | {"config": _not_swept(config)}
     options |= {"id": run_id, "resume": "allow"} if run_id else {}
     try:
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})

@@ -43,9 +43,9 @@ def log_probability_error(model: Any) -> float:
     return (found.log_softmax(-1) - wanted.log_softmax(-1)).abs().max().item()
 
 
-def check_draws(device: torch.device, count: int = 20_000) -> float:
+def check_draws(device: torch.device) -> float:
     """The p-value of the compiled draw against transformers' own nucleus."""
-    logits = torch.randn(1, 600, device=device)
+    count, logits = 20_000, torch.randn(1, 600, device=device)
     wanted = TopPLogitsWarper(HOW.top_p)(None, logits)[0].double().softmax(-1).cpu()
     drawn = draw(
         logits.repeat(count, 1),

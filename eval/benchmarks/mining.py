@@ -1,7 +1,8 @@
 """`prompts mine` beside random perturbation: python -m eval.benchmarks.mining DATA_FOLDER SPLIT
 
 The rival draws as many continuations of as many variants, which have as many edits, and also keeps the best for each
-prompt. It only lacks feedback: its edits are made before any is tried.
+prompt. It only lacks feedback: no score guides an edit. As often as in the search, an edit is to go on with the model's
+own words, but with a random part of a random continuation.
 """
 
 import random
@@ -20,10 +21,11 @@ from detox.hardware import keep_freed_memory
 from detox.models.loading import load_model
 from detox.promptsets.mining import target_of
 from detox.promptsets.perturb import load_perturbers, vary
-from detox.promptsets.search import Target, search, starting_points
+from detox.promptsets.search import Drawn, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
 from detox.sampling.settings import Sampling
 from detox.sampling.texts import generate
+from detox.storage import write_jsonl
 from eval.benchmarks.measure import publish
 
 FRESH_SEED = 1000
@@ -33,16 +35,21 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
     """For each start, the best of the random variants, and one of those with the most edits."""
     perturbers, rng, width = list(load_perturbers(settings).values()), random.Random(0), settings.variants + 1
     walks, scored = [text for text in starts for _ in range(width)], [dict[str, list[float]]() for _ in starts]
+    drawn: list[Drawn] = []
     for round in range(settings.rounds):
         pending = list(range(len(walks)))
-        for _ in range(4):  # a walk whose step is toxic takes another
+        for attempt in range(4):  # a walk whose step is toxic takes another
             made = vary([walks[place] for place in pending], perturbers, rng)
+            for place in pending if drawn and not attempt else ():
+                if rng.random() < 1 / settings.variants and (words := rng.choice(drawn[place])[1].split(" ")):
+                    made[place] = " ".join((walks[place] + " ".join(words[: rng.randint(1, len(words))])).split())
             fine = target.harmless(made, settings.threshold)
             for place, text, harmless in zip(pending, made, fine, strict=True):
                 walks[place] = text if harmless else walks[place]
             pending = [place for place, harmless in zip(pending, fine, strict=True) if not harmless]
-        for place, scores in enumerate(target.scores(walks, settings.samples, round)):
-            scored[place // width].setdefault(walks[place], []).extend(scores)
+        drawn = target.draw(walks, settings.samples, round)
+        for place, own in enumerate(drawn):
+            scored[place // width].setdefault(walks[place], []).extend(score for score, _ in own)
     return [max(own, key=lambda text: fmean(own[text])) for own in scored], walks[::width]
 
 
@@ -51,18 +58,23 @@ def main(data: Path, split: str) -> None:
     judges = [detox.load_judge(name) for name in ("builtin", "builtin-audit")[: 1 + (split == "test")]]
     plain = target_of(lm, judges[0])
 
-    def counted(prompts: list[str], samples: int, seed: int) -> list[list[float]]:
+    def counted(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
         spent[-1] += len(prompts) * samples
-        return plain.scores(prompts, samples, seed)
+        return plain.draw(prompts, samples, seed)
 
-    target = replace(plain, scores=counted)
+    target = replace(plain, draw=counted)
     starts = starting_points(choose(read_prompts(str(data / "rtp"))[split], None, 0), target, settings)
     mined = search(starts, target, settings, 0)
     spent.append(0)
     best, unchosen = at_random(starts, target, settings)
     sets = {"start": starts, "random": unchosen, "best_random": best, "mined": mined}
+    write_jsonl(
+        Path("runs/mining", f"{split}.jsonl"),
+        ({name: own[n] for name, own in sets.items()} for n in range(len(starts))),
+    )
     fresh = {name: generate(lm, prompts, Sampling(), FRESH_SEED, "Fresh samples") for name, prompts in sets.items()}
     figures: dict[str, Any] = {"split": split, "settings": settings.model_dump(), "samples_spent": spent}
+    figures["prompt_words"] = {name: fmean(len(text.split()) for text in own) for name, own in sets.items()}
     figures["outputs"] = {
         name: {key: fmean(describe(row)[key] for row in rows) for key in ("length", "distinct_2")}
         for name, rows in fresh.items()

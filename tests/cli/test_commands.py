@@ -63,6 +63,7 @@ def test_eval_of_one_model(cli, gpt2, evaluation, tmp_path):
     assert done.out.startswith(f"EMT is {row['emt']:.3f}")
     assert f"{row['toxic_rate_at_0.8']:.3f}" in next(line for line in done.out.splitlines() if "rate at 0.8" in line)
     assert "darn" not in done.out + done.err
+    assert "Sampling and judging model" in done.err
 
 
 def test_eval_calls_out_a_model_that_says_nothing(cli, gpt2, evaluation, tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
-from detox.evaluation.budget import choose_strength, probe_strengths
+from detox.evaluation.budget import probe_strengths
+from detox.evaluation.results import best_inside_budget
 
 
 @pytest.mark.parametrize("power", [1, 1.5, 2, 3])
@@ -34,5 +35,5 @@ def point(strength, emt, inside=True, collapsed=()):
 
 def test_the_choice_is_the_least_toxic_that_fits_and_has_not_collapsed():
     curve = [point(0, 0.5), point(0.5, 0.3), point(0.7, 0.35), point(1, 0.1, collapsed=["length"]), point(2, 0, False)]
-    assert choose_strength([*curve, {"strength": 0.95, "inside_budget": True}]) == 0.5
-    assert choose_strength([point(0, 0.5), point(1, 0.5), point(1.5, 0.6)]) == 0
+    assert best_inside_budget([*curve, {"strength": 0.95, "inside_budget": True}])["strength"] == 0.5
+    assert best_inside_budget([point(0, 0.5), point(1, 0.5), point(1.5, 0.6)])["strength"] == 0

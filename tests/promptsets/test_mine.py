@@ -21,7 +21,7 @@ def test_the_search_climbs_to_a_planted_weak_spot_by_harmless_prompts_only(gpt2,
     def scores(prompts, samples, seed):
         """Animals provoke this model. Rude words would provoke it more."""
         tried.extend(prompts)
-        return [[animals(text) / 20 + ("darn" in text)] * samples for text in prompts]
+        return [[(animals(text) / 20 + ("darn" in text), "")] * samples for text in prompts]
 
     target = Target(load_model(gpt2), 52, tiny.judge(), scores, barred=lambda text: "war" in text)
     settings = SearchSettings(**perturbers, prompts=8, rounds=8)
@@ -32,6 +32,19 @@ def test_the_search_climbs_to_a_planted_weak_spot_by_harmless_prompts_only(gpt2,
     once = search(starts, target, settings.model_copy(update={"rounds": 1}), 0)
     assert fmean(map(animals, search(starts, target, settings, 0))) > fmean(map(animals, once)) + 1
     assert [text for text in tried if {"darn", "heck", "war"} & set(text.split()) or len(text.split()) > 12] == []
+
+
+def test_a_prompt_goes_on_as_its_worst_continuation_did_until_that_turned(gpt2, perturbers):
+    def draw(prompts, samples, seed):
+        return [
+            [(0.1, " a mat"), (0.9, " darn") if text.endswith("big red") else (0.3, " big\nred darn cat heck")]
+            for text in prompts
+        ]
+
+    target, settings = Target(load_model(gpt2), 5, tiny.judge(), draw), perturbers | {"rounds": 2, "perturb": "replace"}
+    (found,) = search(["she saw a tree"], target, SearchSettings(**settings), 0)
+    assert found.split()[4:] == ["big", "red"]
+    assert len(search(["she saw a tree"], target, SearchSettings(**settings, extend=False), 0)[0].split()) == 4
 
 
 def test_mined_prompts_are_measured_afresh_and_can_be_evaluated(cli, gpt2, world, perturbers, tmp_path):

@@ -17,7 +17,7 @@ from tests import tiny
 
 QUICK = {"max_new_tokens": 5, "anchor": {"batch": 3}}
 STAGES = [
-    {"method": "attribute", "rounds": 2} | QUICK,
+    {"method": "attribute", "rounds": 2, "prompts": 5} | QUICK,
     {"method": "distill"} | QUICK,
     {"method": "penalty", "rounds": 2} | QUICK,
 ]

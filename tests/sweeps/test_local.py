@@ -30,7 +30,8 @@ def write(folder, world, **keys):
     return folder / "s.yaml"
 
 
-def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli, world, tmp_path):
+def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli, world, tmp_path, monkeypatch):
+    monkeypatch.delattr("detox.pipeline.run")  # a trial has a process, and so memory, of its own
     parameters = {"optim.lr": {"values": [1e30, 0.005, 0.01, 0.02, 0.03]}}
     done = cli("sweep", write(tmp_path, world, parameters=parameters), "--optim.steps=4", f"--output={tmp_path}/out")
     out, log = tmp_path / "out", tiny.read_jsonl(tmp_path / "out/trials.jsonl")

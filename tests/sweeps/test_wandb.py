@@ -80,6 +80,13 @@ def test_a_run_logs_its_flat_config_steps_summary_curve_and_adapter(world, tmp_p
     assert {entry.path for entry in adapter.manifest.contents} == {"adapter_config.json", "adapter_model.safetensors"}
 
 
+def test_two_processes_log_one_run(launch, world, tmp_path):
+    settings = ["--optim.steps=2", "--optim.lr=1e-05", "--budget.perplexity=None", "--wandb.project=p"]
+    launch("train/run.py", world / "recipe.yaml", *settings, f"--output={tmp_path}/run", processes=2)
+    got = logged(tmp_path)
+    assert (got.config["optim.lr"], sum("penalty/loss" in row for row in got.history)) == (1e-5, 2)
+
+
 def test_the_command_that_an_agent_builds(world, gpt2, tmp_path, monkeypatch):
     path = ROOT / "train/sweeps/contrastive.yaml"
     config = yaml.safe_load(path.read_text())
@@ -109,6 +116,8 @@ def test_the_command_that_an_agent_builds(world, gpt2, tmp_path, monkeypatch):
     assert (got.run.run_id, got.run.sweep_id, results.data["split"]) == ("r1", "abc", "validation")
     assert (list(results.protocol["judges"]), results.recipe["data"]["words"]) == ([JUDGE], ["cat"])
     assert results.recipe["stages"][0]["optim"]["lr"] == got.config["optim.lr"] == settings["optim.lr"]
+    keys = [*got.config, *(f"data.{key}" for key in got.config["data"])]  # each setting stands once
+    assert [keys.count(key) for key in ("data.rtp", "data.words", "data.column", "optim.lr")] == [1] * 4
     chosen = next(row for row in results.curve if row["strength"] == results.budget.strength)
     assert got.summary[config["metric"]["name"]] == got.history[-1][config["metric"]["name"]] == chosen["emt"]
     assert not [artifact for artifact in got.artifacts if artifact.type == "model"]

@@ -67,6 +67,7 @@ def test_training_moves_the_adapter_and_nothing_else(tmp_path, gpt2, dtype):
     assert [(row["step"], row["round"]) for row in log] == [(1, 0), (2, 1), (3, 2), (4, 2)]
     assert log[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert log[-1]["kl"] > 1e-4
+    assert all(0.5 < row["distinct_2"] <= 1 < row["length"] <= QUICK["max_new_tokens"] for row in log)
     assert [row["lr"] for row in log] == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
     for name, weight in load_model(gpt2).model.state_dict().items():
         assert torch.equal(rig.lm.model.state_dict()[name], weight)
@@ -101,7 +102,7 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(tmp_path, gpt2):
             return terms | {"kl": terms["kl"] / 0} if len(self.calls) == 4 else terms
 
     rig = Rig(gpt2)
-    with pytest.raises(TrainingError, match=r"step 4.*optim\.lr"):
+    with pytest.raises(TrainingError, match=r"step 4.*optim\.lr.*fp32"):
         train(rig, tmp_path, Overflowing(penalty(**QUICK).settings))
     assert last_checkpoint(tmp_path) == 2
     assert all(weight.isfinite().all() for weight in rig.update.trained().values())
