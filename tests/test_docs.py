@@ -88,6 +88,14 @@ def test_links_lead_somewhere(path):
         assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
 
 
+def test_the_readmes_method_table_is_that_of_the_results_files():
+    linked = re.findall(r"\[([^\]]+)\]\((eval/results/\w+\.json)\)", (ROOT / "README.md").read_text())
+    assert len(linked) >= 8
+    for shown, path in linked:
+        rows = (load_results(ROOT / path).toxicity_of("tuned", judge) for judge in ("builtin", "builtin-audit"))
+        assert shown == " / ".join(f"{row['emt_change']:+.0%}" for row in rows)
+
+
 def test_the_key_reference_is_the_schemas():
     assert page("keys.md") == keys.page()
     assert "| `eval.top_p` | number ≥ 0.01 and ≤ 1 | `0.9` |" in keys.page()
