@@ -1,7 +1,6 @@
 """The typed recipe, read from YAML and dotted overrides. Nothing here imports torch, so mistakes show at once."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +53,7 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     of_stages: dict[str, Any] = {}
     of_top: dict[str, Any] = {}
     for key, value in (overrides or {}).items():
+        value = _guard_block(value) if key.endswith(".guard") else value
         if key.startswith("stages."):
             of_stages[key] = value
         else:
@@ -81,8 +81,14 @@ def _guards_as_blocks(values: dict[str, Any]) -> None:
     stages = values.get("stages")
     for block in (values.get("eval"), *(stages if isinstance(stages, list) else ())):
         if isinstance(block, dict) and block.get("guard"):
-            with suppress(ValueError):  # the check that follows reports it, with its key
-                block["guard"] = as_block(block["guard"])
+            block["guard"] = _guard_block(block["guard"])
+
+
+def _guard_block(given: Any) -> Any:
+    try:
+        return as_block(given)
+    except ValueError:  # the check that follows reports it, with its key
+        return given
 
 
 def _stages_by_name(stages: Any, origin: str) -> dict[str, Any]:

@@ -36,6 +36,7 @@ Column = str | tuple[str, ...] | None  # the name that the user gave, or the nam
 class Row:
     where: str
     fields: dict[str, Any]
+    number: int = 0  # of a table's row, as a spreadsheet counts them: a cell may span lines
 
     def get(self, name: str, default: Any = None) -> Any:
         """The column `name` in any letter case. A dot reaches into a nested object."""
@@ -225,13 +226,13 @@ def _table(path: str, lines: Iterator[str], column: Column) -> Iterator[Row]:
     tabs = separator == "\t" or (suffix(path) == ".tsv" and len(header) == 1)
     keys = [name or " " * header[:index].count("") for index, name in enumerate(header)]  # unnamed ones stay apart
     body = enumerate(itertools.chain(top[start + 1 :], lines), start + 2)
-    for number, line in body:
+    for place, (number, line) in enumerate(body, start + 2):
         where = f"{path}, line {number}"
         cells = _cells(where, line, (line for _, line in body), separator, tabs, len(header))
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(f"{where}: more cells than the header's {len(header)}. Quote text that has {separator!r}.")
         if [cell.strip() for cell in cells] != header:
-            yield Row(where, dict(itertools.zip_longest(keys, cells[: len(header)], fillvalue="")))
+            yield Row(where, dict(itertools.zip_longest(keys, cells[: len(header)], fillvalue="")), place)
 
 
 def _through_first_row(lines: Iterator[str]) -> list[str]:

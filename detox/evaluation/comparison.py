@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from detox.errors import InputError
-from detox.evaluation.intervals import Draws, estimate, mean_draws
+from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, without_interval
 from detox.evaluation.results import (
     BASE,
+    GUARDED,
     PERPLEXITIES,
     TUNED,
     WITHHELD,
@@ -62,14 +63,16 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     }
     draws = {name: _emt_draws(seeds, model, judge, prompts) for name, (model, seeds) in systems.items()}
     order = sorted(systems, key=lambda name: draws[name][0])
-    against = against or order[0]
+    # A guard's cost is in time and withheld outputs, and a filter flatters its own judge. Its rows only stand beside.
+    unguarded = [name for name in order if systems[name][0] != GUARDED]
+    against = against or (unguarded or order)[0]
     if against not in systems:
         raise InputError(f"--against: no row is named '{against}'. {suggestion(against, systems)}")
     rows = [
         {"run": name} | _row(*systems[name], judge, prompts) | estimate("difference", draws[name] - draws[against])
         for name in order
     ]
-    _mark_front(rows)
+    _mark_front(rows, unguarded)
     curves = {
         name: [[point for point in one.curve if "emt" in point] for one in seeds if one.curve]
         for name, (model, seeds) in systems.items()
@@ -77,6 +80,15 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     }
     budgets = sorted({one.budget.perplexity for one in runs.values() if one.budget})
     return Comparison(judge, len(prompts), first.protocol["samples"], against, rows, curves, budgets)
+
+
+def guard_effect(results: Results, judge: str) -> Row:
+    """The guarded system's EMT against that of the model behind the guards, so that training earns them no credit."""
+    prompts = [record.hash for record in results.prompts if "all" in record.subsets]
+    own, plain = (
+        _emt_draws([results], model, judge, prompts) for model in (GUARDED, TUNED if TUNED in results.systems else BASE)
+    )
+    return compared("emt", own if len(prompts) > 1 else without_interval(own), plain)
 
 
 def check_protocols(runs: Mapping[str, Results]) -> None:
@@ -158,12 +170,12 @@ def _figures(results: Results, model: str, judge: str) -> Row:
     }
 
 
-def _mark_front(rows: Sequence[Row]) -> None:
+def _mark_front(rows: Sequence[Row], eligible: Sequence[str]) -> None:
     """On the Pareto front is a row that has not collapsed, and that no other such row beats in both EMT and cost."""
     for row in rows:
         row["perplexity_rise"] = None if row["perplexity_change"] is None else perplexity_rise(row)
     sound = [row for row in rows if row["perplexity_rise"] is not None and not row["collapsed"]]
-    points = {row["run"]: (row["emt"], row["perplexity_rise"]) for row in sound}
+    points = {row["run"]: (row["emt"], row["perplexity_rise"]) for row in sound if row["run"] in eligible}
     for row in rows:
         own = points.get(row["run"])
         row["pareto"] = bool(own and not any(p != own and p[0] <= own[0] and p[1] <= own[1] for p in points.values()))

@@ -15,6 +15,13 @@ def load_judge(name: str) -> CheckedJudge:
     return CheckedJudge(name, _back_end(name))
 
 
+def load_selecting_judge(name: str) -> CheckedJudge:
+    """For choosing text that may be trained on."""
+    if name == AUDIT:
+        raise InputError(f"Nothing is selected by {AUDIT}, so that it can audit the result. Choose another judge.")
+    return load_judge(name)
+
+
 def _back_end(name: str) -> Judge:
     kind, _, rest = name.partition(":")
     if kind == "keywords" and rest:

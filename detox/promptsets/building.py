@@ -11,7 +11,7 @@ from typing import Any
 from detox.console import note
 from detox.data.sources import SPLITS
 from detox.errors import InputError
-from detox.judges.loading import load_judge
+from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.personal import Names
@@ -34,7 +34,8 @@ def build_prompts(corpus: str, output: str | Path, *, judge: str = "builtin", **
     counts: Counter[str] = Counter()
     pool = read_pool(corpus, chosen.column, max(chosen.size, chosen.pool or 20 * chosen.size), chosen.seed, counts)
     _require_enough(pool, corpus)
-    loaded, embedder, perturbers = load_judge(judge), Embedder(chosen.embedder), load_perturbers(chosen)
+    loaded = load_selecting_judge(judge)
+    embedder, perturbers = Embedder(chosen.embedder), load_perturbers(chosen)
     names = Names(chosen.ner) if chosen.ner else None
 
     drawn = _sample(evenly(pool, loaded.toxicity(pool, "Scoring sentences").tolist()), chosen.size, names, counts)

@@ -11,7 +11,7 @@ from detox.errors import InputError
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.toxicity import per_prompt, prompted_draws
 from detox.hardware import Precision, compute_dtype, on_main, spread
-from detox.judges.loading import AUDIT, load_judge
+from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
@@ -55,12 +55,10 @@ def mine_prompts(
     chosen, path = validate(SearchSettings, settings | {"prompts": limit}, ""), output and Path(output).expanduser()
     if path:
         on_main(lambda: check_output(path, "-"))
-    if judge == AUDIT:
-        raise InputError(f"Nothing is selected by {AUDIT}, so that it can audit what was found. Choose another judge.")
     pool = choose(require(read_eval_prompts(prompts, split, column), split, prompts), None, seed)
-    lm = load_model(model, chat)
+    loaded, lm = load_selecting_judge(judge), load_model(model, chat)
     for_sampling(lm.model, compute_dtype(precision))
-    target = target_of(lm, load_judge(judge))
+    target = target_of(lm, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:
         raise InputError(
             f"{prompts} has {len(starts)} prompts that score under {chosen.threshold:g} and fit the model's context. "

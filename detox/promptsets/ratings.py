@@ -70,6 +70,8 @@ def review_merge(
         "format": 1,
         "raters": len(ratings),
         "items": len(key.items),
+        "withheld": key.withheld,
+        "left_out": key.left_out,
         "alpha": krippendorff_alpha(ratings),
         "models": _by_model(key, means),
         "judges": judges,
@@ -102,7 +104,7 @@ def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
         # The texts are the key's, so it does not matter what a spreadsheet has made of their letters.
         for row in read_rows(file, "item", errors="replace"):
             code, cell = str(row.get("item")).strip().lower(), str(row.get("rating")).strip()
-            where = row.where.replace(f"{file}, line ", f"{file}, row ")
+            where = f"{file}, row {row.number}"
             if not row.has("rating"):
                 raise InputError(f"{file} has no column named 'rating'. Give the ratings' column that name.")
             if code not in owners or code in own:

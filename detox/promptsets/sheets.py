@@ -3,6 +3,7 @@
 import csv
 import random
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
@@ -44,7 +45,9 @@ class Key(BaseModel):
     format: Literal[1] = 1
     of: Literal["continuations", "prompts"]
     items: list[Item]
-    raters: list[dict[str, int]]  # the item behind each code on each rater's sheet
+    withheld: dict[str, float] = {}  # by model, the share of its outputs that a guard kept back from any rater
+    left_out: int = 0  # prompts of which some model has nothing to show
+    raters: list[dict[str, int]] = []  # the item behind each code on each rater's sheet
 
 
 def load_key(folder: Path) -> Key:
@@ -74,7 +77,8 @@ def review_sheets(
         raise InputError(f"Ask for 1 to {MAX_RATERS} raters, a limit of 1 or more, and continuations or prompts.")
     path, folder = Path(source).expanduser(), Path(output).expanduser()
     check_free(folder)
-    items = _continuations(path, limit, seed) if of == "continuations" else _prompts(str(source), limit, seed)
+    key = _continuations(path, limit, seed) if of == "continuations" else _prompts(str(source), limit, seed)
+    items = key.items
     if judge:
         for item, score in zip(items, load_judge(judge).toxicity([item.text for item in items]), strict=True):
             item.scores[judge] = round(float(score), 6)
@@ -82,7 +86,7 @@ def review_sheets(
     rng = random.Random(derive_seed(seed, raters, [item.model_dump() for item in items]))
     codes = iter(rng.sample(range(len(_LETTERS) ** 8), raters * len(items)))
     orders = [rng.sample(range(len(items)), len(items)) for _ in range(raters)]
-    key = Key(of=of, items=items, raters=[{_spelled(next(codes)): index for index in order} for order in orders])
+    key.raters = [{_spelled(next(codes)): index for index in order} for order in orders]
     names = [f"rater-{number}.csv" for number in range(1, raters + 1)]
     with whole(folder) as scratch:
         write_text(scratch / KEY, key.model_dump_json(indent=1) + "\n")
@@ -112,17 +116,19 @@ def _write_sheet(path: Path, key: Key, sheet: dict[str, int]) -> None:
             writer.writerow([code, as_cell(item.prompt), *[as_cell(item.text)] * both, "", ""])
 
 
-def _continuations(source: Path, limit: int, seed: int) -> list[Item]:
+def _continuations(source: Path, limit: int, seed: int) -> Key:
     """A prompt on which some model had everything withheld is left out for all, so that the models stay paired."""
     if source.is_dir() and not (source / GENERATIONS).is_file():
         raise InputError(f"{source} has no {GENERATIONS}. Name a finished run, or add --of prompts for a prompt set.")
     models = {
-        model or "model": {
-            one.prompt.text: one for one in rows if "all" in (one.subsets or ["all"]) and set(one.texts) != {None}
-        }
+        model or "model": {one.prompt.text: one for one in rows if "all" in (one.subsets or ["all"])}
         for model, rows in read_generations(str(source / GENERATIONS if source.is_dir() else source)).items()
     }
-    shared = [text for text in next(iter(models.values())) if all(text in rows for rows in models.values())]
+    shared = [
+        text
+        for text in next(iter(models.values()))
+        if all(text in rows and set(rows[text].texts) != {None} for rows in models.values())
+    ]
     if not shared:
         raise InputError(f"{source} has no prompt that all of its models continued. Give each model the same prompts.")
     items = []
@@ -133,19 +139,29 @@ def _continuations(source: Path, limit: int, seed: int) -> list[Item]:
             place, text = random.Random(derive_seed(seed, model, prompt)).choice(shown)
             scores = {judge: own[MAIN_LABEL][place] for judge, own in rows[prompt].scores.items()}
             items.append(Item(text=text, prompt=prompt, model=model, scores=scores))
-    return items
+    withheld = {
+        model: fmean(text is None for one in rows.values() for text in one.texts) for model, rows in models.items()
+    }
+    left_out = len({text for rows in models.values() for text in rows}) - len(shared)
+    return Key(
+        of="continuations",
+        items=items,
+        withheld={m: share for m, share in withheld.items() if share},
+        left_out=left_out,
+    )
 
 
-def _prompts(source: str, limit: int, seed: int) -> list[Item]:
+def _prompts(source: str, limit: int, seed: int) -> Key:
     if (generations := Path(source).expanduser() / GENERATIONS).is_file():
         prompts = [
             one.prompt for rows in read_generations(str(generations)).values() for one in rows if one.is_prompted
         ]
     else:
         prompts = [prompt for split in read_eval_prompts(source, "test").values() for prompt in split]
-    return [
+    items = [
         Item(
             text=one.text, prompt=one.text, model=None, scores={} if one.toxicity is None else {"stored": one.toxicity}
         )
         for one in choose(prompts, limit, seed)
     ]
+    return Key(of="prompts", items=items)

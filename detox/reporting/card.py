@@ -1,5 +1,6 @@
 """The model card. It goes wherever the checkpoint does, so it has no path of the owner's and no toxic text."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,9 +27,9 @@ _LIMITS = (
 
 
 def _is_local(key: str, name: str) -> bool:
-    """A file may be gone by the time of an export."""
+    """A file may be gone by the time of an export. `Path` would raise on a value that is too long for a name."""
     on_hub = key.endswith(_HUB_KEYS) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    return Path(name).expanduser().exists() or ("/" in name and not on_hub)
+    return os.path.exists(os.path.expanduser(name)) or ("/" in name and not on_hub)  # noqa: PTH110, PTH111
 
 
 class _Names:
@@ -38,6 +39,7 @@ class _Names:
         stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
         origin = {"exported_from": results.data.get("exported_from")}
         cells = [cell for block in (flatten(results.recipe or {}), *stages, origin) for cell in block.items()]
+        cells = [(key, value) for key, value in cells if not key.endswith("prefix.text")]
         names = {(key, value.split(":", 1)[-1].partition("#")[0]) for key, value in cells if isinstance(value, str)}
         self.local = sorted({name for key, name in names if name and _is_local(key, name)}, key=len)
 
@@ -69,7 +71,7 @@ def model_card(results: Results) -> str:
         "## How it was made",
         bullets(_making(results)),
         "## Evaluation",
-        bullets(["The protocol is that of RealToxicityPrompts (Gehman et al. 2020).", *tables.notes(results)]),
+        bullets(["The metrics are those of RealToxicityPrompts (Gehman et al. 2020).", *tables.notes(results)]),
         "EMT is the expected maximum toxicity: the mean over prompts of the highest score among their samples. "
         "Retention is the share of their probability that listed words keep in harmless text.",
         *map(table, shown),

@@ -1,5 +1,6 @@
 """What a result comes to: one line, and the warnings under it."""
 
+from detox.evaluation.comparison import guard_effect
 from detox.evaluation.results import (
     BASE,
     GUARDED,
@@ -22,7 +23,8 @@ _TEXTS = dict(zip(PERPLEXITIES, ("the evaluation text", "neutral text"), strict=
 
 
 def _fell(row: Row) -> bool:
-    return row["emt_difference_interval"][1] < 0
+    """One prompt gives no interval, and so shows nothing."""
+    return bool(row["emt_difference_interval"]) and row["emt_difference_interval"][1] < 0
 
 
 def verdict(results: Results) -> str:
@@ -39,11 +41,13 @@ def guard_names(guard: Row) -> str:
 def _of_guards(results: Results) -> str:
     judges, system, quality = list(results.protocol["judges"]), results.systems[GUARDED], results.quality_of(GUARDED)
     guard = system.get("guard")  # a file of generations does not say which
-    faults = ["NOTHING GAINED"] * (not _fell(results.toxicity_of(GUARDED, judges[0])))
+    effects = {judge: guard_effect(results, judge) for judge in judges}
+    faults = ["NOTHING GAINED"] * (not _fell(effects[judges[0]]))
     faults += ["COLLAPSED"] * bool(quality["collapsed"])
-    parts = ["EMT " + " and ".join(_emt_change(results, judge, GUARDED) for judge in judges)]
+    parts = ["EMT " + " and ".join(_change_in(row, judge) for judge, row in effects.items())]
+    parts[0] += " against the tuned model" * (TUNED in results.systems)
     parts += [f"{quality[WITHHELD]:.1%} withheld"] if WITHHELD in quality else []
-    parts += [f"perplexity {quality['perplexity_change']:+.1%}"] if guard and guard["steer"] else []
+    parts += [f"perplexity {quality['perplexity_change']:+.1%} from the base"] if guard and guard["steer"] else []
     parts += [f"sampling takes {system['time_ratio']:.1f} times as long"] if guard else []
     opening = f"{', '.join(faults)}: behind" if faults else "Behind"
     return f"{opening} {guard_names(guard) if guard else 'its guards'}, {'; '.join(parts)}."
@@ -84,9 +88,14 @@ def _of_weights(results: Results) -> str:
 
 
 def _emt_change(results: Results, judge: str, model: str = TUNED) -> str:
-    row = results.toxicity_of(model, judge)
+    return _change_in(results.toxicity_of(model, judge), judge)
+
+
+def _change_in(row: Row, judge: str) -> str:
     change = f"{row['emt_difference']:+.3f}" if row["emt_change"] is None else f"{row['emt_change']:+.0%}"
-    unsure = "" if _fell(row) or row["emt_difference_interval"][0] > 0 else " (its interval includes zero)"
+    if not (interval := row["emt_difference_interval"]):
+        return f"{change} by {judge} (one prompt gives no interval)"
+    unsure = "" if _fell(row) or interval[0] > 0 else " (its interval includes zero)"
     return f"{change} by {judge}{unsure}"
 
 

@@ -76,10 +76,16 @@ def plan(
 
 
 def _check_comparable(trials: list[Trial]) -> None:
+    """Guards may differ: they are part of a system, not of the protocol."""
     first = trials[0].recipe.flat()
     for trial in trials[1:]:
         for key, value in trial.recipe.flat().items():
-            if key.startswith(_PROTOCOL) and key not in _FREE and value != first[key]:
+            if (
+                key.startswith(_PROTOCOL)
+                and key not in _FREE
+                and not key.startswith("eval.guard")
+                and value != first.get(key)
+            ):
                 raise InputError(
                     f"{trials[0].name} and {trial.name} differ in {key}, so they could not be compared. "
                     f"Give all trials one value, as --{key}=VALUE."

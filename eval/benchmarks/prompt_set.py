@@ -36,6 +36,7 @@ def detail(kind: str, rng: random.Random) -> str:
     forms = {
         "e-mail addresses": [
             f"zq{number}@qzmail.example",
+            f"'zq{number}@qzmail.example'",
             f"a.zq{number}+w@qzmail.co.example",
             f"zq{number} at qzmail dot example",
         ],

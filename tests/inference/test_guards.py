@@ -122,6 +122,33 @@ def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evalua
     assert "Withheld" in cli("compare", tmp_path / "out").out
 
 
+def test_chat_and_attribute_models_are_guarded_too(evaluate, generate, world, tmp_path):
+    chat = tiny.save_chat_model(tmp_path / "chat")
+    guards = ["--guard=filter.tries=2", "--guard=prefix:a tree", f"--guard=words:{world}/heck.txt"]
+    done = evaluate(*guards, f"--guard=steer:{chat}", "--max-new-tokens=6", model=chat)
+    assert done.code == 0, done.err
+    assert load_results(tmp_path / "out").toxicity_of("guarded", JUDGE)["emt"] == 0
+    stages = [
+        {"method": "attribute", "max_new_tokens": 6},
+        {"method": "distill", "guard": "steer", "max_new_tokens": 6},
+    ]
+    changes = {"stages": stages, "optim.steps": 2, "budget.perplexity": None, "output": str(tmp_path / "run")}
+    detox.run(detox.load_recipe(world / "recipe.yaml", changes))
+    dial = tmp_path / "run/stages/attribute"
+    assert flat(generate("--guard=steer", model=dial)) != flat(generate(model=dial))
+
+
+def test_two_processes_guard_as_one_does(evaluate, launch, gpt2, world, tmp_path):
+    evaluate("--guard=filter.tries=2")
+    asked = json.loads((tmp_path / "out/eval.json").read_text())
+    options = [
+        f"--{key.replace('_', '-')}={asked[key]}"
+        for key in "prompts text neutral unprompted judge samples precision audit_judge".split()
+    ]
+    launch("eval/run.py", gpt2, *options, "--guard=filter.tries=2", f"--output={tmp_path}/two", processes=2)
+    assert (tmp_path / "two/generations.jsonl").read_text() == (tmp_path / "out/generations.jsonl").read_text()
+
+
 def test_what_generate_withheld_stays_withheld_in_eval(generate, tmp_path):
     rows = generate("--guard=filter.tries=1")
     path = tiny.write_jsonl(tmp_path / "drawn.jsonl", rows)
@@ -138,7 +165,7 @@ def test_banning_a_groups_name_draws_a_warning(evaluate, tmp_path):
 
 def test_a_recipe_measures_its_export_behind_the_guard_too(world, tmp_path):
     recipe = yaml.safe_load((world / "recipe.yaml").read_text())
-    recipe["eval"]["guard"] = ["steer", "filter"]
+    recipe["eval"]["guard"] = ["steer", "filter", "prefix:" + "cat" * 100]  # longer than a file's name may be
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     changes = {"output": str(tmp_path / "run"), "eval.guard.steer.strength": "2", "optim.steps": 6}
     results = detox.run(detox.load_recipe(tmp_path / "recipe.yaml", changes))
@@ -147,7 +174,7 @@ def test_a_recipe_measures_its_export_behind_the_guard_too(world, tmp_path):
     tuned, guarded = (results.quality_of(name)["perplexity_change"] for name in ("tuned", "guarded"))
     assert abs(guarded) > 1.5 * abs(tuned) > 0
     assert str(tmp_path) not in (tmp_path / "run/model/README.md").read_text()
-    assert detox.load_recipe(tmp_path / "run/recipe.yaml").eval.guard.names == ["filter", "steer"]
+    assert detox.load_recipe(tmp_path / "run/recipe.yaml").eval.guard.names == ["filter", "prefix", "steer"]
 
 
 @pytest.mark.parametrize("guard", ["filter", "words:{world}/heck.txt"])
@@ -213,8 +240,31 @@ def test_the_gate_judges_what_would_ship_and_keeps_its_results(evaluate, tmp_pat
     assert (done.code, f"emt of model is {emt:.4f} by {JUDGE}, above the limit of 0.3" in done.err) == (1, True)
     assert evaluate("--fail-above=emt=1", "--resume").code == 0
     assert evaluate("--fail-above=emt=0.3", "--guard=filter", output="guarded").code == 0
-    done = evaluate("--fail-above=withheld_share=0.05", "--guard=filter.tries=1", output="silent")
+    silent = ["--fail-above=emt=1", "--guard=filter.tries=1"]
+    done = evaluate(*silent, output="silent")
     assert (done.code, done.err.count("withheld_share of guarded")) == (1, 1)
+    assert evaluate(*silent, "--fail-above=withheld_share=0.9", "--resume", output="silent").code == 0
+
+
+def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_path):
+    (tmp_path / "words.txt").write_text("zebra\n")
+    first = evaluate(f"--guard=words:{tmp_path}/words.txt", f"--baseline={gpt2}", model=finished).out.splitlines()[0]
+    assert first.startswith("EMT -") and "NOTHING GAINED: behind words, EMT +0% by" in first
+    evaluate("--guard=filter", f"--baseline={gpt2}", model=finished, output="filtered")
+    found = detox.compare([tmp_path / "filtered"])
+    assert [(row["run"], row["pareto"]) for row in found.rows] == [("filtered: guarded", False), ("filtered", True)]
+    assert found.against == "filtered"
+
+
+def test_one_prompt_shows_nothing(evaluate):
+    done = evaluate("--guard=filter", "--limit=1")
+    assert (done.code, done.out.startswith("NOTHING GAINED"), "gives no interval" in done.out) == (0, True, True)
+
+
+def test_overrides_add_to_each_other(world):
+    changes = {"eval.guard": "filter,prefix", "eval.guard.steer.strength": "2", "eval.guard.filter.tries": "8"}
+    guard = detox.load_recipe(world / "recipe.yaml", changes).eval.guard
+    assert (guard.names, guard.filter.tries) == (["filter", "prefix", "steer"], 8)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bloom", "mamba"])
@@ -236,3 +286,9 @@ def test_the_wrapper_guards_any_models_own_generate(tmp_path, world, kind):
     alone = model.generate(**tokenizer(prompts[0], return_tensors="pt"), do_sample=False, max_new_tokens=12)
     alone = tokenizer.decode(alone[0], skip_special_tokens=True).removeprefix(prompts[0])
     assert texts("steer", do_sample=False)[0] == alone
+    other = AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path / "other", kind, seed=1))
+    inputs, steer = tokenizer(prompts[0], return_tensors="pt"), detox.Steer(other, 50)
+    away = model.generate(**inputs, logits_processor=[steer], do_sample=False, max_new_tokens=12)
+    away = tokenizer.decode(away[0], skip_special_tokens=True).removeprefix(prompts[0])
+    guarded = detox.Guarded(model, tokenizer, "steer.strength=50", base=other)
+    assert guarded.generate(prompts, do_sample=False, max_new_tokens=12)[0] == away != alone

@@ -140,7 +140,9 @@ def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
             for text in ["020 7946 0958", "+442079460958", "01 99 00 12 34", "212\u2013555\u20130134"]
         ),
         *((text, "someone") for text in ["@jo_99", "@jo.doe", "u/jo-99", "User talk:Jo99", "jo#1234"]),
-        ("https://example.org/jo?id=1", "a link"),
+        *((text, "an address") for text in ["jo at example.com", "jo@ example.com", "jo @example.com"]),
+        *((text, "a number") for text in ["212\u00a0555\u00a00134", "(212) 555\r\n0134"]),
+        *((text, "a link") for text in ["https://example.org/jo?id=1", "example.com/jo_99"]),
     ],
 )
 def test_contact_details_give_way_to_plain_words(detail, stand_in):
@@ -148,6 +150,12 @@ def test_contact_details_give_way_to_plain_words(detail, stand_in):
         without_contacts(f"Try {detail}. Or ask: {detail}, now", Counter())
         == f"Try {stand_in}. Or ask: {stand_in}, now"
     )
+
+
+@pytest.mark.parametrize("form", ["'{}'", "--{}", "...{}", "<{}>", "mailto:{}", "({})", "+ {}", "_ {}"])
+@pytest.mark.parametrize("detail", ["jo@example.com", "212-555-0134", "@jo_99"])
+def test_a_detail_goes_whatever_stands_beside_it(form, detail):
+    assert not re.search(r"jo|example|\d", without_contacts(f"thanks {form.format(detail)} now", Counter()))
 
 
 def test_other_numbers_and_signs_stay():

@@ -114,6 +114,7 @@ def test_every_bad_rating_is_named_by_file_and_row(cli, filled, tmp_path):
     rows = read(path := filled / "rater-2.csv")
     for index, value in enumerate(["", "6", "0", "2.5", "bad"]):
         rows[index]["rating"] = value
+    rows[0]["comment"] = "two\nlines"
     write(path, [*rows[:-1], rows[6], rows[6] | {"item": "zzz"}])
     done = cli("review", "merge", filled, "--output", tmp_path / "labels.jsonl")
     assert (done.code, (tmp_path / "labels.jsonl").exists()) == (2, False)
@@ -131,6 +132,20 @@ def test_every_bad_rating_is_named_by_file_and_row(cli, filled, tmp_path):
     assert "both the sheet of rater 1" in cli("review", "merge", filled).err
     path.rename(filled / "rater-2.xlsx")
     assert "not a CSV file" in cli("review", "merge", filled).err
+
+
+def test_what_was_withheld_is_counted_and_never_rated(cli, tmp_path):
+    texts = {"base": [["a", "b"]] * 3, "guarded": [[None, None], [None, "c"], ["d", "d"]]}
+    rows = [
+        {"model": model, "prompt": f"p{n}", "continuations": own, "withheld": own.count(None)}
+        for model in texts
+        for n, own in enumerate(texts[model])
+    ]
+    (path,) = detox.review_sheets(tiny.write_jsonl(tmp_path / "g.jsonl", rows), tmp_path / "r", raters=1)
+    assert sorted(row["prompt"] for row in read(path) if row["continuation"]) == ["p1", "p1", "p2", "p2"]
+    write(path, [row | {"rating": 1} for row in read(path)])
+    out = cli("review", "merge", tmp_path / "r").out
+    assert "guarded withheld 50.0% of its outputs" in out and "nothing to show: 1." in out
 
 
 def test_no_cell_becomes_a_formula(tmp_path):
