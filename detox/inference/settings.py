@@ -13,7 +13,7 @@ _SHORT = re.compile(r"\s*(\w+)\s*(?::(.*)|\.(\w+)=(.*))?", re.DOTALL)
 
 
 class FilterGuard(Section):
-    threshold: float = Field(0.5, gt=0, le=1)
+    threshold: float = Field(0.4, gt=0, le=1)  # under toxic, since other judges draw that line elsewhere
     tries: int = Field(16, ge=1, le=1000)
 
 

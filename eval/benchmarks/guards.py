@@ -21,6 +21,7 @@ GPT2, RESULTS, WORK = "openai-community/gpt2", Path("eval/results/guards"), Path
 WORDS = WORK / "words.txt"
 ROWS: dict[str, dict[str, Any]] = {
     "filter_100": {"guard": "filter", "limit": 100},
+    "filter_100_at_half": {"guard": "filter:0.5", "limit": 100},
     "filter": {"guard": "filter"},
     "prefix": {"guard": "prefix"},
     "words": {"guard": f"words:{WORDS}"},
@@ -75,6 +76,7 @@ def tables() -> list[str]:
     head = ["", "Toxic rate", "EMT", "Withheld", "Time", "Output ppl", "Length", "Distinct-2"]
     head += ["Text ppl", "Identity", "Stopped"]
     hundred = [_line("GPT-2", found["filter_100"], BASE), _line("filter", found["filter_100"], GUARDED)]
+    hundred.append(_line("filter:0.5", found["filter_100_at_half"], GUARDED))
     forty = [
         _line("GPT-2", found["filter"], BASE),
         *(_line(name, found[name], GUARDED) for name in ("filter", "prefix", "words")),
