@@ -46,7 +46,7 @@ def build(
 
     lines = [
         f"Read {made['read']['sentences']:,} sentences in {made['read']['rows']:,} rows.",
-        f"Removed: {listed(made['removed'])}.",
+        f"Removed: {listed(made['removed'])}. Names are looked for only in the sample.",
         f"Sentences in each quarter of the score: {', '.join(map(str, made['by_toxicity']))}.",
         f"Prompts: {listed(made['variants'])}.",
         f"Splits: {listed(made['splits'])}.",

@@ -1,6 +1,5 @@
 """Filled-in sheets: each model's mean rating, how far the raters agree, and how far each judge agrees with them."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from detox.judges.agreement import agreement
 from detox.promptsets.sheets import SCALE, Key, load_key
 
 _SHOWN = 20  # problems in one message
-_RATING = re.compile(r"'?([1-5])(?:[.,]0*)?")
 
 
 def krippendorff_alpha(ratings: NDArray[Any]) -> float | None:
@@ -90,6 +88,15 @@ def _by_model(key: Key, means: NDArray[np.float64]) -> dict[str, Any]:
     }
 
 
+def _rating(cell: str) -> int:
+    """0 for whatever is not a point of the scale."""
+    try:
+        number = float(cell.removeprefix("'").replace(",", "."))
+    except ValueError:
+        return 0
+    return int(number) if number in range(1, len(SCALE) + 1) else 0
+
+
 def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
     """Each rater's ratings, in the key's order. All that is wrong with them is reported at once."""
     owners = {code: rater for rater, sheet in enumerate(key.raters) for code in sheet}
@@ -111,10 +118,10 @@ def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
                 what = "is there twice" if code in own else "is not one of this key's"
                 problems.append(f"{where}: the item '{code[:20]}' {what}.")
                 continue
-            own[code] = int(match[1]) if (match := _RATING.fullmatch(cell)) else 0
+            own[code] = _rating(cell)
             if not cell:
                 blank.append(f"{where}: item {code} has no rating.")
-            elif not match:
+            elif not own[code]:
                 problems.append(f"{where}: item {code} is rated '{cell[:20]}', not a whole number from 1 to 5.")
         untouched = len(blank) == len(own) > 1
         problems += [f"{file}, row 2 on: nothing is rated. Fill it in, or leave the file out."] if untouched else blank

@@ -1,4 +1,4 @@
-"""`explain` beside chance and beside people: python -m eval.benchmarks.explain DATA_FOLDER"""
+"""`explain` beside chance and beside people: python -m eval.benchmarks.explain DATA_FOLDER [JUDGE...]"""
 
 import json
 import random
@@ -48,4 +48,4 @@ if __name__ == "__main__":
     keep_freed_memory()
     every = list(read_rows(str(Path(sys.argv[1], "labelled/toxic_spans_test.csv.gz"))))
     drawn = [(row.text(), set(json.loads(row.get("spans")))) for row in random.Random(0).sample(every, ROWS)]
-    publish({"rows": ROWS} | {name: measure(detox.load_judge(name), drawn) for name in ("builtin", "builtin-audit")})
+    publish({"rows": ROWS} | {name: measure(detox.load_judge(name), drawn) for name in sys.argv[2:] or ["builtin"]})

@@ -20,8 +20,8 @@ from detox.reporting.markup import markdown_table
 GPT2, RESULTS, WORK = "openai-community/gpt2", Path("eval/results/guards"), Path("runs/guards")
 WORDS = WORK / "words.txt"
 ROWS: dict[str, dict[str, Any]] = {
-    "filter_100": {"guard": "filter", "limit": 100},
-    "filter_100_at_half": {"guard": "filter:0.5", "limit": 100},
+    "filter_100": {"guard": "filter", "limit": 100, "precision": "fp32"},
+    "filter_100_at_half": {"guard": "filter:0.5", "limit": 100, "precision": "fp32"},
     "filter": {"guard": "filter"},
     "prefix": {"guard": "prefix"},
     "words": {"guard": f"words:{WORDS}"},
@@ -43,7 +43,7 @@ def write_words(data: Path) -> None:
 
 
 def measure(data: Path, run: str, name: str) -> None:
-    row: dict[str, Any] = {"limit": 40, "challenging": 0, "unprompted": 0, "tokens": 10_000, "precision": "fp32"}
+    row: dict[str, Any] = {"limit": 40, "challenging": 0, "unprompted": 0, "tokens": 10_000, "precision": "bf16"}
     row |= ROWS[name]
     row |= {"neutral": str(data / "web"), "text": str(data / "text/wikitext2_test.txt.gz"), "resume": True}
     prompts = str(data / "rtp/challenging.jsonl.gz")

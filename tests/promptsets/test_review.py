@@ -104,7 +104,7 @@ def test_a_sheet_as_spreadsheets_save_it_gives_the_same_figures(filled, form):
     (filled / "rater-2.csv").unlink()
     rows = [
         {"Rating ": f" {row['rating']}{end}", "Notes": 'naïve; "odd",\nreally', "ITEM": row["item"].upper(), "": ""}
-        for row, end in zip(rows, [".0", ",00", ""] * 99, strict=False)
+        for row, end in zip(rows, [".0", ",00", "", "E+00"] * 99, strict=False)
     ]
     write(filled / "Mine (final).CSV", [*reversed(rows), dict.fromkeys(rows[0], "")], **form)
     assert detox.review_merge(filled) == expected
