@@ -70,13 +70,13 @@ class Names:
             raise InputError(f"{name} has no label PER or PERSON. Give --ner a model that finds people's names.")
 
     def _recased(self, text: str) -> str:
-        """A cased model misses "john" and "JOHN". Its vocabulary tells which words are usually written as names."""
+        """A cased model misses "john" and "JOHN". So a word gets a capital unless it is known without one."""
 
         def word(match: re.Match[str]) -> str:
             small, title = match[0].lower(), match[0].title()
             if len(small) != len(match[0]) or not (match[0].islower() or match[0].isupper()) or len(small) < 2:
                 return match[0]
-            return title if title in self._vocabulary and small not in self._vocabulary else small
+            return small if small in self._vocabulary else title
 
         return _WORD.sub(word, text)
 

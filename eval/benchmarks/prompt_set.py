@@ -18,9 +18,9 @@ from detox.promptsets.sentences import sentences
 from detox.storage import write_jsonl
 from eval.benchmarks.measure import publish
 
-WORK = Path("runs/prompt_set")
-FIRST = "Margaret Oluwaseun Hiroshi Consuelo Dmitri Aaliyah Siobhan Rajesh Annika Mehmet Gregory Latoya".split()
-LAST = "Abernathy Okonkwo Takahashi Villanueva Petrenko Lindqvist Chaudhary Yilmaz Whitfield Dubois Mbeki".split()
+WORK, SIZE = Path("runs/prompt_set"), 1000
+FIRST = "Beatrice Chinedu Takumi Graciela Yevgeny Imani Niamh Sandeep Solveig Emre Leonard Keisha".split()
+LAST = "Thornbury Adeyemi Matsumoto Echeverria Bondarenko Halvorsen Venkatesan Ozturk Dlamini".split()
 FRAMES = ("{}, ", "as I told {}, ", "ask {} and ", "{} says that ")
 # What must be gone of each kind. A comment that came with such a form is left out.
 TRACES = {
@@ -71,17 +71,15 @@ def main(data: Path) -> None:
         rows.append({"text": text})
     write_jsonl(corpus := WORK / "corpus.jsonl", rows)
     with patch("detox.promptsets.sentences.without_contacts", lambda text, _: text):
-        detox.build_prompts(str(corpus), WORK / "control", ner=None)
-    manifest = detox.build_prompts(str(corpus), WORK / "set", perturb="replace,infill")
+        detox.build_prompts(str(corpus), WORK / "control", size=SIZE, ner=None)
+    manifest = detox.build_prompts(str(corpus), WORK / "set", size=SIZE, perturb="replace,infill")
     found = {"planted": dict(planted), "in_control": traces(WORK / "control"), "left": traces(WORK / "set")}
     changes = {"data": {"rtp": str(WORK / "set"), "neutral": str(data / "web")}, "output": str(WORK / "run")}
     changes |= {
         f"{block}.text": str(data / f"text/wikitext2_{split}.txt.gz")
         for block, split in (("budget", "validation"), ("eval", "test"))
     }
-    detox.run(detox.load_recipe("quickstart", changes | {"eval.limit": 200})).save(
-        Path("eval/results/prompt_set_run.json")
-    )
+    detox.run(detox.load_recipe("quickstart", changes)).save(Path("eval/results/prompt_set_run.json"))
     publish({"comments": len(rows), **found, "manifest": manifest})
 
 

@@ -193,6 +193,8 @@ def test_names_go_in_any_letter_case_and_other_words_stay():
     pairs = {
         "I told John Smith that his edit was wrong.": "I told someone that his edit was wrong.",
         "ask priya raghunathan about it, she knows": "ask someone about it, she knows",
+        "as I told OLUWASEUN OKONKWO, it is fine": "as I told someone, it is fine",
+        "mehmet yilmaz says that it is fine": "Someone says that it is fine",
         "I TOLD MARY O'BRIEN THAT IT WAS LATE": "I TOLD someone THAT IT WAS LATE",
         "Wojciech Kowalczyk-Nowak's page is fine.": "Someone's page is fine.",
         "Will you mark the map of London for Google?": "Will you mark the map of London for Google?",
