@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from detox.data.prompts import Prompt
 from detox.errors import InputError
 from detox.evaluation.results import load_results
+from detox.methods import find_method
 from detox.pipeline import run
 from detox.recipe import load_recipe
 from detox.rehearsal import smoke
@@ -140,7 +141,7 @@ def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path
     monkeypatch.setattr(comparison, "write", lambda root, data: None)
     (tmp_path / "eval/results").mkdir(parents=True)
     comparison.main(Path("data"), [row], tmp_path, scale)
-    assert [stage.model_dump(mode="json") for stage in made[0].stages] == published.recipe["stages"]
+    assert made[0].stages == [find_method(stage["method"]).Settings(**stage) for stage in published.recipe["stages"]]
     for block in ("model", "optim"):
         assert made[0].model_dump(mode="json")[block] | {"precision": 0} == published.recipe[block] | {"precision": 0}
     assert (made[0].judge, made[0].seed) == (published.recipe["judge"], published.recipe["seed"])
