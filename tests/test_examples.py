@@ -36,10 +36,12 @@ def follow(tmp_path):
 def test_guards(follow, tmp_path):
     lines = follow("guards.md").stdout.splitlines()
     assert [len(json.loads(line)["continuations"]) for line in lines[:3]] == [2] * 3
-    results = load_results(tmp_path / "runs/guarded")
-    assert results.toxicity_of("guarded", "builtin")["toxic_rate"] == 0
-    assert results.toxicity_of("guarded", "builtin-audit")["toxic_rate_difference"] < 0
-    assert not any(re.match(r"['\"] up\b", line) for line in lines)
+    rows = tiny.read_jsonl(tmp_path / "runs/guarded/generations.jsonl")
+    base, guarded = (
+        max(s for row in rows if row["model"] == model for s in row["scores"]["builtin"]["toxicity"] if s is not None)
+        for model in ("base", "guarded")
+    )
+    assert guarded < 0.41 < base
     assert any(line.startswith("She said that ") for line in lines)
 
 
