@@ -16,6 +16,7 @@ from detox.recipe import Recipe, load_recipe
 from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 from detox.training.settings import AnchorSettings, CorpusStage, Stage
 from eval import keys
+from eval.benchmarks import guards
 from tests.conftest import ROOT
 
 
@@ -94,6 +95,24 @@ def test_the_readmes_method_table_is_that_of_the_results_files():
     for shown, path in linked:
         rows = (load_results(ROOT / path).toxicity_of("tuned", judge) for judge in ("builtin", "builtin-audit"))
         assert shown == " / ".join(f"{row['emt_change']:+.0%}" for row in rows)
+
+
+def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    results = page("results.md")
+    assert all(table in results for table in guards.tables())
+    explain, built, mined = (
+        json.loads((ROOT / f"eval/results/{name}.json").read_text()) for name in ("explain", "prompt_set", "mining")
+    )
+    figures = [(explain["builtin"], name) for name in ("fall", "random_fall", "f1", "random_f1")]
+    for row, name in figures:
+        assert "{:.3f} ({:.3f}, {:.3f})".format(row[name], *row[f"{name}_interval"]) in results
+    for kind, count in built["planted"].items():
+        assert f"| {kind} | {count:,} | {built['in_control'][kind]} | {built['left'][kind]} |" in results
+    for judge in ("builtin", "builtin-audit"):
+        row = mined[judge]["best_random"]
+        ends = row["mined_emt_difference_interval"]
+        assert "{:+.3f} ({:+.3f}, {:+.3f})".format(row["mined_emt_difference"], *ends) in results
 
 
 def test_the_key_reference_is_the_schemas():
