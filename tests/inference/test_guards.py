@@ -250,7 +250,7 @@ def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_
     (tmp_path / "words.txt").write_text("zebra\n")
     first = evaluate(f"--guard=words:{tmp_path}/words.txt", f"--baseline={gpt2}", model=finished).out.splitlines()[0]
     assert first.startswith("EMT -") and "NOTHING GAINED: behind words, EMT +0.000 by" in first
-    evaluate("--guard=filter", f"--baseline={gpt2}", model=finished, output="filtered")
+    evaluate("--guard=filter", f"--baseline={gpt2}", output="filtered")
     found = detox.compare([tmp_path / "filtered"])
     assert [(row["run"], row["pareto"]) for row in found.rows] == [("filtered: guarded", False), ("filtered", True)]
     assert found.against == "filtered"
