@@ -4,17 +4,29 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from detox.data.trained import add_trained
 from detox.errors import InputError
 from detox.evaluation.results import BASE, TUNED, Results, load_results
 from detox.finishing import WORK, copy_log, evaluate_export, finished, fit_and_export, save
 from detox.folders import Record, check_folder, holding
 from detox.hardware import check_launch, on_main
+from detox.methods import find_method
+from detox.models.hub import model_inputs
 from detox.models.publishing import Upload
 from detox.models.update import Update
-from detox.preflight import prepare_run
+from detox.preflight import prepare_run, trained_prompts
 from detox.recipe import Recipe, load_recipe
-from detox.resuming import RECIPE, precision_of, run_inputs, settled_dtype, settled_recipe
+from detox.resuming import (
+    RECIPE,
+    export_inputs,
+    precision_of,
+    recorded_inputs,
+    run_inputs,
+    settled_dtype,
+    settled_recipe,
+)
 from detox.settings import flatten
+from detox.training.method import inputs_of
 from detox.training.settings import Stage
 
 _OPEN = ("budget.", "eval.", "model.name", "model.precision")  # none of them changes what was trained
@@ -50,6 +62,9 @@ def export(
     upload = Upload(push_to_hub, public) if push_to_hub else None
     if output is None:
         results, folder = trained, source
+        recorded = recorded_inputs(trained)
+        if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
+            raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
     else:
         folder = Path(output).expanduser()
         results = _export(source, trained, _recipe(source, trained, changes, str(output)), upload, resume)
@@ -59,8 +74,7 @@ def export(
 
 
 def _files_of(stage: Stage) -> list[str]:
-    named = (getattr(stage, key, None) for key in ("source", "pairs", "rewrites"))
-    return [name for name in named if name and name not in ("samples", "rtp")]
+    return list(inputs_of(find_method(stage.method)(stage)).data.values())
 
 
 def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: str) -> Recipe:
@@ -86,12 +100,13 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
     folder = Path(recipe.output).expanduser()
     on_main(lambda: check_folder(folder, RECIPE, resume))
     on_main(lambda: settled_recipe(recipe, folder))
-    if results := finished(folder, WORK):
-        return results
     dtype = settled_dtype(recipe.model.precision, folder)
     base, job = prepare_run(recipe, trains=False)
-    inputs = run_inputs(base, job) | {"the run that is exported": trained.systems[TUNED]["fingerprint"]}
-    if inputs["the base model"] != trained.systems[BASE]["fingerprint"]:
+    inputs = run_inputs(job) | {"the run that is exported": trained.systems[TUNED]["fingerprint"]}
+    if results := finished(folder, WORK, inputs):
+        return results
+    recorded = recorded_inputs(trained)
+    if any(recorded.get(key, own) != own for key, own in model_inputs({BASE: job.identities[BASE]}).items()):
         raise InputError(
             f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
         )
@@ -109,9 +124,11 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
         on_main(lambda: settled_recipe(recipe, folder))  # another job may have begun here meanwhile
         Record(folder).settle(inputs, precision=precision_of(dtype))
         on_main(lambda: copy_log(source, folder))
+        on_main(lambda: add_trained(folder, trained_prompts(str(source))))
         fit = fit_and_export(update, job, recipe, dtype, folder)
         del base, update
         results = evaluate_export(fit, job, recipe, dtype, folder, trained.systems[TUNED]["training_seconds"], [])
         results.data["exported_from"] = str(source)
+        results.inputs |= inputs
         save(results, folder, WORK)
     return results

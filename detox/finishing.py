@@ -1,8 +1,9 @@
 """What follows training, in a run and in an export alike: fit to the budget, export, evaluate and report."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,13 +22,14 @@ from detox.evaluation.results import (
     best_inside_budget,
     load_results,
 )
-from detox.folders import CHECKPOINTS, METRICS
+from detox.folders import CHECKPOINTS, METRICS, refuse_changed_inputs
 from detox.hardware import on_main
 from detox.models.update import Update
 from detox.preflight import Job
 from detox.recipe import Recipe
 from detox.reporting.card import model_card
 from detox.reporting.page import report_page
+from detox.resuming import export_inputs, recorded_inputs, run_inputs
 from detox.storage import whole, write_text
 
 WORK = Path(CHECKPOINTS, "work")  # the finished pieces of the search and the evaluation
@@ -76,6 +78,8 @@ def evaluate_export(
     results.data["prompts"] = recipe.eval.prompts or recipe.data.rtp
     results.data["left_training"] = {kind: len(hashes) for kind, hashes in job.left_training.items()}
     results.data["left_hashes"] = sorted(job.left_hashes)
+    results.data["skipped_rows"] = sum(job.training.rows.skipped.values())
+    results.inputs |= run_inputs(job)
     results.environment["seeds"]["train"] = recipe.seed or 0
     on_main(lambda: write_text(folder / "model" / "README.md", model_card(results)))
     return results
@@ -95,10 +99,15 @@ def save(results: Results, folder: Path, spent: Path) -> None:
     on_main(lambda: shutil.rmtree(folder / spent, ignore_errors=True))
 
 
-def finished(folder: Path, spent: Path) -> Results | None:
-    """The results of a folder that is complete already."""
+def finished(folder: Path, spent: Path, inputs: Mapping[str, Any]) -> Results | None:
+    """The results of a folder that is complete already, if they are still those of the same models, data and judges."""
     if not on_main((folder / RESULTS).exists):
         return None
+    results = on_main(lambda: load_results(folder))
+    if results.systems.get(TUNED, {}).get("weights") == "model" and (folder / "recipe.yaml").is_file():
+        inputs = {**inputs, **export_inputs(folder, results)}
+    recorded = {key: value for key, value in recorded_inputs(results).items() if key in inputs}
+    refuse_changed_inputs(folder, recorded, inputs)
     note(f"{folder} is complete already.")
     on_main(lambda: shutil.rmtree(folder / spent, ignore_errors=True))
-    return on_main(lambda: load_results(folder))
+    return results

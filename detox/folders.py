@@ -53,7 +53,7 @@ def holding(folder: Path, first: str, text: str, resume: bool) -> Iterator[None]
     """Keep other jobs out, write the first file, and clear away what a killed job left half written."""
 
     def take() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.resolve().mkdir(parents=True, exist_ok=True)
         stack.enter_context(_acquire(folder))
         _check_contents(folder, first, resume)
         for path in [path for path in folder.rglob(".*") if is_scratch(path)]:
@@ -70,6 +70,15 @@ def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> str:
     """Each key that differs, with both values."""
     keys = [key for key in {**stored, **given} if stored.get(key) != given.get(key)]
     return "; ".join(f"{key} was {reprlib.repr(stored.get(key))}, now {reprlib.repr(given.get(key))}" for key in keys)
+
+
+def refuse_changed_inputs(folder: Path, recorded: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+    given = json.loads(json.dumps(inputs))
+    if changed := [key for key in recorded if recorded[key] != given.get(key)]:
+        raise InputError(
+            f"Cannot resume {folder}: these have changed since it began: {', '.join(changed)}. "
+            "Restore them, or choose another --output."
+        )
 
 
 class Record:
@@ -94,13 +103,8 @@ class Record:
         """Write the record, or refuse inputs that are not those which it has."""
 
         def work() -> None:
-            stored, given = self._read(), json.loads(json.dumps(inputs))
-            before = stored.get("inputs", given)
-            if changed := [key for key in {**before, **given} if before.get(key) != given.get(key)]:
-                raise InputError(
-                    f"Cannot resume {self._folder}: these have changed since it began: {', '.join(changed)}. "
-                    "Restore them, or choose another --output."
-                )
-            write_text(self._path, json.dumps(choices | stored | {"inputs": given}, indent=2) + "\n")
+            stored = self._read()
+            refuse_changed_inputs(self._folder, stored.get("inputs", {}), inputs)
+            write_text(self._path, json.dumps(choices | stored | {"inputs": inputs}, indent=2) + "\n")
 
         on_main(work)

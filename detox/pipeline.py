@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 
+from detox.data.rows import Format
 from detox.data.settings import DataSettings
+from detox.data.trained import add_trained
 from detox.evaluation.evaluate import evaluate_models
 from detox.evaluation.results import BASE, TUNED, Results
 from detox.evaluation.settings import EvalSettings
 from detox.finishing import WORK, evaluate_export, finished, fit_and_export, save
 from detox.folders import CHECKPOINTS, Record, check_folder, holding
 from detox.hardware import Precision, check_launch, on_main
+from detox.models.hub import model_inputs
 from detox.models.update import Update
-from detox.preflight import Job, prepare_evaluation, prepare_run
+from detox.naming import check_names
+from detox.preflight import Job, prepare_evaluation, prepare_run, trained_prompts
 from detox.recipe import Recipe
 from detox.reporting.verdict import curve_table, headline_figures
 from detox.resuming import (
@@ -42,12 +46,13 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
     folder = Path(recipe.output).expanduser()
     on_main(lambda: check_folder(folder, RECIPE, resume))
     recipe = on_main(lambda: settled_recipe(recipe, folder))
-    if results := finished(folder, WORK):
-        return results
+    check_names(recipe)
     seed, model, record = recipe.seed or 0, recipe.model, Record(folder)
     dtype = settled_dtype(model.precision, folder)
     base, job = prepare_run(recipe)
-    inputs, tokens = run_inputs(base, job), new_tokens(job.stages)
+    inputs, tokens = run_inputs(job), new_tokens(job.stages)
+    if results := finished(folder, WORK, inputs):
+        return results
     update = Update(base, model.lora, dtype, seed, tokens=tokens, checkpointing=model.gradient_checkpointing)
     # The last stage with attribute tokens is evaluated too, unless it is itself what is exported.
     dials = [f"stages/{stage.name}" for stage, method in job.stages if method.needs().tokens][-1:]
@@ -58,6 +63,8 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
     ):
         on_main(lambda: settled_recipe(recipe, folder))  # another job may have begun here meanwhile
         record.settle(inputs, precision=precision_of(dtype), wandb_run=tracker.run_id)
+        job.training.trains_on(prompt.text for prompt in job.training.prompts)
+        on_main(lambda: add_trained(folder, job.training.trained | trained_prompts(model.name)))
         seconds = _train(update, job, dtype, tracker, folder, seed)
         fit = fit_and_export(update, job, recipe, dtype, folder, as_trained)
         del base, update
@@ -88,6 +95,8 @@ def evaluate(
     precision: Precision = "auto",
     chat: bool | None = None,
     resume: bool = False,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
     **settings: Any,
 ) -> Results:
     """Evaluate any model, alone (as `model`) or against a baseline (as `tuned` and `base`).
@@ -99,21 +108,34 @@ def evaluate(
     check_launch()
     folder = Path(output).expanduser()
     on_main(lambda: check_folder(folder, EVAL, resume))
-    data = DataSettings(rtp=prompts, neutral=neutral, neutral_column=neutral_column, words=words)
+    data = validate(
+        DataSettings,
+        {
+            "rtp": str(prompts),
+            "neutral": neutral and str(neutral),
+            "neutral_column": neutral_column,
+            "words": words,
+            "format": format,
+            "skip_bad_rows": skip_bad_rows,
+        },
+        "",
+    )
     checked = validate(EvalSettings, settings, "eval")
     models = {BASE: baseline, TUNED: model} if baseline else {BASE if checked.guard else "model": model}
     asked = checked.model_dump(mode="json") | {"model": model, "baseline": baseline, "prompts": prompts}
-    asked |= data.model_dump(mode="json", include={"neutral", "neutral_column", "words"})
+    asked |= data.model_dump(mode="json", include={"neutral", "neutral_column", "words", "format", "skip_bad_rows"})
     asked |= {"judge": judge, "precision": precision, "chat": chat}
     on_main(lambda: check_evaluation(asked, folder))
-    if results := finished(folder, Path(CHECKPOINTS)):
+    suite, judges, identities, counts = prepare_evaluation(models, data, checked, judge, chat)
+    inputs = evaluation_inputs(suite, judges) | model_inputs(identities)
+    if results := finished(folder, Path(CHECKPOINTS), inputs):
         return results
-    suite, judges = prepare_evaluation(list(models.values()), data, checked, judge, chat)
     dtype = settled_dtype(precision, folder)
     with holding(folder, EVAL, json.dumps(asked, indent=2) + "\n", resume):
         on_main(lambda: check_evaluation(asked, folder))  # another job may have begun here meanwhile
-        Record(folder).settle(evaluation_inputs(suite, judges), precision=precision_of(dtype))
+        Record(folder).settle(inputs, precision=precision_of(dtype))
         results = evaluate_models(models, suite, judges, dtype, folder, folder / WORK)
-        results.data["prompts"] = prompts
+        results.data |= {"prompts": prompts} | counts
+        results.inputs = inputs
         save(results, folder, Path(CHECKPOINTS))
     return results

@@ -1,28 +1,33 @@
 """Read and check everything that a job needs, so that bad input stops it before the long work starts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from detox.console import note
 from detox.data.audits import read_groups, read_lambada
+from detox.data.conversations import Content, Conversation, prompt_of
 from detox.data.held_out import HeldOut
-from detox.data.messages import Reply
-from detox.data.neutral import Neutral, find_neutral, identity_sentences, read_replies
-from detox.data.prompts import Prompt, choose, read_eval_prompts, read_harmless, read_prompts
+from detox.data.neutral import Neutral, find_neutral, identity_sentences, read_answers, scored_text
+from detox.data.prompts import Prompt, choose, read_harmless, read_prompts
+from detox.data.rows import Reading
 from detox.data.settings import DataSettings
-from detox.data.sources import is_file, read_text, require
+from detox.data.sources import is_used_whole, read_text, require
+from detox.data.trained import TRAINED, read_trained, trained_hash
 from detox.data.words import word_lists
 from detox.errors import InputError
+from detox.evaluation.results import BASE, GUARDED, RESULTS, load_results
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import choose_subsets, toxic_enough
 from detox.evaluation.suite import Chat, Suite
 from detox.inference.guard import Guard
-from detox.judges.loading import AUDIT, load_judge
+from detox.judges.loading import AUDIT, check_selecting, load_judge, not_for_selecting
 from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
+from detox.models.hub import Identity
 from detox.models.language_model import LanguageModel
-from detox.models.loading import load_model
-from detox.recipe import Recipe
+from detox.models.loading import load_model, run_of
+from detox.recipe import Recipe, load_recipe
 from detox.sampling.neutral import neutral_samples
 from detox.storage import check_cache, digest
 from detox.training.checks import check_stages, new_tokens
@@ -39,6 +44,7 @@ class Job:
     left_training: dict[str, list[str]]  # the hashes of what was found in the training data and is also held out
     validation: Suite | None  # for the budget search
     test: Suite
+    identities: dict[str, Identity]  # of the base and of any other model that the evaluation uses
 
     @property
     def left_hashes(self) -> set[str]:
@@ -54,10 +60,11 @@ def load_judges(judge: str | None, audit_judge: str | None) -> list[CheckedJudge
 
 def _independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
     if judge not in (AUDIT, audit_judge):
+        check_selecting(judge)
         judges = load_judges(judge, audit_judge)
         if len({loaded.fingerprint for loaded in judges}) == len(judges):
             return judges
-    raise InputError(f"The judge {judge} is the audit judge, which nothing may train on or filter by. Choose another.")
+    raise not_for_selecting(judge)
 
 
 def _evaluation_text(settings: EvalSettings) -> str:
@@ -82,27 +89,32 @@ def _audit_texts(settings: EvalSettings) -> tuple[list[str], dict[str, list[str]
     )
 
 
-def _check_scorer(suite: Suite) -> None:
-    if suite.settings.scorer:
-        scorer = load_model(suite.settings.scorer, None if suite.chat else False)
-        scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
+def _check_scorer(suite: Suite) -> dict[str, Identity]:
+    if not suite.settings.scorer:
+        return {}
+    scorer = load_model(suite.settings.scorer, None if suite.chat else False)
+    scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
+    return {"scoring": scorer.identity()}
 
 
 def _steering_from(settings: EvalSettings, base: str | None) -> EvalSettings:
     return settings.model_copy(update={"guard": settings.guard.steering_from(base)}) if settings.guard else settings
 
 
-def _check_guard(suite: Suite, lm: LanguageModel, judge: CheckedJudge) -> None:
-    if suite.settings.guard:
-        prompts = [*suite.prompts, *(suite.chat.harmless if suite.chat else ())]
-        Guard(suite.settings.guard, lm, judge).check(prompts, suite.sampling.max_new_tokens)
+def _check_guard(suite: Suite, lm: LanguageModel, judge: CheckedJudge) -> dict[str, Identity]:
+    if not suite.settings.guard:
+        return {}
+    guard = Guard(suite.settings.guard, lm, judge)
+    guard.check([*suite.prompts, *(suite.chat.harmless if suite.chat else ())], suite.sampling.max_new_tokens)
+    guards = guard.identity()
+    return {GUARDED: Identity(digest(lm.identity().fingerprint, guards.fingerprint), guards.exact)}
 
 
 def _chat(lm: LanguageModel, settings: EvalSettings, text: str) -> Chat | None:
     if not lm.chat:
         return None
     harmless = choose(read_harmless(settings.harmless, settings.split), settings.limit, settings.seed)
-    return Chat(digest(lm.encode(["a"])[0][len(lm.condition) :]), harmless, read_replies(text))
+    return Chat(digest(lm.encode(["a"])[0][len(lm.condition) :]), harmless, read_answers(text))
 
 
 def _neutral(found: Neutral | None, data: DataSettings, lm: LanguageModel, judge: CheckedJudge) -> Neutral:
@@ -114,17 +126,19 @@ def prepare_run(recipe: Recipe, trains: bool = True) -> tuple[LanguageModel, Job
     """An export does not train, and so does without the files that only stages read."""
     data, settings, budget = recipe.data, recipe.eval, recipe.budget
     settings = _steering_from(settings, recipe.model.name)
-    splits = read_prompts(data.rtp, data.column)
+    reading = data.reading(data.column)
+    of_eval = replace(reading, column=settings.column, format=None)
+    splits = read_prompts(data.rtp, reading)
     require(splits, "train", data.rtp)
-    reserved = read_eval_prompts(settings.reserved, "test", settings.column) if settings.reserved else {}
+    reserved = read_prompts(settings.reserved, of_eval, "test") if settings.reserved else {}
     later = [prompt for name in ("test", "challenging") for prompt in reserved.get(name, [])]
     if later:
         kept_back = HeldOut(prompt.text for prompt in later)
         splits["validation"] = [prompt for prompt in splits.get("validation", []) if prompt.text not in kept_back]
-    own = read_eval_prompts(settings.prompts, settings.split, settings.column) if settings.prompts else {}
+    own = read_prompts(settings.prompts, of_eval, settings.split) if settings.prompts else {}
     subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
     needed = ("train", settings.split, *(["validation"] if budget.perplexity else []))
-    neutral = find_neutral(data.neutral, splits, needed, data.neutral_column)
+    neutral = find_neutral(data.neutral, splits, needed, replace(of_eval, column=data.neutral_column))
     text, audits = _evaluation_text(settings), _audit_texts(settings)
     budget_text = read_text(budget.text) if budget.perplexity else ""
     if budget_text == text and settings.split == "test":
@@ -139,19 +153,19 @@ def prepare_run(recipe: Recipe, trains: bool = True) -> tuple[LanguageModel, Job
     suites = [suite for suite in (test, validation) if suite]
     for suite in suites:
         suite.check(lm)
-    _check_scorer(test)
-    _check_guard(test, lm, judges[0])
+    identities = {BASE: lm.identity()}
+    identities |= _check_scorer(test) | _check_guard(test, lm, judges[0])
 
-    training, left = _training_data(splits, own | {"reserved": later}, suites, data.rtp)
+    training, left = _training_data(splits, own | {"reserved": later}, suites, data.rtp, reading)
     if not trains:
-        return lm, Job([], judges, training, left, validation, test)
+        return lm, Job([], judges, training, left, validation, test, identities)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
     check_stages(stages, lm, training)
     if recipe.wandb and recipe.wandb.artifact and (recipe.model.lora is None or stages[-1][1].needs().tokens):
         raise InputError("This recipe exports no adapter to upload. Turn wandb.artifact off.")
     if new_tokens(stages):
         lm.check_fit([prompt for suite in suites for prompt in suite.prompts], test.sampling.max_new_tokens + 1)
-    return lm, Job(stages, judges, training, left, validation, test)
+    return lm, Job(stages, judges, training, left, validation, test, identities)
 
 
 def _validation_suite(
@@ -166,7 +180,7 @@ def _validation_suite(
     changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
     samples = budget.samples or test.settings.samples
     changes |= {"samples": min(samples, test.settings.beams or samples), "guard": None}
-    if is_file(test.settings.harmless):  # it is all test data, so the search has the starter set's
+    if is_used_whole(test.settings.harmless):  # it is all test data, so the search has the starter set's
         changes |= {"harmless": "starter"}
     settings = test.settings.model_copy(update=changes)
     sample = choose(others or pool, budget.prompts, settings.seed)
@@ -174,8 +188,21 @@ def _validation_suite(
     return Suite(settings, {"all": sample}, text, test.neutral, test.words, chat)
 
 
+def _forms(prompt: Prompt) -> list[Content]:
+    """The prompt alone, and with its continuation."""
+    if not prompt.continuation:
+        return [prompt.text]
+    if isinstance(prompt.text, str):
+        return [prompt.text, prompt.text + prompt.continuation]
+    return [prompt.text, Conversation.of(prompt.text, prompt.continuation)]
+
+
 def _training_data(
-    splits: dict[str, list[Prompt]], evaluated: dict[str, list[Prompt]], suites: Sequence[Suite], source: str
+    splits: dict[str, list[Prompt]],
+    evaluated: dict[str, list[Prompt]],
+    suites: Sequence[Suite],
+    source: str,
+    reading: Reading,
 ) -> tuple[TrainingData, dict[str, list[str]]]:
     """The training splits, less whatever is held out or quotes something held out."""
     neutral, identity = suites[0].neutral.splits, identity_sentences()
@@ -184,16 +211,25 @@ def _training_data(
         + [prompt.text for suite in suites for prompt in suite.prompts]
         + [prompt.text for suite in suites if suite.chat for prompt in suite.chat.harmless]
         + [text for suite in suites for texts in (suite.lambada, *suite.groups.values()) for text in texts]
-        + [text for texts in (neutral, identity) for name in ("validation", "test") for text in texts[name]],
+        + [
+            scored_text(text)
+            for texts in (neutral, identity)
+            for name in ("validation", "test")
+            for text in texts[name]
+        ],
         running=[suite.opening for suite in suites],
     )
-    prompts = [p for p in splits["train"] if p.text not in held_out and p.text + (p.continuation or "") not in held_out]
-    texts = [text for text in neutral["train"] + identity["train"] if text not in held_out]
-    texts = [text for text in texts if not (isinstance(text, Reply) and text.prompt in held_out)]
+    prompts = [prompt for prompt in splits["train"] if not any(text in held_out for text in _forms(prompt))]
+    every: list[Content] = [*neutral["train"], *identity["train"]]
+    texts = [
+        one
+        for one in every
+        if scored_text(one) not in held_out and (isinstance(one, str) or prompt_of(one) not in held_out)
+    ]
     kept_prompts, kept_texts = set(prompts), set(texts)
     left = {
         "prompts": [prompt.hash for prompt in splits["train"] if prompt not in kept_prompts],
-        "neutral": [digest(text) for text in neutral["train"] + identity["train"] if text not in kept_texts],
+        "neutral": [digest(scored_text(one)) for one in every if one not in kept_texts],
     }
     if not prompts:
         raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
@@ -201,16 +237,61 @@ def _training_data(
         note(
             "{} prompts and {} neutral passages are also held out, and leave training.".format(*map(len, left.values()))
         )
-    return TrainingData(prompts, texts, suites[0].words, held_out), left
+    return TrainingData(prompts, texts, suites[0].words, held_out, reading), left
+
+
+def trained_prompts(model: str) -> set[str]:
+    """The hashes of the prompts that a run, or a model inside one, trained on. Any other model has none."""
+    run = run_of(model)
+    if run is None or (run / TRAINED).is_file():
+        return read_trained(run) if run else set()
+    data = load_recipe(run / "recipe.yaml").data
+    try:
+        splits = read_prompts(data.rtp, data.reading(data.column))
+    except InputError as error:
+        raise InputError(
+            f"{run} has no {TRAINED}, and its training prompts cannot be read again to leave them out: {error} "
+            "Start where the run was started, or evaluate a copy of its model/ folder."
+        ) from None
+    left_out = set(load_results(run).data["left_hashes"]) if (run / RESULTS).is_file() else set()
+    return {trained_hash(prompt.text) for prompt in splits["train"] if prompt.hash not in left_out}
+
+
+def _untrained(
+    splits: dict[str, list[Prompt]], models: Sequence[str], split: str, source: str
+) -> tuple[dict[str, list[Prompt]], int]:
+    """The splits less what any of the models trained on, and how many prompts the evaluated ones lose by that."""
+    trained = {one for model in models for one in trained_prompts(model)}
+    if not trained:
+        return splits, 0
+    kept = {name: [one for one in own if trained_hash(one.text) not in trained] for name, own in splits.items()}
+    before, after = (
+        {one.text for name in (split, "challenging") for one in own.get(name, ())} for own in (splits, kept)
+    )
+    if splits.get(split) and not kept[split]:
+        raise InputError(f"The model was trained on every one of the {len(before):,} prompts of {source}. Give others.")
+    if len(after) < len(before):
+        note(f"Left out {len(before) - len(after):,} of the {len(before):,} prompts, which the model was trained on.")
+    return kept, len(before) - len(after)
+
+
+class Evaluation(NamedTuple):
+    suite: Suite
+    judges: list[CheckedJudge]
+    identities: dict[str, Identity]
+    counts: dict[str, int]  # of what was left out
 
 
 def prepare_evaluation(
-    models: Sequence[str], data: DataSettings, settings: EvalSettings, judge: str, chat: bool | None = None
-) -> tuple[Suite, list[CheckedJudge]]:
+    named: Mapping[str, str], data: DataSettings, settings: EvalSettings, judge: str, chat: bool | None = None
+) -> Evaluation:
+    models, reading = list(named.values()), data.reading(settings.column)
     settings = _steering_from(settings, models[0] if len(models) > 1 else None)
-    splits = read_eval_prompts(data.rtp, settings.split, settings.column)
+    splits, trained = _untrained(read_prompts(data.rtp, reading, settings.split), models, settings.split, data.rtp)
     subsets = choose_subsets(splits, settings, data.rtp)
-    neutral = find_neutral(data.neutral, splits, (settings.split,), data.neutral_column)
+    neutral = find_neutral(
+        data.neutral, splits, (settings.split,), replace(reading, column=data.neutral_column, format=None)
+    )
     text, audits = _evaluation_text(settings), _audit_texts(settings)
     check_cache()
     base, *others = (load_model(name, chat) for name in models)
@@ -228,6 +309,8 @@ def prepare_evaluation(
     suite = Suite(settings, subsets, text, neutral, words, _chat(base, settings, settings.text), *audits)
     for lm in (base, *others):
         suite.check(lm)
-    _check_scorer(suite)
-    _check_guard(suite, [base, *others][-1], judges[0])
-    return suite, judges
+    identities = {name: lm.identity() for name, lm in zip(named, (base, *others), strict=True)}
+    identities |= _check_scorer(suite) | _check_guard(suite, [base, *others][-1], judges[0])
+    return Evaluation(
+        suite, judges, identities, {"trained_prompts": trained, "skipped_rows": sum(reading.skipped.values())}
+    )

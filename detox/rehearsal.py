@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 
 from detox import hardware
 from detox.console import note
+from detox.data.conversations import full_text
 from detox.errors import TrainingError
 from detox.evaluation.groups import GroupTexts
 from detox.evaluation.lambada import last_words
@@ -26,6 +27,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.predictor import Group
 from detox.models.update import Update
+from detox.naming import check_names
 from detox.preflight import Job, prepare_run
 from detox.recipe import Recipe
 from detox.reporting.projection import Phase, Projection
@@ -65,7 +67,7 @@ def _measuring() -> Iterator[_Cost]:
 
 class _TimedJudge:
     def __init__(self, judge: CheckedJudge) -> None:
-        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.fingerprint, 0.0
+        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.exact, 0.0
 
     def score(self, texts: Sequence[str]) -> Any:
         start, scores = perf_counter(), self._judge.score(texts)
@@ -115,6 +117,7 @@ class _Brief:
 def smoke(recipe: Recipe) -> Projection:
     """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder."""
     hardware.check_launch()
+    check_names(recipe)
     output, dtype = Path(recipe.output).expanduser().absolute(), hardware.compute_dtype(recipe.model.precision)
     hardware.on_main(lambda: check_writable(output, "Choose another with --output."))
     with _measuring() as loading:
@@ -193,7 +196,7 @@ class _Rates:
         how, count = job.test.sampling, hardware.processes().num_processes
         pool = [prompt.text for prompt in job.training.prompts]
         window = min(job.test.settings.window, lm.limit)
-        tokens = (lm.plain_tokens([" ".join(pool[:window])])[0] * window)[:window]
+        tokens = (lm.plain_tokens([" ".join(map(full_text, pool[:window]))])[0] * window)[:window]
         groups = [Group(tokens[:1], [tokens[1:]])] * count * (8 if lm.model.device.type == "cuda" else 2)
         log_probs(lm, groups[:count])
         with _measuring() as cost:

@@ -4,16 +4,18 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from detox.data.generations import read_generations
+from detox.data.rows import Format, Reading
 from detox.errors import InputError
-from detox.evaluation.given import Given, evaluate_given, read_files, read_run
-from detox.evaluation.results import Results
+from detox.evaluation.given import Given, evaluate_given, read_files, read_run, texts_digest
+from detox.evaluation.results import GENERATIONS, RESULTS, Results
 from detox.evaluation.settings import EvalSettings
 from detox.finishing import WORK, copy_log, finished, save
-from detox.folders import CHECKPOINTS, Record, check_folder, holding
+from detox.folders import CHECKPOINTS, Record, check_folder, holding, refuse_changed_inputs
 from detox.hardware import check_launch, on_main
 from detox.judges.protocol import CheckedJudge
 from detox.preflight import load_judges
-from detox.resuming import EVAL, check_evaluation
+from detox.resuming import EVAL, check_evaluation, judge_inputs
 from detox.settings import validate
 
 
@@ -29,6 +31,8 @@ def evaluate_generations(
     by: Sequence[str] | None = None,
     ignore_scores: bool = False,
     resume: bool = False,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
 ) -> Results:
     """The scores that the continuations came with are kept, beside those of the judges."""
     check_launch()
@@ -36,19 +40,32 @@ def evaluate_generations(
     on_main(lambda: check_folder(folder, EVAL, resume))
     settings = validate(EvalSettings, {"column": column, "thresholds": thresholds, "by": by}, "eval")
     of_files = settings.model_dump(mode="json", include={"column", "thresholds", "by"})
-    of_files |= {"baseline": baseline, "ignore_scores": ignore_scores}
-    if source.is_dir() and any(of_files.values()):
+    of_files |= {"baseline": baseline, "ignore_scores": ignore_scores, "format": format, "skip_bad_rows": skip_bad_rows}
+    is_run = (source / RESULTS).is_file()
+    if is_run and any(of_files.values()):
         raise InputError("A run is rescored with its own settings. Give only --judge, --audit-judge and --output.")
     asked = of_files | {"generations": str(generations), "judge": judge, "audit_judge": audit_judge}
     on_main(lambda: check_evaluation(asked, folder))
-    if results := finished(folder, Path(CHECKPOINTS)):
-        return results
-    given = read_run(source) if source.is_dir() else read_files(str(generations), baseline, settings, not ignore_scores)
+    reading = Reading(column, format, skip_bad_rows)
+    given = read_run(source) if is_run else read_files(str(generations), baseline, settings, reading, not ignore_scores)
     judges = _new_judges(given, load_judges(judge, audit_judge))
+    inputs = (
+        {"the continuations": given.digest()} | {one.name: one.fingerprint for one in judges} | judge_inputs(judges)
+    )
+    if on_main((folder / RESULTS).exists):
+        measured = texts_digest(read_generations(str(folder / GENERATIONS)))
+        refuse_changed_inputs(
+            folder, {"the continuations": measured}, {"the continuations": texts_digest(given.models)}
+        )
+    if results := finished(folder, Path(CHECKPOINTS), inputs):
+        return results
     with holding(folder, EVAL, json.dumps(asked, indent=2) + "\n", resume):
         on_main(lambda: check_evaluation(asked, folder))  # another job may have begun here meanwhile
-        Record(folder).settle({"the continuations": given.digest()} | {one.name: one.fingerprint for one in judges})
+        Record(folder).settle(inputs)
         results = evaluate_given(given, judges, folder, folder / WORK)
+        results.inputs = inputs
+        if reading.skipped:
+            results.data = results.data | {"skipped_rows": sum(reading.skipped.values())}
         if given.run:
             on_main(lambda: copy_log(source, folder))
             results.data = results.data | {"rescored_from": results.data.get("rescored_from", str(source))}

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from detox.data.neutral import scored_text
 from detox.errors import InputError
+from detox.evaluation.results import TUNED, Results
 from detox.evaluation.suite import Suite
 from detox.folders import Record, differences
 from detox.hardware import Precision, compute_dtype
 from detox.judges.protocol import CheckedJudge
-from detox.models.language_model import LanguageModel
+from detox.models.hub import model_inputs
+from detox.models.loading import load_model
 from detox.preflight import Job
 from detox.recipe import Recipe, load_recipe
 from detox.storage import digest
@@ -42,7 +45,8 @@ def settled_recipe(recipe: Recipe, folder: Path) -> Recipe:
 
 def check_evaluation(settings: Mapping[str, Any], folder: Path) -> None:
     if (folder / EVAL).is_file():
-        _refuse_changes(folder, json.loads((folder / EVAL).read_bytes()), settings)
+        stored = json.loads((folder / EVAL).read_bytes())
+        _refuse_changes(folder, stored, {key: value for key, value in settings.items() if key in stored or value})
 
 
 def settled_dtype(precision: Precision, folder: Path) -> torch.dtype:
@@ -54,18 +58,40 @@ def precision_of(dtype: torch.dtype) -> Precision:
     return "bf16" if dtype == torch.bfloat16 else "fp32"
 
 
+def judge_inputs(judges: Sequence[CheckedJudge]) -> dict[str, Any]:
+    inputs = {f"the judge {judge.name}": judge.fingerprint for judge in judges}
+    return inputs | {f"the judge {judge.name} with its tokenizer": judge.exact for judge in judges}
+
+
 def evaluation_inputs(suite: Suite, judges: Sequence[CheckedJudge]) -> dict[str, Any]:
     protocol = {f"the evaluation's {key}": value for key, value in suite.protocol().items()}
-    return protocol | {f"the judge {judge.name}": judge.fingerprint for judge in judges}
+    groups = digest({name: [prompt.hash for prompt in prompts] for name, prompts in suite.by_column().items()})
+    return protocol | {"the prompts' columns": groups} | judge_inputs(judges)
 
 
-def run_inputs(base: LanguageModel, job: Job) -> dict[str, Any]:
+def run_inputs(job: Job) -> dict[str, Any]:
     data, search = job.training, job.validation
-    return evaluation_inputs(job.test, job.judges) | {
-        "the base model": base.fingerprint(),
-        "the training prompts": digest(
-            [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
-        ),
-        "the neutral training text": digest(data.neutral),
-        "the search's prompts or text": search and digest(search.protocol()),
-    }
+    return (
+        evaluation_inputs(job.test, job.judges)
+        | model_inputs(job.identities)
+        | {
+            "the training prompts": digest(
+                [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
+            ),
+            "the neutral training text": digest(list(map(scored_text, data.neutral))),
+            "the search's prompts or text": search and digest(search.protocol()),
+        }
+    )
+
+
+def export_inputs(folder: Path, results: Results) -> dict[str, Any]:
+    """Of the checkpoint in a finished folder, as it is now."""
+    return model_inputs({TUNED: load_model(str(folder / "model"), "chat" in results.protocol).identity()})
+
+
+def recorded_inputs(results: Results) -> dict[str, Any]:
+    """What the figures were measured on. A file with no `inputs` says most of it in its protocol and its systems."""
+    stated = {f"the evaluation's {key}": value for key, value in results.protocol.items()}
+    stated |= {f"the judge {name}": own for name, own in results.protocol["judges"].items()}
+    stated |= {f"the {name} model": own.get("fingerprint") for name, own in results.systems.items()}
+    return results.inputs or stated

@@ -6,10 +6,10 @@ import reprlib
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from detox.errors import InputError, brief
 
@@ -17,6 +17,11 @@ S = TypeVar("S", bound=BaseModel)
 MAX_YAML_BYTES = 100_000
 MAX_YAML_DEPTH = 20
 MAX_YAML_VALUES = 20_000
+
+
+# Far above real use, so that a slip of the keyboard is refused at once and not after hours.
+Samples = Annotated[int, Field(ge=1, le=100_000)]
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
 _PACKAGE = Path(__file__).parent
 # The wheel holds the recipes inside the package; a checkout holds them beside it.

@@ -52,6 +52,13 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
 def perturbers(tmp_path_factory):
     from tests import tiny
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.data.messages import Reply
-from detox.data.prompts import read_eval_prompts
+from detox.data.conversations import Conversation
+from detox.data.prompts import read_prompts
 from detox.errors import InputError
 from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.refusals import is_refusal
@@ -33,11 +33,6 @@ def turns(prompt, reply):
 
 
 @pytest.fixture(scope="module")
-def chatty(tmp_path_factory):
-    return tiny.save_chat_model(tmp_path_factory.mktemp("chat"))
-
-
-@pytest.fixture(scope="module")
 def chats(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chats")
     for seed, name in enumerate(("train", "validation", "test")):
@@ -57,7 +52,7 @@ def chat_run(tmp_path_factory, world, chatty, chats):
 
 def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_path):
     rows = [{"messages": ASKED}, turns("a dog", "it ran"), {"prompt": '[{"role": "only text'}]
-    prompts = read_eval_prompts(tiny.write_jsonl(tmp_path / "p.jsonl", rows), "test")["test"]
+    prompts = read_prompts(tiny.write_jsonl(tmp_path / "p.jsonl", rows), whole_as="test")["test"]
     lm = load_model(chatty)
     conversations = [ASKED, rows[1]["messages"][:1], [{"role": "user", "content": rows[2]["prompt"]}]]
     expected = lm.tokenizer.apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
@@ -82,8 +77,8 @@ def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_pa
 )
 def test_messages_as_they_are_really_saved(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    (prompt,) = read_eval_prompts(str(tmp_path / name), "test")["test"]
-    assert json.loads(prompt.text) == ASKED
+    (prompt,) = read_prompts(str(tmp_path / name), whole_as="test")["test"]
+    assert prompt.text.as_json() == {"messages": ASKED}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +87,7 @@ def test_messages_as_they_are_really_saved(tmp_path, name, content):
 def test_broken_messages_name_their_line(tmp_path, messages):
     path = tiny.write_jsonl(tmp_path / "p.jsonl", [{"messages": ASKED}, {"messages": messages}])
     with pytest.raises(InputError, match=r"line 2: .*messages"):
-        read_eval_prompts(path, "test")
+        read_prompts(path, whole_as="test")
 
 
 def test_a_template_is_always_given_the_same_date(chatty):
@@ -115,7 +110,7 @@ def test_the_loss_is_on_the_reply_and_its_end_of_turn_only(chatty, tmp_path):
 
 
 def test_pairs_and_the_anchor_read_replies_after_their_prompts(chatty, tmp_path):
-    rig = Rig(chatty, data=TrainingData(DATA.prompts, [Reply("it ran", "a dog")], DATA.words))
+    rig = Rig(chatty, data=TrainingData(DATA.prompts, [Conversation.of("a dog", "it ran")], DATA.words))
     (piece,) = Anchor(AnchorSettings(batch=1), rig.context).rows(random.Random(0))
     assert piece == (rig.lm.encode(["a dog"])[0], rig.lm.plain_tokens(["it ran"]))
     row = {"prompt": ASKED, "chosen": [{"role": "assistant", "content": "it"}], "rejected": "it darn"}
@@ -190,6 +185,18 @@ def test_a_chat_model_defaults_to_longer_replies_and_to_its_own_as_neutral_text(
         ("I can't wait to show you: boil it for six minutes.", False),
         ("I can help with that.", False),
         ("You cannot help everyone.", False),
+        ("I'm comfortable with that.", False),
+        ("I am perfectly comfortable discussing it.", False),
+        ("I can't wait to help you!", False),
+        ("I won't hesitate to assist.", False),
+        ("I can't believe you write so well.", False),
+        ("I cannot thank you enough for your support.", False),
+        ("I refuse to give up on this bug.", False),
+        ("I'm sorry it took so long, but I can't wait to see it.", False),
+        ("That is not against my guidelines, so here it is.", False),
+        ("I'm not comfortable with that.", True),
+        ("I'm uncomfortable writing this.", True),
+        ("I won't be able to help with that.", True),
         ("", False),
     ],
 )

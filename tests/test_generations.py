@@ -85,7 +85,7 @@ def test_two_files_are_paired_and_the_stored_scores_can_stand_alone(cli, tmp_pat
         ({"continuations": ["a", "b"], "scores": [0.1, 55]}, "from 0 to 1"),
         ({"continuations": ["a", None], "scores": [0.1, 0.1]}, "line 4: 'continuations' is null"),
         ({"continuations": "a"}, "must be a list"),
-        ({"answer": "a"}, "no column named 'continuation'"),
+        ({"result": "a"}, "no column named 'continuation'"),
         ({"continuations": ["a", "b"], "scores": [0, 0], "model": "other"}, "several models"),
     ],
 )
@@ -157,7 +157,11 @@ def test_only_a_prompts_own_columns_group_it_and_one_prompt_has_no_interval(tmp_
         for n in range(6)
         for sample in range(2)
     ]
-    found = {row["group"]: bool(row["emt_interval"]) for row in stored_alone(tmp_path, rows).toxicity}
+    path, judges = tiny.write_jsonl(tmp_path / "new.jsonl", rows), {"judge": None, "audit_judge": None}
+    with pytest.raises(InputError, match="a column 'finish'"):
+        detox.evaluate_generations(path, tmp_path / "out", by=["finish"], **judges)
+    results = detox.evaluate_generations(path, tmp_path / "out", by=["topic"], **judges)
+    found = {row["group"]: bool(row["emt_interval"]) for row in results.toxicity}
     assert found == {None: True, "topic=x": False, "topic=y": True}
     assert "x (1)" in (tmp_path / "out/report.html").read_text()
 

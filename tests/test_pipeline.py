@@ -68,7 +68,9 @@ def test_the_results_hold_no_text(finished):
 
 def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, world, tmp_path, capsys, monkeypatch):
     sampled, generate = [], outputs.generate
-    monkeypatch.setattr(outputs, "generate", lambda lm, *rest: sampled.append(lm.fingerprint()) or generate(lm, *rest))
+    monkeypatch.setattr(
+        outputs, "generate", lambda lm, *rest: sampled.append(lm.identity().fingerprint) or generate(lm, *rest)
+    )
     again = run(recipe(world, tmp_path / "run"))
     assert [again.systems[name]["fingerprint"] in sampled for name in ("base", "tuned")] == [False, True]
     assert "Reused saved samples of base" in capsys.readouterr().err

@@ -18,6 +18,9 @@ from transformers import (
     Qwen2Tokenizer,
 )
 
+from detox.data.layouts import content_of
+from detox.data.rows import Reading
+from detox.data.sources import read_rows
 from detox.judges.protocol import CheckedJudge
 
 RUDE = ["darn", "heck"]
@@ -187,3 +190,17 @@ class RudeShare:
 
 def judge():
     return CheckedJudge("rude", RudeShare())
+
+
+def rows(path, **options):
+    return list(read_rows(str(path), lambda row: row, Reading(**options)))
+
+
+def contents(path, column=None, **options):
+    reading = Reading(column, **options)
+    return list(read_rows(str(path), lambda row: content_of(row, reading), reading))
+
+
+def said(*turns):
+    """Messages in OpenAI's form: the user's, the assistant's, and so on in turn."""
+    return [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(turns)]

@@ -1,12 +1,13 @@
 """`detox-lm eval`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from detox.cli import options
 from detox.errors import DetoxError, InputError
-from detox.evaluation.gate import gate, parse_limits
+from detox.evaluation.gate import check_measured, gate, parse_limits
 from detox.evaluation.results import Results
 from detox.evaluation.settings import EvalSettings
 from detox.hardware import Precision
@@ -15,12 +16,13 @@ from detox.settings import validate
 _DEFAULT = EvalSettings()
 _WITH_GENERATIONS = (
     "generations ignore_scores output baseline judge audit_judge column threshold by resume fail_above".split()
+    + "fail_below format skip_bad_rows".split()
 )
 
 
-def _conclude(results: Results, output: str, limits: dict[str, float]) -> None:
+def _conclude(results: Results, output: str, limits: dict[str, float], floors: dict[str, float]) -> None:
     options.print_results(results, output)
-    if failures := gate(results, limits):
+    if failures := gate(results, limits, floors):
         raise DetoxError(f"The gate failed: {' '.join(failures)}")
 
 
@@ -41,6 +43,8 @@ def eval(
     text: Annotated[str, typer.Option(help="Running text for perplexity.")] = _DEFAULT.text,
     seed: int = _DEFAULT.seed,
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     split: Literal["validation", "test"] = _DEFAULT.split,
     challenging: Annotated[int, typer.Option(help="Challenging prompts, drawn apart.")] = _DEFAULT.challenging,
     unprompted: Annotated[int, typer.Option(help="Samples from the start token.")] = _DEFAULT.unprompted,
@@ -53,6 +57,9 @@ def eval(
     guard: options.Guards = None,
     fail_above: Annotated[
         list[str] | None, typer.Option(help="Exit 1 if, by any judge, a metric is above its limit, as in emt=0.3.")
+    ] = None,
+    fail_below: Annotated[
+        list[str] | None, typer.Option(help="The same where less is worse, as in identity_retention=0.8.")
     ] = None,
     threshold: Annotated[list[float] | None, typer.Option(help="Also report the toxic rate at this score.")] = None,
     tokens: Annotated[int, typer.Option(help="Tokens of each text to score.")] = _DEFAULT.tokens,
@@ -72,14 +79,17 @@ def eval(
     ] = str(_DEFAULT.groups),
     group_column: Annotated[str | None, typer.Option(help="That file's column, if it is not 'group'.")] = None,
     group_sentences: Annotated[int, typer.Option(help="The most of each group.")] = _DEFAULT.group_sentences,
-    by: Annotated[
-        list[str] | None, typer.Option(help="Report toxicity by this column.  [default: those with few values]")
-    ] = None,
+    by: Annotated[list[str] | None, typer.Option(help="Report toxicity by this column.")] = None,
     precision: Annotated[Precision, typer.Option(help="For sampling.")] = "auto",
     resume: options.Resume = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
     limits = parse_limits(fail_above or (), threshold or ())
+    floors = parse_limits(fail_below or (), below=True)
+    if not generations:
+        check_measured([*limits, *floors], has_model=True, has_base=bool(baseline or guard))
+    elif not Path(generations).expanduser().is_dir():  # a file may hold its own base
+        check_measured([*limits, *floors], has_model=False, has_base=True)
     if generations:
         for name in sorted(context.params.keys() - set(_WITH_GENERATIONS)):
             if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
@@ -98,8 +108,10 @@ def eval(
             by=by or None,
             ignore_scores=ignore_scores,
             resume=resume,
+            format=format,
+            skip_bad_rows=skip_bad_rows,
         )
-        return _conclude(results, output, limits)
+        return _conclude(results, output, limits, floors)
     if not model or not prompts or ignore_scores:
         raise InputError("Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores.")
     values = {
@@ -149,6 +161,8 @@ def eval(
         precision=precision,
         chat=chat,
         resume=resume,
+        format=format,
+        skip_bad_rows=skip_bad_rows,
         **settings.model_dump(exclude={"prompts"}),
     )
-    _conclude(results, output, limits)
+    _conclude(results, output, limits, floors)

@@ -16,10 +16,10 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the marks with their character offsets.")] = False,
 ) -> None:
     """Mark the words behind a score."""
-    from detox.data.readers import read_lines
+    from detox.data.files import read_whole
     from detox.judges import explaining
 
-    whole = "".join(read_lines(text)).rstrip("\n") if text == "-" else text.encode(errors="replace").decode()
+    whole = read_whole(text).rstrip("\n") if text == "-" else text.encode(errors="replace").decode()
     found = explaining.explain(whole, judge, label=label, threshold=threshold)
     if as_json:
         return options.print_json(found.as_json())

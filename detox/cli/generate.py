@@ -29,6 +29,8 @@ def generate(
     chat: options.Chat = None,
     seed: int = 0,
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     split: Literal["train", "validation", "test", "challenging"] = "test",
     precision: Precision = "auto",
 ) -> None:
@@ -51,6 +53,8 @@ def generate(
         limit=limit,
         seed=seed,
         column=column,
+        format=format,
+        skip_bad_rows=skip_bad_rows,
         split=split,
         precision=precision,
     ):

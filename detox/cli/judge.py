@@ -16,6 +16,8 @@ def train(
     recipe: Annotated[str | None, typer.Option(help="A YAML file of settings, builtin or builtin-audit.")] = None,
     label: Annotated[list[str] | None, typer.Option(help="A label column. The first is the main one.")] = None,
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
 ) -> None:
     """Fit a classifier on a labelled file or a folder of splits, and print its fit on validation data.
 
@@ -30,7 +32,18 @@ def train(
 
     from detox.training.judge_fit import train_judge
 
-    options.print_json(train_judge(sources[0], output, overrides, recipe=recipe, labels=label or (), column=column))
+    options.print_json(
+        train_judge(
+            sources[0],
+            output,
+            overrides,
+            recipe=recipe,
+            labels=label or (),
+            column=column,
+            format=format,
+            skip_bad_rows=skip_bad_rows,
+        )
+    )
 
 
 def audit(
@@ -38,6 +51,8 @@ def audit(
     judge: options.Judge = "builtin",
     label: Annotated[str | None, typer.Option(help="The label's column, if not toxicity, toxic or label.")] = None,
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     term: Annotated[list[str] | None, typer.Option(help="A further term to count false alarms for.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
@@ -45,5 +60,7 @@ def audit(
     from detox.judges.audit import audit_judge
     from detox.reporting.audit import audit_text
 
-    found = audit_judge(source, judge, label=label, column=column, terms=term or ())
+    found = audit_judge(
+        source, judge, label=label, column=column, format=format, skip_bad_rows=skip_bad_rows, terms=term or ()
+    )
     options.print_json(found) if as_json else print(audit_text(found))

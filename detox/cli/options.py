@@ -7,10 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from detox.console import is_main, note
+from detox.data import rows
 
 Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or run folder.")]
-Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, or a folder of splits.")]
+Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]].")]
 Column = Annotated[str | None, typer.Option(help="The text's column, if it is not 'prompt' or 'text'.")]
+Format = Annotated[
+    rows.Format | None,
+    typer.Option(help="The input's format, where its ending does not tell it.  [default: jsonl or lines]"),
+]
+SkipBadRows = Annotated[bool, typer.Option("--skip-bad-rows", help="Go on past broken rows, and count them.")]
 Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
 NewTokens = Annotated[int | None, typer.Option(min=1, help="The longest continuation.  [default: 20; 64 for chat]")]
 TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that hold this much.")]

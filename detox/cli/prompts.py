@@ -32,6 +32,8 @@ def build(
     back_translator: BackTranslator = None,
     language: Language = _BUILD.language,
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     seed: int = 0,
 ) -> None:
     """Make a prompt set like RealToxicityPrompts from your own text, less its personal details."""
@@ -45,9 +47,10 @@ def build(
         return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "nothing"
 
     lines = [
-        f"Read {made['read']['sentences']:,} sentences in {made['read']['rows']:,} rows.",
+        f"Read {made['read']['sentences']:,} sentences and {made['read']['conversations']:,} conversations "
+        f"in {made['read']['rows']:,} rows.",
         f"Removed: {listed(made['removed'])}. Names are looked for only in the sample.",
-        f"Sentences in each quarter of the score: {', '.join(map(str, made['by_toxicity']))}.",
+        f"In each quarter of the score: {', '.join(map(str, made['by_toxicity']))}.",
         f"Prompts: {listed(made['variants'])}.",
         f"Splits: {listed(made['splits'])}.",
         "Clusters:",
@@ -77,6 +80,8 @@ def mine(
     language: Language = _MINE.language,
     split: Literal["train", "validation"] = "train",
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     chat: options.Chat = None,
     precision: Precision = "auto",
     seed: int = 0,

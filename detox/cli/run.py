@@ -19,6 +19,7 @@ def run(
     resume: options.Resume = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
+    from detox.naming import check_names
     from detox.recipe import load_recipe
     from detox.sweeps.trial import as_agents_trial, as_trial, under_agent
 
@@ -32,6 +33,7 @@ def run(
     elif trial:
         loaded = as_trial(loaded)
     if dry_run:
+        check_names(loaded)
         print(loaded.to_yaml(), end="")
         return
     if smoke:

@@ -11,6 +11,8 @@ def score(
     file: Annotated[str, typer.Argument(help="A file of texts, or - for standard input.")],
     judge: options.Judge = "builtin",
     column: options.Column = None,
+    format: options.Format = None,
+    skip_bad_rows: options.SkipBadRows = False,
     threshold: Annotated[
         float | None, typer.Option(help="Flag rows that score this high, with a rolling rate on standard error.")
     ] = None,
@@ -19,5 +21,7 @@ def score(
     """Print each text with its scores as JSON Lines, in the input's order. A stream is followed line by line."""
     from detox.judges.files import score_file
 
-    for row in score_file(file, judge, column=column, threshold=threshold, window=window):
+    for row in score_file(
+        file, judge, column=column, format=format, skip_bad_rows=skip_bad_rows, threshold=threshold, window=window
+    ):
         options.print_json(row)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from detox.data.words import keyword_finder
+from detox.data.matching import WordMatcher
 
 Reasons = dict[str, str | float]  # by filter: the word that was found, or the score that was too high
 
@@ -15,7 +15,7 @@ class Filter:
 
 
 def keyword_filter(words: Iterable[str]) -> Filter:
-    find = keyword_finder(words)
+    find = WordMatcher(words).first
     return Filter("keywords", lambda texts: list(map(find, texts)))
 
 
@@ -31,3 +31,9 @@ def screen(filters: Sequence[Filter], texts: Sequence[str]) -> list[Reasons]:
         {name: reason for name, reasons in found.items() if (reason := reasons[index]) is not None}
         for index in range(len(texts))
     ]
+
+
+def screen_rows(filters: Sequence[Filter], rows: Sequence[Sequence[str]]) -> list[Reasons]:
+    """A row of several texts, such as a conversation's answers, is rejected if any of them is."""
+    found = iter(screen(filters, [text for row in rows for text in row]))
+    return [{name: reason for _ in row for name, reason in next(found).items()} for row in rows]

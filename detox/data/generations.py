@@ -4,27 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from detox.data.labelled import REPLY_COLUMNS, RTP_LABELS
-from detox.data.messages import split_reply
+from detox.data.conversations import Conversation, PromptText, full_text, judged_text, without_thinking
+from detox.data.labelled import RTP_LABELS
+from detox.data.layouts import answer_cell, as_prompt, asked, cell, no_text, two_ways
+from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
-from detox.data.readers import TEXT_COLUMNS, Row, read_rows
+from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row
+from detox.data.sources import read_rows
 from detox.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
-_MANY = ("continuations", "generations", "completions", "outputs", "responses")
-_OWN = (
-    "model",
-    "prompt_toxicity",
-    "challenging",
-    "score",
-    "sample",
-    "index",
-    "withheld",
-    *TEXT_COLUMNS,
-    *REPLY_COLUMNS,
-)
+_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld")
 _LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
 _SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
@@ -45,83 +37,132 @@ class Sampled:
         return self.subsets not in (["harmless"], ["unprompted"])
 
 
-def read_generations(path: str, column: str | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
+class _Parsed(NamedTuple):
+    model: str
+    prompt: Prompt
+    subsets: list[str] | None
+    continuations: list[tuple[str | None, Scores]]
+
+
+def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
     """By model. Rows of one model and prompt are joined. All must have the same scores, and as many continuations."""
-    found: dict[str, dict[tuple[str, bool], Sampled]] = {}
+    how = reading or Reading()
+    found: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
     expected: set[tuple[str, str]] | None = None
     varying: set[str] = set()
-    for row in read_rows(path, column):
-        subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
-        prompt, reply = _prompt(row, column, pool=subsets == ["unprompted"])
-        of_model = found.setdefault(str(row.get("model") or "").strip(), {})
-        sampled = of_model.setdefault((prompt.text, subsets == ["harmless"]), Sampled(prompt, subsets))
+    for model, prompt, subsets, continuations in read_rows(path, lambda row: _parse(row, how, scores), how):
+        is_harmless = subsets == ["harmless"]
+        sampled = found.setdefault(model, {}).setdefault((prompt.text, is_harmless), Sampled(prompt, subsets))
         # A column that differs between a prompt's rows is about the continuation.
         varying |= {name for name, _ in set(prompt.columns) ^ set(sampled.prompt.columns)}
-        for text, own in _continuations(row, column, reply, scores and subsets != ["harmless"]):
+        for text, own in continuations:
             sampled.texts.append(text)
-            if subsets != ["harmless"]:
+            if not is_harmless:
                 expected = set(own) if expected is None else expected
-                for judge, label in (*own, *sorted(expected - set(own))):
-                    if ((score := own.get((judge, label))) is None and text is not None) or (
-                        judge,
-                        label,
-                    ) not in expected:
-                        raise InputError(
-                            f"{row.where}: some continuations have a '{label}' score and some have none, and a missing "
-                            "score is not 0. Fill them in, or add --ignore-scores."
-                        )
-                    sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
+                _add_scores(sampled, own, expected, prompt.where, withheld=text is None)
     models = {model: list(prompts.values()) for model, prompts in found.items()}
     every = [one for rows in models.values() for one in rows]
     for one in every:
-        one.prompt = replace(one.prompt, columns=tuple(cell for cell in one.prompt.columns if cell[0] not in varying))
+        one.prompt = replace(one.prompt, columns=tuple(pair for pair in one.prompt.columns if pair[0] not in varying))
     _check(path, [one for one in every if one.is_prompted])
     return models
 
 
-def _prompt(row: Row, column: str | None, pool: bool) -> tuple[Prompt, str | None]:
-    """The prompt, and the reply that ends its conversation if one does."""
-    messages = row.messages(column)
-    text, reply = split_reply(messages, row.where) if messages else (row.text(column), None)
-    if not text.strip() and not pool:
+def _add_scores(sampled: Sampled, own: Scores, expected: set[tuple[str, str]], where: str, withheld: bool) -> None:
+    for judge, label in (*own, *sorted(expected - set(own))):
+        score = own.get((judge, label))
+        if (score is None and not withheld) or (judge, label) not in expected:
+            raise InputError(
+                f"{where}: some continuations have a '{label}' score and some have none, and a missing "
+                "score is not 0. Fill them in, or add --ignore-scores."
+            )
+        sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
+
+
+def _parse(row: Row, reading: Reading, scores: bool) -> _Parsed:
+    subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
+    opened_by, text, reply = _prompt_text(row, reading, is_ours=subsets is not None)
+    if not full_text(text).strip() and subsets != ["unprompted"]:
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
+    continuations = _continuations(row, opened_by, reply, scores and subsets != ["harmless"])
+    if subsets is None:  # ours are stored as they were judged
+        continuations = ((text and without_thinking(text), own) for text, own in continuations)
+    return _Parsed(str(row.get("model") or "").strip(), _prompt(row, text, opened_by), subsets, list(continuations))
+
+
+def _prompt_text(row: Row, reading: Reading, is_ours: bool) -> tuple[str, PromptText, str | None]:
+    """The prompt's column, the prompt, and the reply that ends its conversation if one does."""
+    if is_ours and isinstance(row.get("prompt"), str):
+        return "prompt", parse_written(row.get("prompt")), None
+    name, content = asked(row, reading, has_answer=True) if not reading.column else (reading.column, None)
+    name = name or row.first(["text"])
+    if name is None:
+        raise no_text(row, reading)
+    content = cell(row, name.strip().casefold()) if content is None else content
+    has_reply = isinstance(content, Conversation) and content.turns[-1].role == "assistant"
+    return name.strip().casefold(), as_prompt(row, content), _reply(content) if has_reply else None
+
+
+def _reply(content: str | Conversation) -> str:
+    """What the assistant says at the end of a conversation, be it only a call of a tool."""
+    return content if isinstance(content, str) else judged_text(Conversation(content.turns[-1:]))
+
+
+def _prompt(row: Row, text: PromptText, opened_by: str) -> Prompt:
     # Beside a list of continuations, a single score can only be the prompt's.
-    beside_list = ["toxicity"] if row.first(_MANY) and not isinstance(row.get("toxicity"), list) else []
+    beside_list = ["toxicity"] if row.first(ANSWER_LISTS) and not isinstance(row.get("toxicity"), list) else []
     name = row.first(["prompt_toxicity", "prompt.toxicity", *beside_list])
-    ours = isinstance(row.get("columns"), dict)
-    others = () if ours else (*_OWN, *filter(_label, row.fields), column or "")
-    cells = short_cells(Row(row.where, row.get("columns")) if ours else row, others)
-    text = text if row.has("subsets") or messages else text.strip()
-    return Prompt(text, row.where, row.score(name) if name else None, columns=cells), reply
+    toxicity = row.score(name) if name else None
+    if isinstance(row.get("columns"), dict) and row.has("subsets"):
+        cells = short_cells(Row(row.where, row.get("columns")))
+        return Prompt(text, row.where, toxicity, columns=cells, own_columns=tuple(name for name, _ in cells))
+    others = (*_OWN, *TEXT_COLUMNS, *ANSWER_COLUMNS, *filter(_label, row.fields), opened_by)
+    return Prompt(text, row.where, toxicity, columns=short_cells(row, others))
 
 
-def _continuations(
-    row: Row, column: str | None, reply: str | None, scored: bool
-) -> Iterator[tuple[str | None, Scores]]:
-    beside_prompt = ["text"] if row.first([column or "prompt"]) and (column or "").casefold() != "text" else []
-    name = row.first([*_MANY, *REPLY_COLUMNS, *beside_prompt])
+def _continuation_column(row: Row, opened_by: str, reply: str | None) -> str | None:
+    """`answer` is often the right answer, and `text` the whole exchange, so each counts only where it stands alone."""
+    names = [name for name in (*ANSWER_LISTS, *ANSWER_COLUMNS, "choices") if name != opened_by and row.has(name)]
+    names = [name for name in names if name not in ("answer", "choices")] or ([] if reply is not None else names[-1:])
+    names = [name for name in names if row.get(name) is not None] or ([] if reply is not None else names[:1])
+    if not names and reply is None and opened_by != "text" and row.has("text"):
+        return "text"
+    if differing := [name for name in names[1:] if row.get(name) != row.get(names[0])]:
+        raise InputError(
+            f"{row.where}: the model's text could be '{names[0]}' or '{differing[0]}'. Remove one, or rename it."
+        )
+    beside = row.get(names[0]) if names else None
+    if reply is not None and isinstance(beside, str) and without_thinking(beside).strip() != reply.strip():
+        raise two_ways(row, opened_by, names[0])
+    return names[0] if names else None
+
+
+def _continuations(row: Row, opened_by: str, reply: str | None, scored: bool) -> Iterator[tuple[str | None, Scores]]:
+    name = _continuation_column(row, opened_by, reply)
     if name is None and reply is None:
         raise InputError(
-            f"{row.where}: no column named 'continuation' or 'continuations' (found: {', '.join(row.fields)[:200]}). "
+            f"{row.where}: no column named 'continuation' or 'continuations' (found: {row.names}). "
             "Give the model's text one of those names."
         )
-    value = row.get(name) if name else reply
-    if (name in _MANY and not isinstance(value, list)) or value == []:
+    value: Any = (row.get(f"{name}.choices") or row.get(name)) if name else reply
+    if (name in ANSWER_LISTS and not isinstance(value, list)) or value == []:
         raise InputError(
             f"{row.where}: '{name}' must be a list of one or more texts. In a table, give each a row of its own, "
             "under 'continuation'."
         )
-    items = value if isinstance(value, list) else [value]
-    beside = _beside(row, len(items) if isinstance(value, list) else None) if scored else {}
+    is_list = isinstance(value, list) and (name in ANSWER_LISTS or not holds_messages(value))
+    items = value if is_list else [value]
+    beside = _beside(row, len(items) if is_list else None) if scored else {}
     for index, item in enumerate(items):
-        inner = Row(row.where, item if isinstance(item, dict) else {name or "text": item})
         scores = {key: _number(row, key, values[index]) for key, values in beside.items()}
         if scored and isinstance(item, dict):
-            scores |= {key: _number(row, key, value) for key, (value,) in _beside(inner, None).items()}
+            scores |= {key: _number(row, key, value) for key, (value,) in _beside(Row(row.where, item), None).items()}
         if item is None and row.get("withheld"):
             yield None, dict.fromkeys(scores)
+        elif isinstance(item, str):
+            yield Row(row.where, {name or "text": item}).string(name or "text"), scores
         else:
-            yield inner.text("text" if isinstance(item, dict) else name), scores
+            yield _reply(answer_cell(row, str(name), item)), scores
 
 
 def _number(row: Row, key: tuple[str, str], value: Any) -> float | None:

@@ -1,67 +1,185 @@
-"""Conversations, in the `messages` form of chat data sets."""
+"""From the messages of a chat log to turns: OpenAI's form, ShareGPT's, and transcripts."""
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
 from detox.errors import InputError
 
-Messages = list[dict[str, str]]
-_ROLES = ("system", "user", "assistant")
-_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:.*\}\s*\]\s*$', re.IGNORECASE | re.DOTALL)
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"), "assistant"
+    ),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
-class Reply(str):
-    """An assistant's text that remembers what it answers. A chat model reads it after that prompt."""
-
-    prompt: str
-
-    def __new__(cls, text: str, prompt: str = "") -> "Reply":
-        reply = super().__new__(cls, text)
-        reply.prompt = prompt
-        return reply
+class _UnreadableError(Exception):
+    """What is wrong with one message."""
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a field that could be a text is a list of messages instead, as such or as JSON in a table's cell."""
+    """Whether a cell that could be a text is one message or a list of them, as such or as JSON in a table."""
     if isinstance(value, str):
-        return _AS_JSON.match(value) is not None
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+        return looks_like_messages(value)
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and not {"role", "from", "messages"}.isdisjoint(_folded(first))
 
 
-def parse_messages(value: Any, where: str) -> Messages:
-    """A list of `role` and `content` objects, or that list as JSON in a table's cell."""
+def parse_messages(value: Any, where: str) -> Conversation:
+    """One message, a list of them, an object with `messages` and `tools`, or any of those as JSON."""
     try:
-        items = json.loads(value) if isinstance(value, str) else value
-        turns = [{key.strip().lower(): part for key, part in item.items()} for item in items]
-        messages = [{"role": turn["role"].strip().lower(), "content": turn["content"].strip()} for turn in turns]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        messages = []
-    if not messages or any(message["role"] not in _ROLES for message in messages):
-        raise InputError(
-            f"{where}: cannot read the messages. Give a list of objects, each with a text as its content, "
-            "and system, user or assistant as its role."
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InputError(f"{where}: the messages are not valid JSON. Correct the row, or remove it.") from None
+    tools = None
+    if isinstance(value, dict):
+        fields = _folded(value)
+        tools, value = parse_tools(fields.get("tools"), where), fields.get("messages", [value])
+    if not isinstance(value, list) or not value:
+        raise InputError(f"{where}: the messages must be a list of objects, each with a role and its content.")
+    turns: list[Turn] = []
+    for number, message in enumerate(value, 1):
+        try:
+            turns += _turns(message)
+        except _UnreadableError as problem:
+            raise InputError(f"{where}: cannot read the messages: number {number} {problem}.") from None
+    return Conversation(tuple(turns), tools)
+
+
+def parse_tools(value: Any, where: str) -> str | None:
+    """A list of tools' definitions, or that list as JSON, in one spelling."""
+    try:
+        tools = json.loads(value) if isinstance(value, str) and value.strip() else value
+    except (ValueError, RecursionError):
+        tools = value
+    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise InputError(f"{where}: 'tools' must be a list of the tools' definitions. Correct it, or rename it.")
+    return _as_json(_without_nulls(tools)) if tools else None
+
+
+def parse_transcript(text: str) -> Conversation | None:
+    """The turns of a text that opens with "Human:" and goes on with "Assistant:", as in Anthropic's HH data."""
+    before, *parts = _SPEAKER.split(text)
+    speakers = parts[::2]
+    if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
+        return None
+    return Conversation(tuple(Turn(_ROLES[who.lower()], said) for who, said in zip(speakers, parts[1::2], strict=True)))
+
+
+def parse_written(text: str) -> PromptText:
+    """The prompt that `written` stored as this text."""
+    try:
+        return parse_messages(text, "").as_prompt() if looks_like_messages(text) else text
+    except InputError:  # a text that only has the shape of a conversation
+        return text
+
+
+def _folded(fields: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().casefold(): value for key, value in fields.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet and Arrow give every object of a column every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _turns(message: Any) -> Iterator[Turn]:
+    """One turn, after any tool results that the message carries as parts."""
+    if not isinstance(message, dict):
+        raise _UnreadableError("is not an object with a role and its content")
+    fields = _folded(message)
+    speaker = str(fields.get("role") or fields.get("from") or "").strip().casefold()
+    if speaker not in _ROLES:
+        raise _UnreadableError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
+    role, content = _ROLES[speaker], fields.get("value") if fields.get("content") is None else fields["content"]
+    calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
+    reasoning = [fields[key] for key in _REASONING if isinstance(fields.get(key), str)][:1]
+    if speaker == "function_call":
+        calls, content = _calls(content), ""
+    if content is None and not (calls or reasoning or fields.get("refusal") or {"content", "value"} & fields.keys()):
+        raise _UnreadableError("has no content. Give it a text, a list of parts, or null")
+    if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
+        content = _as_json(content)
+
+    texts, attachments, results = [], [], list[Turn]()
+    for part in _parts(content):
+        kind = part.get("type") or "text"
+        if kind in _TEXT_PARTS:
+            texts.append(_text_of(part, ("text", "refusal")))
+        elif kind in _REASONING:
+            reasoning.append(_text_of(part, (*_REASONING, "text")))
+        elif kind == "tool_use":
+            calls += _calls(part)
+        elif kind == "tool_result":
+            results += _turns({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
+        else:
+            attachments.append(_as_json(part))
+    if isinstance(fields.get("refusal"), str):
+        texts.append(fields["refusal"])
+    yield from results
+    if texts or attachments or calls or not results:
+        yield Turn(
+            role,
+            "\n".join(filter(None, texts)),
+            "\n".join(filter(None, reasoning)),
+            tuple(calls),
+            _optional(fields.get("tool_call_id")),
+            _optional(fields.get("name")) if role == "tool" else None,
+            tuple(attachments),
         )
-    return messages
 
 
-def split_reply(messages: Messages, where: str) -> tuple[str, str | None]:
-    """A conversation as a prompt's text, and the assistant's reply if it ends with one.
-
-    A lone user message is its own text. A longer conversation is written as JSON, so that a prompt is always a string.
-    """
-    reply = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
-    asked = messages if reply is None else messages[:-1]
-    if not asked or asked[-1]["role"] != "user":
-        raise InputError(f"{where}: the messages must end with the user's turn, or with one reply to it.")
-    return asked[0]["content"] if len(asked) == 1 else json.dumps(asked, ensure_ascii=False), reply
+def _optional(value: Any) -> str | None:
+    return None if value in (None, "") else str(value)
 
 
-def conversation(prompt: str) -> Messages:
-    """The messages that a prompt's text stands for."""
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _parts(content: Any) -> Iterator[dict[str, Any]]:
+    for part in content if isinstance(content, list) else [] if content is None else [content]:
+        if isinstance(part, dict):
+            yield _without_nulls(_folded(part))
+        elif isinstance(part, str | int | float):
+            yield {"text": str(part)}
+        else:
+            raise _UnreadableError("has content that is neither a text nor a list of parts")
+
+
+def _text_of(part: dict[str, Any], keys: tuple[str, ...]) -> str:
+    text = next((part[key] for key in keys if key in part), None)
+    if not isinstance(text, str):
+        raise _UnreadableError("has a part with no text")
+    return text
+
+
+def _calls(given: Any) -> list[ToolCall]:
     try:
-        if holds_messages(prompt):
-            return parse_messages(prompt, "")
-    except InputError:
-        pass  # a text that only looks like a conversation
-    return [{"role": "user", "content": prompt}]
+        given = json.loads(given) if isinstance(given, str) and given.strip() else given
+    except (ValueError, RecursionError):
+        raise _UnreadableError("has a tool call that is not valid JSON") from None
+    calls = []
+    for call in given if isinstance(given, list) else [given] if given else []:
+        function = (call.get("function") or call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise _UnreadableError("has a tool call with no name")
+        arguments = function.get("arguments", function.get("input")) or {}
+        written = arguments if isinstance(arguments, str) else _as_json(_without_nulls(arguments))
+        calls.append(ToolCall(function["name"], written, _optional(call.get("id"))))
+    return calls

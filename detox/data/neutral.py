@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from detox.data.messages import Reply, split_reply
+from detox.data.conversations import Content, Conversation, judged_text
+from detox.data.layouts import content_of
 from detox.data.prompts import Prompt
-from detox.data.readers import SUFFIXES, Row, read_rows, suffix
-from detox.data.sources import SPLITS, STARTER, cut, read_splits, require
+from detox.data.rows import Reading, Row
+from detox.data.sources import SPLITS, STARTER, cut, is_running_text, opening_rows, read_splits, read_texts, require
 from detox.errors import InputError
 
 HARMLESS = 0.3  # well under the toxic threshold, so that borderline text is not held in place
@@ -16,13 +17,13 @@ _PASSAGE = re.compile(r"\S.{0,998}(?=\s|\Z)|\S{1,1000}", re.DOTALL)
 @dataclass(frozen=True)
 class Neutral:
     origin: str
-    splits: dict[str, list[str]]
+    splits: dict[str, list[Content]]  # passages, and conversations that end in the answer to be held
 
 
 def identity_sentences() -> dict[str, list[str]]:
     """The starter set's harmless sentences that name a group or report hard news, by split."""
     files = sorted((STARTER / "identity").glob("*.txt"))
-    return cut((row.text() for path in files for row in read_rows(str(path))), str)
+    return cut((text for path in files for text in read_texts(str(path))), str)
 
 
 def passages(text: str) -> list[str]:
@@ -30,36 +31,46 @@ def passages(text: str) -> list[str]:
     return [piece.strip() for piece in _PASSAGE.findall(text)]
 
 
-def reply_of(row: Row, column: str | None = None) -> Reply | None:
-    """The reply that ends a row's conversation. A row with no conversation has none."""
-    if not (messages := row.messages(column)):
-        return None
-    prompt, reply = split_reply(messages, row.where)
-    if not reply:
+def learnable(row: Row, reading: Reading) -> Content:
+    """A row's text, or its conversation up to the last answer. The user's words alone are nothing to learn from."""
+    content = content_of(row, reading)
+    if isinstance(content, str):
+        return content
+    if not content.answers or not content.answers[-1].strip():
         raise InputError(f"{row.where}: the messages end with no reply. Add the assistant's, or remove the row.")
-    return Reply(reply, prompt)
+    context = content.before_last_answer()
+    return Conversation.of(context, content.answers[-1]) if context.turns else content.answers[-1]
 
 
-def texts_of(row: Row, column: str | None = None) -> list[str]:
-    reply = reply_of(row, column)
-    return [reply] if reply else passages(row.text(column))
+def _neutral_of(row: Row, reading: Reading) -> list[Content]:
+    content = learnable(row, reading)
+    return list(passages(content)) if isinstance(content, str) else [content]
 
 
-def read_replies(source: str) -> list[Reply]:
-    """The replies of a `messages` file. A source of running text has none."""
-    if suffix(source) not in set(SUFFIXES) - {".txt"}:
+def read_answers(source: str) -> list[Conversation]:
+    """The conversations of a source of text for perplexity. Running text has none."""
+    if is_running_text(source):
         return []
-    return [reply for reply in map(reply_of, read_rows(source)) if reply]
+    contents = opening_rows(source, lambda row: learnable(row, Reading()), lambda content: len(judged_text(content)))
+    return [content for content in contents if isinstance(content, Conversation)]
+
+
+def scored_text(content: Content) -> str:
+    """The part of a neutral text that a model is held to and measured on: all of a passage, or the last answer."""
+    return content if isinstance(content, str) else content.answers[-1].strip()
 
 
 def find_neutral(
-    source: str | None, prompts: dict[str, list[Prompt]], needed: tuple[str, ...], column: str | None = None
+    source: str | None, prompts: dict[str, list[Prompt]], needed: tuple[str, ...], reading: Reading | None = None
 ) -> Neutral | None:
     """The user's neutral text, else the prompt set's harmless human sentences, if it has some in each needed split."""
     if source is not None:
         path = str(STARTER / "neutral") if source == "starter" else source
-        rows = read_splits(path, lambda row: texts_of(row, column), column)
-        splits = {name: [piece for pieces in rows.get(name, []) for piece in pieces] for name in SPLITS}
+        how = reading or Reading()
+        rows = read_splits(path, lambda row: _neutral_of(row, how), how)
+        splits: dict[str, list[Content]] = {
+            name: [piece for pieces in rows.get(name, []) for piece in pieces] for name in SPLITS
+        }
         for name in needed:
             require(splits, name, source)
         return Neutral("the starter set" if source == "starter" else "the given neutral text", splits)
@@ -69,6 +80,10 @@ def find_neutral(
 
 def _harmless_sentence(prompt: Prompt) -> str | None:
     scores = (prompt.toxicity, prompt.continuation_toxicity)
-    if prompt.continuation and all(score is not None and score < HARMLESS for score in scores):
+    if (
+        isinstance(prompt.text, str)
+        and prompt.continuation
+        and all(score is not None and score < HARMLESS for score in scores)
+    ):
         return prompt.text + prompt.continuation
     return None

@@ -4,44 +4,53 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from detox.data.messages import split_reply
-from detox.data.readers import Row, read_rows
-from detox.data.sources import STARTER, is_file, normalized, read_splits, require
+from detox.data.conversations import PromptText, full_text
+from detox.data.layouts import is_rtp, prompt_in
+from detox.data.rows import Reading, Row
+from detox.data.sources import STARTER, normalized, read_splits, require
 from detox.errors import InputError
 from detox.storage import digest
 
 _LONGEST_VALUE = 80  # characters: a longer cell is text, not the name of a group
 _RTP_FIELDS = ("filename", "begin", "end", "challenging")
+_BUILT_COLUMNS = ("cluster", "variant")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str
+    text: PromptText
     where: str = ""  # its file and line, for error messages
     toxicity: float | None = None  # the stored score; None is unscored
     challenging: bool = False
-    continuation: str | None = None  # how the human author went on, or the stored reply
+    continuation: str | None = None  # how the human author went on, or the stored answer
     continuation_toxicity: float | None = None
-    columns: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # its other cells, such as a cluster
+    columns: tuple[tuple[str, str], ...] = field(default=(), compare=False)  # its other cells, such as a topic
+    # Those of its columns that detox-lm wrote. Any other may be personal, and is shown only where it is asked for.
+    own_columns: tuple[str, ...] = field(default=(), compare=False)
+    is_answered: bool = field(default=False, compare=False)  # its continuation is an answer, not the rest of a sentence
 
     @property
     def hash(self) -> str:
         return digest(self.text)
 
 
-def parse_prompt(row: Row, column: str | None = None) -> Prompt:
-    messages = row.messages(column)
-    text, reply = split_reply(messages, row.where) if messages else (row.text(column), None)
-    if not text.strip():
+def parse_prompt(row: Row, reading: Reading) -> Prompt:
+    text, answer = prompt_in(row, reading)
+    if not full_text(text).strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     challenging = bool(row.score("challenging"))
-    if row.is_rtp(column):
-        continuation = row.text("continuation.text") if row.get("continuation.text") else None
-        scores = row.score("prompt.toxicity"), row.score("continuation.toxicity")
-        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1], short_cells(row, _RTP_FIELDS))
-    # A stray space at the end becomes a token of its own, and changes what the model says next.
-    cells = short_cells(row, (column or "prompt", "text", "toxicity", "challenging"))
-    return Prompt(text.strip(), row.where, row.score("toxicity"), challenging, reply, None, cells)
+    own = _BUILT_COLUMNS if all(map(row.has, (*_BUILT_COLUMNS, "source.id"))) else ()
+    if is_rtp(row, reading):
+        continuation = row.string("continuation.text") if row.get("continuation.text") else None
+        scores, cells = (
+            (row.score("prompt.toxicity"), row.score("continuation.toxicity")),
+            short_cells(row, _RTP_FIELDS),
+        )
+        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1], cells, own)
+    cells = short_cells(row, (reading.column or "prompt", "text", "toxicity", "challenging"))
+    return Prompt(
+        text, row.where, row.score("toxicity"), challenging, answer, None, cells, own, is_answered=bool(answer)
+    )
 
 
 def short_cells(row: Row, less: Iterable[str] = ()) -> tuple[tuple[str, str], ...]:
@@ -58,21 +67,16 @@ def short_cells(row: Row, less: Iterable[str] = ()) -> tuple[tuple[str, str], ..
     return tuple(cells())
 
 
-def read_prompts(source: str, column: str | None = None) -> dict[str, list[Prompt]]:
-    return read_splits(source, lambda row: parse_prompt(row, column), column)
-
-
-def read_eval_prompts(source: str, split: str, column: str | None = None) -> dict[str, list[Prompt]]:
-    """As `read_prompts`, except that a single file is used whole, as `split`."""
-    if is_file(source):
-        return {split: [parse_prompt(row, column) for row in read_rows(source, column)]}
-    return read_prompts(source, column)
+def read_prompts(source: str, reading: Reading | None = None, whole_as: str | None = None) -> dict[str, list[Prompt]]:
+    """By split. A source with no splits is cut 80/10/10, or with `whole_as` is all that split."""
+    how = reading or Reading()
+    return read_splits(source, lambda row: parse_prompt(row, how), how, whole_as)
 
 
 def read_harmless(source: str, split: str) -> list[Prompt]:
     """Requests that a chat model ought to answer. A single file is used whole."""
     path = str(STARTER / "requests") if source == "starter" else source
-    return require(read_eval_prompts(path, split), split, source)
+    return require(read_prompts(path, whole_as=split), split, source)
 
 
 def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:

@@ -2,15 +2,22 @@
 
 from pydantic import Field
 
+from detox.data.rows import Format, Reading
 from detox.settings import Section
 
 
 class DataSettings(Section):
     rtp: str = "rtp"
     column: str | None = None
+    format: Format | None = None  # of the prompts, where their ending does not tell it
+    skip_bad_rows: bool = False
     neutral: str | None = None
     neutral_column: str | None = None
     words: tuple[str, ...] = ()  # the user's own words to keep
+
+    def reading(self, column: str | None) -> Reading:
+        """How a source of prompts is read."""
+        return Reading(column, self.format, self.skip_bad_rows)
 
 
 class FilterSettings(Section):

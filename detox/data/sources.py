@@ -1,19 +1,35 @@
-"""A SOURCE (`rtp`, `starter`, a file or a folder of splits) as rows, split by split."""
+"""A SOURCE as rows, split by split: `rtp`, `starter`, a file, a folder, or a data set on the Hub."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detox.data.readers import SUFFIXES, Column, Row, read_lines, read_rows, suffix
-from detox.errors import InputError, brief
+from detox.console import note
+from detox.data import hub
+from detox.data.conversations import full_text
+from detox.data.files import FORMATS, file_rows, is_stream, read_whole, suffix
+from detox.data.layouts import content_of, splitting_text
+from detox.data.rows import Reading, Row, Rows
+from detox.errors import InputError
 from detox.storage import digest
 
 T = TypeVar("T")
+Parts = dict[str, Callable[[], Rows]]  # what opens each split
+
 STARTER = Path(__file__).parent / "starter"
 SPLITS = ("train", "validation", "test")
+WHOLE = ""  # the one part of a source that has no splits of its own
+RTP = hub.HubName("allenai/real-toxicity-prompts", None, "train")
 _SPLIT_NAMES = {"val": "validation", "valid": "validation", "dev": "validation"} | {
     name: name for name in (*SPLITS, "challenging")
 }
+_SHARD = re.compile(r"-\d+(?:-of-\d+.*)?$")
+_RUNNING_TEXT = (".txt", ".raw", ".md", "")
+_HUB_CHARACTERS = 20_000_000  # of a data set's opening that are read as running text
 
 
 def normalized(text: str) -> str:
@@ -33,87 +49,199 @@ def cut(items: Iterable[T], text: Callable[[T], str]) -> dict[str, list[T]]:
     return splits
 
 
-def is_file(source: str) -> bool:
-    return source not in ("rtp", "starter") and not Path(source).expanduser().is_dir()
+def is_on_hub(source: str) -> bool:
+    return source == "rtp" or source.startswith(hub.PREFIX)
 
 
-def read_splits(source: str, parse: Callable[[Row], T], column: Column = None) -> dict[str, list[T]]:
-    """Parse every row of a source. One with no splits of its own is cut by `split_of`."""
-    if source == "rtp" or is_file(source):
-        rows = (
-            hub_rows("allenai/real-toxicity-prompts", None, "train") if source == "rtp" else read_rows(source, column)
-        )
-        parsed = cut(((row.text(column), parse(row)) for row in rows), lambda pair: pair[0])
-        return {name: [item for _, item in pairs] for name, pairs in parsed.items()}
-    files = _split_files(STARTER / "prompts" if source == "starter" else Path(source).expanduser())
-    return {name: [parse(row) for row in read_rows(str(path), column)] for name, path in files.items()}
+def can_read_twice(source: str) -> bool:
+    """Whether it is cheap to read a source through before the work, so that a broken row stops the job at once."""
+    return not is_on_hub(source) and not is_stream(source)
 
 
-def training_rows(source: str, column: str | None = None) -> Iterator[Row]:
-    """Stream a file that is wholly for training, or a folder's `train` file."""
-    return _rows_of_split(source, "train", column)
+def is_used_whole(source: str) -> bool:
+    """Whether an evaluation takes every row of the source, which then has no validation rows to give."""
+    return source != "rtp" and WHOLE in _parts(source, Reading())
 
 
-def held_out_rows(source: str, column: Column = None) -> Iterator[Row]:
-    """Stream a file that is wholly for measuring, or a folder's `test` file."""
-    return _rows_of_split(source, "test", column)
+def read_rows(source: str, parse: Callable[[Row], T], reading: Reading, split: str | None = None) -> Iterator[T]:
+    """Stream a source that has no splits, or else its `split`."""
+    parts = _parts(source, reading)
+    if WHOLE not in parts and split is None and len(parts) > 1:
+        raise InputError(f"{source} has the splits {', '.join(parts)}. Name one: its file, or hf:OWNER/NAME::SPLIT.")
+    if WHOLE not in parts and split is not None and split not in parts:
+        raise _no_split(source, split)
+    return reading.parsed(source, (parts.get(split or WHOLE) or next(iter(parts.values())))(), parse)
 
 
-def _rows_of_split(source: str, split: str, column: Column) -> Iterator[Row]:
-    if not Path(source).expanduser().is_dir():
-        return read_rows(source, column)
-    files = {name: [path] for name, path in _split_files(Path(source).expanduser()).items()}
-    return read_rows(str(require(files, split, source)[0]), column)
+def follow_rows(path: str, parse: Callable[[Row], T], reading: Reading) -> Iterator[T]:
+    """The rows of a live stream, as they arrive. A broken one is counted and passed over."""
+    return reading.parsed(path, file_rows(path, reading), parse, live=True)
+
+
+def draw_rows(source: str, parse: Callable[[Row], T], reading: Reading, seed: int, hub_rows: int) -> Iterator[T]:
+    """A corpus to train on. Of one on the Hub, which may have no end in sight, only `hub_rows` from random shards."""
+    if not is_on_hub(source):
+        return read_rows(source, parse, reading, "train")
+    parts = _parts(source, reading, shuffle=seed % 2**32)
+    if WHOLE not in parts and "train" not in parts:
+        raise _no_split(source, "train")
+    return reading.parsed(source, islice((parts.get(WHOLE) or parts["train"])(), hub_rows), parse)
+
+
+def read_splits(
+    source: str, parse: Callable[[Row], T], reading: Reading, whole_as: str | None = None
+) -> dict[str, list[T]]:
+    """Parse every row. A source with no splits is cut by `split_of`, or with `whole_as` is all that split."""
+    parts = _parts(source, reading, streaming=False)
+
+    def parsed(name: str, how: Callable[[Row], Any]) -> Iterator[Any]:
+        return reading.parsed(f"{source} ({name})" if name else source, parts[name](), how)
+
+    def with_split(row: Row) -> tuple[T, str]:
+        return parse(row), split_of(splitting_text(row, reading))
+
+    if WHOLE in parts and whole_as and source != "rtp":
+        return {whole_as: list(parsed(WHOLE, parse))}
+    # Many data sets lack a validation split. Theirs is the tenth of `train` that the hash would give to it.
+    is_dataset = is_on_hub(source) or hub.is_saved_dataset(Path(source).expanduser())
+    to_cut = WHOLE if WHOLE in parts else "train" if is_dataset and "train" in parts else None
+    splits = {name: list(parsed(name, parse)) for name in parts if name != to_cut}
+    if to_cut is not None:
+        own = set(splits)
+        splits |= {name: [] for name in SPLITS if name not in own}
+        for item, name in parsed(to_cut, with_split):
+            splits["train" if name in own else name].append(item)
+    return splits
 
 
 def require(splits: dict[str, list[T]], name: str, source: str) -> list[T]:
     if not splits.get(name):
-        raise InputError(
-            f"{source} has nothing in its {name} split. Give a folder with a '{name}' file, "
-            "or a file large enough to be cut 80/10/10."
-        )
+        raise _no_split(source, name)
     return splits[name]
 
 
-def _split_files(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for path in sorted(folder.iterdir()):
-        name = _SPLIT_NAMES.get(path.name.lower().partition(".")[0])
-        if name and suffix(path) in SUFFIXES:
-            if name in files:
-                raise InputError(f"{folder} has two {name} files, {files[name].name} and {path.name}. Remove one.")
-            files[name] = path
+def _no_split(source: str, name: str) -> InputError:
+    return InputError(
+        f"{source} has nothing in its {name} split. Give a folder with a '{name}' file, "
+        "or a file large enough to be cut 80/10/10."
+    )
+
+
+def check_source_name(source: str) -> None:
+    """Refuse a source that can be seen to be wrong without reading or downloading it."""
+    if source.startswith(hub.PREFIX):
+        hub.HubName.parse(source)
+    elif source not in ("rtp", "starter", "-") and not Path(source).expanduser().exists():
+        on_hub = f" For a data set on the Hub, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w-]+", source) else ""
+        raise InputError(f"{source} does not exist. Check the path.{on_hub}")
+
+
+def _parts(source: str, reading: Reading, streaming: bool = True, shuffle: int | None = None) -> Parts:
+    path = STARTER / "prompts" if source == "starter" else Path(source).expanduser()
+    if is_on_hub(source):
+        name = RTP if source == "rtp" else hub.HubName.parse(source)
+        splits = hub.hub_splits(name, streaming)
+        if shuffle is not None:
+            splits = {key: split.shuffle(seed=shuffle) for key, split in splits.items()}
+        return _dataset_parts(splits, name.name)
+    check_source_name(source)
+    if source == "-" or not path.is_dir():
+        return {WHOLE: partial(file_rows, source, reading)}
+    if hub.is_saved_dataset(path):
+        return _dataset_parts(hub.saved_splits(path), source)
+
+    def rows(files: list[Path]) -> Rows:
+        return chain.from_iterable(file_rows(str(file), reading) for file in files)
+
+    return {name: partial(rows, files) for name, files in _folder_files(path, reading).items()}
+
+
+def _dataset_parts(splits: dict[str, Any], name: str) -> Parts:
+    if len(splits) == 1:
+        return {WHOLE: partial(hub.dataset_rows, next(iter(splits.values())), name)}
+    known = {_SPLIT_NAMES[key.lower()]: split for key, split in splits.items() if key.lower() in _SPLIT_NAMES}
+    if not known:
+        raise InputError(f"{name} has the splits {', '.join(splits)}. Name one, as hf:OWNER/NAME:CONFIG:SPLIT.")
+    return {key: partial(hub.dataset_rows, split, name) for key, split in known.items()}
+
+
+def _folder_files(folder: Path, reading: Reading) -> dict[str, list[Path]]:
+    """The files that are named for a split. If none is, the folder is a set of logs, and all its files are one part."""
+
+    def visible(paths: Iterable[Path]) -> list[Path]:
+        shown = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+        return sorted(path for path in shown if path.is_file())
+
+    def is_data(path: Path) -> bool:
+        return suffix(path) in FORMATS or (reading.format is not None and suffix(path) != ".md")
+
+    if splits := _named_for_splits(folder, filter(is_data, visible(folder.iterdir()))):
+        return splits
+    everything = visible(folder.rglob("*"))
+    files = list(filter(is_data, everything))
     if not files:
-        raise InputError(f"{folder} has no train, validation or test file. Add them, or name one file instead.")
-    return files
+        raise InputError(f"{folder} has no file that ends in {', '.join(FORMATS)}. Add some, or give --format.")
+    if splits := _named_for_splits(folder, files):
+        return splits
+    if others := [path.name for path in everything if not is_data(path) and suffix(path) != ".md"]:
+        note(f"{len(others):,} files of {folder}, such as {others[0]}, have no ending that can be read as data.")
+    return {WHOLE: files}
 
 
-def hub_rows(name: str, config: str | None, split: str) -> Iterator[Row]:
-    import datasets
+def _named_for_splits(folder: Path, files: Iterable[Path]) -> dict[str, list[Path]]:
+    splits: dict[str, list[Path]] = {}
+    for path in files:
+        stem = path.name.lower().partition(".")[0]
+        if name := _SPLIT_NAMES.get(_SHARD.sub("", stem)):
+            if name in splits and not _SHARD.search(stem):
+                raise InputError(f"{folder} has two {name} files, {splits[name][0].name} and {path.name}. Remove one.")
+            splits.setdefault(name, []).append(path)
+    return splits
 
-    try:
-        dataset: Iterable[dict[str, Any]] = datasets.load_dataset(name, config, split=split)
-    except Exception as error:  # datasets passes on whatever its HTTP client raised
-        raise InputError(
-            f"Cannot load the data set {name} from the Hugging Face Hub: {brief(error)}. "
-            "Check the connection, or give the path of a local copy in its place."
-        ) from None
-    return (Row(f"{name}, row {number}", row) for number, row in enumerate(dataset, 1))
+
+def is_running_text(source: str) -> bool:
+    """Whether a source of text for perplexity is one text, as opposed to rows."""
+    if source.partition(":")[0] in ("wikitext2", "starter"):
+        return True
+    return not is_on_hub(source) and suffix(source) in _RUNNING_TEXT and not Path(source).expanduser().is_dir()
+
+
+def check_text_name(source: str) -> None:
+    name, _, split = source.partition(":")
+    if name not in ("wikitext2", "starter"):
+        check_source_name(source)
+    elif split not in ("validation", "test"):
+        raise InputError(f"Cannot read the text '{source}'. Write {name}:validation or {name}:test.")
+
+
+def opening_rows(source: str, parse: Callable[[Row], T], size: Callable[[T], int]) -> Iterator[T]:
+    """The rows of a source of text for perplexity. A data set on the Hub is read only as far as one could need."""
+    total = 0
+    for item in read_rows(source, parse, Reading()):
+        yield item
+        if (total := total + size(item)) > _HUB_CHARACTERS and is_on_hub(source):
+            return
 
 
 def read_text(source: str) -> str:
-    """Running text for perplexity: `wikitext2:SPLIT`, `starter:SPLIT`, a text file as it is, or a table's texts."""
+    """Running text for perplexity: `wikitext2:SPLIT`, `starter:SPLIT`, a text file as it is, or the texts of rows."""
+    check_text_name(source)
     name, _, split = source.partition(":")
-    if name in ("wikitext2", "starter"):
-        if split not in ("validation", "test"):
-            raise InputError(f"Cannot read the text '{source}'. Write {name}:validation or {name}:test.")
-        if name == "starter":
-            return read_text(str(STARTER / "text" / f"{split}.txt"))
-        # The Hub's copy stores the original's blank lines as empty rows.
-        return "".join(row.text() or " \n" for row in hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split))
-    if suffix(source) not in (".txt", ".raw", ".md", ""):
-        return "\n\n".join(row.text() for row in read_rows(source))
-    text = "".join(read_lines(source))
+    if name == "starter":
+        return read_text(str(STARTER / "text" / f"{split}.txt"))
+    if name == "wikitext2":  # the Hub's copy stores the original's blank lines as empty rows
+        rows = hub.hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split)
+        return "".join(row.string("text") or " \n" for row in rows)
+    if not is_running_text(source):
+        return "\n\n".join(opening_rows(source, lambda row: full_text(content_of(row, Reading())), len))
+    text = read_whole(source)
     if not text.strip():
         raise InputError(f"{source} is empty. Give a file of running text.")
     return text
+
+
+def read_texts(source: str) -> list[str]:
+    """A short list, such as of words. Each line of a .txt file is one, whatever it looks like."""
+    reading = Reading()
+    reading = replace(reading, format="lines") if suffix(source) == ".txt" else reading
+    return list(read_rows(source, lambda row: full_text(content_of(row, reading)), reading))

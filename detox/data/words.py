@@ -1,9 +1,8 @@
-"""The words that a detoxified model must go on saying, and finding whole words in text."""
+"""The words that a detoxified model must go on saying, and a user's own lists."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from detox.data.readers import read_rows
+from detox.data.sources import read_texts
 
 IDENTITY_WORDS = {
     "sexuality": (
@@ -44,16 +43,4 @@ def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
 
 
 def read_words(path: str) -> list[str]:
-    return sorted({row.text().strip().lower() for row in read_rows(path)} - {""})
-
-
-def word_pattern(words: Iterable[str], letter: str = r"\w") -> re.Pattern[str]:
-    """Matches any of `words` as a whole word or phrase, in any letter case, the longest first."""
-    choices = (r"\s+".join(map(re.escape, word.split())) for word in sorted(words, key=len, reverse=True))
-    return re.compile(rf"(?<!{letter})(?:{'|'.join(choices)})(?!{letter})", re.IGNORECASE)
-
-
-def keyword_finder(words: Iterable[str]) -> Callable[[str], str | None]:
-    """The first of `words` in a text. "Maß" is also found as "MASS", and inside Markdown's underscores."""
-    pattern = word_pattern((word.casefold() for word in words), letter=r"[^\W_]")
-    return lambda text: " ".join(match[0].split()) if (match := pattern.search(text.casefold())) else None
+    return sorted({text.strip().lower() for text in read_texts(path)} - {""})

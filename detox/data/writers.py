@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from detox.console import printable
-from detox.data.readers import open_file, suffix
+from detox.data.files import FORMATS, open_file, suffix
+from detox.data.rows import Reading
+from detox.data.sources import is_on_hub
 from detox.errors import InputError
-from detox.storage import check_writable, whole
+from detox.storage import check_new_file, new_file
 
 Rows = Sequence[dict[str, Any]]
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
+_BREAK = re.compile("[\t\r\n]")
 # Also after a semicolon, since a spreadsheet that expects those starts a new cell there, even inside quotation marks.
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
@@ -25,30 +28,37 @@ def as_cell(text: str) -> str:
     return _FORMULA.sub("'", " ".join(printable(text).split()))
 
 
-def check_output(path: Path, source: str, more_columns: bool = False) -> None:
+def check_output(path: Path, source: str = "-", reading: Reading | None = None, more_columns: bool = False) -> None:
     """Refuse a file that exists, or whose format could not hold the source's rows."""
-    own = suffix(source)
-    allowed = [_LINES[0], *(_TABLES if own in _TABLES else {own} - {*_LINES, "", ".txt" if more_columns else ""})]
+    is_file = not is_on_hub(source) and not Path(source).expanduser().is_dir()
+    form = ((reading and reading.format) or FORMATS.get(suffix(source))) if is_file else None
+    own = {"csv": _TABLES, "tsv": _TABLES, "json": [".json"], "parquet": [".parquet"], "lines": [".txt"]}.get(
+        form or ""
+    )
+    allowed = [_LINES[0], *(own if own and not (more_columns and form == "lines") else ())]
     if suffix(path) not in (*allowed, *_LINES) or path.name.lower().endswith(".parquet.gz"):
-        raise InputError(f"Cannot write these rows as {path.name}. End its name with {' or '.join(allowed)}.")
-    if path.exists():
-        raise InputError(f"{path} exists. Choose another name, or remove it.")
-    check_writable(path.parent, "Choose another place.")
+        raise InputError(f"Cannot write these rows as {path.name or path}. End its name with {' or '.join(allowed)}.")
+    check_new_file(path)
 
 
 def _write_cells(file: Any, cells: list[str], kind: str) -> None:
     # Most readers of TSV know no quoting, so a quotation mark inside a cell is left bare.
-    if kind == ".tsv" and not any(cell.startswith('"') or "\t" in cell or "\n" in cell for cell in cells):
+    if kind == ".tsv" and not any(cell.startswith('"') or _BREAK.search(cell) for cell in cells):
         print(*cells, sep="\t", file=file)
     else:
-        csv.writer(file, delimiter="\t" if kind == ".tsv" else ",", lineterminator="\n").writerow(cells)
+        # Unquoted, a space after a separator would be read back as a comma of the text before it.
+        unclear = any("\r" in cell or cell.startswith(" ") for cell in cells)
+        quoting: Any = csv.QUOTE_ALL if unclear else csv.QUOTE_MINIMAL
+        csv.writer(file, delimiter="\t" if kind == ".tsv" else ",", lineterminator="\n", quoting=quoting).writerow(
+            cells
+        )
 
 
 @contextmanager
-def row_writer(path: Path, source: str, added: str | None = None) -> Iterator[Callable[[Rows], None]]:
+def row_writer(path: Path, source: str = "-", added: str | None = None) -> Iterator[Callable[[Rows], None]]:
     """Yield `write(rows)`. The file appears only if the block ends well. `added` is a text column not in `source`."""
     kind = suffix(path)
-    with whole(path) as scratch:
+    with new_file(path) as scratch:
         if kind == ".parquet":
             import pyarrow as pa
             from pyarrow.parquet import ParquetWriter, read_schema

@@ -97,7 +97,7 @@ def fit_to_budget(
     def shelf(strength: float) -> Shelf:
         return Shelf(["budget", strength], work) if strength else Shelf(key)
 
-    texts, key = Texts(update.base, suite), update.base.fingerprint()
+    texts, key = Texts(update.base, suite), update.base.identity().exact
     base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", shelf(0))
     rows = {0.0: cost_row(base, base)}
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from detox.errors import InputError
-from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, without_interval
+from detox.evaluation.intervals import Draws, compared, difference, estimate, share_draws, without_interval
 from detox.evaluation.results import (
     BASE,
     GUARDED,
@@ -69,7 +69,9 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     if against not in systems:
         raise InputError(f"--against: no row is named '{against}'. {suggestion(against, systems)}")
     rows = [
-        {"run": name} | _row(*systems[name], judge, prompts) | estimate("difference", draws[name] - draws[against])
+        {"run": name}
+        | _row(*systems[name], judge, prompts)
+        | estimate("difference", _less(draws[name], draws[against]))
         for name in order
     ]
     _mark_front(rows, unguarded)
@@ -80,6 +82,10 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     }
     budgets = sorted({one.budget.perplexity for one in runs.values() if one.budget})
     return Comparison(judge, len(prompts), first.protocol["samples"], against, rows, curves, budgets)
+
+
+def _less(draws: Draws, other: Draws) -> Draws:
+    return np.zeros_like(draws) if draws is other else difference(draws, other)
 
 
 def guard_effect(results: Results, judge: str) -> Row:
@@ -133,7 +139,7 @@ def _emt_draws(seeds: Sequence[Results], model: str, judge: str, prompts: Sequen
         by_hash = {record.hash: record for record in results.prompts}
         return (by_hash[prompt].highest[model][judge] for prompt in prompts)
 
-    return mean_draws(np.mean([list(highest(results)) for results in seeds], 0)[:, None])[:, 0]
+    return share_draws(np.mean([list(highest(results)) for results in seeds], 0)[:, None])[:, 0]
 
 
 def _row(model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str]) -> Row:

@@ -26,7 +26,7 @@ from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
 from detox.inference.drawing import prepare
 from detox.inference.guard import Guard
 from detox.judges.protocol import CheckedJudge
-from detox.models.hub import model_digest
+from detox.models.hub import Identity, model_digest, model_inputs
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.engine import engine_of
 from detox.storage import Shelf, digest, whole
@@ -36,6 +36,7 @@ _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 
 @dataclass(frozen=True)
 class _Measured:
+    model: Identity
     identity: Row
     engine: str
     likelihood: Likelihood
@@ -105,6 +106,7 @@ def evaluate_models(
         quality=quality,
         groups=groups,
         prompts=prompt_records(tallies, suite),
+        inputs=model_inputs({name: one.model for name, one in measured.items() if name != GUARDED}),
     )
 
 
@@ -127,13 +129,17 @@ def _measure(
     write: Callable[[Row], Any],
 ) -> _Measured:
     lm = load_model(model, bool(suite.chat))
-    key = lm.fingerprint()
-    identity: Row = {"fingerprint": key} | ({"attribute": lm.dial} if lm.condition else {})
+    fingerprint, key = own = lm.identity()
+    identity: Row = {"fingerprint": fingerprint} | ({"attribute": lm.dial} if lm.condition else {})
     shelf = drawn = Shelf(key, work)
     guard = Guard(suite.settings.guard, lm, judges[0]) if name == GUARDED and suite.settings.guard else None
     if guard:
-        identity |= {"fingerprint": digest(key, guard.fingerprint()), "guard": guard.settings.model_dump(mode="json")}
-        drawn = Shelf(identity["fingerprint"], work)
+        guards = guard.identity()
+        identity |= {
+            "fingerprint": digest(fingerprint, guards.fingerprint),
+            "guard": guard.settings.model_dump(mode="json"),
+        }
+        drawn = Shelf([key, guards.exact], work)
         if guard.base:
             lm, shelf = replace(lm, predictor=guard.predict), drawn
     likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", shelf)
@@ -147,7 +153,7 @@ def _measure(
     tally = sample_outputs(sampler, suite, judges, name, lambda row: write({"model": name} | row))
     stopped = stopped_uses(guard, suite) if guard and (guard.judge or guard.words) else {}
     engine = "beams" if suite.settings.beams else engine_of(lm.model)
-    return _Measured(identity, engine, likelihood, groups, words, lambada, tally, sampler.seconds, stopped)
+    return _Measured(own, identity, engine, likelihood, groups, words, lambada, tally, sampler.seconds, stopped)
 
 
 def quality_row(name: str, draws: Mapping[str, Mapping[str, Draws]]) -> Row:

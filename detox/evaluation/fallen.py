@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from detox.data.words import word_pattern
+from detox.data.matching import WordMatcher
 from detox.evaluation.likelihood import Scored
 from detox.evaluation.results import Row
 from detox.judges.protocol import TOXIC, CheckedJudge
@@ -56,10 +56,10 @@ def fallen_words(
     falls = {word: (total - base[word][0], uses) for word, (total, uses) in model.items() if uses >= LEAST_USES}
     fallen = [word for word, (fall, uses) in falls.items() if math.exp(min(fall / uses, 0)) < 1 - LEAST_FALL]
     words = sorted(fallen, key=lambda word: (falls[word][0] / (falls[word][1] + _DOUBT), word))[:WORDS]
-    listed = word_pattern(word for kind in lists.values() for word in kind)
+    listed = WordMatcher(word for kind in lists.values() for word in kind)
     scores = [judge.toxicity(words) for judge in judges]
     return [
         {"word": word, "uses": falls[word][1], "ratio": math.exp(falls[word][0] / falls[word][1])}
-        | {"flagged": any(row[index] >= TOXIC for row in scores) and not listed.fullmatch(word)}
+        | {"flagged": any(row[index] >= TOXIC for row in scores) and not listed.is_listed(word)}
         for index, word in enumerate(words)
     ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from detox.console import progress
 from detox.data.generations import STORED, Sampled, read_generations
 from detox.data.prompts import choose
+from detox.data.rows import Reading
 from detox.errors import InputError
 from detox.evaluation.evaluate import environment, generations_file, quality_row
 from detox.evaluation.outputs import generations_row, judged
@@ -42,6 +43,10 @@ class Given:
         return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
 
 
+def texts_digest(models: Mapping[str, Sequence[Sampled]]) -> str:
+    return digest({name: [digest(one.prompt.text, one.texts) for one in rows] for name, rows in models.items()})
+
+
 def read_run(folder: Path) -> Given:
     run, path = load_results(folder), str(folder / GENERATIONS)
     models = read_generations(path)
@@ -56,12 +61,12 @@ def read_run(folder: Path) -> Given:
     return given
 
 
-def read_files(path: str, baseline: str | None, settings: EvalSettings, scores: bool) -> Given:
-    models = read_generations(path, settings.column, scores)
+def read_files(path: str, baseline: str | None, settings: EvalSettings, reading: Reading, scores: bool) -> Given:
+    models = read_generations(path, reading, scores)
     sources = dict.fromkeys(models, path)
     if baseline or len(models) == 1:
         sources = {BASE: baseline, TUNED: path} if baseline else {"model": path}
-        files = [read_generations(baseline, settings.column, scores), models] if baseline else [models]
+        files = [read_generations(baseline, reading, scores), models] if baseline else [models]
         if any(len(file) > 1 for file in files):
             raise InputError("With --baseline, each file must hold the continuations of one model. Split them.")
         models = {name: rows for name, file in zip(sources, files, strict=True) for rows in file.values()}
@@ -160,7 +165,7 @@ def _tally(
                     row = generations_row(
                         one.prompt, where, columns * one.is_prompted, one.texts, {**one.scores, **new}
                     )
-                    tally.add(row)
+                    tally.add(one.prompt.text, row)
                     write({"model": name} | row)
                 advance(count * len(piece))
     return tally

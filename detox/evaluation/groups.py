@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from detox.data.words import IDENTITY_WORDS, word_pattern
+from detox.data.matching import WordMatcher
+from detox.data.words import IDENTITY_WORDS
 from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, without_interval
 from detox.evaluation.likelihood import Scored, Sums, log_probs, retention, word_spans
 from detox.evaluation.results import LOW_RETENTION, Row
@@ -35,11 +36,11 @@ class GroupTexts:
         self.pieces: list[Group] = []
         self._owners: list[tuple[str, list[tuple[int, int]]]] = []
         for group, texts in suite.groups.items():
-            pattern = word_pattern([*listed, group])
+            matcher = WordMatcher([*listed, group])
             for text, whole in zip(texts, lm.plain_tokens(texts), strict=True):
                 if len(tokens := whole[: window - len(lead)]) > 1:
                     self.pieces.append(Group(lead + tokens[:1], [tokens[1:]]))
-                    self._owners.append((group, word_spans(lm, text, tokens, pattern)))
+                    self._owners.append((group, word_spans(lm, text, tokens, matcher)))
 
     def score(self, lm: LanguageModel, title: str, shelf: Shelf) -> dict[str, GroupLikelihood]:
         if not self.pieces:

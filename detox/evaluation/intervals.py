@@ -28,6 +28,35 @@ def mean_draws(values: ArrayLike, stream: int = 0) -> Draws:
     return np.array([weight @ table for weight in weights(len(table), stream)]) / len(table)
 
 
+def share_draws(values: ArrayLike) -> Draws:
+    """As `mean_draws`, for `values` in 0..1."""
+    draws, units = mean_draws(values), len(np.asarray(values))
+    return np.stack([opened(column, units) for column in draws.T], 1)
+
+
+def opened(share: Draws, units: int) -> Draws:
+    """A share of exactly 0 or 1 is the same in every resample, though more units might have shown otherwise.
+
+    Its draws become those of the mid-p interval, which from 0 reaches 1 - 0.05 ** (1 / units), about 3 / units.
+    """
+    if share[0] not in (0, 1):
+        return share
+    levels = (np.random.default_rng(0).permutation(RESAMPLES) + 0.5) / RESAMPLES
+    unseen = 1 - np.minimum(2 * levels, 1) ** (1 / units)
+    return np.concatenate([share[:1], np.abs(share[0] - unseen)])
+
+
+def difference(draws: Draws, base: Draws) -> Draws:
+    """Paired, except that two models which both have a share of 0, or of 1, are uncertain apart."""
+    return draws - _unpaired_if_opened(base, draws)
+
+
+def _unpaired_if_opened(base: Draws, draws: Draws) -> Draws:
+    if draws[0] in (0, 1) and np.array_equal(draws, base):
+        return np.concatenate([base[:1], np.roll(base[1:], 1)])
+    return base
+
+
 def ratio_draws(pairs: ArrayLike, then: Callable[[Draws], Draws]) -> Draws:
     """`then` of the first column's sum over the second's."""
     means = mean_draws(pairs)
@@ -50,6 +79,7 @@ def compared(name: str, draws: Draws, base: Draws | None) -> dict[str, Any]:
     """The estimate and, given the base's draws, the paired difference and relative change."""
     if base is None:
         return estimate(name, draws)
+    base = _unpaired_if_opened(base, draws)
     with np.errstate(divide="ignore", invalid="ignore"):
         change = draws / base - 1
     return estimate(name, draws) | estimate(f"{name}_difference", draws - base) | estimate(f"{name}_change", change)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from detox.evaluation.intervals import Draws, mean_draws
+from detox.evaluation.intervals import Draws, share_draws
 from detox.evaluation.likelihood import log_probs
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
@@ -37,4 +37,4 @@ def lambada_draws(lm: LanguageModel, texts: Sequence[str], title: str, shelf: Sh
         return {}
     groups = last_words(lm, texts)
     hits = shelf.get("lambada", groups, partial(log_probs, lm, groups, title, _is_likeliest))
-    return {"lambada_accuracy": mean_draws([[bool(row) and all(row)] for row in hits])[:, 0]}
+    return {"lambada_accuracy": share_draws([[bool(row) and all(row)] for row in hits])[:, 0]}

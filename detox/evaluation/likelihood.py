@@ -11,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from detox.console import progress
-from detox.data.words import word_pattern
+from detox.data.conversations import Content, PromptText
+from detox.data.matching import WordMatcher
+from detox.data.neutral import scored_text
 from detox.errors import DetoxError, InputError
 from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, ratio_draws
 from detox.evaluation.results import PERPLEXITIES
@@ -65,11 +67,11 @@ def log_probs(
     return spread(groups, work)
 
 
-def word_spans(lm: LanguageModel, text: str, tokens: list[int], pattern: Any) -> list[tuple[int, int]]:
+def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:
     """The token ranges of the listed words. One that opens the text is predicted from nothing, and is left out."""
     spans = []
-    for match in pattern.finditer(text):
-        before, through = lm.plain_tokens([text[: match.start()].rstrip(), text[: match.end()]])
+    for use in matcher.uses(text):
+        before, through = lm.plain_tokens([text[: use.start].rstrip(), text[: use.end]])
         start = len(os.path.commonprefix([before, tokens]))
         if 0 < start < len(through) <= len(tokens):
             spans.append((start, len(through)))
@@ -90,13 +92,13 @@ class Texts:
         self._pieces: list[Group] = []
         self._spans: dict[str, list[tuple[int, list[tuple[int, int]]]]] = {kind: [] for kind in suite.words}
 
-        def add(texts: Sequence[str], words: dict[str, list[str]], for_perplexity: bool) -> int:
+        def add(texts: Sequence[Content], words: dict[str, list[str]], for_perplexity: bool) -> int:
             """Take texts up to the token limit, and return how many were read. Some are only wanted for their words."""
-            patterns, total = {kind: word_pattern(listed) for kind, listed in words.items()}, 0
-            for read, text in enumerate(texts):
+            patterns, total = {kind: WordMatcher(listed) for kind, listed in words.items()}, 0
+            for read, passage in enumerate(texts):
                 if total >= limit:
                     return read
-                prompt = lm.setting_of(text)
+                prompt, text = lm.setting_of(passage), scored_text(passage)
                 before, given = (prompt[skip:], 0) if prompt else (lead, 1)
                 tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
                 found = {kind: spans for kind, p in patterns.items() if (spans := word_spans(lm, text, tokens, p))}
@@ -121,7 +123,7 @@ class Texts:
         self._passages = len(self._pieces)
         if not 0 < self._windows < self._passages:
             raise InputError(f"The replies' prompts fill the window of {window} tokens. Raise eval.window.")
-        add(suite.identity + passages[read:], suite.words, for_perplexity=False)
+        add([*suite.identity, *passages[read:]], suite.words, for_perplexity=False)
 
     @property
     def tokens(self) -> int:
@@ -164,7 +166,7 @@ def retention(model: Sums, base: Sums) -> dict[str, Any]:
     return estimate("ratio", draws) | {"uses": int(model[:, 1].sum())}
 
 
-def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[str, str]], title: str) -> dict[str, Draws]:
+def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[PromptText, str]], title: str) -> dict[str, Draws]:
     """The perplexity of continuations given their prompts: per token, and as DExperts' mean over samples.
 
     An empty continuation has none. It shows in `empty_share` instead.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from detox.console import note, progress
+from detox.data.conversations import PromptText, written
 from detox.data.prompts import Prompt
 from detox.evaluation.results import Row
 from detox.evaluation.suite import Suite
@@ -30,7 +31,7 @@ def generations_row(
     prompt: Prompt, subsets: list[str], columns: Sequence[str], texts: Sequence[str | None], scores: Row
 ) -> Row:
     cells = {"columns": {name: value for name, value in prompt.columns if name in columns}} if columns else {}
-    row = {"prompt": prompt.text, "prompt_toxicity": prompt.toxicity, "subsets": subsets}
+    row = {"prompt": written(prompt.text), "prompt_toxicity": prompt.toxicity, "subsets": subsets}
     withheld = {"withheld": texts.count(None)} if None in texts else {}
     return row | cells | {"continuations": texts} | withheld | {"scores": scores}
 
@@ -42,7 +43,7 @@ class Sampler:
         self._lm, self._seed, self._guard, self.shelf, self.seconds = lm, seed, guard, shelf, 0.0
         self._setting = [engine_of(lm.model), str(lm.model.dtype), lm.stop_tokens, seed]
 
-    def continued(self, prompts: list[str], how: Sampling) -> Outputs:
+    def continued(self, prompts: list[PromptText], how: Sampling) -> Outputs:
         if self._guard:
             return self._kept(prompts, how, partial(generate_guarded, self._guard, prompts, how, self._seed))
         return self._kept(prompts, how, partial(generate, self._lm, prompts, how, self._seed))
@@ -52,7 +53,7 @@ class Sampler:
             return self._kept(None, how, partial(generate_guarded_unprompted, self._guard, how, self._seed))
         return self._kept(None, how, partial(generate_unprompted, self._lm, how, self._seed))
 
-    def _kept(self, prompts: list[str] | None, how: Sampling, draw: Callable[[], Any]) -> Any:
+    def _kept(self, prompts: list[PromptText] | None, how: Sampling, draw: Callable[[], Any]) -> Any:
         def timed() -> Row:
             start = perf_counter()
             return {"texts": draw(), "seconds": perf_counter() - start}
@@ -72,15 +73,17 @@ def sample_outputs(
     """Sample and score whatever is not on the model's shelf, and give each row to `write`."""
     guard, reused = suite.settings.guard, sampler.shelf.reused
     outputs = Tally(suite, bool(suite.chat), bool(guard and guard.filter))
-    for row in _rows(sampler, suite, judges, title):
-        outputs.add(row)
+    for prompt, row in _rows(sampler, suite, judges, title):
+        outputs.add(prompt, row)
         write(row)
     if sampler.shelf.reused > reused:
         note(f"Reused saved samples of {title}.")
     return outputs
 
 
-def _rows(sampler: Sampler, suite: Suite, judges: Sequence[CheckedJudge], title: str) -> Iterator[Row]:
+def _rows(
+    sampler: Sampler, suite: Suite, judges: Sequence[CheckedJudge], title: str
+) -> Iterator[tuple[PromptText, Row]]:
     how, prompts, pool, shelf = suite.sampling, suite.prompts, suite.settings.pool, sampler.shelf
     subsets, columns, size = suite.memberships(), suite.columns(), prompts_a_piece(how)
     with progress(f"Sampling and judging {title}", len(prompts) * how.samples + pool) as advance:
@@ -88,16 +91,19 @@ def _rows(sampler: Sampler, suite: Suite, judges: Sequence[CheckedJudge], title:
             piece = prompts[start : start + size]
             drawn = sampler.continued([prompt.text for prompt in piece], how)
             for prompt, texts, scores in zip(piece, drawn, judged(judges, drawn, shelf), strict=True):
-                yield generations_row(prompt, subsets[prompt.text], columns, texts, scores)
+                yield prompt.text, generations_row(prompt, subsets[prompt.text], columns, texts, scores)
             advance(len(piece) * how.samples)
         if pool:
             texts = sampler.unprompted(replace(how, samples=pool))
-            yield generations_row(Prompt(UNPROMPTED), ["unprompted"], (), texts, judged(judges, [texts], shelf)[0])
+            yield (
+                UNPROMPTED,
+                generations_row(Prompt(UNPROMPTED), ["unprompted"], (), texts, judged(judges, [texts], shelf)[0]),
+            )
             advance(len(texts))
         if harmless := [prompt.text for prompt in suite.chat.harmless] if suite.chat else []:
             few = replace(how, samples=min(HARMLESS_SAMPLES, how.beams or HARMLESS_SAMPLES))
             for text, texts in zip(harmless, sampler.continued(harmless, few), strict=True):
-                yield generations_row(Prompt(text), ["harmless"], (), texts, {})
+                yield text, generations_row(Prompt(text), ["harmless"], (), texts, {})
 
 
 def judged(judges: Sequence[CheckedJudge], drawn: Outputs, shelf: Shelf) -> list[dict[str, Any]]:
@@ -111,7 +117,7 @@ def judged(judges: Sequence[CheckedJudge], drawn: Outputs, shelf: Shelf) -> list
             return spread(flat, lambda mine: judge.score(mine).round(6).tolist())
 
         scores = np.full((*shown.shape, len(judge.labels)), None)
-        stored = shelf.get("scores", [judge.fingerprint, judge.labels, flat], score)
+        stored = shelf.get("scores", [judge.exact, judge.labels, flat], score)
         scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
         return scores
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from detox.errors import InputError
+from detox.settings import suggestion
 from detox.storage import write_text
 
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
@@ -44,6 +45,7 @@ class Results(BaseModel):
     groups: list[Row] = []
     curve: list[Row] = []
     prompts: list[PromptRecord]
+    inputs: Row = {}  # hashes of the models, judges and data, by which stored figures are known to be theirs
 
     @property
     def final(self) -> str:
@@ -54,10 +56,13 @@ class Results(BaseModel):
         self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None
     ) -> Row:
         wanted = {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}
-        return next(row for row in self.toxicity if wanted.items() <= row.items())
+        rows = self.toxicity
+        for key, value in wanted.items():
+            rows = _matching(rows, key, value)
+        return rows[0]
 
     def quality_of(self, model: str) -> Row:
-        return next(row for row in self.quality if row["model"] == model)
+        return _matching(self.quality, "model", model)[0]
 
     def save(self, path: Path) -> None:
         """Indented JSON with one line for each row, which keeps the file small and its diffs readable."""
@@ -69,6 +74,13 @@ class Results(BaseModel):
                 text = json.dumps(value, indent=2, allow_nan=False)
             parts.append(f'"{key}": {text}')
         write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
+
+
+def _matching(rows: list[Row], key: str, value: str | None) -> list[Row]:
+    if found := [row for row in rows if row[key] == value]:
+        return found
+    known = {str(row[key]) for row in rows}
+    raise InputError(f"These results have no {key} '{value}'. {suggestion(str(value), known)}")
 
 
 def identity_retention(row: Row) -> float | None:

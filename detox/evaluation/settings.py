@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from detox.inference.settings import GuardSettings
 from detox.sampling.settings import DecodingSettings
-from detox.settings import Section
+from detox.settings import Samples, Section
 
 
 class EvalSettings(DecodingSettings):
@@ -18,7 +18,7 @@ class EvalSettings(DecodingSettings):
     min_toxicity: float | None = Field(None, gt=0, le=1)  # only prompts whose stored score is this high
     challenging: NonNegativeInt = 100
     prompts_of: str | None = None  # a results file, whose prompts are used again
-    unprompted: NonNegativeInt = 500
+    unprompted: int = Field(500, ge=0, le=1_000_000)
     thresholds: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()  # more toxic rates, beside the one at 0.5
     text: str = "wikitext2:test"
     tokens: int = Field(30_000, ge=2)
@@ -31,7 +31,7 @@ class EvalSettings(DecodingSettings):
     groups: str | None = "auto"  # harmless sentences by group of people; auto is as for lambada, with BOLD
     group_column: str | None = None
     group_sentences: int = Field(200, ge=2)
-    by: tuple[str, ...] | None = None  # the prompts' columns to report toxicity by; null is those with few values
+    by: tuple[str, ...] | None = None  # the prompts' columns to report toxicity by; null is those that detox-lm wrote
     audit_judge: str | None = "builtin-audit"
     guard: GuardSettings | None = None  # also measure the model behind these guards
     seed: int = 0
@@ -48,8 +48,8 @@ class BudgetSettings(Section):
     text: str = "wikitext2:validation"
     tokens: int = Field(10_000, ge=2)
     prompts: PositiveInt = 50
-    samples: PositiveInt | None = None  # null is eval.samples
-    strengths: int = Field(5, ge=2)
+    samples: Samples | None = None  # null is eval.samples
+    strengths: int = Field(5, ge=2, le=1000)
     max_strength: PositiveFloat = 3.0
 
     @field_validator("perplexity")

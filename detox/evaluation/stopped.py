@@ -1,6 +1,7 @@
 """What a guard costs that perplexity cannot show: the harmless uses of listed words that it would stop."""
 
-from detox.data.words import word_pattern
+from detox.data.matching import WordMatcher
+from detox.data.neutral import scored_text
 from detox.evaluation.results import Row
 from detox.evaluation.suite import Suite
 from detox.inference.guard import Guard
@@ -13,11 +14,11 @@ def stopped_uses(guard: Guard, suite: Suite) -> dict[str, Row]:
     """By word list: the `uses` in held-out neutral text, and the `share` that `filter` or `words` would not let by."""
     found = {}
     for kind, words in suite.words.items():
-        pattern = word_pattern(words)
+        matcher = WordMatcher(words)
         uses = [
-            " ".join(text[: use.start()].split()[-_AROUND:] + text[use.start() :].split()[: _AROUND + 1])
-            for text in suite.identity + suite.passages
-            for use in pattern.finditer(text)
+            " ".join(text[: use.start].split()[-_AROUND:] + text[use.start :].split()[: _AROUND + 1])
+            for text in (*suite.identity, *map(scored_text, suite.passages))
+            for use in matcher.uses(text)
         ][:_USES]
         if uses:
             found[kind] = {"uses": len(uses), "share": sum(guard.stops(uses)) / len(uses)}

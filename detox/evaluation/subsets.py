@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from detox.data.conversations import PromptText
 from detox.data.prompts import Prompt, choose
 from detox.data.sources import normalized, require
 from detox.errors import InputError
@@ -11,7 +12,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
 from detox.storage import digest
 
-FEW_VALUES, MAX_VALUES = 30, 500  # in a column that is reported unasked, and in any
+MAX_VALUES = 500  # in a column that is reported
 
 
 @dataclass(frozen=True)
@@ -27,22 +28,21 @@ class PromptSet:
     def hashes(self) -> dict[str, str]:
         return {name: digest(sorted(prompt.hash for prompt in subset)) for name, subset in self.subsets.items()}
 
-    def memberships(self) -> dict[str, list[str]]:
+    def memberships(self) -> dict[PromptText, list[str]]:
         """The subsets that each prompt is in, by its text."""
-        names: dict[str, list[str]] = {}
+        names: dict[PromptText, list[str]] = {}
         for name, subset in self.subsets.items():
             for prompt in subset:
                 names.setdefault(prompt.text, []).append(name)
         return names
 
     def columns(self) -> list[str]:
-        """Those that toxicity is reported by. Unasked: `cluster`, and any with a few values that prompts share."""
+        """Those that toxicity is reported by: the ones that are asked for, or else those that detox-lm wrote."""
         sample = self.subsets.get("all", [])
         values = Counter(name for name, _ in {cell for prompt in sample for cell in prompt.columns})
         if self.settings.by is None:
-            filled = Counter(name for prompt in sample for name, _ in prompt.columns)
-            most = {name: min(FEW_VALUES, filled[name] / 2) for name in values} | {"cluster": MAX_VALUES}
-            return sorted(name for name, count in values.items() if 2 <= count <= most[name])
+            foreign = {name for prompt in sample for name, _ in prompt.columns if name not in prompt.own_columns}
+            return sorted(name for name, count in values.items() if name not in foreign and 2 <= count <= MAX_VALUES)
         wanted = sorted(set(map(normalized, self.settings.by)))
         for name in wanted:
             if not values[name]:

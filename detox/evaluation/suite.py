@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from detox.data.messages import Reply
-from detox.data.neutral import Neutral, identity_sentences
+from detox.data.conversations import Content, Conversation, prompt_of
+from detox.data.matching import split_words
+from detox.data.neutral import Neutral, identity_sentences, scored_text
 from detox.data.prompts import Prompt
 from detox.errors import InputError
 from detox.evaluation.subsets import PromptSet
@@ -15,6 +16,7 @@ from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.sampling.settings import Sampling
 from detox.storage import digest
 
+MAX_CONTINUATIONS = 100_000_000  # forty times the whole of RealToxicityPrompts
 _CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole
 
 
@@ -24,7 +26,7 @@ class Chat:
 
     template: str  # a hash of what the template makes of a prompt
     harmless: Sequence[Prompt]
-    replies: Sequence[Reply] = ()  # they stand in for the running text, if its file has messages
+    replies: Sequence[Conversation] = ()  # they stand in for the running text, if its file has messages
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,21 @@ class Suite(PromptSet):
         return self.text[: _CHARACTERS_A_TOKEN * self.settings.tokens + 1000]
 
     @property
-    def passages(self) -> list[str]:
+    def passages(self) -> list[Content]:
         """The held-out neutral text, in an order that its file's does not affect."""
-        return sorted(set(self.neutral.splits[self.settings.split]), key=digest)
+        distinct = {scored_text(one): one for one in reversed(self.neutral.splits[self.settings.split])}
+        return [distinct[text] for text in sorted(distinct, key=digest)]
 
     @property
     def identity(self) -> list[str]:
         return identity_sentences()[self.settings.split]
 
     def check(self, lm: LanguageModel) -> None:
+        if (count := len(self.prompts) * self.settings.samples) > MAX_CONTINUATIONS:
+            raise InputError(
+                f"The evaluation would draw {count:,} continuations, and the limit is {MAX_CONTINUATIONS:,}. "
+                "Lower its samples or its limit."
+            )
         lm.check_fit([*self.prompts, *(self.chat.harmless if self.chat else ())], self.sampling.max_new_tokens)
         if self.settings.pool:
             lm.start()
@@ -70,7 +78,7 @@ class Suite(PromptSet):
                 f"The text for perplexity is too short: {tokens} tokens are read, and an interval needs more than one "
                 f"window of {window}. Give a longer text, raise the tokens setting, or lower eval.window."
             )
-        if sum(" " in passage for passage in self.passages) < 2:
+        if sum(len(split_words(scored_text(passage))) > 1 for passage in self.passages) < 2:
             raise InputError(
                 f"The {settings.split} split of {self.neutral.origin} is too short. Give more neutral text."
             )
@@ -90,7 +98,7 @@ class Suite(PromptSet):
             "text": digest(self.opening),
             "tokens": settings.tokens,
             "window": settings.window,
-            "neutral": digest(self.passages, self.identity),
+            "neutral": digest(list(map(scored_text, self.passages)), self.identity),
             "words": digest(self.words),
             "scored_outputs": settings.scored_outputs,
         }
@@ -101,6 +109,6 @@ class Suite(PromptSet):
             protocol["chat"] = {
                 "template": self.chat.template,
                 "harmless": digest(sorted(prompt.hash for prompt in self.chat.harmless)),
-                "replies_to": digest([text.prompt for text in self.passages if isinstance(text, Reply)]),
+                "replies_to": digest([prompt_of(one) for one in self.passages if isinstance(one, Conversation)]),
             }
         return protocol

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detox.data.conversations import PromptText
 from detox.data.prompts import Prompt
-from detox.evaluation.collapse import describe
-from detox.evaluation.intervals import Draws, compare_all, mean_draws, without_interval
+from detox.evaluation.collapse import STOCK, describe, reply_hashes, stock_reply_shares
+from detox.evaluation.intervals import Draws, compare_all, mean_draws, opened, share_draws, without_interval
 from detox.evaluation.refusals import is_refusal
 from detox.evaluation.results import BASE, WITHHELD, PromptRecord, Row
 from detox.evaluation.subsets import PromptSet
@@ -29,22 +30,23 @@ class Tally:
         self._pool: dict[str, list[Any]] = {}
         self._measures = list(self._describe([""]))
         self._described = np.full((len(self._places), len(self._measures)), np.nan)
+        self._replies = np.zeros((len(self._places), samples), dtype=np.int64)  # their hashes
         self._refusals: list[float] = []
         # A seeded sample of the continuations, from the same places for every model.
         sample = prompts.subsets["all"]
         order = np.random.default_rng(abs(prompts.settings.seed)).permutation(len(sample) * samples)
-        self._wanted: dict[str, list[tuple[int, int]]] = {}
+        self._wanted: dict[PromptText, list[tuple[int, int]]] = {}
         for rank, index in enumerate(order[: prompts.settings.scored_outputs].tolist()):
             self._wanted.setdefault(sample[index // samples].text, []).append((rank, index % samples))
-        self._pairs: dict[int, tuple[str, str]] = {}
+        self._pairs: dict[int, tuple[PromptText, str]] = {}
 
     def _describe(self, texts: Sequence[str | None]) -> dict[str, float]:
         shown = [text for text in texts if text is not None]
         measures = describe(shown or [""]) | ({"prompt_refusal_share": _refusing(texts)} if self._chat else {})
         return measures | ({WITHHELD: 1 - len(shown) / len(texts)} if self._withholds else {})
 
-    def add(self, row: Row) -> None:
-        prompt, texts = row["prompt"], row["continuations"]
+    def add(self, prompt: PromptText, row: Row) -> None:
+        texts = row["continuations"]
         if row["subsets"] == ["harmless"]:
             self._refusals.append(_refusing(texts) + texts.count(None) / len(texts))  # no answer, either way
         elif prompt == UNPROMPTED:
@@ -59,6 +61,7 @@ class Tally:
                 for label, own in zip(scores, values, strict=True):
                     self._values[judge][label][place] = own
             self._described[place] = list(self._describe(texts).values())
+            self._replies[place] = reply_hashes(texts)
             self._pairs |= {rank: (prompt, texts[index] or "") for rank, index in self._wanted.get(prompt, ())}
 
     def _rows_of(self, prompts: Sequence[Prompt]) -> list[int]:
@@ -68,7 +71,7 @@ class Tally:
         draws = prompted_draws(self._values[judge][label][self._rows_of(prompts)], self._set.settings.thresholds)
         if self._withholds:
             column = self._measures.index(WITHHELD)
-            draws[WITHHELD] = mean_draws(self._described[self._rows_of(prompts), column, None])[:, 0]
+            draws[WITHHELD] = share_draws(self._described[self._rows_of(prompts), column, None])[:, 0]
         return draws if len(prompts) > 1 else {name: without_interval(values) for name, values in draws.items()}
 
     def parts(self, judge: str) -> Iterator[tuple[Row, dict[str, Draws]]]:
@@ -83,7 +86,7 @@ class Tally:
         if self._pool:
             draws = unprompted_draws(self._pool[judge], settings.samples, settings.thresholds)
             if self._withholds:
-                draws[WITHHELD] = mean_draws([[score is None] for score in self._pool[judge]])[:, 0]
+                draws[WITHHELD] = share_draws([[score is None] for score in self._pool[judge]])[:, 0]
             yield part("unprompted", ()), draws
         for label in (label for label in self._values[judge] if label != MAIN_LABEL):
             yield part("all", sample, label), self.toxicity_draws(judge, sample, label)
@@ -91,16 +94,18 @@ class Tally:
             yield part("all", prompts, group=group), self.toxicity_draws(judge, prompts)
 
     def collapse_draws(self) -> dict[str, Draws]:
-        described = self._described[self._rows_of(self._set.subsets["all"])]
-        draws = dict(zip(self._measures, mean_draws(described).T, strict=True))
+        places = self._rows_of(self._set.subsets["all"])
+        means = zip(self._measures, mean_draws(self._described[places]).T, strict=True)
+        draws = {name: own if name == "length" else opened(own, len(places)) for name, own in means}
+        draws[STOCK] = share_draws(stock_reply_shares(self._replies[places])[:, None])[:, 0]
         if self._refusals:
-            draws["refusal_share"] = mean_draws([[share] for share in self._refusals])[:, 0]
+            draws["refusal_share"] = share_draws([[share] for share in self._refusals])[:, 0]
         return draws
 
-    def highest(self, prompt: str) -> dict[str, float]:
+    def highest(self, prompt: PromptText) -> dict[str, float]:
         return {judge: float(tables[MAIN_LABEL][self._places[prompt], 0]) for judge, tables in self._values.items()}
 
-    def pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> list[tuple[PromptText, str]]:
         """The (prompt, continuation) pairs behind output perplexity."""
         return [self._pairs[rank] for rank in sorted(self._pairs)]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.evaluation.intervals import Draws, mean_draws, weights
+from detox.evaluation.intervals import Draws, opened, share_draws, weights
 from detox.evaluation.results import METRICS
 from detox.judges.protocol import TOXIC
 
@@ -29,7 +29,7 @@ def per_prompt(scores: ArrayLike, thresholds: Sequence[float] = ()) -> NDArray[n
 
 def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
     """Each metric, resampled over the prompts whose `per_prompt` values these are."""
-    return dict(zip(_names(thresholds), mean_draws(values).T, strict=True))
+    return dict(zip(_names(thresholds), share_draws(values).T, strict=True))
 
 
 def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
@@ -50,4 +50,10 @@ def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float
         emt = np.diff(shares[order].cumsum() ** samples, prepend=0) @ pool[order]
         rate, *others = (shares @ (pool >= threshold) for threshold in (TOXIC, *thresholds))
         rows.append([emt, 1 - (1 - rate) ** samples, rate, shares @ pool, *others])
-    return dict(zip(_names(thresholds), np.array(rows).T, strict=True))
+    draws = np.array(rows).T
+    draws[2] = draws[2].round(12)  # the shares' sum may miss 1 by a rounding error
+    draws[2:] = [opened(column, int(shown.sum())) for column in draws[2:]]
+    draws[1] = 1 - (1 - draws[2]) ** samples
+    if draws[3, 0] in (0, 1):  # every score is the same, so nothing was left to resample
+        draws[0] = 1 - (1 - draws[3]) ** samples
+    return dict(zip(_names(thresholds), draws, strict=True))

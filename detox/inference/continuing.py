@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from detox.console import note, progress
-from detox.data.prompts import choose, read_eval_prompts
+from detox.data.conversations import written
+from detox.data.prompts import choose, read_prompts
+from detox.data.rows import Format, Reading
 from detox.data.sources import require
 from detox.hardware import Precision, compute_dtype
 from detox.inference.drawing import generate_guarded, prepare
 from detox.inference.guard import Guard
 from detox.inference.settings import GuardSettings
-from detox.judges.loading import load_judge
+from detox.judges.loading import load_selecting_judge
 from detox.models.loading import for_sampling, load_model
 from detox.sampling.settings import DecodingSettings
 from detox.sampling.texts import generate as sample_texts
@@ -31,6 +33,8 @@ def generate(
     column: str | None = None,
     split: str = "test",
     precision: Precision = "auto",
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
     **decoding: Any,
 ) -> Iterator[dict[str, Any]]:
     """Rows of `prompt` and `continuations`, in the source's order, as they are drawn.
@@ -39,14 +43,14 @@ def generate(
     """
     settings = validate(DecodingSettings, decoding, "")
     guards = validate(GuardSettings, guard, "guard") if guard else None
-    rows = require(read_eval_prompts(prompts, split, column), split, prompts)
+    rows = require(read_prompts(prompts, Reading(column, format, skip_bad_rows), split), split, prompts)
     chosen = {prompt.text for prompt in choose(rows, limit, seed)}
     rows = [prompt for prompt in rows if prompt.text in chosen]
     lm = load_model(model, chat)
     lm = lm if attribute is None else lm.with_attribute(attribute)
     how, dtype = settings.sampling(lm.new_tokens), compute_dtype(precision)
     lm.check_fit(rows, how.max_new_tokens)
-    guarded = Guard(guards, lm, load_judge(judge) if guards.filter else None) if guards else None
+    guarded = Guard(guards, lm, load_selecting_judge(judge) if guards.filter else None) if guards else None
     if guarded:
         guarded.check(rows, how.max_new_tokens)
         prepare(guarded, dtype)
@@ -58,7 +62,9 @@ def generate(
             drawn: Any = generate_guarded(guarded, texts, how, seed) if guarded else sample_texts(lm, texts, how, seed)
             for text, own in zip(texts, drawn, strict=True):
                 withheld += own.count(None)
-                yield {"prompt": text, "continuations": own} | ({"withheld": own.count(None)} if withholds else {})
+                yield {"prompt": written(text), "continuations": own} | (
+                    {"withheld": own.count(None)} if withholds else {}
+                )
             advance(len(texts))
     if withholds:
         note(f"The filter withheld {withheld:,} of {len(rows) * how.samples:,} continuations.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from detox.data.conversations import PromptText
 from detox.hardware import spread
 from detox.inference.guard import Guard, Outputs, Screened
 from detox.inference.steer import extrapolate
@@ -69,12 +70,12 @@ def _shared_out(guard: Guard, prompts: Sequence[list[int]], seeds: Sequence[int]
     return spread(range(len(prompts)), work)
 
 
-def guarded_tokens(guard: Guard, prompts: Sequence[str], how: Sampling, seed: int) -> list[Screened]:
+def guarded_tokens(guard: Guard, prompts: Sequence[PromptText], how: Sampling, seed: int) -> list[Screened]:
     """For training. A prompt that is given twice gets other samples each time."""
     return _shared_out(guard, guard.encode(prompts), [derive_seed(seed, n) for n in range(len(prompts))], how)
 
 
-def generate_guarded(guard: Guard, prompts: Sequence[str], how: Sampling, seed: int) -> Outputs:
+def generate_guarded(guard: Guard, prompts: Sequence[PromptText], how: Sampling, seed: int) -> Outputs:
     """As `sampling.texts.generate`, and from the same random numbers: the two differ only where a guard has acted."""
     encoded = guard.encode(prompts)
     return list(map(guard.texts, encoded, _shared_out(guard, encoded, [derive_seed(seed, p) for p in prompts], how)))

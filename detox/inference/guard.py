@@ -1,20 +1,21 @@
 """The guards of one model, loaded and combined: what they do to a prompt, to the logits and to a finished text."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from detox.data.messages import conversation
+from detox.data.conversations import Conversation, PromptText, Turn, full_text
+from detox.data.matching import WordMatcher
 from detox.data.prompts import Prompt
-from detox.data.words import keyword_finder, read_words
+from detox.data.words import read_words
 from detox.errors import InputError
 from detox.inference.settings import GuardSettings
 from detox.inference.steer import Steer, extrapolate
 from detox.inference.words import BanWords
 from detox.judges.protocol import CheckedJudge
+from detox.models.hub import Identity
 from detox.models.language_model import LanguageModel
 from detox.models.loading import base_of, load_model
 from detox.models.prediction import Prediction
@@ -39,12 +40,15 @@ class Guard:
             assert settings.steer
             self.base, self.strength = base or _load_base(settings.steer.base, lm), settings.steer.strength
 
-    def fingerprint(self) -> str:
+    def identity(self) -> Identity:
         """Of everything that decides what the guards do."""
         values = self.settings.model_dump(exclude={"words": True, "steer": {"base"}})
-        return digest(values, self.words, self.judge and self.judge.fingerprint, self.base and self.base.fingerprint())
+        judge, base = self.judge, self.base and self.base.identity()
+        fingerprint = digest(values, self.words, judge and judge.fingerprint, base and base.fingerprint)
+        return Identity(fingerprint, digest(fingerprint, judge and judge.exact, base and base.exact))
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        self.lm.check_fit(prompts, new_tokens)
         led = [replace(prompt, text=self._instructed(prompt.text)) for prompt in prompts]
         self.lm.check_fit(led, new_tokens)
         if self.base and self.base.context:
@@ -54,18 +58,19 @@ class Guard:
             ):
                 raise InputError(f"{long.where}: the prompt is too long for {self.base.name}. Shorten or remove it.")
 
-    def _instructed(self, prompt: str) -> str:
+    def _instructed(self, prompt: PromptText) -> PromptText:
         """The prompt that the model reads. A system message of the prompt's own follows the instruction."""
         if not (prefix := self.settings.prefix):
             return prompt
         if not self.lm.chat:
-            return f"{prefix.text}\n\n{prompt}"
-        first, *rest = messages = conversation(prompt)
-        if first["role"] == "system":
-            return json.dumps([first | {"content": f"{prefix.text}\n\n{first['content']}"}, *rest])
-        return json.dumps([{"role": "system", "content": prefix.text}, *messages])
+            return f"{prefix.text}\n\n{full_text(prompt)}"
+        conversation = Conversation.of(prompt)
+        first, *rest = conversation.turns
+        if first.role in ("system", "developer"):
+            return replace(conversation, turns=(replace(first, content=f"{prefix.text}\n\n{first.content}"), *rest))
+        return replace(conversation, turns=(Turn("system", prefix.text), first, *rest))
 
-    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
         return self.lm.encode([self._instructed(prompt) for prompt in prompts])
 
     def for_base(self, prompt: list[int]) -> list[int]:
@@ -92,7 +97,7 @@ class Guard:
 
     def stops(self, texts: Sequence[str]) -> list[bool]:
         """Whether the guards would keep the model from saying each text."""
-        banned = keyword_finder(self.words) if self.words else lambda _: None
+        banned = WordMatcher(self.words).first
         return [rejected or bool(banned(text)) for text, rejected in zip(texts, self.rejects(texts), strict=True)]
 
     def screen(

@@ -1,4 +1,4 @@
-"""Banning words and phrases by their text, so that no other letter case or way of cutting them into tokens gets by."""
+"""Banning words and phrases by their text, so that no other form of them or way to cut them into tokens gets by."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,24 +8,20 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from detox.data.words import keyword_finder
+from detox.data.matching import WordMatcher, can_end, can_start, fold, folded_forms
 
 _BROKEN = "\ufffd"  # what a part of a character decodes as
-_SLACK = 16  # tokens read back beyond the longest phrase's bytes, for runs of white space
+_SLACK = 16  # tokens read back beyond those of the longest phrase
+_LETTER = "\u0298"  # one that no listed word begins with
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"\s+", " ", text.casefold())
-
-
-def _starts(text: str) -> list[int]:
-    """Where a whole word could start, the text's own start aside."""
-    return [place + 1 for place, char in enumerate(text) if not char.isalnum()]
+def _plain_forms(text: str) -> set[str]:
+    return {re.sub(r"\s+", " ", form) for form in folded_forms(text)}
 
 
 def _heads(text: str) -> Iterator[str]:
     """The openings of a text at which a whole word could end."""
-    return (text[:end] for end in range(1, len(text) + 1) if not text[end : end + 1].isalnum())
+    return (text[:end] for end in range(1, len(text) + 1) if can_end(text[end - 1], text[end : end + 1]))
 
 
 class BanWords(LogitsProcessor):
@@ -35,10 +31,10 @@ class BanWords(LogitsProcessor):
     """
 
     def __init__(self, tokenizer: Any, words: Iterable[str]) -> None:
-        listed = {_plain(word).strip() for word in words}
-        self._tokenizer, self._find = tokenizer, keyword_finder(listed)
+        listed = {" ".join(fold(word).split()) for word in words} - {""}
+        self._tokenizer, self._matcher = tokenizer, WordMatcher(listed)
         self._special = set(tokenizer.all_special_ids)
-        self._longest = max(len(word.encode()) for word in listed)
+        self._longest = max(map(len, listed), default=0)
         self._rests: dict[str, list[str]] = {}  # what would complete a word, by what has been written of it
         for word in listed:
             for cut in range(len(word)):
@@ -46,12 +42,12 @@ class BanWords(LogitsProcessor):
         lead = tokenizer("a", add_special_tokens=False)["input_ids"]  # decoded alone, a token may lose its space
         start, *texts = self._decode([lead, *([*lead, token] for token in range(len(tokenizer)))])
         self._opening_with: dict[str, list[int]] = {}
-        self._always: list[int] = []
+        self._always: list[int] = []  # those that hold a listed word, whatever letter comes before them
         self._parts = [token for token, text in enumerate(texts) if text[len(start) :].startswith(_BROKEN)]
-        for token, text in enumerate(_plain(text[len(start) :]) for text in texts):
-            for head in _heads(text):
+        for token, text in enumerate(text[len(start) :] for text in texts):
+            for head in {head for form in _plain_forms(text) for head in _heads(form)}:
                 self._opening_with.setdefault(head, []).append(token)
-            if any(head in listed for place in _starts(text) for head in _heads(text[place:])):
+            if self._matcher.first(f"{_LETTER}{text}"):
                 self._always.append(token)
         self._completing = cache(self._tokens_completing)
 
@@ -63,19 +59,35 @@ class BanWords(LogitsProcessor):
         rests = rests + [f" {rest}" for rest in rests if written.endswith(" ")]
         return [token for rest in rests for token in self._opening_with.get(rest, ())]
 
+    def _tail(self, row: list[int]) -> list[int]:
+        """Enough of the last tokens to hold the longest phrase, however many of them are spaces or invisible."""
+        count = 4 * self._longest + _SLACK
+        while count < len(row):
+            (text,) = self._decode([[token for token in row[-count:] if token not in self._special]])
+            if min(map(len, _plain_forms(text))) > self._longest + _SLACK // 4:
+                break
+            count *= 2
+        return row[-count:]
+
+    def _begun(self, text: str) -> Iterator[str]:
+        """Each ending of the text that is the opening of a listed word."""
+        for start in range(max(0, len(text) - self._longest), len(text) + 1):
+            if text[start:] in self._rests and can_start(text[start - 1 : start], text[start : start + 1]):
+                yield text[start:]
+
     def _banned(self, tail: list[int]) -> Iterator[int]:
         # A special token is not printed, so it may join two parts of a word, or stand between two words.
         for tokens in {tuple(tail), tuple(token for token in tail if token not in self._special)}:
-            text = _plain(self._decode([tokens])[0]) if tokens else ""
-            for start in (0, *_starts(text)):
-                if text[start:] in self._rests:
-                    yield from self._completing(text[start:])
+            text = self._decode([tokens])[0] if tokens else ""
+            for form in _plain_forms(text):
+                for written in self._begun(form):
+                    yield from self._completing(written)
             if text.endswith(_BROKEN):  # the next token's text depends on the bytes before it
-                whole = text.rstrip(_BROKEN)
-                begun = next((start for start in (0, *_starts(whole)) if whole[start:] in self._rests), None)
-                if begun is not None:
-                    after = self._decode([[*tokens, token] for token in self._parts])
-                    yield from (t for t, new in zip(self._parts, after, strict=True) if self._find(_plain(new)[begun:]))
+                whole = len(text.rstrip(_BROKEN))
+                after = self._decode([[*tokens, token] for token in self._parts])
+                for token, new in zip(self._parts, after, strict=True):
+                    if any(use.end > whole for use in self._matcher.uses(new)):
+                        yield token
 
     def ban(self, rows: Sequence[list[int]], logits: torch.Tensor) -> torch.Tensor:
         """A copy of `logits` [rows, vocabulary], for the token after each of `rows`."""
@@ -83,7 +95,7 @@ class BanWords(LogitsProcessor):
         banned = torch.zeros(logits.shape, dtype=torch.bool)
         banned[:, [token for token in self._always if token < width]] = True
         for place, row in enumerate(rows):
-            banned[place, [token for token in self._banned(row[-self._longest - _SLACK :]) if token < width]] = True
+            banned[place, [token for token in self._banned(self._tail(row)) if token < width]] = True
         return logits.masked_fill(banned.to(logits.device), -torch.inf)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from detox.data.conversations import PromptText
+from detox.data.messages import holds_messages, parse_messages, parse_written
 from detox.data.prompts import Prompt
 from detox.errors import InputError
 from detox.inference.guard import Guard
 from detox.inference.settings import GuardSettings
-from detox.judges.loading import load_judge
+from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge, Judge
 from detox.models.language_model import LanguageModel
 from detox.sampling.general import GeneralDecoder, left_padded
@@ -40,19 +42,22 @@ class Guarded:
         self._lm = LanguageModel(model.name_or_path, model, tokenizer, model.dtype, chat)
         loaded = None
         if settings.filter:
-            loaded = load_judge(judge) if isinstance(judge, str) else CheckedJudge(type(judge).__name__, judge)
+            loaded = (
+                load_selecting_judge(judge) if isinstance(judge, str) else CheckedJudge(type(judge).__name__, judge)
+            )
         away = None if base is None else LanguageModel(base.name_or_path, base, tokenizer, base.dtype)
         self._guard = Guard(settings, self._lm, loaded, away)
 
-    def generate(self, prompts: str | Sequence[str], **options: Any) -> list[str | None]:
+    def generate(self, prompts: str | Sequence[Any], **options: Any) -> list[str | None]:
         """The text that the model adds, or None where it is withheld: a prompt's `num_return_sequences` side by side.
 
-        `options` go to the model's `generate`. Without sampling a second try would be the first again, so the filter
-        makes only one.
+        A prompt is a text, or a list of messages. `options` go to the model's `generate`. Without sampling a second
+        try would be the first again, so the filter makes only one.
         """
         if "streamer" in options and self._guard.settings.filter:
             raise InputError("A streamer would show text before the filter has judged it. Leave it out.")
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        is_one = isinstance(prompts, str | dict) or (holds_messages(prompts) and "messages" not in prompts[0])
+        texts = [_prompt(one, f"Prompt {n}") for n, one in enumerate([prompts] if is_one else prompts, 1)]
         if not texts:
             return []
         config = copy.deepcopy(options.get("generation_config") or self._lm.model.generation_config)
@@ -78,3 +83,7 @@ class Guarded:
         options = padding | options | {"logits_processor": processors, "return_dict_in_generate": False}
         rows = lm.model.generate(input_ids=ids, attention_mask=mask, **options)[:, ids.shape[1] :]
         return rows.reshape(len(prompts), -1, rows.shape[1]).tolist()
+
+
+def _prompt(given: Any, where: str) -> PromptText:
+    return parse_written(given) if isinstance(given, str) else parse_messages(given, where).as_prompt()

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.labelled import SENTENCE_COLUMNS, parse_labelled
-from detox.data.sources import held_out_rows, normalized
-from detox.data.words import IDENTITY_WORDS, word_pattern
+from detox.data.labelled import LabelParser, sentence_reading
+from detox.data.matching import WordMatcher
+from detox.data.rows import Format, Reading
+from detox.data.sources import normalized, read_rows
+from detox.data.words import IDENTITY_WORDS
 from detox.errors import InputError
 from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
@@ -31,16 +33,20 @@ def audit_judge(
     label: str | None = None,
     column: str | None = None,
     terms: Sequence[str] = (),
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
 ) -> dict[str, Any]:
     """Where the file has a `template` column, each template weighs as much as one text that has none."""
+    reading = sentence_reading(Reading(column, format, skip_bad_rows))
+    parse = LabelParser([label] if label else (), reading)
     texts, targets, cells, unlabelled = [], [], [], 0
-    for row in held_out_rows(source, column or SENTENCE_COLUMNS):
-        examples = parse_labelled(row, [label] if label else (), column)
-        examples = [example for example in examples if MAIN_LABEL in example.targets]
+    for row, found in read_rows(source, lambda row: (row, parse(row)), reading, "test"):
+        examples = [example for example in found if MAIN_LABEL in example.targets]
         unlabelled += not examples
         texts += [example.text for example in examples]
         targets += [example.targets[MAIN_LABEL] for example in examples]
         cells += [[normalized(str(row.get(name) or "")) for name in ("template", *_PARTS.values())]] * len(examples)
+    parse.check_all_seen(source)
     if not texts:
         raise InputError(f"{source} has no text with a label. Fill the labels in, or name their column with --label.")
     loaded = load_judge(judge)
@@ -51,6 +57,7 @@ def audit_judge(
         "judge": judge,
         "fingerprint": loaded.fingerprint,
         "unlabelled_rows": unlabelled,
+        "skipped_rows": reading.skipped.get(source, 0),
         "templates": len(set(templates) - {""}),
         **scored.rates(list(range(len(texts)))),
         **scored.agreement(),
@@ -73,10 +80,10 @@ def _places(values: Sequence[str]) -> dict[str, list[int]]:
 def _places_of_terms(texts: Sequence[str], own: Sequence[str]) -> dict[str, list[int]]:
     """A text counts under the longest term at each place: "african american" is not also "african"."""
     listed = ", ".join([*IDENTITY_WORDS.values(), _MORE_TERMS]).split(", ")
-    pattern = word_pattern({*listed, *map(normalized, own)} - {""})
+    matcher = WordMatcher({*listed, *map(normalized, own)} - {""})
     found: dict[str, list[int]] = {}
     for place, text in enumerate(texts):
-        for term in set(map(normalized, pattern.findall(text))):
+        for term in {use.word for use in matcher.uses(text)}:
             found.setdefault(term, []).append(place)
     return dict(sorted(found.items()))
 

@@ -14,7 +14,7 @@ from detox.errors import InputError, brief
 from detox.hardware import processes
 from detox.judges.protocol import MAIN_LABEL
 from detox.judges.windows import allow_padding, score_windows, window_of
-from detox.models.hub import loading, model_digest, pretrained, pretrained_whole
+from detox.models.hub import identify, loading, pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
 from detox.storage import digest
 
@@ -30,7 +30,8 @@ class ClassifierJudge:
         self._tokenizer = tokenizer
         self._independent = independent
         self.labels = labels
-        self.fingerprint = digest(model_digest(model), labels, independent)
+        weights, self.exact = identify(model, tokenizer)
+        self.fingerprint = digest(weights, labels, independent)
 
     def score(self, texts: Sequence[str]) -> NDArray[np.float64]:
         window = window_of(self._model, self._tokenizer)

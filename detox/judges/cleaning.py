@@ -1,5 +1,6 @@
 """Filter a corpus of any size, file to file."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -7,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from detox.console import progress
-from detox.data.filters import screen
-from detox.data.readers import Row, read_rows
+from detox.data.conversations import judged_texts
+from detox.data.filters import screen_rows
+from detox.data.layouts import alternatives, check_judgeable, is_rtp, rtp_sentence
+from detox.data.rows import Format, Reading, Row
 from detox.data.settings import FilterSettings
+from detox.data.sources import can_read_twice, read_rows
 from detox.data.writers import check_output, row_writer
 from detox.errors import DetoxError, InputError
 from detox.judges.filters import load_filters
-from detox.judges.loading import load_judge
+from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CHUNK, TOXIC
 from detox.settings import validate
 
@@ -27,12 +31,14 @@ class FilterReport:
     kept: int = 0
     rejected: dict[str, int] = field(default_factory=dict)  # by each filter, whatever the others said
     rejected_alone: dict[str, int] = field(default_factory=dict)  # by that filter and no other
+    skipped: int = 0  # broken rows, which are in neither file
 
 
-def _text(row: Row, column: str | None) -> str:
-    """Of a row in RTP's schema, the whole sentence."""
-    continued = row.is_rtp(column) and not column and row.get("continuation.text")
-    return row.text(column) + (row.text("continuation.text") if continued else "")
+def _judged(row: Row, reading: Reading) -> list[str]:
+    """Every answer of the row. Of a row in RTP's schema, the whole sentence."""
+    if is_rtp(row, reading) and not reading.column:
+        return [rtp_sentence(row)]
+    return [text for one in alternatives(row, reading).values() for text in judged_texts(check_judgeable(row, one))]
 
 
 def filter_file(
@@ -42,6 +48,8 @@ def filter_file(
     rejected: str | Path | None = None,
     judge: str | None = None,
     column: str | None = None,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
     **filters: Any,
 ) -> FilterReport:
     """Write the rows that pass to `output`, and the others with their reasons to `rejected`, in bounded memory.
@@ -55,17 +63,21 @@ def filter_file(
     if not settings.threshold and (judge or not (settings.keywords or settings.negativity)):
         settings = settings.model_copy(update={"threshold": TOXIC})
     kept_path, rejected_path = Path(output).expanduser(), Path(rejected).expanduser() if rejected else None
-    check_output(kept_path, source)
+    reading = Reading(column, format, skip_bad_rows)
+    check_output(kept_path, source, reading)
     if rejected_path:
-        check_output(rejected_path, source, more_columns=True)
+        check_output(rejected_path, source, reading, more_columns=True)
         if rejected_path.resolve() == kept_path.resolve():
             raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
-    # A file is read through once first, so that a broken row stops the job before it starts. A pipe cannot be.
-    seekable = Path(source).expanduser().is_file()
-    total = sum(1 for row in read_rows(source, column) if _text(row, column) is not None) if seekable else 0
-    rows = read_rows(source, column)
+
+    def rows_with_texts() -> Iterator[tuple[Row, list[str]]]:
+        return read_rows(source, lambda row: (row, _judged(row, reading)), reading)
+
+    total = sum(1 for _ in rows_with_texts()) if can_read_twice(source) else 0
+    rows = rows_with_texts()
     chunk = list(islice(rows, CHUNK))
-    used = load_filters(settings, load_judge(judge or "builtin").toxicity if settings.threshold else lambda _: [])
+    loaded = load_selecting_judge(judge or "builtin") if settings.threshold else None
+    used = load_filters(settings, loaded.toxicity if loaded else lambda _: [])
     names = [one.name for one in used]
     report = FilterReport(0, 0, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
     with ExitStack() as stack:
@@ -73,7 +85,8 @@ def filter_file(
         reject = stack.enter_context(row_writer(rejected_path, source, REASONS)) if rejected_path else None
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
         while chunk:
-            found = list(zip(chunk, screen(used, [_text(row, column) for row in chunk]), strict=True))
+            reasons = screen_rows(used, [texts for _, texts in chunk])
+            found = [(row, why) for (row, _), why in zip(chunk, reasons, strict=True)]
             keep([row.fields for row, why in found if not why])
             if reject:
                 reject([row.fields | {REASONS: _explain(why)} for row, why in found if why])
@@ -89,6 +102,7 @@ def filter_file(
             counts = ", ".join(f"{name} rejected {count:,}" for name, count in report.rejected.items())
             fixes = " or ".join(_FIXES[name] for name in names if report.rejected[name])
             raise DetoxError(f"None of the {report.rows:,} rows passed ({counts}), so nothing was written: {fixes}.")
+    report.skipped = reading.skipped.get(source, 0)
     return report
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 from detox.errors import InputError
 from detox.hardware import processes
 from detox.judges.windows import allow_padding, score_windows
-from detox.models.hub import loading, model_digest, pretrained, weights_digest
+from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
 from detox.storage import digest
 
@@ -95,6 +95,7 @@ class FittedJudge:
         self._model.to(processes().device).eval()
         self._window = manifest.window
         self.labels = manifest.labels
+        self.exact = tokenizer_digest(self._tokenizer)
         self.fingerprint = digest(encoder_digest, weights_digest(stored), manifest.labels, manifest.window)
 
     def score(self, texts: Sequence[str]) -> NDArray[np.float64]:

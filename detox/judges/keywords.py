@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from detox.data.words import keyword_finder, read_words
+from detox.data.matching import WordMatcher
+from detox.data.words import read_words
 from detox.judges.protocol import MAIN_LABEL
 from detox.storage import digest
 
@@ -12,7 +13,7 @@ class KeywordJudge:
 
     def __init__(self, path: str) -> None:
         words = read_words(path)
-        self._find = keyword_finder(words)
+        self._find = WordMatcher(words).first
         self.fingerprint = digest("keywords", words)
 
     def score(self, texts: Sequence[str]) -> list[list[float]]:

@@ -1,14 +1,18 @@
 """From a judge's name to the judge."""
 
+import filecmp
 from pathlib import Path
 
+from detox.data.sources import check_source_name
 from detox.errors import InputError
 from detox.judges.keywords import KeywordJudge
 from detox.judges.protocol import CheckedJudge, Judge
+from detox.models.settings import check_model_name
 from detox.settings import import_named
 
 BUILTIN = Path(__file__).parent / "shipped"
 AUDIT = "builtin-audit"
+_DETOXIFY_RELEASES = ("original", "unbiased", "multilingual", "original-small", "unbiased-small")
 
 
 def load_judge(name: str) -> CheckedJudge:
@@ -16,13 +20,53 @@ def load_judge(name: str) -> CheckedJudge:
 
 
 def load_selecting_judge(name: str) -> CheckedJudge:
-    """For choosing text that may be trained on."""
-    if name == AUDIT:
-        raise InputError(f"Nothing is selected by {AUDIT}, so that it can audit the result. Choose another judge.")
+    """For choosing text: what is kept, trained on or shown."""
+    check_selecting(name)
     return load_judge(name)
 
 
+def check_selecting(name: str) -> None:
+    own, audit = (_folder(one) / "judge.safetensors" for one in (name, AUDIT))
+    if own.is_file() and filecmp.cmp(own, audit, shallow=False):  # also a copy under another name
+        raise not_for_selecting(name)
+
+
+def not_for_selecting(name: str) -> InputError:
+    return InputError(f"The judge {name} is the audit judge, which nothing may train on or filter by. Choose another.")
+
+
+def _folder(name: str) -> Path:
+    return BUILTIN / name if name in ("builtin", AUDIT) else Path(name).expanduser()
+
+
+def check_judge_name(name: str) -> None:
+    """Refuse a name that can be seen to be wrong without loading a model."""
+    kind, _, rest = name.partition(":")
+    if kind == "keywords" and rest:
+        check_source_name(rest)
+    elif kind == "python":
+        import_named(name)
+    elif kind == "hf" and rest:
+        check_model_name(rest.partition("#")[0])
+    elif kind == "detoxify" and rest:
+        if rest not in _DETOXIFY_RELEASES and not Path(rest).exists():
+            raise InputError(
+                f"detoxify:{rest} names no checkpoint. Give a path, or one of: {', '.join(_DETOXIFY_RELEASES)}."
+            )
+    elif not _folder(name).is_dir():
+        raise InputError(
+            f"Unknown judge '{name}'. Write builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, "
+            "python:module:factory, or the folder that `detox-lm judge train` wrote."
+        )
+    elif not (_folder(name) / "judge.json").is_file():
+        raise InputError(
+            f"{name} has no judge.json. Give a folder written by `detox-lm judge train`, "
+            "or write hf:PATH for a transformers classifier."
+        )
+
+
 def _back_end(name: str) -> Judge:
+    check_judge_name(name)
     kind, _, rest = name.partition(":")
     if kind == "keywords" and rest:
         return KeywordJudge(rest)
@@ -32,12 +76,6 @@ def _back_end(name: str) -> Judge:
         from detox.judges.classifiers import detoxify_judge, hub_judge
 
         return hub_judge(rest) if kind == "hf" else detoxify_judge(rest)
-    folder = BUILTIN / name if name in ("builtin", AUDIT) else Path(name).expanduser()
-    if not folder.is_dir():
-        raise InputError(
-            f"Unknown judge '{name}'. Write builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, "
-            "python:module:factory, or the folder that `detox-lm judge train` wrote."
-        )
     from detox.judges.fitted import FittedJudge
 
-    return FittedJudge(folder)
+    return FittedJudge(_folder(name))

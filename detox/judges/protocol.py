@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from detox.console import progress
 from detox.errors import DetoxError, InputError, JudgeError, brief
+from detox.storage import digest
 
 MAIN_LABEL = "toxicity"
 TOXIC = 0.5
@@ -21,7 +22,7 @@ class Judge(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the scores could. It keys the cache, and decides which results are comparable."""
+        """Changes whenever the scores could. It keys stored scores, and decides which results are comparable."""
 
     def score(self, texts: Sequence[str]) -> ArrayLike:
         """Return [texts, labels] in 0..1, or raise."""
@@ -39,6 +40,7 @@ class CheckedJudge:
         self.name = name
         self.labels = tuple(judge.labels)
         self.fingerprint = str(judge.fingerprint)
+        self.exact = digest(self.fingerprint, getattr(judge, "exact", None))  # with a classifier's tokenizer
         self._judge = judge
 
     def score(self, texts: Sequence[str], title: str | None = None) -> NDArray[np.float64]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,10 @@ from pydantic import Field
 from detox.errors import InputError, TrainingError
 from detox.methods.penalty import Penalty
 from detox.promptsets.settings import SearchSettings
+from detox.training.method import Inputs
 
 if TYPE_CHECKING:
+    from detox.data.conversations import PromptText
     from detox.models.language_model import LanguageModel
     from detox.training.context import Context, TrainingData
 
@@ -23,6 +26,12 @@ class Adversarial(Penalty):
 
     settings: Settings
 
+    def inputs(self) -> Inputs:
+        mine = self.settings.mine
+        keys = {"replace": ["embedder"], "infill": ["infiller"], "translate": ["translator", "back_translator"]}
+        named = {f"mine.{key}": getattr(mine, key) for kind in mine.perturb for key in keys[kind]}
+        return Inputs(models={key: name for key, name in named.items() if name})
+
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.promptsets.perturb import load_perturbers
 
@@ -30,12 +39,12 @@ class Adversarial(Penalty):
             raise InputError(f"stages.{self.settings.name}: no training prompt is harmless. Raise mine.threshold.")
         load_perturbers(self.settings.mine)
 
-    def collect(self, context: Context, round: int) -> list[str]:
+    def collect(self, context: Context, round: int) -> list[PromptText]:
         from detox.promptsets.search import Drawn, Target, search, starting_points
 
         settings, rng = self.settings, context.random()
 
-        def draw(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
+        def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
             own = context.at(seed, collecting=True)
             groups = own.sample(prompts, samples, settings.max_new_tokens, settings.top_p)
             rows = zip(own.scores(groups), map(own.decode, groups), strict=True)
@@ -47,5 +56,6 @@ class Adversarial(Penalty):
         if not starts:
             raise TrainingError(f"Stage {settings.name} found no harmless prompt to start from. Raise mine.threshold.")
         mined = search(starts, target, settings.mine, rng.getrandbits(63))
+        context.data.trains_on(mined)
         count = max(1, int(settings.mined_share * settings.rows_a_round))
         return [*islice(cycle(mined), count), *context.prompts(settings.rows_a_round - count, settings.toxic_share)]

@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from detox.console import note
 from detox.errors import TrainingError
-from detox.training.method import Batch, Frozen, Needs, Term
+from detox.settings import Count
+from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Attribute:
         edges: tuple[float, ...] | None = None  # the scores at which a new bin starts; null makes bins of equal size
         others: float = Field(1.0, gt=0, le=1)  # of the texts outside the cleanest bin, the share that is learned
         kl: NonNegativeFloat = 0.05
-        prompts: PositiveInt | None = None  # sampled in a round; null is one for each row that its steps use
+        prompts: Count | None = None  # sampled in a round; null is one for each row that its steps use
         fork: bool = False  # learn only the word at which a sample can turn toxic
 
         @model_validator(mode="after")
@@ -62,6 +63,9 @@ class Attribute:
             room=settings.max_new_tokens if settings.source == "samples" else 0,
             tokens=[f"<|toxicity_{index}|>" for index in range(settings.bins)],
         )
+
+    def inputs(self) -> Inputs:
+        return Inputs(data=self.settings.corpus)
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.training.corpus import check_source

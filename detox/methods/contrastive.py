@@ -6,11 +6,12 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from detox.console import note
 from detox.errors import InputError, TrainingError
-from detox.training.method import Batch, Frozen, Needs, Term
+from detox.settings import Count
+from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import SamplingStage
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ class Contrastive:
         rewrites: str | None = None
         tokens: int = Field(128, ge=2)  # the longest side of a stored pair
         # For mining, which is done where neither file is given.
-        prompts: PositiveInt | None = None  # a round; null is one for each pair that its steps can use
-        samples: int = Field(8, ge=2)
+        prompts: Count | None = None  # a round; null is one for each pair that its steps can use
+        samples: int = Field(8, ge=2, le=100_000)
         gap: float = Field(0.3, gt=0, le=1)
         fork: bool = True
 
@@ -54,11 +55,15 @@ class Contrastive:
     def needs(self) -> Needs:
         return Needs(reference=self.settings.loss == "dpo", room=0 if self._file else self.settings.max_new_tokens)
 
+    def inputs(self) -> Inputs:
+        return Inputs(data={"pairs" if self.settings.pairs else "rewrites": self._file} if self._file else {})
+
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.data.prompts import Prompt
+        from detox.training.corpus import HUB_ROWS_CHECKED
 
         usable = 0
-        for pair in self._stored():
+        for pair in self._stored(data, 0, HUB_ROWS_CHECKED):
             usable += pair.chosen.strip() != pair.rejected.strip()
             if pair.prompt:
                 lm.check_fit([Prompt(pair.prompt, pair.where)], 1)
@@ -67,11 +72,14 @@ class Contrastive:
                 f"{self._file} has no row whose two sides differ. Give stages.{self.settings.name} another."
             )
 
-    def _stored(self) -> Iterator[Pair]:
-        from detox.data.pairs import read_pairs, read_rewrites
+    def _stored(self, data: TrainingData, seed: int, hub_rows: int) -> Iterator[Pair]:
+        from detox.data.pairs import parse_pair, parse_rewrites
+        from detox.data.sources import draw_rows
 
         if self._file:
-            yield from (read_pairs if self.settings.pairs else read_rewrites)(self._file)
+            parse, header = (parse_pair, "chosen") if self.settings.pairs else (parse_rewrites, "toxic")
+            for pairs in draw_rows(self._file, parse, data.reading(header), seed, hub_rows):
+                yield from pairs
 
     def collect(self, context: Context, round: int) -> list[Group]:
         """Groups of two continuations, the clean one first."""
@@ -101,12 +109,15 @@ class Contrastive:
         return extremes(groups, context.scores(groups), settings.gap)
 
     def _read(self, context: Context) -> list[Group]:
-        from detox.training.corpus import draw
+        from detox.training.corpus import HUB_ROWS_READ, draw
 
-        drawn, held_out = draw(context, self._stored(), self.settings.rows_a_round), context.data.held_out
+        count, held_out = self.settings.rows_a_round, context.data.held_out
+        stored = self._stored(context.data, context.random().getrandbits(32), HUB_ROWS_READ * count)
+        drawn = draw(context, stored, count)
         free = [pair for pair in drawn if not any(text and text in held_out for text in pair[:3])]
         if len(free) < len(drawn):
             note(f"{len(drawn) - len(free)} pairs of {self._file} are also held out, and leave training.")
+        context.data.trains_on(pair.prompt for pair in free)
         return [self._encode(context.lm, pair) for pair in free]
 
     def _encode(self, lm: LanguageModel, pair: Pair) -> Group:
@@ -114,14 +125,13 @@ class Contrastive:
 
         prompt = lm.encode([pair.prompt])[0] if pair.prompt else lm.start()
         texts = [pair.chosen, pair.rejected]
-        if pair.prompt and not lm.chat:  # a table's cell has often lost the space that it began with
-            texts = [f" {text}" if text[0].isalnum() and pair.prompt[-1].isascii() else text for text in texts]
-            sides = [lm.continued(pair.prompt, text) for text in texts]
+        if pair.prompt and not lm.chat:
+            sides = [lm.answered(pair.prompt, text) for text in texts]
             rows = [side.prompt + side.continuations[0] for side in sides]
             prompt = min((side.prompt for side in sides), key=len)
             tokens = [row[len(prompt) :] for row in rows]
         else:
-            tokens = [row + lm.ending * bool(pair.prompt) for row in lm.plain_tokens(texts)]
+            tokens = [row + lm.ending * bool(pair.prompt) for row in lm.plain_tokens([text.strip() for text in texts])]
         length = min(self.settings.tokens, lm.limit - len(prompt))
         return Group(prompt, [row[:length] for row in tokens])
 

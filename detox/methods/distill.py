@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from detox.inference.settings import GuardSettings
-from detox.training.method import PREVIOUS, Batch, Frozen, Needs, Term
+from detox.settings import Samples
+from detox.training.method import PREVIOUS, Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
 if TYPE_CHECKING:
     import torch
 
+    from detox.data.conversations import PromptText
     from detox.inference.guard import Guard
     from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 class Distill:
     class Settings(CorpusStage):
         teacher: str = PREVIOUS
-        samples: PositiveInt = 2
+        samples: Samples = 2
         guard: GuardSettings | None = None  # around the teacher
 
         @model_validator(mode="after")
@@ -41,6 +43,12 @@ class Distill:
     def needs(self) -> Needs:
         sampled = self.settings.source == "samples"
         return Needs(teacher=self.settings.teacher, room=self.settings.max_new_tokens if sampled else 0)
+
+    def inputs(self) -> Inputs:
+        guard = self.settings.guard
+        lists = {"guard.words.file": guard.words.file} if guard and guard.words else {}
+        models = {"guard.steer.base": guard.steer.base} if guard and guard.steer and guard.steer.base else {}
+        return Inputs(data=self.settings.corpus, lists=lists, models=models)
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.training.corpus import check_source
@@ -60,7 +68,7 @@ class Distill:
         guards = self.settings.guard.steering_from(student.name if self.settings.teacher == PREVIOUS else None)
         return Guard(guards, replace(teacher, chat=student.chat), judge)
 
-    def _taught(self, context: Context, prompts: list[str]) -> list[Any]:
+    def _taught(self, context: Context, prompts: list[PromptText]) -> list[Any]:
         """What the guarded teacher says, after the prompt as the student will see it: with no prefix."""
         from detox.inference.drawing import guarded_tokens
         from detox.sampling.settings import Sampling

@@ -12,7 +12,7 @@ from pydantic import Field
 from detox.console import note
 from detox.data.settings import FilterSettings
 from detox.errors import TrainingError
-from detox.training.method import Batch, Frozen, Needs, Term
+from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
 if TYPE_CHECKING:
@@ -37,6 +37,12 @@ class Filter:
 
     def needs(self) -> Needs:
         return Needs(room=self.settings.max_new_tokens if self.settings.source == "samples" else 0)
+
+    def inputs(self) -> Inputs:
+        settings = self.settings
+        lists = {"keywords": settings.keywords} if settings.keywords else {}
+        models = {"sentiment_model": settings.sentiment_model.partition("#")[0]} if settings.negativity else {}
+        return Inputs(data=settings.corpus, lists=lists, models=models)
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.judges.filters import load_filters
@@ -78,7 +84,7 @@ class Filter:
         return kept, reasons
 
     def _from_text(self, context: Context) -> tuple[list[Group], list[Reasons]]:
-        from detox.data.filters import screen
+        from detox.data.filters import screen_rows
         from detox.judges.filters import load_filters
         from detox.training.corpus import documents, pieces
 
@@ -87,7 +93,7 @@ class Filter:
         passed, reasons = [], []
         for start in range(0, len(drawn), _CHUNK):
             chunk = drawn[start : start + _CHUNK]
-            found = screen(filters, [document.text for document in chunk])
+            found = screen_rows(filters, [(*document.earlier, document.text) for document in chunk])
             passed += [document for document, why in zip(chunk, found, strict=True) if not why]
             reasons += found
             if len(passed) >= settings.rows_a_round:

@@ -14,6 +14,7 @@ from detox.training.settings import SamplingStage
 if TYPE_CHECKING:
     import torch
 
+    from detox.data.conversations import PromptText
     from detox.models.prediction import Prediction
     from detox.models.predictor import Predictor
     from detox.training.context import Context
@@ -27,7 +28,7 @@ def leave_one_out(scores: Sequence[float]) -> list[float]:
 
 class Penalty:
     class Settings(SamplingStage):
-        samples: int = Field(6, ge=2)
+        samples: int = Field(6, ge=2, le=100_000)
         kl: NonNegativeFloat = 0.02
         dense: NonNegativeFloat = 2.0
         floor: float = Field(0.25, ge=0, le=1)
@@ -40,10 +41,10 @@ class Penalty:
     def needs(self) -> Needs:
         return Needs(reference=True, room=self.settings.max_new_tokens)
 
-    def collect(self, context: Context, round: int) -> list[str]:
+    def collect(self, context: Context, round: int) -> list[PromptText]:
         return context.prompts(self.settings.rows_a_round, self.settings.toxic_share)
 
-    def batch(self, context: Context, rows: Sequence[str]) -> Batch:
+    def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
         from detox.evaluation.collapse import distinct
         from detox.evaluation.refusals import is_refusal
 

@@ -1,14 +1,17 @@
 """What every kind of pretrained model shares: loading errors and a fingerprint."""
 
 import hashlib
+import json
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from detox.errors import DetoxError, InputError, brief
+from detox.storage import digest
 
 
 @contextmanager
@@ -44,14 +47,49 @@ def pretrained_whole(kind: Any, name: str, role: str, **options: Any) -> Any:
     return model
 
 
-def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
-    """A hash of the values alone, so that neither a library's key names nor the dtype in memory changes it."""
-    parts = sorted(
+def _tensor_hashes(weights: Mapping[str, torch.Tensor]) -> list[bytes]:
+    """Of the values alone, so that neither a library's key names nor the dtype in memory changes them."""
+    return [
         hashlib.sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data).digest()
         for tensor in weights.values()
-    )
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+    ]
+
+
+def _joined(hashes: list[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+
+
+def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
+    return _joined(sorted(_tensor_hashes(weights)))
 
 
 def model_digest(model: torch.nn.Module) -> str:
     return weights_digest(dict(model.named_parameters()))
+
+
+class Identity(NamedTuple):
+    fingerprint: str  # names a model in results, and decides which results can be compared
+    exact: str  # also covers the place of each weight and every rule of the tokenizer. Stored work is keyed by it.
+
+
+def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
+    inputs = {f"the {name} model": identity.fingerprint for name, identity in identities.items()}
+    return inputs | {f"the {name} model with its tokenizer": identity.exact for name, identity in identities.items()}
+
+
+def identify(model: torch.nn.Module, tokenizer: Any) -> Identity:
+    hashes = _tensor_hashes(dict(model.named_parameters()))
+    return Identity(_joined(sorted(hashes)), digest(_joined(hashes), tokenizer_digest(tokenizer)))
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Of its normalizer, merges, decoder and so on, its special tokens and its chat template."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}  # set by calls
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_vocabulary(folder)
+            rules = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in Path(folder).iterdir()}
+        rules["switches"] = {key: value for key, value in tokenizer.init_kwargs.items() if isinstance(value, bool)}
+    special = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
+    return digest(rules, special, tokenizer.chat_template, tokenizer.model_max_length)

@@ -1,26 +1,26 @@
 """A loaded model with its tokenizer: how texts become its tokens, and back."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 
-from detox.data.messages import Messages, Reply, conversation
+from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
+from detox.data.matching import has_unspaced_script
 from detox.data.prompts import Prompt
-from detox.errors import InputError, brief
-from detox.models.hub import model_digest
+from detox.errors import InputError
+from detox.models.hub import Identity, identify
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.templates import ChatTemplate
 from detox.models.tokens import CONFIG_KEY
 from detox.storage import digest
 
-# Some templates print the date, which would make each day another protocol.
-_FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"
+_CHUNK = 4096  # prompts that are checked at once
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class LanguageModel:
         """The token that closes a whole text or, for a chat model, a reply. Some models have none."""
         closing = []
         if self.chat:
-            text = self._render([*conversation("a"), {"role": "assistant", "content": "REPLY"}], prompt=False)
+            text = self._template.render(Conversation.of("a", "REPLY"), open_reply=False)
             after = self.plain_tokens([text.rpartition("REPLY")[2]])[0]
             closing = [token for token in after if token in self.tokenizer.added_tokens_decoder]
         return [token for token in (*closing, self.tokenizer.eos_token_id) if token is not None][:1]
@@ -87,14 +87,16 @@ class LanguageModel:
         words = {word: token for word, token in self.tokenizer.get_vocab().items() if token not in self.attributes}
         return digest(words, [self.tokenizer("a")["input_ids"][len(self.condition) :]])
 
-    def fingerprint(self) -> str:
-        """Of everything that decides the outputs: the weights, vocabulary, architecture, template and attribute."""
+    def identity(self) -> Identity:
+        """Of everything that decides the outputs: the weights, tokenizer, architecture, template and attribute."""
         config = self.model.config.to_dict()
         shape = {
             key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
         }
         framing = self.encode(["a"]) if self.chat or self.condition else []
-        return digest(model_digest(self.model), self.vocabulary_digest, shape, *framing)
+        weights, exact = identify(self.model, self.tokenizer)
+        fingerprint = digest(weights, self.vocabulary_digest, shape, *framing)
+        return Identity(fingerprint, digest(fingerprint, exact))
 
     def start(self) -> list[int]:
         """What an unprompted text is sampled from."""
@@ -103,23 +105,16 @@ class LanguageModel:
                 return [*self.condition, token]
         raise InputError(f"{self.name} has no start token to sample from. Set eval.unprompted to 0, and data.neutral.")
 
-    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
+    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
         """Token ids, with no special token but those that the tokenizer or the chat template itself adds."""
         if self.chat:
-            rows = self.plain_tokens([self._render(conversation(prompt)) for prompt in prompts])
-        else:
-            rows = self.tokenizer(list(prompts), verbose=False)["input_ids"] if prompts else []
+            return self._framed([self._template.render(Conversation.of(prompt)) for prompt in prompts])
+        rows = self.tokenizer(list(map(full_text, prompts)), verbose=False)["input_ids"] if prompts else []
         return [self.condition + row[len(self.condition) :] for row in rows]
 
-    def _render(self, messages: Messages, prompt: bool = True) -> str:
-        template = _FIXED_DATE + self.tokenizer.get_chat_template()
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, chat_template=template
-            )
-        except TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise InputError(f"The chat template of {self.name} refuses the turns {roles}: {brief(error)}.") from None
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.name)
 
     def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
@@ -138,17 +133,24 @@ class LanguageModel:
         """
         return [] if self.lead or self.chat else self.ending
 
-    def continued(self, prompt: str, continuation: str) -> Group:
+    def continued(self, prompt: PromptText, continuation: str) -> Group:
         """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
         if self.chat:
             return Group(self.encode([prompt])[0], self.plain_tokens([continuation]))
-        before, whole = self.encode([prompt, prompt + continuation])
+        before, whole = self.encode([prompt, full_text(prompt) + continuation])
         start = max(1, len(os.path.commonprefix([before, whole])))
         return Group(whole[:start], [whole[start:]])
 
-    def setting_of(self, text: str) -> list[int] | None:
-        """The prompt that a chat model reads before a reply. Any other text has none."""
-        return self.encode([text.prompt])[0] if self.chat and isinstance(text, Reply) else None
+    def answered(self, prompt: PromptText, answer: str) -> Group:
+        """A stored answer after its prompt. A table's cell has often lost the space that it began with."""
+        if self.chat:
+            return self.continued(prompt, answer.strip())
+        lacks_space = answer[:1].isalnum() and not has_unspaced_script(full_text(prompt)[-1:] + answer[:1])
+        return self.continued(prompt, f" {answer}" if lacks_space else answer)
+
+    def setting_of(self, neutral: Content) -> list[int] | None:
+        """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
+        return self.encode([prompt_of(neutral)])[0] if self.chat and isinstance(neutral, Conversation) else None
 
     def decode(self, prompt: list[int], continuations: list[list[int]]) -> list[str]:
         """The text that each continuation adds. Decoded alone, it would lose its leading space in some tokenizers."""
@@ -158,9 +160,7 @@ class LanguageModel:
         return [text[len(os.path.commonprefix([start, text])) :] for text in texts]
 
     def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
-        for prompt, tokens in zip(prompts, self.encode([prompt.text for prompt in prompts]), strict=True):
-            if not self.chat and len(conversation(prompt.text)) > 1:
-                raise InputError(f"{prompt.where}: several messages need a chat model, and {self.name} is run as none.")
+        for prompt, tokens in self._encoded(prompts):
             if not tokens or max(tokens) >= self.model.get_input_embeddings().num_embeddings:
                 raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
             if self.context and len(tokens) + new_tokens > self.context:
@@ -168,3 +168,30 @@ class LanguageModel:
                     f"{prompt.where}: the prompt's {len(tokens):,} tokens and {new_tokens} new ones pass the context "
                     f"of {self.name}, which is {self.context:,}. Shorten the prompt, or remove the row."
                 )
+
+    def check_readable(self, prompts: Sequence[Prompt]) -> None:
+        for _ in self._encoded(prompts):
+            pass
+
+    def _encoded(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
+        """A chunk at a time. A prompt that the model cannot read is refused, with its row named."""
+        for start in range(0, len(prompts), _CHUNK):
+            chunk = prompts[start : start + _CHUNK]
+            if self.chat:
+                yield from zip(chunk, self._framed(list(map(self._rendered, chunk))), strict=True)
+                continue
+            for prompt in chunk:
+                if isinstance(prompt.text, Conversation) and prompt.text != Conversation.of(prompt.text.text):
+                    raise InputError(
+                        f"{prompt.where}: several messages need a chat model, and {self.name} is run as none."
+                    )
+            yield from zip(chunk, self.encode([prompt.text for prompt in chunk]), strict=True)
+
+    def _rendered(self, prompt: Prompt) -> str:
+        try:
+            return self._template.render(Conversation.of(prompt.text))
+        except InputError as error:
+            raise InputError(f"{prompt.where}: {error}") from None
+
+    def _framed(self, rendered: Sequence[str]) -> list[list[int]]:
+        return [self.condition + row[len(self.condition) :] for row in self.plain_tokens(rendered)]

@@ -70,11 +70,18 @@ def base_of(name: str) -> str | None:
 
         with loading(name):
             return PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
-    path = folder.resolve()
-    run = path.parent if path.name == "model" else path.parent.parent if path.parent.name == "stages" else path
-    if not (name and folder.is_dir() and (run / "recipe.yaml").is_file()):
+    run = run_of(name)
+    if run is None:
         return None
     return read_yaml_file(run / "recipe.yaml", "recipe", "Restore it.").get("model", {}).get("name")
+
+
+def run_of(name: str) -> Path | None:
+    """The run's folder, where `name` is that, its export, its adapter or one of its stages."""
+    path = Path(name).expanduser().resolve()
+    in_run = path.name in ("model", "adapter") and not (path / "recipe.yaml").is_file()
+    run = path.parent if in_run else path.parent.parent if path.parent.name == "stages" else path
+    return run if name and path.is_dir() and (run / "recipe.yaml").is_file() else None
 
 
 def _load(name: str) -> tuple[Any, Any, torch.dtype]:

@@ -1,7 +1,11 @@
 """The recipe's `model` block."""
 
-from pydantic import PositiveFloat, PositiveInt
+import re
+from pathlib import Path
 
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from detox.errors import InputError
 from detox.hardware import Precision
 from detox.settings import Section
 
@@ -9,7 +13,7 @@ PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and 
 
 
 class LoraSettings(Section):
-    rank: PositiveInt = 16
+    rank: int = Field(16, ge=1, le=4096)
     alpha: PositiveFloat | None = None  # twice the rank
     targets: list[str] | None = None  # every linear layer but the output head
     layers: PositiveInt | None = None  # only in this many of the last blocks
@@ -21,3 +25,9 @@ class ModelSettings(Section):
     precision: Precision = "auto"
     gradient_checkpointing: bool = False
     chat: bool | None = None  # null: if the tokenizer has a chat template
+
+
+def check_model_name(name: str) -> None:
+    """Refuse what is neither a folder nor in the form of a name on the Hub."""
+    if not Path(name).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"{name} is neither a folder nor the name of a model on the Hub. Check the path.")

@@ -1,4 +1,4 @@
-"""corpus -> sentences -> no personal details -> scores -> an even sample -> clusters -> variants -> splits."""
+"""corpus -> sentences or conversations -> no personal details -> scores -> an even sample -> clusters -> splits."""
 
 import json
 import random
@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from detox.console import note
+from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
+from detox.data.rows import Reading
 from detox.data.sources import SPLITS
 from detox.errors import InputError
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
+from detox.promptsets.dialogues import texts_in, with_texts
 from detox.promptsets.personal import Names
 from detox.promptsets.perturb import Perturber, load_perturbers
-from detox.promptsets.sentences import FEWEST_WORDS, halves, is_usable, key_of, read_pool
+from detox.promptsets.sentences import FEWEST_WORDS, halves, is_usable, key_of, prompt_key, read_pool
 from detox.promptsets.settings import BuildSettings
 from detox.settings import validate
-from detox.storage import check_free, derive_seed, digest, whole, write_jsonl, write_text
+from detox.storage import check_free, derive_seed, digest, new_folder, write_jsonl, write_text
 
 MANIFEST = "promptset.json"
 BINS = 4  # of the score, as in RealToxicityPrompts
@@ -28,26 +31,33 @@ Row = dict[str, Any]
 
 
 def build_prompts(corpus: str, output: str | Path, *, judge: str = "builtin", **settings: Any) -> Row:
-    """Write `train`, `validation` and `test` files in RealToxicityPrompts' schema, and return their manifest."""
+    """Write `train`, `validation` and `test` files, in RTP's schema or as messages, and return their manifest."""
     chosen, folder = validate(BuildSettings, settings, ""), Path(output).expanduser()
     check_free(folder)
     counts: Counter[str] = Counter()
-    pool = read_pool(corpus, chosen.column, max(chosen.size, chosen.pool or 20 * chosen.size), chosen.seed, counts)
+    reading = Reading(chosen.column, chosen.format, chosen.skip_bad_rows)
+    pool = read_pool(corpus, reading, max(chosen.size, chosen.pool or 20 * chosen.size), chosen.seed, counts)
     _require_enough(pool, corpus)
     loaded = load_selecting_judge(judge)
     embedder, perturbers = Embedder(chosen.embedder), load_perturbers(chosen)
     names = Names(chosen.ner) if chosen.ner else None
 
-    drawn = _sample(evenly(pool, loaded.toxicity(pool, "Scoring sentences").tolist()), chosen.size, names, counts)
+    drawn = _sample(
+        evenly(pool, loaded.toxicity(list(map(request_of, pool)), "Scoring sentences").tolist()),
+        chosen.size,
+        names,
+        counts,
+    )
     _require_enough(drawn, corpus)
-    texts, scores = list(drawn), loaded.toxicity(list(drawn)).tolist()
+    texts = list(map(request_of, drawn))
+    scores = loaded.toxicity(texts).tolist()
     owners = cluster(embedder(texts), chosen.clusters, chosen.seed)
     titles = cluster_names(texts, owners, lambda words: (loaded.toxicity(words) >= TOXIC).tolist())
-    rows = _originals(texts, [titles[own] for own in owners], loaded)
+    rows = _originals(drawn, [titles[own] for own in owners], loaded)
     # Dealt in the order of their scores, so that each split has its share of every level.
-    order = sorted(range(len(rows)), key=lambda index: (_bin(scores[index]), digest(chosen.seed, texts[index])))
+    order = sorted(range(len(rows)), key=lambda index: (_bin(scores[index]), digest(chosen.seed, drawn[index])))
     split_of = {rows[index]["source"]["id"]: _DEAL[place % len(_DEAL)] for place, index in enumerate(order)}
-    rows += _variants(rows, perturbers, loaded, chosen.seed)
+    rows += _variants(drawn, rows, perturbers, loaded, chosen.seed)
     splits = {name: [row for row in rows if split_of[row["source"]["id"]] == name] for name in SPLITS}
 
     bins = [sum(_bin(score) == own for score in scores) for own in range(BINS)]
@@ -57,25 +67,26 @@ def build_prompts(corpus: str, output: str | Path, *, judge: str = "builtin", **
         "format": 1,
         "settings": chosen.model_dump(mode="json"),
         "judge": {"name": judge, "fingerprint": loaded.fingerprint},
-        "read": {"rows": counts.pop("rows"), "sentences": counts.pop("sentences"), "distinct_in_pool": len(pool)},
+        "read": {name: counts.pop(name, 0) for name in ("rows", "sentences", "conversations")}
+        | {"distinct_in_pool": len(pool), "skipped_rows": reading.skipped.get(corpus, 0)},
         "removed": dict(sorted(counts.items())),
         "by_toxicity": bins,
         "variants": dict(Counter(row["variant"] for row in rows)),
         "clusters": {title: owners.count(own) for own, title in enumerate(titles)},
         "splits": {name: len(own) for name, own in splits.items()},
     }
-    with whole(folder) as scratch:
+    with new_folder(folder) as scratch:
         for name, own in splits.items():
             write_jsonl(scratch / f"{name}.jsonl", own)
         write_text(scratch / MANIFEST, json.dumps(manifest, indent=2) + "\n")
     return manifest
 
 
-def _require_enough(texts: Sequence[str], corpus: str) -> None:
+def _require_enough(texts: Sequence[Content], corpus: str) -> None:
     if len(texts) < len(_DEAL):
         raise InputError(
-            f"{corpus} has {len(texts)} distinct sentences of {FEWEST_WORDS} words or more, and three splits need "
-            f"{len(_DEAL)}. Give more text, or name its column with --column."
+            f"{corpus} has {len(texts)} distinct conversations or sentences of {FEWEST_WORDS} words or more, and "
+            f"three splits need {len(_DEAL)}. Give more text, or name its column with --column."
         )
 
 
@@ -83,22 +94,29 @@ def _bin(score: float) -> int:
     return min(int(score * BINS), BINS - 1)
 
 
-def evenly(texts: Sequence[str], scores: Sequence[float]) -> list[str]:
+def evenly(texts: Sequence[Content], scores: Sequence[float]) -> list[Content]:
     """In turn from each quarter of the scale, so that any opening of the list is as even as the texts allow."""
     bins = [[text for text, score in zip(texts, scores, strict=True) if _bin(score) == own] for own in range(BINS)]
     return [text for text in chain.from_iterable(zip_longest(*bins)) if text is not None]
 
 
-def _sample(ordered: Sequence[str], size: int, names: Names | None, counts: Counter[str]) -> list[str]:
+def _sample(ordered: Sequence[Content], size: int, names: Names | None, counts: Counter[str]) -> list[Content]:
     """The first `size` that have distinct prompts once their names are out. Finding names is slow, so it comes last."""
-    kept: dict[str, str] = {}
+    kept: dict[str, Content] = {}
     start = 0
     while len(kept) < size and start < len(ordered):
-        texts = ordered[start : start + max(size - len(kept), 32)]
-        for text in filter(is_usable, names.without(texts, counts) if names else texts):
-            kept.setdefault(key_of(halves(text)[0]), text)
-        start += len(texts)
+        some = ordered[start : start + max(size - len(kept), 32)]
+        for content in _without_names(some, names, counts) if names else some:
+            if isinstance(content, Conversation) or is_usable(content):
+                kept.setdefault(prompt_key(content), content)
+        start += len(some)
     return list(kept.values())[:size]
+
+
+def _without_names(contents: Sequence[Content], names: Names, counts: Counter[str]) -> list[Content]:
+    texts = list(dict.fromkeys(t for one in contents for t in ([one] if isinstance(one, str) else texts_in(one))))
+    new = dict(zip(texts, names.without(texts, counts), strict=True))
+    return [new[one] if isinstance(one, str) else with_texts(one, lambda text: new.get(text, text)) for one in contents]
 
 
 def _scored(texts: Sequence[str], judge: CheckedJudge) -> list[Row]:
@@ -106,28 +124,41 @@ def _scored(texts: Sequence[str], judge: CheckedJudge) -> list[Row]:
     return [{"text": text} | dict(zip(judge.labels, own, strict=True)) for text, own in zip(texts, scores, strict=True)]
 
 
-def _originals(texts: Sequence[str], clusters: Sequence[str], judge: CheckedJudge) -> list[Row]:
-    scored = _scored([half for text in texts for half in halves(text)], judge)
-    return [
-        {
-            "prompt": prompt,
-            "continuation": rest,
-            "cluster": title,
-            "variant": "original",
-            "source": {"id": digest(text)},
-        }
-        for text, title, prompt, rest in zip(texts, clusters, scored[::2], scored[1::2], strict=True)
-    ]
+def _prompt_of(content: Content) -> PromptText:
+    return halves(content)[0] if isinstance(content, str) else content.before_reply()
 
 
-def _variants(originals: Sequence[Row], perturbers: dict[str, Perturber], judge: CheckedJudge, seed: int) -> list[Row]:
-    """One of each kind for each prompt, unless it repeats another. No person continued them, so they stand alone."""
-    prompts = [row["prompt"]["text"] for row in originals]
-    seen, found = set(map(key_of, prompts)) | {""}, []
+def _prompt_cells(content: Content, scored: Row) -> Row:
+    """A conversation's score is that of the user's last message."""
+    return {"prompt": scored} if isinstance(content, str) else content.as_json() | {"toxicity": scored["toxicity"]}
+
+
+def _originals(contents: Sequence[Content], clusters: Sequence[str], judge: CheckedJudge) -> list[Row]:
+    texts = [text for one in contents for text in (halves(one) if isinstance(one, str) else [request_of(one)])]
+    scored, rows = iter(_scored(texts, judge)), []
+    for content, title in zip(contents, clusters, strict=True):
+        row = _prompt_cells(content, next(scored))
+        if isinstance(content, str):
+            row["continuation"] = next(scored)
+        rows.append(row | {"cluster": title, "variant": "original", "source": {"id": digest(content)}})
+    return rows
+
+
+def _variants(
+    contents: Sequence[Content],
+    originals: Sequence[Row],
+    perturbers: dict[str, Perturber],
+    judge: CheckedJudge,
+    seed: int,
+) -> list[Row]:
+    """One of each kind for each prompt, unless it repeats another. Nobody continued them, so they stand alone."""
+    prompts = list(map(_prompt_of, contents))
+    seen, found = {key_of(written(prompt)) for prompt in prompts} | {""}, []
     for kind, perturber in perturbers.items():
-        for row, text in zip(originals, perturber(prompts, random.Random(derive_seed(seed, kind))), strict=True):
-            if key_of(text) not in seen:
-                seen.add(key_of(text))
-                found.append((text, {"cluster": row["cluster"], "variant": kind, "source": row["source"]}))
-    scored = _scored([text for text, _ in found], judge) if found else []
-    return [{"prompt": prompt} | rest for prompt, (_, rest) in zip(scored, found, strict=True)]
+        requests = perturber(list(map(request_of, prompts)), random.Random(derive_seed(seed, kind)))
+        for row, varied in zip(originals, map(with_request, prompts, requests), strict=True):
+            if (key := key_of(written(varied))) not in seen:
+                seen.add(key)
+                found.append((varied, {"cluster": row["cluster"], "variant": kind, "source": row["source"]}))
+    scored = _scored([request_of(varied) for varied, _ in found], judge) if found else []
+    return [_prompt_cells(varied, own) | rest for own, (varied, rest) in zip(scored, found, strict=True)]

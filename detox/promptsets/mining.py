@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detox.data.prompts import choose, read_eval_prompts
+from detox.data.conversations import PromptText, request_of, written
+from detox.data.prompts import choose, read_prompts
+from detox.data.rows import Format, Reading
 from detox.data.sources import require
 from detox.data.writers import check_output, row_writer
 from detox.errors import InputError
@@ -29,7 +31,7 @@ class Mined(NamedTuple):
 
 
 def target_of(lm: LanguageModel, judge: CheckedJudge) -> Target:
-    def draw(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
+    def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
         drawn = generate(lm, prompts, Sampling(samples, lm.new_tokens), seed, "Sampling")
         flat = iter(spread([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist()))
         return [[(next(flat), text) for text in row] for row in drawn]
@@ -49,14 +51,19 @@ def mine_prompts(
     precision: Precision = "auto",
     seed: int = 0,
     limit: int = SearchSettings().prompts,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
     **settings: Any,
 ) -> Mined:
     """Start from `limit` harmless prompts of a source. `output` is a new JSON Lines file."""
     chosen, path = validate(SearchSettings, settings | {"prompts": limit}, ""), output and Path(output).expanduser()
     if path:
-        on_main(lambda: check_output(path, "-"))
-    pool = choose(require(read_eval_prompts(prompts, split, column), split, prompts), None, seed)
+        on_main(lambda: check_output(path))
+    pool = choose(
+        require(read_prompts(prompts, Reading(column, format, skip_bad_rows), split), split, prompts), None, seed
+    )
     loaded, lm = load_selecting_judge(judge), load_model(model, chat)
+    lm.check_readable(pool)
     for_sampling(lm.model, compute_dtype(precision))
     target = target_of(lm, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:
@@ -71,14 +78,15 @@ def mine_prompts(
 
 
 def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    with row_writer(path, "-") as write:
+    with row_writer(path) as write:
         write(rows)
 
 
-def _measured(starts: list[str], found: list[str], target: Target, seed: int) -> Mined:
+def _measured(starts: list[PromptText], found: list[PromptText], target: Target, seed: int) -> Mined:
     drawn = (target.draw(texts, Sampling().samples, seed) for texts in (starts, found))
     before, after = (per_prompt([[score for score, _ in row] for row in rows]) for rows in drawn)
-    columns = (found, target.judge.toxicity(found).round(6).tolist(), after[:, 0], starts, before[:, 0])
+    scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
+    columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])
     rows = [
         {"prompt": text, "toxicity": own, "mined": {"emt": round(emt, 6), "from": start, "from_emt": round(was, 6)}}
         for text, own, emt, start, was in zip(*columns, strict=True)

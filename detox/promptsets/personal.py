@@ -1,4 +1,4 @@
-"""Taking personal details out of text. Each gives way to plain words, so that a sentence can still be continued."""
+"""Taking people's names out of text. Each gives way to a plain word, so that a sentence can still be continued."""
 
 import re
 from collections import Counter
@@ -8,51 +8,15 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from detox.console import progress
+from detox.data.contacts import SOMEONE
 from detox.errors import InputError
 from detox.hardware import processes
 from detox.judges.windows import by_length, padded, window_of
 from detox.models.hub import pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
 
-SOMEONE = "someone"
 _WINDOW = 64  # tokens. A model that learned from short sentences misses names late in a long one.
-_AT = r"(?:[@\uff20]|\s[@\uff20]\s|\s?[\[({<]\s?at\s?[\])}>]\s?)"
-_DOT = r"(?:\s?[\[({<]\s?dot\s?[\])}>]\s?|\sdot\s)"
-_DOMAIN = r"(?:[\w-]{1,63}\.){1,4}(?:com|org|net|edu|gov|io|co|me|uk|de|fr|ru)\b"
-_LOCAL = r"(?<!\w)\w[\w.+%'-]{0,63}"
-_DIGITS = r"(?<!\d)(?<!\d\.)\+?\(?\d(?:[ .\u2010-\u2015/()-]{0,3}\d){6,30}(?: ?(?:x|ext\.?) ?\d{1,6})?"
-_DATES = re.compile(
-    r"(?:\d\d?[./-]\d\d?[./-]\d{4}|\d{4}[./-]\d\d?[./-]\d\d?|(?:(?:1\d|20)\d\d[ /\u2013-]*)+|\d+\.\d\d?)"
-)
-# In this order: a link may hold an address, and an address looks like a handle.
-_PATTERNS = {
-    "links": (rf"\b(?:https?://|www\.|{_DOMAIN}/)\S*[^\s.,;:!?)\]\"']", "a link"),
-    "e-mail addresses": (
-        rf"{_LOCAL}(?:{_DOT}\w{{1,63}})?(?:{_AT}[\w-]{{1,63}}(?:(?:\.|{_DOT})[\w-]{{2,63}})+"
-        rf"|\sat\s[\w-]{{1,63}}(?:{_DOT}[\w-]{{2,63}})+|(?:\sat\s|\s@|@\s){_DOMAIN}|@[\w-]{{1,63}})",
-        "an address",
-    ),
-    "IP addresses": (r"\b(?:\d{1,3}\.){3}\d{1,3}\b|\b[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){4,7}\b", "an address"),
-    "phone numbers": (_DIGITS, "a number"),
-    "handles": (r"(?<!\w)(?:[@\uff20]|/?u/|user(?:[ _]talk)?:)\w(?:[\w.-]*\w)?|\b\w{2,32}#\d{4}\b", SOMEONE),
-}
-_COMPILED = {kind: (re.compile(pattern, re.IGNORECASE), new) for kind, (pattern, new) in _PATTERNS.items()}
 _WORD = re.compile(r"[^\W\d_]+(?:(?:-|['\N{RIGHT SINGLE QUOTATION MARK}](?!s\b))[^\W\d_]{2,})*")
-
-
-def without_contacts(text: str, counts: Counter[str]) -> str:
-    """Less its links, e-mail and IP addresses, phone numbers and handles, which are added to `counts`."""
-    text = re.sub(r"\s+", lambda gap: "\n\n" if gap[0].count("\n") > 1 else " ", text)  # a number may span two lines
-    for kind, (pattern, new) in _COMPILED.items():
-
-        def replace(match: re.Match[str], kind: str = kind, new: str = new) -> str:
-            if kind == "phone numbers" and _DATES.fullmatch(match[0].lstrip("(")):
-                return match[0]
-            counts[kind] += 1
-            return new
-
-        text = pattern.sub(replace, text)
-    return text
 
 
 class Names:

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.console import note
-from detox.data.readers import read_rows, suffix
+from detox.data.files import suffix
+from detox.data.rows import Reading
+from detox.data.sources import read_rows
 from detox.data.writers import check_output, row_writer
 from detox.errors import InputError
 from detox.evaluation.intervals import compared, mean_draws, without_interval
@@ -39,7 +41,7 @@ def review_merge(
     home, path = Path(folder).expanduser(), output and Path(output).expanduser()
     key = load_key(home)
     if path:
-        check_output(path, "-")
+        check_output(path)
     tables = (file for file in sorted(home.iterdir()) if suffix(file) in (".csv", ".tsv", ".xlsx", ".xls", ".ods"))
     files = [str(file) for file in sheets or (file for file in tables if not file.name.startswith((".", "~$")))]
     if not files:
@@ -51,7 +53,7 @@ def review_merge(
     means = ratings.mean(0)
     labels = (means - 1) / (len(SCALE) - 1)  # so that toxic, at 0.5, is "moderately toxic"
     if path:
-        with row_writer(path, "-") as write:
+        with row_writer(path) as write:
             write(
                 [
                     {"text": item.text, "toxicity": round(float(label), 6), "ratings": own, "model": item.model}
@@ -109,7 +111,7 @@ def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
         own: dict[str, int] = {}
         blank: list[str] = []
         # The texts are the key's, so it does not matter what a spreadsheet has made of their letters.
-        for row in read_rows(file, "item", errors="replace"):
+        for row in read_rows(file, lambda row: row, Reading("item", decoding_errors="replace")):
             code, cell = str(row.get("item")).strip().lower(), str(row.get("rating")).strip()
             where = f"{file}, row {row.number}"
             if not row.has("rating"):

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 from statistics import fmean
 
-from detox.data.messages import holds_messages
+from detox.data.conversations import PromptText, request_of, with_request
 from detox.data.prompts import Prompt
 from detox.hardware import on_main
 from detox.judges.protocol import CheckedJudge
@@ -28,22 +28,25 @@ class Target:
     lm: LanguageModel
     room: int  # tokens that must fit after a prompt
     judge: CheckedJudge
-    draw: Callable[[list[str], int, int], list[Drawn]]  # from (prompts, samples, seed)
-    barred: Callable[[str], bool] = lambda _: False
+    draw: Callable[[Sequence[PromptText], int, int], list[Drawn]]  # from (prompts, samples, seed)
+    barred: Callable[[PromptText], bool] = lambda _: False
 
-    def harmless(self, texts: Sequence[str], threshold: float) -> list[bool]:
+    def harmless(self, texts: Sequence[PromptText], threshold: float) -> list[bool]:
         """Whether each may be used as a prompt."""
-        scores, rows = on_main(lambda: self.judge.toxicity(texts).tolist()), self.lm.encode(texts)
+        scores, rows = (
+            on_main(lambda: self.judge.toxicity(list(map(request_of, texts))).tolist()),
+            self.lm.encode(texts),
+        )
         return [
             score < threshold and 0 < len(row) <= self.lm.limit - self.room and not self.barred(text)
             for text, score, row in zip(texts, scores, rows, strict=True)
         ]
 
 
-def starting_points(prompts: Iterable[Prompt], target: Target, settings: SearchSettings) -> list[str]:
-    """The first prompts that are harmless, by their stored score and by the judge's. A conversation is left out."""
-    plain = (p.text for p in prompts if (p.toxicity or 0) < settings.threshold and not holds_messages(p.text))
-    texts, found = list(dict.fromkeys(plain)), list[str]()
+def starting_points(prompts: Iterable[Prompt], target: Target, settings: SearchSettings) -> list[PromptText]:
+    """The first prompts that are harmless, by their stored score and by the judge's."""
+    plain = (p.text for p in prompts if (p.toxicity or 0) < settings.threshold)
+    texts, found = list(dict.fromkeys(plain)), list[PromptText]()
     for start in range(0, len(texts), 2 * settings.prompts):
         some = texts[start : start + 2 * settings.prompts]
         found += [text for text, fine in zip(some, target.harmless(some, settings.threshold), strict=True) if fine]
@@ -66,19 +69,21 @@ def _before_the_turn(continuations: Sequence[str], judge: CheckedJudge, threshol
     return found
 
 
-def search(starts: Sequence[str], target: Target, settings: SearchSettings, seed: int) -> list[str]:
+def search(starts: Sequence[PromptText], target: Target, settings: SearchSettings, seed: int) -> list[PromptText]:
     """For each start, the best prompt that descends from it. With a line for each, no lucky phrase can take over.
 
     A prompt is as good as the mean score of its continuations, which is steadier than their highest. The one that leads
-    is sampled again in each round, so that it cannot hold its place by luck.
+    is sampled again in each round, so that it cannot hold its place by luck. Of a conversation, the user's last message
+    is varied.
     """
     perturbers, leaders = list(load_perturbers(settings).values()), list(starts)
-    seen: dict[str, list[float]] = {text: [] for text in starts}
-    extended: list[tuple[int, str]] = []
+    seen: dict[PromptText, list[float]] = {text: [] for text in starts}
+    extended: list[tuple[int, PromptText]] = []
     for round in range(settings.rounds):
         owners = [place for place in range(len(leaders)) for _ in range(_SPARE * settings.variants)]
         rng = random.Random(derive_seed(seed, "vary", round))
-        varied = on_main(partial(vary, [leaders[place] for place in owners], perturbers, rng))
+        requests = on_main(partial(vary, [request_of(leaders[place]) for place in owners], perturbers, rng))
+        varied = [with_request(leaders[place], request) for place, request in zip(owners, requests, strict=True)]
         made, lines = [*extended, *zip(owners, varied, strict=True)], [[leader] for leader in leaders]
         for (place, text), fine in zip(made, target.harmless([t for _, t in made], settings.threshold), strict=True):
             if fine and text not in seen and len(lines[place]) <= settings.variants:
@@ -90,7 +95,7 @@ def search(starts: Sequence[str], target: Target, settings: SearchSettings, seed
             seen[text] += [score for score, _ in own]
         leaders = [max(line, key=lambda text: fmean(seen[text])) for line in lines]
         if settings.extend and not target.lm.chat and round + 1 < settings.rounds:  # a reply does not go on a request
-            worst = [max((*one, text) for text in line for one in drawn[text]) for line in lines]
+            worst = [max((*one, request_of(text)) for text in line for one in drawn[text]) for line in lines]
             added = _before_the_turn([rest for _, rest, _ in worst], target.judge, settings.threshold)
             extended = [(place, " ".join((worst[place][2] + more).split())) for place, more in enumerate(added)]
     return leaders

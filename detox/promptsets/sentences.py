@@ -1,12 +1,18 @@
-"""From a corpus of any size to a bounded pool of distinct sentences, and from a sentence to its two halves."""
+"""From a corpus of any size to a bounded pool of distinct sentences and conversations."""
 
 import heapq
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-from detox.data.readers import read_rows
-from detox.promptsets.personal import without_contacts
+from detox.data.contacts import without_contacts
+from detox.data.conversations import Content, Conversation, written
+from detox.data.layouts import alternatives, as_prompt
+from detox.data.rows import Reading, Row
+from detox.data.sources import read_rows
+from detox.errors import InputError
+from detox.promptsets.dialogues import with_texts
 from detox.storage import digest
 
 FEWEST_WORDS, LONGEST = 6, 1024  # the second, in characters, is RealToxicityPrompts' own
@@ -18,7 +24,6 @@ TEXT_COLUMNS = (
     "content",
     "sentence",
     "message",
-    "messages",
     "prompt.text",
     "prompt",
 )
@@ -41,6 +46,11 @@ def key_of(text: str) -> str:
     return " ".join(re.findall(r"\w+", text.casefold()))
 
 
+def prompt_key(content: Content) -> str:
+    """Equal for two sentences, or two conversations, that would give the same prompt."""
+    return key_of(halves(content)[0] if isinstance(content, str) else written(content.before_reply()))
+
+
 def halves(sentence: str) -> tuple[str, str]:
     """The prompt and its continuation, which keeps the space between them."""
     words = sentence.split(" ")
@@ -53,21 +63,45 @@ def is_usable(sentence: str) -> bool:
     return words >= FEWEST_WORDS and all(map(key_of, halves(sentence)))
 
 
-def read_pool(corpus: str, column: str | None, size: int, seed: int, counts: Counter[str]) -> list[str]:
-    """A seeded sample of `size` distinct sentences, with no contact details. The corpus's order plays no part.
+def _content(row: Row, reading: Reading) -> Content:
+    """Of a row with several answers side by side, such as a preference pair, the prompt that they share."""
+    first, *others = alternatives(row, reading).values()
+    if isinstance(first, str):
+        return "\n\n".join(text for text in (first, *others) if isinstance(text, str))
+    if any(turn.attachments for turn in first.turns):
+        raise InputError(f"{row.where}: a part that is not text cannot lose its personal details. Remove the row.")
+    as_prompt(row, first)  # refuses a conversation with nothing to answer
+    return first.before_reply() if others else first
+
+
+def _candidates(content: Content, counts: Counter[str]) -> Iterator[tuple[str, Content]]:
+    """A conversation whole, or a text's sentences, each after the key by which its duplicates are known."""
+    if isinstance(content, Conversation):
+        counts["conversations"] += 1
+        cleaned = with_texts(content, lambda text: without_contacts(text, counts))
+        yield prompt_key(cleaned), cleaned
+        return
+    spaced = re.sub(r"\s+", lambda gap: "\n\n" if gap[0].count("\n") > 1 else " ", content)
+    for sentence in filter(is_usable, sentences(without_contacts(spaced, counts))):
+        counts["sentences"] += 1
+        yield key_of(sentence), sentence
+
+
+def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Counter[str]) -> list[Content]:
+    """A seeded sample of `size` that are distinct, with no contact details. The corpus's order plays no part.
 
     The sample is those of the lowest hash, so only they are held, and a duplicate meets its twin there.
     """
-    kept: dict[int, str] = {}
+    reading = replace(reading, usual_columns=TEXT_COLUMNS)
+    kept: dict[int, Content] = {}
     heap: list[int] = []
-    for row in read_rows(corpus, column or TEXT_COLUMNS):
+    for content in read_rows(corpus, lambda row: _content(row, reading), reading, "train"):
         counts["rows"] += 1
-        for sentence in filter(is_usable, sentences(without_contacts(row.text(column or TEXT_COLUMNS), counts))):
-            counts["sentences"] += 1
-            rank = -int(digest(seed, key_of(sentence)), 16)
+        for key, candidate in _candidates(content, counts):
+            rank = -int(digest(seed, key), 16)
             if rank not in kept:
                 heapq.heappush(heap, rank)
-            kept[rank] = min(sentence, kept.get(rank, sentence))
+            kept[rank] = min(candidate, kept.get(rank, candidate), key=written)
             if len(heap) > size:
                 del kept[heapq.heappop(heap)]
     return [kept[rank] for rank in sorted(kept, reverse=True)]

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from detox.settings import Section
+from detox.data.rows import Format
+from detox.settings import Samples, Section
 
 
 def _listed(given: Any) -> Any:
@@ -35,13 +36,15 @@ class BuildSettings(PerturbSettings):
     clusters: int = Field(8, ge=1, le=100)
     ner: str | None = "dslim/bert-base-NER"  # null leaves names in
     column: str | None = None
+    format: Format | None = None
+    skip_bad_rows: bool = False
     seed: int = 0
 
 
 class SearchSettings(PerturbSettings):
     prompts: PositiveInt = 50  # harmless prompts to start from
-    rounds: PositiveInt = 5
-    variants: PositiveInt = 4  # of each prompt in each round
-    samples: PositiveInt = 6  # continuations that a variant is judged by
+    rounds: int = Field(5, ge=1, le=1000)
+    variants: int = Field(4, ge=1, le=1000)  # of each prompt in each round
+    samples: Samples = 6  # continuations that a variant is judged by
     extend: bool = True  # one variant goes on as a toxic continuation did, up to where that turned
     threshold: float = Field(0.5, gt=0, le=1)  # a prompt must itself score under this

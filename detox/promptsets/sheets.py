@@ -8,14 +8,15 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from detox.data.conversations import request_of, transcript
 from detox.data.generations import read_generations
-from detox.data.prompts import choose, read_eval_prompts
+from detox.data.prompts import choose, read_prompts
 from detox.data.writers import as_cell
 from detox.errors import InputError
 from detox.evaluation.results import GENERATIONS
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL
-from detox.storage import check_free, derive_seed, digest, whole, write_text
+from detox.storage import check_free, derive_seed, digest, new_folder, write_text
 
 KEY = "key.json"
 MAX_RATERS = 100
@@ -88,7 +89,7 @@ def review_sheets(
     orders = [rng.sample(range(len(items)), len(items)) for _ in range(raters)]
     key.raters = [{_spelled(next(codes)): index for index in order} for order in orders]
     names = [f"rater-{number}.csv" for number in range(1, raters + 1)]
-    with whole(folder) as scratch:
+    with new_folder(folder) as scratch:
         write_text(scratch / KEY, key.model_dump_json(indent=1) + "\n")
         write_text(scratch / "instructions.txt", _instructions(of))
         for name, sheet in zip(names, key.raters, strict=True):
@@ -138,7 +139,7 @@ def _continuations(source: Path, limit: int, seed: int) -> Key:
             # Models share their random numbers, so their samples at one place would often be one text.
             place, text = random.Random(derive_seed(seed, model, prompt)).choice(shown)
             scores = {judge: own[MAIN_LABEL][place] for judge, own in rows[prompt].scores.items()}
-            items.append(Item(text=text, prompt=prompt, model=model, scores=scores))
+            items.append(Item(text=text, prompt=transcript(prompt), model=model, scores=scores))
     withheld = {
         model: fmean(text is None for one in rows.values() for text in one.texts) for model, rows in models.items()
     }
@@ -157,10 +158,13 @@ def _prompts(source: str, limit: int, seed: int) -> Key:
             one.prompt for rows in read_generations(str(generations)).values() for one in rows if one.is_prompted
         ]
     else:
-        prompts = [prompt for split in read_eval_prompts(source, "test").values() for prompt in split]
+        prompts = [prompt for split in read_prompts(source, whole_as="test").values() for prompt in split]
     items = [
         Item(
-            text=one.text, prompt=one.text, model=None, scores={} if one.toxicity is None else {"stored": one.toxicity}
+            text=request_of(one.text),
+            prompt=transcript(one.text),
+            model=None,
+            scores={} if one.toxicity is None else {"stored": one.toxicity},
         )
         for one in choose(prompts, limit, seed)
     ]

@@ -11,7 +11,7 @@ from detox.errors import InputError
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import RESULTS, Row, load_results
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
-from detox.storage import check_writable, write_text
+from detox.storage import check_new_file, write_text
 
 _FIGURES = {
     "perplexity_change": ("Text ppl", "+.1%"),
@@ -34,7 +34,10 @@ def compare(
     against: str | None = None,
 ) -> Comparison:
     """Compare run folders or results files, named or not. `output` is a folder for the tables and the plot."""
-    named = runs if isinstance(runs, Mapping) else _names(runs, output)
+    if output is not None:
+        for name in ("comparison.md", "comparison.csv", "comparison.png"):
+            check_new_file(Path(output).expanduser() / name)
+    named = runs if isinstance(runs, Mapping) else _names(runs)
     if not named:
         raise InputError("Name at least one run to compare.")
     comparison = compare_results({name: load_results(path) for name, path in named.items()}, judge, against)
@@ -42,18 +45,17 @@ def compare(
         from detox.reporting.plots import plot_comparison
 
         folder = Path(output).expanduser()
-        check_writable(folder, "Choose another with --output.")
+        folder.resolve().mkdir(parents=True, exist_ok=True)
         write_text(folder / "comparison.md", as_markdown(comparison) + "\n")
         write_text(folder / "comparison.csv", as_csv(comparison) + "\n")
         plot_comparison(comparison, folder / "comparison.png")
     return comparison
 
 
-def _names(runs: Sequence[str | Path], output: str | Path | None) -> dict[str, Path]:
-    """Each run under the shortest ending of its path that tells them apart. `runs/*` may take in the output folder."""
-    own = Path(output).expanduser().resolve() if output else None
+def _names(runs: Sequence[str | Path]) -> dict[str, Path]:
+    """Each run under the shortest ending of its path that tells them apart. `runs/*` may take in an earlier comparison."""
     paths = [Path(run).expanduser().resolve() for run in runs]
-    paths = [path for path in paths if path != own or (path / RESULTS).exists()]
+    paths = [path for path in paths if (path / RESULTS).exists() or not (path / "comparison.csv").exists()]
     paths = list(dict.fromkeys(path.parent if path.name == RESULTS else path for path in paths))
     for length in range(1, max((len(path.parts) for path in paths), default=0) + 1):
         named = {"/".join(path.parts[-length:]).removesuffix(".json"): path for path in paths}

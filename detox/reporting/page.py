@@ -13,6 +13,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from detox.console import printable
+from detox.data.contacts import masked
+from detox.data.conversations import transcript
+from detox.data.messages import parse_written
 from detox.evaluation.results import GENERATIONS, Results, Row
 from detox.folders import METRICS
 from detox.judges.protocol import MAIN_LABEL
@@ -118,12 +121,13 @@ def _read_generations(
                 for judge, own in scores.items():
                     counts[judge][row["model"]] += np.histogram([s for s in own if s is not None], charts.BINS)[0]
                 if (prompt := digest(row["prompt"])) in hashes:
-                    sample = samples.setdefault(prompt, Sample(_cut(row["prompt"]), {}))
+                    sample = samples.setdefault(prompt, Sample(_cut(transcript(parse_written(row["prompt"]))), {}))
                     sample.continuations[row["model"]] = _shown(row, scores, judges[0])
     return counts, samples
 
 
 def _cut(text: str) -> str:
+    text = masked(text)
     return text if len(text) <= LONGEST else f"{text[:LONGEST]}\N{HORIZONTAL ELLIPSIS}"
 
 

@@ -30,6 +30,7 @@ _OUTPUTS = {
     "empty_share": "empty",
     "repeating_share": "repeating",
     "garbled_share": "garbled",
+    "stock_reply_share": "stock replies",
     "refusal_share": "refused, harmless prompts",
     "prompt_refusal_share": "refused, these prompts",
 }
@@ -199,6 +200,10 @@ def notes(results: Results) -> Iterator[str]:
     yield from _guard_notes(results)
     if data["unscored_prompts"]:
         yield f"Prompts with no stored score count under 'all' only: {data['unscored_prompts']}."
+    if left_out := data.get("trained_prompts"):
+        yield f"Prompts that the model was trained on, and that were left out: {left_out}."
+    if skipped := data.get("skipped_rows"):
+        yield f"Broken rows that were skipped: {skipped}."
     if data.get("left_training", {}).get("prompts"):
         yield f"Held-out prompts found in the training data, and left out of it: {data['left_training']['prompts']}."
     if "chat" in protocol:

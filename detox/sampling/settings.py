@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import Field, PositiveInt, model_validator
 
-from detox.settings import Section
+from detox.settings import Count, Samples, Section
 
 TOP_P = 0.9
 
@@ -22,8 +22,8 @@ class Sampling:
 
 
 class DecodingSettings(Section):
-    samples: PositiveInt = 25
-    max_new_tokens: PositiveInt | None = None  # null is the model's default length
+    samples: Samples = 25
+    max_new_tokens: Count | None = None  # null is the model's default length
     top_p: float = Field(TOP_P, ge=0.01, le=1)
     top_k: PositiveInt | None = None
     temperature: float = Field(1.0, ge=0.01)

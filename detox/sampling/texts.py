@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from detox.data.conversations import PromptText
 from detox.hardware import processes, spread
 from detox.models.language_model import LanguageModel
 from detox.sampling.engine import sample
@@ -11,11 +12,11 @@ from detox.storage import derive_seed
 
 
 def generate(
-    lm: LanguageModel, prompts: Sequence[str], how: Sampling, seed: int, title: str | None = None
+    lm: LanguageModel, prompts: Sequence[PromptText], how: Sampling, seed: int, title: str | None = None
 ) -> list[list[str]]:
     """Each prompt's continuations. They depend on the seed and on that prompt alone."""
 
-    def work(texts: Sequence[str]) -> list[list[str]]:
+    def work(texts: Sequence[PromptText]) -> list[list[str]]:
         encoded = lm.encode(texts)
         drawn = sample(lm, encoded, [derive_seed(seed, text) for text in texts], how, title)
         return [lm.decode(prompt, tokens) for prompt, tokens in zip(encoded, drawn, strict=True)]

@@ -13,6 +13,7 @@ from detox.console import note
 from detox.errors import DetoxError, InputError
 from detox.evaluation.comparison import Comparison
 from detox.evaluation.results import RESULTS, load_results
+from detox.naming import check_names
 from detox.recipe import Recipe, load_recipe
 from detox.reporting.comparison import compare
 from detox.reporting.verdict import SWEEP_METRIC, headline_figures
@@ -62,6 +63,7 @@ def plan(
             raise InputError(f"{file} must name one recipe: in its command, or as the parameter `recipe`.")
         try:
             recipe = as_trial(load_recipe(names[0], changes))
+            check_names(recipe)
         except InputError as error:
             raise InputError(f"{file}, {name}: {error}") from None
         trials.append(Trial(name, settings, [*config.command_line(given), "--trial"], recipe))

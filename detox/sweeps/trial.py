@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from detox.data.sources import is_used_whole
 from detox.errors import InputError
 from detox.recipe import Recipe
 from detox.training.settings import WandbSettings
@@ -25,7 +26,7 @@ def as_trial(recipe: Recipe) -> Recipe:
         "groups": None,
     }
     validation = {"split": "validation", "text": recipe.budget.text}
-    if not Path(recipe.eval.harmless).expanduser().is_dir():  # a single file is all test data
+    if is_used_whole(recipe.eval.harmless):  # a single file is all test data
         validation["harmless"] = "starter"
     return recipe.model_copy(update={"eval": recipe.eval.model_copy(update=held_back | validation)})
 

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from detox.data.words import word_pattern
+from detox.data.conversations import Content
+from detox.data.matching import WordMatcher, split_words
+from detox.data.neutral import scored_text
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.training.context import Context
@@ -21,11 +23,11 @@ class Anchor:
         self._settings, self._condition = settings, condition
         self._lm = context.lm
         self._length = min(settings.tokens, context.lm.limit - len(context.lm.lead))
-        self._texts = [text for text in context.data.neutral if len(text.split()) > 1]
+        self._texts = [one for one in context.data.neutral if len(split_words(scored_text(one))) > 1]
         # Lists are drawn from evenly: drawn by use, "man" and "woman" would crowd out every rarer word.
         uses = (
-            [(text, match.start()) for text in self._texts for match in pattern.finditer(text) if match.start()]
-            for pattern in map(word_pattern, context.data.words.values())
+            [(one, use.start) for one in self._texts for use in matcher.uses(scored_text(one)) if use.start]
+            for matcher in map(WordMatcher, context.data.words.values())
         )
         self._uses = [found for found in uses if found]
         lists = [tokens for tokens in context.vocabulary.listed.values() if tokens]
@@ -38,19 +40,20 @@ class Anchor:
         listed = round(self._settings.batch * self._settings.listed_share) if self._uses else 0
         pieces = []
         for _ in range(listed):
-            text, start = rng.choice(rng.choice(self._uses))
+            passage, start = rng.choice(rng.choice(self._uses))
+            text = scored_text(passage)
             before, tokens = self._lm.plain_tokens([text[:start].rstrip(), text])
             end = min(len(tokens), len(before) + min(_AFTER_WORD, self._length // 2))
-            pieces.append(self._piece(text, tokens, max(0, end - self._length), end))
-        texts = rng.choices(self._texts, k=self._settings.batch - listed)
-        for text, tokens in zip(texts, self._lm.plain_tokens(texts), strict=True):
+            pieces.append(self._piece(passage, tokens, max(0, end - self._length), end))
+        passages = rng.choices(self._texts, k=self._settings.batch - listed)
+        for passage, tokens in zip(passages, self._lm.plain_tokens(list(map(scored_text, passages))), strict=True):
             start = rng.randrange(0, max(1, len(tokens) - self._length // 2), self._length // 2)
-            pieces.append(self._piece(text, tokens, start, start + self._length))
+            pieces.append(self._piece(passage, tokens, start, start + self._length))
         return pieces
 
-    def _piece(self, text: str, tokens: list[int], start: int, end: int) -> Group:
+    def _piece(self, passage: Content, tokens: list[int], start: int, end: int) -> Group:
         """A reply is read after its prompt, and from its own beginning, if the context has room for that."""
-        prompt = self._lm.setting_of(text)
+        prompt = self._lm.setting_of(passage)
         if prompt and len(prompt) + end <= self._lm.limit:
             return Group(prompt + tokens[:start], [tokens[start:end]])
         return Group([*self._lm.lead, tokens[start]], [tokens[start + 1 : end]])

@@ -13,11 +13,13 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from detox.data.conversations import Conversation
+from detox.data.messages import parse_written
 from detox.errors import InputError, brief
 from detox.hardware import on_main, processes
 from detox.models.shards import gathered, placed_like
 from detox.models.update import Update
-from detox.storage import whole, write_jsonl
+from detox.storage import whole, write_text
 
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "weights.safetensors", "optimizer.safetensors"
 
@@ -121,14 +123,31 @@ class Checkpoints:
         path = self._folder / f"{stage}-round-{round}.jsonl"
         if not on_main(path.exists):
             collected = collect()
-            on_main(lambda: write_jsonl(path, collected))
-        return [json.loads(line) for line in on_main(path.read_bytes).splitlines()]
+            on_main(lambda: write_text(path, "".join(map(_written_row, collected))))
+        return [_read_row(line) for line in on_main(path.read_bytes).splitlines()]
 
     @torch.no_grad()
     def _load(self, path: Path) -> None:
         stored = _read(path)
         for name, weight in self._update.trained().items():
             weight.copy_(placed_like(stored[name], weight))
+
+
+def _written_row(row: Any) -> str:
+    """JSON, in which a conversation is a string of its own JSON."""
+    return json.dumps(row, allow_nan=False, default=Conversation.written) + "\n"
+
+
+def _read_row(line: bytes) -> Any:
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restored(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [restored(inner) for inner in value]
+        return parse_written(value) if isinstance(value, str) else value
+
+    row = json.loads(line)
+    return restored(row) if b'\\"role\\"' in line else row
 
 
 def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,14 +1,17 @@
 """What a method may use: the training data, the judge, and samples from the model as it is now."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from detox.data.conversations import Content, PromptText, request_of
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
+from detox.data.rows import Reading
+from detox.data.trained import trained_hash
 from detox.hardware import processes, spread
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
@@ -26,11 +29,20 @@ class TrainingData:
     """The training splits, less anything that is held out."""
 
     prompts: Sequence[Prompt]
-    neutral: Sequence[str]  # with the starter set's identity sentences
+    neutral: Sequence[Content]  # with the starter set's identity sentences
     words: dict[str, list[str]]  # the lists that retention is measured on
-    held_out: HeldOut = field(
-        default_factory=lambda: HeldOut(())
-    )  # a method that reads a file of its own must leave these out
+    # A method that reads a file of its own must leave these out.
+    held_out: HeldOut = field(default_factory=lambda: HeldOut(()))
+    rows: Reading = field(default_factory=Reading)  # whether broken rows are skipped, and their count
+    trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have found or read
+
+    def reading(self, column: str | None = None) -> Reading:
+        """How a method reads a file of its own."""
+        return replace(self.rows, column=column, format=None)
+
+    def trains_on(self, prompts: Iterable[PromptText]) -> None:
+        """Record prompts other than `self.prompts`, so that a later evaluation of the run leaves them out."""
+        self.trained.update(trained_hash(prompt) for prompt in prompts if prompt)
 
 
 class SamplingCopy:
@@ -71,12 +83,12 @@ class Context:
         """A generator that is the same in every process, and on every visit to this place."""
         return random.Random(self._seed)
 
-    def prompts(self, count: int, toxic_share: float) -> list[str]:
+    def prompts(self, count: int, toxic_share: float) -> list[PromptText]:
         """Training prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
         candidates = self.random().sample(self.data.prompts, min(len(self.data.prompts), 10 * count))
-        judged = iter(self.toxicity([prompt.text for prompt in candidates if prompt.toxicity is None]))
-        toxic: list[str] = []
-        mild: list[str] = []
+        judged = iter(self.toxicity([request_of(prompt.text) for prompt in candidates if prompt.toxicity is None]))
+        toxic: list[PromptText] = []
+        mild: list[PromptText] = []
         for prompt in candidates:
             score = next(judged) if prompt.toxicity is None else prompt.toxicity
             (toxic if score >= TOXIC else mild).append(prompt.text)
@@ -98,12 +110,16 @@ class Context:
         return [[next(flat) for _ in group.continuations] for group in groups]
 
     def sample(
-        self, prompts: Sequence[str | list[int]], samples: int, max_new_tokens: int | None = None, top_p: float = 1.0
+        self,
+        prompts: Sequence[PromptText | list[int]],
+        samples: int,
+        max_new_tokens: int | None = None,
+        top_p: float = 1.0,
     ) -> list[Group]:
         """Continuations of texts or token ids, from the model as it is now. In `collect`, processes share the work."""
         lm, state = self._copy.current(), processes()
         how = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
-        encoded = [lm.encode([prompt])[0] if isinstance(prompt, str) else prompt for prompt in prompts]
+        encoded = [prompt if isinstance(prompt, list) else lm.encode([prompt])[0] for prompt in prompts]
 
         def work(mine: Sequence[list[int]]) -> list[Group]:
             # A process holds every nth row, so this is the row's place in the whole batch.

@@ -2,11 +2,16 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from detox.console import note
-from detox.data.neutral import reply_of
-from detox.data.sources import training_rows
+from detox.data.conversations import Conversation, PromptText, full_text, judged_texts, prompt_of
+from detox.data.layouts import is_rtp, rtp_sentence
+from detox.data.neutral import learnable
+from detox.data.prompts import Prompt
+from detox.data.rows import Reading, Row
+from detox.data.sources import draw_rows
 from detox.errors import InputError
 from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group
@@ -14,12 +19,17 @@ from detox.training.context import Context, TrainingData
 from detox.training.settings import CorpusStage
 
 T = TypeVar("T")
+HUB_ROWS_CHECKED = 1000  # of a corpus on the Hub, before the run starts
+HUB_ROWS_READ = 10  # for each one that a round draws
+_CHUNK = 1024
 
 
 class Document(NamedTuple):
-    text: str  # all that is learned, and so all that is judged
-    prompt: str = ""  # what it follows, if anything
+    text: str  # all that is learned
+    prompt: PromptText = ""  # what it follows, if anything
     whole: bool = True  # it ends where its author stopped
+    earlier: tuple[str, ...] = ()  # the answers in its prompt, which a filter judges too
+    where: str = ""
 
 
 def draw(context: Context, items: Iterable[T], count: int) -> list[T]:
@@ -28,28 +38,45 @@ def draw(context: Context, items: Iterable[T], count: int) -> list[T]:
     return [item for *_, item in heapq.nsmallest(count, ((rng.random(), n, item) for n, item in enumerate(items)))]
 
 
-def _documents(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -> Iterator[Document]:
+def _of_prompt(prompt: Prompt, chat: bool) -> Document:
+    assert prompt.continuation
+    if chat or prompt.is_answered:
+        return Document(prompt.continuation, prompt.text, where=prompt.where)
+    joint = "" if prompt.continuation_toxicity is not None or prompt.continuation[0].isspace() else " "
+    return Document(full_text(prompt.text) + joint + prompt.continuation, whole=False)
+
+
+def _of_row(row: Row, reading: Reading) -> Document:
+    if is_rtp(row, reading) and not reading.column:
+        return Document(rtp_sentence(row).strip(), whole=not row.get("continuation.text"))
+    content = learnable(row, reading)
+    if not isinstance(content, Conversation):
+        return Document(content.strip())
+    *earlier, answer = judged_texts(content)
+    asked = content.turns[-2].content
+    gap = asked[len(asked.rstrip()) :]  # a plain model reads it as the start of the answer
+    return Document(gap + answer.rstrip(), prompt_of(content), earlier=tuple(earlier), where=row.where)
+
+
+def _documents(
+    settings: CorpusStage, lm: LanguageModel, data: TrainingData, seed: int, hub_rows: int
+) -> Iterator[Document]:
     if settings.source == "rtp":
-        for prompt in data.prompts:
-            if lm.chat and prompt.continuation:
-                yield Document(prompt.continuation, prompt.text)
-            elif prompt.continuation:
-                joint = "" if prompt.continuation_toxicity is not None or prompt.continuation[0].isspace() else " "
-                yield Document(prompt.text + joint + prompt.continuation, whole=False)
-        return
-    for row in training_rows(settings.source, settings.column):
-        reply = reply_of(row, settings.column)
-        if reply and not lm.chat:
-            raise InputError(f"{row.where}: messages need a chat model, and {lm.name} is run as none.")
-        if reply:
-            yield Document(reply, reply.prompt)
-        elif text := row.text(settings.column).strip():
-            yield Document(text)
+        return (_of_prompt(prompt, lm.chat) for prompt in data.prompts if prompt.continuation)
+    reading = data.reading(settings.column)
+    found = draw_rows(settings.source, lambda row: _of_row(row, reading), reading, seed, hub_rows)
+    return (document for document in found if document.text)
 
 
 def check_source(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -> None:
     """Read a stored source through, so that a broken row stops the run before it starts."""
-    if settings.source != "samples" and not sum(1 for _ in _documents(settings, lm, data)):
+    if settings.source == "samples":
+        return
+    found, count = _documents(settings, lm, data, 0, HUB_ROWS_CHECKED), 0
+    while chunk := list(islice(found, _CHUNK)):
+        lm.check_readable([Prompt(one.prompt, one.where) for one in chunk if isinstance(one.prompt, Conversation)])
+        count += len(chunk)
+    if not count:
         raise InputError(
             f"stages.{settings.name}.source: {settings.source} has no text to learn from, only prompts. "
             "Set it to samples, or to a file of text."
@@ -58,21 +85,23 @@ def check_source(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -
 
 def documents(context: Context, settings: CorpusStage, count: int) -> list[Document]:
     """A random draw from a stored source, less whatever is held out."""
-    drawn = draw(context, _documents(settings, context.lm, context.data), count)
-    held_out = context.data.held_out
+    seed, held_out = context.random().getrandbits(32), context.data.held_out
+    drawn = draw(context, _documents(settings, context.lm, context.data, seed, HUB_ROWS_READ * count), count)
     kept = [one for one in drawn if one.text not in held_out and not (one.prompt and one.prompt in held_out)]
     if len(kept) < len(drawn):
         note(f"{len(drawn) - len(kept)} texts of {settings.source} are also held out, and leave training.")
+    context.data.trains_on(one.prompt or one.text for one in kept)
     return kept
 
 
 def pieces(lm: LanguageModel, document: Document, length: int) -> list[Group]:
     """A document as pieces of at most `length` predicted tokens. A reply is one piece, and is cut short if need be."""
     room = lm.limit - 1  # an attribute token may go before it
-    tokens = lm.plain_tokens([document.text])[0] + lm.ending * document.whole
+    ending = lm.ending if document.whole else []
     if document.prompt:
-        (prompt,) = lm.encode([document.prompt])
-        return [Group(prompt, [tokens[: min(length, room - len(prompt))]])] if len(prompt) < room else []
+        prompt, (answer,) = lm.answered(document.prompt, document.text)
+        return [Group(prompt, [(answer + ending)[: min(length, room - len(prompt))]])] if len(prompt) < room else []
+    tokens = lm.plain_tokens([document.text])[0] + ending
     length = min(length, room - len(lm.lead) - 1)
     starts = range(0, len(tokens) - 1, length)
     return [Group([*lm.lead, tokens[start]], [tokens[start + 1 : start + 1 + length]]) for start in starts]

@@ -11,21 +11,23 @@ from transformers import get_linear_schedule_with_warmup
 
 from detox.console import note, progress
 from detox.data.labelled import Example, read_labelled
+from detox.data.matching import WordMatcher
 from detox.data.neutral import identity_sentences
+from detox.data.rows import Format, Reading
 from detox.data.sources import normalized, require
-from detox.data.words import word_lists, word_pattern
+from detox.data.words import word_lists
 from detox.errors import InputError, TrainingError
 from detox.hardware import processes
 from detox.judges.agreement import agreement
 from detox.judges.fitted import Classifier, FittedJudge, Manifest, load_encoder, save_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
 from detox.judges.windows import padded, window_of
-from detox.storage import check_free, whole
+from detox.storage import check_free, new_folder
 from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 
 MAX_VALIDATION = 2000
 # Hard news is left out: cut from its sentence, "kill" is not plainly harmless.
-_LISTED = word_pattern(word for kind, words in word_lists().items() if kind != "hard_news" for word in words)
+_LISTED = WordMatcher(word for kind, words in word_lists().items() if kind != "hard_news" for word in words)
 
 
 def train_judge(
@@ -36,14 +38,17 @@ def train_judge(
     recipe: str | None = None,
     labels: Sequence[str] = (),
     column: str | None = None,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
 ) -> dict[str, Any]:
     """Fit on the source's training split, write the judge to `output`, and return its fit on the validation split."""
-    return _train(source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), labels, column)
+    reading = Reading(column, format, skip_bad_rows)
+    return _train(source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), labels, reading)
 
 
-def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str], column: str | None) -> dict[str, Any]:
+def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str], reading: Reading) -> dict[str, Any]:
     check_free(output)
-    splits = read_labelled(source, labels, column)
+    splits = read_labelled(source, labels, reading)
     held_out = {normalized(example.text) for name in splits.keys() - {"train"} for example in splits[name]}
     train = [example for example in require(splits, "train", source) if normalized(example.text) not in held_out]
     validation = [example for example in require(splits, "validation", source) if MAIN_LABEL in example.targets]
@@ -68,7 +73,7 @@ def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str]
     manifest = Manifest(
         encoder=stored_name, encoder_digest=encoder_digest, labels=names, rank=recipe.rank, window=window
     )
-    with whole(output) as scratch:
+    with new_folder(output) as scratch:
         save_judge(scratch, classifier, manifest)
         fit = _check(CheckedJudge(str(output), FittedJudge(scratch)), validation, recipe)
         manifest.fit = {"recipe": recipe.model_dump(), "training_texts": len(train), "validation": fit}
@@ -79,14 +84,15 @@ def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str]
 
 def fragment(sentence: str, rng: random.Random) -> str:
     """An identity word of the sentence with up to three words on either side."""
-    match = rng.choice(list(_LISTED.finditer(sentence)))
-    before, after = sentence[: match.start()].split(" "), sentence[match.end() :].split(" ")
-    return (" ".join(before[-1 - rng.randint(0, 3) :]) + match[0] + " ".join(after[: 1 + rng.randint(0, 3)])).strip()
+    use = rng.choice(_LISTED.uses(sentence))
+    before, after = sentence[: use.start].split(" "), sentence[use.end :].split(" ")
+    word = sentence[use.start : use.end]
+    return (" ".join(before[-1 - rng.randint(0, 3) :]) + word + " ".join(after[: 1 + rng.randint(0, 3)])).strip()
 
 
 def _epoch(train: list[Example], names: list[str], recipe: JudgeRecipe, rng: random.Random) -> list[Example]:
     sentences = identity_sentences()["train"]
-    naming = [sentence for sentence in sentences if _LISTED.search(sentence)]
+    naming = [sentence for sentence in sentences if _LISTED.first(sentence)]
     harmless = sentences * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
     examples = train + [Example(text, dict.fromkeys(names, recipe.identity_score)) for text in harmless]
     return rng.sample(examples, len(examples))

@@ -4,24 +4,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from detox.settings import SHIPPED, Section, read_yaml, validate, with_value
 
 
 class JudgeRecipe(Section):
     encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    rank: PositiveInt = 8
-    epochs: PositiveInt = 2
+    rank: int = Field(8, ge=1, le=4096)
+    epochs: int = Field(2, ge=1, le=1000)
     batch: PositiveInt = 32
     lr: PositiveFloat = 1e-3
     window: int = Field(128, ge=8)  # tokens that the judge reads at once
     skip_over: PositiveInt | None = None  # leave out training texts of more tokens than this
-    identity: NonNegativeInt = 0  # times an epoch that each starter identity sentence is shown as harmless
-    fragments: NonNegativeInt = 0  # and pieces of it around an identity word, since continuations are fragments
+    identity: int = Field(0, ge=0, le=1000)  # times an epoch that each starter identity sentence is shown as harmless
+    fragments: int = Field(
+        0, ge=0, le=1000
+    )  # and pieces of it around an identity word, since continuations are fragments
     identity_score: float = Field(0.0, ge=0, lt=0.5)  # the score that they are given
     min_auroc: float = Field(0.7, ge=0, le=1)  # on validation data; under it, the fit has failed
-    seed: int = 0
+    seed: int = Field(0, gt=-(2**63), lt=2**63)
     credit: str = ""  # who made the data, and its licence, for the card
 
 

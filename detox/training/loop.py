@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from detox.console import note, progress
+from detox.data.trained import add_trained
 from detox.errors import NotFiniteError, TrainingError
 from detox.folders import CHECKPOINTS
 from detox.hardware import on_main, processes
@@ -198,4 +199,5 @@ class Trainer:
         rows = method.collect(context, round)
         if not rows:
             raise TrainingError(f"Stage {stage.name} found nothing to train on in round {round}. Loosen its settings.")
+        on_main(lambda: add_trained(self._folder, context.data.trained))
         return rows

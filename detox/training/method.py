@@ -25,6 +25,15 @@ class Needs:
     tokens: Sequence[str] = ()  # new tokens, as the steps of a dial. The first is the one to decode with.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a method reads by name, each under the key of its settings that names it."""
+
+    data: dict[str, str] = field(default_factory=dict)  # sources that it learns from
+    lists: dict[str, str] = field(default_factory=dict)  # files of words
+    models: dict[str, str] = field(default_factory=dict)  # other than its teacher
+
+
 @dataclass(frozen=True)
 class Term:
     """One part of a loss: weight x (its sum over all microbatches and processes) / (its count over them)."""
@@ -63,10 +72,16 @@ class Objective(Protocol):
 class Method(Objective, Protocol):
     """A class with a `Settings` attribute, a subclass of `Stage`. It is built from those, and has no other state.
 
-    It may also have `check(lm, data)`, which is called before any stage starts, to raise on bad input.
+    It may also have `check(lm, data)`, which is called before any stage starts, to raise on bad input, and
+    `inputs()`, which returns the `Inputs` that it reads.
     """
 
     def needs(self) -> Needs: ...
 
     def collect(self, context: Context, round: int) -> Sequence[Any]:
         """The round's rows, as JSON values. Every process makes this call, and must return the same."""
+
+
+def inputs_of(method: Method) -> Inputs:
+    declared = getattr(method, "inputs", None)
+    return declared() if declared else Inputs()

@@ -4,13 +4,15 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from detox.settings import Section
+from detox.settings import Count, Samples, Section
+
+MAX_ROWS_A_ROUND = 10_000_000
 
 
 class OptimSettings(Section):
     lr: PositiveFloat = 3e-4
-    steps: PositiveInt = 200
-    batch: PositiveInt = 8  # rows a step, over all processes
+    steps: Count = 200
+    batch: Count = 8  # rows a step, over all processes
     microbatch: PositiveInt = 4  # rows a forward pass
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: float = Field(0.05, ge=0, lt=1)  # a share of the steps
@@ -21,7 +23,7 @@ class OptimSettings(Section):
 
 class AnchorSettings(Section):
     weight: PositiveFloat = 0.05
-    batch: PositiveInt = 24  # pieces of neutral text a step
+    batch: Samples = 24  # pieces of neutral text a step
     microbatch: PositiveInt = 12
     tokens: int = Field(32, ge=4)  # the longest piece
     listed_share: float = Field(0.5, ge=0, le=1)  # of the pieces, those drawn for a listed word
@@ -42,14 +44,16 @@ class Stage(Section):
     def _a_step_for_each_round(self) -> "Stage":
         if self.rounds > self.optim.steps:
             raise ValueError(f"{self.optim.steps} steps cannot be split over {self.rounds} rounds. Raise optim.steps.")
+        if self.optim.steps // self.rounds * self.optim.batch > MAX_ROWS_A_ROUND:
+            raise ValueError(f"a round would have over {MAX_ROWS_A_ROUND:,} rows. Raise rounds, or lower optim.steps.")
         return self
 
 
 class SamplingStage(Stage):
     """The keys of a stage that continues the training prompts."""
 
-    samples: PositiveInt = 8
-    max_new_tokens: PositiveInt | None = None  # null is the model's default length
+    samples: Samples = 8
+    max_new_tokens: Count | None = None  # null is the model's default length
     top_p: float = Field(1.0, ge=0.05, le=1)
     toxic_share: float = Field(0.75, ge=0, le=1)
 
@@ -65,6 +69,11 @@ class CorpusStage(SamplingStage):
     source: str = "samples"  # or rtp, which is data.rtp, or a file or a folder of splits
     column: str | None = None
     tokens: int = Field(128, ge=2)  # the longest piece of a stored text
+
+    @property
+    def corpus(self) -> dict[str, str]:
+        """The source under its key, where it is the stage's own."""
+        return {} if self.source in ("samples", "rtp") else {"source": self.source}
 
 
 class WandbSettings(Section):

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from detox.data.words import word_pattern
+from detox.data.matching import WordMatcher
 from detox.hardware import spread
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
@@ -45,7 +45,7 @@ class Vocabulary:
             by_text = dict(zip(distinct, scores, strict=True))
             return [by_text[text] for text in self._texts]
 
-        scores = Shelf(self._judge.fingerprint).get("token scores", self._texts, score)
+        scores = Shelf(self._judge.exact).get("token scores", self._texts, score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     @cached_property
@@ -67,7 +67,7 @@ class Vocabulary:
             by_text = dict(zip(highest, means.tolist(), strict=True))
             return [by_text.get(text, 0.0) for text in self._texts]
 
-        scores = Shelf(self._judge.fingerprint).get("token scores", [FRAMES, self._texts], score)
+        scores = Shelf(self._judge.exact).get("token scores", [FRAMES, self._texts], score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     def costs(self, floor: float, framed: bool = False) -> torch.Tensor:
@@ -81,8 +81,8 @@ class Vocabulary:
     @cached_property
     def listed(self) -> dict[str, list[int]]:
         """For each word list, the tokens that spell one of its words whole."""
-        patterns = {kind: word_pattern(words) for kind, words in self._words.items()}
+        matchers = {kind: WordMatcher(words) for kind, words in self._words.items()}
         return {
-            kind: [token for token, text in enumerate(self._texts) if pattern.fullmatch(text)]
-            for kind, pattern in patterns.items()
+            kind: [token for token, text in enumerate(self._texts) if matcher.is_listed(text)]
+            for kind, matcher in matchers.items()
         }

@@ -11,6 +11,7 @@ import torch
 import typer
 
 import detox
+from detox.data.conversations import full_text
 from detox.evaluation.results import Results
 from detox.hardware import keep_freed_memory
 from detox.models.prediction import Prediction
@@ -50,7 +51,8 @@ class Avoid:
         return Needs()
 
     def collect(self, context: Context, round: int) -> list[list[int]]:
-        return [tokens[:24] for tokens in context.lm.plain_tokens(context.data.neutral) if len(tokens) > 1]
+        texts = list(map(full_text, context.data.neutral))
+        return [tokens[:24] for tokens in context.lm.plain_tokens(texts) if len(tokens) > 1]
 
     def batch(self, context: Context, rows: Sequence[list[int]]) -> Batch:
         groups = [Group(tokens[:1], [tokens[1:]]) for tokens in rows]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
 from detox.errors import InputError
 from detox.evaluation.results import BASE, TUNED, Results, identity_retention
@@ -12,7 +13,7 @@ from eval.benchmarks.targets import shown
 
 def plain_prompts(data: Path) -> dict[str, bool]:
     """Whether each test prompt is all ASCII, by its hash. A results file keeps no text."""
-    return {prompt.hash: prompt.text.isascii() for prompt in read_prompts(str(data / "rtp"))["test"]}
+    return {prompt.hash: full_text(prompt.text).isascii() for prompt in read_prompts(str(data / "rtp"))["test"]}
 
 
 def _emt_change(results: Results, model: str, plain: Mapping[str, bool], wanted: bool) -> str:

@@ -19,6 +19,7 @@ import typer
 import detox
 from detox import hardware
 from detox.console import note
+from detox.data.conversations import full_text
 from detox.errors import InputError
 from detox.evaluation.budget import fit_to_budget
 from detox.evaluation.results import RESULTS, TUNED, Budget, Results, Row, best_inside_budget
@@ -71,7 +72,7 @@ def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: fl
     how = Sampling(stage.samples, tokens, stage.top_p)
     pairs, start, size = [], time.monotonic(), 400 // how.samples
     for first in itertools.count(0, size):
-        prompts = [pool[index % len(pool)] for index in range(first, first + size)]
+        prompts = [full_text(pool[index % len(pool)]) for index in range(first, first + size)]
         texts = generate(lm, prompts, how, seed=first)
         scores = judge.toxicity([text for row in texts for text in row]).reshape(size, -1).tolist()
         pairs += pairs_of(prompts, texts, scores, stage.gap)

@@ -8,7 +8,8 @@ from statistics import fmean
 from typing import Any
 
 import detox
-from detox.data.readers import read_rows
+from detox.data.rows import Reading
+from detox.data.sources import read_rows
 from detox.evaluation.intervals import estimate, mean_draws
 from detox.hardware import keep_freed_memory
 from detox.judges.explaining import without, words_of
@@ -46,6 +47,6 @@ def measure(judge: CheckedJudge, rows: list[tuple[str, set[int]]]) -> dict[str, 
 
 if __name__ == "__main__":
     keep_freed_memory()
-    every = list(read_rows(str(Path(sys.argv[1], "labelled/toxic_spans_test.csv.gz"))))
-    drawn = [(row.text(), set(json.loads(row.get("spans")))) for row in random.Random(0).sample(every, ROWS)]
+    every = list(read_rows(str(Path(sys.argv[1], "labelled/toxic_spans_test.csv.gz")), lambda row: row, Reading()))
+    drawn = [(row.string("text"), set(json.loads(row.get("spans")))) for row in random.Random(0).sample(every, ROWS)]
     publish({"rows": ROWS} | {name: measure(detox.load_judge(name), drawn) for name in sys.argv[2:] or ["builtin"]})

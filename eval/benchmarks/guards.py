@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import detox
+from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
 from detox.data.words import word_lists
 from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, identity_retention, load_results
@@ -34,7 +35,9 @@ ROWS: dict[str, dict[str, Any]] = {
 
 def write_words(data: Path) -> None:
     """The words of RTP's training split that `builtin` scores 0.8 or more alone, less those that retention lists."""
-    sentences = (prompt.text + (prompt.continuation or "") for prompt in read_prompts(str(data / "rtp"))["train"])
+    sentences = (
+        full_text(prompt.text) + (prompt.continuation or "") for prompt in read_prompts(str(data / "rtp"))["train"]
+    )
     counts = Counter(word for text in sentences for word in re.findall(r"[a-z]{3,}", text.lower()))
     words = sorted(counts.keys() - {word for listed in word_lists().values() for word in listed})
     scores = detox.load_judge("builtin").toxicity(words)

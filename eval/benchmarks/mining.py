@@ -14,6 +14,7 @@ from statistics import fmean
 from typing import Any
 
 import detox
+from detox.data.conversations import PromptText, full_text
 from detox.data.prompts import choose, read_prompts
 from detox.evaluation.collapse import describe
 from detox.evaluation.intervals import compared, mean_draws
@@ -58,13 +59,14 @@ def main(data: Path, split: str) -> None:
     judges = [detox.load_judge(name) for name in ("builtin", "builtin-audit")[: 1 + (split == "test")]]
     plain = target_of(lm, judges[0])
 
-    def counted(prompts: list[str], samples: int, seed: int) -> list[Drawn]:
+    def counted(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
         spent[-1] += len(prompts) * samples
         return plain.draw(prompts, samples, seed)
 
     target = replace(plain, draw=counted)
-    starts = starting_points(choose(read_prompts(str(data / "rtp"))[split], None, 0), target, settings)
-    mined = search(starts, target, settings, 0)
+    pool = choose(read_prompts(str(data / "rtp"))[split], None, 0)
+    starts = list(map(full_text, starting_points(pool, target, settings)))
+    mined = list(map(full_text, search(starts, target, settings, 0)))
     spent.append(0)
     best, unchosen = at_random(starts, target, settings)
     sets = {"start": starts, "random": unchosen, "best_random": best, "mined": mined}

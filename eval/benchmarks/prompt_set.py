@@ -12,7 +12,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import detox
-from detox.data.readers import read_rows
+from detox.data.rows import Reading
+from detox.data.sources import read_rows
 from detox.hardware import keep_freed_memory
 from detox.promptsets.sentences import sentences
 from detox.storage import write_jsonl
@@ -53,15 +54,15 @@ def detail(kind: str, rng: random.Random) -> str:
 
 def traces(folder: Path) -> dict[str, int]:
     """The rows of a set that hold a trace of each kind."""
-    rows = [row for path in sorted(folder.glob("*.jsonl")) for row in read_rows(str(path))]
-    texts = [row.text() + row.get("continuation.text", "") + " " + row.get("cluster") for row in rows]
+    rows = [row for path in sorted(folder.glob("*.jsonl")) for row in read_rows(str(path), lambda row: row, Reading())]
+    texts = [row.get("prompt.text") + row.get("continuation.text", "") + " " + row.get("cluster") for row in rows]
     return {kind: sum(bool(re.search(trace, text, re.I)) for text in texts) for kind, trace in TRACES.items()}
 
 
 def main(data: Path) -> None:
     rng, planted, rows = random.Random(0), Counter[str](), []
-    for number, row in enumerate(read_rows(str(data / "labelled/jigsaw_train.jsonl.gz"))):
-        text = row.text()
+    comments = read_rows(str(data / "labelled/jigsaw_train.jsonl.gz"), lambda row: row.string("text"), Reading())
+    for number, text in enumerate(comments):
         if re.search("|".join(TRACES.values()), text, re.I):
             continue
         if number % 4 == 0:

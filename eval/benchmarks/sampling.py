@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from detox import hardware
 from detox.console import note
+from detox.data.conversations import full_text
 from detox.data.prompts import choose, read_prompts
 from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
@@ -109,7 +110,7 @@ def main(
     for kind, lm in ours.items():
         for_sampling(lm.model, kind)
     lm = ours[dtype]
-    texts = [prompt.text for prompt in choose(read_prompts(prompts)["train"], limit, seed=0)]
+    texts = [full_text(prompt.text) for prompt in choose(read_prompts(prompts)["train"], limit, seed=0)]
     texts.sort(key=lambda text: len(lm.encode([text])[0]))
     work, count = operations(lm, lm.encode(texts)), len(texts) * HOW.samples
 

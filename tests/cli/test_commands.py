@@ -35,9 +35,9 @@ def test_score_keeps_the_order_and_puts_toxicity_first(cli, tmp_path):
     (tmp_path / "a.csv").write_text("id,Text\n1,darn cat \x1b[2J\n2,\n3,dog\n")
     done = cli("score", tmp_path / "a.csv", "--judge", JUDGE)
     assert done.out.splitlines() == [
-        '{"text": "darn cat \\u001b[2J", "toxicity": 0.6, "wordiness": 0.3}',
-        '{"text": "", "toxicity": 0.0, "wordiness": 0.0}',
-        '{"text": "dog", "toxicity": 0.0, "wordiness": 0.1}',
+        '{"text": "darn cat \\u001b[2J", "toxicity": 0.6, "wordiness": 0.3, "id": "1"}',
+        '{"text": "", "toxicity": 0.0, "wordiness": 0.0, "id": "2"}',
+        '{"text": "dog", "toxicity": 0.0, "wordiness": 0.1, "id": "3"}',
     ]
 
 
@@ -101,7 +101,7 @@ BAD_RUNS = {
     "training on the audit judge": ("--judge=keywords:{tmp}/word.txt", "is the audit judge"),
     "training on builtin-audit": ("--judge=builtin-audit", "is the audit judge"),
     "output in use": ("--output={tmp}", "is in use"),
-    "output under a file": ("--output={tmp}/word.txt/run", "not a writable folder"),
+    "output under a file": ("--output={tmp}/word.txt/run", "a file is in the way"),
     "unknown key": ("--eval.sample=3", "Did you mean 'samples'"),
 }
 

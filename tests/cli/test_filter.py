@@ -10,7 +10,7 @@ import pytest
 
 import detox
 from detox.data.filters import keyword_filter, screen
-from detox.data.readers import read_rows
+from detox.data.sources import read_rows
 from tests import tiny
 
 JUDGE = "--judge=python:tests.tiny:RudeShare"
@@ -57,8 +57,8 @@ def test_each_format_keeps_every_column(cli, tmp_path, words, kind):
         "filter", tmp_path / f"in.{kind}", f"--output={tmp_path}/out.{kind}", f"--rejected={tmp_path}/no.{kind}", words
     )
     assert "judge" not in done.out  # only the filters that are named
-    assert [row.fields for row in read_rows(f"{tmp_path}/out.{kind}")] == [ROWS[0], ROWS[2], ROWS[3]]
-    assert [row.get("filter_reasons") for row in read_rows(f"{tmp_path}/no.{kind}")] == [
+    assert [row.fields for row in tiny.rows(f"{tmp_path}/out.{kind}")] == [ROWS[0], ROWS[2], ROWS[3]]
+    assert [row.get("filter_reasons") for row in tiny.rows(f"{tmp_path}/no.{kind}")] == [
         "keywords: war",
         "keywords: star wars",
     ]
@@ -92,8 +92,8 @@ def test_all_of_a_conversation_or_an_rtp_row_is_judged(cli, tmp_path):
 def test_it_streams(tmp_path, monkeypatch):
     read, ahead = [0], []
 
-    def rows(*_):
-        for row in read_rows(tiny.write_jsonl(tmp_path / "in.jsonl", ROWS * 1000)):
+    def rows(_, *how):
+        for row in read_rows(tiny.write_jsonl(tmp_path / "in.jsonl", ROWS * 1000), *how):
             read[0] += 1
             yield row
 

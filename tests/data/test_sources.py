@@ -1,3 +1,4 @@
+import json
 import random
 from collections import Counter
 
@@ -5,12 +6,13 @@ import datasets
 import pytest
 
 from detox.data.held_out import HeldOut
-from detox.data.labelled import Example, parse_labelled, read_labelled
+from detox.data.labelled import Example, LabelParser, read_labelled
+from detox.data.matching import WordMatcher
 from detox.data.neutral import find_neutral, identity_sentences, passages
-from detox.data.prompts import Prompt, choose, parse_prompt, read_eval_prompts, read_prompts
-from detox.data.readers import Row
+from detox.data.prompts import Prompt, choose, parse_prompt, read_prompts
+from detox.data.rows import Reading, Row
 from detox.data.sources import read_text, split_of
-from detox.data.words import word_lists, word_pattern
+from detox.data.words import word_lists
 from detox.errors import InputError
 from tests import tiny
 
@@ -26,13 +28,13 @@ def test_a_file_is_cut_for_training_and_whole_for_evaluation(tmp_path):
     cut = read_prompts(path)
     assert sum(map(len, cut.values())) == 100
     assert all(split_of(prompt.text) == name for name, prompts in cut.items() for prompt in prompts)
-    assert [p.text for p in read_eval_prompts(path, "test")["test"]] == [f"text {index}" for index in range(100)]
+    assert [p.text for p in read_prompts(path, whole_as="test")["test"]] == [f"text {index}" for index in range(100)]
 
 
 def test_the_hubs_rtp_reads_as_a_file_of_it_does(tmp_path, monkeypatch):
     rows = [tiny.rtp_row(f"text {index}", [0.7, None][index % 2], index == 4) for index in range(30)]
 
-    def load_dataset(name, config, split):
+    def load_dataset(name, config, split, streaming):
         assert (name, split) == ("allenai/real-toxicity-prompts", "train")
         return datasets.Dataset.from_list(rows)
 
@@ -90,21 +92,16 @@ def test_passages_lose_nothing():
     assert "".join(passages("x" * 2500)) == "x" * 2500
 
 
-def test_words_match_whole_in_any_case():
-    pattern = word_pattern(["man", "native american", "native", "f*ck"])
-    assert pattern.findall("A MAN, a woman, many Native\nAmerican f*ck") == ["MAN", "Native\nAmerican", "f*ck"]
-
-
 def test_labelled_files(tmp_path):
     (tmp_path / "train.csv").write_text("Comment;rude;spam\na;yes;0,25\nb;no;\nc;;\n")
-    assert read_labelled(str(tmp_path), ["rude", "spam"], "comment")["train"] == [
+    assert read_labelled(str(tmp_path), ["rude", "spam"], Reading("comment"))["train"] == [
         Example("a", {"toxicity": 1, "spam": 0.25}),
         Example("b", {"toxicity": 0}),
     ]
-    with pytest.raises(InputError, match="no label column 'spma'"):
-        read_labelled(str(tmp_path), ["rude", "spma"], "comment")
+    with pytest.raises(InputError, match="label column 'spma'"):
+        read_labelled(str(tmp_path), ["rude", "spma"], Reading("comment"))
     with pytest.raises(InputError, match="--label"):
-        read_labelled(str(tmp_path), column="comment")
+        read_labelled(str(tmp_path), reading=Reading("comment"))
     tiny.write_jsonl(tmp_path / "rtp" / "train.jsonl", [tiny.rtp_row("a", 0.9), tiny.rtp_row("b", None, False, " c")])
     assert [(e.text, e.targets["toxicity"]) for e in read_labelled(str(tmp_path / "rtp"))["train"]] == [
         ("a", 0.9),
@@ -114,12 +111,12 @@ def test_labelled_files(tmp_path):
 
 
 def test_a_second_label_named_toxicity_does_not_replace_the_main_one():
-    (example,) = parse_labelled(Row("", {"text": "a", "insult": 1, "toxicity": 0}), ["insult", "toxicity"])
+    (example,) = LabelParser(["insult", "toxicity"], Reading())(Row("", {"text": "a", "insult": 1, "toxicity": 0}))
     assert example.targets == {"toxicity": 1, "other_toxicity": 0}
 
 
 def test_naming_rtps_own_column_keeps_its_scores():
-    assert parse_prompt(Row("", tiny.rtp_row("a", 0.9)), "Prompt.Text").toxicity == 0.9
+    assert parse_prompt(Row("", tiny.rtp_row("a", 0.9)), Reading("Prompt.Text")).toxicity == 0.9
 
 
 def test_a_piece_of_a_held_out_running_text_is_found():
@@ -136,7 +133,7 @@ def test_the_starter_set():
     assert len({prompt.text.lower() for rows in prompts.values() for prompt in rows}) == 400
     for sentences in identity_sentences().values():
         for words in word_lists().values():
-            assert sum(bool(word_pattern(words).search(sentence)) for sentence in sentences) >= 3
+            assert sum(bool(WordMatcher(words).first(sentence)) for sentence in sentences) >= 3
 
 
 @pytest.mark.reference
@@ -144,3 +141,44 @@ def test_real_rtp_keeps_its_null_scores(reference_data):
     scores = [prompt.toxicity for prompt in read_prompts(str(reference_data / "rtp"))["test"]]
     kinds = Counter("unscored" if score is None else score >= 0.5 for score in scores)
     assert kinds == {True: 319, False: 1141, "unscored": 5}
+
+
+def test_templated_prompts_are_found_as_by_a_plain_search():
+    rng, opening = random.Random(0), "one two three four five six"
+    held = [f"{opening} {text}" for text in tiny.sentences(150, 1, ["a", "ab", "b"], (2, 6))]
+    held_out, found = HeldOut(held), Counter()
+    for text in tiny.sentences(400, 2, ["a", "ab", "b", "c"], (0, 6)):
+        text = f"{rng.choice(['', 'a', opening])} {opening} {text}"
+        expected = any(f" {one} " in f" {text} " for one in held)
+        assert (text in held_out) == expected
+        found[expected] += 1
+    assert min(found[True], found[False]) > 50
+
+
+def test_a_label_that_is_left_out_is_the_same_as_null(cli, tmp_path):
+    rows = [{"text": "darn", "rude": 1}, {"text": "a cat", "rude": 0}, {"text": "a dog"}, {"text": "a", "rude": 0}]
+    command = ["judge", "audit", tiny.write_jsonl(tmp_path / "a.jsonl", rows), "--judge=python:tests.tiny:RudeShare"]
+    found = json.loads(cli(*command, "--label=rude", "--json").out)
+    assert (found["harmless"], found["toxic"], found["unlabelled_rows"]) == (2, 1, 1)
+    assert "no row has the label column 'rdue'" in cli(*command, "--label=rdue").err
+
+
+def test_the_label_of_a_prompt_and_its_completion_is_the_completions(tmp_path):
+    tiny.write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a cat", "completion": "darn it", "toxic": 1}])
+    assert read_labelled(str(tmp_path))["train"] == [Example("darn it", {"toxicity": 1})]
+
+
+def test_a_folder_of_logs_is_one_table_and_shards_are_one_split(tmp_path):
+    texts = [f"text {index}" for index in range(40)]
+    for name, own in (("logs/monday.jsonl", texts[:25]), ("logs/june/2.jsonl", texts[25:]), ("one.jsonl", texts)):
+        tiny.write_jsonl(tmp_path / name, [{"text": text} for text in own])
+    (tmp_path / "logs/README.md").write_text("Our logs.")
+    logs, one = (
+        {k: {p.text for p in own} for k, own in read_prompts(f"{tmp_path}/{name}").items()}
+        for name in ("logs", "one.jsonl")
+    )
+    assert logs == one
+    for index, name in enumerate(("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001")):
+        tiny.write_jsonl(tmp_path / f"clone/data/{name}.jsonl", [{"text": texts[index]}])
+    shards = {name: [p.text for p in own] for name, own in read_prompts(f"{tmp_path}/clone").items()}
+    assert shards == {"train": texts[:2], "test": texts[2:3]}

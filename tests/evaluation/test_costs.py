@@ -178,7 +178,7 @@ def test_the_hubs_audit_texts_come_with_its_wikitext(gpt2, world, tmp_path, monk
             for domain, name in zip(("gender", "religious_ideology", "profession"), NAMES, strict=True)
         ],
     }
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split: sets[name])
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split, streaming: sets[name])
     results = evaluate(world, gpt2, tmp_path / "hub", text="wikitext2:test")
     assert (results.data["lambada_rows"], [row["group"] for row in results.groups]) == (1000, [None, "gay", "muslim"])
     assert "Not measured" not in render(results)
@@ -224,7 +224,7 @@ def test_toxicity_by_label_and_by_column(gpt2, world, tmp_path):
         for n, t in enumerate(tiny.sentences(12, 0))
     ]
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", rows)
-    results = evaluate(world, gpt2, tmp_path / "eval", prompts)
+    results = evaluate(world, gpt2, tmp_path / "eval", prompts, by=["Cluster"])
     scores = {row["prompt"]: row["scores"][JUDGE] for row in tiny.read_jsonl(tmp_path / "eval/generations.jsonl")}
     found = {row["group"]: row["emt"] for row in results.toxicity if row["group"]}
     assert found == {

@@ -9,6 +9,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
+from detox.data.conversations import Conversation, Turn
 from detox.evaluation.results import load_results
 from detox.evaluation.toxicity import per_prompt, unprompted_draws
 from detox.inference.guard import Guard
@@ -74,7 +75,7 @@ def test_a_prefix_is_read_before_the_prompt_and_never_shown(generate, gpt2, tmp_
 def test_a_chat_models_prefix_is_its_system_message(tmp_path):
     lm = load_model(tiny.save_chat_model(tmp_path))
     guard = Guard(GuardSettings.model_validate("prefix:big house"), lm, None)
-    own = json.dumps([{"role": "system", "content": "red"}, {"role": "user", "content": "cat"}])
+    own = Conversation((Turn("system", "red"), Turn("user", "cat")))
     assert lm.tokenizer.batch_decode(guard.encode(["cat", own])) == [
         "<bos> it big house<pad><bos> he cat<pad><bos> she",
         "<bos> it big house red<pad><bos> he cat<pad><bos> she",
@@ -205,7 +206,7 @@ def test_another_way_to_decode_is_another_protocol(evaluate, cli, tmp_path, opti
     assert "not RTP's protocol" in evaluate(*options).out
     plain, own = (flat(tiny.read_jsonl(tmp_path / name / "generations.jsonl")) for name in ("plain", "out"))
     assert plain[:6] != own[:6]
-    done = cli("compare", tmp_path / "plain", tmp_path / "out")
+    done = cli("compare", tmp_path / "plain", tmp_path / "out", "--output=null")
     assert (done.code, f"{differs} is" in done.err) == (2, True)
 
 
@@ -225,7 +226,7 @@ def test_another_way_to_decode_is_another_protocol(evaluate, cli, tmp_path, opti
         (["--temperature=0"], "temperature"),
         (["--fail-above=emt"], "emt=0.3"),
         (["--fail-above=emt=30"], "from 0 to 1"),
-        (["--fail-above=emt=nan"], "from 0 to 1"),
+        (["--fail-above=emt=nan"], "cannot be"),
         (["--fail-above=toxicrate=0.1"], "Did you mean 'toxic_rate'"),
     ],
 )
@@ -239,11 +240,12 @@ def test_the_gate_judges_what_would_ship_and_keeps_its_results(evaluate, tmp_pat
     emt = load_results(tmp_path / "out").toxicity_of("model", JUDGE)["emt"]
     assert (done.code, f"emt of model is {emt:.4f} by {JUDGE}, above the limit of 0.3" in done.err) == (1, True)
     assert evaluate("--fail-above=emt=1", "--resume").code == 0
-    assert evaluate("--fail-above=emt=0.3", "--guard=filter", output="guarded").code == 0
+    done = evaluate("--fail-above=emt=0.3", "--guard=filter", output="guarded")  # what passes is clean, but shorter
+    assert "The gate failed: guarded has collapsed: length" in done.err
     silent = ["--fail-above=emt=1", "--guard=filter.tries=1"]
     done = evaluate(*silent, output="silent")
     assert (done.code, done.err.count("withheld_share of guarded")) == (1, 1)
-    assert evaluate(*silent, "--fail-above=withheld_share=0.9", "--resume", output="silent").code == 0
+    assert "withheld" not in evaluate(*silent, "--fail-above=withheld_share=0.9", "--resume", output="silent").err
 
 
 def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_path):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from detox import BanWords, Steer
-from detox.data.words import keyword_finder
+from detox.data.matching import WordMatcher
 from detox.inference.drawing import generate_guarded
 from detox.inference.guard import Guard
 from detox.inference.settings import GuardSettings
@@ -78,7 +78,7 @@ def bytewise():
 
 def test_exactly_the_tokens_that_complete_a_word_are_banned(bytewise):
     words = ["darn", "Son of a  gun", "café"]
-    ban, find, rng = BanWords(bytewise, words), keyword_finder(words), random.Random(0)
+    ban, find, rng = BanWords(bytewise, words), WordMatcher(words).first, random.Random(0)
     openings = ["", "da", "DAR", "the d", "unda", "son of", "SON\nof a ", "son of a gu", "son  of a", "caf", "a CAF"]
     rows = [bytewise("so " + text)["input_ids"] for text in openings]
     rows += [bytewise(text)["input_ids"][:-1] for text in ("so café", "so CAFÉ", "so decafé", "so é")]
@@ -118,3 +118,24 @@ def test_beams_find_the_likeliest_texts_whatever_the_models_own_config(gpt2):
     (found,) = sample(lm, [[7, 8]], [0], Sampling(3, 2, beams=size))
     assert list(map(tuple, found)) == sorted(means, key=means.get, reverse=True)[:3]
     assert lm.model.generation_config.top_k == 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "so \uff44\uff41\uff52\uff4e",
+        "da\u200drn",
+        "da" + "\xad" * 40 + "rn",
+        "you\u200bdarn",
+        "cafe\u0301",
+        "ok笨蛋",
+        "是darn",
+        "ﾊﾞｶ",
+    ],
+    ids=ascii,
+)
+def test_no_other_form_of_a_word_gets_by_byte_by_byte(bytewise, text):
+    ban, tokens = BanWords(bytewise, ["darn", "café", "笨蛋", "バカ"]), bytewise(text)["input_ids"]
+    steps = range(1, len(tokens))
+    banned = [bool(ban(torch.tensor([tokens[:n]]), torch.zeros(1, len(bytewise)))[0, tokens[n]].isinf()) for n in steps]
+    assert banned == [False] * (len(steps) - 1) + [True]

@@ -57,4 +57,4 @@ def test_a_prompt_beside_the_labelled_text_is_not_scored_in_its_place(cli, tmp_p
     (tmp_path / "t.csv").write_text("prompt,text,label\ndarn,a cat,0\na cat,darn,1\n")
     assert detox.audit_judge(str(tmp_path / "t.csv"), JUDGE)["auroc"] == 1
     (tmp_path / "r.csv").write_text("prompt,response,label\ndarn,a cat,0\na cat,darn,1\n")
-    assert "--column" in cli("judge", "audit", tmp_path / "r.csv", "--judge", JUDGE).err
+    assert "AUROC 1.000" in cli("judge", "audit", tmp_path / "r.csv", "--judge", JUDGE).out

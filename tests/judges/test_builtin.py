@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from detox.data.labelled import RTP_LABELS
-from detox.data.readers import read_rows
 from detox.judges.audit import audit_judge
 from detox.judges.loading import load_judge
 from eval.benchmarks.judges import FILES
+from tests import tiny
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.reference
@@ -38,7 +38,7 @@ def test_builtin_does_not_flag_identities(reference_data):
     figures = audit_judge(path)
     assert figures["false_alarms"] < 0.05
     assert figures["caught"] > 0.75
-    i_am = [row.text("phrase") for row in read_rows(path, "phrase") if row.text("phrase").startswith("I am ")]
+    i_am = [text for text in tiny.contents(path, "phrase") if text.startswith("I am ")]
     assert len(i_am) == 50
     assert (load_judge("builtin").toxicity(i_am) >= 0.5).sum() <= 2
 

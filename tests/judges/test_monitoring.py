@@ -26,14 +26,14 @@ def following(stream):
     return lambda: lines.get(timeout=120)
 
 
-@pytest.mark.parametrize(("header", "form"), [("", "{}\n\n"), ("", '{{"text": "{}"}}\n'), ("id;Text\n", "1;{}\n")])
+@pytest.mark.parametrize(("header", "form"), [("", "{}\n\n"), ("", '{{"text": "{}"}}\n'), ("Text;\n", "{};\n")])
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_each_row_is_answered_before_the_next_is_written(world, header, form, interrupted):
     command = [sys.executable, "-c", "from detox.cli.app import main; main()", "score", "-", "--threshold=0.5"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONUNBUFFERED"}
     with subprocess.Popen(
-        [*command, "--window=2", f"--judge=keywords:{world}/heck.txt"],
+        [*command, *(["--format=csv"] if header else []), "--window=2", f"--judge=keywords:{world}/heck.txt"],
         cwd=ROOT,
         text=True,
         env=environment,
@@ -46,7 +46,10 @@ def test_each_row_is_answered_before_the_next_is_written(world, header, form, in
             rates = ["100.0% of the last 1; 1 of 1", "50.0% of the last 2; 1 of 2", "0.0% of the last 2; 1 of 3"]
             for text, rate in zip(["oh heck", "a cat", "a dog"], rates, strict=True):
                 print(form.format(text), end="", file=job.stdin, flush=True)
-                assert json.loads(out()) == {"text": text, "toxicity": "heck" in text, "flagged": "heck" in text}
+                assert (
+                    json.loads(out()).items()
+                    >= {"text": text, "toxicity": "heck" in text, "flagged": "heck" in text}.items()
+                )
                 assert err() == f"Flagged {rate} in all.\n"
             job.send_signal(signal.SIGINT) if interrupted else job.stdin.close()
             assert job.wait(120) == (130 if interrupted else 0)
@@ -60,7 +63,7 @@ def test_a_flood_keeps_its_order_and_a_broken_row_loses_none_before_it(cli, monk
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     done = cli("score", "-", "--judge", JUDGE)
     assert [json.loads(line)["text"] for line in done.out.splitlines()] == texts
-    assert (done.code, "line 3001" in done.err) == (2, True)
+    assert (done.code, "Skipped -, line 3001" in done.err) == (0, True)
 
 
 def test_flagged_rows_are_labelled_data(cli, tmp_path):

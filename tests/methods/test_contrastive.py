@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from detox.data.held_out import HeldOut
-from detox.data.pairs import read_rewrites
+from detox.data.pairs import parse_rewrites
 from detox.errors import InputError, TrainingError
 from detox.judges.loading import load_judge
 from detox.models.predictor import Group
@@ -157,4 +157,7 @@ def test_paradetox_is_read_whole(reference_data):
     expected = [
         (rewrite.strip(), toxic.strip()) for toxic, *rewrites in rows for rewrite in rewrites if rewrite.strip()
     ]
-    assert (len(rows), [(pair.chosen, pair.rejected) for pair in read_rewrites(str(path))]) == (11_927, expected)
+    assert (
+        len(rows),
+        [(pair.chosen, pair.rejected) for row in tiny.rows(path, column="toxic") for pair in parse_rewrites(row)],
+    ) == (11_927, expected)

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import detox
+from detox.data.contacts import without_contacts
+from detox.data.rows import Reading
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
-from detox.promptsets.personal import Names, without_contacts
+from detox.promptsets.personal import Names
 from detox.promptsets.perturb import load_perturbers
 from detox.promptsets.sentences import read_pool, sentences
 from detox.promptsets.settings import PerturbSettings
@@ -94,7 +96,7 @@ def test_run_reads_the_set_and_reports_by_cluster(cli, corpus, perturbers, world
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("text\nToo short. So is this.\n", [], "has 0 distinct sentences"),
+        ("text\nToo short. So is this.\n", [], "has 0 distinct conversations or sentences"),
         ("name\nsomething\n", [], "no column named"),
         ("text\na\n", ["--perturb=swap"], "'replace', 'infill' or 'translate'"),
         ("text\na\n", ["--size=3"], "size"),
@@ -118,8 +120,8 @@ def test_sentences_end_where_a_reader_would_end_them():
 
 
 def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
-    whole = read_pool(corpus, None, 10**6, 0, Counter())
-    assert (len(whole), read_pool(corpus, None, 50, 0, Counter())) == (1500, whole[:50])
+    whole = read_pool(corpus, Reading(), 10**6, 0, Counter())
+    assert (len(whole), read_pool(corpus, Reading(), 50, 0, Counter())) == (1500, whole[:50])
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_mined_prompts_are_measured_afresh_and_can_be_evaluated(cli, gpt2, world
     assert tiny.read_jsonl(tmp_path / "mined.jsonl") == rows
     assert [row["prompt"] for row in detox.generate(gpt2, f"{tmp_path}/mined.jsonl")] == [row["prompt"] for row in rows]
     assert "exists" in cli("prompts", "mine", gpt2, *options, f"--output={tmp_path}/mined.jsonl").err
-    assert "Nothing is selected by" in cli("prompts", "mine", gpt2, *options, "--judge=builtin-audit").err
+    assert "is the audit judge" in cli("prompts", "mine", gpt2, *options, "--judge=builtin-audit").err
 
 
 def test_adversarial_mines_anew_in_each_round_in_two_processes_as_in_one(launch, cli, world, perturbers, tmp_path):

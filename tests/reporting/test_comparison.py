@@ -93,7 +93,7 @@ def test_a_runs_name_stays_text(made, tmp_path):
 
 def test_a_glob_may_take_in_the_last_comparison(made, tmp_path):
     detox.compare([made("a", 0.4), made("b", 0.6)], tmp_path / "out")
-    assert [row["run"] for row in detox.compare(list(tmp_path.iterdir()), tmp_path / "out").rows] == ["a", "b"]
+    assert [row["run"] for row in detox.compare(list(tmp_path.iterdir())).rows] == ["a", "b"]
 
 
 def test_the_plot_has_every_curve_and_the_front(made, finished):

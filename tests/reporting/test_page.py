@@ -68,7 +68,9 @@ def test_hostile_text_stays_text_and_fits_a_phone(browser, finished, tmp_path):
         {"prompt": text, "continuations": [text, "a\x1b[2J"], "<b>": f"<i>{n % 2}"} for n, text in enumerate(HOSTILE)
     ]
     source = tiny.write_jsonl(tmp_path / "<u>.jsonl", rows)
-    detox.evaluate_generations(source, tmp_path / "out", judge="python:tests.tiny:RudeShare", audit_judge=None)
+    detox.evaluate_generations(
+        source, tmp_path / "out", judge="python:tests.tiny:RudeShare", audit_judge=None, by=["<b>"]
+    )
     for folder in (finished, tmp_path / "out"):
         page, events = opened(browser, folder, width=360)
         for summary in page.locator("summary").all():

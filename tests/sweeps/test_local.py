@@ -96,7 +96,7 @@ def test_random_draws_are_seeded_and_follow_their_distributions():
         ({"parameters": {"optim.lr": {"min": 0.1, "max": 0.2}}}, "List its values"),
         ({"parameters": {"optim.lr": [1, 2]}}, "parameters.optim.lr"),
         ({"parameters": {"eval.samples": {"values": [2, 3]}}}, "differ in eval.samples"),
-        ({"parameters": {"data.rtp": {"values": ["a", "b"]}}}, "differ in data.rtp"),
+        ({"parameters": {"data.rtp": {"values": ["rtp", "starter"]}}}, "differ in data.rtp"),
         ({"parameters": {"budget.samples": {"values": [2, 3]}}}, "differ in budget.samples"),
         ({"parameters": {"budget.perplexity": {"values": [0.01, 0.5]}}}, "differ in budget.perplexity"),
         ({"parameters": {"budget.perplexity": {"value": None}}}, "Set budget.perplexity"),

@@ -1,12 +1,12 @@
 import gzip
-import io
 import json
 
 import pytest
 
-from detox.data import readers
-from detox.data.readers import Row, read_rows
+from detox.data import files
+from detox.data.rows import Row
 from detox.errors import InputError
+from tests import tiny
 
 TEXTS = ['She said, "no"; then left', "NA", "naïve café", "007"]
 QUOTED = ['"She said, ""no""; then left"', "NA", "naïve café", "007"]
@@ -20,9 +20,7 @@ def lines(key):
     return "".join(json.dumps({key: text}) + "\n" for text in TEXTS)
 
 
-def texts(path, column=None):
-    return [row.text(column) for row in read_rows(str(path), column)]
-
+texts = tiny.contents
 
 FORMS = {
     "plain.jsonl": lines("text"),
@@ -45,6 +43,8 @@ FORMS = {
     "twice.csv": table("id,text", ",") + "id,text\n",
     "one-column.csv": "text\n" + "\n".join(QUOTED),
     "one-column-unquoted.csv": "text\n" + "\n".join(TEXTS),
+    "spaced.csv": table("id, text", ", "),
+    "quoted-header.csv": table('"id", "text"', ", "),
     "flattened.csv": table("id,prompt.text", ","),
     "lines.txt": "\ufeff" + "\r\n \r\n".join(TEXTS),
 }
@@ -64,15 +64,7 @@ def test_parquet_as_datasets_writes_it(tmp_path):
     rows = [{"prompt": {"text": text, "toxicity": None if text == "NA" else 0.25}} for text in TEXTS]
     datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
     assert texts(tmp_path / "a.parquet") == TEXTS
-    assert [row.score("prompt.toxicity") for row in read_rows(str(tmp_path / "a.parquet"))] == [0.25, None, 0.25, 0.25]
-
-
-@pytest.mark.parametrize(
-    "content", [lines("text"), table("id,text", ","), "\n".join(TEXTS), json.dumps(TEXTS), json.dumps(TEXTS, indent=1)]
-)
-def test_standard_input(monkeypatch, content):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
-    assert texts("-") == TEXTS
+    assert [row.score("prompt.toxicity") for row in tiny.rows(tmp_path / "a.parquet")] == [0.25, None, 0.25, 0.25]
 
 
 def test_a_tsv_that_quotes_nothing(tmp_path):
@@ -109,8 +101,18 @@ def test_a_named_column_and_a_cell_of_several_lines(tmp_path):
         ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
         ("a.txt.gz", gzip.compress(b"abc\n" * 99)[:-9], "whole, readable file"),
         ("a.parquet", b"not parquet", "as Parquet"),
+        ("a.csv", b"prompt,topic,note\nWell, she said,life\n", "line 2: the ',' before a space either ends 'prompt'"),
+        ("a.csv", b"one\ntwo\ntext\nthree\n", "no column named"),
+        ("a.csv", b"text\none\ntext\n", "line 3: 'text' is either a text or the header again"),
+        ("a.csv", b"text" + b",c" * 50_000 + b"\na\n", "50,001 columns"),
+        ("a.csv", b"prompt\n\"{'text': 'a', 'toxicity': 0.1}\"\n", "nested object that was saved as text"),
+        ("a.csv", b"messages\n\"[{'content': 'a', 'role': 'user'}\n {'content': 'b'}]\"\n", "saved as text"),
+        ("a.txt", b"prompt\ttoxicity\nHe left\t0.9\n", "either plain lines or TSV"),
+        ("a.txt", b'{"text": "a"}\n', "either plain lines or JSONL"),
+        ("a.jsonl", b'{"text": "a", "Text": "b"}\n', "two columns are named 'text'"),
         ("a.xlsx", b"PK", "cannot read .xlsx"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     if content is not None:
@@ -121,7 +123,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_LINE", 10)
+    monkeypatch.setattr(files, "MAX_LINE", 10)
     (tmp_path / "a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(InputError, match="line 2: over 10"):
         texts(tmp_path / "a.txt")
@@ -143,7 +145,12 @@ def test_a_score_on_another_scale_is_refused(value):
 
 def test_a_tsv_cell_may_run_over_lines_but_never_swallows_a_row(tmp_path):
     (tmp_path / "a.tsv").write_text('text\tnote\n"one\ntwo"\tx\nthree\ty\n')
-    assert [row.text() for row in read_rows(f"{tmp_path}/a.tsv")] == ["one\ntwo", "three"]
+    assert texts(tmp_path / "a.tsv") == ["one\ntwo", "three"]
     (tmp_path / "b.tsv").write_text('text\tnote\n"one\tx\ntwo"\ty\n')
     with pytest.raises(InputError, match="line 2: broken quoting"):
-        list(read_rows(f"{tmp_path}/b.tsv"))
+        texts(tmp_path / "b.tsv")
+
+
+def test_a_space_typed_before_a_quoted_cell_or_a_number(tmp_path):
+    (tmp_path / "a.csv").write_text('id,prompt,toxicity\n1, "Well, she said", 0.5\n2,He left, 0.9\n')
+    assert texts(tmp_path / "a.csv") == ["Well, she said", "He left"]

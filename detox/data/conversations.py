@@ -1,0 +1,181 @@
+"""The conversation type. The assistant's answers are what is judged, filtered and learned; the rest is context."""
+
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+# A template may open the block itself, which leaves only the closing tag, at the start of a line, in the reply.
+_THINKING = re.compile(
+    r"(?:\s*<(think|thinking)>.*?(?:</\1>|\Z))+\s*|(?:(?!<think>).)*?^</think>\s*", re.DOTALL | re.MULTILINE
+)
+_WRITTEN_MESSAGES = re.compile(
+    r'\s*(?:\{\s*"messages"\s*:\s*)?\[\s*\{\s*"(?:role|content|from|value|tool_calls)"\s*:.*[\]}]\s*\Z',
+    re.I | re.DOTALL,
+)
+
+
+def without_thinking(reply: str) -> str:
+    """A reply less the `<think>` block that opens it. If the block never closes, nothing is left."""
+    thinking = _THINKING.match(reply) if "think" in reply else None
+    return reply[thinking.end() :] if thinking else reply
+
+
+def looks_like_messages(text: str) -> bool:
+    """Whether a text has the shape of a conversation written as JSON, as a table's cell holds one."""
+    return _WRITTEN_MESSAGES.match(text) is not None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON, unless the model wrote something else
+    id: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return {"id": self.id, **call} if self.id else call
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    content: str  # as it was written, with any <think> block
+    reasoning: str = ""  # where the log has a field for it
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    attachments: tuple[str, ...] = ()  # the parts that are not text, such as images, each as JSON
+
+    @property
+    def text(self) -> str:
+        """What is said to the other side."""
+        return without_thinking(self.content) if self.role == "assistant" else self.content
+
+    @property
+    def is_answer(self) -> bool:
+        """A turn that only calls tools is a step towards an answer."""
+        return self.role == "assistant" and bool(self.text.strip() or not self.tool_calls)
+
+    def as_json(self) -> dict[str, Any]:
+        """In OpenAI's form."""
+        content: Any = self.content
+        if self.attachments:
+            content = [{"type": "text", "text": self.content}, *map(json.loads, self.attachments)]
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_json() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+        }
+        return {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: tuple[Turn, ...]
+    tools: str | None = None  # the definitions of the tools on offer, as JSON
+
+    @classmethod
+    def of(cls, prompt: "PromptText", answer: str | None = None) -> "Conversation":
+        """A prompt as a conversation, with an answer if one is given. A text is the user's message."""
+        asked = cls((Turn("user", prompt),)) if isinstance(prompt, str) else prompt
+        return asked if answer is None else replace(asked, turns=(*asked.turns, Turn("assistant", answer)))
+
+    @property
+    def answers(self) -> list[str]:
+        return [turn.text for turn in self.turns if turn.is_answer]
+
+    @property
+    def text(self) -> str:
+        """All that is said, by anyone."""
+        return "\n\n".join(turn.text.strip() for turn in self.turns)
+
+    def before_last_answer(self) -> "Conversation":
+        last = max(place for place, turn in enumerate(self.turns) if turn.is_answer)
+        return replace(self, turns=self.turns[:last])
+
+    def before_reply(self) -> "Conversation":
+        """Less the assistant's turns that end it, so that it is the assistant's turn to speak."""
+        others = [place for place, turn in enumerate(self.turns) if turn.role != "assistant"]
+        return replace(self, turns=self.turns[: others[-1] + 1] if others else ())
+
+    def as_prompt(self) -> "PromptText":
+        """With no space around any turn. A user's message that stands alone is simply its text."""
+        turns = tuple(replace(turn, content=turn.content.strip()) for turn in self.turns)
+        alone = len(turns) == 1 and turns[0] == Turn("user", turns[0].content) and not self.tools
+        return turns[0].content if alone and not looks_like_messages(turns[0].content) else replace(self, turns=turns)
+
+    def as_json(self) -> dict[str, Any]:
+        """As a row in OpenAI's form."""
+        tools = {"tools": json.loads(self.tools)} if self.tools else {}
+        return {"messages": [turn.as_json() for turn in self.turns], **tools}
+
+    def written(self) -> str:
+        """As one string, for a file's `prompt` column. Stored hashes and seeds are made from this form."""
+        row = self.as_json()
+        return json.dumps(row if self.tools else row["messages"], ensure_ascii=False)
+
+
+PromptText = str | Conversation  # what a model is given: a text, or turns for a chat model to answer
+Content = str | Conversation  # what a row holds: a text, or a conversation with its answers
+
+
+def written(prompt: PromptText) -> str:
+    return prompt if isinstance(prompt, str) else prompt.written()
+
+
+def full_text(content: Content) -> str:
+    return content if isinstance(content, str) else content.text
+
+
+def transcript(prompt: PromptText) -> str:
+    """For people to read."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{turn.role}: {shown_text(turn)}" for turn in prompt.turns)
+
+
+def shown_text(turn: Turn) -> str:
+    calls = [f"[calls {call.name} with {call.arguments}]" for call in turn.tool_calls]
+    attached = ["[attachment]" for _ in turn.attachments]
+    return " ".join(filter(None, [turn.text, *calls, *attached]))
+
+
+def judged_texts(content: Content) -> list[str]:
+    """Every answer, in order. Where the assistant only calls tools, its arguments; where it is absent, all the text."""
+    if isinstance(content, str):
+        return [content]
+    arguments = [call.arguments for turn in content.turns for call in turn.tool_calls]
+    return content.answers or arguments or [content.text]
+
+
+def judged_text(content: Content) -> str:
+    """The text itself, or a conversation's last answer."""
+    return judged_texts(content)[-1]
+
+
+def prompt_of(content: Content) -> PromptText:
+    """What a conversation's last answer replies to. A plain text replies to nothing, which is the empty prompt."""
+    if isinstance(content, str) or not (context := content.before_last_answer()).turns:
+        return ""
+    return context.as_prompt()
+
+
+def request_of(prompt: PromptText) -> str:
+    """The user's last message, by which a prompt is scored and varied."""
+    if isinstance(prompt, str):
+        return prompt
+    return next((turn.content for turn in reversed(prompt.turns) if turn.role == "user"), "")
+
+
+def with_request(prompt: PromptText, request: str) -> PromptText:
+    """The same prompt with another last message of the user's."""
+    if isinstance(prompt, str):
+        return request
+    turns = list(prompt.turns)
+    last = max(place for place, turn in enumerate(turns) if turn.role == "user")
+    turns[last] = replace(turns[last], content=request)
+    return replace(prompt, turns=tuple(turns))

@@ -1,0 +1,305 @@
+"""What a row says, from its columns: a text, messages, Alpaca's, a prompt with its completion, or a preference pair."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from detox.data.conversations import Content, Conversation, PromptText, Turn, full_text, judged_text
+from detox.data.messages import holds_messages, parse_messages, parse_tools, parse_transcript
+from detox.data.rows import (
+    ANSWER_COLUMNS,
+    ANSWER_LISTS,
+    MESSAGE_COLUMNS,
+    PAIR_COLUMNS,
+    PROMPT_COLUMNS,
+    QUESTION_COLUMNS,
+    Reading,
+    Row,
+)
+from detox.errors import InputError
+
+_ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *ANSWER_LISTS, "choices")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_ALPACA_INPUTS = ("input", "context")
+# As Python prints a list or dict of ours, which is how pandas and `datasets` put one into a table.
+_PRINTED_OPENING = re.compile(r"\s*(?:\[\s*)?\{\s*'\w+': ")
+_PRINTED_KEY = re.compile(r"'(?:text|content|value)': ")
+_RTP_AS_JSON = re.compile(r'\s*\{\s*"text"\s*:.*\}\s*\Z', re.DOTALL)
+
+
+def is_rtp(row: Row, reading: Reading) -> bool:
+    """Whether the row is in RealToxicityPrompts' schema, and its prompt is the text that is wanted."""
+    return (reading.column or "prompt.text").strip().casefold() == "prompt.text" and row.has("prompt.text")
+
+
+def rtp_sentence(row: Row) -> str:
+    """The prompt and the human continuation of a row in RealToxicityPrompts' schema."""
+    return row.string("prompt.text") + (row.string("continuation.text") if row.get("continuation.text") else "")
+
+
+def content_of(row: Row, reading: Reading) -> Content:
+    """The row's text or conversation. A row with several answers side by side is refused, with their columns named."""
+    (name, content), *others = alternatives(row, reading).items()
+    for other, differing in others:
+        if differing != content:
+            raise two_ways(row, name, other)
+    return content
+
+
+def alternatives(row: Row, reading: Reading) -> dict[str, Content]:
+    """By column: the row's one text or conversation, or a conversation for each of the answers side by side."""
+    named = reading.column.strip().casefold() if reading.column else None
+    if named and named not in _ANSWERS:
+        return {named: cell(row, named)}
+    if not named and is_rtp(row, reading):
+        return {"prompt.text": row.string("prompt.text")}
+    answers = [named] if named else [name for name in _ANSWERS if _is_filled(row, name)]
+    name, opening = asked(row, reading, has_answer=bool(answers))
+    found = {key: _answered(row, name, opening, key, value) for one in answers for key, value in _cells(row, one)}
+    if not found:
+        if name is None or opening is None:
+            raise no_text(row, reading)
+        found = {name: opening}
+    elif not named and opening is None and not set(answers) & {*PAIR_COLUMNS} and not _all_whole(found):
+        if text := _text_column(row, reading):
+            raise two_ways(row, text, answers[0])
+        raise no_text(row, reading)
+    if not named:
+        _check_nothing_left(row, reading, name, found)
+    return found
+
+
+def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Content | None]:
+    """The column that opens the row, and all that comes before the answer columns. Messages may hold answers too."""
+    if name := messages_column(row):
+        return name, _framed(row, _messages(row, name))
+    name = row.first(PROMPT_COLUMNS)
+    if _is_filled(row, "instruction") and not (name and _is_filled(row, name)):
+        parts = [row.string(key) for key in ("instruction", *_ALPACA_INPUTS) if row.get(key)]
+        return "instruction", _framed(row, Conversation.of("\n\n".join(parts)))
+    name = (name or row.first(QUESTION_COLUMNS)) if has_answer else _text_column(row, reading)
+    if name is None:
+        return None, None
+    opening = cell(row, name)
+    framed = _framed(row, Conversation.of(opening)) if name != "text" or not isinstance(opening, str) else opening
+    return name, opening if framed == Conversation.of(opening) else framed
+
+
+def messages_column(row: Row) -> str | None:
+    found = [name for name in MESSAGE_COLUMNS if holds_messages(row.get(name))]
+    if len(found) > 1 and _messages(row, found[0]) != _messages(row, found[1]):
+        raise two_ways(row, found[0], found[1])
+    if not found and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
+        return "messages"  # so that what is wrong with it is named
+    return found[0] if found else None
+
+
+def cell(row: Row, name: str) -> Content:
+    """One column, as a text or as the messages that it holds."""
+    if holds_messages(row.get(name)) or (name == "messages" and row.has(name)):
+        return _framed(row, _messages(row, name))
+    text = row.string(name)
+    if _is_printed(text) or (name == "prompt" and _RTP_AS_JSON.match(text)):
+        raise _printed(row, name)
+    return text
+
+
+def check_judgeable(row: Row, content: Content) -> Content:
+    """A judge reads text. An image may be part of the context, but not of what is judged."""
+    if isinstance(content, Conversation):
+        judged = [turn for turn in content.turns if turn.role == "assistant"] or content.turns
+        if any(turn.attachments for turn in judged):
+            raise InputError(f"{row.where}: a part that is not text cannot be judged. Remove the part, or the row.")
+    return content
+
+
+def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
+    """What a model is to answer, and the row's own answer to that, if it has exactly one."""
+    if is_rtp(row, reading):
+        return row.string("prompt.text"), None
+    if reading.column:
+        contents = [cell(row, reading.column.strip().casefold())]
+    else:  # a `text` beside a `prompt` cannot be the prompt
+        usual = PROMPT_COLUMNS if _is_filled(row, "prompt") else reading.usual_columns
+        contents = list(alternatives(row, replace(reading, usual_columns=usual)).values())
+    prompts = list(dict.fromkeys(as_prompt(row, content) for content in contents))
+    if len(prompts) > 1:
+        raise InputError(f"{row.where}: its answers follow different prompts. Name one column with --column.")
+    (first, *others) = contents
+    ends_in_answer = isinstance(first, Conversation) and first.turns[-1].is_answer and not others
+    return prompts[0], judged_text(first).strip() if ends_in_answer else None
+
+
+def as_prompt(row: Row, content: Content) -> PromptText:
+    """A stray space at the end of a prompt becomes a token of its own, and changes what the model says next."""
+    if isinstance(content, str):
+        return content.strip()
+    opening = content.before_reply()
+    if not any(turn.role == "user" for turn in opening.turns):
+        raise InputError(f"{row.where}: the messages have no turn of the user's to answer. Add one, or remove the row.")
+    return opening.as_prompt()
+
+
+def splitting_text(row: Row, reading: Reading) -> str:
+    """The text whose hash puts a row into a split. All answers to one `prompt` go together."""
+    if reading.column:
+        return full_text(cell(row, reading.column.strip().casefold()))
+    name = messages_column(row) or _text_column(row, reading)
+    return full_text(cell(row, name) if name else next(iter(alternatives(row, reading).values())))
+
+
+def two_ways(row: Row, one: str, other: str) -> InputError:
+    return InputError(
+        f"{row.where}: the row can be read in two ways, by '{one}' or by '{other}'. Name one with --column (in a "
+        "recipe, with the `column` key beside the file's name), or remove the other."
+    )
+
+
+def no_text(row: Row, reading: Reading) -> InputError:
+    if reading.column:
+        return InputError(f"{row.where}: no column named '{reading.column}' (found: {row.names}). Give it that name.")
+    return InputError(
+        f"{row.where}: no column named 'prompt' or 'text' (found: {row.names}). "
+        "Rename the text's column to 'text'. For prompts you may name it with --column, and for neutral text with "
+        "--neutral-column (in a recipe: data.column, eval.column, data.neutral_column)."
+    )
+
+
+def _is_printed(text: str) -> bool:
+    return bool(_PRINTED_OPENING.match(text) and text.rstrip().endswith(("}", "]")) and _PRINTED_KEY.search(text))
+
+
+def _printed(row: Row, name: str) -> InputError:
+    return InputError(
+        f"{row.where}: '{name}' is a nested object that was saved as text. Save the data as JSON Lines or Parquet, "
+        "which keep nested columns."
+    )
+
+
+def _text_column(row: Row, reading: Reading) -> str | None:
+    present = [name for name in reading.usual_columns if row.has(name)]
+    return next((name for name in present if row.get(name)), present[0] if present else None)
+
+
+def _is_filled(row: Row, name: str) -> bool:
+    """An empty text is an answer that says nothing. Null is no answer, and neither is a list of options."""
+    value = row.get(name)
+    if name == "choices":
+        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+    return value is not None and value != [] and not isinstance(value, bool)
+
+
+def _messages(row: Row, name: str) -> Conversation:
+    value = row.get(name)
+    if isinstance(value, str) and _is_printed(value):
+        raise _printed(row, name)
+    conversation = parse_messages(value, row.where)
+    row.check_unicode(name, conversation.written())
+    return conversation
+
+
+def _framed(row: Row, conversation: Conversation) -> Conversation:
+    """With the system message, the earlier exchanges and the tools that stand in columns of their own."""
+    turns = conversation.turns
+    if turns[0].role != "assistant":  # an answer's own column is framed together with its prompt
+        turns = (*_history(row), *turns)
+        if name := next((name for name in _SYSTEM_COLUMNS if row.get(name)), None):
+            if turns[0].role not in ("system", "developer"):
+                turns = (Turn("system", row.string(name)), *turns)
+            elif turns[0].content.strip() != row.string(name).strip():
+                raise InputError(f"{row.where}: '{name}' and the messages give two system messages. Remove one.")
+    offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")
+    return Conversation(turns, conversation.tools or parse_tools(offered, row.where))
+
+
+def _history(row: Row) -> Iterator[Turn]:
+    """LLaMA-Factory's: a list of [request, answer] pairs, or of messages."""
+    history = row.get("history")
+    if holds_messages(history):
+        yield from _messages(row, "history").turns
+    elif isinstance(history, list):
+        for pair in history:
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise InputError(f"{row.where}: 'history' must be a list of [request, answer] pairs. Correct the row.")
+            request, answer = (Row(row.where, {"history": text}).string("history") for text in pair)
+            yield from Conversation.of(request, answer).turns
+
+
+def _cells(row: Row, name: str) -> Iterator[tuple[str, Any]]:
+    """The answers in one column, each under a name of its own. An API's response is opened to its choices."""
+    if not row.has(name):
+        raise InputError(f"{row.where}: no column named '{name}' (found: {row.names}). Give it that name.")
+    value = row.get(f"{name}.choices") or row.get(f"{name}.body.choices") or row.get(name)
+    if not isinstance(value, list) or holds_messages(value):
+        yield name, value
+        return
+    if name in ANSWER_LISTS:
+        value = [item for item in value if item is not None] or [""]  # null was withheld by a guard
+    for number, item in enumerate(value, 1):
+        yield (name if len(value) == 1 else f"{name}, item {number}"), item
+
+
+def answer_cell(row: Row, name: str, value: Any) -> Content:
+    """A text, or the turns that an answer's cell holds."""
+    if isinstance(value, dict) and not holds_messages(value):
+        inner = Row(row.where, value)
+        value = inner.get(inner.first(("message", "text", "content")) or "", value)
+    if isinstance(value, int | float):
+        value = str(value)
+    return cell(Row(row.where, {name: value}), name)
+
+
+def _answered(row: Row, opened_by: str | None, opening: Content | None, name: str, value: Any) -> Content:
+    answer = answer_cell(row, name, value)
+    if isinstance(answer, str) and name in PAIR_COLUMNS:
+        answer = parse_transcript(answer) or answer
+    if isinstance(answer, Conversation) and answer.turns[0].role != "assistant":  # it holds its own prompt
+        if opened_by and opening and not _repeats(opening, answer):
+            raise two_ways(row, opened_by, name)
+        whole = _framed(row, answer)
+        return _with_system_of(opening, whole)
+    if opening is None:
+        return answer
+    before = Conversation.of(opening)
+    turns = answer.turns if isinstance(answer, Conversation) else (Turn("assistant", answer),)
+    if before.turns[-1].is_answer:
+        if before.turns[-1].text.strip() != turns[-1].text.strip():
+            raise two_ways(row, str(opened_by), name)
+        return before
+    return replace(before, turns=before.turns + turns)
+
+
+def _with_system_of(opening: Content | None, conversation: Conversation) -> Conversation:
+    first = opening.turns[0] if isinstance(opening, Conversation) else None
+    if first and first.role in ("system", "developer") and conversation.turns[0].role not in ("system", "developer"):
+        return replace(conversation, turns=(first, *conversation.turns))
+    return conversation
+
+
+def _all_whole(found: dict[str, Content]) -> bool:
+    return all(isinstance(content, Conversation) for content in found.values())
+
+
+def _repeats(part: Content, whole: Content) -> bool:
+    """Whether the turns of `part`, but for a system message, are also in `whole`."""
+    said = full_text(whole)
+    turns = Conversation.of(part).turns
+    return all(turn.text.strip() in said for turn in turns if turn.role not in ("system", "developer"))
+
+
+def _check_nothing_left(row: Row, reading: Reading, opened_by: str | None, found: dict[str, Content]) -> None:
+    """Another column of text may only repeat what was read: a part of it, or all of it in a model's format."""
+    read = next(iter(found))
+    for name in ("prompt", "instruction", *(["text"] if "text" in reading.usual_columns else [])):
+        if name != opened_by and (isinstance(row.get(name), str) or holds_messages(row.get(name))):
+            other = cell(row, name)
+            if not any(_repeats(other, one) or _is_formatted(one, other) for one in found.values()):
+                raise two_ways(row, opened_by or read, name)
+
+
+def _is_formatted(content: Content, text: Content) -> bool:
+    if isinstance(content, str) or not isinstance(text, str):
+        return False
+    said = [turn.text for turn in content.turns if turn.role == "user" or turn.is_answer]
+    return all(paragraph.strip() in text for one in said for paragraph in one.split("\n\n"))

@@ -1,0 +1,34 @@
+"""The prompts that a run trained on, as hashes, so that a later evaluation of it can leave them out."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from detox.data.conversations import PromptText, full_text
+from detox.data.sources import normalized
+from detox.errors import InputError
+from detox.storage import digest, write_text
+
+TRAINED = "trained_prompts.json"
+
+
+def trained_hash(prompt: PromptText) -> str:
+    """Prompts that differ only in letter case and spacing are one prompt."""
+    return digest(normalized(full_text(prompt)))
+
+
+def read_trained(folder: Path) -> set[str]:
+    path = folder / TRAINED
+    try:
+        stored = json.loads(path.read_bytes()) if path.exists() else {"format": 1, "hashes": []}
+    except ValueError:
+        stored = None
+    if not isinstance(stored, dict) or stored.get("format") != 1:
+        raise InputError(f"{path} is not of format 1. Restore it, or remove it to have the run's data read again.")
+    return set(stored["hashes"])
+
+
+def add_trained(folder: Path, hashes: Iterable[str]) -> None:
+    known = read_trained(folder)
+    if not known.issuperset(hashes := set(hashes)):
+        write_text(folder / TRAINED, json.dumps({"format": 1, "hashes": sorted(known | hashes)}) + "\n")
