@@ -53,7 +53,7 @@ def compare(
 
 
 def _names(runs: Sequence[str | Path]) -> dict[str, Path]:
-    """Each run under the shortest ending of its path that tells them apart. `runs/*` may take in an earlier comparison."""
+    """Each run under the shortest ending of its path that tells them apart. A glob may take in a comparison."""
     paths = [Path(run).expanduser().resolve() for run in runs]
     paths = [path for path in paths if (path / RESULTS).exists() or not (path / "comparison.csv").exists()]
     paths = list(dict.fromkeys(path.parent if path.name == RESULTS else path for path in paths))
