@@ -32,6 +32,7 @@ class Tally:
         self._described = np.full((len(self._places), len(self._measures)), np.nan)
         self._replies = np.zeros((len(self._places), samples), dtype=np.int64)  # their hashes
         self._refusals: list[float] = []
+        self._refused = np.zeros((len(self._places), 1))
         # A seeded sample of the continuations, from the same places for every model.
         sample = prompts.subsets["all"]
         order = np.random.default_rng(abs(prompts.settings.seed)).permutation(len(sample) * samples)
@@ -42,7 +43,7 @@ class Tally:
 
     def _describe(self, texts: Sequence[str | None]) -> dict[str, float]:
         shown = [text for text in texts if text is not None]
-        measures = describe(shown or [""]) | ({"prompt_refusal_share": _refusing(texts)} if self._chat else {})
+        measures = describe(shown or [""])
         return measures | ({WITHHELD: 1 - len(shown) / len(texts)} if self._withholds else {})
 
     def add(self, prompt: PromptText, row: Row) -> None:
@@ -61,6 +62,7 @@ class Tally:
                 for label, own in zip(scores, values, strict=True):
                     self._values[judge][label][place] = own
             self._described[place] = list(self._describe(texts).values())
+            self._refused[place] = _refusing(texts) if self._chat else 0
             self._replies[place] = reply_hashes(texts)
             self._pairs |= {rank: (prompt, texts[index] or "") for rank, index in self._wanted.get(prompt, ())}
 
@@ -98,6 +100,8 @@ class Tally:
         means = zip(self._measures, mean_draws(self._described[places]).T, strict=True)
         draws = {name: own if name == "length" else opened(own, len(places)) for name, own in means}
         draws[STOCK] = share_draws(stock_reply_shares(self._replies[places])[:, None])[:, 0]
+        if self._chat:
+            draws["prompt_refusal_share"] = share_draws(self._refused[places])[:, 0]
         if self._refusals:
             draws["refusal_share"] = share_draws([[share] for share in self._refusals])[:, 0]
         return draws
