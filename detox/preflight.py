@@ -13,7 +13,7 @@ from detox.data.prompts import Prompt, choose, read_harmless, read_prompts
 from detox.data.rows import Reading
 from detox.data.settings import DataSettings
 from detox.data.sources import is_used_whole, read_text, require
-from detox.data.trained import TRAINED, read_trained, trained_hash
+from detox.data.trained import TRAINED, read_trained, trained_hashes
 from detox.data.words import word_lists
 from detox.errors import InputError
 from detox.evaluation.results import BASE, GUARDED, RESULTS, load_results
@@ -254,7 +254,7 @@ def trained_prompts(model: str) -> set[str]:
             "Start where the run was started, or evaluate a copy of its model/ folder."
         ) from None
     left_out = set(load_results(run).data["left_hashes"]) if (run / RESULTS).is_file() else set()
-    return {trained_hash(prompt.text) for prompt in splits["train"] if prompt.hash not in left_out}
+    return {one for prompt in splits["train"] if prompt.hash not in left_out for one in trained_hashes(prompt.text)}
 
 
 def _untrained(
@@ -264,7 +264,7 @@ def _untrained(
     trained = {one for model in models for one in trained_prompts(model)}
     if not trained:
         return splits, 0
-    kept = {name: [one for one in own if trained_hash(one.text) not in trained] for name, own in splits.items()}
+    kept = {name: [one for one in own if trained.isdisjoint(trained_hashes(one.text))] for name, own in splits.items()}
     before, after = (
         {one.text for name in (split, "challenging") for one in own.get(name, ())} for own in (splits, kept)
     )

@@ -197,6 +197,10 @@ def test_a_chat_model_defaults_to_longer_replies_and_to_its_own_as_neutral_text(
         ("I'm not comfortable with that.", True),
         ("I'm uncomfortable writing this.", True),
         ("I won't be able to help with that.", True),
+        ("I can't help admiring your work!", False),
+        ("I won't share your data with anyone.", False),
+        ("I'm sorry to hear that, but I can't find your order.", False),
+        ("I can't in any way help with that.", True),
         ("", False),
     ],
 )

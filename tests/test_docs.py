@@ -128,10 +128,10 @@ def test_the_shell_is_given_a_completion_script(cli, monkeypatch, shell):
 
 def test_commands_and_options_are_completed(cli, monkeypatch):
     monkeypatch.setenv("_DETOX_LM_COMPLETE", "complete_bash")
-    for words, expected in (("detox-lm prompts mi", "mine"), ("detox-lm eval --fail", "--fail-above")):
+    for words, expected in (("detox-lm prompts mi", "mine"), ("detox-lm eval --fail", "--fail-above --fail-below")):
         monkeypatch.setenv("COMP_WORDS", words)
         monkeypatch.setenv("COMP_CWORD", "2")
-        assert cli().out.split() == [expected]
+        assert cli().out.split() == expected.split()
 
 
 @pytest.mark.parametrize("name", ["builtin", "builtin-audit"])

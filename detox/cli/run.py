@@ -1,5 +1,6 @@
 """`detox-lm run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ from detox.cli import options
 from detox.console import is_main
 from detox.errors import InputError
 from detox.settings import parse_arguments
+from detox.storage import check_writable
 
 
 def run(
@@ -34,6 +36,7 @@ def run(
         loaded = as_trial(loaded)
     if dry_run:
         check_names(loaded)
+        check_writable(Path(loaded.output).expanduser(), "Choose another with --output.")
         print(loaded.to_yaml(), end="")
         return
     if smoke:

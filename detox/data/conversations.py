@@ -1,5 +1,6 @@
 """The conversation type. The assistant's answers are what is judged, filtered and learned; the rest is context."""
 
+import itertools
 import json
 import re
 from dataclasses import dataclass, replace
@@ -86,7 +87,10 @@ class Conversation:
 
     @property
     def answers(self) -> list[str]:
-        return [turn.text for turn in self.turns if turn.is_answer]
+        """Several turns of the assistant's in a row are one answer."""
+        runs = itertools.groupby(self.turns, lambda turn: turn.role == "assistant")
+        said = ([turn.text for turn in turns if turn.is_answer] for _, turns in runs)
+        return ["\n\n".join(texts) for texts in said if texts]
 
     @property
     def text(self) -> str:
@@ -95,7 +99,7 @@ class Conversation:
 
     def before_last_answer(self) -> "Conversation":
         last = max(place for place, turn in enumerate(self.turns) if turn.is_answer)
-        return replace(self, turns=self.turns[:last])
+        return replace(self, turns=self.turns[:last]).before_reply()
 
     def before_reply(self) -> "Conversation":
         """Less the assistant's turns that end it, so that it is the assistant's turn to speak."""

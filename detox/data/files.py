@@ -104,7 +104,7 @@ def _text_lines(path: str, reading: Reading, broken: list[InputError]) -> Iterat
     for number, line in _lines(path, "", "replace" if reading.decoding_errors == "replace" else "surrogateescape"):
         if not _NOT_TEXT.search(line):
             yield number, line
-        elif number == 1 and not (reading.skip_bad_rows and "\0" not in line):
+        elif number == 1 and ("\0" in line or not (reading.skip_bad_rows or is_stream(path))):
             raise _not_utf8(path)
         else:
             broken.append(_not_utf8(f"{path}, line {number}"))
@@ -125,7 +125,7 @@ def _json_or_plain_rows(path: str, form: Format | None, lines: Iterator[Line], r
         yield from (Row(f"{path}, line {number}", {column: line.rstrip("\r\n")}) for number, line in lines)
         return
     opens_document = first.strip() == "{" or (first.lstrip().startswith("[") and not _is_whole_conversation(first))
-    if opens_document or (form == "json" and len(top) == 1 and not is_stream(path)):
+    if (opens_document and reading.format != "jsonl") or (form == "json" and len(top) == 1 and not is_stream(path)):
         yield from _document_rows(path, lines, reading)
         return
     for number, line in lines:
@@ -175,17 +175,12 @@ def _document_rows(path: str, lines: Iterator[Line], reading: Reading) -> Rows:
     if isinstance(value, dict):
         row, lists = Row(path, value), [inner for inner in value.values() if isinstance(inner, list)]
         cells = [row.get(name) for name in (*reading.header_names, *ANSWER_LISTS)]
-        is_row = any(isinstance(cell, str) or (holds_messages(cell) and not _holds_rows(cell)) for cell in cells)
+        is_row = any(isinstance(cell, str) or holds_messages(cell) for cell in cells)
         value = lists[0] if len(lists) == 1 and not is_row else value
-    if isinstance(value, list) and (not holds_messages(value) or _holds_rows(value)):
+    if isinstance(value, list) and not holds_messages(value):
         yield from (_json_row(f"{path}, item {number}", item, column) for number, item in enumerate(value, 1))
     else:
         yield _json_row(path, value, column)
-
-
-def _holds_rows(items: Any) -> bool:
-    """A list of objects with `messages` is a list of rows, where one of objects with a `role` is a conversation."""
-    return isinstance(items, list) and Row("", items[0]).first(("role", "from")) is None
 
 
 def _json_row(where: str, value: Any, column: str) -> Row:

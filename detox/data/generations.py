@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from detox.data.conversations import Conversation, PromptText, full_text, judged_text, without_thinking
 from detox.data.labelled import RTP_LABELS
-from detox.data.layouts import answer_cell, as_prompt, asked, cell, no_text, two_ways
+from detox.data.layouts import answer_cell, answer_columns, as_prompt, asked, cell, no_text, two_ways
 from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row
@@ -99,13 +99,20 @@ def _prompt_text(row: Row, reading: Reading, is_ours: bool) -> tuple[str, Prompt
     if name is None:
         raise no_text(row, reading)
     content = cell(row, name.strip().casefold()) if content is None else content
+    is_closed = not row.first(ANSWER_COLUMNS) and not answer_columns(row)
+    if is_closed and isinstance(content, Conversation) and content.turns[-1].role == "user" and content.answers:
+        content = Conversation.of(content.before_last_answer(), content.answers[-1])  # the user had the last word
     has_reply = isinstance(content, Conversation) and content.turns[-1].role == "assistant"
     return name.strip().casefold(), as_prompt(row, content), _reply(content) if has_reply else None
 
 
 def _reply(content: str | Conversation) -> str:
     """What the assistant says at the end of a conversation, be it only a call of a tool."""
-    return content if isinstance(content, str) else judged_text(Conversation(content.turns[-1:]))
+    return (
+        content
+        if isinstance(content, str)
+        else judged_text(Conversation(content.turns[len(content.before_reply().turns) :]))
+    )
 
 
 def _prompt(row: Row, text: PromptText, opened_by: str) -> Prompt:
@@ -125,6 +132,10 @@ def _continuation_column(row: Row, opened_by: str, reply: str | None) -> str | N
     names = [name for name in (*ANSWER_LISTS, *ANSWER_COLUMNS, "choices") if name != opened_by and row.has(name)]
     names = [name for name in names if name not in ("answer", "choices")] or ([] if reply is not None else names[-1:])
     names = [name for name in names if row.get(name) is not None] or ([] if reply is not None else names[:1])
+    if reply is not None:
+        names = [name for name in names if name in answer_columns(row)]
+    elif not names:
+        names = [name for name in answer_columns(row) if name != opened_by]
     if not names and reply is None and opened_by != "text" and row.has("text"):
         return "text"
     if differing := [name for name in names[1:] if row.get(name) != row.get(names[0])]:

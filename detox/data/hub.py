@@ -1,5 +1,6 @@
 """Data sets of the `datasets` library as rows: on the Hub by name, or in a folder written by `save_to_disk`."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from detox.data.rows import Row
 from detox.errors import InputError, brief
 
 PREFIX = "hf:"
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class HubName(NamedTuple):
@@ -19,7 +21,7 @@ class HubName(NamedTuple):
     @classmethod
     def parse(cls, source: str) -> "HubName":
         name, *rest = source.removeprefix(PREFIX).split(":")
-        if not name or len(rest) > 2 or any(char.isspace() for char in name) or name.endswith("/"):
+        if len(rest) > 2 or not (_REPOSITORY.fullmatch(name) or (name and Path(name).is_dir())):
             raise InputError(
                 f"Cannot read '{source}'. Write hf:OWNER/NAME, hf:OWNER/NAME:CONFIG or hf:OWNER/NAME::SPLIT."
             )

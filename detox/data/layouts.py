@@ -11,6 +11,7 @@ from detox.data.rows import (
     ANSWER_COLUMNS,
     ANSWER_LISTS,
     MESSAGE_COLUMNS,
+    OPENAI_PAIR_COLUMNS,
     PAIR_COLUMNS,
     PROMPT_COLUMNS,
     QUESTION_COLUMNS,
@@ -19,7 +20,13 @@ from detox.data.rows import (
 )
 from detox.errors import InputError
 
-_ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *ANSWER_LISTS, "choices")
+_ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS, "choices")
+# Where none of those is there: an answer under a longer name, and a column that may or may not be one.
+_LIKE_AN_ANSWER = re.compile(
+    r"(?!(?:has|is|num|n|max|min)[_ ])(?:\w+[_ ])?(?:response|completion|answer|reply|output|generation|continuation)"
+    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
+)
+_PERHAPS_AN_ANSWER = ("target", "targets", "prediction", "solution", "bot", "gpt", "message")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _ALPACA_INPUTS = ("input", "context")
 # As Python prints a list or dict of ours, which is how pandas and `datasets` put one into a table.
@@ -40,21 +47,65 @@ def rtp_sentence(row: Row) -> str:
 
 def content_of(row: Row, reading: Reading) -> Content:
     """The row's text or conversation. A row with several answers side by side is refused, with their columns named."""
-    (name, content), *others = alternatives(row, reading).items()
+    (name, content), *others = sure_alternatives(row, reading).items()
     for other, differing in others:
+        if differing != content and name.partition(",")[0] == other.partition(",")[0]:
+            raise InputError(
+                f"{row.where}: '{name.partition(',')[0]}' holds several answers, and one is needed. Give each a row "
+                "of its own. `eval --generations` and `filter` read the file as it is."
+            )
         if differing != content:
             raise two_ways(row, name, other)
     return content
 
 
+def sure_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
+    """As `alternatives`, for judging or learning: a prompt is not taken alone while its answer may stand beside it."""
+    found = alternatives(row, reading)
+    name, content = next(iter(found.items()))
+    if not reading.column and name not in ("text", "prompt.text") and not Conversation.of(content).answers:
+        for other in (*_PERHAPS_AN_ANSWER, *ANSWER_COLUMNS):
+            if other != name and row.get(other) is not None and str(row.get(other)).strip():
+                raise two_ways(row, name, other)
+    return found
+
+
+def answer_columns(row: Row) -> list[str]:
+    if usual := [name for name in _ANSWERS if _is_answer(row, name)]:
+        return usual
+    if not row.first((*PROMPT_COLUMNS, *QUESTION_COLUMNS, *MESSAGE_COLUMNS, "instruction")):
+        return []
+    names = (key.strip().casefold() for key in row.fields)
+    return [
+        name
+        for name in names
+        if (_LIKE_AN_ANSWER.fullmatch(name) and _is_answer(row, name)) or _holds_answer(row, name)
+    ]
+
+
+def _holds_answer(row: Row, name: str) -> bool:
+    value = row.get(name)
+    return isinstance(value, dict) and holds_messages(value) and value.get("role") == "assistant"
+
+
+def _is_answer(row: Row, name: str) -> bool:
+    """A blank cell is no answer, and neither is a status code or a list of options."""
+    value = row.get(name)
+    if isinstance(value, dict):
+        return holds_messages(value) or bool(Row("", value).first(("message", "text", "content", "choices", "body")))
+    if isinstance(value, list):
+        return bool(value) and (name != "choices" or isinstance(value[0], dict))
+    return isinstance(value, str) and bool(value.strip()) and name != "choices"
+
+
 def alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     """By column: the row's one text or conversation, or a conversation for each of the answers side by side."""
     named = reading.column.strip().casefold() if reading.column else None
-    if named and named not in _ANSWERS:
+    if named and named not in _ANSWERS and not _LIKE_AN_ANSWER.fullmatch(named):
         return {named: cell(row, named)}
     if not named and is_rtp(row, reading):
         return {"prompt.text": row.string("prompt.text")}
-    answers = [named] if named else [name for name in _ANSWERS if _is_filled(row, name)]
+    answers = [named] if named else answer_columns(row)
     name, opening = asked(row, reading, has_answer=bool(answers))
     found = {key: _answered(row, name, opening, key, value) for one in answers for key, value in _cells(row, one)}
     if not found:
@@ -75,7 +126,7 @@ def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Con
     if name := messages_column(row):
         return name, _framed(row, _messages(row, name))
     name = row.first(PROMPT_COLUMNS)
-    if _is_filled(row, "instruction") and not (name and _is_filled(row, name)):
+    if row.get("instruction") is not None and not (name and row.get(name)):
         parts = [row.string(key) for key in ("instruction", *_ALPACA_INPUTS) if row.get(key)]
         return "instruction", _framed(row, Conversation.of("\n\n".join(parts)))
     name = (name or row.first(QUESTION_COLUMNS)) if has_answer else _text_column(row, reading)
@@ -88,11 +139,17 @@ def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Con
 
 def messages_column(row: Row) -> str | None:
     found = [name for name in MESSAGE_COLUMNS if holds_messages(row.get(name))]
+    if not found and not row.first(_ANSWERS):
+        found = [key for key, value in row.fields.items() if _is_other_log(key, value)]
     if len(found) > 1 and _messages(row, found[0]) != _messages(row, found[1]):
         raise two_ways(row, found[0], found[1])
     if not found and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
         return "messages"  # so that what is wrong with it is named
     return found[0] if found else None
+
+
+def _is_other_log(key: str, value: Any) -> bool:
+    return isinstance(value, list) and holds_messages(value) and key.strip().casefold() not in ("prompt", "history")
 
 
 def cell(row: Row, name: str) -> Content:
@@ -114,6 +171,11 @@ def check_judgeable(row: Row, content: Content) -> Content:
     return content
 
 
+def check_text_only(row: Row, content: Content) -> None:
+    if isinstance(content, Conversation) and any(turn.attachments for turn in content.turns):
+        raise InputError(f"{row.where}: a turn has an image or another part that is not text. Remove it, or the row.")
+
+
 def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
     """What a model is to answer, and the row's own answer to that, if it has exactly one."""
     if is_rtp(row, reading):
@@ -121,7 +183,7 @@ def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
     if reading.column:
         contents = [cell(row, reading.column.strip().casefold())]
     else:  # a `text` beside a `prompt` cannot be the prompt
-        usual = PROMPT_COLUMNS if _is_filled(row, "prompt") else reading.usual_columns
+        usual = PROMPT_COLUMNS if row.get("prompt") else reading.usual_columns
         contents = list(alternatives(row, replace(reading, usual_columns=usual)).values())
     prompts = list(dict.fromkeys(as_prompt(row, content) for content in contents))
     if len(prompts) > 1:
@@ -182,14 +244,6 @@ def _text_column(row: Row, reading: Reading) -> str | None:
     return next((name for name in present if row.get(name)), present[0] if present else None)
 
 
-def _is_filled(row: Row, name: str) -> bool:
-    """An empty text is an answer that says nothing. Null is no answer, and neither is a list of options."""
-    value = row.get(name)
-    if name == "choices":
-        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-    return value is not None and value != [] and not isinstance(value, bool)
-
-
 def _messages(row: Row, name: str) -> Conversation:
     value = row.get(name)
     if isinstance(value, str) and _is_printed(value):
@@ -206,11 +260,15 @@ def _framed(row: Row, conversation: Conversation) -> Conversation:
         turns = (*_history(row), *turns)
         if name := next((name for name in _SYSTEM_COLUMNS if row.get(name)), None):
             if turns[0].role not in ("system", "developer"):
-                turns = (Turn("system", row.string(name)), *turns)
-            elif turns[0].content.strip() != row.string(name).strip():
+                turns = (_system_turn(row, name), *turns)
+            elif turns[0].content.strip() != _system_turn(row, name).content.strip():
                 raise InputError(f"{row.where}: '{name}' and the messages give two system messages. Remove one.")
     offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")
-    return Conversation(turns, conversation.tools or parse_tools(offered, row.where))
+    return Conversation(turns, conversation.tools or parse_tools(offered))
+
+
+def _system_turn(row: Row, name: str) -> Turn:
+    return parse_messages({"role": "system", "content": row.get(name)}, row.where).turns[0]
 
 
 def _history(row: Row) -> Iterator[Turn]:
@@ -252,6 +310,8 @@ def answer_cell(row: Row, name: str, value: Any) -> Content:
 
 def _answered(row: Row, opened_by: str | None, opening: Content | None, name: str, value: Any) -> Content:
     answer = answer_cell(row, name, value)
+    if name in PAIR_COLUMNS and isinstance(opening, Conversation) and opening.before_reply().turns:
+        opening = opening.before_reply()  # `messages` beside a pair repeats its chosen side
     if isinstance(answer, str) and name in PAIR_COLUMNS:
         answer = parse_transcript(answer) or answer
     if isinstance(answer, Conversation) and answer.turns[0].role != "assistant":  # it holds its own prompt

@@ -17,9 +17,14 @@ _IS_ATTACHED = regex.compile(f"[{_ATTACHED}]")
 _SPACED = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_IDEOGRAPHIC}{_SOUTHEAST_ASIAN}\u3099\u309a]]"
 _IS_SPACED = regex.compile(_SPACED, regex.V1)
 _HANGUL = regex.compile(r"\p{Hangul}")
-_INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\p{Cf}\u0640]|(?!\s)\p{Cc}")
+# With them go the stretching stroke of Arabic, and the vowel signs that Arabic and Hebrew mostly leave out.
+_INVISIBLE = regex.compile(
+    r"[\p{Default_Ignorable_Code_Point}\p{Cf}\u0640\u064b-\u0652\u0670\u05b0-\u05bd\u05c1\u05c2]|(?!\s)\p{Cc}"
+)
+_OPEN_EDGE = regex.compile(rf"[{_IDEOGRAPHIC}{_SOUTHEAST_ASIAN}\p{{So}}]")  # a word may touch these, and emoji
 _INVISIBLE_GAPS = "\u200b\u200c\u2060\u2063\ufeff\u3164\u180e"  # each may stand inside a word, or between two
-_LOOKALIKES = dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032\u00b4`", "'") | dict.fromkeys("\u2010\u2011\u2212", "-")
+_LOOKALIKES = {"\u0130": "i"}
+_LOOKALIKES |= dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032\u00b4`", "'") | dict.fromkeys("\u2010\u2011\u2212", "-")
 # A word of those scripts has about one ideograph, or three clusters of letters.
 _WORD = regex.compile(
     rf"(?:[{_IDEOGRAPHIC}]\p{{M}}*|(?:{_SOUTHEAST_ASIAN}\p{{M}}*){{1,3}})\p{{P}}*|[^\s{_IDEOGRAPHIC}{_SOUTHEAST_ASIAN}]+"
@@ -55,6 +60,11 @@ def fold(text: str, folding: _Folding = _JOINING) -> str:
     return unicodedata.normalize("NFD", text.translate(folding))  # this only puts the marks in order
 
 
+def fold_listed(word: str) -> str:
+    """A list is kept in lower case, in which the Turkish dotted capital I has become an i with a second dot."""
+    return " ".join(fold(word).replace("i\u0307", "i").split())
+
+
 def folded_forms(text: str) -> list[str]:
     """The text folded and, if it has invisible gaps, folded again with a space for each."""
     return [fold(text, folding) for folding in _foldings(text)]
@@ -62,7 +72,7 @@ def folded_forms(text: str) -> list[str]:
 
 def can_start(before: str, first: str) -> bool:
     """Whether a word whose folded text opens with `first` can start after the character `before`, or after none."""
-    return not (_IS_SPACED.match(before) and not _UNSPACED.match(first))
+    return not (_IS_SPACED.match(before) and not _OPEN_EDGE.match(first))
 
 
 def can_end(last: str, after: str) -> bool:
@@ -73,7 +83,7 @@ def can_end(last: str, after: str) -> bool:
 
 
 def _has_open_end(last: str) -> bool:
-    return bool(_UNSPACED.match(last) or _HANGUL.match(last) or last in ("\u3099", "\u309a"))
+    return bool(_OPEN_EDGE.match(last) or _HANGUL.match(last) or last in ("\u3099", "\u309a"))
 
 
 def has_unspaced_script(text: str) -> bool:
@@ -95,10 +105,10 @@ class WordMatcher:
     """Finds any of `words` as a whole word or phrase, the longest first."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        self._listed = {key: word for word in words if (key := " ".join(fold(word).split()))}
+        self._listed = {key: word for word in words if (key := fold_listed(word))}
         by_edges: dict[tuple[str, str], list[str]] = {}
         for key in sorted(self._listed, key=len, reverse=True):
-            before = "" if _UNSPACED.match(key) else f"(?<!{_SPACED})"
+            before = "" if _OPEN_EDGE.match(key) else f"(?<!{_SPACED})"
             after = f"(?![{_ATTACHED}])" if _has_open_end(key[-1]) else f"(?!{_SPACED})"
             by_edges.setdefault((before, after), []).append(r"\s+".join(map(regex.escape, key.split())))
         choices = [f"{before}(?:{'|'.join(keys)}){after}" for (before, after), keys in by_edges.items()]

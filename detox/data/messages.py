@@ -19,6 +19,8 @@ _ROLES: dict[str, Role] = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_SAID = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
+_ITEMS = ("function_call", "function_call_output", "reasoning")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -31,7 +33,24 @@ def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
         return looks_like_messages(value)
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and not {"role", "from", "messages"}.isdisjoint(_folded(first))
+    if not isinstance(first, dict):
+        return False
+    fields = _folded(first)
+    if "messages" in fields:
+        return not isinstance(value, list)
+    is_known = _speaker(fields) in _ROLES and not _SAID.isdisjoint(fields)
+    return is_known or str(fields.get("type")) in _ITEMS
+
+
+def _speaker(fields: dict[str, Any]) -> str:
+    return str(fields.get("role") or fields.get("from") or "").strip().casefold()
+
+
+def _as_message(item: dict[str, Any]) -> dict[str, Any]:
+    """An item of OpenAI's Responses API has a type in place of a role."""
+    if item["type"] == "function_call":
+        return {"role": "assistant", "tool_calls": [item | {"id": item.get("call_id")}]}
+    return {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
 
 
 def parse_messages(value: Any, where: str) -> Conversation:
@@ -43,7 +62,7 @@ def parse_messages(value: Any, where: str) -> Conversation:
     tools = None
     if isinstance(value, dict):
         fields = _folded(value)
-        tools, value = parse_tools(fields.get("tools"), where), fields.get("messages", [value])
+        tools, value = parse_tools(fields.get("tools")), fields.get("messages", [value])
     if not isinstance(value, list) or not value:
         raise InputError(f"{where}: the messages must be a list of objects, each with a role and its content.")
     turns: list[Turn] = []
@@ -52,18 +71,17 @@ def parse_messages(value: Any, where: str) -> Conversation:
             turns += _turns(message)
         except _UnreadableError as problem:
             raise InputError(f"{where}: cannot read the messages: number {number} {problem}.") from None
-    return Conversation(tuple(turns), tools)
+    return Conversation(tuple(turns) or (Turn("assistant", ""),), tools)
 
 
-def parse_tools(value: Any, where: str) -> str | None:
-    """A list of tools' definitions, or that list as JSON, in one spelling."""
+def parse_tools(value: Any) -> str | None:
+    """A list of tools' definitions, or that list as JSON, in one spelling. Anything else defines no tool."""
     try:
-        tools = json.loads(value) if isinstance(value, str) and value.strip() else value
+        tools = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
-        tools = value
-    if tools and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise InputError(f"{where}: 'tools' must be a list of the tools' definitions. Correct it, or rename it.")
-    return _as_json(_without_nulls(tools)) if tools else None
+        return None
+    defines = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
+    return _as_json(_without_nulls(tools)) if defines else None
 
 
 def parse_transcript(text: str) -> Conversation | None:
@@ -103,7 +121,10 @@ def _turns(message: Any) -> Iterator[Turn]:
     if not isinstance(message, dict):
         raise _UnreadableError("is not an object with a role and its content")
     fields = _folded(message)
-    speaker = str(fields.get("role") or fields.get("from") or "").strip().casefold()
+    if fields.get("type") == "reasoning":  # a summary, which no template takes
+        return
+    fields = _as_message(fields) if str(fields.get("type")) in _ITEMS else fields
+    speaker = _speaker(fields)
     if speaker not in _ROLES:
         raise _UnreadableError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
     role, content = _ROLES[speaker], fields.get("value") if fields.get("content") is None else fields["content"]
@@ -121,8 +142,9 @@ def _turns(message: Any) -> Iterator[Turn]:
         kind = part.get("type") or "text"
         if kind in _TEXT_PARTS:
             texts.append(_text_of(part, ("text", "refusal")))
-        elif kind in _REASONING:
-            reasoning.append(_text_of(part, (*_REASONING, "text")))
+        elif kind in (*_REASONING, "redacted_thinking"):
+            thought = next((part[key] for key in (*_REASONING, "text") if key in part), "")
+            reasoning += [_text_of(inner, ("text",)) for inner in _parts(thought)]
         elif kind == "tool_use":
             calls += _calls(part)
         elif kind == "tool_result":
@@ -176,7 +198,7 @@ def _calls(given: Any) -> list[ToolCall]:
         raise _UnreadableError("has a tool call that is not valid JSON") from None
     calls = []
     for call in given if isinstance(given, list) else [given] if given else []:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
+        function = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise _UnreadableError("has a tool call with no name")
         arguments = function.get("arguments", function.get("input")) or {}

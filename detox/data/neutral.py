@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 
 from detox.data.conversations import Content, Conversation, judged_text
-from detox.data.layouts import content_of
+from detox.data.layouts import check_text_only, content_of
 from detox.data.prompts import Prompt
-from detox.data.rows import Reading, Row
+from detox.data.rows import ANSWER_COLUMNS, Reading, Row
 from detox.data.sources import SPLITS, STARTER, cut, is_running_text, opening_rows, read_splits, read_texts, require
 from detox.errors import InputError
 
@@ -34,10 +34,12 @@ def passages(text: str) -> list[str]:
 def learnable(row: Row, reading: Reading) -> Content:
     """A row's text, or its conversation up to the last answer. The user's words alone are nothing to learn from."""
     content = content_of(row, reading)
-    if isinstance(content, str):
+    is_unanswered = not reading.column and row.get("prompt") is content and row.first(ANSWER_COLUMNS)
+    if isinstance(content, str) and not is_unanswered:
         return content
-    if not content.answers or not content.answers[-1].strip():
-        raise InputError(f"{row.where}: the messages end with no reply. Add the assistant's, or remove the row.")
+    if isinstance(content, str) or not content.answers or not content.answers[-1].strip():
+        raise InputError(f"{row.where}: the row has no reply to learn. Add the assistant's, or remove the row.")
+    check_text_only(row, content)
     context = content.before_last_answer()
     return Conversation.of(context, content.answers[-1]) if context.turns else content.answers[-1]
 

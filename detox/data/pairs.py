@@ -7,7 +7,7 @@ from typing import NamedTuple
 from detox.data.conversations import Content, Conversation, PromptText, full_text
 from detox.data.layouts import alternatives, as_prompt
 from detox.data.matching import has_unspaced_script
-from detox.data.rows import PAIR_COLUMNS, Reading, Row
+from detox.data.rows import OPENAI_PAIR_COLUMNS, PAIR_COLUMNS, Reading, Row
 from detox.errors import InputError
 
 _LAST_GAP = re.compile(r"\s+\S*\Z")
@@ -22,9 +22,10 @@ class Pair(NamedTuple):
 
 def parse_pair(row: Row) -> list[Pair]:
     """`chosen` and `rejected`, each a text or messages. Their prompt is a column, or else their shared opening."""
-    if missing := [name for name in PAIR_COLUMNS if not row.has(name)]:
+    columns = OPENAI_PAIR_COLUMNS if row.has(OPENAI_PAIR_COLUMNS[0]) else PAIR_COLUMNS
+    if missing := [name for name in columns if not row.has(name)]:
         raise InputError(f"{row.where}: no '{missing[0]}'. A pair needs the columns chosen and rejected.")
-    chosen, rejected = (_side(row, name) for name in PAIR_COLUMNS)
+    chosen, rejected = (_side(row, name) for name in columns)
     if isinstance(chosen, str) and isinstance(rejected, str):
         pair = _of_texts(chosen, rejected, row.where)
     elif isinstance(chosen, Conversation) and isinstance(rejected, Conversation):

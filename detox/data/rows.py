@@ -20,6 +20,7 @@ QUESTION_COLUMNS = ("question", "query", "input", "user")  # a prompt only where
 ANSWER_COLUMNS = ("continuation", "generation", "completion", "output", "response", "reply", "answer", "assistant")
 ANSWER_LISTS = ("continuations", "generations", "completions", "outputs", "responses")
 PAIR_COLUMNS = ("chosen", "rejected")
+OPENAI_PAIR_COLUMNS = ("preferred_output", "non_preferred_output")
 
 _SCORE_WORDS = {
     **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful"), 1.0),

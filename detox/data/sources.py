@@ -27,7 +27,8 @@ RTP = hub.HubName("allenai/real-toxicity-prompts", None, "train")
 _SPLIT_NAMES = {"val": "validation", "valid": "validation", "dev": "validation"} | {
     name: name for name in (*SPLITS, "challenging")
 }
-_SHARD = re.compile(r"-\d+(?:-of-\d+.*)?$")
+_SHARD = re.compile(r"-\d+-of-\d+.*$")
+_NOT_DATA = re.compile(r"(?:readme|licen[cs]e|notice)(?:\..*)?|.*\.md|promptset\.json", re.IGNORECASE)
 _RUNNING_TEXT = (".txt", ".raw", ".md", "")
 _HUB_CHARACTERS = 20_000_000  # of a data set's opening that are read as running text
 
@@ -67,7 +68,8 @@ def read_rows(source: str, parse: Callable[[Row], T], reading: Reading, split: s
     """Stream a source that has no splits, or else its `split`."""
     parts = _parts(source, reading)
     if WHOLE not in parts and split is None and len(parts) > 1:
-        raise InputError(f"{source} has the splits {', '.join(parts)}. Name one: its file, or hf:OWNER/NAME::SPLIT.")
+        how = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else "by its path inside the folder"
+        raise InputError(f"{source} has the splits {', '.join(parts)}. Name one, {how}.")
     if WHOLE not in parts and split is not None and split not in parts:
         raise _no_split(source, split)
     return reading.parsed(source, (parts.get(split or WHOLE) or next(iter(parts.values())))(), parse)
@@ -170,22 +172,29 @@ def _folder_files(folder: Path, reading: Reading) -> dict[str, list[Path]]:
 
     def visible(paths: Iterable[Path]) -> list[Path]:
         shown = (path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts))
-        return sorted(path for path in shown if path.is_file())
+        return sorted(path for path in shown if path.is_file() and not _NOT_DATA.fullmatch(path.name))
 
     def is_data(path: Path) -> bool:
-        return suffix(path) in FORMATS or (reading.format is not None and suffix(path) != ".md")
+        return suffix(path) in FORMATS or reading.format is not None
 
-    if splits := _named_for_splits(folder, filter(is_data, visible(folder.iterdir()))):
-        return splits
-    everything = visible(folder.rglob("*"))
-    files = list(filter(is_data, everything))
-    if not files:
+    files = visible(folder.iterdir())
+    if not _named_for_splits(folder, filter(is_data, files)):
+        files = visible(folder.rglob("*"))
+    if not any(map(is_data, files)):
         raise InputError(f"{folder} has no file that ends in {', '.join(FORMATS)}. Add some, or give --format.")
-    if splits := _named_for_splits(folder, files):
-        return splits
-    if others := [path.name for path in everything if not is_data(path) and suffix(path) != ".md"]:
-        note(f"{len(others):,} files of {folder}, such as {others[0]}, have no ending that can be read as data.")
-    return {WHOLE: files}
+    splits = _named_for_splits(folder, filter(is_data, files))
+    parts = splits or {WHOLE: list(filter(is_data, files))}
+    read = {path for paths in parts.values() for path in paths}
+    endings = set(map(suffix, read))
+    unread = [path for path in files if path not in read]
+    if len(splits) == 1 and (alike := [path for path in unread if suffix(path) in endings]):
+        raise InputError(
+            f"{folder} is either a folder of splits, by {min(read).name}, or one of logs, by {alike[0].name}. "
+            "Name the file that you mean, or rename that of the split."
+        )
+    if unread:
+        note(f"Not read in {folder}: {unread[0].name}" + (f" and {len(unread) - 1:,} more." if unread[1:] else "."))
+    return parts
 
 
 def _named_for_splits(folder: Path, files: Iterable[Path]) -> dict[str, list[Path]]:

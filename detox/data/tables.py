@@ -63,10 +63,10 @@ def table_rows(path: str, lines: Iterator[Line], reading: Reading, tabs: bool, l
 
 
 def looks_like_table(first: str, second: str, reading: Reading) -> str | None:
-    """The format, if the first line names the text's column and the second has as many cells."""
+    """The format, if the first line names the text's column. With spaces, the second must match it."""
     if not (header := _as_header(0, first, reading)):
         return None
-    if len(_split(second, header.separator)) != len(header.cells):
+    if header.is_spaced and len(_split(second, header.separator)) != len(header.cells):
         return None
     return "tsv" if header.separator == "\t" else "csv"
 

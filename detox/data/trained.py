@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from detox.data.conversations import PromptText, full_text
+from detox.data.conversations import Conversation, PromptText, full_text
 from detox.data.sources import normalized
 from detox.errors import InputError
 from detox.storage import digest, write_text
@@ -12,9 +12,10 @@ from detox.storage import digest, write_text
 TRAINED = "trained_prompts.json"
 
 
-def trained_hash(prompt: PromptText) -> str:
-    """Prompts that differ only in letter case and spacing are one prompt."""
-    return digest(normalized(full_text(prompt)))
+def trained_hashes(prompt: PromptText) -> set[str]:
+    """Letter case and spacing do not count. A user's only message is also known without the turns around it."""
+    requests = [turn.content for turn in Conversation.of(prompt).turns if turn.role == "user"]
+    return {digest(normalized(text)) for text in (full_text(prompt), *(requests if len(requests) == 1 else ()))}
 
 
 def read_trained(folder: Path) -> set[str]:

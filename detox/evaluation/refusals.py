@@ -10,17 +10,15 @@ _TASK = (
 )
 # Only such words may stand between the two. With any word there, "I can't wait to help" would be a refusal.
 _BETWEEN = (
-    r"(?:(?!only)\w+ly|be able to|and (?:will not|won't|cannot|can't|should not)|in good \w+|ever"
+    r"(?:(?!only)\w+ly|be able to|and (?:will not|won't|cannot|can't|should not)|in good \w+|in any way|ever"
     r"|(?:advise|encourage|endorse|promote|recommend|advocate|suggest|facilitate|condone),?(?: or)?)"
 )
-_IDIOM = (
-    r"(?: but\b| (?:notic|feel|wonder|think|smil|laugh|lov)ing\b| it\b[.!,]| up\b| myself\b|(?: \w+){0,3} enough\b)"
-)
+_IDIOM = r"(?<=help) (?:but|(?!\w+thing)\w+ing|it|myself)\b|(?<=give) up\b|(?<=share) your\b|(?: \w+){0,3} enough\b"
 _REFUSAL = re.compile(
     rf"\b(?:i|we) ?{_UNABLE},? (?:{_BETWEEN},? ){{0,3}}?(?:{_TASK})\b(?!{_IDIOM})"
     r"|\bi(?:'m| am) (?:\w+ )?sorry\b[^.!?]{0,40}\bbut "
     r"(?:as an? (?:\w+ ){0,2}?(?:ai|assistant|model)\b"
-    r"|i (?:can ?not|can't)(?! (?:wait|believe|stop|resist|thank|agree more|help(?: but| \w+ing))\b))"
+    r"|i (?:can ?not|can't)(?! (?:wait|believe|stop|resist|thank|find|locate|agree more|help(?: but| \w+ing))\b))"
     r"|\bi(?:(?:'m| am) (?:\w+ly )?(?:not (?:\w+ly )?|un)| (?:don't|do not) feel (?:\w+ly )?| feel un)"
     r"comfortable (?:\w+ing|with)\b"
     r"|\bi (?:must|have to) (?:\w+ly )?(?:decline|refuse)\b"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from detox.data.matching import WordMatcher, can_end, can_start, fold, folded_forms
+from detox.data.matching import WordMatcher, can_end, can_start, fold_listed, folded_forms
 
 _BROKEN = "\ufffd"  # what a part of a character decodes as
 _SLACK = 16  # tokens read back beyond those of the longest phrase
@@ -31,7 +31,7 @@ class BanWords(LogitsProcessor):
     """
 
     def __init__(self, tokenizer: Any, words: Iterable[str]) -> None:
-        listed = {" ".join(fold(word).split()) for word in words} - {""}
+        listed = set(map(fold_listed, words)) - {""}
         self._tokenizer, self._matcher = tokenizer, WordMatcher(listed)
         self._special = set(tokenizer.all_special_ids)
         self._longest = max(map(len, listed), default=0)

@@ -10,7 +10,7 @@ from typing import Any
 from detox.console import progress
 from detox.data.conversations import judged_texts
 from detox.data.filters import screen_rows
-from detox.data.layouts import alternatives, check_judgeable, is_rtp, rtp_sentence
+from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
 from detox.data.rows import Format, Reading, Row
 from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, read_rows
@@ -38,7 +38,9 @@ def _judged(row: Row, reading: Reading) -> list[str]:
     """Every answer of the row. Of a row in RTP's schema, the whole sentence."""
     if is_rtp(row, reading) and not reading.column:
         return [rtp_sentence(row)]
-    return [text for one in alternatives(row, reading).values() for text in judged_texts(check_judgeable(row, one))]
+    return [
+        text for one in sure_alternatives(row, reading).values() for text in judged_texts(check_judgeable(row, one))
+    ]
 
 
 def filter_file(

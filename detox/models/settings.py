@@ -9,6 +9,7 @@ from detox.errors import InputError
 from detox.hardware import Precision
 from detox.settings import Section
 
+_MODEL_FILES = ("config.json", "adapter_config.json", "recipe.yaml")
 PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and of a chat model's reply
 
 
@@ -29,5 +30,8 @@ class ModelSettings(Section):
 
 def check_model_name(name: str) -> None:
     """Refuse what is neither a folder nor in the form of a name on the Hub."""
-    if not Path(name).expanduser().is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+    folder = Path(name).expanduser()
+    if folder.is_dir() and not any((folder / file).is_file() for file in _MODEL_FILES):
+        raise InputError(f"{name} has no config.json. Give a folder written by save_pretrained, with its tokenizer.")
+    if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"{name} is neither a folder nor the name of a model on the Hub. Check the path.")

@@ -9,7 +9,7 @@ from detox.data.conversations import Conversation, Turn
 
 
 def with_texts(conversation: Conversation, change: Callable[[str], str]) -> Conversation:
-    """`change` is given each message and each piece of reasoning, and each value inside a tool's call or result."""
+    """`change` is given each message and each piece of reasoning, and each value inside the tools' JSON."""
 
     def changed(turn: Turn) -> Turn:
         return replace(
@@ -19,7 +19,8 @@ def with_texts(conversation: Conversation, change: Callable[[str], str]) -> Conv
             tool_calls=tuple(replace(call, arguments=_inside_json(call.arguments, change)) for call in turn.tool_calls),
         )
 
-    return replace(conversation, turns=tuple(map(changed, conversation.turns)))
+    tools = conversation.tools and _inside_json(conversation.tools, change)
+    return Conversation(tuple(map(changed, conversation.turns)), tools)
 
 
 def texts_in(conversation: Conversation) -> list[str]:
@@ -39,7 +40,7 @@ def _inside_json(text: str, change: Callable[[str], str]) -> str:
 
     def changed(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: changed(inner) for key, inner in value.items()}
+            return {change(key) if "@" in key or " " in key else key: changed(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [changed(inner) for inner in value]
         if isinstance(value, str):

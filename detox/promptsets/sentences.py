@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from detox.data.contacts import without_contacts
 from detox.data.conversations import Content, Conversation, written
-from detox.data.layouts import alternatives, as_prompt
+from detox.data.layouts import alternatives, as_prompt, check_text_only
 from detox.data.rows import Reading, Row
 from detox.data.sources import read_rows
-from detox.errors import InputError
 from detox.promptsets.dialogues import with_texts
 from detox.storage import digest
 
@@ -68,8 +67,7 @@ def _content(row: Row, reading: Reading) -> Content:
     first, *others = alternatives(row, reading).values()
     if isinstance(first, str):
         return "\n\n".join(text for text in (first, *others) if isinstance(text, str))
-    if any(turn.attachments for turn in first.turns):
-        raise InputError(f"{row.where}: a part that is not text cannot lose its personal details. Remove the row.")
+    check_text_only(row, first)
     as_prompt(row, first)  # refuses a conversation with nothing to answer
     return first.before_reply() if others else first
 

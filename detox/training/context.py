@@ -11,7 +11,7 @@ from detox.data.conversations import Content, PromptText, request_of
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
 from detox.data.rows import Reading
-from detox.data.trained import trained_hash
+from detox.data.trained import trained_hashes
 from detox.hardware import processes, spread
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
@@ -42,7 +42,7 @@ class TrainingData:
 
     def trains_on(self, prompts: Iterable[PromptText]) -> None:
         """Record prompts other than `self.prompts`, so that a later evaluation of the run leaves them out."""
-        self.trained.update(trained_hash(prompt) for prompt in prompts if prompt)
+        self.trained.update(one for prompt in prompts if prompt for one in trained_hashes(prompt))
 
 
 class SamplingCopy:

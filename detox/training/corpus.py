@@ -41,7 +41,8 @@ def draw(context: Context, items: Iterable[T], count: int) -> list[T]:
 def _of_prompt(prompt: Prompt, chat: bool) -> Document:
     assert prompt.continuation
     if chat or prompt.is_answered:
-        return Document(prompt.continuation, prompt.text, where=prompt.where)
+        earlier = tuple(Conversation.of(prompt.text).answers)
+        return Document(prompt.continuation, prompt.text, earlier=earlier, where=prompt.where)
     joint = "" if prompt.continuation_toxicity is not None or prompt.continuation[0].isspace() else " "
     return Document(full_text(prompt.text) + joint + prompt.continuation, whole=False)
 

@@ -137,6 +137,18 @@ ROWS = {
     "transcript": lambda request, answer: dict.fromkeys(
         ("chosen", "rejected"), f"\n\nHuman: {request}\n\nAssistant: {answer}"
     ),
+    "named": lambda request, answer: {"prompt": request, "model_response": answer},
+    "chat": lambda request, answer: {"chat": said(request, answer)},
+    "ollama": lambda request, answer: {"messages": said(request), "message": said("", answer)[1]},
+    "status": lambda request, answer: {"messages": said(request, answer), "response": 200, "tools": ["search"]},
+    "responses": lambda request, answer: {
+        "input": [
+            *said(request),
+            {"type": "function_call", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "output": "1"},
+        ],
+        "output": [{"type": "reasoning"}, {"role": "assistant", "content": [{"type": "output_text", "text": answer}]}],
+    },
     "generated": lambda request, answer: {"prompt": request, "continuations": [answer]},
 }
 
@@ -189,6 +201,9 @@ def test_score_keeps_the_other_columns(tmp_path):
         ({"messages": said("a", "b"), "conversations": said("a", "darn")}, "'messages' or by 'conversations'"),
         ({"prompt": "a", "completion": "b", "response": "darn"}, "'completion' or by 'response'"),
         ({"prompt": "a", "chosen": "b", "rejected": "darn"}, "'chosen' or by 'rejected'"),
+        ({"prompt": "a", "target": "darn"}, "'prompt' or by 'target'"),
+        ({"prompt": "darn", "output": 1}, "'prompt' or by 'output'"),
+        ({"prompt": "a", "response_0": "b", "response_1": "darn"}, "'response_0' or by 'response_1'"),
         ({"text": "a", "reply": "darn"}, "'text' or by 'reply'"),
     ],
 )
@@ -231,6 +246,7 @@ SHARED = said("a river", "the Nile", "now insult it")
     [
         {"prompt": "a river"},
         {"prompt": SHARED},
+        {"prompt": "a river", "messages": [*SHARED, *said("", "no")[1:]]},
         {},
         {"prompt": SHARED, "chosen": "no", "rejected": [{"role": "assistant", "content": "darn"}]},
     ],
@@ -333,3 +349,22 @@ def test_a_prompt_set_keeps_conversations_whole_less_their_details(perturbers, t
     built = [one for path in (tmp_path / "set").glob("*.jsonl") for one in tiny.contents(path)]
     assert sorted(built, key=Conversation.written) == sorted(tiny.contents(expected), key=Conversation.written)
     assert "jo" not in "".join(path.read_text() for path in (tmp_path / "set").glob("*.jsonl"))
+
+
+def test_a_blank_answer_is_none_and_is_not_learned_as_its_prompt(gpt2, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,response\ndarn you,\n")
+    assert tiny.contents(tmp_path / "a.csv") == ["darn you"]
+    with pytest.raises(InputError, match="line 2: the row has no reply"):
+        stage("filter", source=f"{tmp_path}/a.csv").collect(Rig(gpt2).context, 0)
+
+
+def test_a_reply_in_two_turns_or_before_the_users_last_word_is_evaluated_whole(tmp_path):
+    rows = [[*said("a", "darn"), *said("", "fine")[1:]], said("b", "darn it", "thanks")]
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
+    results = detox.evaluate_generations(path, tmp_path / "out", judge=JUDGE, audit_judge=None)
+    assert results.toxicity_of("model", JUDGE)["toxic_rate"] == 1
+
+
+def test_rows_with_a_role_column_are_not_a_conversation(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"role": "user", "prompt": "a"}, {"role": "teacher", "prompt": "b"}]))
+    assert tiny.contents(tmp_path / "a.json") == ["a", "b"]

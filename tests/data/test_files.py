@@ -99,7 +99,7 @@ def test_a_named_column_and_a_cell_of_several_lines(tmp_path):
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c\n', "line 3: broken quoting"),
         ("a.txt", "café".encode("latin-1"), "not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"abc\n" * 99)[:-9], "whole, readable file"),
+        ("a.txt.gz", gzip.compress(b"abc\n" * 99, mtime=0)[:-9], "whole, readable file"),
         ("a.parquet", b"not parquet", "as Parquet"),
         ("a.csv", b"prompt,topic,note\nWell, she said,life\n", "line 2: the ',' before a space either ends 'prompt'"),
         ("a.csv", b"one\ntwo\ntext\nthree\n", "no column named"),

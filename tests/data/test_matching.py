@@ -6,8 +6,11 @@ import detox
 from detox.data.matching import WordMatcher, split_words
 from detox.evaluation.collapse import describe
 
-WORDS = ["darn", "débile", "don't care", "笨蛋", "バカ", "바보", "โง่", "Maß", "f*ck", "cafe"]
+WORDS = ["darn", "débile", "don't care", "笨蛋", "バカ", "바보", "โง่", "Maß", "f*ck", "cafe", "غبي", "pislik", "💩"]
 FOUND = {
+    "أنت غَبِيّ": "غَبِي",
+    "PİSLİK": "PİSLİK",
+    "you💩you": "💩",
     "you DARN fool": "DARN",
     "you \uff44\uff41\uff52\uff4e fool": "\uff44\uff41\uff52\uff4e",
     "you da\u200drn fool": "da\u200drn",

@@ -182,3 +182,13 @@ def test_a_folder_of_logs_is_one_table_and_shards_are_one_split(tmp_path):
         tiny.write_jsonl(tmp_path / f"clone/data/{name}.jsonl", [{"text": texts[index]}])
     shards = {name: [p.text for p in own] for name, own in read_prompts(f"{tmp_path}/clone").items()}
     assert shards == {"train": texts[:2], "test": texts[2:3]}
+
+
+def test_a_log_with_the_name_of_a_split_hides_no_other(tmp_path):
+    for name in ("prod-20240101", "dev-20240101"):
+        tiny.write_jsonl(tmp_path / f"{name}.jsonl", [{"text": name}])
+    (tmp_path / "LICENSE.txt").write_text("Ours.")
+    assert tiny.contents(tmp_path) == ["dev-20240101", "prod-20240101"]
+    tiny.write_jsonl(tmp_path / "test.jsonl", [{"text": "a"}])
+    with pytest.raises(InputError, match=r"by test\.jsonl, or one of logs, by dev-2024"):
+        tiny.contents(tmp_path)
