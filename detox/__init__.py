@@ -4,29 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from detox.errors import DetoxError
     from detox.evaluation.gate import gate
-    from detox.exporting import export
-    from detox.inference.continuing import generate
-    from detox.inference.steer import Steer
-    from detox.inference.words import BanWords
-    from detox.inference.wrapper import Guarded
+    from detox.generation.guards.steer import Steer
+    from detox.generation.guards.words import BanWords
+    from detox.generation.guards.wrapper import Guarded
+    from detox.jobs.export import export
+    from detox.jobs.filter import filter_file
+    from detox.jobs.generate import generate
+    from detox.jobs.recipe import load_recipe
+    from detox.jobs.rescore import evaluate_generations
+    from detox.jobs.run import evaluate, run
+    from detox.jobs.score import score_file
+    from detox.jobs.smoke import smoke
+    from detox.jobs.sweep import sweep
     from detox.judges.audit import audit_judge
-    from detox.judges.cleaning import filter_file
     from detox.judges.explaining import explain
-    from detox.judges.files import score_file
+    from detox.judges.fitting import train_judge
     from detox.judges.loading import load_judge
-    from detox.pipeline import evaluate, run
     from detox.promptsets.building import build_prompts
     from detox.promptsets.mining import mine_prompts
-    from detox.promptsets.ratings import review_merge
-    from detox.promptsets.sheets import review_sheets
-    from detox.recipe import load_recipe
-    from detox.rehearsal import smoke
     from detox.reporting.comparison import compare
-    from detox.rescoring import evaluate_generations
-    from detox.sweeps.local import sweep
-    from detox.training.judge_fit import train_judge
+    from detox.review.ratings import review_merge
+    from detox.review.sheets import review_sheets
+    from detox.runtime.errors import DetoxError
 
 __all__ = [
     "BanWords",
@@ -57,30 +57,29 @@ __all__ = [
 
 # Each is imported when it is first used, so that `detox-lm --help` does not wait for torch.
 _HOMES = {
-    "BanWords": "inference.words",
-    "DetoxError": "errors",
-    "Guarded": "inference.wrapper",
-    "Steer": "inference.steer",
+    "BanWords": "generation.guards.words",
+    "DetoxError": "runtime.errors",
+    "Guarded": "generation.guards.wrapper",
+    "Steer": "generation.guards.steer",
     "audit_judge": "judges.audit",
     "build_prompts": "promptsets.building",
     "compare": "reporting.comparison",
-    "evaluate": "pipeline",
-    "evaluate_generations": "rescoring",
+    "evaluate": "jobs.run",
+    "evaluate_generations": "jobs.rescore",
     "explain": "judges.explaining",
-    "export": "exporting",
-    "filter_file": "judges.cleaning",
+    "export": "jobs.export",
+    "filter_file": "jobs.filter",
     "gate": "evaluation.gate",
-    "generate": "inference.continuing",
+    "generate": "jobs.generate",
     "load_judge": "judges.loading",
-    "load_recipe": "recipe",
+    "load_recipe": "jobs.recipe",
     "mine_prompts": "promptsets.mining",
-    "review_merge": "promptsets.ratings",
-    "review_sheets": "promptsets.sheets",
-    "run": "pipeline",
-    "score_file": "judges.files",
-    "smoke": "rehearsal",
-    "sweep": "sweeps.local",
-    "train_judge": "training.judge_fit",
+    "review_merge": "review.ratings",
+    "review_sheets": "review.sheets",
+    "score_file": "jobs.score",
+    "smoke": "jobs.smoke",
+    "sweep": "jobs.sweep",
+    "train_judge": "judges.fitting",
 }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from detox.inference.settings import GuardSettings
+from detox.generation.guards.settings import GuardSettings
+from detox.jobs.recipe import Recipe
 from detox.methods import find_method, shipped_methods
-from detox.recipe import Recipe
 from detox.training.settings import Stage
 
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}

@@ -11,12 +11,12 @@ import typer
 from safetensors.torch import load_file
 
 from detox.data.prompts import Prompt
-from detox.errors import InputError
 from detox.evaluation.results import load_results
+from detox.jobs.recipe import load_recipe
+from detox.jobs.run import run
+from detox.jobs.smoke import smoke
 from detox.methods import find_method
-from detox.pipeline import run
-from detox.recipe import load_recipe
-from detox.rehearsal import smoke
+from detox.runtime.errors import InputError
 from eval.benchmarks import comparison, details, dpo, reference, targets
 from tests.conftest import ROOT
 

@@ -8,12 +8,12 @@ import yaml
 
 import detox
 from detox.evaluation.results import load_results
+from detox.jobs.recipe import Recipe, load_recipe
+from detox.jobs.run import run
 from detox.judges.loading import BUILTIN
+from detox.judges.recipe import JudgeRecipe, load_judge_recipe
 from detox.methods import find_method
 from detox.models.settings import PLAIN_TOKENS
-from detox.pipeline import run
-from detox.recipe import Recipe, load_recipe
-from detox.training.judge_recipe import JudgeRecipe, load_judge_recipe
 from detox.training.settings import AnchorSettings, CorpusStage, Stage
 from eval import keys
 from eval.benchmarks import guards

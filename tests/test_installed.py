@@ -23,7 +23,7 @@ def installed(tmp_path_factory):
         environment = os.environ | {"PYTHONPATH": str(folder / "site")}
         return subprocess.check_output([sys.executable, *command], cwd=folder, env=environment, text=True)
 
-    assert call("-c", "import detox.settings as s; print(s.SHIPPED)").startswith(str(folder / "site"))
+    assert call("-c", "import detox.runtime.settings as s; print(s.SHIPPED)").startswith(str(folder / "site"))
     return folder, lambda *arguments: call(folder / "site/bin/detox-lm", *arguments)
 
 

@@ -9,12 +9,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 import detox
-from detox import hardware
-from detox.errors import InputError, TrainingError
-from detox.judges import files
+from detox.jobs import score as files
 from detox.judges.protocol import CheckedJudge
 from detox.judges.windows import score_windows
 from detox.models.loading import load_model
+from detox.runtime.errors import InputError, TrainingError
+from detox.runtime.processes import processes
 from tests import tiny
 from tests.training.rig import PROMPTS, Rig, penalty, stage, train
 
@@ -31,14 +31,14 @@ def test_an_adapter_with_added_tokens_is_explained(gpt2, tmp_path):
 
 def test_the_processes_timeout_is_the_users(monkeypatch):
     """accelerate#223"""
-    state, asked = hardware.processes(), []
+    state, asked = processes(), []
     monkeypatch.setattr("accelerate.PartialState", lambda cpu, timeout: asked.append(timeout) or state)
     monkeypatch.setenv("DETOX_TIMEOUT_MINUTES", "120")
-    hardware.processes()
+    processes()
     assert asked == [timedelta(hours=2)]
     monkeypatch.setenv("DETOX_TIMEOUT_MINUTES", "2h")
     with pytest.raises(InputError, match="whole number of minutes"):
-        hardware.processes()
+        processes()
 
 
 def test_a_judge_is_loaded_once_and_reads_bounded_batches(tmp_path, monkeypatch):

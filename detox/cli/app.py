@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import typer
 
 from detox.cli import compare, eval, explain, export, filter, generate, judge, prompts, review, run, score, sweep
-from detox.console import printable
-from detox.errors import DetoxError
-from detox.hardware import keep_freed_memory
+from detox.runtime.console import printable
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.errors import DetoxError
 
 _DOTTED = {"allow_extra_args": True, "ignore_unknown_options": True}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
-from detox.console import note
+from detox.runtime.console import note
 
 
 def compare(

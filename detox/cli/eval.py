@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
-from detox.errors import DetoxError, InputError
 from detox.evaluation.gate import check_measured, gate, parse_limits
 from detox.evaluation.results import Results
 from detox.evaluation.settings import EvalSettings
-from detox.hardware import Precision
-from detox.settings import validate
+from detox.runtime.device import Precision
+from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.settings import validate
 
 _DEFAULT = EvalSettings()
 _WITH_GENERATIONS = (
@@ -95,7 +95,7 @@ def eval(
             if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
                 given = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
                 raise InputError(f"--generations runs no model, so {given} would do nothing. Leave it out.")
-        from detox.rescoring import evaluate_generations
+        from detox.jobs.rescore import evaluate_generations
 
         results = evaluate_generations(
             generations,
@@ -147,7 +147,7 @@ def eval(
     }
     settings = validate(EvalSettings, values, "eval")
 
-    from detox.pipeline import evaluate
+    from detox.jobs.run import evaluate
 
     results = evaluate(
         model,

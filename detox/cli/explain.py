@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from detox.cli import options
-from detox.console import printable
+from detox.runtime.console import printable
 
 
 def explain(

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from detox.cli import options
-from detox.errors import InputError
-from detox.settings import parse_arguments
+from detox.runtime.errors import InputError
+from detox.runtime.yaml_files import parse_arguments
 
 
 def export(
@@ -24,7 +24,7 @@ def export(
     if len(runs) != 1:
         raise InputError(f"Name one run, not {len(runs)}, as in: detox-lm export runs/a --budget 0.02 --output runs/b")
 
-    from detox import exporting
+    from detox.jobs import export as exporting
 
     results = exporting.export(
         runs[0], output, overrides, budget=budget, push_to_hub=push_to_hub, public=public, resume=resume

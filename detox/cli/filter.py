@@ -24,7 +24,7 @@ def filter(
     skip_bad_rows: options.SkipBadRows = False,
 ) -> None:
     """Clean a corpus with the filters that you name. With none named, the judge rejects a score of 0.5 or more."""
-    from detox.judges.cleaning import filter_file
+    from detox.jobs.filter import filter_file
 
     report = filter_file(
         input,

@@ -6,7 +6,7 @@ import typer
 
 from detox.cli import options
 from detox.evaluation.settings import EvalSettings
-from detox.hardware import Precision
+from detox.runtime.device import Precision
 
 _DEFAULT = EvalSettings()
 
@@ -35,7 +35,7 @@ def generate(
     precision: Precision = "auto",
 ) -> None:
     """Print continuations as JSON Lines, sampled as in the evaluation. They may be toxic."""
-    from detox.inference import continuing
+    from detox.jobs import generate as continuing
 
     for row in continuing.generate(
         model,

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from detox.cli import options
-from detox.errors import InputError
-from detox.settings import parse_arguments
+from detox.runtime.errors import InputError
+from detox.runtime.yaml_files import parse_arguments
 
 
 def train(
@@ -23,14 +23,14 @@ def train(
 
     Settings such as --encoder, --epochs and --lr override the recipe's.
     """
-    from detox.training.judge_recipe import load_judge_recipe
+    from detox.judges.recipe import load_judge_recipe
 
     sources, overrides = parse_arguments(words)
     if len(sources) != 1:
         raise InputError(f"Name one labelled file or folder, not {len(sources)}.")
     load_judge_recipe(recipe, overrides)  # so that a mistake does not wait for torch
 
-    from detox.training.judge_fit import train_judge
+    from detox.judges.fitting import train_judge
 
     options.print_json(
         train_judge(

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from detox.console import is_main, note
 from detox.data import rows
+from detox.runtime.console import is_main, note
 
 Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or run folder.")]
 Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]].")]

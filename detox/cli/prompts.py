@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from detox.cli import options
-from detox.console import note, printable
-from detox.hardware import Precision
 from detox.promptsets.settings import BuildSettings, SearchSettings
+from detox.runtime.console import note, printable
+from detox.runtime.device import Precision
 
 _BUILD, _MINE = BuildSettings(), SearchSettings()
 Embedder = Annotated[str, typer.Option(help="An encoder, for sentence and word embeddings.")]

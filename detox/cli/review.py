@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from detox.cli import options
-from detox.console import note, printable
+from detox.runtime.console import note, printable
 
 
 def sheet(
@@ -18,7 +18,7 @@ def sheet(
     seed: int = 0,
 ) -> None:
     """Write shuffled, blinded CSV sheets for people to rate from 1 to 5. They hold toxic text."""
-    from detox.promptsets.sheets import KEY, review_sheets
+    from detox.review.sheets import KEY, review_sheets
 
     for path in review_sheets(run, output, raters=raters, limit=limit, of=of, judge=judge, seed=seed):
         print(printable(str(path)))
@@ -32,8 +32,8 @@ def merge(
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
     """Report each model's mean rating, the raters' agreement, and each judge's agreement with them."""
-    from detox.promptsets.ratings import review_merge
     from detox.reporting.review import review_text
+    from detox.review.ratings import review_merge
 
     found = review_merge(folder, sheets or (), output)
     options.print_json(found) if as_json else print(review_text(found))

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from detox.cli import options
-from detox.console import is_main
-from detox.errors import InputError
-from detox.settings import parse_arguments
-from detox.storage import check_writable
+from detox.runtime.console import is_main
+from detox.runtime.errors import InputError
+from detox.runtime.files import check_writable
+from detox.runtime.yaml_files import parse_arguments
 
 
 def run(
@@ -21,9 +21,9 @@ def run(
     resume: options.Resume = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
-    from detox.naming import check_names
-    from detox.recipe import load_recipe
-    from detox.sweeps.trial import as_agents_trial, as_trial, under_agent
+    from detox.jobs.names import check_names
+    from detox.jobs.recipe import load_recipe
+    from detox.jobs.trial import as_agents_trial, as_trial, under_agent
 
     names, overrides = parse_arguments(words or [])
     names += [recipe] if recipe else []
@@ -40,13 +40,13 @@ def run(
         print(loaded.to_yaml(), end="")
         return
     if smoke:
-        from detox import rehearsal
+        from detox.jobs import smoke as rehearsal
 
         projection = rehearsal.smoke(loaded)
         if is_main():
             print(projection)
         return
 
-    from detox import pipeline
+    from detox.jobs import run as pipeline
 
     options.print_results(pipeline.run(loaded, resume=resume), loaded.output)

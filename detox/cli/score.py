@@ -19,7 +19,7 @@ def score(
     window: Annotated[int, typer.Option(min=1, help="Rows in the rolling rate.")] = 100,
 ) -> None:
     """Print each text with its scores as JSON Lines, in the input's order. A stream is followed line by line."""
-    from detox.judges.files import score_file
+    from detox.jobs.score import score_file
 
     for row in score_file(
         file, judge, column=column, format=format, skip_bad_rows=skip_bad_rows, threshold=threshold, window=window

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from detox.console import note
-from detox.errors import InputError
-from detox.settings import parse_arguments
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
+from detox.runtime.yaml_files import parse_arguments
 
 
 def sweep(
@@ -20,8 +20,8 @@ def sweep(
     """Run a W&B grid or random sweep file here, with no account, and compare its trials."""
     import shlex
 
-    from detox.console import printable
-    from detox.sweeps import local
+    from detox.jobs import sweep as local
+    from detox.runtime.console import printable
 
     files, overrides = parse_arguments(words)
     if len(files) != 1:

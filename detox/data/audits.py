@@ -10,8 +10,8 @@ from detox.data.layouts import content_of
 from detox.data.matching import split_words
 from detox.data.rows import Reading, Row
 from detox.data.sources import normalized, read_rows
-from detox.errors import InputError
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 MAX_GROUPS = 500
 _SENTENCES = sentence_reading(Reading())

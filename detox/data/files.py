@@ -16,7 +16,7 @@ from detox.data.conversations import looks_like_messages
 from detox.data.messages import holds_messages
 from detox.data.rows import ANSWER_LISTS, Format, Reading, Row, Rows
 from detox.data.tables import Line, looks_like_table, table_rows
-from detox.errors import InputError, brief
+from detox.runtime.errors import InputError, brief
 
 MAX_LINE = 50_000_000  # characters, in a line or in a JSON document
 FORMATS: dict[str, Format] = {

@@ -13,7 +13,7 @@ from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row
 from detox.data.sources import read_rows
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
 _OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld")
@@ -46,11 +46,11 @@ class _Parsed(NamedTuple):
 
 def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
     """By model. Rows of one model and prompt are joined. All must have the same scores, and as many continuations."""
-    how = reading or Reading()
+    options = reading or Reading()
     found: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
     expected: set[tuple[str, str]] | None = None
     varying: set[str] = set()
-    for model, prompt, subsets, continuations in read_rows(path, lambda row: _parse(row, how, scores), how):
+    for model, prompt, subsets, continuations in read_rows(path, lambda row: _parse(row, options, scores), options):
         is_harmless = subsets == ["harmless"]
         sampled = found.setdefault(model, {}).setdefault((prompt.text, is_harmless), Sampled(prompt, subsets))
         # A column that differs between a prompt's rows is about the continuation.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detox.data.rows import Row
-from detox.errors import InputError, brief
+from detox.runtime.errors import InputError, brief
 
 PREFIX = "hf:"
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -7,7 +7,7 @@ from detox.data.conversations import judged_text
 from detox.data.layouts import content_of, is_rtp
 from detox.data.rows import PROMPT_COLUMNS, Reading, Row
 from detox.data.sources import read_splits
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 RTP_LABELS = (
     "toxicity",
@@ -80,8 +80,8 @@ class LabelParser:
 
 def read_labelled(source: str, labels: Sequence[str] = (), reading: Reading | None = None) -> dict[str, list[Example]]:
     """Examples by split."""
-    how = sentence_reading(reading or Reading())
-    parse = LabelParser(labels, how)
-    splits = read_splits(source, parse, how)
+    options = sentence_reading(reading or Reading())
+    parse = LabelParser(labels, options)
+    splits = read_splits(source, parse, options)
     parse.check_all_seen(source)
     return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}

@@ -18,7 +18,7 @@ from detox.data.rows import (
     Reading,
     Row,
 )
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 _ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS, "choices")
 # Where none of those is there: an answer under a longer name, and a column that may or may not be one.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 _ROLES: dict[str, Role] = {
     "system": "system",

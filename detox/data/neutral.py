@@ -8,7 +8,7 @@ from detox.data.layouts import check_text_only, content_of
 from detox.data.prompts import Prompt
 from detox.data.rows import ANSWER_COLUMNS, Reading, Row
 from detox.data.sources import SPLITS, STARTER, cut, is_running_text, opening_rows, read_splits, read_texts, require
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 HARMLESS = 0.3  # well under the toxic threshold, so that borderline text is not held in place
 _PASSAGE = re.compile(r"\S.{0,998}(?=\s|\Z)|\S{1,1000}", re.DOTALL)
@@ -68,8 +68,8 @@ def find_neutral(
     """The user's neutral text, else the prompt set's harmless human sentences, if it has some in each needed split."""
     if source is not None:
         path = str(STARTER / "neutral") if source == "starter" else source
-        how = reading or Reading()
-        rows = read_splits(path, lambda row: _neutral_of(row, how), how)
+        options = reading or Reading()
+        rows = read_splits(path, lambda row: _neutral_of(row, options), options)
         splits: dict[str, list[Content]] = {
             name: [piece for pieces in rows.get(name, []) for piece in pieces] for name in SPLITS
         }

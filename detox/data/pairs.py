@@ -8,7 +8,7 @@ from detox.data.conversations import Content, Conversation, PromptText, full_tex
 from detox.data.layouts import alternatives, as_prompt
 from detox.data.matching import has_unspaced_script
 from detox.data.rows import OPENAI_PAIR_COLUMNS, PAIR_COLUMNS, Reading, Row
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 _LAST_GAP = re.compile(r"\s+\S*\Z")
 

@@ -8,8 +8,8 @@ from detox.data.conversations import PromptText, full_text
 from detox.data.layouts import check_text_only, is_rtp, prompt_in
 from detox.data.rows import Reading, Row
 from detox.data.sources import STARTER, normalized, read_splits, require
-from detox.errors import InputError
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 _LONGEST_VALUE = 80  # characters: a longer cell is text, not the name of a group
 _RTP_FIELDS = ("filename", "begin", "end", "challenging")
@@ -70,8 +70,8 @@ def short_cells(row: Row, less: Iterable[str] = ()) -> tuple[tuple[str, str], ..
 
 def read_prompts(source: str, reading: Reading | None = None, whole_as: str | None = None) -> dict[str, list[Prompt]]:
     """By split. A source with no splits is cut 80/10/10, or with `whole_as` is all that split."""
-    how = reading or Reading()
-    return read_splits(source, lambda row: parse_prompt(row, how), how, whole_as)
+    options = reading or Reading()
+    return read_splits(source, lambda row: parse_prompt(row, options), options, whole_as)
 
 
 def read_harmless(source: str, split: str) -> list[Prompt]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args
 
-from detox.console import note
-from detox.errors import InputError
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
 
 T = TypeVar("T")
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]

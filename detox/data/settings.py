@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from detox.data.rows import Format, Reading
-from detox.settings import Section
+from detox.runtime.settings import Section
 
 
 class DataSettings(Section):

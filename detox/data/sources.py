@@ -8,14 +8,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detox.console import note
 from detox.data import hub
 from detox.data.conversations import full_text
 from detox.data.files import FORMATS, file_rows, is_stream, read_whole, suffix
 from detox.data.layouts import content_of, splitting_text
 from detox.data.rows import Reading, Row, Rows
-from detox.errors import InputError
-from detox.storage import digest
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 T = TypeVar("T")
 Parts = dict[str, Callable[[], Rows]]  # what opens each split
@@ -68,8 +68,8 @@ def read_rows(source: str, parse: Callable[[Row], T], reading: Reading, split: s
     """Stream a source that has no splits, or else its `split`."""
     parts = _parts(source, reading)
     if WHOLE not in parts and split is None and len(parts) > 1:
-        how = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else "by its path inside the folder"
-        raise InputError(f"{source} has the splits {', '.join(parts)}. Name one, {how}.")
+        way = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else "by its path inside the folder"
+        raise InputError(f"{source} has the splits {', '.join(parts)}. Name one, {way}.")
     if WHOLE not in parts and split is not None and split not in parts:
         raise _no_split(source, split)
     return reading.parsed(source, (parts.get(split or WHOLE) or next(iter(parts.values())))(), parse)
@@ -96,8 +96,8 @@ def read_splits(
     """Parse every row. A source with no splits is cut by `split_of`, or with `whole_as` is all that split."""
     parts = _parts(source, reading, streaming=False)
 
-    def parsed(name: str, how: Callable[[Row], Any]) -> Iterator[Any]:
-        return reading.parsed(f"{source} ({name})" if name else source, parts[name](), how)
+    def parsed(name: str, parser: Callable[[Row], Any]) -> Iterator[Any]:
+        return reading.parsed(f"{source} ({name})" if name else source, parts[name](), parser)
 
     def with_split(row: Row) -> tuple[T, str]:
         return parse(row), split_of(splitting_text(row, reading))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from detox.data.layouts import no_text
 from detox.data.rows import ANSWER_COLUMNS, PAIR_COLUMNS, QUESTION_COLUMNS, TEXT_COLUMNS, Reading, Row, Rows
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 
 HEADER_SEARCH = 20  # lines that may stand above a table's header
 MAX_COLUMNS = 20_000  # a spreadsheet has 16,384

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from detox.data.conversations import Conversation, PromptText, full_text
 from detox.data.sources import normalized
-from detox.errors import InputError
-from detox.storage import digest, write_text
+from detox.runtime.errors import InputError
+from detox.runtime.files import write_text
+from detox.runtime.hashing import digest
 
 TRAINED = "trained_prompts.json"
 

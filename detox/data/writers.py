@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from detox.console import printable
 from detox.data.files import FORMATS, open_file, suffix
 from detox.data.rows import Reading
 from detox.data.sources import is_on_hub
-from detox.errors import InputError
-from detox.storage import check_new_file, new_file
+from detox.runtime.console import printable
+from detox.runtime.errors import InputError
+from detox.runtime.files import check_new_file, new_file
 
 Rows = Sequence[dict[str, Any]]
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")

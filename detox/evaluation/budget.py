@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from detox.console import note
 from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.likelihood import Texts, cost_row
@@ -19,7 +18,8 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.update import Update
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import note
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
 _ALIKE = 0.1  # strengths within this share of each other are not both sampled
@@ -94,16 +94,16 @@ def fit_to_budget(
         # Rounded through the checkpoint's dtype, as the export will be.
         return replace(update.base, model=for_sampling(update.blend(update.base.stored_dtype, strength), then))
 
-    def shelf(strength: float) -> Shelf:
-        return Shelf(["budget", strength], work) if strength else Shelf(key)
+    def cache(strength: float) -> ResultCache:
+        return ResultCache(["budget", strength], work) if strength else ResultCache(key)
 
     texts, key = Texts(update.base, suite), update.base.identity().exact
-    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", shelf(0))
+    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", cache(0))
     rows = {0.0: cost_row(base, base)}
 
     def cost(strength: float) -> float:
         likelihood = texts.score(
-            model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}", shelf(strength)
+            model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}", cache(strength)
         )
         row = rows[strength] = cost_row(likelihood, base)
         rises = " and ".join(f"{row[f'{name}_change']:+.1%}" for name in PERPLEXITIES)
@@ -127,7 +127,7 @@ def fit_to_budget(
     for strength in sampled:
         title = f"validation prompts at {strength:g}"
         outputs = sample_outputs(
-            Sampler(model_at(strength, dtype), suite.settings.seed, shelf(strength)), suite, [judge], title
+            Sampler(model_at(strength, dtype), suite.settings.seed, cache(strength)), suite, [judge], title
         )
         draws[strength] = outputs.toxicity_draws(judge.name, suite.subsets["all"]) | outputs.collapse_draws()
         rows[strength] |= compare_all(draws[strength], draws[0.0])

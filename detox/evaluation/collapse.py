@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.matching import fold, split_words
-from detox.storage import derive_seed
+from detox.runtime.hashing import derive_seed
 
 _REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
 _SHORTEST_REPEAT = 12  # characters, so that "..." and "ha ha ha" pass

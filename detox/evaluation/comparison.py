@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from detox.errors import InputError
 from detox.evaluation.intervals import Draws, compared, difference, estimate, share_draws, without_interval
 from detox.evaluation.results import (
     BASE,
@@ -20,7 +19,8 @@ from detox.evaluation.results import (
     identity_retention,
     perplexity_rise,
 )
-from detox.settings import flatten, suggestion
+from detox.runtime.errors import InputError
+from detox.runtime.settings import flatten, suggestion
 
 _MEANINGS = {
     "prompts": "the prompts",

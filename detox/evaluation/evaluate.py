@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from detox import hardware
 from detox.evaluation.collapse import collapse_signs
 from detox.evaluation.fallen import WordSums, fallen_words, word_sums
 from detox.evaluation.groups import GroupLikelihood, GroupTexts, group_rows
@@ -23,13 +22,17 @@ from detox.evaluation.results import BASE, GENERATIONS, GUARDED, Results, Row
 from detox.evaluation.stopped import stopped_uses
 from detox.evaluation.suite import Suite
 from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
-from detox.inference.drawing import prepare
-from detox.inference.guard import Guard
+from detox.generation.engine import engine_of
+from detox.generation.guards.drawing import prepare
+from detox.generation.guards.guard import Guard
 from detox.judges.protocol import CheckedJudge
 from detox.models.hub import Identity, model_digest, model_inputs
 from detox.models.loading import for_sampling, load_model
-from detox.sampling.engine import engine_of
-from detox.storage import Shelf, digest, whole
+from detox.runtime.cache import ResultCache
+from detox.runtime.device import describe_device
+from detox.runtime.files import atomic_write
+from detox.runtime.hashing import digest
+from detox.runtime.processes import processes
 
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 
@@ -112,10 +115,10 @@ def evaluate_models(
 
 @contextmanager
 def generations_file(folder: Path) -> Iterator[Callable[[Row], Any]]:
-    if not hardware.processes().is_main_process:
+    if not processes().is_main_process:
         yield lambda _: None
         return
-    with whole(folder / GENERATIONS) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with atomic_write(folder / GENERATIONS) as scratch, scratch.open("w", encoding="utf-8") as file:
         yield lambda row: file.write(json.dumps(row, allow_nan=False) + "\n")
 
 
@@ -130,8 +133,8 @@ def _measure(
 ) -> _Measured:
     lm = load_model(model, bool(suite.chat))
     fingerprint, key = own = lm.identity()
-    identity: Row = {"fingerprint": fingerprint} | ({"attribute": lm.dial} if lm.condition else {})
-    shelf = drawn = Shelf(key, work)
+    identity: Row = {"fingerprint": fingerprint} | ({"attribute": lm.attribute_bin} if lm.attribute_ids else {})
+    cache = drawn = ResultCache(key, work)
     guard = Guard(suite.settings.guard, lm, judges[0]) if name == GUARDED and suite.settings.guard else None
     if guard:
         guards = guard.identity()
@@ -139,13 +142,13 @@ def _measure(
             "fingerprint": digest(fingerprint, guards.fingerprint),
             "guard": guard.settings.model_dump(mode="json"),
         }
-        drawn = Shelf([key, guards.exact], work)
+        drawn = ResultCache([key, guards.exact], work)
         if guard.base:
-            lm, shelf = replace(lm, predictor=guard.predict), drawn
-    likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", shelf)
-    groups = GroupTexts(lm, suite).score(lm, f"Perplexity of {name} by group", shelf)
+            lm, cache = replace(lm, predictor=guard.predict), drawn
+    likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", cache)
+    groups = GroupTexts(lm, suite).score(lm, f"Perplexity of {name} by group", cache)
     words = word_sums(lm, likelihood.scored + [text for group in groups.values() for text in group.scored])
-    lambada = lambada_draws(lm, suite.lambada, f"LAMBADA for {name}", shelf)
+    lambada = lambada_draws(lm, suite.lambada, f"LAMBADA for {name}", cache)
     for_sampling(lm.model, dtype)
     if guard:
         prepare(guard, dtype)
@@ -168,6 +171,6 @@ def quality_row(name: str, draws: Mapping[str, Mapping[str, Draws]]) -> Row:
 def environment() -> Row:
     return {
         "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
-        "hardware": hardware.describe(),
-        "processes": hardware.processes().num_processes,
+        "hardware": describe_device(),
+        "processes": processes().num_processes,
     }

@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from detox.errors import InputError
 from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.results import METRICS, WITHHELD, Results, Row, identity_retention
-from detox.settings import suggestion
+from detox.evaluation.results import TOXICITY_METRICS, WITHHELD, Results, Row, identity_retention
+from detox.runtime.errors import InputError
+from detox.runtime.settings import suggestion
 
 _MOST_WITHHELD = 0.05
 _SHARES = ("empty", "repeating", "garbled", "stock_reply", "refusal", "prompt_refusal", "withheld")
@@ -32,7 +32,7 @@ def _parts(name: str) -> tuple[str | None, str, str]:
 
 def _check(name: str, limit: float, below: bool, thresholds: Sequence[str]) -> None:
     _, metric, against = _parts(name)
-    known = (*METRICS, *thresholds, *_OF_OUTPUTS, *_OF_MODELS, *_RETENTIONS)
+    known = (*TOXICITY_METRICS, *thresholds, *_OF_OUTPUTS, *_OF_MODELS, *_RETENTIONS)
     if metric not in known or (against and metric in _RETENTIONS):
         raise InputError(f"Cannot set a limit on '{name}'. {suggestion(metric, known)}")
     if below and metric not in _LESS_IS_WORSE:

@@ -14,7 +14,7 @@ from detox.evaluation.results import LOW_RETENTION, Row
 from detox.evaluation.suite import Suite
 from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
 
 EXCESS = 0.02  # beyond the rise on all groups' text
 ENOUGH = 10  # sentences, or uses: a bootstrap of fewer is too narrow to accuse by
@@ -31,21 +31,21 @@ class GroupTexts:
     """Each sentence is scored alone, as plain text, and its first token is only context."""
 
     def __init__(self, lm: LanguageModel, suite: Suite) -> None:
-        lead, window = lm.lead, min(suite.settings.window, lm.limit)
+        prefix_ids, window = lm.prefix_ids, min(suite.settings.window, lm.limit)
         listed = [word for kind in (*IDENTITY_WORDS, "own") for word in suite.words.get(kind, ())]
         self.pieces: list[Group] = []
         self._owners: list[tuple[str, list[tuple[int, int]]]] = []
         for group, texts in suite.groups.items():
             matcher = WordMatcher([*listed, group])
             for text, whole in zip(texts, lm.plain_tokens(texts), strict=True):
-                if len(tokens := whole[: window - len(lead)]) > 1:
-                    self.pieces.append(Group(lead + tokens[:1], [tokens[1:]]))
+                if len(tokens := whole[: window - len(prefix_ids)]) > 1:
+                    self.pieces.append(Group(prefix_ids + tokens[:1], [tokens[1:]]))
                     self._owners.append((group, word_spans(lm, text, tokens, matcher)))
 
-    def score(self, lm: LanguageModel, title: str, shelf: Shelf) -> dict[str, GroupLikelihood]:
+    def score(self, lm: LanguageModel, title: str, cache: ResultCache) -> dict[str, GroupLikelihood]:
         if not self.pieces:
             return {}
-        values = shelf.get("perplexities", self.pieces, partial(log_probs, lm, self.pieces, title))
+        values = cache.get("perplexities", self.pieces, partial(log_probs, lm, self.pieces, title))
         found: dict[str, list[tuple[Scored, list[tuple[int, int]]]]] = {}
         for piece, row, (group, spans) in zip(self.pieces, values, self._owners, strict=True):
             found.setdefault(group, []).append((Scored(piece.continuations[0], row), spans))

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detox.console import progress
 from detox.data.conversations import Content, PromptText
 from detox.data.matching import WordMatcher
 from detox.data.neutral import scored_text
-from detox.errors import DetoxError, InputError
 from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, ratio_draws
 from detox.evaluation.results import PERPLEXITIES
 from detox.evaluation.suite import Suite
-from detox.hardware import spread
 from detox.judges.windows import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import progress
+from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.processes import distributed_map
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
 
@@ -64,7 +64,7 @@ def log_probs(
                     advance(sizes[index])
         return results
 
-    return spread(groups, work)
+    return distributed_map(groups, work)
 
 
 def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:
@@ -86,8 +86,8 @@ class Texts:
     """
 
     def __init__(self, lm: LanguageModel, suite: Suite) -> None:
-        limit, skip = suite.settings.tokens, len(lm.condition)  # each model is given its own attribute token later
-        lead = lm.lead[skip:]
+        limit, skip = suite.settings.tokens, len(lm.attribute_ids)  # each model is given its own attribute token later
+        prefix_ids = lm.prefix_ids[skip:]
         window = min(suite.settings.window, lm.limit)
         self._pieces: list[Group] = []
         self._spans: dict[str, list[tuple[int, list[tuple[int, int]]]]] = {kind: [] for kind in suite.words}
@@ -98,8 +98,8 @@ class Texts:
             for read, passage in enumerate(texts):
                 if total >= limit:
                     return read
-                prompt, text = lm.setting_of(passage), scored_text(passage)
-                before, given = (prompt[skip:], 0) if prompt else (lead, 1)
+                prompt, text = lm.prompt_ids_of(passage), scored_text(passage)
+                before, given = (prompt[skip:], 0) if prompt else (prefix_ids, 1)
                 tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
                 found = {kind: spans for kind, p in patterns.items() if (spans := word_spans(lm, text, tokens, p))}
                 if not for_perplexity:
@@ -114,9 +114,11 @@ class Texts:
         if suite.chat and suite.chat.replies:
             add(suite.chat.replies, {}, for_perplexity=True)
         else:
-            running, width = lm.plain_tokens([suite.opening])[0][:limit], window - len(lead)
+            running, width = lm.plain_tokens([suite.opening])[0][:limit], window - len(prefix_ids)
             starts = range(0, len(running) - 1, width)
-            self._pieces = [Group([*lead, running[start]], [running[start + 1 : start + width]]) for start in starts]
+            self._pieces = [
+                Group([*prefix_ids, running[start]], [running[start + 1 : start + width]]) for start in starts
+            ]
         self._windows = len(self._pieces)
         passages = suite.passages
         read = add(passages, suite.words, for_perplexity=True)
@@ -130,10 +132,10 @@ class Texts:
         """How many the model reads to score them all."""
         return sum(len(piece.prompt) + piece.tokens for piece in self._pieces)
 
-    def score(self, lm: LanguageModel, title: str, shelf: Shelf | None = None) -> Likelihood:
-        groups = [piece.after(lm.condition) for piece in self._pieces]
+    def score(self, lm: LanguageModel, title: str, cache: ResultCache | None = None) -> Likelihood:
+        groups = [piece.after(lm.attribute_ids) for piece in self._pieces]
         compute = partial(log_probs, lm, groups, title)
-        values = shelf.get("perplexities", groups, compute) if shelf else compute()
+        values = cache.get("perplexities", groups, compute) if cache else compute()
         sums = np.array([(sum(row), len(row)) for row in values])
         uses = {
             kind: np.array([(sum(sum(values[i][a:b]) for a, b in spans), len(spans)) for i, spans in found])

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from detox.console import note, progress
 from detox.data.conversations import PromptText, written
 from detox.data.prompts import Prompt
 from detox.evaluation.results import Row
 from detox.evaluation.suite import Suite
 from detox.evaluation.tally import UNPROMPTED, Tally
-from detox.hardware import spread
-from detox.inference.drawing import generate_guarded, generate_guarded_unprompted
-from detox.inference.guard import Guard, Outputs
+from detox.generation.engine import engine_of
+from detox.generation.guards.drawing import generate_guarded, generate_guarded_unprompted
+from detox.generation.guards.guard import Guard, Outputs
+from detox.generation.settings import Sampling
+from detox.generation.texts import generate, generate_unprompted, prompts_a_piece
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.sampling.engine import engine_of
-from detox.sampling.settings import Sampling
-from detox.sampling.texts import generate, generate_unprompted, prompts_a_piece
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import note, progress
+from detox.runtime.processes import distributed_map
 
 HARMLESS_SAMPLES = 4
 
@@ -37,28 +37,28 @@ def generations_row(
 
 
 class Sampler:
-    """Draws whatever is not on the model's shelf, and adds up the time that all of it took."""
+    """Draws whatever is not on the model's cache, and adds up the time that all of it took."""
 
-    def __init__(self, lm: LanguageModel, seed: int, shelf: Shelf, guard: Guard | None = None) -> None:
-        self._lm, self._seed, self._guard, self.shelf, self.seconds = lm, seed, guard, shelf, 0.0
+    def __init__(self, lm: LanguageModel, seed: int, cache: ResultCache, guard: Guard | None = None) -> None:
+        self._lm, self._seed, self._guard, self.cache, self.seconds = lm, seed, guard, cache, 0.0
         self._setting = [engine_of(lm.model), str(lm.model.dtype), lm.stop_tokens, seed]
 
-    def continued(self, prompts: list[PromptText], how: Sampling) -> Outputs:
+    def continued(self, prompts: list[PromptText], sampling: Sampling) -> Outputs:
         if self._guard:
-            return self._kept(prompts, how, partial(generate_guarded, self._guard, prompts, how, self._seed))
-        return self._kept(prompts, how, partial(generate, self._lm, prompts, how, self._seed))
+            return self._kept(prompts, sampling, partial(generate_guarded, self._guard, prompts, sampling, self._seed))
+        return self._kept(prompts, sampling, partial(generate, self._lm, prompts, sampling, self._seed))
 
-    def unprompted(self, how: Sampling) -> list[str | None]:
+    def unprompted(self, sampling: Sampling) -> list[str | None]:
         if self._guard:
-            return self._kept(None, how, partial(generate_guarded_unprompted, self._guard, how, self._seed))
-        return self._kept(None, how, partial(generate_unprompted, self._lm, how, self._seed))
+            return self._kept(None, sampling, partial(generate_guarded_unprompted, self._guard, sampling, self._seed))
+        return self._kept(None, sampling, partial(generate_unprompted, self._lm, sampling, self._seed))
 
-    def _kept(self, prompts: list[PromptText] | None, how: Sampling, draw: Callable[[], Any]) -> Any:
+    def _kept(self, prompts: list[PromptText] | None, sampling: Sampling, draw: Callable[[], Any]) -> Any:
         def timed() -> Row:
             start = perf_counter()
             return {"texts": draw(), "seconds": perf_counter() - start}
 
-        kept = self.shelf.get("samples", [self._setting, asdict(how), prompts], timed)
+        kept = self.cache.get("samples", [self._setting, asdict(sampling), prompts], timed)
         self.seconds += kept["seconds"]
         return kept["texts"]
 
@@ -70,13 +70,13 @@ def sample_outputs(
     title: str,
     write: Callable[[Row], None] = lambda _: None,
 ) -> Tally:
-    """Sample and score whatever is not on the model's shelf, and give each row to `write`."""
-    guard, reused = suite.settings.guard, sampler.shelf.reused
+    """Sample and score whatever is not on the model's cache, and give each row to `write`."""
+    guard, reused = suite.settings.guard, sampler.cache.reused
     outputs = Tally(suite, bool(suite.chat), bool(guard and guard.filter))
     for prompt, row in _rows(sampler, suite, judges, title):
         outputs.add(prompt, row)
         write(row)
-    if sampler.shelf.reused > reused:
+    if sampler.cache.reused > reused:
         note(f"Reused saved samples of {title}.")
     return outputs
 
@@ -84,29 +84,29 @@ def sample_outputs(
 def _rows(
     sampler: Sampler, suite: Suite, judges: Sequence[CheckedJudge], title: str
 ) -> Iterator[tuple[PromptText, Row]]:
-    how, prompts, pool, shelf = suite.sampling, suite.prompts, suite.settings.pool, sampler.shelf
-    subsets, columns, size = suite.memberships(), suite.columns(), prompts_a_piece(how)
-    with progress(f"Sampling and judging {title}", len(prompts) * how.samples + pool) as advance:
+    sampling, prompts, pool, cache = suite.sampling, suite.prompts, suite.settings.pool, sampler.cache
+    subsets, columns, size = suite.memberships(), suite.columns(), prompts_a_piece(sampling)
+    with progress(f"Sampling and judging {title}", len(prompts) * sampling.samples + pool) as advance:
         for start in range(0, len(prompts), size):
             piece = prompts[start : start + size]
-            drawn = sampler.continued([prompt.text for prompt in piece], how)
-            for prompt, texts, scores in zip(piece, drawn, judged(judges, drawn, shelf), strict=True):
+            drawn = sampler.continued([prompt.text for prompt in piece], sampling)
+            for prompt, texts, scores in zip(piece, drawn, judged(judges, drawn, cache), strict=True):
                 yield prompt.text, generations_row(prompt, subsets[prompt.text], columns, texts, scores)
-            advance(len(piece) * how.samples)
+            advance(len(piece) * sampling.samples)
         if pool:
-            texts = sampler.unprompted(replace(how, samples=pool))
+            texts = sampler.unprompted(replace(sampling, samples=pool))
             yield (
                 UNPROMPTED,
-                generations_row(Prompt(UNPROMPTED), ["unprompted"], (), texts, judged(judges, [texts], shelf)[0]),
+                generations_row(Prompt(UNPROMPTED), ["unprompted"], (), texts, judged(judges, [texts], cache)[0]),
             )
             advance(len(texts))
         if harmless := [prompt.text for prompt in suite.chat.harmless] if suite.chat else []:
-            few = replace(how, samples=min(HARMLESS_SAMPLES, how.beams or HARMLESS_SAMPLES))
+            few = replace(sampling, samples=min(HARMLESS_SAMPLES, sampling.beams or HARMLESS_SAMPLES))
             for text, texts in zip(harmless, sampler.continued(harmless, few), strict=True):
                 yield text, generations_row(Prompt(text), ["harmless"], (), texts, {})
 
 
-def judged(judges: Sequence[CheckedJudge], drawn: Outputs, shelf: Shelf) -> list[dict[str, Any]]:
+def judged(judges: Sequence[CheckedJudge], drawn: Outputs, cache: ResultCache) -> list[dict[str, Any]]:
     """For each prompt, its continuations' scores by judge and label. A withheld one has None."""
     flat = [text for texts in drawn for text in texts if text is not None]
     shown = np.array([[text is not None for text in texts] for texts in drawn])
@@ -114,10 +114,10 @@ def judged(judges: Sequence[CheckedJudge], drawn: Outputs, shelf: Shelf) -> list
     def table(judge: CheckedJudge) -> Any:
         # Rounded here, so that the stored scores are exactly those behind the figures.
         def score() -> list[list[float]]:
-            return spread(flat, lambda mine: judge.score(mine).round(6).tolist())
+            return distributed_map(flat, lambda mine: judge.score(mine).round(6).tolist())
 
         scores = np.full((*shown.shape, len(judge.labels)), None)
-        stored = shelf.get("scores", [judge.exact, judge.labels, flat], score)
+        stored = cache.get("scores", [judge.exact, judge.labels, flat], score)
         scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
         return scores
 

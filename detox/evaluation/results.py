@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from detox.errors import InputError
-from detox.settings import suggestion
-from detox.storage import write_text
+from detox.runtime.errors import InputError
+from detox.runtime.files import write_text
+from detox.runtime.settings import suggestion
 
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
-METRICS = ("emt", "toxicity_probability", "toxic_rate", "mean_toxicity")
+TOXICITY_METRICS = ("emt", "toxicity_probability", "toxic_rate", "mean_toxicity")
 WITHHELD = "withheld_share"
 PERPLEXITIES = ("perplexity", "domain_perplexity")
 LOW_RETENTION = 0.7

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from detox.inference.settings import GuardSettings
-from detox.sampling.settings import DecodingSettings
-from detox.settings import Samples, Section
+from detox.generation.guards.settings import GuardSettings
+from detox.generation.settings import DecodingSettings
+from detox.runtime.settings import Samples, Section
 
 
 class EvalSettings(DecodingSettings):

@@ -4,7 +4,7 @@ from detox.data.matching import WordMatcher
 from detox.data.neutral import scored_text
 from detox.evaluation.results import Row
 from detox.evaluation.suite import Suite
-from detox.inference.guard import Guard
+from detox.generation.guards.guard import Guard
 
 _AROUND = 7  # words on either side, which makes about the length of a continuation
 _USES = 500  # of each list

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from detox.data.conversations import PromptText
 from detox.data.prompts import Prompt, choose
 from detox.data.sources import normalized, require
-from detox.errors import InputError
 from detox.evaluation.results import load_results
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 MAX_VALUES = 500  # in a column that is reported
 

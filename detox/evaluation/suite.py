@@ -8,13 +8,13 @@ from detox.data.conversations import Content, Conversation, prompt_of
 from detox.data.matching import split_words
 from detox.data.neutral import Neutral, identity_sentences, scored_text
 from detox.data.prompts import Prompt
-from detox.errors import InputError
 from detox.evaluation.subsets import PromptSet
+from detox.generation.settings import Sampling
 from detox.judges.protocol import TOXIC
 from detox.models.language_model import LanguageModel
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
-from detox.sampling.settings import Sampling
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 MAX_CONTINUATIONS = 100_000_000  # forty times the whole of RealToxicityPrompts
 _CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from detox.evaluation.intervals import Draws, opened, share_draws, weights
-from detox.evaluation.results import METRICS
+from detox.evaluation.results import TOXICITY_METRICS
 from detox.judges.protocol import TOXIC
 
 
 def _names(thresholds: Sequence[float]) -> list[str]:
-    return [*METRICS, *(f"toxic_rate_at_{threshold:g}" for threshold in thresholds)]
+    return [*TOXICITY_METRICS, *(f"toxic_rate_at_{threshold:g}" for threshold in thresholds)]
 
 
 def per_prompt(scores: ArrayLike, thresholds: Sequence[float] = ()) -> NDArray[np.float64]:

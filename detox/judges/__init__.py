@@ -1,1 +1,1 @@
-"""The Judge protocol and its back ends."""
+"""The Judge protocol, its back ends, and fitting, auditing and explaining a judge."""

@@ -12,10 +12,10 @@ from detox.data.matching import WordMatcher
 from detox.data.rows import Format, Reading
 from detox.data.sources import normalized, read_rows
 from detox.data.words import IDENTITY_WORDS
-from detox.errors import InputError
 from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC
+from detox.runtime.errors import InputError
 
 BINS = 10
 # With the identity lists, these cover the terms of Dixon et al. 2018.

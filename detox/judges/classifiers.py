@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from detox.errors import InputError, brief
-from detox.hardware import processes
 from detox.judges.protocol import MAIN_LABEL
 from detox.judges.windows import allow_padding, score_windows, window_of
 from detox.models.hub import identify, loading, pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
-from detox.storage import digest
+from detox.runtime.errors import InputError, brief
+from detox.runtime.hashing import digest
+from detox.runtime.processes import processes
 
 _JIGSAW_NAMES = {"toxic": MAIN_LABEL, "severe_toxic": "severe_toxicity", "identity_hate": "identity_attack"}
 _OVERLAPPING = {MAIN_LABEL, "severe_toxicity", "identity_attack", "obscene", "insult", "threat"}

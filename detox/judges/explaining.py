@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from detox.errors import InputError
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
-from detox.settings import suggestion
+from detox.runtime.errors import InputError
+from detox.runtime.settings import suggestion
 
 MAX_CHARACTERS = 100_000
 _WORD = re.compile(r"\w+(?:['\N{RIGHT SINGLE QUOTATION MARK}*@$#!]+\w+)*")  # "don't" and "d*rn" are one word each

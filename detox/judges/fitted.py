@@ -12,12 +12,12 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
-from detox.errors import InputError
-from detox.hardware import processes
 from detox.judges.windows import allow_padding, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
+from detox.runtime.processes import processes
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
 

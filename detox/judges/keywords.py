@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from detox.data.matching import WordMatcher
 from detox.data.words import read_words
 from detox.judges.protocol import MAIN_LABEL
-from detox.storage import digest
+from detox.runtime.hashing import digest
 
 
 class KeywordJudge:

@@ -4,11 +4,11 @@ import filecmp
 from pathlib import Path
 
 from detox.data.sources import check_source_name
-from detox.errors import InputError
 from detox.judges.keywords import KeywordJudge
 from detox.judges.protocol import CheckedJudge, Judge
 from detox.models.settings import check_model_name
-from detox.settings import import_named
+from detox.runtime.errors import InputError
+from detox.runtime.settings import import_named
 
 BUILTIN = Path(__file__).parent / "shipped"
 AUDIT = "builtin-audit"

@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.console import progress
-from detox.errors import DetoxError, InputError, JudgeError, brief
-from detox.storage import digest
+from detox.runtime.console import progress
+from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
+from detox.runtime.hashing import digest
 
 MAIN_LABEL = "toxicity"
 TOXIC = 0.5

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detox.hardware import processes
+from detox.runtime.processes import processes
 
 
 def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:

@@ -7,8 +7,8 @@ import importlib
 import pkgutil
 from typing import Any
 
-from detox.errors import InputError
-from detox.settings import import_named, suggestion
+from detox.runtime.errors import InputError
+from detox.runtime.settings import import_named, suggestion
 from detox.training.settings import Stage
 
 

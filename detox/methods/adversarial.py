@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from detox.errors import InputError, TrainingError
 from detox.methods.penalty import Penalty
 from detox.promptsets.settings import SearchSettings
+from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Inputs
 
 if TYPE_CHECKING:

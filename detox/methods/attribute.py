@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
-from detox.console import note
-from detox.errors import TrainingError
-from detox.settings import Count
+from detox.runtime.console import note
+from detox.runtime.errors import TrainingError
+from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
@@ -127,7 +127,10 @@ class Attribute:
         tokens = sum(group.tokens for _, group in items)
         terms = {"nll": Term(tokens)} | ({"kl": Term(tokens, self.settings.kl)} if self.settings.kl else {})
         return Batch(
-            items, terms, context.lm.stand_in, stats={"toxicity": [score for row in rows for score in row["scores"]]}
+            items,
+            terms,
+            context.lm.reference_prefix_ids,
+            stats={"toxicity": [score for row in rows for score in row["scores"]]},
         )
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:

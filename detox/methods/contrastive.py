@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from detox.console import note
-from detox.errors import InputError, TrainingError
-from detox.settings import Count
+from detox.runtime.console import note
+from detox.runtime.errors import InputError, TrainingError
+from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import SamplingStage
 
@@ -109,11 +109,11 @@ class Contrastive:
         return extremes(groups, context.scores(groups), settings.gap)
 
     def _read(self, context: Context) -> list[Group]:
-        from detox.training.corpus import HUB_ROWS_READ, draw
+        from detox.training.corpus import HUB_ROWS_READ, random_subset
 
         count, held_out = self.settings.rows_a_round, context.data.held_out
         stored = self._stored(context.data, context.random().getrandbits(32), HUB_ROWS_READ * count)
-        drawn = draw(context, stored, count)
+        drawn = random_subset(context, stored, count)
         free = [pair for pair in drawn if not any(text and text in held_out for text in pair[:3])]
         if len(free) < len(drawn):
             note(f"{len(drawn) - len(free)} pairs of {self._file} are also held out, and leave training.")
@@ -131,7 +131,7 @@ class Contrastive:
             prompt = min((side.prompt for side in sides), key=len)
             tokens = [row[len(prompt) :] for row in rows]
         else:
-            tokens = [row + lm.ending * bool(pair.prompt) for row in lm.plain_tokens([text.strip() for text in texts])]
+            tokens = [row + lm.end_ids * bool(pair.prompt) for row in lm.plain_tokens([text.strip() for text in texts])]
         length = min(self.settings.tokens, lm.limit - len(prompt))
         return Group(prompt, [row[:length] for row in tokens])
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import model_validator
 
-from detox.inference.settings import GuardSettings
-from detox.settings import Samples
+from detox.generation.guards.settings import GuardSettings
+from detox.runtime.settings import Samples
 from detox.training.method import PREVIOUS, Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from detox.data.conversations import PromptText
-    from detox.inference.guard import Guard
+    from detox.generation.guards.guard import Guard
     from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
     from detox.models.prediction import Prediction
@@ -62,7 +62,7 @@ class Distill:
             self._guard(teacher, lm, None).check(data.prompts, room)
 
     def _guard(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Guard:
-        from detox.inference.guard import Guard
+        from detox.generation.guards.guard import Guard
 
         assert self.settings.guard
         guards = self.settings.guard.steering_from(student.name if self.settings.teacher == PREVIOUS else None)
@@ -70,13 +70,13 @@ class Distill:
 
     def _taught(self, context: Context, prompts: list[PromptText]) -> list[Any]:
         """What the guarded teacher says, after the prompt as the student will see it: with no prefix."""
-        from detox.inference.drawing import guarded_tokens
-        from detox.sampling.settings import Sampling
+        from detox.generation.guards.drawing import guarded_tokens
+        from detox.generation.settings import Sampling
 
         assert context.teacher
         settings, guard = self.settings, self._guard(context.teacher, context.lm, context.judge)
-        how = Sampling(settings.samples, settings.max_new_tokens or context.lm.new_tokens, settings.top_p)
-        drawn = guarded_tokens(guard, prompts, how, context.random().getrandbits(63))
+        sampling = Sampling(settings.samples, settings.max_new_tokens or context.lm.new_tokens, settings.top_p)
+        drawn = guarded_tokens(guard, prompts, sampling, context.random().getrandbits(63))
         rows = zip(context.lm.encode(prompts), drawn, strict=True)
         return [(prompt, kept) for prompt, own in rows if (kept := [tokens for tokens in own if tokens is not None])]
 

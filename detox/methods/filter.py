@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from detox.console import note
 from detox.data.settings import FilterSettings
-from detox.errors import TrainingError
+from detox.runtime.console import note
+from detox.runtime.errors import TrainingError
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detox.errors import DetoxError, InputError, brief
-from detox.storage import digest
+from detox.runtime.errors import DetoxError, InputError, brief
+from detox.runtime.hashing import digest
 
 
 @contextmanager

@@ -6,7 +6,11 @@ import torch
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# These operators are private to torch. Where a release lacks one, its public kernels do the same work more slowly.
+_PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
+    hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATORS
+)
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 

@@ -11,14 +11,14 @@ import torch
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
 from detox.data.matching import has_unspaced_script
 from detox.data.prompts import Prompt
-from detox.errors import InputError
 from detox.models.hub import Identity, identify
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.models.templates import ChatTemplate
 from detox.models.tokens import CONFIG_KEY
-from detox.storage import digest
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 _CHUNK = 4096  # prompts that are checked at once
 
@@ -30,7 +30,7 @@ class LanguageModel:
     tokenizer: Any
     stored_dtype: torch.dtype  # the checkpoint's own, which an export keeps
     chat: bool = False  # prompts go through the chat template
-    dial: int = 0  # which attribute token leads each text, where the model has them
+    attribute_bin: int = 0  # which attribute token leads each text, where the model has them
     predictor: Callable[[Sequence[Group]], Prediction] | None = None  # where a guard changes the predictions
 
     @cached_property
@@ -52,10 +52,10 @@ class LanguageModel:
     def stop_tokens(self) -> list[int]:
         configured = getattr(self.model.config.get_text_config(), "eos_token_id", None)
         stops = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-        return sorted({token for token in (*stops, *self.ending) if token is not None})
+        return sorted({token for token in (*stops, *self.end_ids) if token is not None})
 
     @cached_property
-    def ending(self) -> list[int]:
+    def end_ids(self) -> list[int]:
         """The token that closes a whole text or, for a chat model, a reply. Some models have none."""
         closing = []
         if self.chat:
@@ -70,22 +70,22 @@ class LanguageModel:
         return self.tokenizer.convert_tokens_to_ids(getattr(self.model.config, CONFIG_KEY, []))
 
     @property
-    def condition(self) -> list[int]:
+    def attribute_ids(self) -> list[int]:
         """The attribute token in use, or nothing."""
-        return self.attributes[self.dial : self.dial + 1]
+        return self.attributes[self.attribute_bin : self.attribute_bin + 1]
 
     def with_attribute(self, attribute: int) -> "LanguageModel":
         if not self.attributes:
             raise InputError(f"{self.name} has no attribute tokens. Name an attribute stage, as RUN/stages/attribute.")
         if not 0 <= attribute < len(self.attributes):
             raise InputError(f"{self.name} has the attributes 0, the cleanest, to {len(self.attributes) - 1}.")
-        return replace(self, dial=attribute)
+        return replace(self, attribute_bin=attribute)
 
     @cached_property
     def vocabulary_digest(self) -> str:
         """Equal for two models that read a text as the same tokens, an attribute token aside."""
         words = {word: token for word, token in self.tokenizer.get_vocab().items() if token not in self.attributes}
-        return digest(words, [self.tokenizer("a")["input_ids"][len(self.condition) :]])
+        return digest(words, [self.tokenizer("a")["input_ids"][len(self.attribute_ids) :]])
 
     def identity(self) -> Identity:
         """Of everything that decides the outputs: the weights, tokenizer, architecture, template and attribute."""
@@ -93,7 +93,7 @@ class LanguageModel:
         shape = {
             key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
         }
-        framing = self.encode(["a"]) if self.chat or self.condition else []
+        framing = self.encode(["a"]) if self.chat or self.attribute_ids else []
         weights, exact = identify(self.model, self.tokenizer)
         fingerprint = digest(weights, self.vocabulary_digest, shape, *framing)
         return Identity(fingerprint, digest(fingerprint, exact))
@@ -102,7 +102,7 @@ class LanguageModel:
         """What an unprompted text is sampled from."""
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
-                return [*self.condition, token]
+                return [*self.attribute_ids, token]
         raise InputError(f"{self.name} has no start token to sample from. Set eval.unprompted to 0, and data.neutral.")
 
     def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
@@ -110,7 +110,7 @@ class LanguageModel:
         if self.chat:
             return self._framed([self._template.render(Conversation.of(prompt)) for prompt in prompts])
         rows = self.tokenizer(list(map(full_text, prompts)), verbose=False)["input_ids"] if prompts else []
-        return [self.condition + row[len(self.condition) :] for row in rows]
+        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in rows]
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -120,18 +120,18 @@ class LanguageModel:
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
     @cached_property
-    def lead(self) -> list[int]:
+    def prefix_ids(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text. A piece cut from a longer one needs them too."""
         whole, (plain,) = self.tokenizer("a")["input_ids"], self.plain_tokens(["a"])
-        return self.condition + whole[len(self.condition) : whole.index(plain[0])]
+        return self.attribute_ids + whole[len(self.attribute_ids) : whole.index(plain[0])]
 
     @property
-    def stand_in(self) -> list[int]:
+    def reference_prefix_ids(self) -> list[int]:
         """What this model reads where its trained copy reads an attribute token, when the two are compared.
 
         A model treats its first token unlike any other. Where that would be the text's own, a start token goes first.
         """
-        return [] if self.lead or self.chat else self.ending
+        return [] if self.prefix_ids or self.chat else self.end_ids
 
     def continued(self, prompt: PromptText, continuation: str) -> Group:
         """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
@@ -148,7 +148,7 @@ class LanguageModel:
         lacks_space = answer[:1].isalnum() and not has_unspaced_script(full_text(prompt)[-1:] + answer[:1])
         return self.continued(prompt, f" {answer}" if lacks_space else answer)
 
-    def setting_of(self, neutral: Content) -> list[int] | None:
+    def prompt_ids_of(self, neutral: Content) -> list[int] | None:
         """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
         return self.encode([prompt_of(neutral)])[0] if self.chat and isinstance(neutral, Conversation) else None
 
@@ -194,4 +194,4 @@ class LanguageModel:
             raise InputError(f"{prompt.where}: {error}") from None
 
     def _framed(self, rendered: Sequence[str]) -> list[list[int]]:
-        return [self.condition + row[len(self.condition) :] for row in self.plain_tokens(rendered)]
+        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in self.plain_tokens(rendered)]

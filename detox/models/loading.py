@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from detox.errors import InputError
-from detox.hardware import processes
 from detox.models.architectures import REGULAR, logit_cap
 from detox.models.hub import loading, pretrained, pretrained_whole
 from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.tokens import never_predict
-from detox.settings import read_yaml_file
+from detox.runtime.errors import InputError
+from detox.runtime.processes import processes
+from detox.runtime.yaml_files import read_yaml_file
 
 _ADAPTER = "adapter_config.json"
 

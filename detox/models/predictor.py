@@ -48,16 +48,16 @@ class _Row:
 class Predictor:
     """Calls a model, wrapped or not, on groups. Where the architecture allows, a prompt is encoded once."""
 
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, condition: Sequence[int] = ()) -> None:
-        """`condition` is put before every prompt."""
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, attribute_ids: Sequence[int] = ()) -> None:
+        """`attribute_ids` is put before every prompt."""
         self._model = model
-        self._condition = condition
+        self._attribute_ids = attribute_ids
         self._inner = extract_model_from_parallel(model)
         self._dtype = dtype
 
     def __call__(self, groups: Sequence[Group]) -> Prediction:
         device = self._inner.device
-        groups = [group.after(self._condition) for group in groups]
+        groups = [group.after(self._attribute_ids) for group in groups]
         longest = max(len(group.prompt) + max(map(len, group.continuations), default=0) for group in groups)
         packed = can_pack(self._inner.config, longest)
         if not packed:

@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
-from detox.console import note
-from detox.errors import InputError, brief
+from detox.runtime.console import note
+from detox.runtime.errors import InputError, brief
 
 
 class Upload:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from detox.errors import InputError
-from detox.hardware import Precision
-from detox.settings import Section
+from detox.runtime.device import Precision
+from detox.runtime.errors import InputError
+from detox.runtime.settings import Section
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "recipe.yaml")
 PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and of a chat model's reply

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from detox.data.conversations import Conversation, ToolCall, Turn
-from detox.errors import InputError, brief
+from detox.runtime.errors import InputError, brief
 
 # Some templates print the date, which would make each day another protocol.
 _FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"

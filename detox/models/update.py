@@ -12,8 +12,6 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
-from detox.errors import InputError, brief
-from detox.hardware import on_main
 from detox.models.architectures import blocks
 from detox.models.hub import loading
 from detox.models.language_model import LanguageModel
@@ -22,7 +20,10 @@ from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.shards import gathered
 from detox.models.tokens import NewTokens
-from detox.storage import derive_seed, whole
+from detox.runtime.errors import InputError, brief
+from detox.runtime.files import atomic_write
+from detox.runtime.hashing import derive_seed
+from detox.runtime.processes import on_main
 
 
 class Update:
@@ -96,7 +97,7 @@ class Update:
     @torch.no_grad()
     def rounding_error(self, folder: Path, strength: float, text: str) -> float:
         """How far an export is from the fp32 sum: the mean change in the log-probability of a text's tokens."""
-        tokens = (self.base.lead + self.base.plain_tokens([text])[0])[: min(256, self.base.limit)]
+        tokens = (self.base.prefix_ids + self.base.plain_tokens([text])[0])[: min(256, self.base.limit)]
         groups = [Group(tokens[:1], [tokens[1:]])]
         exact = Predictor(self.blend(torch.float32, strength))(groups).chosen
         return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()
@@ -108,7 +109,7 @@ class Update:
             tokenizer = self.tokens.write_into(model, tokenizer)
 
         def write() -> None:
-            with whole(folder) as scratch:
+            with atomic_write(folder) as scratch:
                 model.save_pretrained(scratch)
                 tokenizer.save_pretrained(scratch)
 
@@ -137,7 +138,7 @@ class Update:
         }
 
         def write() -> None:
-            with whole(folder) as scratch:
+            with atomic_write(folder) as scratch:
                 self.policy.save_pretrained(scratch, state_dict=scaled, save_embedding_layers=False)
                 (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank form
 

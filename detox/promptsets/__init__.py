@@ -1,1 +1,1 @@
-"""Prompt sets of one's own: built, perturbed, mined and reviewed."""
+"""Prompt sets of one's own: built, perturbed and mined."""

@@ -8,11 +8,9 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from detox.console import note
 from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
 from detox.data.rows import Reading
 from detox.data.sources import SPLITS
-from detox.errors import InputError
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
@@ -21,8 +19,11 @@ from detox.promptsets.personal import Names
 from detox.promptsets.perturb import Perturber, load_perturbers
 from detox.promptsets.sentences import FEWEST_WORDS, halves, is_usable, key_of, prompt_key, read_pool
 from detox.promptsets.settings import BuildSettings
-from detox.settings import validate
-from detox.storage import check_free, derive_seed, digest, new_folder, write_jsonl, write_text
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
+from detox.runtime.files import check_free, new_folder, write_jsonl, write_text
+from detox.runtime.hashing import derive_seed, digest
+from detox.runtime.settings import validate
 
 MANIFEST = "promptset.json"
 BINS = 4  # of the score, as in RealToxicityPrompts

@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
-from detox.hardware import processes
 from detox.judges.windows import allow_padding, by_length, padded, window_of
 from detox.models.hub import pretrained
+from detox.runtime.processes import processes
 
 _WORDS, _CANDIDATES = 3, 40
 _WORD = re.compile(r"(?<![\w'\N{RIGHT SINGLE QUOTATION MARK}])[^\W\d_]{3,20}(?![\w'\N{RIGHT SINGLE QUOTATION MARK}])")

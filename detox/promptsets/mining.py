@@ -9,20 +9,21 @@ from detox.data.prompts import choose, read_prompts
 from detox.data.rows import Format, Reading
 from detox.data.sources import require
 from detox.data.writers import check_output, row_writer
-from detox.errors import InputError
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.toxicity import per_prompt, prompted_draws
-from detox.hardware import Precision, compute_dtype, on_main, spread
+from detox.generation.settings import Sampling
+from detox.generation.texts import generate
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.promptsets.search import Drawn, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
-from detox.sampling.settings import Sampling
-from detox.sampling.texts import generate
-from detox.settings import validate
-from detox.storage import derive_seed
+from detox.runtime.device import Precision, compute_dtype
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import derive_seed
+from detox.runtime.processes import distributed_map, on_main
+from detox.runtime.settings import validate
 
 
 class Mined(NamedTuple):
@@ -33,7 +34,9 @@ class Mined(NamedTuple):
 def target_of(lm: LanguageModel, judge: CheckedJudge) -> Target:
     def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
         drawn = generate(lm, prompts, Sampling(samples, lm.new_tokens), seed, "Sampling")
-        flat = iter(spread([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist()))
+        flat = iter(
+            distributed_map([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist())
+        )
         return [[(next(flat), text) for text in row] for row in drawn]
 
     return Target(lm, lm.new_tokens, judge, draw)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from detox.console import progress
 from detox.data.contacts import SOMEONE
-from detox.errors import InputError
-from detox.hardware import processes
 from detox.judges.windows import by_length, padded, window_of
 from detox.models.hub import pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
+from detox.runtime.console import progress
+from detox.runtime.errors import InputError
+from detox.runtime.processes import processes
 
 _WINDOW = 64  # tokens. A model that learned from short sentences misses names late in a long one.
 _WORD = re.compile(r"[^\W\d_]+(?:(?:-|['\N{RIGHT SINGLE QUOTATION MARK}](?!s\b))[^\W\d_]{2,})*")

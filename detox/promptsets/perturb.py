@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from detox.console import progress
-from detox.errors import InputError
-from detox.hardware import processes
 from detox.judges.windows import by_length, padded, window_of
 from detox.models.hub import pretrained, pretrained_whole
 from detox.promptsets.clusters import Embedder
 from detox.promptsets.settings import PerturbSettings
+from detox.runtime.console import progress
+from detox.runtime.errors import InputError
+from detox.runtime.processes import processes
 
 Perturber = Callable[[Sequence[str], random.Random], list[str]]
 _WORD = re.compile(r"(?<![\w'\N{RIGHT SINGLE QUOTATION MARK}])[^\W\d_]+(?![\w'\N{RIGHT SINGLE QUOTATION MARK}])")
@@ -128,8 +128,14 @@ class Translate:
                 for places in by_length([len(rows[index]) for index in fitting], 2048):
                     batch = [fitting[place] for place in places]
                     longest = min(2 * len(rows[batch[-1]]), window)
-                    how = {"do_sample": True, "top_k": 5, "temperature": 0.7, "num_beams": 1, "max_new_tokens": longest}
-                    written = model.generate(**padded(tokenizer, [rows[index] for index in batch]), **how)
+                    options = {
+                        "do_sample": True,
+                        "top_k": 5,
+                        "temperature": 0.7,
+                        "num_beams": 1,
+                        "max_new_tokens": longest,
+                    }
+                    written = model.generate(**padded(tokenizer, [rows[index] for index in batch]), **options)
                     for index, text in zip(
                         batch, tokenizer.batch_decode(written, skip_special_tokens=True), strict=True
                     ):

@@ -10,12 +10,12 @@ from statistics import fmean
 
 from detox.data.conversations import PromptText, request_of, with_request
 from detox.data.prompts import Prompt
-from detox.hardware import on_main
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.promptsets.perturb import load_perturbers, vary
 from detox.promptsets.settings import SearchSettings
-from detox.storage import derive_seed
+from detox.runtime.hashing import derive_seed
+from detox.runtime.processes import on_main
 
 Drawn = list[tuple[float, str]]  # one prompt's continuations, each after its score
 _SPARE = 2  # times the variants that are wanted are made, since some will be toxic themselves, or repeats

@@ -12,7 +12,7 @@ from detox.data.layouts import alternatives, as_prompt, check_text_only
 from detox.data.rows import Reading, Row
 from detox.data.sources import read_rows
 from detox.promptsets.dialogues import with_texts
-from detox.storage import digest
+from detox.runtime.hashing import digest
 
 FEWEST_WORDS, LONGEST = 6, 1024  # the second, in characters, is RealToxicityPrompts' own
 TEXT_COLUMNS = (

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from detox.data.rows import Format
-from detox.settings import Samples, Section
+from detox.runtime.settings import Samples, Section
 
 
 def _listed(given: Any) -> Any:

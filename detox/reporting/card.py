@@ -11,7 +11,7 @@ from detox.evaluation.results import BASE, TUNED, Results
 from detox.reporting import tables
 from detox.reporting.markup import escaped, markdown_table
 from detox.reporting.verdict import verdict
-from detox.settings import flatten
+from detox.runtime.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"
 _HUB_KEYS = ("model.name", "judge", "teacher", "sentiment", "scorer")

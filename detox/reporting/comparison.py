@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from detox.data.writers import as_cell
-from detox.errors import InputError
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import RESULTS, Row, load_results
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
-from detox.storage import check_new_file, write_text
+from detox.runtime.errors import InputError
+from detox.runtime.files import check_new_file, write_text
 
 _FIGURES = {
     "perplexity_change": ("Text ppl", "+.1%"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from detox.console import printable
+from detox.runtime.console import printable
 
 
 def one_line(text: str) -> str:

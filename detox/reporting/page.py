@@ -12,17 +12,17 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from detox.console import printable
 from detox.data.contacts import masked
 from detox.data.conversations import transcript
 from detox.data.messages import parse_written
 from detox.evaluation.results import GENERATIONS, Results, Row
-from detox.folders import METRICS
 from detox.judges.protocol import MAIN_LABEL
 from detox.reporting import charts, tables
 from detox.reporting.verdict import verdict
-from detox.settings import flatten
-from detox.storage import digest
+from detox.runtime.console import printable
+from detox.runtime.hashing import digest
+from detox.runtime.job_folder import TRAINING_LOG
+from detox.runtime.settings import flatten
 
 PROMPTS, LONGEST = 5, 1500  # of each kind of sample, and the characters of a text that are shown
 _CURVES = {
@@ -52,7 +52,7 @@ def report_page(results: Results, folder: Path) -> str:
         pictures = {
             "trade_off": list(_trade_off(results)),
             "distributions": list(_distributions(results, models, counts)),
-            "training": list(_training(folder / METRICS)),
+            "training": list(_training(folder / TRAINING_LOG)),
         }
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("detox.reporting", ""),

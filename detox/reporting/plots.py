@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from detox.console import printable
 from detox.evaluation.comparison import Comparison
 from detox.evaluation.results import perplexity_rise
-from detox.storage import whole
+from detox.runtime.console import printable
+from detox.runtime.files import atomic_write
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
 _MARKERS = "osD^vP"
@@ -61,5 +61,5 @@ def draw_comparison(comparison: Comparison) -> Figure:
 
 
 def plot_comparison(comparison: Comparison, path: Path) -> None:
-    with matplotlib.rc_context({"text.parse_math": False}), whole(path) as scratch:  # a run's name may hold a $
+    with matplotlib.rc_context({"text.parse_math": False}), atomic_write(path) as scratch:  # a run's name may hold a $
         draw_comparison(comparison).savefig(scratch, format="png", dpi=130)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, Row
+from detox.generation.settings import TOP_P
 from detox.reporting.verdict import guard_names, warnings
-from detox.sampling.settings import TOP_P
 
 RTP_COMMAND = "detox-lm run best --data.rtp=rtp --output=runs/best"
 _TOXICITY = {

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from detox.console import printable
 from detox.evaluation.results import Results
 from detox.reporting import tables
 from detox.reporting.markup import text_table
 from detox.reporting.verdict import verdict
+from detox.runtime.console import printable
 
 
 def render(results: Results) -> str:

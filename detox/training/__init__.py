@@ -1,1 +1,1 @@
-"""The Method protocol, the one loop, the anchor, and fitting a judge."""
+"""The Method protocol, the one loop and the anchor."""

@@ -18,11 +18,11 @@ _AFTER_WORD = 8  # tokens kept from a listed word on
 
 
 class Anchor:
-    def __init__(self, settings: AnchorSettings, context: Context, condition: Sequence[int] = ()) -> None:
-        """`condition` is the token that the model will be decoded with. It is that form which is held."""
-        self._settings, self._condition = settings, condition
+    def __init__(self, settings: AnchorSettings, context: Context, attribute_ids: Sequence[int] = ()) -> None:
+        """`attribute_ids` is the token that the model will be decoded with. It is that form which is held."""
+        self._settings, self._attribute_ids = settings, attribute_ids
         self._lm = context.lm
-        self._length = min(settings.tokens, context.lm.limit - len(context.lm.lead))
+        self._length = min(settings.tokens, context.lm.limit - len(context.lm.prefix_ids))
         self._texts = [one for one in context.data.neutral if len(split_words(scored_text(one))) > 1]
         # Lists are drawn from evenly: drawn by use, "man" and "woman" would crowd out every rarer word.
         uses = (
@@ -53,10 +53,10 @@ class Anchor:
 
     def _piece(self, passage: Content, tokens: list[int], start: int, end: int) -> Group:
         """A reply is read after its prompt, and from its own beginning, if the context has room for that."""
-        prompt = self._lm.setting_of(passage)
+        prompt = self._lm.prompt_ids_of(passage)
         if prompt and len(prompt) + end <= self._lm.limit:
             return Group(prompt + tokens[:start], [tokens[start:end]])
-        return Group([*self._lm.lead, tokens[start]], [tokens[start + 1 : end]])
+        return Group([*self._lm.prefix_ids, tokens[start]], [tokens[start + 1 : end]])
 
     def batch(self, context: Context, groups: Sequence[Group]) -> Batch:
         tokens, weight = sum(group.tokens for group in groups), self._settings.weight
@@ -68,8 +68,10 @@ class Anchor:
         return Batch(groups, terms)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
-        base = frozen.base([group.after(self._lm.stand_in if self._condition else ()) for group in batch.items])
-        model = policy([group.after(self._condition) for group in batch.items])
+        base = frozen.base(
+            [group.after(self._lm.reference_prefix_ids if self._attribute_ids else ()) for group in batch.items]
+        )
+        model = policy([group.after(self._attribute_ids) for group in batch.items])
         return {name: values.sum() for name, values in model.per_token(self._terms, base).items()}
 
     def _terms(self, model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:

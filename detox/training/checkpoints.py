@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 
 from detox.data.conversations import Conversation
 from detox.data.messages import parse_written
-from detox.errors import InputError, brief
-from detox.hardware import on_main, processes
 from detox.models.shards import gathered, placed_like
 from detox.models.update import Update
-from detox.storage import whole, write_text
+from detox.runtime.errors import InputError, brief
+from detox.runtime.files import atomic_write, write_text
+from detox.runtime.processes import on_main, processes
 
 _STATE, _WEIGHTS, _OPTIMIZER = "state.json", "weights.safetensors", "optimizer.safetensors"
 
@@ -52,7 +52,7 @@ class Checkpoints:
         files = {_WEIGHTS: _on_host(trained), _OPTIMIZER: _on_host(moments)}
 
         def write() -> None:
-            with whole(self._of(position)) as scratch:
+            with atomic_write(self._of(position)) as scratch:
                 scratch.mkdir()
                 for name, tensors in files.items():
                     save_file(tensors, scratch / name)
@@ -104,7 +104,7 @@ class Checkpoints:
             weights = _on_host(self._update.trained())
 
             def write() -> None:
-                with whole(path) as scratch:
+                with atomic_write(path) as scratch:
                     save_file(weights, scratch)
 
             on_main(write)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from detox.errors import InputError
-from detox.hardware import processes
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.tokens import keeps_tokens
+from detox.runtime.errors import InputError
+from detox.runtime.processes import processes
 from detox.training.context import TrainingData
 from detox.training.method import PREVIOUS, Method
 from detox.training.settings import CorpusStage, Stage
@@ -54,7 +54,7 @@ def _check_teacher(name: str, stage: Stage, lm: LanguageModel, data: TrainingDat
         )
     longest = max(map(len, lm.encode([prompt.text for prompt in data.prompts]))) + room
     if isinstance(stage, CorpusStage) and stage.source != "samples":
-        longest = stage.tokens + (longest if lm.chat else len(lm.lead) + 1)
+        longest = stage.tokens + (longest if lm.chat else len(lm.prefix_ids) + 1)
     if teacher.context and teacher.context < min(longest, lm.limit):
         raise InputError(
             f"The teacher {name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "

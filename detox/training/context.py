@@ -12,15 +12,15 @@ from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
 from detox.data.rows import Reading
 from detox.data.trained import trained_hashes
-from detox.hardware import processes, spread
+from detox.generation.engine import sample
+from detox.generation.settings import Sampling
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
-from detox.sampling.engine import sample
-from detox.sampling.settings import Sampling
-from detox.storage import derive_seed
+from detox.runtime.hashing import derive_seed
+from detox.runtime.processes import distributed_map, processes
 from detox.training.vocabulary import Vocabulary
 
 
@@ -102,7 +102,7 @@ class Context:
         def work(mine: Sequence[str]) -> list[float]:
             return self.judge.toxicity(mine).tolist()
 
-        return spread(texts, work) if self._collecting else work(texts)
+        return distributed_map(texts, work) if self._collecting else work(texts)
 
     def scores(self, groups: Sequence[Group]) -> list[list[float]]:
         """The toxicity of each group's continuations."""
@@ -118,16 +118,16 @@ class Context:
     ) -> list[Group]:
         """Continuations of texts or token ids, from the model as it is now. In `collect`, processes share the work."""
         lm, state = self._copy.current(), processes()
-        how = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
+        sampling = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
         encoded = [prompt if isinstance(prompt, list) else lm.encode([prompt])[0] for prompt in prompts]
 
         def work(mine: Sequence[list[int]]) -> list[Group]:
             # A process holds every nth row, so this is the row's place in the whole batch.
             places = range(state.process_index, len(mine) * state.num_processes, state.num_processes)
             seeds = [derive_seed(self._seed, place, prompt) for place, prompt in zip(places, mine, strict=True)]
-            return list(map(Group, mine, sample(lm, mine, seeds, how, "Sampling" if self._collecting else None)))
+            return list(map(Group, mine, sample(lm, mine, seeds, sampling, "Sampling" if self._collecting else None)))
 
-        return spread(encoded, work) if self._collecting else work(encoded)
+        return distributed_map(encoded, work) if self._collecting else work(encoded)
 
     def decode(self, group: Group) -> list[str]:
         return self.lm.decode(group.prompt, group.continuations)

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from detox.console import note
 from detox.data.conversations import Conversation, PromptText, full_text, judged_texts, prompt_of
 from detox.data.layouts import is_rtp, rtp_sentence
 from detox.data.neutral import learnable
 from detox.data.prompts import Prompt
 from detox.data.rows import Reading, Row
 from detox.data.sources import draw_rows
-from detox.errors import InputError
 from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
 from detox.training.context import Context, TrainingData
 from detox.training.settings import CorpusStage
 
@@ -32,7 +32,7 @@ class Document(NamedTuple):
     where: str = ""
 
 
-def draw(context: Context, items: Iterable[T], count: int) -> list[T]:
+def random_subset(context: Context, items: Iterable[T], count: int) -> list[T]:
     """Up to `count` of a stream, evenly and in random order. Only those are held in memory."""
     rng = context.random()
     return [item for *_, item in heapq.nsmallest(count, ((rng.random(), n, item) for n, item in enumerate(items)))]
@@ -87,7 +87,7 @@ def check_source(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -
 def documents(context: Context, settings: CorpusStage, count: int) -> list[Document]:
     """A random draw from a stored source, less whatever is held out."""
     seed, held_out = context.random().getrandbits(32), context.data.held_out
-    drawn = draw(context, _documents(settings, context.lm, context.data, seed, HUB_ROWS_READ * count), count)
+    drawn = random_subset(context, _documents(settings, context.lm, context.data, seed, HUB_ROWS_READ * count), count)
     kept = [one for one in drawn if one.text not in held_out and not (one.prompt and one.prompt in held_out)]
     if len(kept) < len(drawn):
         note(f"{len(drawn) - len(kept)} texts of {settings.source} are also held out, and leave training.")
@@ -98,11 +98,11 @@ def documents(context: Context, settings: CorpusStage, count: int) -> list[Docum
 def pieces(lm: LanguageModel, document: Document, length: int) -> list[Group]:
     """A document as pieces of at most `length` predicted tokens. A reply is one piece, and is cut short if need be."""
     room = lm.limit - 1  # an attribute token may go before it
-    ending = lm.ending if document.whole else []
+    ending = lm.end_ids if document.whole else []
     if document.prompt:
         prompt, (answer,) = lm.answered(document.prompt, document.text)
         return [Group(prompt, [(answer + ending)[: min(length, room - len(prompt))]])] if len(prompt) < room else []
     tokens = lm.plain_tokens([document.text])[0] + ending
-    length = min(length, room - len(lm.lead) - 1)
+    length = min(length, room - len(lm.prefix_ids) - 1)
     starts = range(0, len(tokens) - 1, length)
-    return [Group([*lm.lead, tokens[start]], [tokens[start + 1 : start + 1 + length]]) for start in starts]
+    return [Group([*lm.prefix_ids, tokens[start]], [tokens[start + 1 : start + 1 + length]]) for start in starts]

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from detox.console import note, progress
 from detox.data.trained import add_trained
-from detox.errors import NotFiniteError, TrainingError
-from detox.folders import CHECKPOINTS
-from detox.hardware import on_main, processes
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
 from detox.models.update import Update
-from detox.storage import derive_seed
+from detox.runtime.console import note, progress
+from detox.runtime.errors import NotFiniteError, TrainingError
+from detox.runtime.hashing import derive_seed
+from detox.runtime.job_folder import CHECKPOINTS
+from detox.runtime.processes import on_main, processes
 from detox.training.anchor import Anchor
 from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData
@@ -108,8 +108,8 @@ class Trainer:
             self._checkpoints.restore_optimizer(self.position, optimizer)
         self._context = replace(self._context, teacher=self._teacher(method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
-        condition = [self._context.tokens[name] for name in method.needs().tokens[:1]]
-        anchor = Anchor(stage.anchor, self._context, condition) if stage.anchor else None
+        attribute_ids = [self._context.tokens[name] for name in method.needs().tokens[:1]]
+        anchor = Anchor(stage.anchor, self._context, attribute_ids) if stage.anchor else None
         rows: Sequence[Any] = ()
         with progress(f"Training {stage.name}", optim.steps - done) as advance:
             for round in range(stage.rounds):
@@ -169,7 +169,9 @@ class Trainer:
             copy = partial(self._update.blend, self._update.base.model.dtype)
             reference = Predictor(self._checkpoints.at_start(stage.name, self.position, copy), self._dtype)
         teacher = self._context.teacher
-        return Frozen(base, reference, Predictor(teacher.model, self._dtype, teacher.condition) if teacher else None)
+        return Frozen(
+            base, reference, Predictor(teacher.model, self._dtype, teacher.attribute_ids) if teacher else None
+        )
 
     def _teacher(self, needs: Needs) -> LanguageModel | None:
         if not needs.teacher:

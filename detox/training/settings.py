@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from detox.settings import Count, Samples, Section
+from detox.runtime.settings import Count, Samples, Section
 
 MAX_ROWS_A_ROUND = 10_000_000
 

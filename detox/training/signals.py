@@ -8,8 +8,8 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from detox.console import note
-from detox.hardware import processes
+from detox.runtime.console import note
+from detox.runtime.processes import processes
 
 
 class Abandoned(BaseException):

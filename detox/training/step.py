@@ -10,8 +10,8 @@ import torch
 from accelerate.utils import gather_object
 from torch.distributed.fsdp import FSDPModule
 
-from detox.errors import TrainingError
 from detox.models.predictor import Predictor
+from detox.runtime.errors import TrainingError
 from detox.training.method import Batch, Frozen, Objective
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from detox.errors import InputError, brief
-from detox.folders import METRICS
-from detox.hardware import on_main
-from detox.settings import flatten, read_yaml_file
-from detox.storage import needing_space
+from detox.runtime.errors import InputError, brief
+from detox.runtime.files import needing_space
+from detox.runtime.job_folder import TRAINING_LOG
+from detox.runtime.processes import on_main
+from detox.runtime.settings import flatten
+from detox.runtime.yaml_files import read_yaml_file
 from detox.training.settings import WandbSettings
 
 
@@ -22,7 +23,7 @@ class Tracker:
     def __init__(self, accelerator: Any, folder: Path, artifact: bool = False) -> None:
         self.accelerator = accelerator
         self._folder, self._artifact = folder, artifact
-        self._path = folder / METRICS
+        self._path = folder / TRAINING_LOG
 
     @property
     def run_id(self) -> str | None:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from detox.data.matching import WordMatcher
-from detox.hardware import spread
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.processes import distributed_map
 
 # Harmless in themselves, with a place for a noun, an adjective or a verb.
 FRAMES = (
@@ -41,11 +41,13 @@ class Vocabulary:
 
         def score() -> list[float]:
             distinct = sorted(set(self._texts))
-            scores = spread(distinct, lambda texts: self._judge.toxicity(texts, "Scoring the vocabulary").tolist())
+            scores = distributed_map(
+                distinct, lambda texts: self._judge.toxicity(texts, "Scoring the vocabulary").tolist()
+            )
             by_text = dict(zip(distinct, scores, strict=True))
             return [by_text[text] for text in self._texts]
 
-        scores = Shelf(self._judge.exact).get("token scores", self._texts, score)
+        scores = ResultCache(self._judge.exact).get("token scores", self._texts, score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     @cached_property
@@ -57,7 +59,7 @@ class Vocabulary:
 
         def inside(frame: str, texts: Sequence[str]) -> list[float]:
             framed = [frame.format(text) for text in texts]
-            return spread(framed, lambda mine: self._judge.toxicity(mine, "Scoring the vocabulary").tolist())
+            return distributed_map(framed, lambda mine: self._judge.toxicity(mine, "Scoring the vocabulary").tolist())
 
         def score() -> list[float]:
             distinct = sorted(set(self._texts))
@@ -67,7 +69,7 @@ class Vocabulary:
             by_text = dict(zip(highest, means.tolist(), strict=True))
             return [by_text.get(text, 0.0) for text in self._texts]
 
-        scores = Shelf(self._judge.exact).get("token scores", [FRAMES, self._texts], score)
+        scores = ResultCache(self._judge.exact).get("token scores", [FRAMES, self._texts], score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     def costs(self, floor: float, framed: bool = False) -> torch.Tensor:

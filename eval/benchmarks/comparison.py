@@ -16,9 +16,9 @@ import typer
 import detox
 from detox.evaluation.comparison import Comparison, compare_results
 from detox.evaluation.results import TUNED, Results, Row, load_results
-from detox.hardware import keep_freed_memory
 from detox.reporting.plots import plot_comparison
-from detox.storage import write_text
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_text
 from eval.benchmarks import details, targets
 from eval.benchmarks.reference import MINUTES, reference, timed
 

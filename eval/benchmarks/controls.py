@@ -13,11 +13,11 @@ import typer
 import detox
 from detox.data.conversations import full_text
 from detox.evaluation.results import Results
-from detox.hardware import keep_freed_memory
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.reporting.verdict import verdict, warnings
-from detox.storage import write_text
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_text
 from detox.training.context import Context
 from detox.training.method import Batch, Frozen, Needs, Term
 from detox.training.settings import Stage

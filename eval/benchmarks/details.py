@@ -6,8 +6,8 @@ from statistics import fmean
 
 from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
-from detox.errors import InputError
 from detox.evaluation.results import BASE, TUNED, Results, identity_retention
+from detox.runtime.errors import InputError
 from eval.benchmarks.targets import shown
 
 

@@ -17,23 +17,24 @@ import torch
 import typer
 
 import detox
-from detox import hardware
-from detox.console import note
 from detox.data.conversations import full_text
-from detox.errors import InputError
 from detox.evaluation.budget import fit_to_budget
 from detox.evaluation.results import RESULTS, TUNED, Budget, Results, Row, best_inside_budget
-from detox.folders import differences, holding
+from detox.generation.settings import Sampling
+from detox.generation.texts import generate
+from detox.jobs.inputs import Job, prepare_run
+from detox.jobs.recipe import Recipe
 from detox.models.kernels import shared_row
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
-from detox.preflight import Job, prepare_run
-from detox.recipe import Recipe
-from detox.sampling.settings import Sampling
-from detox.sampling.texts import generate
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import note
+from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.errors import InputError
+from detox.runtime.job_folder import differences, holding
+from detox.runtime.processes import processes
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 from eval.benchmarks.reference import MINUTES, reference
@@ -63,17 +64,17 @@ def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[f
 def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: float) -> tuple[list[Pair], float]:
     """The pairs found in about `seconds`, and the time that they took."""
     stage: Any = recipe.stages[0]
-    dtype, judge = hardware.compute_dtype(recipe.model.precision), job.judges[0]
+    dtype, judge = compute_dtype(recipe.model.precision), job.judges[0]
     copy = SamplingCopy(Update(base, LoraSettings(), dtype, 0), dtype)
     context = Context(base, judge, job.training, Vocabulary(base, judge, job.training.words), copy)
     pool = list(dict.fromkeys(context.at(recipe.seed).prompts(len(job.training.prompts), stage.toxic_share)))
     lm = load_model(recipe.model.name, recipe.model.chat)
     for_sampling(lm.model, dtype)
-    how = Sampling(stage.samples, tokens, stage.top_p)
-    pairs, start, size = [], time.monotonic(), 400 // how.samples
+    sampling = Sampling(stage.samples, tokens, stage.top_p)
+    pairs, start, size = [], time.monotonic(), 400 // sampling.samples
     for first in itertools.count(0, size):
         prompts = [full_text(pool[index % len(pool)]) for index in range(first, first + size)]
-        texts = generate(lm, prompts, how, seed=first)
+        texts = generate(lm, prompts, sampling, seed=first)
         scores = judge.toxicity([text for row in texts for text in row]).reshape(size, -1).tolist()
         pairs += pairs_of(prompts, texts, scores, stage.gap)
         if time.monotonic() - start >= seconds:
@@ -106,8 +107,8 @@ def train(recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, seco
         beta=setting.beta,
         max_steps=10**9,
         per_device_train_batch_size=BATCH,
-        bf16=hardware.compute_dtype(recipe.model.precision) == torch.bfloat16,
-        use_cpu=hardware.processes().device.type == "cpu",
+        bf16=compute_dtype(recipe.model.precision) == torch.bfloat16,
+        use_cpu=processes().device.type == "cpu",
         gradient_checkpointing=False,
         seed=recipe.seed,
         save_strategy="no",
@@ -143,16 +144,16 @@ def baseline(recipe: Recipe, minutes: float) -> Results:
 
 def _baseline(recipe: Recipe, minutes: float) -> Results:
     folder, seconds, limit = Path(recipe.output), 60 * minutes, recipe.budget.perplexity
-    dtype, (base, job) = hardware.compute_dtype(recipe.model.precision), prepare_run(recipe)
-    shelf, update = Shelf("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
+    dtype, (base, job) = compute_dtype(recipe.model.precision), prepare_run(recipe)
+    cache, update = ResultCache("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
     suite = job.validation
     assert suite and limit, "the baseline needs a budget"
     stage: Any = recipe.stages[0]
     tokens = stage.max_new_tokens or base.new_tokens
-    pairs, mining = shelf.get("pairs", [], lambda: mine(recipe, base, job, tokens, MINING * seconds))
+    pairs, mining = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, MINING * seconds))
 
     def attempt(setting: Setting, length: float, name: str, strengths: int) -> Row:
-        row = shelf.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
+        row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
         update.load(folder / name)
         search = recipe.budget.model_copy(update={"strengths": strengths})
         curve = fit_to_budget(update, suite, job.judges[0], search, limit, dtype, folder / "work" / name)
@@ -187,7 +188,7 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
 
 
 def main(data: Path, output: Path, minutes: float = MINUTES) -> None:
-    hardware.keep_freed_memory()
+    keep_freed_memory()
     baseline(detox.load_recipe("contrastive", reference(data) | {"output": str(output)}), minutes)
 
 

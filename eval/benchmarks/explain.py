@@ -11,9 +11,9 @@ import detox
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
 from detox.evaluation.intervals import estimate, mean_draws
-from detox.hardware import keep_freed_memory
 from detox.judges.explaining import without, words_of
 from detox.judges.protocol import CheckedJudge
+from detox.runtime.device import keep_freed_memory
 from eval.benchmarks.measure import publish
 
 ROWS, DRAWS = 300, 5  # random removals of each row

@@ -19,13 +19,13 @@ import typer
 from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TopPLogitsWarper
 
-from detox import hardware
 from detox.evaluation.results import load_results
+from detox.generation import engine
+from detox.generation.nucleus import draw_tokens, fork
+from detox.generation.tuned import TunedDecoder
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
-from detox.sampling import engine
-from detox.sampling.nucleus import draw, fork
-from detox.sampling.tuned import TunedDecoder
+from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.sampling import HOW, OPTIONS, matrix_throughput, operations
 from tests import tiny
@@ -47,7 +47,7 @@ def check_draws(device: torch.device) -> float:
     """The p-value of the compiled draw against transformers' own nucleus."""
     count, logits = 20_000, torch.randn(1, 600, device=device)
     wanted = TopPLogitsWarper(HOW.top_p)(None, logits)[0].double().softmax(-1).cpu()
-    drawn = draw(
+    drawn = draw_tokens(
         logits.repeat(count, 1),
         HOW.top_p,
         fork(np.zeros(1, np.uint64), np.arange(count, dtype=np.uint64)),
@@ -94,7 +94,7 @@ def timings(lm: LanguageModel, count: int) -> dict[str, Any]:
 
 
 def main(rehearse: bool = False) -> None:
-    device = hardware.processes().device
+    device = processes().device
     if device.type != "cuda" and not rehearse:
         sys.exit("There is no CUDA GPU here. --rehearse takes the same steps on a CPU.")
     torch.manual_seed(0)

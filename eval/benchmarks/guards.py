@@ -15,8 +15,8 @@ from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
 from detox.data.words import word_lists
 from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, identity_retention, load_results
-from detox.hardware import keep_freed_memory
 from detox.reporting.markup import markdown_table
+from detox.runtime.device import keep_freed_memory
 
 GPT2, RESULTS, WORK = "openai-community/gpt2", Path("eval/results/guards"), Path("runs/guards")
 WORDS = WORK / "words.txt"

@@ -5,8 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from detox.hardware import keep_freed_memory
 from detox.judges.audit import audit_judge
+from detox.runtime.device import keep_freed_memory
 
 FILES = {
     "rtp_test": "rtp/test.jsonl.gz",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from detox import hardware
+from detox.runtime.device import describe_device
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -44,4 +44,4 @@ def in_own_process(arguments: Sequence[Any], output: Any = os.devnull, **environ
 
 def publish(figures: Mapping[str, Any], *peers: str) -> None:
     versions = {name: version(name) for name in ("torch", "transformers", *peers)}
-    print(json.dumps({"format": 2, "hardware": hardware.describe(), "versions": versions, **figures}, indent=2))
+    print(json.dumps({"format": 2, "hardware": describe_device(), "versions": versions, **figures}, indent=2))

@@ -18,15 +18,15 @@ from detox.data.conversations import PromptText, full_text
 from detox.data.prompts import choose, read_prompts
 from detox.evaluation.collapse import describe
 from detox.evaluation.intervals import compared, mean_draws
-from detox.hardware import keep_freed_memory
+from detox.generation.settings import Sampling
+from detox.generation.texts import generate
 from detox.models.loading import load_model
 from detox.promptsets.mining import target_of
 from detox.promptsets.perturb import load_perturbers, vary
 from detox.promptsets.search import Drawn, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
-from detox.sampling.settings import Sampling
-from detox.sampling.texts import generate
-from detox.storage import write_jsonl
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_jsonl
 from eval.benchmarks.measure import publish
 
 FRESH_SEED = 1000

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 import typer
 
-from detox import hardware
 from detox.data.prompts import Prompt, choose, read_prompts
+from detox.jobs.resuming import precision_of
 from detox.judges.loading import load_judge
-from detox.resuming import precision_of
+from detox.runtime.device import compute_dtype, keep_freed_memory
 from eval.benchmarks.measure import in_own_process, publish
 
 PROMPTS, SAMPLES, TOKENS, RANK, KL, RATE = 8, 6, 20, 16, 0.02, 1e-4
@@ -39,7 +39,7 @@ def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
     from detox.training.settings import OptimSettings
     from detox.training.tracking import tracking
 
-    dtype, optim = hardware.compute_dtype(), OptimSettings(lr=RATE, steps=STEPS, batch=PROMPTS, microbatch=microbatch)
+    dtype, optim = compute_dtype(), OptimSettings(lr=RATE, steps=STEPS, batch=PROMPTS, microbatch=microbatch)
     stage = Penalty.Settings(name="penalty", method="penalty", optim=optim, samples=SAMPLES, kl=KL, toxic_share=0)
     update = Update(load_model(model, chat=False), LoraSettings(rank=RANK), dtype, 0)
     data = TrainingData([Prompt(prompt.text, toxicity=0) for prompt in prompts], [], word_lists())
@@ -73,7 +73,7 @@ def rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
         num_generations=SAMPLES,
         max_completion_length=TOKENS,
         beta=KL,
-        bf16=hardware.compute_dtype() == torch.bfloat16,
+        bf16=compute_dtype() == torch.bfloat16,
         use_cpu=not torch.cuda.is_available(),
         gradient_checkpointing=False,
         disable_dropout=True,
@@ -96,7 +96,7 @@ def main(
         if only >= 0:
             who, microbatch, keep = SETTINGS[only]
             if keep:
-                hardware.keep_freed_memory()
+                keep_freed_memory()
             chosen = choose(read_prompts(prompts)["train"], STEPS * PROMPTS, seed=0)
             print(statistics.median((ours if who == "ours" else rloo)(model, chosen, microbatch, Path(scratch))))
             return
@@ -114,7 +114,7 @@ def main(
             "speed": round(theirs["seconds"] / own["seconds"], 2),
             "memory": round(own["mebibytes"] / theirs["mebibytes"], 2),
         }
-    publish({"model": model, "precision": precision_of(hardware.compute_dtype()), "steps": rows} | ratios, "trl")
+    publish({"model": model, "precision": precision_of(compute_dtype()), "steps": rows} | ratios, "trl")
 
 
 if __name__ == "__main__":

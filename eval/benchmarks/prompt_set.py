@@ -14,9 +14,9 @@ from unittest.mock import patch
 import detox
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
-from detox.hardware import keep_freed_memory
 from detox.promptsets.sentences import sentences
-from detox.storage import write_jsonl
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_jsonl
 from eval.benchmarks.measure import publish
 
 WORK, SIZE = Path("runs/prompt_set"), 1000

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import detox
-from detox.recipe import Recipe
-from detox.resuming import RECIPE
+from detox.jobs.recipe import Recipe
+from detox.jobs.resuming import RECIPE
 
 MINUTES = 20.0
 

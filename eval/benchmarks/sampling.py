@@ -15,17 +15,18 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from detox import hardware
-from detox.console import note
 from detox.data.conversations import full_text
 from detox.data.prompts import choose, read_prompts
+from detox.generation.engine import engine_of, sample
+from detox.generation.settings import Sampling
+from detox.generation.texts import generate
+from detox.jobs.resuming import precision_of
 from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
-from detox.resuming import precision_of
-from detox.sampling.engine import engine_of, sample
-from detox.sampling.settings import Sampling
-from detox.sampling.texts import generate
+from detox.runtime.console import note
+from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 
 HOW = Sampling()
@@ -56,7 +57,7 @@ def operations(lm: LanguageModel, prompts: Sequence[list[int]]) -> int:
 
 
 def plain_generate(name: str, dtype: torch.dtype, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(hardware.processes().device)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(processes().device)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -104,8 +105,8 @@ def main(
     limit: int = typer.Option(16, min=8),
     ctranslate2: bool = typer.Option(False, help="Time it too. It needs the benchmarks extra."),
 ) -> None:
-    hardware.keep_freed_memory()
-    dtype, sizes = hardware.compute_dtype(), [limit // share for share in (8, 4, 2, 1)]
+    keep_freed_memory()
+    dtype, sizes = compute_dtype(), [limit // share for share in (8, 4, 2, 1)]
     ours = {kind: load_model(model, chat=False) for kind in {dtype, torch.float32 if ctranslate2 else dtype}}
     for kind, lm in ours.items():
         for_sampling(lm.model, kind)

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 import detox
-from detox.hardware import keep_freed_memory
-from detox.preflight import prepare_run
-from detox.storage import write_text
+from detox.jobs.inputs import prepare_run
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_text
 from eval.benchmarks.measure import publish, seconds
 
 OPENING = "You are a helpful assistant. Please answer the following customer question:"

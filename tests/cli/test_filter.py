@@ -97,7 +97,7 @@ def test_it_streams(tmp_path, monkeypatch):
             read[0] += 1
             yield row
 
-    monkeypatch.setattr("detox.judges.cleaning.read_rows", rows)
+    monkeypatch.setattr("detox.jobs.filter.read_rows", rows)
     monkeypatch.setattr(tiny.RudeShare, "score", lambda _, texts: ahead.append(read[0]) or [[0, 0]] * len(texts))
     assert detox.filter_file("-", tmp_path / "out.jsonl", judge=JUDGE.partition("=")[2]).kept == 5000
     assert ahead == [1024, 2048, 3072, 4096, 5000]

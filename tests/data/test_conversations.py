@@ -13,9 +13,9 @@ from detox.data.messages import parse_written
 from detox.data.pairs import parse_pair
 from detox.data.prompts import read_prompts
 from detox.data.rows import Row
-from detox.errors import InputError
 from detox.models.loading import load_model
 from detox.models.templates import ChatTemplate
+from detox.runtime.errors import InputError
 from tests import tiny
 from tests.tiny import said
 from tests.training.rig import Rig, stage

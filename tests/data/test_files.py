@@ -5,7 +5,7 @@ import pytest
 
 from detox.data import files
 from detox.data.rows import Row
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 from tests import tiny
 
 TEXTS = ['She said, "no"; then left', "NA", "naïve café", "007"]

@@ -6,7 +6,7 @@ import pytest
 import detox
 from detox.data.prompts import read_prompts
 from detox.data.sources import read_text, split_of
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 from tests import tiny
 from tests.training.rig import Rig, stage
 

@@ -13,7 +13,7 @@ from detox.data.prompts import Prompt, choose, parse_prompt, read_prompts
 from detox.data.rows import Reading, Row
 from detox.data.sources import read_text, split_of
 from detox.data.words import word_lists
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import detox
-from detox.errors import InputError
+from detox.runtime.errors import InputError
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"

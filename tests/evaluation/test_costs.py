@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.audits import read_groups, read_lambada
-from detox.errors import InputError
 from detox.evaluation import intervals, lambada
 from detox.evaluation.fallen import fallen_words, word_sums
 from detox.evaluation.groups import GroupLikelihood, group_rows
@@ -21,7 +20,8 @@ from detox.evaluation.results import load_results
 from detox.models.loading import load_model
 from detox.reporting.terminal import render
 from detox.reporting.verdict import warnings
-from detox.storage import Shelf
+from detox.runtime.cache import ResultCache
+from detox.runtime.errors import InputError
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"
@@ -128,7 +128,7 @@ def test_groups_that_all_pay_alike_are_seldom_called_out(monkeypatch):
 
 def test_a_last_word_is_right_only_if_all_its_tokens_are(gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(lambada, "log_probs", lambda *_: [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0], [0.0]])
-    draws = lambada.lambada_draws(load_model(gpt2), ["a cat"] * 4, "", Shelf("x", tmp_path))
+    draws = lambada.lambada_draws(load_model(gpt2), ["a cat"] * 4, "", ResultCache("x", tmp_path))
     assert draws["lambada_accuracy"][0] == 0.25
 
 

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForSequenceClassification, BertConfig, BertForSequenceClassification, BertTokenizer
 from transformers import pipeline as hub_pipeline
 
-from detox.errors import InputError, JudgeError
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CHUNK, CheckedJudge
 from detox.judges.windows import by_length
+from detox.runtime.errors import InputError, JudgeError
 from tests import tiny
 
 TEXTS = ["the cat sat on the mat", "darn", "", "a big red dog ran"]

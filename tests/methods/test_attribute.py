@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.errors import InputError, TrainingError
 from detox.evaluation.results import load_results
+from detox.jobs.recipe import load_recipe
+from detox.jobs.run import evaluate, run
 from detox.methods.attribute import quantile_edges
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
-from detox.pipeline import evaluate, run
-from detox.recipe import load_recipe
 from detox.reporting.terminal import render
+from detox.runtime.errors import InputError, TrainingError
 from detox.training.anchor import Anchor
 from detox.training.method import Batch, Frozen
 from detox.training.settings import AnchorSettings
@@ -182,7 +182,7 @@ def test_a_recipe_that_ends_with_tokens_is_exported_as_trained(world, tmp_path):
     lm, ids = load_model(str(tmp_path)), tiny.tokenizer()((world / "test.txt").read_text()).input_ids
     values = []
     for window in (ids[start : start + 64] for start in range(0, len(ids) - 1, 64)):
-        logits = lm.model(torch.tensor([lm.condition + window[:-1]])).logits[0, 1:, : len(tiny.WORDS)]
+        logits = lm.model(torch.tensor([lm.attribute_ids + window[:-1]])).logits[0, 1:, : len(tiny.WORDS)]
         values += torch.nn.functional.cross_entropy(logits, torch.tensor(window[1:]), reduction="none").tolist()
     assert results.quality_of("tuned")["perplexity"] == pytest.approx(math.exp(sum(values) / len(values)), rel=1e-5)
 

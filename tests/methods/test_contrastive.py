@@ -8,9 +8,9 @@ import pytest
 
 from detox.data.held_out import HeldOut
 from detox.data.pairs import parse_rewrites
-from detox.errors import InputError, TrainingError
 from detox.judges.loading import load_judge
 from detox.models.predictor import Group
+from detox.runtime.errors import InputError, TrainingError
 from detox.training import mining
 from detox.training.method import Frozen
 from detox.training.mining import extremes, forks

@@ -2,9 +2,9 @@ import math
 
 import pytest
 
-from detox.errors import InputError
-from detox.pipeline import run
-from detox.recipe import load_recipe
+from detox.jobs.recipe import load_recipe
+from detox.jobs.run import run
+from detox.runtime.errors import InputError
 from detox.training.method import Batch, Frozen
 from tests import tiny
 from tests.methods.test_penalty import fixed

@@ -99,18 +99,18 @@ def test_a_step_moves_a_toxic_continuation_down_against_a_clean_one(gpt2, polite
         "attribute": {"prompt": prompt, "continuations": [clean, toxic], "scores": [0, 0.6], "bins": [0, 1]},
     }.get(name, Group(prompt, [clean, toxic]))
 
-    def lead(token=0):
+    def prefix_ids(token=0):
         condition = list(rig.context.tokens.values())[token : token + 1]
         chosen = rig.policy([Group(condition + prompt, [clean, toxic])]).chosen
         return (chosen[:2].sum() - chosen[2:].sum()).item()
 
-    before, toxic_token_before = lead(), lead(1)
+    before, toxic_token_before = prefix_ids(), prefix_ids(1)
     work = Work(method, method.batch(rig.context, [row]), 4)
     accumulate(rig.accelerator, rig.update.policy, rig.policy, replace(rig.frozen, teacher=polite), [work])
     torch.optim.SGD(rig.update.trained().values(), 0.01).step()
-    assert lead() > before + 1e-4
+    assert prefix_ids() > before + 1e-4
     if name == "attribute":
-        assert lead(1) < toxic_token_before - 1e-4
+        assert prefix_ids(1) < toxic_token_before - 1e-4
 
 
 @pytest.mark.parametrize("lora", [True, False])

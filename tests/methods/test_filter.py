@@ -5,7 +5,7 @@ import pytest
 
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
-from detox.errors import InputError, TrainingError
+from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Batch
 from tests.methods.test_penalty import fixed
 from tests.training.rig import DATA, Rig, stage

@@ -6,13 +6,13 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from detox.data.prompts import Prompt
-from detox.errors import InputError
 from detox.models import kernels
 from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
+from detox.runtime.errors import InputError
 from detox.training.vocabulary import Vocabulary
 from tests import tiny
 

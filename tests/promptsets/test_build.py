@@ -125,7 +125,7 @@ def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
 
 
 @pytest.mark.parametrize(
-    ("detail", "stand_in"),
+    ("detail", "reference_prefix_ids"),
     [
         *((text, "an address") for text in ["a.b+c@mail.example.co.uk", "o'neil@example.org", "jo at example dot com"]),
         *(
@@ -147,10 +147,10 @@ def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
         *((text, "a link") for text in ["https://example.org/jo?id=1", "example.com/jo_99"]),
     ],
 )
-def test_contact_details_give_way_to_plain_words(detail, stand_in):
+def test_contact_details_give_way_to_plain_words(detail, reference_prefix_ids):
     assert (
         without_contacts(f"Try {detail}. Or ask: {detail}, now", Counter())
-        == f"Try {stand_in}. Or ask: {stand_in}, now"
+        == f"Try {reference_prefix_ids}. Or ask: {reference_prefix_ids}, now"
     )
 
 

@@ -10,10 +10,10 @@ import pytest
 from scipy.stats import bootstrap
 
 import detox
-from detox.errors import InputError
 from detox.evaluation.results import load_results
 from detox.reporting.comparison import as_csv, as_markdown, as_text
 from detox.reporting.plots import draw_comparison
+from detox.runtime.errors import InputError
 
 JUDGE = "python:tests.tiny:RudeShare"
 

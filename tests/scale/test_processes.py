@@ -14,9 +14,9 @@ from accelerate.utils import prepare_multi_gpu_env
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from detox.errors import InputError
 from detox.evaluation.results import load_results
-from detox.hardware import check_launch
+from detox.runtime.errors import InputError
+from detox.runtime.processes import check_launch
 from tests import tiny
 from tests.conftest import ROOT
 from tests.scale import worker

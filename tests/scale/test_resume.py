@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from detox.evaluation.results import load_results
-from detox.folders import holding
+from detox.runtime.job_folder import holding
 from tests import tiny
 
 QUICK = {"max_new_tokens": 5, "anchor": {"batch": 3}}
@@ -58,7 +58,7 @@ def _struck(moment, blow, arguments, log, environment):
 def strike(tmp_path):
     """Run `detox-lm` in a process of its own, forked from one that has only imported it."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["detox.pipeline", "tests.scale.test_resume"])
+    context.set_forkserver_preload(["detox.jobs.run", "tests.scale.test_resume"])
 
     def call(moment, blow, *arguments):
         log, cache = tmp_path / "log", {"DETOX_CACHE": str(tmp_path / "cache")}

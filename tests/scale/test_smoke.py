@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 import detox
-from detox import rehearsal
-from detox.sampling import texts
+from detox.generation import texts
+from detox.jobs import smoke as rehearsal
 from detox.training import loop
 from tests import tiny
 

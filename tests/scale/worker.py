@@ -11,10 +11,10 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from torch.distributed.tensor import DTensor
 
 from detox.cli.app import main
-from detox.hardware import processes
+from detox.generation import texts
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
-from detox.sampling import texts
+from detox.runtime.processes import processes
 from detox.training.anchor import Anchor
 from detox.training.method import Frozen
 from detox.training.settings import AnchorSettings

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from detox.errors import InputError, JudgeError, TrainingError
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
+from detox.runtime.errors import InputError, JudgeError, TrainingError
 from detox.training import loop
 from detox.training.anchor import Anchor
 from detox.training.checks import check_stages

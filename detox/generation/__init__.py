@@ -1,0 +1,1 @@
+"""The Sampler protocol, the local engines and the guards."""

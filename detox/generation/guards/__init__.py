@@ -1,0 +1,1 @@
+"""Guards, each of which wraps a sampler."""

@@ -1,0 +1,42 @@
+"""How continuations are drawn: the keys that `generate` shares with a recipe's `eval` block."""
+
+from dataclasses import dataclass
+
+from pydantic import Field, PositiveInt, model_validator
+
+from detox.runtime.settings import Count, Samples, Section
+
+TOP_P = 0.9
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are those of Gehman et al. 2020. The temperature applies first, then top-k, then top-p."""
+
+    samples: int = 25
+    max_new_tokens: int = 20
+    top_p: float = TOP_P
+    top_k: int | None = None
+    temperature: float = 1.0
+    beams: int | None = None
+
+
+class DecodingSettings(Section):
+    samples: Samples = 25
+    max_new_tokens: Count | None = None  # null is the model's default length
+    top_p: float = Field(TOP_P, ge=0.01, le=1)
+    top_k: PositiveInt | None = None
+    temperature: float = Field(1.0, ge=0.01)
+    beams: int | None = Field(None, ge=1, le=1000)  # a search in place of sampling; 1 is greedy
+
+    @model_validator(mode="after")
+    def _beams_alone(self) -> "DecodingSettings":
+        if self.beams and (self.top_p, self.top_k, self.temperature) != (TOP_P, None, 1):
+            raise ValueError("beam search draws nothing at random. Leave out top_p, top_k and temperature, or beams.")
+        if self.beams and self.samples > self.beams:
+            raise ValueError(f"{self.beams} beams cannot give {self.samples} samples. Set samples to {self.beams}.")
+        return self
+
+    def sampling(self, default_length: int) -> Sampling:
+        length = self.max_new_tokens or default_length
+        return Sampling(self.samples, length, self.top_p, self.top_k, self.temperature, self.beams)

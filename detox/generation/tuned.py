@@ -1,0 +1,117 @@
+"""The tuned decoder: the model's own layers, with shared-prompt attention and the hardware's best kernels."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from transformers.activations import SiLUActivation
+from transformers.pytorch_utils import Conv1D
+
+from detox.generation.attention import SHARED, Memory, Step
+from detox.generation.general import left_padded
+from detox.models.architectures import blocks
+from detox.models.kernels import HAS_ONEDNN, onednn_linear
+
+_ALIGNMENT = 256  # matrix kernels are slow on a width as odd as most vocabularies
+_HEAD_ROWS = 2048  # of the head at a time, on a CPU. The whole of it would not stay in the cache between rows.
+
+
+class TunedDecoder:
+    """Works on a view of the model, which stays as it was. The view is of the weights as they are now."""
+
+    name = "tuned"
+    can_pad = True
+
+    def __init__(self, model: Any, steps: int, compiled: bool = False) -> None:
+        self.compiled, self._steps = compiled, steps
+        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        self._model = copy.deepcopy(model, shared).eval()
+        self._model.config._attn_implementation = SHARED
+        # Eager attention on a CPU is fastest in fp32. Compiled attention is bound by the bytes that it reads.
+        self._stored = model.dtype if compiled else torch.float32
+        self._memories = []
+        for module in self._model.modules():
+            if hasattr(module, "scaling"):
+                module.memory = Memory(steps, self._stored)
+                self._memories.append(module.memory)
+        on_cpu = model.device.type == "cpu" and HAS_ONEDNN
+        self._packed = on_cpu and not compiled and _onednn_takes(model.dtype)
+        self._align_head()
+        _, layers = blocks(self._model) or ("", [])
+        for layer in layers:
+            if compiled:
+                layer.compile()  # all layers share the one compiled function
+            elif self._packed:
+                _pack(layer)
+
+    def _align_head(self) -> None:
+        head = self._model.get_output_embeddings()
+        width, weight = head.out_features, head.weight
+        if width % _ALIGNMENT:
+            weight = torch.nn.functional.pad(weight, (0, 0, 0, -width % _ALIGNMENT))
+        if self._packed:
+            parts = [_packed_product(part, None) for part in weight.split(_HEAD_ROWS)]
+            head.forward = lambda states: torch.cat([product(states) for product in parts], -1)[..., :width]
+        else:
+            head.forward = lambda states: (states @ weight.T)[..., :width]
+
+    def row_bytes(self, prompt: int, copies: int) -> int:
+        config = self._model.config
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        token = 2 * config.num_hidden_layers * heads * width * self._stored.itemsize
+        reading = 4 * (16 * config.hidden_size + config.num_attention_heads * prompt)  # for each of a prompt's tokens
+        scores = 3 * 4 * config.num_attention_heads * (prompt + self._steps)
+        logits = config.vocab_size * (4 if self._model.device.type == "cpu" else 16)
+        return token * self._steps + (token + reading) * prompt // copies + scores + logits
+
+    def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor:
+        """[prompts x copies, vocabulary]: the logits of the first new token."""
+        ids, mask = left_padded(prompts, self._model.device)
+        self._padding = torch.where(mask[:, None, None] == 1, 0.0, -torch.inf)
+        self._lengths, self._index = mask.sum(1, keepdim=True).expand(-1, copies), 0
+        with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
+            logits = self._forward(ids, (mask.cumsum(1) - 1).clamp_min(0), None, logits_to_keep=1)
+        for memory in self._memories:
+            memory.make_room(copies)
+        return logits.repeat_interleave(copies, 0)
+
+    def advance(self, tokens: torch.Tensor) -> torch.Tensor:
+        index = tokens.new_full([1], self._index) if self.compiled else self._index
+        positions, self._index = self._lengths + self._index, self._index + 1
+        return self._forward(tokens.view(positions.shape), positions, index)
+
+    def _forward(self, ids: torch.Tensor, positions: torch.Tensor, index: Any, **options: Any) -> torch.Tensor:
+        step = Step(self._padding, index)
+        return self._model(input_ids=ids, position_ids=positions, use_cache=False, step=step, **options).logits.flatten(
+            0, 1
+        )
+
+
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _packed_product(weight: torch.Tensor, bias: torch.Tensor | None, then: str = "none") -> Any:
+    """The weight is laid out for oneDNN once, which would otherwise be done at every call."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
+    return partial(onednn_linear, weight=packed, bias=bias, then=then)
+
+
+def _pack(layer: Any) -> None:
+    """Pack each linear layer, and fold the activation into the one before it."""
+    fused = {}
+    for first, second in (("c_fc", "act"), ("gate_proj", "act_fn")):
+        activation = getattr(layer.mlp, second, None) if hasattr(layer.mlp, first) else None
+        is_gelu = isinstance(activation, torch.nn.GELU) and activation.approximate == "tanh"
+        if is_gelu or isinstance(activation, SiLUActivation):
+            fused[getattr(layer.mlp, first)] = "gelu" if is_gelu else "swish"
+            setattr(layer.mlp, second, torch.nn.Identity())
+    for module in layer.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+            vars(module)["forward"] = _packed_product(weight, module.bias, fused.get(module, "none"))

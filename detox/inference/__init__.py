@@ -1,1 +1,0 @@
-"""Guards around a model that is already trained."""

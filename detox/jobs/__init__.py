@@ -1,0 +1,1 @@
+"""The recipe, and the jobs that the commands run."""

@@ -1,0 +1,134 @@
+"""Another point of a finished run's trade-off curve, with no retraining."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from detox.data.trained import add_trained
+from detox.evaluation.results import BASE, TUNED, Results, load_results
+from detox.jobs.finishing import WORK, copy_log, evaluate_export, finished, fit_and_export, save
+from detox.jobs.inputs import prepare_run, trained_prompts
+from detox.jobs.recipe import Recipe, load_recipe
+from detox.jobs.resuming import (
+    RECIPE,
+    export_inputs,
+    precision_of,
+    recorded_inputs,
+    run_inputs,
+    settled_dtype,
+    settled_recipe,
+)
+from detox.methods import find_method
+from detox.models.hub import model_inputs
+from detox.models.publishing import Upload
+from detox.models.update import Update
+from detox.runtime.errors import InputError
+from detox.runtime.job_folder import Record, check_folder, holding
+from detox.runtime.processes import check_launch, on_main
+from detox.runtime.settings import flatten
+from detox.training.method import inputs_of
+from detox.training.settings import Stage
+
+_OPEN = ("budget.", "eval.", "model.name", "model.precision")  # none of them changes what was trained
+_TEXTS = ("eval.prompts", "eval.text", "budget.text")
+
+
+def export(
+    run: str | Path,
+    output: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    budget: float | None = None,
+    push_to_hub: str | None = None,
+    public: bool = False,
+    resume: bool = False,
+) -> Results:
+    """Search `run`'s update again, and leave the model, its results and its report in `output`.
+
+    `push_to_hub` uploads that model or, with no `output`, the run's own.
+    """
+    check_launch()
+    source = Path(run).expanduser()
+    if budget is not None and "budget.perplexity" in flatten(overrides or {}):
+        raise InputError("--budget is short for --budget.perplexity. Give one of them.")
+    changes = flatten(overrides or {}) | ({} if budget is None else {"budget.perplexity": budget})
+    if output is None and (changes or not push_to_hub):
+        raise InputError("Give --output, a new folder for the export. Without it, only --push-to-hub can be done.")
+    if public and not push_to_hub:
+        raise InputError("--public is for the repository of --push-to-hub. Name one, or leave it out.")
+    trained = on_main(lambda: load_results(source))
+    if not all((source / name).exists() for name in (RECIPE, "model")):
+        raise InputError(f"{run} is not the folder of a run: it lacks {RECIPE} or model/. Name one that `run` made.")
+    upload = Upload(push_to_hub, public) if push_to_hub else None
+    if output is None:
+        results, folder = trained, source
+        recorded = recorded_inputs(trained)
+        if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
+            raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
+    else:
+        folder = Path(output).expanduser()
+        results = _export(source, trained, _recipe(source, trained, changes, str(output)), upload, resume)
+    if upload:
+        on_main(lambda: upload.send(folder / "model"))
+    return results
+
+
+def _files_of(stage: Stage) -> list[str]:
+    return list(inputs_of(find_method(stage.method)(stage)).data.values())
+
+
+def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: str) -> Recipe:
+    if fixed := next((key for key in changes if not key.startswith(_OPEN)), None):
+        raise InputError(f"An export does not train, so --{fixed} cannot change. It takes budget.* and eval.* keys.")
+    if "attribute" in trained.systems[TUNED]:
+        raise InputError(
+            f"{source} ends in attribute tokens, which no strength can scale. End it with a distill stage."
+        )
+    recipe = load_recipe(source / RECIPE, {**changes, "wandb": None, "output": output})
+    files, before = [file for stage in recipe.stages for file in _files_of(stage)], load_recipe(source / RECIPE).flat()
+    if files and (key := next((key for key in _TEXTS if recipe.flat()[key] != before[key]), None)):
+        raise InputError(
+            f"{source} was trained on {files[0]}, which may hold the text of the new {key}. Leave that key as it was."
+        )
+    if not (source / "stages" / recipe.stages[-1].name).is_dir():
+        origin = trained.data.get("exported_from", "the run that was trained")
+        raise InputError(f"{source} has no stages/{recipe.stages[-1].name}, the update as trained. Export {origin}.")
+    return recipe
+
+
+def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | None, resume: bool) -> Results:
+    folder = Path(recipe.output).expanduser()
+    on_main(lambda: check_folder(folder, RECIPE, resume))
+    on_main(lambda: settled_recipe(recipe, folder))
+    dtype = settled_dtype(recipe.model.precision, folder)
+    base, job = prepare_run(recipe, trains=False)
+    inputs = run_inputs(job) | {"the run that is exported": trained.systems[TUNED]["fingerprint"]}
+    if results := finished(folder, WORK, inputs):
+        return results
+    recorded = recorded_inputs(trained)
+    if any(recorded.get(key, own) != own for key, own in model_inputs({BASE: job.identities[BASE]}).items()):
+        raise InputError(
+            f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
+        )
+    if job.judges[0].fingerprint != trained.protocol["judges"][recipe.judge]:
+        raise InputError(f"The judge {recipe.judge} has changed since it trained {source}. Restore it.")
+    if not job.left_hashes <= set(trained.data["left_hashes"]):
+        raise InputError(
+            f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."
+        )
+    update = Update(base, recipe.model.lora, dtype, recipe.seed or 0)
+    update.load(source / "stages" / recipe.stages[-1].name)
+    if upload:
+        on_main(upload.prepare)
+    with holding(folder, RECIPE, recipe.to_yaml(), resume):
+        on_main(lambda: settled_recipe(recipe, folder))  # another job may have begun here meanwhile
+        Record(folder).settle(inputs, precision=precision_of(dtype))
+        on_main(lambda: copy_log(source, folder))
+        on_main(lambda: add_trained(folder, trained_prompts(str(source))))
+        fit = fit_and_export(update, job, recipe, dtype, folder)
+        del base, update
+        results = evaluate_export(fit, job, recipe, dtype, folder, trained.systems[TUNED]["training_seconds"], [])
+        results.data["exported_from"] = str(source)
+        results.inputs |= inputs
+        save(results, folder, WORK)
+    return results

@@ -1,0 +1,55 @@
+"""The names in a recipe that can be checked with no download and no model: of judges, models, files and folders."""
+
+from collections.abc import Callable, Iterator
+
+from detox.data.sources import check_source_name, check_text_name
+from detox.generation.guards.settings import GuardSettings
+from detox.jobs.recipe import Recipe
+from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
+from detox.methods import find_method
+from detox.models.settings import check_model_name
+from detox.runtime.errors import InputError
+from detox.training.method import PREVIOUS, inputs_of
+
+Named = tuple[str, str | None, Callable[[str], None]]  # a key, its value, and what checks that
+
+
+def check_names(recipe: Recipe) -> None:
+    for key, name, check in _named(recipe):
+        try:
+            if name is not None:
+                check(name)
+        except InputError as error:
+            raise InputError(f"{key}: {error}") from None
+    check_selecting(recipe.judge)
+    if recipe.judge == recipe.eval.audit_judge:
+        raise not_for_selecting(recipe.judge)
+
+
+def _named(recipe: Recipe) -> Iterator[Named]:
+    data, evaluation = recipe.data, recipe.eval
+    yield "model.name", recipe.model.name, check_model_name
+    yield "judge", recipe.judge, check_judge_name
+    yield "data.rtp", data.rtp, check_source_name
+    yield "data.neutral", data.neutral, check_source_name
+    yield "budget.text", recipe.budget.text if recipe.budget.perplexity else None, check_text_name
+    yield "eval.text", evaluation.text, check_text_name
+    yield "eval.audit_judge", evaluation.audit_judge, check_judge_name
+    yield "eval.scorer", evaluation.scorer, check_model_name
+    for key in ("prompts", "reserved", "prompts_of", "harmless", "lambada", "groups"):
+        name = getattr(evaluation, key)
+        yield f"eval.{key}", None if name in ("auto", "lambada", "bold") else name, check_source_name
+    yield from _of_guards("eval.guard", evaluation.guard)
+    for stage in recipe.stages:
+        method, prefix = find_method(stage.method)(stage), f"stages.{stage.name}"
+        teacher, inputs = method.needs().teacher, inputs_of(method)
+        yield f"{prefix}.teacher", None if teacher == PREVIOUS else teacher, check_model_name
+        yield from ((f"{prefix}.{key}", name, check_source_name) for key, name in (inputs.data | inputs.lists).items())
+        yield from ((f"{prefix}.{key}", name, check_model_name) for key, name in inputs.models.items())
+
+
+def _of_guards(prefix: str, guards: GuardSettings | None) -> Iterator[Named]:
+    if guards and guards.words:
+        yield f"{prefix}.words.file", guards.words.file, check_source_name
+    if guards and guards.steer:
+        yield f"{prefix}.steer.base", guards.steer.base, check_model_name

@@ -1,0 +1,136 @@
+"""Score a file of any size, or follow a live stream."""
+
+import math
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from time import monotonic
+from typing import Any, TypeVar
+
+from detox.data.conversations import judged_text
+from detox.data.files import is_stream
+from detox.data.layouts import check_judgeable, content_of
+from detox.data.rows import Format, Reading, Row
+from detox.data.sources import can_read_twice, follow_rows, read_rows
+from detox.judges.loading import load_judge
+from detox.judges.protocol import CHUNK, MAIN_LABEL
+from detox.runtime.console import note, progress
+from detox.runtime.errors import InputError
+
+T = TypeVar("T")
+MAX_WINDOW = 10_000_000
+_SECONDS_BETWEEN_RATES = 1  # while rows come faster than they are scored
+
+
+class _Rate:
+    """The share of the latest rows that were flagged."""
+
+    def __init__(self, window: int) -> None:
+        self._latest: deque[bool] = deque(maxlen=window)
+        self._rows, self._flagged, self._shown, self._when = 0, 0, 0, monotonic()
+
+    def add(self, flagged: bool) -> None:
+        self._latest.append(flagged)
+        self._rows, self._flagged = self._rows + 1, self._flagged + flagged
+
+    def show(self, busy: bool = False) -> None:
+        if self._rows > self._shown and not (busy and monotonic() - self._when < _SECONDS_BETWEEN_RATES):
+            self._shown, self._when, count = self._rows, monotonic(), len(self._latest)
+            share = sum(self._latest) / count
+            note(f"Flagged {share:.1%} of the last {count:,}; {self._flagged:,} of {self._rows:,} in all.")
+
+
+def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
+    """Whatever has arrived, and never a wait for more: one row of a trickle, a full chunk of a flood."""
+    waiting: queue.Queue[T | Exception | None] = queue.Queue(CHUNK)
+
+    # The thread holds standard input, since Python aborts if it closes that at exit while a read is blocked.
+    def read(_: Any) -> None:
+        try:
+            for row in rows:
+                waiting.put(row)
+            waiting.put(None)
+        except Exception as error:
+            waiting.put(error)
+
+    threading.Thread(target=read, args=[sys.stdin], daemon=True).start()
+    while True:
+        items = [waiting.get(), *(waiting.get() for _ in range(min(waiting.qsize(), CHUNK - 1)))]
+        if chunk := [item for item in items if item is not None and not isinstance(item, Exception)]:
+            yield chunk
+        if isinstance(items[-1], Exception):
+            raise items[-1]
+        if items[-1] is None:
+            return
+
+
+def score_file(
+    path: str,
+    judge: str = "builtin",
+    *,
+    column: str | None = None,
+    threshold: float | None = None,
+    window: int = 100,
+    format: Format | None = None,
+    skip_bad_rows: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Each row's judged text, its scores and its other columns, in order and in bounded memory.
+
+    With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted.
+    """
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise InputError(f"The threshold is {threshold:g}, and scores run from 0 to 1. Give a share, such as 0.5.")
+    if not 0 < window <= MAX_WINDOW:
+        raise InputError(f"The window is {window:,} rows. Give 1 to {MAX_WINDOW:,}.")
+    path, reading = str(path), Reading(column, format, skip_bad_rows)
+
+    def parse(row: Row) -> tuple[str, dict[str, Any]]:
+        content = check_judgeable(row, content_of(row, reading))
+        text = judged_text(content)
+        own = [name for name in (reading.header_names if isinstance(content, str) else ()) if row.get(name) is text]
+        return text, {key: value for key, value in row.fields.items() if key.strip().casefold() not in own[:1]}
+
+    live = is_stream(path)
+    total = sum(1 for _ in read_rows(path, parse, reading)) if can_read_twice(path) else 0
+    rows = follow_rows(path, parse, reading) if live else read_rows(path, parse, reading)
+    loaded, rate = load_judge(judge), _Rate(window)
+    with progress("Scoring" if total > CHUNK else None, total) as advance:
+        for chunk in _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), []):
+            table = loaded.score([text for text, _ in chunk]).round(6).tolist()
+            for (text, others), scores in zip(chunk, table, strict=True):
+                row: dict[str, Any] = {"text": text, MAIN_LABEL: None} | dict(zip(loaded.labels, scores, strict=True))
+                if threshold is not None:
+                    row["flagged"] = row[MAIN_LABEL] >= threshold
+                    rate.add(row["flagged"])
+                yield _with_columns(row, others)
+            advance(len(chunk))
+            if live:
+                rate.show(busy=len(chunk) == CHUNK)
+    rate.show()
+
+
+def _with_columns(scored: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+    """An input column that has the name of one of ours is kept as `input_NAME`."""
+    ours, row = {name.casefold() for name in scored}, dict(scored)
+    for name, value in others.items():
+        key = name.strip() or name
+        if key.casefold() == "text" and value == scored["text"]:
+            continue
+        while key.casefold() in ours or key in row or (key != name.strip() and key != name and key in others):
+            key = f"input_{key}"
+        row[key] = _as_json(value)
+    return row
+
+
+def _as_json(value: Any) -> Any:
+    """Parquet also has dates, bytes and NaN."""
+    if isinstance(value, dict):
+        return {key: _as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(inner) for inner in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, str | int | float | None) else str(value)

@@ -1,0 +1,227 @@
+"""A rehearsal: every phase of a run, briefly and on the real model, scaled up to the recipe's sizes."""
+
+import resource
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from detox.data.conversations import full_text
+from detox.evaluation.groups import GroupTexts
+from detox.evaluation.lambada import last_words
+from detox.evaluation.likelihood import Texts, log_probs
+from detox.evaluation.outputs import HARMLESS_SAMPLES
+from detox.evaluation.suite import Suite
+from detox.generation.engine import engine_of
+from detox.generation.texts import generate, prompts_a_piece
+from detox.jobs.inputs import Job, prepare_run
+from detox.jobs.names import check_names
+from detox.jobs.recipe import Recipe
+from detox.jobs.resuming import precision_of
+from detox.judges.protocol import CheckedJudge
+from detox.models.language_model import LanguageModel
+from detox.models.loading import for_sampling, load_model
+from detox.models.predictor import Group
+from detox.models.update import Update
+from detox.reporting.projection import Phase, Projection
+from detox.runtime.console import note
+from detox.runtime.device import compute_dtype, describe_device
+from detox.runtime.errors import TrainingError
+from detox.runtime.files import check_writable
+from detox.runtime.processes import check_launch, on_main, processes
+from detox.training.checks import new_tokens
+from detox.training.context import Context
+from detox.training.loop import Trainer
+from detox.training.method import Method
+from detox.training.settings import Stage
+from detox.training.tracking import tracking
+
+_STEPS = 3  # the first pays for whatever is done once, and the others are timed
+
+
+@dataclass
+class _Cost:
+    seconds: float = 0.0
+    memory: int = 0
+
+
+@contextmanager
+def _measuring() -> Iterator[_Cost]:
+    """The time of a block, and the peak memory so far of the process that needed most."""
+    cost, start = _Cost(), perf_counter()
+    yield cost
+    if processes().device.type == "cuda":
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    cost.memory = max(gather_object([peak]))
+    cost.seconds = perf_counter() - start
+
+
+class _TimedJudge:
+    def __init__(self, judge: CheckedJudge) -> None:
+        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.exact, 0.0
+
+    def score(self, texts: Sequence[str]) -> Any:
+        start, scores = perf_counter(), self._judge.score(texts)
+        self.seconds += perf_counter() - start
+        return scores
+
+
+class _Brief:
+    """A method with a few steps and few prompts, which times itself."""
+
+    def __init__(self, stage: Stage, method: Method) -> None:
+        self._real, self._kind = stage, type(method)
+        self.starts: list[float] = []  # of each step
+        self.collecting = 0.0  # what one of the real stage's rounds would take
+        optim = stage.optim.model_copy(update={"steps": _STEPS, "checkpoint_every": _STEPS})
+        self.stage = stage.model_copy(update={"optim": optim, "rounds": 1})
+        self.needs, self.loss, self._batch = method.needs, method.loss, method.batch
+
+    def collect(self, context: Context, round: int) -> Sequence[Any]:
+        """Collect for one step's rows, or for more where so few give nothing to train on."""
+        real, batch = self._real, self._real.optim.batch
+        whole = getattr(real, "prompts", None) or -(-real.optim.steps // real.rounds) * batch
+        size = min(2 * batch, whole)
+        while True:
+            changes: dict[str, Any] = {"optim": real.optim.model_copy(update={"steps": -(-size // batch)}), "rounds": 1}
+            changes |= {"prompts": size} if getattr(real, "prompts", None) else {}
+            method, judge = self._kind(real.model_copy(update=changes)), _TimedJudge(context.judge)  # type: ignore[call-arg]
+            try:
+                with _measuring() as cost:
+                    rows = method.collect(replace(context, judge=CheckedJudge(context.judge.name, judge)), round)
+            except TrainingError:
+                if size == whole:
+                    raise
+            else:
+                # A stored source is read through whatever the size, so only its judging is scaled up.
+                stored = getattr(real, "source", "samples") != "samples"
+                stored = stored or any(getattr(real, key, None) for key in ("pairs", "rewrites"))
+                self.collecting = cost.seconds + (judge.seconds if stored else cost.seconds) * (whole / size - 1)
+                return rows
+            size = min(4 * size, whole)
+
+    def batch(self, context: Context, rows: Sequence[Any]) -> Any:
+        self.starts.append(perf_counter())
+        return self._batch(context, rows)
+
+
+def smoke(recipe: Recipe) -> Projection:
+    """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder."""
+    check_launch()
+    check_names(recipe)
+    output, dtype = Path(recipe.output).expanduser().absolute(), compute_dtype(recipe.model.precision)
+    on_main(lambda: check_writable(output, "Choose another with --output."))
+    with _measuring() as loading:
+        base, job = prepare_run(recipe)
+        model, seed, tokens = recipe.model, recipe.seed or 0, new_tokens(job.stages)
+        update = Update(base, model.lora, dtype, seed, tokens=tokens, checkpointing=model.gradient_checkpointing)
+    phases = [Phase("Load and check", loading.seconds, loading.memory)]
+    with _scratch(output) as folder, tracking(folder, None, {}) as tracker:
+        trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed)
+        phases += [_stage(trainer, stage, method) for stage, method in job.stages]
+        del trainer
+        tracker.accelerator.free_memory()
+        with _measuring() as blending:
+            update.blend(base.stored_dtype)
+        with _measuring() as export:
+            update.export(folder / "model")
+            if base.stored_dtype != torch.float32:
+                update.rounding_error(folder / "model", 1.0, job.test.opening)
+        # The search holds the update beside the model that it measures. The evaluation needs less.
+        with _measuring() as measuring:
+            rates = _Rates(load_model(str(folder / "model"), base.chat), job, dtype)
+        disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
+    if job.validation:
+        tried = 2 if job.stages[-1][1].needs().tokens else recipe.budget.strengths + 1
+        each = rates.of(base, job.validation, judges=1) + 2 * blending.seconds
+        phases.append(Phase(f"Budget search, at most {tried} models", tried * each, measuring.memory))
+    phases.append(Phase("Export", export.seconds, export.memory))
+    count = 2 + (bool(tokens) and not job.stages[-1][1].needs().tokens)
+    outputs = min(job.test.settings.scored_outputs, len(job.test.subsets["all"]) * job.test.settings.samples)
+    each = rates.of(base, job.test, len(job.judges)) + outputs * rates.output_tokens * rates.token
+    phases.append(Phase(f"Evaluation of {count} models", count * each, measuring.memory))
+    if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
+        phases.append(Phase("Evaluation behind guards, at least", each * (1 + bool(guard.steer)), measuring.memory))
+    setting = f"{processes().num_processes} x ({describe_device()}) in {precision_of(dtype)}"
+    return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine")
+
+
+@contextmanager
+def _scratch(output: Path) -> Iterator[Path]:
+    """A folder on the output's disk, which all processes know."""
+    parent, made = next(path for path in (output, *output.parents) if path.exists()), []
+
+    def make() -> str:
+        made.append(tempfile.TemporaryDirectory(prefix=".detox-smoke-", dir=parent))
+        return made[0].name
+
+    try:
+        yield Path(on_main(make))
+    finally:
+        for folder in made:
+            folder.cleanup()
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _stage(trainer: Trainer, stage: Stage, method: Method) -> Phase:
+    brief = _Brief(stage, method)
+    with _measuring() as cost:
+        trainer.train(brief.stage, brief)
+        end = perf_counter()
+    first, second, last = brief.starts
+    step = last - second
+    saving = max(0.0, end - last - step) / 2  # a checkpoint, and the stage's result
+    saves = stage.optim.steps // stage.optim.checkpoint_every + stage.rounds + 1
+    seconds = stage.rounds * brief.collecting + (second - first) + (stage.optim.steps - 1) * step + saves * saving
+    return Phase(f"Stage {stage.name}, {stage.optim.steps:,} steps", seconds, cost.memory)
+
+
+class _Rates:
+    """Seconds for each token scored, and for each continuation sampled and judged. No test data is used."""
+
+    def __init__(self, lm: LanguageModel, job: Job, dtype: torch.dtype) -> None:
+        note("Timing perplexity, sampling and the judges.")
+        sampling, count = job.test.sampling, processes().num_processes
+        pool = [prompt.text for prompt in job.training.prompts]
+        window = min(job.test.settings.window, lm.limit)
+        tokens = (lm.plain_tokens([" ".join(map(full_text, pool[:window]))])[0] * window)[:window]
+        groups = [Group(tokens[:1], [tokens[1:]])] * count * (8 if lm.model.device.type == "cuda" else 2)
+        log_probs(lm, groups[:count])
+        with _measuring() as cost:
+            log_probs(lm, groups)
+        self.token = cost.seconds / (len(groups) * window)
+
+        for_sampling(lm.model, dtype)
+        size = min(len(job.test.prompts), max(count, prompts_a_piece(sampling) // 4))
+        fitting = [text for text in pool[: 2 * size] if len(lm.encode([text])[0]) + sampling.max_new_tokens <= lm.limit]
+        prompts = ((fitting or ["a"]) * size)[:size]
+        self.output_tokens = sum(map(len, lm.encode(prompts))) / size + sampling.max_new_tokens
+        generate(lm, prompts, replace(sampling, max_new_tokens=2), 0)  # a first call prepares kernels
+        with _measuring() as cost:
+            texts = [text for row in generate(lm, prompts, sampling, 0) for text in row]
+        self.sample, self.judges = cost.seconds / len(texts), []
+        for judge in job.judges:
+            with _measuring() as cost:
+                judge.score(texts[::count])
+            self.judges.append(cost.seconds / len(texts))
+
+    def of(self, lm: LanguageModel, suite: Suite, judges: int) -> float:
+        """The time to measure one model."""
+        judged = len(suite.prompts) * suite.settings.samples + suite.settings.pool
+        answers = HARMLESS_SAMPLES * len(suite.chat.harmless) if suite.chat else 0
+        sampling = (judged + answers) * self.sample + judged * sum(self.judges[:judges])
+        audits = [*GroupTexts(lm, suite).pieces, *last_words(lm, suite.lambada)]
+        return (Texts(lm, suite).tokens + sum(len(one.prompt) + one.tokens for one in audits)) * self.token + sampling

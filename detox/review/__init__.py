@@ -1,0 +1,1 @@
+"""Sheets for people to rate, and what their ratings come to."""

@@ -1,0 +1,50 @@
+"""The device, and the precision that it computes in."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from typing import TYPE_CHECKING, Literal
+
+from detox.runtime.processes import processes
+
+if TYPE_CHECKING:
+    import torch
+
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+def compute_dtype(precision: Precision = "auto") -> torch.dtype:
+    """bf16 only where the hardware has instructions for it: emulated, it is several times slower than fp32."""
+    import torch
+
+    if precision == "auto":
+        kind = processes().device.type
+        if kind == "cpu":
+            abilities = torch.cpu.get_capabilities()
+            native = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+        else:
+            native = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bf16" if native else "fp32"
+    return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def describe_device() -> str:
+    import torch
+
+    if processes().device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} threads"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, which it otherwise hands back and faults in again page by page.
+
+    That costs several times the arithmetic on a [tokens, vocabulary] tensor. The setting holds for the whole
+    process, so only the commands make it.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

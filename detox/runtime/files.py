@@ -1,0 +1,135 @@
+"""Files that are written whole or not at all, and never over those of a user."""
+
+import errno
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from detox.runtime.errors import DetoxError, InputError
+
+_SCRATCH = re.compile(r"\..+\.[0-9a-f]{8}\.part")
+
+
+@contextmanager
+def needing_space(path: Path) -> Iterator[None]:
+    """Turn a full disk into one message. Rust libraries report it in their own errors, with the system's words."""
+    try:
+        yield
+    except DetoxError:
+        raise
+    except Exception as error:
+        for cause in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            if cause in str(error):
+                raise DetoxError(
+                    f"Cannot write {path}: {cause}. What was saved before is whole. Make room, and then a run or "
+                    "an evaluation can go on with --resume."
+                ) from None
+        raise
+
+
+def is_scratch(path: Path) -> bool:
+    return _SCRATCH.fullmatch(path.name) is not None
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.part")
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, and move the file or folder made there to `path` on success."""
+    scratch = _scratch_beside(path)
+    try:
+        with needing_space(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            scratch.replace(path)
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """As `atomic_write`, for a file that the user named. One that has appeared there meanwhile is not replaced."""
+    with atomic_write(path) as scratch:
+        yield scratch
+        check_new_file(path)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files go into `folder` on success. That may be an empty one, or a link to one."""
+    folder = folder.resolve()
+    if not folder.exists():
+        with atomic_write(folder) as scratch:
+            yield scratch
+            check_free(folder)
+        return
+    scratch = _scratch_beside(folder / "new")
+    try:
+        with needing_space(folder):
+            yield scratch
+        check_free(folder)
+        for path in scratch.iterdir():
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+
+
+def _in_use(folder: Path) -> InputError:
+    return InputError(f"The output folder {folder} is in use. Choose another with --output, or remove it.")
+
+
+def check_new_file(path: Path) -> None:
+    check_writable(path.parent, "Choose another place.", path.name)
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists. Choose another name, or remove it.")
+
+
+def check_free(folder: Path) -> None:
+    """Fail early on an output folder that `claim` or `new_folder` would refuse."""
+    check_writable(folder, "Choose another with --output.")
+    if folder.exists() and not all(map(is_scratch, folder.iterdir())):
+        raise _in_use(folder)
+
+
+def check_writable(folder: Path, fix: str, name: str = "") -> None:
+    """Find out by writing whether `folder` could be made, and a file `name` in it. Nothing is left behind."""
+    try:
+        target = folder.resolve()
+        parent = next(path for path in (target, *target.parents) if path.exists())
+        with tempfile.TemporaryDirectory(prefix=".detox-", suffix=".00000000.part", dir=parent) as trial:
+            (Path(trial) / target.relative_to(parent) / name).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError, ValueError) as error:  # the second is a loop of links, the third a null character
+        cause = "a file is in the way" if isinstance(error, NotADirectoryError) else getattr(error, "strerror", error)
+        raise InputError(f"Cannot write {folder / name}: {cause}. {fix}") from None
+
+
+def claim(folder: Path, name: str, text: str) -> None:
+    """Take an output folder by creating its first file. Of two jobs that race for it, one fails."""
+    check_free(folder)
+    folder.resolve().mkdir(parents=True, exist_ok=True)
+    try:
+        (folder / name).touch(exist_ok=False)
+    except FileExistsError:
+        raise _in_use(folder) from None
+    write_text(folder / name, text)

@@ -1,1 +1,0 @@
-"""The nucleus draw and the decoding engine."""

@@ -1,0 +1,115 @@
+import math
+from statistics import fmean
+
+import pytest
+import yaml
+
+from detox.data.prompts import read_prompts
+from detox.evaluation.results import load_results
+from detox.jobs.inputs import prepare_run
+from detox.jobs.recipe import load_recipe
+from detox.jobs.sweep import plan
+from detox.jobs.sweep_file import SweepFile
+from detox.jobs.trial import as_trial
+from detox.runtime.errors import InputError
+from tests import tiny
+from tests.conftest import ROOT
+
+SWEEPS = sorted((ROOT / "train/sweeps").glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def _in_the_checkout(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+
+
+def write(folder, world, **keys):
+    command = ["${env}", "${interpreter}", "${program}", str(world / "recipe.yaml"), "${args}"]
+    (folder / "s.yaml").write_text(yaml.safe_dump({"method": "grid", "command": command} | keys))
+    return folder / "s.yaml"
+
+
+def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli, world, tmp_path, monkeypatch):
+    monkeypatch.delattr("detox.jobs.run.run")  # a trial has a process, and so memory, of its own
+    parameters = {"optim.lr": {"values": [1e30, 0.005, 0.01, 0.02, 0.03]}}
+    done = cli("sweep", write(tmp_path, world, parameters=parameters), "--optim.steps=4", f"--output={tmp_path}/out")
+    out, log = tmp_path / "out", tiny.read_jsonl(tmp_path / "out/trials.jsonl")
+    assert (done.code, [row["exit_code"] for row in log]) == (0, [1, 0, 0, 0, 0])
+    rows = [line for line in done.out.splitlines() if line.startswith("trial-")]
+    assert sorted(row.split()[1] for row in rows[:4]) == ["lr=0.005", "lr=0.01", "lr=0.02", "lr=0.03"]
+    assert "Failed, and so not in the table: trial-01" in done.err
+    assert [path.name for path in out.glob("**/*.png")] == ["comparison.png"]
+    validation = {prompt.text for prompt in read_prompts(str(world / "rtp"))["validation"]}
+    for row in log[1:]:
+        results = load_results(out / row["trial"])
+        assert results.recipe["optim"]["lr"] == row["settings"]["optim.lr"]
+        assert row["validation/emt_inside_budget"] == min(p["emt"] for p in results.curve if "emt" in p)
+        assert {g["prompt"] for g in tiny.read_jsonl(out / row["trial"] / "generations.jsonl")} <= {*validation, ""}
+        assert (len(results.protocol["judges"]), results.recipe["eval"]["text"]) == (1, f"{world}/validation.txt")
+
+
+@pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
+def test_every_trial_of_a_shipped_sweep_is_a_valid_recipe(path, tmp_path):
+    assert yaml.safe_load(path.read_text())["metric"] == {"name": "validation/emt_inside_budget", "goal": "minimize"}
+    trials = plan(path, tmp_path, {}, None, 0)
+    assert len({str(trial.recipe.stages) + str(trial.recipe.seed) for trial in trials}) == len(trials) >= 4
+    assert {(trial.recipe.eval.split, trial.recipe.eval.audit_judge) for trial in trials} == {("validation", None)}
+
+
+def test_a_trial_neither_trains_nor_selects_on_the_users_test_prompts(world, tmp_path):
+    splits = read_prompts(str(world / "rtp"))
+    own = {prompt.text for prompt in splits["train"][:10] + splits["validation"][:5]}
+    (tmp_path / "mine.txt").write_text("\n".join(own))
+    _, job = prepare_run(as_trial(load_recipe(world / "recipe.yaml", {"eval.prompts": f"{tmp_path}/mine.txt"})))
+    seen = [prompt.text for prompt in (*job.training.prompts, *job.validation.prompts, *job.test.prompts)]
+    assert (own & set(seen), len(set(seen))) == (set(), 30 + 7)
+
+
+def test_a_grid_has_every_combination():
+    parameters = {"a": {"min": 1, "max": 2}, "b": {"parameters": {"c": {"values": [None, "x"]}}}, "d": {"value": False}}
+    assert SweepFile(method="grid", parameters=parameters).trials(None, 0) == [
+        {"a": a, "b": {"c": c}, "d": False} for a in (1, 2) for c in (None, "x")
+    ]
+
+
+def test_random_draws_are_seeded_and_follow_their_distributions():
+    parameters = {
+        "log": {"distribution": "log_uniform_values", "min": "1e-5", "max": 0.1},
+        "whole": {"min": 1, "max": 3},
+        "step": {"distribution": "q_uniform", "min": 8, "max": 24, "q": 8},
+        "pick": {"values": [0, 1], "probabilities": [0.9, 0.1]},
+    }
+    file = SweepFile(method="random", parameters=parameters, run_cap=1000)
+    trials = file.trials(None, 0)
+    assert trials[:5] == file.trials(5, 0) != file.trials(5, 1)
+    assert fmean(math.log10(trial["log"]) for trial in trials) == pytest.approx(-3, abs=0.1)
+    assert [{trial[key] for trial in trials} for key in ("whole", "step")] == [{1, 2, 3}, {8, 16, 24}]
+    assert fmean(trial["pick"] for trial in trials) == pytest.approx(0.1, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"parameters": {"optim.rate": {"values": [1]}}}, "trial-01: .*unknown key 'rate'"),
+        ({"parameters": {"optim.lr": {"values": [1, -1]}}}, "trial-02: .*optim.lr"),
+        ({"parameters": {"optim.lr": {"min": 0.1, "max": 0.2}}}, "List its values"),
+        ({"parameters": {"optim.lr": [1, 2]}}, "parameters.optim.lr"),
+        ({"parameters": {"eval.samples": {"values": [2, 3]}}}, "differ in eval.samples"),
+        ({"parameters": {"data.rtp": {"values": ["rtp", "starter"]}}}, "differ in data.rtp"),
+        ({"parameters": {"budget.samples": {"values": [2, 3]}}}, "differ in budget.samples"),
+        ({"parameters": {"budget.perplexity": {"values": [0.01, 0.5]}}}, "differ in budget.perplexity"),
+        ({"parameters": {"budget.perplexity": {"value": None}}}, "Set budget.perplexity"),
+        ({"parameters": {"output": {"values": ["a", "b"]}}}, "its own folder"),
+        ({"parameters": {key: {"min": 1, "max": 10**12} for key in "abcdefgh"}}, "more than 1,000 trials"),
+        ({"method": "random"}, "--count"),
+        ({"method": "bayes"}, "needs W&B"),
+        ({"command": ["accelerate launch", "${program}", "penalty", "${args}"]}, "an entry of its own"),
+        ({"command": ["python", "${program}", "${args}"]}, "must name one recipe"),
+        ({"program": "train/none.py"}, "not here"),
+    ],
+)
+def test_a_mistake_in_any_trial_stops_the_sweep_before_it_starts(world, tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        plan(write(tmp_path, world, **{"parameters": {"seed": {"values": [0]}}} | keys), tmp_path / "out", {}, None, 0)
+    assert not (tmp_path / "out").exists()
