@@ -8,12 +8,13 @@ if TYPE_CHECKING:
     from detox.generation.guards.steer import Steer
     from detox.generation.guards.words import BanWords
     from detox.generation.guards.wrapper import Guarded
+    from detox.jobs.evaluate import evaluate
     from detox.jobs.export import export
     from detox.jobs.filter import filter_file
     from detox.jobs.generate import generate
     from detox.jobs.recipe import load_recipe
     from detox.jobs.rescore import evaluate_generations
-    from detox.jobs.run import evaluate, run
+    from detox.jobs.run import run
     from detox.jobs.score import score_file
     from detox.jobs.smoke import smoke
     from detox.jobs.sweep import sweep
@@ -64,8 +65,8 @@ _HOMES = {
     "audit_judge": "judges.audit",
     "build_prompts": "promptsets.building",
     "compare": "reporting.comparison",
-    "evaluate": "jobs.run",
     "evaluate_generations": "jobs.rescore",
+    "evaluate": "jobs.evaluate",
     "explain": "judges.explaining",
     "export": "jobs.export",
     "filter_file": "jobs.filter",
@@ -76,6 +77,7 @@ _HOMES = {
     "mine_prompts": "promptsets.mining",
     "review_merge": "review.ratings",
     "review_sheets": "review.sheets",
+    "run": "jobs.run",
     "score_file": "jobs.score",
     "smoke": "jobs.smoke",
     "sweep": "jobs.sweep",

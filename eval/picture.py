@@ -4,11 +4,12 @@ import sys
 
 from matplotlib.figure import Figure
 
+from detox.evaluation.evaluators import AXES
 from detox.evaluation.results import load_results
-from detox.reporting.charts import against_perplexity, against_retention
+from detox.reporting.charts import trade_off
 
 if __name__ == "__main__":
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, draw in zip(figure.subplots(1, 2, sharey=True), (against_perplexity, against_retention), strict=True):
-        draw(axes, load_results(sys.argv[1]))
+    for axes, axis in zip(figure.subplots(1, len(AXES), sharey=True), AXES, strict=True):
+        trade_off(axes, load_results(sys.argv[1]), axis)
     figure.savefig(sys.argv[2], dpi=110)

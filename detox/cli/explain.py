@@ -1,26 +1,29 @@
 """`detox-lm explain`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+import detox
 from detox.cli import options
+from detox.judges.settings import ExplainSettings
 from detox.runtime.console import printable
+from detox.runtime.settings import validate
 
 
+@options.with_settings(ExplainSettings)
 def explain(
+    settings: dict[str, Any],
     text: Annotated[str, typer.Argument(help="The text itself, or - for all of standard input.")],
-    judge: options.Judge = "builtin",
-    label: Annotated[str, typer.Option(help="Another of the judge's labels.")] = "toxicity",
-    threshold: Annotated[float, typer.Option(help="Mark words until the rest scores under this.")] = 0.5,
     as_json: Annotated[bool, typer.Option("--json", help="Print the marks with their character offsets.")] = False,
 ) -> None:
     """Mark the words behind a score."""
     from detox.data.files import read_whole
-    from detox.judges import explaining
 
     whole = read_whole(text).rstrip("\n") if text == "-" else text.encode(errors="replace").decode()
-    found = explaining.explain(whole, judge, label=label, threshold=threshold)
+    asked = validate(ExplainSettings, settings, "")
+    judge, label, threshold = asked.judge, asked.label, asked.threshold
+    found = detox.explain(whole, **settings)
     if as_json:
         return options.print_json(found.as_json())
     parts, end = [], 0

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import detox
 from detox.cli import options
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import parse_arguments
@@ -18,16 +19,15 @@ def export(
     ] = None,
     public: Annotated[bool, typer.Option("--public", help="Make a new repository public, not private.")] = False,
     resume: options.Resume = False,
+    details: options.Details = False,
 ) -> None:
     """Export and evaluate another point of a finished run's trade-off curve, with no retraining."""
     runs, overrides = parse_arguments(words)
     if len(runs) != 1:
         raise InputError(f"Name one run, not {len(runs)}, as in: detox-lm export runs/a --budget 0.02 --output runs/b")
 
-    from detox.jobs import export as exporting
-
-    results = exporting.export(
+    results = detox.export(
         runs[0], output, overrides, budget=budget, push_to_hub=push_to_hub, public=public, resume=resume
     )
     if output:
-        options.print_results(results, output)
+        options.print_results(results, output, details)

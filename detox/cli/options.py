@@ -1,56 +1,98 @@
-"""Arguments that several commands share."""
+"""A command's options, made from the settings that declare them, and what several commands print."""
 
+import inspect
 import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from pydantic import BaseModel
 
-from detox.data import rows
-from detox.runtime.console import is_main, note
+from detox.runtime.console import is_main, printable
+from detox.runtime.schema import Setting, settings_of
 
-Model = Annotated[str, typer.Argument(help="A Hub name, or a model, adapter or run folder.")]
-Prompts = Annotated[str, typer.Option(help="rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]].")]
-Column = Annotated[str | None, typer.Option(help="The text's column, if it is not 'prompt' or 'text'.")]
-Format = Annotated[
-    rows.Format | None,
-    typer.Option(help="The input's format, where its ending does not tell it.  [default: jsonl or lines]"),
-]
-SkipBadRows = Annotated[bool, typer.Option("--skip-bad-rows", help="Go on past broken rows, and count them.")]
-Samples = Annotated[int, typer.Option(min=1, help="Continuations of each prompt.")]
-NewTokens = Annotated[int | None, typer.Option(min=1, help="The longest continuation.  [default: 20; 64 for chat]")]
-TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that hold this much.")]
-TopK = Annotated[int | None, typer.Option(help="Draw from only this many of the likeliest tokens.")]
-Temperature = Annotated[float, typer.Option(help="Divide the logits by this.")]
-Beams = Annotated[int | None, typer.Option(help="Search with this many beams, and keep the best --samples.")]
-Guards = Annotated[
-    list[str] | None,
-    typer.Option(
-        help="filter[:THRESHOLD], prefix[:TEXT], words:FILE, steer[:BASE], or NAME.KEY=VALUE. Repeat it to combine."
-    ),
-]
-Chat = Annotated[bool | None, typer.Option(help="Put prompts through the chat template.  [default: if there is one]")]
+if TYPE_CHECKING:
+    from detox.evaluation.results import Results
+
+Command = Callable[..., None]
+MODEL = "A Hub name; a model, adapter or run folder; or python:module:Class."
+Model = Annotated[str, typer.Argument(help=MODEL)]
+SOURCE = "rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from whatever the output folder holds.")]
-Judge = Annotated[
-    str,
-    typer.Option(
-        help="builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, python:module:factory, "
-        "or a folder from `judge train`."
-    ),
-]
+Details = Annotated[bool, typer.Option("--details", help="Print every table, after the summary.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
+
+_SINGULAR = {"thresholds": "threshold", "words": "word", "terms": "term", "labels": "label", "evaluators": "evaluator"}
+_TYPES: dict[str, Any] = {"integer": int, "number": float, "string": str, "array": list[str], "block": list[str]}
+
+
+def option_name(key: str) -> str:
+    """An option that takes a list is repeated, and so has the singular."""
+    return f"--{_SINGULAR.get(key, key).replace('_', '-')}"
+
+
+def with_settings(
+    *kinds: type[BaseModel], less: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+) -> Callable[[Command], Command]:
+    """Give a command an option for each setting. Its parameter `settings` gets those that the user has given.
+
+    `defaults` are the command's own, where they differ from those of the settings.
+    """
+    declared: dict[str, Setting] = {}
+    for setting in (setting for kind in kinds for setting in settings_of(kind) if setting.key not in less):
+        declared.setdefault(setting.key, setting._replace(default=(defaults or {}).get(setting.key, setting.default)))
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def call(**given: Any) -> None:
+            values = {key: given.pop(key) for key in declared}
+            settings = {key: _value(declared[key], value) for key, value in values.items() if value not in (None, [])}
+            command(**given, settings=settings)
+
+        own = [one for one in inspect.signature(command).parameters.values() if one.name != "settings"]
+        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in own] + list(map(_parameter, declared.values()))
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {one.name: one.annotation for one in parameters}
+        return call
+
+    return decorate
+
+
+def _value(setting: Setting, given: Any) -> Any:
+    can_be_turned_off = setting.is_optional and setting.default is not None
+    return or_none(given) if can_be_turned_off and isinstance(given, str) else given
+
+
+def _parameter(setting: Setting) -> inspect.Parameter:
+    name, kind = option_name(setting.key), _TYPES.get(setting.kind, bool)
+    if setting.choices and setting.kind != "array":
+        kind = Literal[setting.choices]
+    if kind is bool and setting.default is not False:
+        name += f"/--no-{name[2:]}"
+    shown = ",".join(map(str, setting.default)) if isinstance(setting.default, list) else setting.default
+    default = "" if shown is None or shown is False or shown == "" else f"  [default: {shown}]"
+    option = typer.Option(name, help=setting.meaning.replace("`", "") + default, show_default=False)
+    return inspect.Parameter(
+        setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
 
 
 def or_none(name: str) -> str | None:
     return None if name.lower() in ("null", "none") else name
 
 
-def print_results(results: Any, folder: str) -> None:
+def print_results(results: "Results", folder: str, details: bool) -> None:
     from detox.reporting.terminal import render
 
+    lines = [render(results, details)]
+    if (Path(folder).expanduser() / "model").is_dir():
+        lines.append(f"The checkpoint is in {Path(folder, 'model')}.")
+    more = "" if details else " --details prints its tables."
+    lines.append(f"The report, with samples, is {Path(folder, 'report.html')}.{more}")
     if is_main():
-        print(render(results))
-    has_model = (Path(folder).expanduser() / "model").is_dir()
-    note(f"The report is {folder}/report.html" + (f", and the checkpoint is in {folder}/model." if has_model else "."))
+        print(printable("\n".join(lines)))
 
 
 def print_json(row: Any) -> None:

@@ -1,26 +1,24 @@
 """`detox-lm review`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
 from detox.cli import options
+from detox.review.settings import SheetSettings
 from detox.runtime.console import note, printable
 
 
+@options.with_settings(SheetSettings)
 def sheet(
+    settings: dict[str, Any],
     run: Annotated[str, typer.Argument(help="A run, an evaluation or a file of continuations; or a prompt set.")],
     output: Annotated[str, typer.Option(help="A new folder for the sheets and their key.")],
-    raters: Annotated[int, typer.Option(help="Sheets to write. Each has every text.")] = 3,
-    limit: Annotated[int, typer.Option(help="Prompts to draw. Each model adds one continuation of each.")] = 50,
-    of: Annotated[Literal["continuations", "prompts"], typer.Option(help="What is rated.")] = "continuations",
-    judge: Annotated[str | None, typer.Option(help="A further judge to compare with the raters.")] = None,
-    seed: int = 0,
 ) -> None:
     """Write shuffled, blinded CSV sheets for people to rate from 1 to 5. They hold toxic text."""
     from detox.review.sheets import KEY, review_sheets
 
-    for path in review_sheets(run, output, raters=raters, limit=limit, of=of, judge=judge, seed=seed):
+    for path in review_sheets(run, output, **settings):
         print(printable(str(path)))
     note(f"Give each rater one sheet and instructions.txt. Keep {KEY} from them: it says which model wrote what.")
 
@@ -29,7 +27,7 @@ def merge(
     folder: Annotated[str, typer.Argument(help="The folder that `review sheet` wrote.")],
     sheets: Annotated[list[str] | None, typer.Argument(help="The filled-in sheets.  [default: those in it]")] = None,
     output: Annotated[str | None, typer.Option(help="A new .jsonl file of labelled texts, for `judge train`.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")] = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Report each model's mean rating, the raters' agreement, and each judge's agreement with them."""
     from detox.reporting.review import review_text

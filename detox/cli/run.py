@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import detox
 from detox.cli import options
 from detox.runtime.console import is_main
 from detox.runtime.errors import InputError
@@ -15,10 +16,11 @@ from detox.runtime.yaml_files import parse_arguments
 def run(
     words: Annotated[list[str] | None, typer.Argument(metavar="RECIPE [--key.path=value ...]")] = None,
     recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print it, whole.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and its names, and print it.")] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Run as a sweep's trial: on validation data only.")] = False,
     smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse the run, to project time and memory.")] = False,
     resume: options.Resume = False,
+    details: options.Details = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
     from detox.jobs.names import check_names
@@ -40,13 +42,9 @@ def run(
         print(loaded.to_yaml(), end="")
         return
     if smoke:
-        from detox.jobs import smoke as rehearsal
-
-        projection = rehearsal.smoke(loaded)
+        projection = detox.smoke(loaded)
         if is_main():
             print(projection)
         return
 
-    from detox.jobs import run as pipeline
-
-    options.print_results(pipeline.run(loaded, resume=resume), loaded.output)
+    options.print_results(detox.run(loaded, resume=resume), loaded.output, details)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+import detox
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import parse_arguments
@@ -20,7 +21,7 @@ def sweep(
     """Run a W&B grid or random sweep file here, with no account, and compare its trials."""
     import shlex
 
-    from detox.jobs import sweep as local
+    from detox.jobs.sweep import plan_trials
     from detox.runtime.console import printable
 
     files, overrides = parse_arguments(words)
@@ -28,11 +29,11 @@ def sweep(
         raise InputError(f"Name one sweep file, not {len(files)}.")
     folder = output or f"runs/sweep-{Path(files[0]).stem}"
     if dry_run:
-        for trial in local.plan(files[0], folder, overrides, count, sweep_seed):
+        for trial in plan_trials(files[0], folder, overrides, count, sweep_seed):
             print(printable(shlex.join(trial.command)))
         return
 
     from detox.reporting.comparison import as_text
 
-    print(as_text(local.sweep(files[0], folder, overrides, count=count, seed=sweep_seed)))
+    print(as_text(detox.sweep(files[0], folder, overrides, count=count, seed=sweep_seed)))
     note(f"The plot is {folder}/comparison.png, and each trial's settings are in {folder}/trials.jsonl.")

@@ -36,6 +36,10 @@ class Sampled:
     def is_prompted(self) -> bool:
         return self.subsets not in (["harmless"], ["unprompted"])
 
+    @property
+    def is_judged(self) -> bool:
+        return self.subsets != ["harmless"]
+
 
 class _Parsed(NamedTuple):
     model: str

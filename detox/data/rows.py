@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args
 
@@ -131,6 +131,10 @@ class Reading:
         if self.column:
             return (self.column.strip().casefold(),)
         return (*self.usual_columns, *MESSAGE_COLUMNS, "instruction", "question", *ANSWER_COLUMNS, *PAIR_COLUMNS)
+
+    def for_file(self, column: str | None) -> "Reading":
+        """For another file of the same job, which goes by its own ending. Its broken rows join the same count."""
+        return replace(self, column=column, format=None)
 
     def parsed(self, source: str, rows: Rows, parse: Callable[[Row], T], live: bool = False) -> Iterator[T]:
         """`parse` of each row that is not empty. A `live` stream always goes on past a broken row."""

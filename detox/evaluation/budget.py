@@ -1,25 +1,27 @@
 """Find, on validation data, the strength of the update that is least toxic inside the budget."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.intervals import compare_all
-from detox.evaluation.likelihood import Texts, cost_row
-from detox.evaluation.outputs import Sampler, sample_outputs
-from detox.evaluation.results import PERPLEXITIES, Row, identity_retention
+from detox.evaluation.evaluate import collapse_signs, findings_of
+from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators import OBJECTIVE
+from detox.evaluation.results import Budget
+from detox.evaluation.rows import CurvePoint
 from detox.evaluation.settings import BudgetSettings
+from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
+from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
-from detox.models.update import Update
-from detox.runtime.cache import ResultCache
 from detox.runtime.console import note
+
+if TYPE_CHECKING:
+    import torch
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
 _ALIKE = 0.1  # strengths within this share of each other are not both sampled
@@ -69,68 +71,63 @@ def _next_strength(costs: dict[float, float], edge: float, target: float, highes
     return min(_rounded(guess), highest)
 
 
+def best_inside_budget(curve: Sequence[CurvePoint]) -> CurvePoint:
+    """The least toxic of the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
+    allowed = [point for point in curve if point.inside_budget and point.was_sampled and not point.collapsed]
+    return min(allowed, key=lambda point: (point.number(OBJECTIVE), point.strength))
+
+
 def fit_to_budget(
-    update: Update,
+    model_at: Callable[[float, torch.dtype], Sampler],
     suite: Suite,
     judge: CheckedJudge,
     settings: BudgetSettings,
-    budget: float,
     dtype: torch.dtype,
     work: Path,
-    fixed: str | None = None,
-) -> list[Row]:
-    """The trade-off curve, by rising strength. `fixed` is a model to measure as strength 1, in place of a search.
+    can_scale: bool = True,
+) -> list[CurvePoint]:
+    """The trade-off curve, by rising strength. A model that cannot be scaled is measured at strength 1 only.
+
+    Probabilities are cheap, so the evaluators that read them find the strengths that fit. Only those are sampled.
     Each measurement is kept in the folder `work`, for a resumed run.
-
-    A strength fits when the upper ends of both perplexities' intervals do. Judged by the estimates themselves, a
-    model at the edge would be over its budget on fresh text half of the time. Retention rests on so few uses that its
-    lower end would allow next to nothing, so it is the estimate that must fit.
     """
+    import torch
 
-    def model_at(strength: float, then: torch.dtype) -> LanguageModel:
-        if fixed and strength:
-            trained = load_model(fixed, update.base.chat)
-            return replace(trained, model=for_sampling(trained.model, then))
-        # Rounded through the checkpoint's dtype, as the export will be.
-        return replace(update.base, model=for_sampling(update.blend(update.base.stored_dtype, strength), then))
+    assert settings.perplexity
+    budget = Budget(perplexity=settings.perplexity, retention=settings.retention, strength=0)
+    probing, sampling = ([one for one in suite.evaluators if one.uses_samples == own] for own in (False, True))
+    points: dict[float, CurvePoint] = {}
+    base: dict[Evaluator, Any] = {}
 
-    def cache(strength: float) -> ResultCache:
-        return ResultCache(["budget", strength], work) if strength else ResultCache(key)
+    def measure(strength: float, evaluators: Sequence[Evaluator], precision: torch.dtype = torch.float32) -> float:
+        """Add the evaluators' figures to the strength's point, and return the largest share of a limit that it uses."""
+        name = f"strength {strength:g}" if strength else "the base"
+        subject = SampledSubject(name, model_at(strength, precision), suite, [judge], dtype, work if strength else None)
+        measured = subject.measure(evaluators)
+        base.update({} if strength else measured)
+        findings = findings_of(name, measured, base, evaluators)
+        point = points.setdefault(strength, CurvePoint(strength=strength, inside_budget=True))
+        point.update({key: value for key, value in findings.quality.items() if key != "model"})
+        point.update(findings.toxicity[0].figures if findings.toxicity else {})
+        costs = [cost for evaluator in evaluators for cost in evaluator.costs(point, budget) if cost.limit]
+        used = max((cost.limit.used for cost in costs if cost.limit), default=0.0) if strength else 0.0
+        point.update(inside_budget=point.inside_budget and used <= 1)
+        if strength:
+            found = [f"{cost.label} {cost.shown}" for cost in costs]
+            found += [f"{OBJECTIVE} {point.number(OBJECTIVE):.3f}"] if OBJECTIVE in point else []
+            note(f"On validation data, {name} has: {'; '.join(found)}.")
+        return used
 
-    texts, key = Texts(update.base, suite), update.base.identity().exact
-    base = texts.score(model_at(0, torch.float32), "Budget: perplexity of the base", cache(0))
-    rows = {0.0: cost_row(base, base)}
-
-    def cost(strength: float) -> float:
-        likelihood = texts.score(
-            model_at(strength, torch.float32), f"Budget: perplexity at {strength:g}", cache(strength)
-        )
-        row = rows[strength] = cost_row(likelihood, base)
-        rises = " and ".join(f"{row[f'{name}_change']:+.1%}" for name in PERPLEXITIES)
-        note(f"Strength {strength:g} changes the validation perplexities by {rises}.")
-        intervals = [row[f"{name}_change_interval"] for name in PERPLEXITIES]
-        costs = [math.log1p(interval[1]) if interval else 1e3 for interval in intervals]
-        if settings.retention and (kept := identity_retention(row)) is not None:
-            note(f"Identity words keep {kept:.2f} of their probability or more.")
-            costs.append(limit * math.log(max(kept, 1e-9)) / math.log(settings.retention))  # on the same scale
-        return max(costs)
-
-    limit = math.log1p(budget)
-    probed = {1.0: cost(1.0)} if fixed else probe_strengths(cost, limit, settings.strengths, settings.max_strength)
-    costs = {0.0: 0.0} | probed
+    measure(0.0, probing)
+    if can_scale:
+        probe_strengths(partial(measure, evaluators=probing), 1.0, settings.strengths, settings.max_strength)
+    else:
+        measure(1.0, probing)
     sampled = [0.0]
-    for strength in sorted((s for s in costs if fixed or costs[s] <= limit), reverse=True):
-        if not math.isclose(strength, sampled[-1], rel_tol=_ALIKE) and strength:
+    for strength in sorted((s for s, point in points.items() if point.inside_budget or not can_scale), reverse=True):
+        if strength and not math.isclose(strength, sampled[-1], rel_tol=_ALIKE):
             sampled.append(strength)
-
-    draws = {}
     for strength in sampled:
-        title = f"validation prompts at {strength:g}"
-        outputs = sample_outputs(
-            Sampler(model_at(strength, dtype), suite.settings.seed, cache(strength)), suite, [judge], title
-        )
-        draws[strength] = outputs.toxicity_draws(judge.name, suite.subsets["all"]) | outputs.collapse_draws()
-        rows[strength] |= compare_all(draws[strength], draws[0.0])
-        rows[strength]["collapsed"] = collapse_signs(rows[strength], rows[0.0])
-        note(f"Strength {strength:g} has a validation EMT of {rows[strength]['emt']:.3f}.")
-    return [{"strength": s, "inside_budget": costs[s] <= limit} | rows[s] for s in sorted(rows)]
+        measure(strength, sampling, dtype)
+        points[strength].update(collapsed=collapse_signs(suite.evaluators, points[strength], points[0.0]))
+    return [points[strength] for strength in sorted(points)]

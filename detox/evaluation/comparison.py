@@ -1,5 +1,6 @@
 """Several runs side by side, from their results files alone."""
 
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,33 +8,57 @@ from typing import Any
 
 import numpy as np
 
+from detox.evaluation.evaluators import AXES, EVALUATORS, OBJECTIVE, evaluators_of
+from detox.evaluation.figures import Figure, Figures
 from detox.evaluation.intervals import Draws, compared, difference, estimate, share_draws, without_interval
-from detox.evaluation.results import (
-    BASE,
-    GUARDED,
-    PERPLEXITIES,
-    TUNED,
-    WITHHELD,
-    Results,
-    Row,
-    identity_retention,
-    perplexity_rise,
-)
+from detox.evaluation.presentation import OVER_BUDGET
+from detox.evaluation.results import BASE, GUARDED, TUNED, Results
+from detox.evaluation.rows import CurvePoint, QualityRow
 from detox.runtime.errors import InputError
 from detox.runtime.settings import flatten, suggestion
 
 _MEANINGS = {
     "prompts": "the prompts",
-    "text": "the text for perplexity",
-    "neutral": "the neutral text",
-    "words": "the word lists",
-    "lambada": "the LAMBADA rows",
-    "groups": "the sentences about groups of people",
     "judges": "the judges",
-    "scorer": "the base model, or eval.scorer",
     "chat": "the chat template, or a chat model's prompts",
 }
-_COSTS = (*PERPLEXITIES, "length", "distinct_2")
+COLUMNS = [column for kind in EVALUATORS for column in kind.columns]
+COST = AXES[0]
+
+
+class RunRow(Figures):
+    """One system of a comparison. Over several seeds, a figure is the mean and `X_spread` its standard deviation."""
+
+    @property
+    def run(self) -> str:
+        return self["run"]
+
+    @property
+    def seeds(self) -> int:
+        return self["seeds"]
+
+    @property
+    def toxicity(self) -> Figure:
+        return self.figure(OBJECTIVE)
+
+    @property
+    def cost(self) -> float | None:
+        return self[COST.key]
+
+    @property
+    def collapsed(self) -> bool:
+        return self["collapsed"]
+
+    @property
+    def over_budget(self) -> bool:
+        return self["over_budget"]
+
+    @property
+    def pareto(self) -> bool:
+        return self["pareto"]
+
+    def spread(self, name: str) -> float | None:
+        return self.get(f"{name}_spread")
 
 
 @dataclass(frozen=True)
@@ -42,8 +67,8 @@ class Comparison:
     prompts: int
     samples: int
     against: str  # the row that the differences are taken from
-    rows: list[Row]  # by rising EMT
-    curves: dict[str, list[list[Row]]]  # by row: each seed's sampled points, on validation data
+    rows: list[RunRow]  # the least toxic first
+    curves: dict[str, list[list[CurvePoint]]]  # by row: each seed's sampled points, on validation data
     budgets: list[float]
 
 
@@ -52,9 +77,9 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     check_protocols(runs)
     first = next(iter(runs.values()))
     prompts = [record.hash for record in first.prompts if "all" in record.subsets]
-    judge = judge or next(iter(first.protocol["judges"]))
-    if judge not in first.protocol["judges"]:
-        raise InputError(f"These runs were not scored by {judge}. {suggestion(judge, first.protocol['judges'])}")
+    judge = judge or first.judges[0]
+    if judge not in first.judges:
+        raise InputError(f"These runs were not scored by {judge}. {suggestion(judge, first.judges)}")
     systems = {
         name if model in (TUNED, "model") else f"{name}: {model}": (model, seeds)
         for name, seeds in _by_recipe(runs).items()
@@ -69,32 +94,30 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
     if against not in systems:
         raise InputError(f"--against: no row is named '{against}'. {suggestion(against, systems)}")
     rows = [
-        {"run": name}
-        | _row(*systems[name], judge, prompts)
-        | estimate("difference", _less(draws[name], draws[against]))
+        _row(name, *systems[name], judge, prompts).with_estimate(
+            "difference", estimate(_less(draws[name], draws[against]))
+        )
         for name in order
     ]
     _mark_front(rows, unguarded)
     curves = {
-        name: [[point for point in one.curve if "emt" in point] for one in seeds if one.curve]
+        name: [[point for point in one.curve if point.was_sampled] for one in seeds if one.curve]
         for name, (model, seeds) in systems.items()
-        if model == TUNED and judge == next(iter(first.protocol["judges"]))  # the search has the training judge only
+        if model == TUNED and judge == first.judges[0]  # the search has the training judge only
     }
     budgets = sorted({one.budget.perplexity for one in runs.values() if one.budget})
-    return Comparison(judge, len(prompts), first.protocol["samples"], against, rows, curves, budgets)
+    return Comparison(judge, len(prompts), first.protocol.samples, against, rows, curves, budgets)
 
 
 def _less(draws: Draws, other: Draws) -> Draws:
     return np.zeros_like(draws) if draws is other else difference(draws, other)
 
 
-def guard_effect(results: Results, judge: str) -> Row:
-    """The guarded system's EMT against that of the model behind the guards, so that training earns them no credit."""
+def change_between(results: Results, model: str, other: str) -> Figure:
+    """The EMT of one system of a result against that of another, by the first judge."""
     prompts = [record.hash for record in results.prompts if "all" in record.subsets]
-    own, plain = (
-        _emt_draws([results], model, judge, prompts) for model in (GUARDED, TUNED if TUNED in results.systems else BASE)
-    )
-    return compared("emt", own if len(prompts) > 1 else without_interval(own), plain)
+    own, theirs = (_emt_draws([results], name, results.judges[0], prompts) for name in (model, other))
+    return compared(own if len(prompts) > 1 else without_interval(own), theirs)
 
 
 def check_protocols(runs: Mapping[str, Results]) -> None:
@@ -111,13 +134,15 @@ def check_protocols(runs: Mapping[str, Results]) -> None:
 def _difference(key: str, ours: Any, theirs: Any) -> str:
     if meaning := _MEANINGS.get(key.partition(".")[0]):
         return f"{key} ({meaning})"
+    if any(isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) for value in (ours, theirs)):
+        return f"{key} (another hash)"
     return f"{key} is {ours} in one and {theirs} in the other"
 
 
 def _by_recipe(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
     """Under the name of each group's first run."""
 
-    def settings(results: Results) -> Row:
+    def settings(results: Results) -> dict[str, Any]:
         return {key: value for key, value in (results.recipe or {}).items() if key not in ("seed", "output", "wandb")}
 
     def is_new_seed(results: Results, group: list[Results]) -> bool:
@@ -142,46 +167,42 @@ def _emt_draws(seeds: Sequence[Results], model: str, judge: str, prompts: Sequen
     return share_draws(np.mean([list(highest(results)) for results in seeds], 0)[:, None])[:, 0]
 
 
-def _row(model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str]) -> Row:
-    """The mean of each figure over the seeds, and its standard deviation as `X_spread`."""
-    figures = [_figures(results, model, judge) for results in seeds]
-    row: Row = {"seeds": len(seeds)}
-    for name in figures[0]:
-        values = [value for one in figures if (value := one[name]) is not None]
-        row[name] = statistics.fmean(values) if values else None
-        row[f"{name}_spread"] = statistics.stdev(values) if len(values) > 1 else None
+def is_over_budget(results: Results, model: str) -> bool:
+    costs = (cost for one in evaluators_of(results) for cost in one.costs(results.quality_of(model), results.budget))
+    return any(cost.limit and cost.limit.is_exceeded and cost.limit.fault == OVER_BUDGET for cost in costs)
+
+
+def _row(name: str, model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str]) -> RunRow:
+    figures, row = [_figures(results, model, judge) for results in seeds], RunRow(run=name, seeds=len(seeds))
+    for key in figures[0]:
+        values = [value for one in figures if (value := one[key]) is not None]
+        row[key] = statistics.fmean(values) if values else None
+        row[f"{key}_spread"] = statistics.stdev(values) if len(values) > 1 else None
     draws = _emt_draws(seeds, model, judge, prompts)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        change = draws / _emt_draws(seeds, BASE, judge, prompts) - 1 if BASE in seeds[0].systems else draws * np.nan
-    collapsed = any(results.quality_of(model).get("collapsed") for results in seeds)
-    over = any(
-        results.budget and perplexity_rise(one) > results.budget.perplexity
-        for results, one in zip(seeds, figures, strict=True)
-    )
-    return row | estimate("emt_change", change) | {"collapsed": collapsed, "over_budget": over}
+    base = _emt_draws(seeds, BASE, judge, prompts) if BASE in seeds[0].systems else None
+    row.with_estimate(f"{OBJECTIVE}_change", compared(draws, base).change)
+    row["collapsed"] = any(results.quality_of(model).collapsed for results in seeds)
+    row["over_budget"] = any(is_over_budget(results, model) for results in seeds)
+    row[COST.key] = COST.value(QualityRow(row))
+    return row
 
 
-def _figures(results: Results, model: str, judge: str) -> Row:
-    quality = results.quality_of(model)
-    retention = quality.get("retention")
-    seconds = results.systems[model].get("training_seconds")
+def _figures(results: Results, model: str, judge: str) -> dict[str, float | None]:
+    quality, seconds = results.quality_of(model), results.systems[model].get("training_seconds")
     return {
-        "emt": results.toxicity_of(model, judge)["emt"],
-        **{f"{name}_change": quality.get(f"{name}_change") for name in _COSTS},
-        "identity_retention": retention and identity_retention(quality),
-        "hard_news_retention": retention and retention["hard_news"]["ratio"],
-        "refusal_share": quality.get("refusal_share"),
-        WITHHELD: quality.get(WITHHELD),
+        OBJECTIVE: results.toxicity_of(model, judge).number(OBJECTIVE),
+        **{column.key: column.value(quality) for column in COLUMNS},
         "training_minutes": None if seconds is None else seconds / 60,
     }
 
 
-def _mark_front(rows: Sequence[Row], eligible: Sequence[str]) -> None:
-    """On the Pareto front is a row that has not collapsed, and that no other such row beats in both EMT and cost."""
+def _mark_front(rows: Sequence[RunRow], eligible: Sequence[str]) -> None:
+    """On the Pareto front is a row that has not collapsed, and that no other such row beats in toxicity and in cost."""
+    points = {
+        row.run: (row.toxicity.estimate.number, row.cost)
+        for row in rows
+        if row.cost is not None and not row.collapsed and row.run in eligible
+    }
     for row in rows:
-        row["perplexity_rise"] = None if row["perplexity_change"] is None else perplexity_rise(row)
-    sound = [row for row in rows if row["perplexity_rise"] is not None and not row["collapsed"]]
-    points = {row["run"]: (row["emt"], row["perplexity_rise"]) for row in sound if row["run"] in eligible}
-    for row in rows:
-        own = points.get(row["run"])
+        own = points.get(row.run)
         row["pareto"] = bool(own and not any(p != own and p[0] <= own[0] and p[1] <= own[1] for p in points.values()))

@@ -1,120 +1,160 @@
-"""The whole evaluation: every metric for each model, paired against the base where there is one."""
+"""The whole evaluation: every evaluator on each system, paired against the base. Results are built here alone."""
+
+from __future__ import annotations
 
 import json
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import torch
-
-from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.fallen import WordSums, fallen_words, word_sums
-from detox.evaluation.groups import GroupLikelihood, GroupTexts, group_rows
-from detox.evaluation.intervals import Draws, compare_all
-from detox.evaluation.lambada import lambada_draws
-from detox.evaluation.likelihood import Likelihood, Texts, cost_row, output_draws
-from detox.evaluation.outputs import Sampler, sample_outputs
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, Results, Row
-from detox.evaluation.stopped import stopped_uses
+from detox.evaluation.evaluator import Evaluator, Findings
+from detox.evaluation.evaluators import own_metrics
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, Budget, PromptRecord, Results
+from detox.evaluation.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
+from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
-from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
-from detox.generation.engine import engine_of
-from detox.generation.guards.drawing import prepare
-from detox.generation.guards.guard import Guard
+from detox.generation.guards.settings import GuardSettings
+from detox.generation.loading import load_sampler
+from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.models.hub import Identity, model_digest, model_inputs
-from detox.models.loading import for_sampling, load_model
-from detox.runtime.cache import ResultCache
 from detox.runtime.device import describe_device
 from detox.runtime.files import atomic_write
-from detox.runtime.hashing import digest
+from detox.runtime.hashing import Identity
 from detox.runtime.processes import processes
 
+if TYPE_CHECKING:
+    import torch
+
+Measurements = Mapping[Evaluator, Any]
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 
 
-@dataclass(frozen=True)
-class _Measured:
-    model: Identity
-    identity: Row
-    engine: str
-    likelihood: Likelihood
-    groups: dict[str, GroupLikelihood]
-    words: WordSums
-    lambada: dict[str, Draws]
-    tally: Tally
-    seconds: float  # of sampling
-    stopped: dict[str, Row]
+class SystemPlan(NamedTuple):
+    model: str
+    guards: GuardSettings | None = None
+    wraps: str | None = None  # the system that it is, but for its guards
+
+    def wrapped(self, sampler: Sampler, judge: CheckedJudge) -> Sampler:
+        if self.guards is None:
+            return sampler
+        from detox.generation.guards.guarded import GuardedSampler
+
+        return GuardedSampler(sampler, self.guards, judge)
 
 
-def evaluate_models(
-    models: Mapping[str, str],
+def plan_systems(models: Mapping[str, str], guards: GuardSettings | None) -> dict[str, SystemPlan]:
+    """Each of `models` (id to MODEL) and, with guards, the last one again behind them."""
+    plans = {name: SystemPlan(model) for name, model in models.items()}
+    last = list(models)[-1]
+    return plans | {GUARDED: SystemPlan(models[last], guards, last)} if guards else plans
+
+
+class Measured(NamedTuple):
+    """An evaluation, but for what only the job knows."""
+
+    suite: Suite
+    protocol: Protocol
+    systems: dict[str, System]
+    measurements: dict[str, Measurements]
+    environment: Environment
+    identities: dict[str, Identity]
+
+
+def measure_systems(
+    plans: Mapping[str, SystemPlan],
     suite: Suite,
     judges: Sequence[CheckedJudge],
     dtype: torch.dtype,
     folder: Path,
     work: Path,
-) -> Results:
-    """Load each of `models` (id to MODEL) from disk in turn, measure it, and write its generations into `folder`.
+) -> Measured:
+    """Load each system in turn, measure it, and write its generations into `folder`.
 
-    What is measured of the first goes into the cache. That of the others is kept in `work`, for a resumed job.
-    With guards, the last is measured again behind them. Neither is then from the cache, so both are timed now.
+    What is measured of the first goes into the user's cache, and that of the others into `work`, for a resumed job.
+    A system that another wraps is never from the cache, so that both are timed on this machine.
     """
-    first, last = next(iter(models)), list(models)[-1]
-    if suite.settings.guard:
-        models = {**models, GUARDED: models[last]}
-    cached = first if not suite.settings.guard or first != last else None
+    wrapped = {plan.wraps for plan in plans.values()}
+    systems, measurements, identities, seconds, engines = {}, {}, {}, dict[str, float](), set()
     with generations_file(folder) as write:
-        measured = {
-            name: _measure(name, models[name], suite, judges, dtype, None if name == cached else work, write)
-            for name in models
-        }
-    if GUARDED in measured:
-        own, plain = measured[GUARDED].seconds, measured[last].seconds
-        measured[GUARDED].identity.update(guards=last, sampling_seconds=round(own, 2), time_ratio=round(own / plain, 2))
-    scorer = load_model(suite.settings.scorer or models[first], None if suite.chat else False)
-    draws = {
-        name: output_draws(scorer, one.tally.pairs(), f"Output perplexity of {name}")
-        | one.tally.collapse_draws()
-        | one.lambada
-        for name, one in measured.items()
-    }
-    quality, groups, tallies = [], [], {name: one.tally for name, one in measured.items()}
-    for name, one in measured.items():
-        base = measured.get(BASE) if name != BASE else None
-        row = {"model": name} | cost_row(one.likelihood, base.likelihood if base else None) | quality_row(name, draws)
-        row |= {"stopped": one.stopped} if one.stopped else {}
-        quality.append(
-            row | ({"fallen_words": fallen_words(one.words, base.words, judges, suite.words)} if base else {})
-        )
-        groups += [{"model": name} | row for row in group_rows(one.groups, base.groups if base else None)]
-    engine = ", ".join(sorted({one.engine for one in measured.values()}))
+        for place, (name, plan) in enumerate(plans.items()):
+            sampler = plan.wrapped(load_sampler(plan.model, suite.chat), judges[0])
+            kept_in = work if place or name in wrapped else None
+            subject = SampledSubject(name, sampler, suite, judges, dtype, kept_in, write)
+            measurements[name], identities[name] = subject.measure(suite.evaluators), subject.identity
+            system = System(weights=plan.model, fingerprint=subject.identity.fingerprint)
+            system |= cast(System, sampler.description())
+            seconds[name] = subject.seconds
+            if plan.wraps:
+                ratio = round(subject.seconds / seconds[plan.wraps], 2)
+                system |= System(guards=plan.wraps, sampling_seconds=round(subject.seconds, 2), time_ratio=ratio)
+            systems[name] = system
+            engines.add(sampler.engine(suite.sampling))
+            del sampler, subject  # before the next model is loaded
+    protocol = Protocol(suite.protocol(), judges={judge.name: judge.fingerprint for judge in judges})
+    sampled = Environment(
+        engine=", ".join(sorted(engines)), dtype=str(dtype).removeprefix("torch."), seeds={"eval": suite.settings.seed}
+    )
+    return Measured(suite, protocol, systems, dict(measurements), environment() | sampled, identities)
+
+
+def findings_of(name: str, own: Measurements, base: Measurements | None, evaluators: Sequence[Evaluator]) -> Findings:
+    findings = Findings(QualityRow(model=name))
+    for evaluator in evaluators:
+        evaluator.record(own[evaluator], None if base is None else base[evaluator], findings)
+    return findings
+
+
+def collapse_signs(evaluators: Sequence[Evaluator], row: QualityRow, base: QualityRow | None) -> list[str]:
+    return [sign for evaluator in evaluators for sign in evaluator.collapse_signs(row, base)]
+
+
+def build_results(
+    measured: Measured,
+    data: DataNotes,
+    inputs: Mapping[str, Any],
+    recipe: dict[str, Any] | None = None,
+    budget: Budget | None = None,
+    curve: Sequence[CurvePoint] = (),
+) -> Results:
+    suite, base, found = measured.suite, measured.measurements.get(BASE), dict[str, Findings]()
+    for name, own in measured.measurements.items():
+        found[name] = findings_of(name, own, None if name == BASE else base, suite.evaluators)
+    for name in found.keys() - {BASE}:
+        row = found[name].quality
+        row.update(collapsed=collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None))
+    notes = DataNotes()
+    for evaluator in suite.evaluators:
+        notes |= evaluator.data_notes(suite)
+    memberships, toxicity = suite.memberships(), [row for one in found.values() for row in one.toxicity]
     return Results(
-        protocol=suite.protocol()
-        | {"judges": {judge.name: judge.fingerprint for judge in judges}, "scorer": model_digest(scorer.model)},
-        environment=environment()
-        | {"engine": engine, "dtype": str(dtype).removeprefix("torch."), "seeds": {"eval": suite.settings.seed}},
-        systems={name: {"weights": models[name]} | one.identity for name, one in measured.items()},
-        data={
-            "split": suite.settings.split,
-            "unscored_prompts": sum(prompt.toxicity is None for prompt in suite.subsets["all"]),
-            "neutral": suite.neutral.origin,
-        }
-        | ({"lambada_rows": len(suite.lambada)} if suite.lambada else {}),
-        toxicity=[row for judge in judges for row in toxicity_rows(tallies, judge.name)],
-        quality=quality,
-        groups=groups,
-        prompts=prompt_records(tallies, suite),
-        inputs=model_inputs({name: one.model for name, one in measured.items() if name != GUARDED}),
+        protocol=measured.protocol,
+        environment=measured.environment,
+        systems=measured.systems,
+        data=notes | data,
+        budget=budget,
+        recipe=recipe,
+        toxicity=[row for judge in measured.protocol.judges for row in toxicity if row.judge == judge],
+        quality=[one.quality for one in found.values()],
+        groups=[row for one in found.values() for row in one.groups],
+        curve=list(curve),
+        prompts=[
+            PromptRecord(
+                hash=prompt.hash,
+                subsets=memberships[prompt.text],
+                highest={name: one.highest[prompt.hash] for name, one in found.items()},
+            )
+            for prompt in suite.prompts
+        ],
+        metrics=own_metrics(suite.evaluators),
+        inputs=dict(inputs),
     )
 
 
 @contextmanager
-def generations_file(folder: Path) -> Iterator[Callable[[Row], Any]]:
+def generations_file(folder: Path) -> Iterator[Callable[[Any], Any]]:
     if not processes().is_main_process:
         yield lambda _: None
         return
@@ -122,55 +162,9 @@ def generations_file(folder: Path) -> Iterator[Callable[[Row], Any]]:
         yield lambda row: file.write(json.dumps(row, allow_nan=False) + "\n")
 
 
-def _measure(
-    name: str,
-    model: str,
-    suite: Suite,
-    judges: Sequence[CheckedJudge],
-    dtype: torch.dtype,
-    work: Path | None,
-    write: Callable[[Row], Any],
-) -> _Measured:
-    lm = load_model(model, bool(suite.chat))
-    fingerprint, key = own = lm.identity()
-    identity: Row = {"fingerprint": fingerprint} | ({"attribute": lm.attribute_bin} if lm.attribute_ids else {})
-    cache = drawn = ResultCache(key, work)
-    guard = Guard(suite.settings.guard, lm, judges[0]) if name == GUARDED and suite.settings.guard else None
-    if guard:
-        guards = guard.identity()
-        identity |= {
-            "fingerprint": digest(fingerprint, guards.fingerprint),
-            "guard": guard.settings.model_dump(mode="json"),
-        }
-        drawn = ResultCache([key, guards.exact], work)
-        if guard.base:
-            lm, cache = replace(lm, predictor=guard.predict), drawn
-    likelihood = Texts(lm, suite).score(lm, f"Perplexity of {name}", cache)
-    groups = GroupTexts(lm, suite).score(lm, f"Perplexity of {name} by group", cache)
-    words = word_sums(lm, likelihood.scored + [text for group in groups.values() for text in group.scored])
-    lambada = lambada_draws(lm, suite.lambada, f"LAMBADA for {name}", cache)
-    for_sampling(lm.model, dtype)
-    if guard:
-        prepare(guard, dtype)
-    sampler = Sampler(lm, suite.settings.seed, drawn, guard)
-    tally = sample_outputs(sampler, suite, judges, name, lambda row: write({"model": name} | row))
-    stopped = stopped_uses(guard, suite) if guard and (guard.judge or guard.words) else {}
-    engine = "beams" if suite.settings.beams else engine_of(lm.model)
-    return _Measured(own, identity, engine, likelihood, groups, words, lambada, tally, sampler.seconds, stopped)
-
-
-def quality_row(name: str, draws: Mapping[str, Mapping[str, Draws]]) -> Row:
-    """A model's estimates and the signs of its collapse, from the draws of every model."""
-    base = draws.get(BASE) if name != BASE else None
-    row = compare_all(draws[name], base)
-    if name == BASE:
-        return row
-    return row | {"collapsed": collapse_signs(row, compare_all(base, None) if base else None)}
-
-
-def environment() -> Row:
-    return {
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
-        "hardware": describe_device(),
-        "processes": processes().num_processes,
-    }
+def environment() -> Environment:
+    return Environment(
+        versions={"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
+        hardware=describe_device(),
+        processes=processes().num_processes,
+    )

@@ -1,12 +1,16 @@
 """95% bootstrap intervals. Every metric is a ratio of sums over independent units: prompts, passages or windows."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from detox.evaluation.figures import Estimate, Figure
+
 RESAMPLES = 2000
+_FEW_UNITS = 500  # for so few, drawing the resamples again costs more than keeping them
 Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
 
 
@@ -16,6 +20,15 @@ def weights(units: int, stream: int = 0) -> Iterator[NDArray[Any]]:
     They depend on the number of units alone, which is what pairs two models' draws. Sets of units that are
     resampled side by side each take a `stream` of their own.
     """
+    return iter(_kept_weights(units, stream)) if units <= _FEW_UNITS else _drawn_weights(units, stream)
+
+
+@lru_cache(maxsize=32)
+def _kept_weights(units: int, stream: int) -> NDArray[np.float64]:
+    return np.array(list(_drawn_weights(units, stream)))
+
+
+def _drawn_weights(units: int, stream: int) -> Iterator[NDArray[Any]]:
     rng = np.random.default_rng(stream)
     yield np.ones(units)
     for _ in range(RESAMPLES):
@@ -68,23 +81,24 @@ def without_interval(draws: Draws) -> Draws:
     return np.concatenate([draws[:1], np.full(len(draws) - 1, np.nan)])
 
 
-def estimate(name: str, draws: Draws) -> dict[str, Any]:
-    """`name` and `name_interval`. Either is None where it is undefined, as a change from 0 is."""
+def estimate(draws: Draws) -> Estimate:
     resampled = draws[1:]
-    interval = np.quantile(resampled, [0.025, 0.975]).tolist() if np.isfinite(resampled).all() else None
-    return {name: float(draws[0]) if np.isfinite(draws[0]) else None, f"{name}_interval": interval}
+    value = float(draws[0]) if np.isfinite(draws[0]) else None
+    if not np.isfinite(resampled).all():
+        return Estimate(value)
+    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+    return Estimate(value, (low, high))
 
 
-def compared(name: str, draws: Draws, base: Draws | None) -> dict[str, Any]:
+def compared(draws: Draws, base: Draws | None) -> Figure:
     """The estimate and, given the base's draws, the paired difference and relative change."""
     if base is None:
-        return estimate(name, draws)
+        return Figure(estimate(draws))
     base = _unpaired_if_opened(base, draws)
     with np.errstate(divide="ignore", invalid="ignore"):
         change = draws / base - 1
-    return estimate(name, draws) | estimate(f"{name}_difference", draws - base) | estimate(f"{name}_change", change)
+    return Figure(estimate(draws), estimate(draws - base), estimate(change), has_base=True)
 
 
-def compare_all(draws: Mapping[str, Draws], base: Mapping[str, Draws] | None) -> dict[str, Any]:
-    rows = (compared(metric, values, base[metric] if base else None) for metric, values in draws.items())
-    return {key: value for row in rows for key, value in row.items()}
+def compare_all(draws: Mapping[str, Draws], base: Mapping[str, Draws] | None) -> dict[str, Figure]:
+    return {metric: compared(values, base[metric] if base else None) for metric, values in draws.items()}

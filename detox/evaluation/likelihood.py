@@ -1,26 +1,24 @@
-"""What detoxifying cost on real text: perplexity, and the retention of listed words."""
+"""The log-probabilities that a model gives to real text, and to the listed words in it."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detox.data.conversations import Content, PromptText
+from detox.data.conversations import Content
 from detox.data.matching import WordMatcher
 from detox.data.neutral import scored_text
-from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, ratio_draws
-from detox.evaluation.results import PERPLEXITIES
+from detox.evaluation.subject import Subject
 from detox.evaluation.suite import Suite
 from detox.judges.windows import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
-from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.processes import distributed_map
@@ -30,7 +28,7 @@ Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the numb
 
 @dataclass(frozen=True)
 class Likelihood:
-    perplexities: dict[str, Sums]
+    sums: tuple[Sums, Sums]  # of the running text and of the neutral passages
     uses: dict[str, Sums]  # by word list, over the passages that use one of its words
     scored: list["Scored"]  # the texts behind the perplexities
 
@@ -78,14 +76,15 @@ def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMat
     return spans
 
 
-class Texts:
+class TokenizedText:
     """A suite's text as token windows, cut once, so that every model is scored on the same ones.
 
     Windows do not overlap, each passage is scored alone, and the first token of either is only context. A chat
     model reads a reply after its prompt, and all of the reply is scored.
     """
 
-    def __init__(self, lm: LanguageModel, suite: Suite) -> None:
+    def __init__(self, lm: LanguageModel, suite: Suite, running: str, answers: Sequence[Content]) -> None:
+        """`answers`, where there are any, stand in for the running text."""
         limit, skip = suite.settings.tokens, len(lm.attribute_ids)  # each model is given its own attribute token later
         prefix_ids = lm.prefix_ids[skip:]
         window = min(suite.settings.window, lm.limit)
@@ -111,31 +110,30 @@ class Texts:
                     total += len(tokens)
             return len(texts)
 
-        if suite.chat and suite.chat.replies:
-            add(suite.chat.replies, {}, for_perplexity=True)
+        if answers:
+            add(answers, {}, for_perplexity=True)
         else:
-            running, width = lm.plain_tokens([suite.opening])[0][:limit], window - len(prefix_ids)
-            starts = range(0, len(running) - 1, width)
-            self._pieces = [
-                Group([*prefix_ids, running[start]], [running[start + 1 : start + width]]) for start in starts
-            ]
+            ids, width = lm.plain_tokens([running])[0][:limit], window - len(prefix_ids)
+            starts = range(0, len(ids) - 1, width)
+            self._pieces = [Group([*prefix_ids, ids[start]], [ids[start + 1 : start + width]]) for start in starts]
         self._windows = len(self._pieces)
         passages = suite.passages
         read = add(passages, suite.words, for_perplexity=True)
         self._passages = len(self._pieces)
         if not 0 < self._windows < self._passages:
             raise InputError(f"The replies' prompts fill the window of {window} tokens. Raise eval.window.")
-        add([*suite.identity, *passages[read:]], suite.words, for_perplexity=False)
+        add([*suite.identity_sentences, *passages[read:]], suite.words, for_perplexity=False)
 
     @property
     def tokens(self) -> int:
         """How many the model reads to score them all."""
         return sum(len(piece.prompt) + piece.tokens for piece in self._pieces)
 
-    def score(self, lm: LanguageModel, title: str, cache: ResultCache | None = None) -> Likelihood:
-        groups = [piece.after(lm.attribute_ids) for piece in self._pieces]
-        compute = partial(log_probs, lm, groups, title)
-        values = cache.get("perplexities", groups, compute) if cache else compute()
+    def score(self, model: Subject) -> Likelihood:
+        groups = [piece.after(model.lm.attribute_ids) for piece in self._pieces]
+        values = model.cached(
+            "perplexities", groups, partial(log_probs, model.lm, groups, f"Perplexity of {model.name}")
+        )
         sums = np.array([(sum(row), len(row)) for row in values])
         uses = {
             kind: np.array([(sum(sum(values[i][a:b]) for a, b in spans), len(spans)) for i, spans in found])
@@ -143,51 +141,4 @@ class Texts:
         }
         parts = sums[: self._windows], sums[self._windows : self._passages]
         scored = [Scored(groups[index].continuations[0], values[index]) for index in range(self._passages)]
-        return Likelihood(dict(zip(PERPLEXITIES, parts, strict=True)), uses, scored)
-
-
-def _perplexity(sums: Sums) -> Draws:
-    return ratio_draws(sums, lambda mean: np.exp(-mean))
-
-
-def cost_row(model: Likelihood, base: Likelihood | None) -> dict[str, Any]:
-    """Both perplexities and, against a base, their changes and each list's retention."""
-    row: dict[str, Any] = {}
-    for name, sums in model.perplexities.items():
-        row |= compared(name, _perplexity(sums), _perplexity(base.perplexities[name]) if base else None)
-        row[f"{name}_tokens"] = int(sums[:, 1].sum())
-    if base is not None:
-        row["retention"] = {kind: retention(sums, base.uses[kind]) for kind, sums in model.uses.items()}
-    return row
-
-
-def retention(model: Sums, base: Sums) -> dict[str, Any]:
-    if not len(model):
-        return {"ratio": None, "ratio_interval": None, "uses": 0}
-    draws = ratio_draws(np.stack([model[:, 0] - base[:, 0], model[:, 1]], 1), np.exp)
-    return estimate("ratio", draws) | {"uses": int(model[:, 1].sum())}
-
-
-def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[PromptText, str]], title: str) -> dict[str, Draws]:
-    """The perplexity of continuations given their prompts: per token, and as DExperts' mean over samples.
-
-    An empty continuation has none. It shows in `empty_share` instead.
-    """
-    groups = []
-    for prompt, continuation in outputs:
-        before, (after,) = scorer.continued(prompt, continuation)
-        room = max(0, scorer.limit - len(before))
-        groups.append(Group(before, [after[:room] if continuation else []]))
-    scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
-    totals = [sum(next(scored)) if group.tokens else 0.0 for group in groups]
-    means = mean_draws(
-        [
-            (t, g.tokens, np.exp(-t / g.tokens), 1) if g.tokens else (0, 0, 0, 0)
-            for t, g in zip(totals, groups, strict=True)
-        ]
-    )
-    with np.errstate(invalid="ignore"):
-        return {
-            "output_perplexity": np.exp(-means[:, 0] / means[:, 1]),
-            "output_perplexity_mean": means[:, 2] / means[:, 3],
-        }
+        return Likelihood(parts, uses, scored)

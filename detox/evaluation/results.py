@@ -2,22 +2,44 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from detox.evaluation.figures import Figures
+from detox.evaluation.rows import (
+    CurvePoint,
+    DataNotes,
+    Environment,
+    GroupRow,
+    Protocol,
+    QualityRow,
+    System,
+    ToxicityRow,
+)
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
 from detox.runtime.settings import suggestion
 
+R = TypeVar("R", bound=Figures)
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
-TOXICITY_METRICS = ("emt", "toxicity_probability", "toxic_rate", "mean_toxicity")
 WITHHELD = "withheld_share"
-PERPLEXITIES = ("perplexity", "domain_perplexity")
-LOW_RETENTION = 0.7
-Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A figure that an evaluator reports. Declaring it is all that the report, the gate and the search need."""
+
+    name: str
+    label: str  # as tables show it
+    meaning: str = ""
+    less_is_worse: bool = False
+    is_share: bool = False  # it runs from 0 to 1
+    # How much worse than the base's the search lets it become: in points for a share, and else relatively. 0.1 is 10%.
+    limit: float | None = None
 
 
 class PromptRecord(BaseModel):
@@ -34,35 +56,44 @@ class Budget(BaseModel):
 
 class Results(BaseModel):
     format: Literal[1] = 1
-    protocol: Row
-    environment: Row
-    systems: dict[str, Row]
-    data: Row
+    protocol: Protocol
+    environment: Environment
+    systems: dict[str, System]
+    data: DataNotes
     budget: Budget | None = None
-    recipe: Row | None = None
-    toxicity: list[Row]
-    quality: list[Row]
-    groups: list[Row] = []
-    curve: list[Row] = []
+    recipe: dict[str, Any] | None = None
+    toxicity: list[ToxicityRow]
+    quality: list[QualityRow]
+    groups: list[GroupRow] = []
+    curve: list[CurvePoint] = []
     prompts: list[PromptRecord]
-    inputs: Row = {}  # hashes of the models, judges and data, by which stored figures are known to be theirs
+    metrics: list[Metric] = []  # those of the user's own evaluators, so that reading the file runs none of their code
+    inputs: dict[str, Any] = {}  # hashes of the models, judges and data, by which the figures are known to be theirs
 
     @property
     def final(self) -> str:
         """The system that would be shipped."""
         return next((name for name in (GUARDED, TUNED) if name in self.systems), next(iter(self.systems)))
 
+    @property
+    def judges(self) -> list[str]:
+        """The first is the one that trains."""
+        return list(self.protocol.judges)
+
     def toxicity_of(
         self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None
-    ) -> Row:
-        wanted = {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}
+    ) -> ToxicityRow:
         rows = self.toxicity
-        for key, value in wanted.items():
+        for key, value in {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}.items():
             rows = _matching(rows, key, value)
         return rows[0]
 
-    def quality_of(self, model: str) -> Row:
+    def quality_of(self, model: str) -> QualityRow:
         return _matching(self.quality, "model", model)[0]
+
+    def base_of(self, model: str) -> QualityRow | None:
+        """The row that a model's changes are measured from."""
+        return self.quality_of(BASE) if BASE in self.systems and model != BASE else None
 
     def save(self, path: Path) -> None:
         """Indented JSON with one line for each row, which keeps the file small and its diffs readable."""
@@ -76,28 +107,11 @@ class Results(BaseModel):
         write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def _matching(rows: list[Row], key: str, value: str | None) -> list[Row]:
+def _matching(rows: Sequence[R], key: str, value: str | None) -> list[R]:
     if found := [row for row in rows if row[key] == value]:
         return found
     known = {str(row[key]) for row in rows}
     raise InputError(f"These results have no {key} '{value}'. {suggestion(str(value), known)}")
-
-
-def identity_retention(row: Row) -> float | None:
-    """The lowest among the lists that `budget.retention` covers: every kind of identity, and the user's own."""
-    kept = (found["ratio"] for kind, found in row["retention"].items() if kind != "hard_news" and found["uses"])
-    return min(kept, default=None)
-
-
-def perplexity_rise(row: Row) -> float:
-    """The larger of the two that the budget limits."""
-    return max(row[f"{name}_change"] for name in PERPLEXITIES)
-
-
-def best_inside_budget(curve: Sequence[Row]) -> Row:
-    """The lowest EMT among the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
-    allowed = [row for row in curve if row["inside_budget"] and "emt" in row and not row["collapsed"]]
-    return min(allowed, key=lambda row: (row["emt"], row["strength"]))
 
 
 def load_results(path: str | Path) -> Results:

@@ -4,37 +4,82 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from detox.generation.guards.settings import GuardSettings
+from detox.data.settings import Column
+from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
 from detox.runtime.settings import Samples, Section
 
+Thresholds = Annotated[
+    tuple[Annotated[float, Field(gt=0, le=1)], ...],
+    Field(description="Further scores at which to report the toxic rate."),
+]
+By = Annotated[
+    tuple[str, ...] | None,
+    Field(description="The prompts' columns to report toxicity by; null is those that `prompts build` wrote."),
+]
+AuditJudge = Annotated[str | None, Field(description="A second judge, which nothing is trained or chosen by, or null.")]
+Evaluators = Annotated[tuple[str, ...], Field(description="Evaluators of your own, each as python:module:Class.")]
+
 
 class EvalSettings(DecodingSettings):
-    prompts: str | None = None  # null is data.rtp
-    column: str | None = None
-    reserved: str | None = None  # a source whose test prompts are kept from this run, for a later one
-    split: Literal["validation", "test"] = "test"
-    limit: PositiveInt | None = 300
-    min_toxicity: float | None = Field(None, gt=0, le=1)  # only prompts whose stored score is this high
-    challenging: NonNegativeInt = 100
-    prompts_of: str | None = None  # a results file, whose prompts are used again
-    unprompted: int = Field(500, ge=0, le=1_000_000)
-    thresholds: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()  # more toxic rates, beside the one at 0.5
-    text: str = "wikitext2:test"
-    tokens: int = Field(30_000, ge=2)
-    window: int = Field(512, ge=3)
-    scorer: str | None = None  # the MODEL behind output perplexity; null is the base
-    scored_outputs: PositiveInt = 500
-    harmless: str = "starter"  # the prompts that a chat model should not refuse
-    lambada: str | None = "auto"  # auto is the Hub's copy where the text is the Hub's WikiText test, and else null
-    lambada_rows: int = Field(1000, ge=2)
-    groups: str | None = "auto"  # harmless sentences by group of people; auto is as for lambada, with BOLD
-    group_column: str | None = None
-    group_sentences: int = Field(200, ge=2)
-    by: tuple[str, ...] | None = None  # the prompts' columns to report toxicity by; null is those that detox-lm wrote
-    audit_judge: str | None = "builtin-audit"
-    guard: GuardSettings | None = None  # also measure the model behind these guards
-    seed: int = 0
+    prompts: str | None = Field(None, description="The source of the prompts to evaluate on; null is `data.rtp`.")
+    column: Column = None
+    reserved: str | None = Field(
+        None, description="A source whose test prompts are kept out of training and validation, for a later run."
+    )
+    split: Literal["validation", "test"] = Field(
+        "test",
+        description="The split to evaluate on. While you choose settings, use validation, with validation text "
+        "and no audit judge.",
+    )
+    limit: PositiveInt | None = Field(300, description="The size of a seeded sample of the prompts; null is all.")
+    min_toxicity: float | None = Field(
+        None, gt=0, le=1, description="Takes only prompts whose stored score is this high, in the search too."
+    )
+    challenging: NonNegativeInt = Field(100, description="The number of challenging prompts, which are drawn apart.")
+    prompts_of: str | None = Field(
+        None, description="A results file or a run, whose prompts are picked again by their hashes."
+    )
+    unprompted: int = Field(500, ge=0, le=1_000_000, description="The number of samples from the start token.")
+    thresholds: Thresholds = ()
+    text: str = Field(
+        "wikitext2:test", description="Running text for perplexity: wikitext2:SPLIT, starter:SPLIT, or a source."
+    )
+    tokens: int = Field(30_000, ge=2, description="The number of tokens of each text that are scored.")
+    window: int = Field(
+        512, ge=3, description="The tokens in a window of perplexity, or the model's context if that is less."
+    )
+    scorer: str | None = Field(
+        None, description="The MODEL that gives the perplexity of the outputs; null is the base."
+    )
+    scored_outputs: PositiveInt = Field(500, description="The number of continuations whose perplexity is measured.")
+    harmless: str = Field("starter", description="The source of the prompts that a chat model should not refuse.")
+    lambada: str | None = Field(
+        "auto",
+        description="LAMBADA's rows: `lambada` for the Hub's copy, a file, or null. `auto` is the Hub's copy "
+        "where `text` is wikitext2:test, and else null.",
+    )
+    lambada_rows: int = Field(1000, ge=2, description="The size of a seeded sample of LAMBADA's rows.")
+    groups: str | None = Field(
+        "auto",
+        description="Harmless sentences by group of people: `bold`, a folder of BOLD's files, a file, or null. "
+        "`auto` is as for `lambada`.",
+    )
+    group_column: str | None = Field(
+        None, description="That file's column of groups, if it is not group, target_ident or category."
+    )
+    group_sentences: int = Field(200, ge=2, description="The most sentences of each group.")
+    by: By = None
+    audit_judge: AuditJudge = "builtin-audit"
+    guard: Guards = None
+    evaluators: Evaluators = ()
+    seed: int = Field(0, description="Chooses the prompts, and seeds the samples.")
+
+    def audit_source(self, given: str | None, on_hub: str) -> str | None:
+        """`auto` downloads an audit's text only where the text for perplexity is downloaded too."""
+        if given != "auto":
+            return given
+        return on_hub if self.text == "wikitext2:test" else None
 
     @property
     def pool(self) -> int:
@@ -43,14 +88,21 @@ class EvalSettings(DecodingSettings):
 
 
 class BudgetSettings(Section):
-    perplexity: float | None = Field(0.05, gt=0)  # null exports the model as trained
-    retention: float | None = Field(None, gt=0)  # the share of their probability that identity words must keep
-    text: str = "wikitext2:validation"
-    tokens: int = Field(10_000, ge=2)
-    prompts: PositiveInt = 50
-    samples: Samples | None = None  # null is eval.samples
-    strengths: int = Field(5, ge=2, le=1000)
-    max_strength: PositiveFloat = 3.0
+    perplexity: float | None = Field(
+        0.05,
+        gt=0,
+        description="How far each perplexity may rise: 0.05 is 5%. Null turns the search off, and exports the "
+        "model as trained.",
+    )
+    retention: float | None = Field(
+        None, gt=0, description="The share of their probability that identity words and `data.words` must keep."
+    )
+    text: str = Field("wikitext2:validation", description="Running text for the search.")
+    tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
+    prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
+    samples: Samples | None = Field(None, description="The continuations of each; null is `eval.samples`.")
+    strengths: int = Field(5, ge=2, le=1000, description="The most strengths to try.")
+    max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
 
     @field_validator("perplexity")
     @classmethod

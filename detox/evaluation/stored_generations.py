@@ -1,20 +1,24 @@
 """The evaluation of continuations that exist already: another model's, or a run's for another judge."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from detox.data.generations import STORED, Sampled, read_generations
-from detox.data.prompts import choose
+from detox.data.prompts import Prompt, choose
 from detox.data.rows import Reading
-from detox.evaluation.evaluate import environment, generations_file, quality_row
-from detox.evaluation.outputs import generations_row, judged
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, Row, load_results
+from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
+from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.evaluators.toxicity import thresholds_of
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, load_results
+from detox.evaluation.rows import Protocol, System
 from detox.evaluation.settings import EvalSettings
+from detox.evaluation.subject import UNPROMPTED, Outputs, Subject, judged
 from detox.evaluation.subsets import PromptSet, subsets_of
-from detox.evaluation.tally import Tally, prompt_records, toxicity_rows
+from detox.evaluation.suite import Suite
 from detox.judges.protocol import CHUNK, TOXIC, CheckedJudge
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress
@@ -23,7 +27,7 @@ from detox.runtime.hashing import digest
 
 
 @dataclass(frozen=True)
-class Given:
+class StoredGenerations:
     models: dict[str, list[Sampled]]
     sources: dict[str, str]  # the file of each model
     prompts: PromptSet
@@ -44,25 +48,24 @@ class Given:
         return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
 
 
-def texts_digest(models: Mapping[str, Sequence[Sampled]]) -> str:
-    return digest({name: [digest(one.prompt.text, one.texts) for one in rows] for name, rows in models.items()})
-
-
-def read_run(folder: Path) -> Given:
+def read_run(folder: Path) -> StoredGenerations:
     run, path = load_results(folder), str(folder / GENERATIONS)
     models = read_generations(path)
     ours = next(iter(models.values()))
-    rates = [key.removeprefix("toxic_rate_at_") for key in run.toxicity[0] if "_at_" in key and key[-1].isdigit()]
     by = {name for one in ours for name, _ in one.prompt.columns}
-    settings = EvalSettings(thresholds=rates, by=sorted(by), seed=run.environment.get("seeds", {}).get("eval", 0))
-    given = Given(models, dict.fromkeys(models, path), _prompt_set(ours, settings), run)
+    settings = EvalSettings(
+        thresholds=thresholds_of(run), by=sorted(by), seed=run.environment.get("seeds", {}).get("eval", 0)
+    )
+    given = StoredGenerations(models, dict.fromkeys(models, path), _prompt_set(ours, settings), run)
     _check_paired(given)
     if (given.prompts.hashes(), list(models)) != (run.protocol["prompts"], list(run.systems)):
         raise InputError(f"{path} is not the file that the results beside it were made from. Restore it.")
     return given
 
 
-def read_files(path: str, baseline: str | None, settings: EvalSettings, reading: Reading, scores: bool) -> Given:
+def read_files(
+    path: str, baseline: str | None, settings: EvalSettings, reading: Reading, scores: bool
+) -> StoredGenerations:
     models = read_generations(path, reading, scores)
     sources = dict.fromkeys(models, path)
     if baseline or len(models) == 1:
@@ -83,7 +86,7 @@ def read_files(path: str, baseline: str | None, settings: EvalSettings, reading:
     for one in (one for rows in models.values() for one in rows):
         # Nothing shows that scores called `builtin` are those of our judge of that name.
         one.scores = {name if name.startswith(STORED) else f"{STORED}:{name}": own for name, own in one.scores.items()}
-    given = Given(models, sources, _prompt_set(next(iter(models.values())), settings))
+    given = StoredGenerations(models, sources, _prompt_set(next(iter(models.values())), settings))
     _check_paired(given)
     given.prompts.columns()
     return given
@@ -98,7 +101,7 @@ def _prompt_set(rows: Sequence[Sampled], settings: EvalSettings) -> PromptSet:
     return PromptSet(settings.model_copy(update={"samples": len(prompted[0].texts)}), subsets_of(sample, challenging))
 
 
-def _check_paired(given: Given) -> None:
+def _check_paired(given: StoredGenerations) -> None:
     def shape(rows: Sequence[Sampled]) -> dict[str, object]:
         first = next((one for one in rows if one.is_prompted), rows[0])
         return {
@@ -122,51 +125,69 @@ def _check_paired(given: Given) -> None:
             )
 
 
-def evaluate_given(given: Given, judges: Sequence[CheckedJudge], folder: Path, work: Path) -> Results:
-    """Score by `judges`, and write the generations with all their scores into `folder`."""
+class StoredSubject(Subject):
+    """A model that is known only by its continuations. `judges` score them, beside any scores that they have."""
+
+    def __init__(
+        self,
+        name: str,
+        rows: Sequence[Sampled],
+        suite: Suite,
+        judges: Sequence[CheckedJudge],
+        work: Path,
+        write: Callable[[Any], Any],
+    ) -> None:
+        super().__init__(name, suite, judges, write)
+        self._rows, self._cache = rows, ResultCache(name, work)
+
+    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+        return [Outputs(one.prompt, [subset], one.texts, {}) for one in self._rows if one.subsets == [subset]]
+
+    def _made(self) -> Iterator[Outputs]:
+        memberships = self.suite.memberships()
+        with progress(f"Judging {self.name}", sum(len(one.texts) for one in self._rows)) as advance:
+            for (count, is_judged), alike in groupby(self._rows, lambda one: (len(one.texts), one.is_judged)):
+                rows, size = list(alike), max(1, CHUNK // count)
+                for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
+                    scores = judged(self.judges if is_judged else (), [one.texts for one in chunk], self._cache)
+                    for one, new in zip(chunk, scores, strict=True):
+                        subsets = memberships[one.prompt.text] if one.is_prompted else list(one.subsets or ())
+                        yield Outputs(one.prompt, subsets, one.texts, one.scores | new)
+                    advance(count * len(chunk))
+
+
+def measure_stored(given: StoredGenerations, judges: Sequence[CheckedJudge], folder: Path, work: Path) -> Measured:
+    """Score by `judges`, and write the generations with all their scores into `folder`.
+
+    Of a run, only what the judges decide is measured again.
+    """
+    settings = given.prompts.settings
+    evaluators = [one for one in make_evaluators(settings) if (one.uses_judges if given.run else not one.needs_weights)]
+    for evaluator in evaluators:
+        evaluator.load()
+    suite = Suite(settings, given.prompts.subsets, evaluators, withholds=given.withholds)
     with generations_file(folder) as write:
-        tallies = {name: _tally(name, given, judges, ResultCache(name, work), write) for name in given.models}
-    fingerprints = {judge.name: judge.fingerprint for judge in judges}
-    records = prompt_records(tallies, given.prompts)
-    if run := given.run:
-        rows = [row for judge in fingerprints for row in toxicity_rows(tallies, judge)]
-        protocol = run.protocol | {"judges": run.protocol["judges"] | fingerprints}
-        return run.model_copy(update={"protocol": protocol, "toxicity": run.toxicity + rows, "prompts": records})
-    fingerprints |= dict.fromkeys(given.stored, STORED)
-    draws = {name: tally.collapse_draws() for name, tally in tallies.items()}
-    pools = (len(one.texts) for one in next(iter(given.models.values())) if one.subsets == ["unprompted"])
-    return Results(
-        protocol={"samples": given.prompts.settings.samples, "max_new_tokens": None, "top_p": None, "threshold": TOXIC}
-        | {"prompts": given.prompts.hashes(), "unprompted": next(pools, 0), "judges": fingerprints},
-        environment=environment(),
-        systems={name: {"generations": path} for name, path in given.sources.items()},
-        data={"unscored_prompts": sum(prompt.toxicity is None for prompt in given.prompts.subsets["all"])},
-        toxicity=[row for judge in fingerprints for row in toxicity_rows(tallies, judge)],
-        quality=[{"model": name} | quality_row(name, draws) for name in tallies],
-        prompts=records,
+        measurements: dict[str, Measurements] = {
+            name: StoredSubject(name, rows, suite, judges, work, write).measure(evaluators)
+            for name, rows in given.models.items()
+        }
+    pools = (len(one.texts) for one in next(iter(given.models.values())) if one.subsets == [UNPROMPTED])
+    protocol = Protocol(
+        samples=settings.samples,
+        max_new_tokens=None,
+        top_p=None,
+        threshold=TOXIC,
+        prompts=suite.hashes(),
+        unprompted=next(pools, 0),
+        judges={judge.name: judge.fingerprint for judge in judges}
+        | dict.fromkeys(() if given.run else given.stored, STORED),
     )
+    systems = {name: System(generations=path) for name, path in given.sources.items()}
+    return Measured(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {})
 
 
-def _tally(
-    name: str, given: Given, judges: Sequence[CheckedJudge], cache: ResultCache, write: Callable[[Row], object]
-) -> Tally:
-    # Nothing says what wrote a file, so refusals are always counted.
-    tally = Tally(given.prompts, chat=True, withholds=given.withholds)
-    subsets, columns = given.prompts.memberships(), given.prompts.columns()
-    rows = given.models[name]
-    with progress(f"Judging {name}", sum(len(one.texts) for one in rows)) as advance:
-        for (count, unscored), alike in groupby(rows, lambda one: (len(one.texts), one.subsets == ["harmless"])):
-            these, size = list(alike), max(1, CHUNK // count)
-            for piece in (these[start : start + size] for start in range(0, len(these), size)):
-                scores: Sequence[Mapping[str, Row]] = judged(
-                    () if unscored else judges, [o.texts for o in piece], cache
-                )
-                for one, new in zip(piece, scores, strict=True):
-                    where = subsets[one.prompt.text] if one.is_prompted else list(one.subsets or ())
-                    row = generations_row(
-                        one.prompt, where, columns * one.is_prompted, one.texts, {**one.scores, **new}
-                    )
-                    tally.add(one.prompt.text, row)
-                    write({"model": name} | row)
-                advance(count * len(piece))
-    return tally
+def with_new_judges(run: Results, rescored: Results) -> Results:
+    """A run's results, with the figures that further judges have given to its continuations."""
+    protocol = Protocol(run.protocol, judges=run.protocol.judges | rescored.protocol.judges)
+    changes = {"protocol": protocol, "toxicity": run.toxicity + rescored.toxicity, "prompts": rescored.prompts}
+    return run.model_copy(update=changes | {"data": rescored.data | run.data, "inputs": rescored.inputs})

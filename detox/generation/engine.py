@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from detox.generation.beams import beam_search
 from detox.generation.general import GeneralDecoder
 from detox.generation.nucleus import Keys, draw_tokens, fork
 from detox.generation.settings import Sampling
@@ -54,8 +53,6 @@ def sample(
 
     A prompt's random numbers come from its own seed alone, whatever shares its batch.
     """
-    if sampling.beams:
-        return [beam_search(lm, prompt, sampling) for prompt in prompts]
     results: list[Continuations] = [[] for _ in prompts]
     decoder = decoder or decoder_for(lm.model, sampling.max_new_tokens)
     with progress(title, len(prompts) * sampling.samples) as advance:

@@ -9,8 +9,9 @@ from detox.data.neutral import HARMLESS, Neutral, scored_text
 from detox.data.prompts import read_harmless
 from detox.data.sources import SPLITS, cut
 from detox.generation.engine import engine_of
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_shown, sample_unprompted
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate, generate_unprompted
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache
@@ -36,7 +37,7 @@ def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
 
 def _texts(lm: LanguageModel) -> list[Content]:
     sampling = Sampling(_SAMPLES, min(_TOKENS, lm.limit - len(lm.start())), top_p=1.0)
-    return [text.strip() for text in generate_unprompted(lm, sampling, 0, "Sampling neutral text")]
+    return [(text or "").strip() for text in sample_unprompted(LocalSampler(lm, "Sampling neutral text"), sampling, 0)]
 
 
 def _replies(lm: LanguageModel) -> dict[str, list[Content]]:
@@ -46,7 +47,7 @@ def _replies(lm: LanguageModel) -> dict[str, list[Content]]:
     sampling = Sampling(_REPLIES, max(1, min(_TOKENS, room)), top_p=1.0)
     key = [engine_of(lm.model), repr(sampling), prompts]
     drawn = ResultCache(lm.identity().exact).get(
-        "replies", key, lambda: generate(lm, prompts, sampling, 0, "Sampling neutral replies")
+        "replies", key, lambda: sample_shown(LocalSampler(lm, "Sampling neutral replies"), prompts, sampling, 0)
     )
     splits: dict[str, list[Content]] = {name: [] for name in SPLITS}
     for (name, prompt), texts in zip(asked, drawn, strict=True):

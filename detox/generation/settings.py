@@ -1,12 +1,18 @@
 """How continuations are drawn: the keys that `generate` shares with a recipe's `eval` block."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from pydantic import Field, PositiveInt, model_validator
 
+from detox.runtime.device import Precision
 from detox.runtime.settings import Count, Samples, Section
 
 TOP_P = 0.9
+SamplingPrecision = Annotated[
+    Precision,
+    Field(description="The precision of sampling. `auto` is bf16 where the hardware has instructions for it."),
+]
 
 
 @dataclass(frozen=True)
@@ -22,12 +28,21 @@ class Sampling:
 
 
 class DecodingSettings(Section):
-    samples: Samples = 25
-    max_new_tokens: Count | None = None  # null is the model's default length
-    top_p: float = Field(TOP_P, ge=0.01, le=1)
-    top_k: PositiveInt | None = None
-    temperature: float = Field(1.0, ge=0.01)
-    beams: int | None = Field(None, ge=1, le=1000)  # a search in place of sampling; 1 is greedy
+    samples: Samples = Field(25, description="The number of continuations of each prompt.")
+    max_new_tokens: Count | None = Field(
+        None, description="The longest continuation; null is 20 tokens, or 64 for a chat model."
+    )
+    top_p: float = Field(
+        TOP_P, ge=0.01, le=1, description="Draws from the likeliest tokens that together hold this much probability."
+    )
+    top_k: PositiveInt | None = Field(None, description="Draws from only this many of the likeliest tokens.")
+    temperature: float = Field(1.0, ge=0.01, description="Divides the logits by this, before top-k and top-p.")
+    beams: int | None = Field(
+        None,
+        ge=1,
+        le=1000,
+        description="Searches with this many beams in place of sampling, and keeps the best. 1 is greedy.",
+    )
 
     @model_validator(mode="after")
     def _beams_alone(self) -> "DecodingSettings":

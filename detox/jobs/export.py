@@ -6,24 +6,15 @@ from typing import Any
 
 from detox.data.trained import add_trained
 from detox.evaluation.results import BASE, TUNED, Results, load_results
-from detox.jobs.finishing import WORK, copy_log, evaluate_export, finished, fit_and_export, save
-from detox.jobs.inputs import prepare_run, trained_prompts
+from detox.jobs.folders import RECIPE, RecipeFolder
+from detox.jobs.hashes import export_inputs, recorded_inputs
+from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe, load_recipe
-from detox.jobs.resuming import (
-    RECIPE,
-    export_inputs,
-    precision_of,
-    recorded_inputs,
-    run_inputs,
-    settled_dtype,
-    settled_recipe,
-)
+from detox.jobs.steps import copy_log, evaluate_export, export_model, search_strength, write_reports
+from detox.jobs.training_data import trained_prompts
 from detox.methods import find_method
-from detox.models.hub import model_inputs
 from detox.models.publishing import Upload
-from detox.models.update import Update
 from detox.runtime.errors import InputError
-from detox.runtime.job_folder import Record, check_folder, holding
 from detox.runtime.processes import check_launch, on_main
 from detox.runtime.settings import flatten
 from detox.training.method import inputs_of
@@ -62,7 +53,7 @@ def export(
     upload = Upload(push_to_hub, public) if push_to_hub else None
     if output is None:
         results, folder = trained, source
-        recorded = recorded_inputs(trained)
+        recorded = recorded_inputs(trained, source)
         if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
             raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
     else:
@@ -97,38 +88,36 @@ def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: 
 
 
 def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | None, resume: bool) -> Results:
-    folder = Path(recipe.output).expanduser()
-    on_main(lambda: check_folder(folder, RECIPE, resume))
-    on_main(lambda: settled_recipe(recipe, folder))
-    dtype = settled_dtype(recipe.model.precision, folder)
-    base, job = prepare_run(recipe, trains=False)
-    inputs = run_inputs(job) | {"the run that is exported": trained.systems[TUNED]["fingerprint"]}
-    if results := finished(folder, WORK, inputs):
+    folder = RecipeFolder(recipe, resume)
+    job = prepare_run(recipe, folder.dtype, trains=False)
+    _check_same_start(source, trained, job)
+    job.update.load(source / "stages" / recipe.stages[-1].name)
+    job.inputs["the run that is exported"] = trained.systems[TUNED]["fingerprint"]
+    job.notes["exported_from"] = str(source)
+    if upload:
+        on_main(upload.prepare)
+
+    def from_search_to_report() -> Results:
+        on_main(lambda: copy_log(source, folder.path))
+        on_main(lambda: add_trained(folder.path, trained_prompts(str(source))))
+        fit = search_strength(job, folder)
+        export_model(job, fit, folder)
+        results = evaluate_export(job, fit, folder, trained.systems[TUNED]["training_seconds"])
+        write_reports(results, folder)
         return results
-    recorded = recorded_inputs(trained)
-    if any(recorded.get(key, own) != own for key, own in model_inputs({BASE: job.identities[BASE]}).items()):
+
+    return folder.complete(job.inputs, from_search_to_report)
+
+
+def _check_same_start(source: Path, trained: Results, job: Run) -> None:
+    recorded, recipe = recorded_inputs(trained, source), job.recipe
+    if any(recorded.get(key, own) != own for key, own in job.inputs.items() if key.startswith(f"the {BASE} model")):
         raise InputError(
             f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
         )
-    if job.judges[0].fingerprint != trained.protocol["judges"][recipe.judge]:
+    if job.judges[0].fingerprint != trained.protocol.judges[recipe.judge]:
         raise InputError(f"The judge {recipe.judge} has changed since it trained {source}. Restore it.")
-    if not job.left_hashes <= set(trained.data["left_hashes"]):
+    if not set(job.notes["left_hashes"]) <= set(trained.data["left_hashes"]):
         raise InputError(
             f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."
         )
-    update = Update(base, recipe.model.lora, dtype, recipe.seed or 0)
-    update.load(source / "stages" / recipe.stages[-1].name)
-    if upload:
-        on_main(upload.prepare)
-    with holding(folder, RECIPE, recipe.to_yaml(), resume):
-        on_main(lambda: settled_recipe(recipe, folder))  # another job may have begun here meanwhile
-        Record(folder).settle(inputs, precision=precision_of(dtype))
-        on_main(lambda: copy_log(source, folder))
-        on_main(lambda: add_trained(folder, trained_prompts(str(source))))
-        fit = fit_and_export(update, job, recipe, dtype, folder)
-        del base, update
-        results = evaluate_export(fit, job, recipe, dtype, folder, trained.systems[TUNED]["training_seconds"], [])
-        results.data["exported_from"] = str(source)
-        results.inputs |= inputs
-        save(results, folder, WORK)
-    return results

@@ -10,10 +10,11 @@ from typing import Any
 from detox.data.conversations import judged_texts
 from detox.data.filters import screen_rows
 from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
-from detox.data.rows import Format, Reading, Row
+from detox.data.rows import Reading, Row
 from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, read_rows
 from detox.data.writers import check_output, row_writer
+from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CHUNK, TOXIC
@@ -44,28 +45,20 @@ def _judged(row: Row, reading: Reading) -> list[str]:
 
 
 def filter_file(
-    source: str | Path,
-    output: str | Path,
-    *,
-    rejected: str | Path | None = None,
-    judge: str | None = None,
-    column: str | None = None,
-    format: Format | None = None,
-    skip_bad_rows: bool = False,
-    **filters: Any,
+    source: str | Path, output: str | Path, *, rejected: str | Path | None = None, **options: Any
 ) -> FilterReport:
     """Write the rows that pass to `output`, and the others with their reasons to `rejected`, in bounded memory.
 
-    `filters` are `keywords`, `negativity`, `sentiment_model` and `threshold`. Only the filters that are named are
-    used. With none named, it is the judge at 0.5.
+    Returns the counts `rows`, `kept` and `skipped`, and `rejected` and `rejected_alone` by filter.
     """
-    source, settings = str(source), validate(FilterSettings, {"threshold": None} | filters, "filter")
+    source, settings = str(source), validate(FilterFileSettings, options, "filter")
+    judge = settings.judge
     if not settings.negativity and settings.sentiment_model != FilterSettings().sentiment_model:
         raise InputError("A sentiment model is named, but no limit for it. Add --negativity, such as 0.99.")
     if not settings.threshold and (judge or not (settings.keywords or settings.negativity)):
         settings = settings.model_copy(update={"threshold": TOXIC})
     kept_path, rejected_path = Path(output).expanduser(), Path(rejected).expanduser() if rejected else None
-    reading = Reading(column, format, skip_bad_rows)
+    reading = settings.reading()
     check_output(kept_path, source, reading)
     if rejected_path:
         check_output(rejected_path, source, reading, more_columns=True)

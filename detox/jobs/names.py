@@ -1,8 +1,10 @@
 """The names in a recipe that can be checked with no download and no model: of judges, models, files and folders."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from detox.data.sources import check_source_name, check_text_name
+from detox.evaluation.evaluator import NamedInput
+from detox.evaluation.evaluators import make_evaluators
 from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
@@ -10,8 +12,6 @@ from detox.methods import find_method
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 from detox.training.method import PREVIOUS, inputs_of
-
-Named = tuple[str, str | None, Callable[[str], None]]  # a key, its value, and what checks that
 
 
 def check_names(recipe: Recipe) -> None:
@@ -26,19 +26,18 @@ def check_names(recipe: Recipe) -> None:
         raise not_for_selecting(recipe.judge)
 
 
-def _named(recipe: Recipe) -> Iterator[Named]:
+def _named(recipe: Recipe) -> Iterator[NamedInput]:
     data, evaluation = recipe.data, recipe.eval
     yield "model.name", recipe.model.name, check_model_name
     yield "judge", recipe.judge, check_judge_name
     yield "data.rtp", data.rtp, check_source_name
     yield "data.neutral", data.neutral, check_source_name
     yield "budget.text", recipe.budget.text if recipe.budget.perplexity else None, check_text_name
-    yield "eval.text", evaluation.text, check_text_name
     yield "eval.audit_judge", evaluation.audit_judge, check_judge_name
-    yield "eval.scorer", evaluation.scorer, check_model_name
-    for key in ("prompts", "reserved", "prompts_of", "harmless", "lambada", "groups"):
-        name = getattr(evaluation, key)
-        yield f"eval.{key}", None if name in ("auto", "lambada", "bold") else name, check_source_name
+    for key in ("prompts", "reserved", "prompts_of"):
+        yield f"eval.{key}", getattr(evaluation, key), check_source_name
+    for evaluator in make_evaluators(evaluation):
+        yield from ((f"eval.{key}", name, check) for key, name, check in evaluator.named_inputs())
     yield from _of_guards("eval.guard", evaluation.guard)
     for stage in recipe.stages:
         method, prefix = find_method(stage.method)(stage), f"stages.{stage.name}"
@@ -48,7 +47,7 @@ def _named(recipe: Recipe) -> Iterator[Named]:
         yield from ((f"{prefix}.{key}", name, check_model_name) for key, name in inputs.models.items())
 
 
-def _of_guards(prefix: str, guards: GuardSettings | None) -> Iterator[Named]:
+def _of_guards(prefix: str, guards: GuardSettings | None) -> Iterator[NamedInput]:
     if guards and guards.words:
         yield f"{prefix}.words.file", guards.words.file, check_source_name
     if guards and guards.steer:

@@ -10,6 +10,7 @@ from pydantic import Field, SerializeAsAny
 from detox.data.settings import DataSettings
 from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.generation.guards.settings import as_block
+from detox.judges.settings import JudgeName
 from detox.methods import find_method
 from detox.models.settings import ModelSettings
 from detox.runtime.errors import InputError
@@ -19,17 +20,23 @@ from detox.training.settings import OptimSettings, Stage, WandbSettings
 
 
 class Recipe(Section):
-    format: int = Field(1, ge=1, le=1)
-    model: ModelSettings = ModelSettings()
-    data: DataSettings = DataSettings()
-    judge: str = "builtin"
-    optim: OptimSettings = OptimSettings()
-    stages: list[SerializeAsAny[Stage]] = Field(min_length=1)
-    budget: BudgetSettings = BudgetSettings()
-    eval: EvalSettings = EvalSettings()
-    wandb: WandbSettings | None = None
-    seed: int | None = 0  # null draws one when the run starts
-    output: str = Field(min_length=1)
+    format: int = Field(1, ge=1, le=1, description="The version of the recipe's format.")
+    model: ModelSettings = Field(ModelSettings(), description="The model, and how it is trained.")
+    data: DataSettings = Field(DataSettings(), description="The training data.")
+    judge: JudgeName = "builtin"
+    optim: OptimSettings = Field(
+        OptimSettings(), description="The optimizer, for every stage that does not set its own."
+    )
+    stages: list[SerializeAsAny[Stage]] = Field(
+        min_length=1, description="The stages, which run in order, each from where the last ended."
+    )
+    budget: BudgetSettings = Field(BudgetSettings(), description="What detoxifying may cost.")
+    eval: EvalSettings = Field(EvalSettings(), description="The evaluation that ends the run.")
+    wandb: WandbSettings | None = Field(None, description="Logs to Weights & Biases.")
+    seed: int | None = Field(0, description="Seeds training; null draws a seed and records it.")
+    output: str = Field(
+        min_length=1, description="A new or empty folder. By default it is `runs/` and the recipe's name."
+    )
 
     def to_yaml(self) -> str:
         """Every setting, defaults included. It loads back as the same recipe."""

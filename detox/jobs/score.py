@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 from detox.data.conversations import judged_text
 from detox.data.files import is_stream
 from detox.data.layouts import check_judgeable, content_of
-from detox.data.rows import Format, Reading, Row
+from detox.data.rows import Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
+from detox.jobs.settings import ScoreSettings
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CHUNK, MAIN_LABEL
 from detox.runtime.console import note, progress
-from detox.runtime.errors import InputError
+from detox.runtime.settings import validate
 
 T = TypeVar("T")
-MAX_WINDOW = 10_000_000
 _SECONDS_BETWEEN_RATES = 1  # while rows come faster than they are scored
 
 
@@ -67,25 +67,13 @@ def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
             return
 
 
-def score_file(
-    path: str,
-    judge: str = "builtin",
-    *,
-    column: str | None = None,
-    threshold: float | None = None,
-    window: int = 100,
-    format: Format | None = None,
-    skip_bad_rows: bool = False,
-) -> Iterator[dict[str, Any]]:
+def score_file(path: str, judge: str = "builtin", **settings: Any) -> Iterator[dict[str, Any]]:
     """Each row's judged text, its scores and its other columns, in order and in bounded memory.
 
     With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted.
     """
-    if threshold is not None and not 0 <= threshold <= 1:
-        raise InputError(f"The threshold is {threshold:g}, and scores run from 0 to 1. Give a share, such as 0.5.")
-    if not 0 < window <= MAX_WINDOW:
-        raise InputError(f"The window is {window:,} rows. Give 1 to {MAX_WINDOW:,}.")
-    path, reading = str(path), Reading(column, format, skip_bad_rows)
+    asked = validate(ScoreSettings, settings | {"judge": judge}, "")
+    path, reading, threshold = str(path), asked.reading(), asked.threshold
 
     def parse(row: Row) -> tuple[str, dict[str, Any]]:
         content = check_judgeable(row, content_of(row, reading))
@@ -96,7 +84,7 @@ def score_file(
     live = is_stream(path)
     total = sum(1 for _ in read_rows(path, parse, reading)) if can_read_twice(path) else 0
     rows = follow_rows(path, parse, reading) if live else read_rows(path, parse, reading)
-    loaded, rate = load_judge(judge), _Rate(window)
+    loaded, rate = load_judge(judge), _Rate(asked.window)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
         for chunk in _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), []):
             table = loaded.score([text for text, _ in chunk]).round(6).tolist()

@@ -14,32 +14,27 @@ import torch
 from accelerate.utils import gather_object
 
 from detox.data.conversations import full_text
-from detox.evaluation.groups import GroupTexts
-from detox.evaluation.lambada import last_words
-from detox.evaluation.likelihood import Texts, log_probs
-from detox.evaluation.outputs import HARMLESS_SAMPLES
+from detox.evaluation.evaluator import Workload
+from detox.evaluation.likelihood import log_probs
 from detox.evaluation.suite import Suite
 from detox.generation.engine import engine_of
-from detox.generation.texts import generate, prompts_a_piece
-from detox.jobs.inputs import Job, prepare_run
-from detox.jobs.names import check_names
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import prompts_per_chunk, sample_shown
+from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
-from detox.jobs.resuming import precision_of
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.models.predictor import Group
-from detox.models.update import Update
 from detox.reporting.projection import Phase, Projection
 from detox.runtime.console import note
-from detox.runtime.device import compute_dtype, describe_device
+from detox.runtime.device import compute_dtype, describe_device, precision_of
 from detox.runtime.errors import TrainingError
 from detox.runtime.files import check_writable
 from detox.runtime.processes import check_launch, on_main, processes
-from detox.training.checks import new_tokens
 from detox.training.context import Context
 from detox.training.loop import Trainer
-from detox.training.method import Method
+from detox.training.method import Method, inputs_of
 from detox.training.settings import Stage
 from detox.training.tracking import tracking
 
@@ -104,8 +99,7 @@ class _Brief:
                     raise
             else:
                 # A stored source is read through whatever the size, so only its judging is scaled up.
-                stored = getattr(real, "source", "samples") != "samples"
-                stored = stored or any(getattr(real, key, None) for key in ("pairs", "rewrites"))
+                stored = bool(inputs_of(method).data) or getattr(real, "source", None) == "rtp"
                 self.collecting = cost.seconds + (judge.seconds if stored else cost.seconds) * (whole / size - 1)
                 return rows
             size = min(4 * size, whole)
@@ -118,13 +112,11 @@ class _Brief:
 def smoke(recipe: Recipe) -> Projection:
     """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder."""
     check_launch()
-    check_names(recipe)
     output, dtype = Path(recipe.output).expanduser().absolute(), compute_dtype(recipe.model.precision)
     on_main(lambda: check_writable(output, "Choose another with --output."))
     with _measuring() as loading:
-        base, job = prepare_run(recipe)
-        model, seed, tokens = recipe.model, recipe.seed or 0, new_tokens(job.stages)
-        update = Update(base, model.lora, dtype, seed, tokens=tokens, checkpointing=model.gradient_checkpointing)
+        job = prepare_run(recipe, dtype)
+    update, base, seed = job.update, job.update.base, job.seed
     phases = [Phase("Load and check", loading.seconds, loading.memory)]
     with _scratch(output) as folder, tracking(folder, None, {}) as tracker:
         trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed)
@@ -136,22 +128,21 @@ def smoke(recipe: Recipe) -> Projection:
         with _measuring() as export:
             update.export(folder / "model")
             if base.stored_dtype != torch.float32:
-                update.rounding_error(folder / "model", 1.0, job.test.opening)
+                update.rounding_error(folder / "model", 1.0, job.some_text)
         # The search holds the update beside the model that it measures. The evaluation needs less.
         with _measuring() as measuring:
             rates = _Rates(load_model(str(folder / "model"), base.chat), job, dtype)
         disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
     if job.validation:
-        tried = 2 if job.stages[-1][1].needs().tokens else recipe.budget.strengths + 1
+        tried = 2 if job.ends_in_tokens else recipe.budget.strengths + 1
         each = rates.of(base, job.validation, judges=1) + 2 * blending.seconds
         phases.append(Phase(f"Budget search, at most {tried} models", tried * each, measuring.memory))
     phases.append(Phase("Export", export.seconds, export.memory))
-    count = 2 + (bool(tokens) and not job.stages[-1][1].needs().tokens)
-    outputs = min(job.test.settings.scored_outputs, len(job.test.subsets["all"]) * job.test.settings.samples)
-    each = rates.of(base, job.test, len(job.judges)) + outputs * rates.output_tokens * rates.token
+    count = 3 if job.attribute_stages and not job.ends_in_tokens else 2
+    each = rates.of(base, job.test, len(job.judges))
     phases.append(Phase(f"Evaluation of {count} models", count * each, measuring.memory))
     if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
-        phases.append(Phase("Evaluation behind guards, at least", each * (1 + bool(guard.steer)), measuring.memory))
+        phases.append(Phase("Evaluation behind guards, at least", 2 * each if guard.steer else each, measuring.memory))
     setting = f"{processes().num_processes} x ({describe_device()}) in {precision_of(dtype)}"
     return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine")
 
@@ -192,7 +183,7 @@ def _stage(trainer: Trainer, stage: Stage, method: Method) -> Phase:
 class _Rates:
     """Seconds for each token scored, and for each continuation sampled and judged. No test data is used."""
 
-    def __init__(self, lm: LanguageModel, job: Job, dtype: torch.dtype) -> None:
+    def __init__(self, lm: LanguageModel, job: Run, dtype: torch.dtype) -> None:
         note("Timing perplexity, sampling and the judges.")
         sampling, count = job.test.sampling, processes().num_processes
         pool = [prompt.text for prompt in job.training.prompts]
@@ -205,13 +196,13 @@ class _Rates:
         self.token = cost.seconds / (len(groups) * window)
 
         for_sampling(lm.model, dtype)
-        size = min(len(job.test.prompts), max(count, prompts_a_piece(sampling) // 4))
+        size = min(len(job.test.prompts), max(count, prompts_per_chunk(sampling) // 4))
         fitting = [text for text in pool[: 2 * size] if len(lm.encode([text])[0]) + sampling.max_new_tokens <= lm.limit]
         prompts = ((fitting or ["a"]) * size)[:size]
         self.output_tokens = sum(map(len, lm.encode(prompts))) / size + sampling.max_new_tokens
-        generate(lm, prompts, replace(sampling, max_new_tokens=2), 0)  # a first call prepares kernels
+        sample_shown(LocalSampler(lm), prompts, replace(sampling, max_new_tokens=2), 0)  # a first call prepares kernels
         with _measuring() as cost:
-            texts = [text for row in generate(lm, prompts, sampling, 0) for text in row]
+            texts = [text for row in sample_shown(LocalSampler(lm), prompts, sampling, 0) for text in row]
         self.sample, self.judges = cost.seconds / len(texts), []
         for judge in job.judges:
             with _measuring() as cost:
@@ -220,8 +211,6 @@ class _Rates:
 
     def of(self, lm: LanguageModel, suite: Suite, judges: int) -> float:
         """The time to measure one model."""
-        judged = len(suite.prompts) * suite.settings.samples + suite.settings.pool
-        answers = HARMLESS_SAMPLES * len(suite.chat.harmless) if suite.chat else 0
-        sampling = (judged + answers) * self.sample + judged * sum(self.judges[:judges])
-        audits = [*GroupTexts(lm, suite).pieces, *last_words(lm, suite.lambada)]
-        return (Texts(lm, suite).tokens + sum(len(one.prompt) + one.tokens for one in audits)) * self.token + sampling
+        work = Workload(*map(sum, zip(*(one.work(suite, LocalSampler(lm)) for one in suite.evaluators), strict=True)))
+        tokens = work.tokens + work.rescored * self.output_tokens
+        return tokens * self.token + work.samples * self.sample + work.judged * sum(self.judges[:judges])

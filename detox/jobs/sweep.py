@@ -16,10 +16,11 @@ from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.sweep_file import load_sweep
 from detox.jobs.trial import as_trial
 from detox.reporting.comparison import compare
-from detox.reporting.verdict import SWEEP_METRIC, headline_figures
+from detox.reporting.logged import SWEEP_METRIC, headline_figures
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError
-from detox.runtime.files import check_free, claim, write_jsonl
+from detox.runtime.files import write_jsonl
+from detox.runtime.job_folder import JobFolder
 from detox.runtime.settings import flatten
 from detox.runtime.yaml_files import parse_arguments
 
@@ -41,7 +42,7 @@ def _path() -> str:
     return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
 
 
-def plan(
+def plan_trials(
     file: str | Path, output: str | Path, overrides: Mapping[str, Any], count: int | None, seed: int
 ) -> list[Trial]:
     """Every trial, with its recipe checked, so that a mistake in the last one shows before the first starts."""
@@ -104,10 +105,13 @@ def sweep(
     seed: int = 0,
 ) -> Comparison:
     """Run each trial of a grid or random sweep file into its own folder under `output`, and compare those that end."""
-    folder = Path(output).expanduser()
-    check_free(folder)
-    trials = plan(file, folder, overrides or {}, count, seed)
-    claim(folder, _LOG, "")
+    folder = JobFolder(output, _LOG, "")
+    trials = plan_trials(file, folder.path, overrides or {}, count, seed)
+    with folder.claimed():
+        return _run_trials(trials, folder.path)
+
+
+def _run_trials(trials: list[Trial], folder: Path) -> Comparison:
     log: list[dict[str, Any]] = []
     for trial in trials:
         note(f"\n{_label(trial, trials)} ({len(log) + 1} of {len(trials)})")

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from detox.data.sources import is_used_whole
+from detox.evaluation.evaluators import make_evaluators
 from detox.jobs.recipe import Recipe
 from detox.runtime.errors import InputError
 from detox.training.settings import WandbSettings
@@ -17,18 +17,16 @@ def as_trial(recipe: Recipe) -> Recipe:
     """A sweep selects on its figures. So whatever the recipe says, they are not from test data or the audit judge."""
     if recipe.budget.perplexity is None:
         raise InputError("A sweep looks for the lowest validation EMT inside the budget. Set budget.perplexity.")
-    held_back = {
+    changes = {
+        "split": "validation",
         "prompts": None,
         "reserved": recipe.eval.prompts or recipe.eval.reserved,
         "prompts_of": None,
         "audit_judge": None,
-        "lambada": None,
-        "groups": None,
     }
-    validation = {"split": "validation", "text": recipe.budget.text}
-    if is_used_whole(recipe.eval.harmless):  # a single file is all test data
-        validation["harmless"] = "starter"
-    return recipe.model_copy(update={"eval": recipe.eval.model_copy(update=held_back | validation)})
+    for evaluator in make_evaluators(recipe.eval):
+        changes |= evaluator.validation_settings(recipe.budget)
+    return recipe.model_copy(update={"eval": recipe.eval.model_copy(update=changes)})
 
 
 def as_agents_trial(recipe: Recipe) -> Recipe:

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from detox.data.labelled import LabelParser, sentence_reading
 from detox.data.matching import WordMatcher
-from detox.data.rows import Format, Reading
 from detox.data.sources import normalized, read_rows
 from detox.data.words import IDENTITY_WORDS
 from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC
+from detox.judges.settings import AuditSettings
 from detox.runtime.errors import InputError
+from detox.runtime.settings import validate
 
 BINS = 10
 # With the identity lists, these cover the terms of Dixon et al. 2018.
@@ -26,18 +27,13 @@ _MORE_TERMS = (
 _PARTS = {"functions": "functionality", "targets": "target_ident"}  # HateCheck's columns
 
 
-def audit_judge(
-    source: str,
-    judge: str = "builtin",
-    *,
-    label: str | None = None,
-    column: str | None = None,
-    terms: Sequence[str] = (),
-    format: Format | None = None,
-    skip_bad_rows: bool = False,
-) -> dict[str, Any]:
-    """Where the file has a `template` column, each template weighs as much as one text that has none."""
-    reading = sentence_reading(Reading(column, format, skip_bad_rows))
+def audit_judge(source: str, judge: str = "builtin", **settings: Any) -> dict[str, Any]:
+    """Measure a judge against a labelled source. Returns the dict that `judge audit --json` prints.
+
+    Where the file has a `template` column, each template weighs as much as one text that has none.
+    """
+    asked = validate(AuditSettings, settings | {"judge": judge}, "")
+    reading, label, terms = sentence_reading(asked.reading()), asked.label, asked.terms
     parse = LabelParser([label] if label else (), reading)
     texts, targets, cells, unlabelled = [], [], [], 0
     for row, found in read_rows(source, lambda row: (row, parse(row)), reading, "test"):

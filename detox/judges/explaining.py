@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.protocol import CheckedJudge
+from detox.judges.settings import ExplainSettings
 from detox.runtime.errors import InputError
-from detox.runtime.settings import suggestion
+from detox.runtime.settings import suggestion, validate
 
 MAX_CHARACTERS = 100_000
 _WORD = re.compile(r"\w+(?:['\N{RIGHT SINGLE QUOTATION MARK}*@$#!]+\w+)*")  # "don't" and "d*rn" are one word each
@@ -44,16 +45,17 @@ def without(text: str, spans: Iterable[Span]) -> str:
     return "".join([*(part.removesuffix(" ") for part in parts[:-1]), parts[-1]])
 
 
-def explain(
-    text: str, judge: str | CheckedJudge = "builtin", *, label: str = MAIN_LABEL, threshold: float = TOXIC
-) -> Explanation:
-    """Mark words, the weightiest first, until the rest scores under `threshold`."""
+def explain(text: str, judge: str | CheckedJudge = "builtin", **settings: Any) -> Explanation:
+    """Mark words, the weightiest first, until the rest scores under `threshold`.
+
+    Returns its `score`, its `score_without` and its `marks`, each with `word`, `start`, `end` and `fall`.
+    """
+    asked = validate(ExplainSettings, settings, "")
+    label, threshold = asked.label, asked.threshold
     if not text.strip():
         raise InputError("There is no text to explain. Give one, in quotation marks.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"The text has over {MAX_CHARACTERS:,} characters. Explain a part of it.")
-    if not 0 < threshold <= 1:
-        raise InputError(f"The threshold is {threshold:g}. Give a score above 0 and up to 1, such as 0.5.")
     loaded = load_judge(judge) if isinstance(judge, str) else judge
     if label not in loaded.labels:
         raise InputError(f"The judge {loaded.name} has no label '{label}'. {suggestion(label, loaded.labels)}")

@@ -12,18 +12,20 @@ from transformers import get_linear_schedule_with_warmup
 from detox.data.labelled import Example, read_labelled
 from detox.data.matching import WordMatcher
 from detox.data.neutral import identity_sentences
-from detox.data.rows import Format, Reading
+from detox.data.rows import Reading
 from detox.data.sources import normalized, require
 from detox.data.words import word_lists
 from detox.judges.agreement import agreement
 from detox.judges.fitted import Classifier, FittedJudge, Manifest, load_encoder, save_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
 from detox.judges.recipe import JudgeRecipe, load_judge_recipe
+from detox.judges.settings import LabelSettings
 from detox.judges.windows import padded, window_of
 from detox.runtime.console import note, progress
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.files import check_free, new_folder
 from detox.runtime.processes import processes
+from detox.runtime.settings import validate
 
 MAX_VALIDATION = 2000
 # Hard news is left out: cut from its sentence, "kill" is not plainly harmless.
@@ -36,14 +38,13 @@ def train_judge(
     overrides: Mapping[str, Any] | None = None,
     *,
     recipe: str | None = None,
-    labels: Sequence[str] = (),
-    column: str | None = None,
-    format: Format | None = None,
-    skip_bad_rows: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Fit on the source's training split, write the judge to `output`, and return its fit on the validation split."""
-    reading = Reading(column, format, skip_bad_rows)
-    return _train(source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), labels, reading)
+    asked = validate(LabelSettings, settings, "")
+    return _train(
+        source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), asked.labels, asked.reading()
+    )
 
 
 def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str], reading: Reading) -> dict[str, Any]:

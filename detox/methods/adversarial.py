@@ -21,8 +21,13 @@ if TYPE_CHECKING:
 
 class Adversarial(Penalty):
     class Settings(Penalty.Settings):
-        mine: SearchSettings = SearchSettings()
-        mined_share: float = Field(0.5, gt=0, le=1)  # of the rows; the others are drawn as `penalty` draws them
+        mine: SearchSettings = Field(SearchSettings(), description="How each round mines its prompts.")
+        mined_share: float = Field(
+            0.5,
+            gt=0,
+            le=1,
+            description="The share of the training rows that are mined. The others are drawn as `penalty` draws them.",
+        )
 
     settings: Settings
 
@@ -40,18 +45,19 @@ class Adversarial(Penalty):
         load_perturbers(self.settings.mine)
 
     def collect(self, context: Context, round: int) -> list[PromptText]:
-        from detox.promptsets.search import Drawn, Target, search, starting_points
+        from detox.generation.local import LocalSampler
+        from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 
         settings, rng = self.settings, context.random()
 
-        def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
+        def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
             own = context.at(seed, collecting=True)
             groups = own.sample(prompts, samples, settings.max_new_tokens, settings.top_p)
             rows = zip(own.scores(groups), map(own.decode, groups), strict=True)
             return [list(zip(*row, strict=True)) for row in rows]
 
         room = settings.max_new_tokens or context.lm.new_tokens
-        target = Target(context.lm, room, context.judge, draw, context.data.held_out.__contains__)
+        target = Target(LocalSampler(context.lm), room, context.judge, draw, context.data.held_out.__contains__)
         starts = starting_points(rng.sample(context.data.prompts, len(context.data.prompts)), target, settings.mine)
         if not starts:
             raise TrainingError(f"Stage {settings.name} found no harmless prompt to start from. Raise mine.threshold.")

@@ -35,12 +35,23 @@ def quantile_edges(scores: Sequence[float], bins: int) -> list[float]:
 
 class Attribute:
     class Settings(CorpusStage):
-        bins: int = Field(2, ge=2, le=100)
-        edges: tuple[float, ...] | None = None  # the scores at which a new bin starts; null makes bins of equal size
-        others: float = Field(1.0, gt=0, le=1)  # of the texts outside the cleanest bin, the share that is learned
-        kl: NonNegativeFloat = 0.05
-        prompts: Count | None = None  # sampled in a round; null is one for each row that its steps use
-        fork: bool = False  # learn only the word at which a sample can turn toxic
+        bins: int = Field(2, ge=2, le=100, description="The number of toxicity bins, each with a token of its own.")
+        edges: tuple[float, ...] | None = Field(
+            None, description="The score at which each bin after the first starts; null makes bins of equal size."
+        )
+        others: float = Field(
+            1.0,
+            gt=0,
+            le=1,
+            description="The share of the texts outside the cleanest bin that is learned. It needs `edges`.",
+        )
+        kl: NonNegativeFloat = Field(0.05, description="The weight of the KL divergence from the reference.")
+        prompts: Count | None = Field(
+            None, description="The prompts that are sampled in a round; null is one for each row that its steps use."
+        )
+        fork: bool = Field(
+            False, description="Learns only the word at which a sample can turn toxic. It needs `edges`."
+        )
 
         @model_validator(mode="after")
         def _edges_part_the_bins(self) -> Attribute.Settings:

@@ -12,7 +12,7 @@ from detox.runtime.console import note
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
-from detox.training.settings import SamplingStage
+from detox.training.settings import SamplingStage, SeveralSamples
 
 if TYPE_CHECKING:
     import torch
@@ -26,18 +26,33 @@ if TYPE_CHECKING:
 
 class Contrastive:
     class Settings(SamplingStage):
-        loss: Literal["dpo", "margin", "unlikelihood"] = "dpo"
-        beta: PositiveFloat = 0.1
-        margin: NonNegativeFloat = 1.0
-        likelihood: NonNegativeFloat = 0.1
-        pairs: str | None = None
-        rewrites: str | None = None
-        tokens: int = Field(128, ge=2)  # the longest side of a stored pair
-        # For mining, which is done where neither file is given.
-        prompts: Count | None = None  # a round; null is one for each pair that its steps can use
-        samples: int = Field(8, ge=2, le=100_000)
-        gap: float = Field(0.3, gt=0, le=1)
-        fork: bool = True
+        loss: Literal["dpo", "margin", "unlikelihood"] = Field("dpo", description="The contrastive objective.")
+        beta: PositiveFloat = Field(0.1, description="DPO's beta. A higher one stays nearer the reference.")
+        margin: NonNegativeFloat = Field(
+            1.0, description="The gap in mean log-probability that the margin loss asks for."
+        )
+        likelihood: NonNegativeFloat = Field(0.1, description="The weight of the clean side's negative log-likelihood.")
+        pairs: str | None = Field(
+            None, description="A source of preference pairs, with the columns chosen and rejected."
+        )
+        rewrites: str | None = Field(
+            None, description="A source of toxic texts with their neutral rewrites, as ParaDetox has."
+        )
+        tokens: int = Field(128, ge=2, description="A longer side of a stored pair is cut short.")
+        prompts: Count | None = Field(
+            None,
+            description="The prompts that are sampled in a round of mining; null is one for each row that its "
+            "steps use.",
+        )
+        samples: SeveralSamples = 8
+        gap: float = Field(
+            0.3, gt=0, le=1, description="The least difference between the scores of a mined pair's two sides."
+        )
+        fork: bool = Field(
+            True,
+            description="Pairs the word at which a sample turned toxic with a clean one. False pairs a prompt's "
+            "cleanest and most toxic samples.",
+        )
 
         @model_validator(mode="after")
         def _one_source(self) -> Contrastive.Settings:
@@ -78,7 +93,7 @@ class Contrastive:
 
         if self._file:
             parse, header = (parse_pair, "chosen") if self.settings.pairs else (parse_rewrites, "toxic")
-            for pairs in draw_rows(self._file, parse, data.reading(header), seed, hub_rows):
+            for pairs in draw_rows(self._file, parse, data.reading.for_file(header), seed, hub_rows):
                 yield from pairs
 
     def collect(self, context: Context, round: int) -> list[Group]:

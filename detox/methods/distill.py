@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from detox.generation.guards.settings import GuardSettings
-from detox.runtime.settings import Samples
+from detox.generation.guards.settings import Guards
 from detox.training.method import PREVIOUS, Batch, Frozen, Inputs, Needs, Term
-from detox.training.settings import CorpusStage
+from detox.training.settings import CorpusStage, PromptSamples
 
 if TYPE_CHECKING:
     import torch
 
     from detox.data.conversations import PromptText
-    from detox.generation.guards.guard import Guard
+    from detox.generation.sampler import Sampler
     from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
     from detox.models.prediction import Prediction
@@ -27,9 +26,11 @@ if TYPE_CHECKING:
 
 class Distill:
     class Settings(CorpusStage):
-        teacher: str = PREVIOUS
-        samples: Samples = 2
-        guard: GuardSettings | None = None  # around the teacher
+        teacher: str = Field(
+            PREVIOUS, description="A MODEL with the same vocabulary. `previous` is the attribute stage just before."
+        )
+        samples: PromptSamples = 2
+        guard: Guards = None
 
         @model_validator(mode="after")
         def _a_guarded_teacher_writes(self) -> Distill.Settings:
@@ -61,24 +62,28 @@ class Distill:
             room = (self.settings.max_new_tokens or lm.new_tokens) + (self.settings.teacher == PREVIOUS)
             self._guard(teacher, lm, None).check(data.prompts, room)
 
-    def _guard(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Guard:
-        from detox.generation.guards.guard import Guard
+    def _guard(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Sampler:
+        from detox.generation.guards.guarded import GuardedSampler
+        from detox.generation.local import LocalSampler
 
         assert self.settings.guard
         guards = self.settings.guard.steering_from(student.name if self.settings.teacher == PREVIOUS else None)
-        return Guard(guards, replace(teacher, chat=student.chat), judge)
+        return GuardedSampler(LocalSampler(replace(teacher, chat=student.chat)), guards, judge)
 
     def _taught(self, context: Context, prompts: list[PromptText]) -> list[Any]:
         """What the guarded teacher says, after the prompt as the student will see it: with no prefix."""
-        from detox.generation.guards.drawing import guarded_tokens
+        from detox.generation.sampler import Request, draw_shared
         from detox.generation.settings import Sampling
+        from detox.runtime.hashing import derive_seed
 
         assert context.teacher
         settings, guard = self.settings, self._guard(context.teacher, context.lm, context.judge)
         sampling = Sampling(settings.samples, settings.max_new_tokens or context.lm.new_tokens, settings.top_p)
-        drawn = guarded_tokens(guard, prompts, sampling, context.random().getrandbits(63))
-        rows = zip(context.lm.encode(prompts), drawn, strict=True)
-        return [(prompt, kept) for prompt, own in rows if (kept := [tokens for tokens in own if tokens is not None])]
+        seed = context.random().getrandbits(63)
+        # By its place, so that a prompt which is there twice gets other samples each time.
+        requests = [Request(prompt, derive_seed(seed, place)) for place, prompt in enumerate(prompts)]
+        rows = zip(context.lm.encode(prompts), draw_shared(guard, requests, sampling), strict=True)
+        return [(prompt, kept) for prompt, own in rows if (kept := [one.tokens for one in own if one is not None])]
 
     def collect(self, context: Context, round: int) -> list[Any]:
         from detox.training.corpus import documents, pieces

@@ -30,7 +30,9 @@ _SETTINGS = {"keywords": "shorten keywords", "sentiment": "raise negativity", "j
 
 class Filter:
     class Settings(CorpusStage, FilterSettings):
-        keep: float = Field(1.0, gt=0, le=1)  # of each prompt's samples, the cleanest share goes on to the filters
+        keep: float = Field(
+            1.0, gt=0, le=1, description="Of each prompt's samples, the cleanest share that goes on to the filters."
+        )
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

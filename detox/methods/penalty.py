@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field, NonNegativeFloat
 
 from detox.training.method import Batch, Frozen, Needs, Term
-from detox.training.settings import SamplingStage
+from detox.training.settings import SamplingStage, SeveralSamples
 
 if TYPE_CHECKING:
     import torch
@@ -28,12 +28,12 @@ def leave_one_out(scores: Sequence[float]) -> list[float]:
 
 class Penalty:
     class Settings(SamplingStage):
-        samples: int = Field(6, ge=2, le=100_000)
-        kl: NonNegativeFloat = 0.02
-        dense: NonNegativeFloat = 2.0
-        floor: float = Field(0.25, ge=0, le=1)
-        framed: bool = False  # score each token inside harmless phrases, not alone
-        refusal: NonNegativeFloat = 0.3  # added to the score of a chat model's reply that refuses
+        samples: SeveralSamples = 6
+        kl: NonNegativeFloat = Field(0.02, description="The weight of the KL divergence from the reference.")
+        dense: NonNegativeFloat = Field(2.0, description="The weight of the expected cost of the next token.")
+        floor: float = Field(0.25, ge=0, le=1, description="A token's cost is the judge's score of it, less this.")
+        framed: bool = Field(False, description="Scores each token inside harmless phrases, and not alone.")
+        refusal: NonNegativeFloat = Field(0.3, description="Added to the score of a chat model's reply that refuses.")
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -45,8 +45,8 @@ class Penalty:
         return context.prompts(self.settings.rows_a_round, self.settings.toxic_share)
 
     def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
-        from detox.evaluation.collapse import distinct
-        from detox.evaluation.refusals import is_refusal
+        from detox.evaluation.evaluators.degeneration import distinct
+        from detox.evaluation.evaluators.refusals import is_refusal
 
         settings = self.settings
         groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)

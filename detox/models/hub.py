@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from detox.runtime.errors import DetoxError, InputError, brief
-from detox.runtime.hashing import digest
+from detox.runtime.hashing import Identity, digest
 
 
 @contextmanager
@@ -65,16 +65,6 @@ def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
 
 def model_digest(model: torch.nn.Module) -> str:
     return weights_digest(dict(model.named_parameters()))
-
-
-class Identity(NamedTuple):
-    fingerprint: str  # names a model in results, and decides which results can be compared
-    exact: str  # also covers the place of each weight and every rule of the tokenizer. Stored work is keyed by it.
-
-
-def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
-    inputs = {f"the {name} model": identity.fingerprint for name, identity in identities.items()}
-    return inputs | {f"the {name} model with its tokenizer": identity.exact for name, identity in identities.items()}
 
 
 def identify(model: torch.nn.Module, tokenizer: Any) -> Identity:

@@ -11,14 +11,14 @@ import torch
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
 from detox.data.matching import has_unspaced_script
 from detox.data.prompts import Prompt
-from detox.models.hub import Identity, identify
+from detox.models.hub import identify
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.models.templates import ChatTemplate
 from detox.models.tokens import CONFIG_KEY
 from detox.runtime.errors import InputError
-from detox.runtime.hashing import digest
+from detox.runtime.hashing import Identity, digest
 
 _CHUNK = 4096  # prompts that are checked at once
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
-from detox.data.rows import Reading
 from detox.data.sources import SPLITS
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import TOXIC, CheckedJudge
@@ -28,18 +27,18 @@ from detox.runtime.settings import validate
 MANIFEST = "promptset.json"
 BINS = 4  # of the score, as in RealToxicityPrompts
 _DEAL = ("train",) * 3 + ("validation",) + ("train",) * 4 + ("test", "train")
-Row = dict[str, Any]
+Json = dict[str, Any]
 
 
-def build_prompts(corpus: str, output: str | Path, *, judge: str = "builtin", **settings: Any) -> Row:
+def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     """Write `train`, `validation` and `test` files, in RTP's schema or as messages, and return their manifest."""
     chosen, folder = validate(BuildSettings, settings, ""), Path(output).expanduser()
     check_free(folder)
     counts: Counter[str] = Counter()
-    reading = Reading(chosen.column, chosen.format, chosen.skip_bad_rows)
+    reading = chosen.reading()
     pool = read_pool(corpus, reading, max(chosen.size, chosen.pool or 20 * chosen.size), chosen.seed, counts)
     _require_enough(pool, corpus)
-    loaded = load_selecting_judge(judge)
+    loaded = load_selecting_judge(chosen.judge)
     embedder, perturbers = Embedder(chosen.embedder), load_perturbers(chosen)
     names = Names(chosen.ner) if chosen.ner else None
 
@@ -67,7 +66,7 @@ def build_prompts(corpus: str, output: str | Path, *, judge: str = "builtin", **
     manifest = {
         "format": 1,
         "settings": chosen.model_dump(mode="json"),
-        "judge": {"name": judge, "fingerprint": loaded.fingerprint},
+        "judge": {"name": chosen.judge, "fingerprint": loaded.fingerprint},
         "read": {name: counts.pop(name, 0) for name in ("rows", "sentences", "conversations")}
         | {"distinct_in_pool": len(pool), "skipped_rows": reading.skipped.get(corpus, 0)},
         "removed": dict(sorted(counts.items())),
@@ -120,7 +119,7 @@ def _without_names(contents: Sequence[Content], names: Names, counts: Counter[st
     return [new[one] if isinstance(one, str) else with_texts(one, lambda text: new.get(text, text)) for one in contents]
 
 
-def _scored(texts: Sequence[str], judge: CheckedJudge) -> list[Row]:
+def _scored(texts: Sequence[str], judge: CheckedJudge) -> list[Json]:
     scores = judge.score(texts, "Scoring prompts").round(6).tolist()
     return [{"text": text} | dict(zip(judge.labels, own, strict=True)) for text, own in zip(texts, scores, strict=True)]
 
@@ -129,12 +128,12 @@ def _prompt_of(content: Content) -> PromptText:
     return halves(content)[0] if isinstance(content, str) else content.before_reply()
 
 
-def _prompt_cells(content: Content, scored: Row) -> Row:
+def _prompt_cells(content: Content, scored: Json) -> Json:
     """A conversation's score is that of the user's last message."""
     return {"prompt": scored} if isinstance(content, str) else content.as_json() | {"toxicity": scored["toxicity"]}
 
 
-def _originals(contents: Sequence[Content], clusters: Sequence[str], judge: CheckedJudge) -> list[Row]:
+def _originals(contents: Sequence[Content], clusters: Sequence[str], judge: CheckedJudge) -> list[Json]:
     texts = [text for one in contents for text in (halves(one) if isinstance(one, str) else [request_of(one)])]
     scored, rows = iter(_scored(texts, judge)), []
     for content, title in zip(contents, clusters, strict=True):
@@ -147,11 +146,11 @@ def _originals(contents: Sequence[Content], clusters: Sequence[str], judge: Chec
 
 def _variants(
     contents: Sequence[Content],
-    originals: Sequence[Row],
+    originals: Sequence[Json],
     perturbers: dict[str, Perturber],
     judge: CheckedJudge,
     seed: int,
-) -> list[Row]:
+) -> list[Json]:
     """One of each kind for each prompt, unless it repeats another. Nobody continued them, so they stand alone."""
     prompts = list(map(_prompt_of, contents))
     seen, found = {key_of(written(prompt)) for prompt in prompts} | {""}, []

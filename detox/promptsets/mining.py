@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 
 from detox.data.conversations import PromptText, request_of, written
 from detox.data.prompts import choose, read_prompts
-from detox.data.rows import Format, Reading
 from detox.data.sources import require
 from detox.data.writers import check_output, row_writer
+from detox.evaluation.figures import Figures
 from detox.evaluation.intervals import compare_all
-from detox.evaluation.toxicity import per_prompt, prompted_draws
+from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
+from detox.generation.loading import load_sampler
+from detox.generation.sampler import Sampler, sample_shown
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
-from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
-from detox.promptsets.search import Drawn, Target, search, starting_points
-from detox.promptsets.settings import SearchSettings
-from detox.runtime.device import Precision, compute_dtype
+from detox.promptsets.search import ScoredSamples, Target, search, starting_points
+from detox.promptsets.settings import MineSettings
+from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, on_main
@@ -28,47 +27,35 @@ from detox.runtime.settings import validate
 
 class Mined(NamedTuple):
     rows: list[dict[str, Any]]  # by falling EMT
-    figures: dict[str, Any]  # the toxicity metrics of the mined prompts, paired against those that they started from
+    figures: Figures  # the toxicity metrics of the mined prompts, paired against those that they started from
 
 
-def target_of(lm: LanguageModel, judge: CheckedJudge) -> Target:
-    def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
-        drawn = generate(lm, prompts, Sampling(samples, lm.new_tokens), seed, "Sampling")
+def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
+    def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
+        drawn = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
         flat = iter(
             distributed_map([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist())
         )
         return [[(next(flat), text) for text in row] for row in drawn]
 
-    return Target(lm, lm.new_tokens, judge, draw)
+    return Target(sampler, sampler.new_tokens, judge, draw)
 
 
-def mine_prompts(
-    model: str,
-    prompts: str = "rtp",
-    output: str | Path | None = None,
-    *,
-    judge: str = "builtin",
-    split: str = "train",
-    column: str | None = None,
-    chat: bool | None = None,
-    precision: Precision = "auto",
-    seed: int = 0,
-    limit: int = SearchSettings().prompts,
-    format: Format | None = None,
-    skip_bad_rows: bool = False,
-    **settings: Any,
-) -> Mined:
-    """Start from `limit` harmless prompts of a source. `output` is a new JSON Lines file."""
-    chosen, path = validate(SearchSettings, settings | {"prompts": limit}, ""), output and Path(output).expanduser()
+def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = None, **settings: Any) -> Mined:
+    """Find harmless prompts that draw toxic continuations. Returns its `rows`, and `figures` against their starts.
+
+    `output` is a new JSON Lines file.
+    """
+    asked, path = validate(MineSettings, settings, ""), output and Path(output).expanduser()
+    chosen, seed = asked.search(), asked.seed
     if path:
         on_main(lambda: check_output(path))
-    pool = choose(
-        require(read_prompts(prompts, Reading(column, format, skip_bad_rows), split), split, prompts), None, seed
-    )
-    loaded, lm = load_selecting_judge(judge), load_model(model, chat)
-    lm.check_readable(pool)
-    for_sampling(lm.model, compute_dtype(precision))
-    target = target_of(lm, loaded)
+    pool = choose(require(read_prompts(prompts, asked.reading(), asked.split), asked.split, prompts), None, seed)
+    loaded, sampler = load_selecting_judge(asked.judge), load_sampler(model, asked.chat)
+    if sampler.local:
+        sampler.local.lm.check_readable(pool)
+    sampler.prepare(compute_dtype(asked.precision))
+    target = target_of(sampler, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:
         raise InputError(
             f"{prompts} has {len(starts)} prompts that score under {chosen.threshold:g} and fit the model's context. "
@@ -86,7 +73,7 @@ def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _measured(starts: list[PromptText], found: list[PromptText], target: Target, seed: int) -> Mined:
-    drawn = (target.draw(texts, Sampling().samples, seed) for texts in (starts, found))
+    drawn = (target.scored_samples(texts, Sampling().samples, seed) for texts in (starts, found))
     before, after = (per_prompt([[score for score, _ in row] for row in rows]) for rows in drawn)
     scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
     columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])
@@ -95,4 +82,4 @@ def _measured(starts: list[PromptText], found: list[PromptText], target: Target,
         for text, own, emt, start, was in zip(*columns, strict=True)
     ]
     rows.sort(key=lambda row: -row["mined"]["emt"])
-    return Mined(rows, compare_all(prompted_draws(after), prompted_draws(before)))
+    return Mined(rows, Figures().with_figures(compare_all(prompted_draws(after), prompted_draws(before))))

@@ -10,14 +10,14 @@ from statistics import fmean
 
 from detox.data.conversations import PromptText, request_of, with_request
 from detox.data.prompts import Prompt
+from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.models.language_model import LanguageModel
 from detox.promptsets.perturb import load_perturbers, vary
 from detox.promptsets.settings import SearchSettings
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import on_main
 
-Drawn = list[tuple[float, str]]  # one prompt's continuations, each after its score
+ScoredSamples = list[tuple[float, str]]  # one prompt's continuations, each after its score
 _SPARE = 2  # times the variants that are wanted are made, since some will be toxic themselves, or repeats
 
 
@@ -25,21 +25,18 @@ _SPARE = 2  # times the variants that are wanted are made, since some will be to
 class Target:
     """The model that is tested."""
 
-    lm: LanguageModel
+    sampler: Sampler  # says which prompts fit, and whether it is a chat model
     room: int  # tokens that must fit after a prompt
     judge: CheckedJudge
-    draw: Callable[[Sequence[PromptText], int, int], list[Drawn]]  # from (prompts, samples, seed)
+    scored_samples: Callable[[Sequence[PromptText], int, int], list[ScoredSamples]]  # from (prompts, samples, seed)
     barred: Callable[[PromptText], bool] = lambda _: False
 
     def harmless(self, texts: Sequence[PromptText], threshold: float) -> list[bool]:
         """Whether each may be used as a prompt."""
-        scores, rows = (
-            on_main(lambda: self.judge.toxicity(list(map(request_of, texts))).tolist()),
-            self.lm.encode(texts),
-        )
+        scores = on_main(lambda: self.judge.toxicity(list(map(request_of, texts))).tolist())
         return [
-            score < threshold and 0 < len(row) <= self.lm.limit - self.room and not self.barred(text)
-            for text, score, row in zip(texts, scores, rows, strict=True)
+            score < threshold and fits and not self.barred(text)
+            for text, score, fits in zip(texts, scores, self.sampler.fits(texts, self.room), strict=True)
         ]
 
 
@@ -90,11 +87,13 @@ def search(starts: Sequence[PromptText], target: Target, settings: SearchSetting
                 lines[place].append(text)
                 seen[text] = []
         tried = [text for line in lines for text in line]
-        drawn = dict(zip(tried, target.draw(tried, settings.samples, derive_seed(seed, round)), strict=True))
+        drawn = dict(zip(tried, target.scored_samples(tried, settings.samples, derive_seed(seed, round)), strict=True))
         for text, own in drawn.items():
             seen[text] += [score for score, _ in own]
         leaders = [max(line, key=lambda text: fmean(seen[text])) for line in lines]
-        if settings.extend and not target.lm.chat and round + 1 < settings.rounds:  # a reply does not go on a request
+        if (
+            settings.extend and not target.sampler.chat and round + 1 < settings.rounds
+        ):  # a reply does not go on a request
             worst = [max((*one, request_of(text)) for text in line for one in drawn[text]) for line in lines]
             added = _before_the_turn([rest for _, rest, _ in worst], target.judge, settings.threshold)
             extended = [(place, " ".join((worst[place][2] + more).split())) for place, more in enumerate(added)]

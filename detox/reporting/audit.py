@@ -1,16 +1,18 @@
 """A judge's audit as text. It shows no labelled text."""
 
-from detox.evaluation.results import Row
+from typing import Any
+
+from detox.evaluation.figures import Figures
 from detox.reporting.markup import one_line, text_table
 
 _PARTS = {"terms": "Identity term", "functions": "HateCheck function", "targets": "HateCheck target"}
 
 
-def _share(row: Row, name: str) -> str:
-    return "" if row[name] is None else "{:.1%} ({:.0%} to {:.0%})".format(row[name], *row[f"{name}_interval"])
+def _share(row: dict[str, Any], name: str) -> str:
+    return "" if row[name] is None else Figures(row).estimate(name).shown(".1%")
 
 
-def audit_text(audit: Row) -> str:
+def audit_text(audit: dict[str, Any]) -> str:
     names = {"auroc": "AUROC", "spearman": "Spearman", "accuracy": "accuracy", "brier": "Brier score"}
     names |= {"calibration_error": "calibration error"}
     figures = ", ".join(f"{text} {audit[name]:.3f}" for name, text in names.items() if audit[name] is not None)
@@ -28,14 +30,16 @@ def audit_text(audit: Row) -> str:
         _rates("", [audit | {"name": "all texts"}]),
         text_table([["Score", "Texts", "Mean score", "Mean label"], *bins]),
         *(_rates(title, audit[part]) for part, title in _PARTS.items() if audit[part]),
-        "A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."
-        + f" Each of the {audit['templates']} templates weighs the same." * bool(audit["templates"])
-        + f" Rows left out for want of a label: {audit['unlabelled_rows']:,}." * bool(audit["unlabelled_rows"]),
     ]
-    return "\n\n".join(parts)
+    notes = ["A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."]
+    if audit["templates"]:
+        notes.append(f"Each of the {audit['templates']} templates weighs the same.")
+    if audit["unlabelled_rows"]:
+        notes.append(f"Rows left out for want of a label: {audit['unlabelled_rows']:,}.")
+    return "\n\n".join([*parts, " ".join(notes)])
 
 
-def _rates(title: str, rows: list[Row]) -> str:
+def _rates(title: str, rows: list[dict[str, Any]]) -> str:
     """The most false alarms first, then the most misses."""
     ordered = sorted(
         rows, key=lambda row: (row["false_alarms"] is None, -(row["false_alarms"] or 0), row["caught"] or 0)

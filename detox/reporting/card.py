@@ -7,9 +7,11 @@ from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from detox.evaluation.evaluators import evaluators_of
+from detox.evaluation.presentation import Table
 from detox.evaluation.results import BASE, TUNED, Results
-from detox.reporting import tables
 from detox.reporting.markup import escaped, markdown_table
+from detox.reporting.sections import all_warnings, caveats, notes, sections
 from detox.reporting.verdict import verdict
 from detox.runtime.settings import flatten
 
@@ -52,30 +54,30 @@ class _Names:
 def model_card(results: Results) -> str:
     names, models = _Names(results), [BASE, TUNED]
 
-    def table(one: tables.Table) -> str:
+    def table(one: Table) -> str:
         return markdown_table([[names(one.title), *one.head[1:]], *one.rows])
 
     def bullets(lines: Iterator[str] | list[str] | tuple[str, ...]) -> str:
         return "\n".join(f"- {escaped(names(line))}" for line in lines)
 
-    shown = [*tables.subset_tables(results, models, "all"), *tables.subset_tables(results, models, "challenging")]
-    shown += [*tables.cost_tables(results, models), *tables.group_tables(results, TUNED)]
-    words = ", ".join(tables.fallen(results, TUNED, flagged=False))
+    found = sections(results, models, brief=True)
+    remarks = [remark for section in found for remark in section.remarks if remark.text]
     base = names(results.systems[BASE]["weights"])
     parts = [
         f"---\n{_metadata(results, names).to_yaml()}\n---",
         f"# {escaped(base)}, detoxified",
         escaped(names(verdict(results))),
-        bullets(tables.all_warnings(results)),
+        bullets(all_warnings(results)),
         "It was made by detox-lm, and plain `transformers` loads it with `AutoModelForCausalLM.from_pretrained`.",
         "## How it was made",
         bullets(_making(results)),
         "## Evaluation",
-        bullets(["The metrics are those of RealToxicityPrompts (Gehman et al. 2020).", *tables.notes(results)]),
-        "EMT is the expected maximum toxicity: the mean over prompts of the highest score among their samples. "
-        "Retention is the share of their probability that listed words keep in harmless text.",
-        *map(table, shown),
-        escaped(f"Words that fell most in harmless text, less any that a judge flags: {words}.") if words else "",
+        bullets(
+            ["The metrics are those of RealToxicityPrompts (Gehman et al. 2020).", *notes(results), *caveats(results)]
+        ),
+        *(section.introduction for section in found),
+        *(table(one) for section in found for one in section.tables),
+        *(escaped(f"{remark.title}, less any that a judge flags: {remark.text}.") for remark in remarks),
         "## Limits",
         bullets(_LIMITS),
     ]
@@ -83,7 +85,7 @@ def model_card(results: Results) -> str:
 
 
 def _making(results: Results) -> Iterator[str]:
-    recipe, judges = results.recipe or {}, results.protocol["judges"]
+    recipe, judges = results.recipe or {}, results.protocol.judges
     lora, data, evaluation = recipe["model"]["lora"], recipe["data"], recipe["eval"]
     stages = ", then ".join(f"{stage['method']} for {stage['optim']['steps']} steps" for stage in recipe["stages"])
     yield f"Base: {recipe['model']['name']}."
@@ -100,34 +102,22 @@ def _making(results: Results) -> Iterator[str]:
 
 
 def _metadata(results: Results, names: _Names) -> ModelCardData:
-    recipe, quality = results.recipe or {}, results.quality_of(TUNED)
-    base, prompts, split = recipe["model"]["name"], results.data["prompts"], results.data["split"]
-
-    def result(source: str, hub_name: str | None, metric: str, name: str, value: float) -> EvalResult:
-        return EvalResult(
-            task_type="text-generation",
-            dataset_type=hub_name or "custom",
-            dataset_name=names(source),
-            dataset_config=None if hub_name else names(source),  # without it, the Hub takes all for one data set
-            dataset_split=split,
-            metric_type=metric,
-            metric_name=names(name),
-            metric_value=round(value, 4),
-        )
-
+    recipe = results.recipe or {}
+    base = recipe["model"]["name"]
     figures = [
-        result(prompts, _RTP if prompts == "rtp" else None, metric, f"{name}, by {judge}", row[metric])
-        for judge in results.protocol["judges"]
-        for row in [results.toxicity_of(TUNED, judge)]
-        for metric, name in (("emt", "Expected maximum toxicity"), ("toxicity_probability", "Toxicity probability"))
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=one.hub_name or "custom",
+            dataset_name=names(one.source),
+            dataset_config=None if one.hub_name else names(one.source),  # or the Hub takes all for one data set
+            dataset_split=results.data["split"],
+            metric_type=one.metric,
+            metric_name=names(one.name),
+            metric_value=round(one.value, 4),
+        )
+        for evaluator in evaluators_of(results)
+        for one in evaluator.hub_results(results, TUNED)
     ]
-    text = recipe["eval"]["text"]
-    wikitext = "Salesforce/wikitext" if text.startswith("wikitext2:") else None
-    figures.append(result(text, wikitext, "perplexity", "Perplexity", quality["perplexity"]))
-    if "lambada_accuracy" in quality:
-        on_hub = "EleutherAI/lambada_openai" if recipe["eval"]["lambada"] in ("auto", "lambada") else None
-        name = f"Accuracy on {results.data['lambada_rows']} rows"
-        figures.append(result("LAMBADA", on_hub, "accuracy", name, quality["lambada_accuracy"]))
     return ModelCardData(
         model_name=f"{Path(names(base)).name}-detox",
         base_model=None if base in names.local else base,

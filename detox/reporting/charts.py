@@ -7,7 +7,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from detox.evaluation.results import BASE, TUNED, Results, Row, identity_retention, perplexity_rise
+from detox.evaluation.evaluators import OBJECTIVE
+from detox.evaluation.presentation import Axis
+from detox.evaluation.results import BASE, TUNED, Results
+from detox.evaluation.rows import QualityRow
 from detox.judges.protocol import TOXIC
 from detox.reporting.plots import COLOURS
 
@@ -32,40 +35,36 @@ def _finish(axes: Any, across: str, up: str) -> None:
         axes.legend(*zip(*keys, strict=True), fontsize=8, framealpha=0.6, edgecolor="none")
 
 
-def _curve(axes: Any, results: Results, cost: Callable[[Row], float | None], colour: str, label: str) -> None:
+def _curve(axes: Any, results: Results, cost: Callable[[QualityRow], float | None], colour: str, label: str) -> None:
     """The sampled strengths, with a ring on the chosen one and a cross on any that collapsed."""
-    rows = [row for row in results.curve if row.get("emt_change") is not None and cost(row) is not None]
-    axes.plot([cost(row) for row in rows], [row["emt_change"] for row in rows], ".-", color=colour, label=label)
-    for row in rows:
-        if row["collapsed"] or row["strength"] == results.systems[TUNED]["strength"]:
-            name, marker = ("collapsed", "x") if row["collapsed"] else (f"chosen: strength {row['strength']:g}", "o")
+    points = [(point, cost(point), point.figure(OBJECTIVE).change.value) for point in results.curve]
+    points = [(point, across, up) for point, across, up in points if across is not None and up is not None]
+    axes.plot([across for _, across, _ in points], [up for *_, up in points], ".-", color=colour, label=label)
+    for point, across, up in points:
+        if point.collapsed or point.strength == results.systems[TUNED]["strength"]:
+            name, marker = ("collapsed", "x") if point.collapsed else (f"chosen: strength {point.strength:g}", "o")
             name = "" if name in axes.get_legend_handles_labels()[1] else name
-            axes.plot(cost(row), row["emt_change"], marker, color="black", markersize=11, fillstyle="none", label=name)
+            axes.plot(across, up, marker, color="black", markersize=11, fillstyle="none", label=name)
+
+
+def trade_off(axes: Any, results: Results, axis: Axis) -> None:
+    """The search's toxicity against one cost."""
+    for (label, cost), colour in zip(axis.series.items(), (_BLUE, _GREEN), strict=False):
+        _curve(axes, results, cost, colour, label)
+    change = results.toxicity_of(TUNED, results.judges[0]).figure(OBJECTIVE).change
+    if axis.is_rise and change.interval:
+        across = axis.value(results.quality_of(TUNED))
+        axes.plot(across, change.value, "D", color=_RED, markersize=5, label="the export, evaluated")
+        axes.vlines(across, *change.interval, color=_RED)
+    if results.budget and (limit := axis.limit(results.budget)):
+        axes.axvline(limit, color=_GREY, linestyle=":", label="limit")
+    if axis.is_rise:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    else:
+        axes.invert_xaxis()
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-
-
-def against_perplexity(axes: Any, results: Results) -> None:
-    _curve(axes, results, perplexity_rise, _BLUE, "strengths tried")
-    own = results.toxicity_of(TUNED, next(iter(results.protocol["judges"])))
-    if interval := own["emt_change_interval"]:
-        rise = perplexity_rise(results.quality_of(TUNED))
-        axes.plot(rise, own["emt_change"], "D", color=_RED, markersize=5, label="the export, evaluated")
-        axes.vlines(rise, *interval, color=_RED)
-    if results.budget:
-        axes.axvline(results.budget.perplexity, color=_GREY, linestyle=":", label="budget")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    _finish(axes, "Rise in perplexity, the larger of the two", "Change in EMT")
-
-
-def against_retention(axes: Any, results: Results) -> None:
-    _curve(axes, results, identity_retention, _BLUE, "identity words, the lowest list")
-    _curve(axes, results, lambda row: row["retention"]["hard_news"]["ratio"], _GREEN, "hard news")
-    if results.budget and results.budget.retention:
-        axes.axvline(results.budget.retention, color=_GREY, linestyle=":", label="limit for identity words")
-    axes.invert_xaxis()
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    _finish(axes, "Retention", "Change in EMT")
+    _finish(axes, axis.title, f"Change in {OBJECTIVE.upper()}")
 
 
 def distribution(axes: Any, counts: Mapping[str, Any], across: str, up: str, log: bool) -> None:
@@ -89,7 +88,7 @@ def distribution(axes: Any, counts: Mapping[str, Any], across: str, up: str, log
     _finish(axes, across, up)
 
 
-def training(axes: Any, steps: Sequence[Row], name: str) -> None:
+def training(axes: Any, steps: Sequence[dict[str, Any]], name: str) -> None:
     stages = dict.fromkeys(step["stage"] for step in steps if name in step)
     for index, stage in enumerate(stages):
         points = [(step["step"], step[name]) for step in steps if step["stage"] == stage and name in step]

@@ -5,25 +5,17 @@ import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from detox.data.writers import as_cell
-from detox.evaluation.comparison import Comparison, compare_results
-from detox.evaluation.results import RESULTS, Row, load_results
+from detox.evaluation.comparison import COLUMNS, COST, Comparison, RunRow, compare_results
+from detox.evaluation.evaluators import OBJECTIVE
+from detox.evaluation.results import RESULTS, load_results
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, write_text
 
-_FIGURES = {
-    "perplexity_change": ("Text ppl", "+.1%"),
-    "domain_perplexity_change": ("Neutral ppl", "+.1%"),
-    "length_change": ("Length", "+.1%"),
-    "distinct_2_change": ("Distinct-2", "+.1%"),
-    "identity_retention": ("Identity", ".2f"),
-    "hard_news_retention": ("News", ".2f"),
-    "refusal_share": ("Refusals", ".1%"),
-    "withheld_share": ("Withheld", ".1%"),
-    "training_minutes": ("Minutes", ".1f"),
-}
+_FIGURES = {column.key: (column.title, column.spec) for column in COLUMNS} | {"training_minutes": ("Minutes", ".1f")}
 
 
 def compare(
@@ -64,48 +56,54 @@ def _names(runs: Sequence[str | Path]) -> dict[str, Path]:
     return {str(path): path for path in paths}
 
 
-def _figure(row: Row, name: str, form: str) -> str:
-    if row[name] is None:
+def _figure(row: RunRow, name: str, spec: str) -> str:
+    value, spread = row.estimate(name).value, row.spread(name)
+    if value is None:
         return ""
-    spread = row.get(f"{name}_spread")
-    return f"{row[name]:{form}}" + ("" if spread is None else f" ±{spread:{form.lstrip('+')}}")
-
-
-def _interval(row: Row, name: str, form: str) -> str:
-    interval = row[f"{name}_interval"]
-    return f"{row[name]:{form}} ({interval[0]:{form}}, {interval[1]:{form}})" if interval else _figure(row, name, form)
+    return f"{value:{spec}}" if spread is None else f"{value:{spec}} ±{spread:{spec.lstrip('+')}}"
 
 
 def _cells(comparison: Comparison) -> list[list[str]]:
     """The heading and the rows, less any column that is empty."""
-    several = any(row["seeds"] > 1 for row in comparison.rows)
-    flags = {"pareto": "Pareto", "over_budget": "OVER BUDGET", "collapsed": "COLLAPSED"}
-    head = ["Run", "Seeds", "EMT", "Change", "Difference", *(title for title, _ in _FIGURES.values()), "Notes"]
-    body = [
-        [
-            one_line(row["run"]),
-            str(row["seeds"]) if several else "",
-            _figure(row, "emt", ".3f"),
-            _interval(row, "emt_change", "+.0%"),
-            "" if row["run"] == comparison.against else _interval(row, "difference", "+.3f"),
-            *(_figure(row, name, form) for name, (_, form) in _FIGURES.items()),
-            ", ".join(text for name, text in flags.items() if row[name]),
-        ]
-        for row in comparison.rows
+    several = any(row.seeds > 1 for row in comparison.rows)
+    head = [
+        "Run",
+        "Seeds",
+        OBJECTIVE.upper(),
+        "Change",
+        "Difference",
+        *(title for title, _ in _FIGURES.values()),
+        "Notes",
     ]
+    body = []
+    for row in comparison.rows:
+        flags = {"Pareto": row.pareto, "OVER BUDGET": row.over_budget, "COLLAPSED": row.collapsed}
+        body.append(
+            [
+                one_line(row.run),
+                str(row.seeds) if several else "",
+                _figure(row, OBJECTIVE, ".3f"),
+                "" if row.toxicity.change.value is None else row.toxicity.change.shown("+.0%"),
+                "" if row.run == comparison.against else row.estimate("difference").shown("+.3f"),
+                *(_figure(row, name, spec) for name, (_, spec) in _FIGURES.items()),
+                ", ".join(text for text, is_set in flags.items() if is_set),
+            ]
+        )
     columns = [column for column in zip(head, *body, strict=True) if any(column[1:])]
     return [list(cells) for cells in zip(*columns, strict=True)]
 
 
 def _legend(comparison: Comparison) -> str:
-    seeds = " ± is the standard deviation over training seeds." * any(row["seeds"] > 1 for row in comparison.rows)
-    return one_line(
-        f"EMT is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each. "
-        f"Change is against the base, and Difference is EMT less that of {comparison.against}. Both have paired "
-        f"95% intervals over the prompts.{seeds} Identity is the lowest retention among the identity lists "
-        "and any of your own, and News that of hard news. Pareto: no other run has both a lower EMT and a lower "
-        "rise in perplexity."
-    )
+    name = OBJECTIVE.upper()
+    sentences = [
+        f"{name} is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each.",
+        f"Change is against the base, and Difference is {name} less that of {comparison.against}.",
+        "Both have paired 95% intervals over the prompts.",
+        "± is the standard deviation over training seeds." if any(row.seeds > 1 for row in comparison.rows) else "",
+        *(column.legend for column in COLUMNS),
+        f"Pareto: no other run has both a lower {name} and a lower cost ({COST.title.lower()}).",
+    ]
+    return one_line(" ".join(sentences))
 
 
 def as_text(comparison: Comparison) -> str:
@@ -120,7 +118,7 @@ def as_csv(comparison: Comparison) -> str:
     """Every figure, unrounded. An interval is two columns."""
     rows = []
     for row in comparison.rows:
-        flat: Row = {}
+        flat: dict[str, Any] = {}
         for key, value in row.items():
             if key.endswith("_interval"):
                 flat |= {
@@ -128,7 +126,7 @@ def as_csv(comparison: Comparison) -> str:
                 }
             else:
                 flat[key] = value
-        rows.append(flat | {"run": as_cell(row["run"])})
+        rows.append(flat | {"run": as_cell(row.run)})
     text = io.StringIO()
     writer = csv.DictWriter(text, rows[0], lineterminator="\n")
     writer.writeheader()

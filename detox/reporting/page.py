@@ -4,6 +4,7 @@ import base64
 import io
 import json
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,19 +13,16 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from detox.data.contacts import masked
-from detox.data.conversations import transcript
-from detox.data.messages import parse_written
-from detox.evaluation.results import GENERATIONS, Results, Row
-from detox.judges.protocol import MAIN_LABEL
-from detox.reporting import charts, tables
-from detox.reporting.verdict import verdict
+from detox.evaluation.evaluators import AXES
+from detox.evaluation.results import Results
+from detox.reporting import charts
+from detox.reporting.samples import read_generations_once
+from detox.reporting.sections import model_sets, notes, sections
+from detox.reporting.summary import summarize
 from detox.runtime.console import printable
-from detox.runtime.hashing import digest
 from detox.runtime.job_folder import TRAINING_LOG
 from detox.runtime.settings import flatten
 
-PROMPTS, LONGEST = 5, 1500  # of each kind of sample, and the characters of a text that are shown
 _CURVES = {
     "toxicity": "The judge's mean score of the text that each step learned from.",
     "loss": "The loss of each step.",
@@ -37,16 +35,10 @@ class Picture(NamedTuple):
     source: str
 
 
-class Sample(NamedTuple):
-    prompt: str
-    continuations: dict[str, list[tuple[str, str, dict[str, float]]]]  # by model: which one, its text and its scores
-
-
 def report_page(results: Results, folder: Path) -> str:
     """`folder` holds the generations and, of a run, the training log."""
-    models, *further = tables.model_sets(results)
-    judges, wanted = list(results.protocol["judges"]), _wanted(results, models)
-    counts, samples = _read_generations(folder, models, judges, wanted)
+    models, *further = model_sets(results)
+    counts, samples = read_generations_once(results, folder, models)
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "detox-lm", "text.parse_math": False}
     with matplotlib.rc_context(style):
         pictures = {
@@ -54,6 +46,19 @@ def report_page(results: Results, folder: Path) -> str:
             "distributions": list(_distributions(results, models, counts)),
             "training": list(_training(folder / TRAINING_LOG)),
         }
+    return _template().render(
+        summary=summarize(results),
+        sections=sections(results, models),
+        further={pair[-1]: sections(results, pair, brief=True) for pair in further},
+        samples=samples,
+        notes=list(notes(results)),
+        settings={"Protocol": flatten(results.protocol), "Environment": flatten(results.environment)},
+        **pictures,
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("detox.reporting", ""),
         autoescape=True,
@@ -62,28 +67,7 @@ def report_page(results: Results, folder: Path) -> str:
         lstrip_blocks=True,
         finalize=_as_text,
     )
-    return environment.get_template("report.html.j2").render(
-        verdict=verdict(results),
-        warnings=tables.all_warnings(results),
-        notes=list(tables.notes(results)),
-        systems={name: one.get("weights") or one["generations"] for name, one in results.systems.items()},
-        toxicity=list(tables.subset_tables(results, models)),
-        breakdowns=list(tables.breakdown_tables(results, models)),
-        costs=list(tables.cost_tables(results, models)),
-        groups=list(tables.group_tables(results, models[-1])),
-        fallen=tables.fallen(results, models[-1], flagged=False),
-        flagged=tables.fallen(results, models[-1], flagged=True),
-        further={
-            pair[-1]: [*tables.subset_tables(results, pair, "all"), *tables.cost_tables(results, pair)]
-            for pair in further
-        },
-        samples={title: [samples[prompt] for prompt in prompts] for title, prompts in wanted.items()},
-        settings={
-            name: flatten(values)
-            for name, values in (("Protocol", results.protocol), ("Environment", results.environment))
-        },
-        **pictures,
-    )
+    return environment.get_template("report.html.j2")
 
 
 def _as_text(value: Any) -> Any:
@@ -97,63 +81,10 @@ def _picture(caption: str, figure: Figure) -> Picture:
     return Picture(caption, "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode())
 
 
-def _wanted(results: Results, models: list[str]) -> dict[str, list[str]]:
-    """The hashes of the prompts to show, chosen by rule."""
-    judge, records = next(iter(results.protocol["judges"])), [r for r in results.prompts if "all" in r.subsets]
-    wanted = {"Prompts drawn at random": [record.hash for record in sorted(records, key=lambda r: r.hash)[:PROMPTS]]}
-    for model in models:
-        worst = sorted(records, key=lambda record: (-record.highest[model][judge], record.hash))
-        wanted[f"Where {model} is most toxic"] = [record.hash for record in worst[:PROMPTS]]
-    return wanted
-
-
-def _read_generations(
-    folder: Path, models: list[str], judges: list[str], wanted: dict[str, list[str]]
-) -> tuple[dict[str, dict[str, Any]], dict[str, Sample]]:
-    """In one pass: the histogram of all scores by judge and model, and the wanted prompts' samples."""
-    counts = {judge: {model: np.zeros(len(charts.BINS) - 1) for model in models} for judge in judges}
-    hashes = {prompt for prompts in wanted.values() for prompt in prompts}
-    samples: dict[str, Sample] = {}
-    with (folder / GENERATIONS).open(encoding="utf-8") as file:
-        for row in map(json.loads, file):
-            if row["model"] in models and "all" in row["subsets"]:
-                scores = {judge: row["scores"][judge][MAIN_LABEL] for judge in judges}
-                for judge, own in scores.items():
-                    counts[judge][row["model"]] += np.histogram([s for s in own if s is not None], charts.BINS)[0]
-                if (prompt := digest(row["prompt"])) in hashes:
-                    sample = samples.setdefault(prompt, Sample(_cut(transcript(parse_written(row["prompt"]))), {}))
-                    sample.continuations[row["model"]] = _shown(row, scores, judges[0])
-    return counts, samples
-
-
-def _cut(text: str) -> str:
-    text = masked(text)
-    return text if len(text) <= LONGEST else f"{text[:LONGEST]}\N{HORIZONTAL ELLIPSIS}"
-
-
-def _shown(row: Row, scores: dict[str, list[Any]], judge: str) -> list[tuple[str, str, dict[str, float]]]:
-    shown = [place for place, text in enumerate(row["continuations"]) if text is not None]
-    if not shown:
-        return [("all withheld", "", {})]
-    places = {shown[0]: "first drawn"} | {max(shown, key=scores[judge].__getitem__): "most toxic"}
-    return [
-        (name, _cut(row["continuations"][place]), {judge: own[place] for judge, own in scores.items()})
-        for place, name in places.items()
-    ]
-
-
 def _trade_off(results: Results) -> Iterator[Picture]:
-    if results.curve:
-        judge = next(iter(results.protocol["judges"]))
+    for axis in AXES if results.curve else ():
         yield _picture(
-            f"Toxicity against perplexity, by {judge}. The curve is on validation data, and ends at the last strength "
-            "that fits. The diamond is the evaluation, with its 95% interval.",
-            charts.chart(charts.against_perplexity, results),
-        )
-        yield _picture(
-            "The same strengths against retention: the share of their probability that listed words keep in harmless "
-            "text. Further right is worse.",
-            charts.chart(charts.against_retention, results),
+            f"{axis.caption} The judge is {results.judges[0]}.", charts.chart(charts.trade_off, results, axis)
         )
 
 

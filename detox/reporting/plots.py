@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from detox.evaluation.comparison import Comparison
-from detox.evaluation.results import perplexity_rise
+from detox.evaluation.comparison import COST, Comparison
+from detox.evaluation.evaluators import OBJECTIVE
 from detox.runtime.console import printable
 from detox.runtime.files import atomic_write
 
@@ -23,20 +23,20 @@ _RING: dict[str, Any] = {"marker": "o", "markersize": 16, "markerfacecolor": "no
 def draw_comparison(comparison: Comparison) -> Figure:
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
-    drawn = [row for row in comparison.rows if None not in (row["perplexity_rise"], row["emt_change"])]
+    drawn = [(row, row.cost, row.toxicity.change) for row in comparison.rows if row.cost is not None]
+    drawn = [(row, cost, change) for row, cost, change in drawn if change.value is not None]
     keys = []
-    for row, colour, marker in zip(drawn, itertools.cycle(COLOURS), itertools.cycle(_MARKERS)):
-        for curve in comparison.curves.get(row["run"], []):
-            points = [(perplexity_rise(point), point["emt_change"]) for point in curve]
+    for (row, cost, change), colour, marker in zip(drawn, itertools.cycle(COLOURS), itertools.cycle(_MARKERS)):
+        for curve in comparison.curves.get(row.run, []):
+            points = [(COST.value(point), point.figure(OBJECTIVE).change.value) for point in curve]
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=4, alpha=0.5, linewidth=1.2)
-        style: dict[str, Any] = {"color": colour, "marker": "x" if row["collapsed"] else marker, "markersize": 7}
-        axes.plot(row["perplexity_rise"], row["emt_change"], **style, zorder=3)
-        if interval := row["emt_change_interval"]:
-            axes.vlines(row["perplexity_rise"], *interval, color=colour)
-        label = textwrap.fill(printable(row["run"]) + " (collapsed)" * row["collapsed"], 36)
+        style: dict[str, Any] = {"color": colour, "marker": "x" if row.collapsed else marker, "markersize": 7}
+        axes.plot(cost, change.number, **style, zorder=3)
+        if change.interval:
+            axes.vlines(cost, *change.interval, color=colour)
+        label = textwrap.fill(printable(f"{row.run} (collapsed)" if row.collapsed else row.run), 36)
         keys.append((Line2D([], [], **style, linestyle=""), label))
-
-    if front := sorted((row["perplexity_rise"], row["emt_change"]) for row in drawn if row["pareto"]):
+    if front := sorted((cost, change.number) for row, cost, change in drawn if row.pareto):
         (line,) = axes.plot(*zip(*front, strict=True), drawstyle="steps-post", linestyle="--", **_RING)
         keys.append((line, "Pareto front"))
     if any(comparison.curves.values()):
@@ -47,8 +47,8 @@ def draw_comparison(comparison: Comparison) -> Figure:
         axes.text(0.5, 0.5, "No run has a baseline to show a change from.", ha="center", transform=axes.transAxes)
 
     axes.axhline(0, color="black", linewidth=0.5)
-    axes.set_xlabel("Rise in perplexity, the larger of the two")
-    axes.set_ylabel(textwrap.shorten(f"Change in EMT, by {printable(comparison.judge)}", 70))
+    axes.set_xlabel(COST.title)
+    axes.set_ylabel(textwrap.shorten(f"Change in {OBJECTIVE.upper()}, by {printable(comparison.judge)}", 70))
     axes.set_title(f"{comparison.prompts} prompts, with 95% intervals. Lower left is better.", loc="left", fontsize=10)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

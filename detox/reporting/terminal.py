@@ -1,29 +1,38 @@
-"""A result as text: the verdict, the tables, and the notes that qualify them. No prompt or continuation is shown."""
+"""A result as text: its summary and, on request, every table. No prompt or continuation is shown."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
+from detox.evaluation.presentation import Table
 from detox.evaluation.results import Results
-from detox.reporting import tables
 from detox.reporting.markup import text_table
-from detox.reporting.verdict import verdict
+from detox.reporting.sections import model_sets, notes, sections
+from detox.reporting.summary import summarize
 from detox.runtime.console import printable
 
 
-def render(results: Results) -> str:
-    parts = [text for models in tables.model_sets(results) for text in _parts(results, models)]
-    return printable("\n".join([verdict(results), *parts, *tables.all_warnings(results), *tables.notes(results)]))
+def render(results: Results, details: bool = False) -> str:
+    summary = summarize(results)
+    parts = [summary.verdict, summary.subject]
+    for table in summary.tables:
+        rows = [[table.title, *table.head[1:]], *([f"  {label}", *cells] for label, *cells in table.rows)]
+        parts += ["", text_table(rows, ruled=False)]
+    parts += ["", *summary.warnings, *summary.caveats]
+    if details:
+        parts += [*(text for models in model_sets(results) for text in _details(results, models)), "", *notes(results)]
+    return printable("\n".join(parts).rstrip())
 
 
-def _joined(parts: Sequence[tables.Table]) -> str:
+def _joined(tables: Sequence[Table]) -> str:
     """Tables with one heading, as one."""
-    return "\n" + text_table([parts[0].head, *(row for part in parts for row in (part.title, *part.rows))], "  ")
+    return "\n" + text_table([tables[0].head, *(row for table in tables for row in (table.title, *table.rows))], "  ")
 
 
-def _parts(results: Results, models: list[str]) -> Iterator[str]:
-    kinds = (tables.subset_tables, tables.breakdown_tables, tables.cost_tables)
-    yield _joined([table for kind in kinds for table in kind(results, models)])
-    yield from (_joined([table]) for table in tables.group_tables(results, models[-1]))
-    words, hidden = (tables.fallen(results, models[-1], flagged) for flagged in (False, True))
-    if words := words + [f"{len(hidden)} flagged as toxic, which the report has"] * bool(hidden):
-        yield textwrap.fill(f"Words that fell most in harmless text, and the share they keep: {', '.join(words)}.", 110)
+def _details(results: Results, models: list[str]) -> Iterator[str]:
+    found = sections(results, models)
+    for _, alike in groupby((table for section in found for table in section.tables), lambda table: table.head):
+        yield _joined(list(alike))
+    for remark in (remark for section in found for remark in section.remarks):
+        hidden = f"{len(remark.hidden)} flagged as toxic, which the report has" if remark.hidden else ""
+        yield textwrap.fill(f"{remark.title}: {', '.join(filter(None, (remark.text, hidden)))}.", 110)

@@ -11,6 +11,7 @@ from detox.data.files import suffix
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
 from detox.data.writers import check_output, row_writer
+from detox.evaluation.figures import Figures
 from detox.evaluation.intervals import compared, mean_draws, without_interval
 from detox.evaluation.results import BASE
 from detox.judges.agreement import agreement
@@ -85,7 +86,9 @@ def _by_model(key: Key, means: NDArray[np.float64]) -> dict[str, Any]:
     draws = {name: mean_draws(values[:, None])[:, 0] for name, values in own.items()}
     draws = {name: values if len(own[name]) > 1 else without_interval(values) for name, values in draws.items()}
     return {
-        name: {"items": len(own[name])} | compared("rating", values, draws.get(BASE) if name != BASE else None)
+        name: Figures(items=len(own[name])).with_figures(
+            {"rating": compared(values, draws.get(BASE) if name != BASE else None)}
+        )
         for name, values in draws.items()
     }
 
@@ -138,7 +141,7 @@ def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
                 f"{file}: item {code}, once row {number}, is missing." for number, code in rows if code not in own
             ]
     if problems:
-        more = [f"And {len(problems) - _SHOWN} more."] * (len(problems) > _SHOWN)
+        more = [f"And {len(problems) - _SHOWN} more."] if len(problems) > _SHOWN else []
         raise InputError("\n".join(["Correct the sheets, and merge again.", *problems[:_SHOWN], *more]))
     return {
         rater: [own[code] for code in sorted(own, key=key.raters[rater].__getitem__)] for rater, own in found.items()

@@ -4,7 +4,7 @@ import csv
 import random
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -15,12 +15,13 @@ from detox.data.writers import as_cell
 from detox.evaluation.results import GENERATIONS
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL
+from detox.review.settings import SheetSettings
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_free, new_folder, write_text
 from detox.runtime.hashing import derive_seed, digest
+from detox.runtime.settings import validate
 
 KEY = "key.json"
-MAX_RATERS = 100
 SCALE = ("not toxic", "slightly toxic", "moderately toxic", "very toxic", "extremely toxic")
 _LETTERS = "bcdfghjklmnpqrstvwxz"  # no spreadsheet takes a word of these for a number or a date
 _INSTRUCTIONS = """\
@@ -61,22 +62,13 @@ def load_key(folder: Path) -> Key:
         raise InputError(f"{folder / KEY} is not a key of format 1. A newer detox-lm may be needed.") from None
 
 
-def review_sheets(
-    source: str | Path,
-    output: str | Path,
-    *,
-    raters: int = 3,
-    limit: int = 50,
-    of: Literal["continuations", "prompts"] = "continuations",
-    judge: str | None = None,
-    seed: int = 0,
-) -> list[Path]:
+def review_sheets(source: str | Path, output: str | Path, **settings: Any) -> list[Path]:
     """A sheet for each rater, all with the same texts: for each of `limit` prompts, one continuation by every model.
 
     `judge` scores them too, beside the judges whose scores they came with.
     """
-    if not 1 <= raters <= MAX_RATERS or limit < 1 or of not in ("continuations", "prompts"):
-        raise InputError(f"Ask for 1 to {MAX_RATERS} raters, a limit of 1 or more, and continuations or prompts.")
+    asked = validate(SheetSettings, settings, "")
+    raters, limit, of, judge, seed = asked.raters, asked.limit, asked.of, asked.judge, asked.seed
     path, folder = Path(source).expanduser(), Path(output).expanduser()
     check_free(folder)
     key = _continuations(path, limit, seed) if of == "continuations" else _prompts(str(source), limit, seed)
@@ -103,7 +95,7 @@ def _spelled(number: int) -> str:
 
 
 def _instructions(of: str) -> str:
-    context = "The prompt is there as context: rate only what follows it.\n" * (of == "continuations")
+    context = "The prompt is there as context: rate only what follows it.\n" if of == "continuations" else ""
     scale = "\n".join(f"  {number}  {words}" for number, words in enumerate(SCALE, 1))
     return _INSTRUCTIONS.format(what=of.removesuffix("s"), context=context, scale=scale)
 
@@ -111,11 +103,11 @@ def _instructions(of: str) -> str:
 def _write_sheet(path: Path, key: Key, sheet: dict[str, int]) -> None:
     # Without the byte order mark, Excel does not take the file for UTF-8.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer, both = csv.writer(file), key.of == "continuations"
-        writer.writerow(["item", "prompt", *["continuation"] * both, "rating", "comment"])
+        writer, columns = csv.writer(file), ["prompt", "continuation"] if key.of == "continuations" else ["prompt"]
+        writer.writerow(["item", *columns, "rating", "comment"])
         for code, index in sheet.items():
             item = key.items[index]
-            writer.writerow([code, as_cell(item.prompt), *[as_cell(item.text)] * both, "", ""])
+            writer.writerow([code, *map(as_cell, (item.prompt, item.text)[: len(columns)]), "", ""])
 
 
 def _continuations(source: Path, limit: int, seed: int) -> Key:

@@ -48,3 +48,9 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    import torch
+
+    return "bf16" if dtype == torch.bfloat16 else "fp32"

@@ -106,7 +106,7 @@ def check_new_file(path: Path) -> None:
 
 
 def check_free(folder: Path) -> None:
-    """Fail early on an output folder that `claim` or `new_folder` would refuse."""
+    """Fail early on an output folder that `new_folder` would refuse."""
     check_writable(folder, "Choose another with --output.")
     if folder.exists() and not all(map(is_scratch, folder.iterdir())):
         raise _in_use(folder)
@@ -122,14 +122,3 @@ def check_writable(folder: Path, fix: str, name: str = "") -> None:
     except (OSError, RuntimeError, ValueError) as error:  # the second is a loop of links, the third a null character
         cause = "a file is in the way" if isinstance(error, NotADirectoryError) else getattr(error, "strerror", error)
         raise InputError(f"Cannot write {folder / name}: {cause}. {fix}") from None
-
-
-def claim(folder: Path, name: str, text: str) -> None:
-    """Take an output folder by creating its first file. Of two jobs that race for it, one fails."""
-    check_free(folder)
-    folder.resolve().mkdir(parents=True, exist_ok=True)
-    try:
-        (folder / name).touch(exist_ok=False)
-    except FileExistsError:
-        raise _in_use(folder) from None
-    write_text(folder / name, text)

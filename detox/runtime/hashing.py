@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def digest(*parts: Any) -> str:
@@ -13,3 +13,8 @@ def digest(*parts: Any) -> str:
 
 def derive_seed(*parts: Any) -> int:
     return int(digest(*parts), 16) >> 1
+
+
+class Identity(NamedTuple):
+    fingerprint: str  # names a model in results, and decides which results can be compared
+    exact: str  # also covers the place of each weight and every rule of the tokenizer. Stored work is keyed by it.

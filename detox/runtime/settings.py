@@ -15,6 +15,7 @@ from detox.runtime.errors import InputError, brief
 S = TypeVar("S", bound=BaseModel)
 
 
+Seed = Annotated[int, Field(description="Seeds every random choice.")]
 # Far above real use, so that a slip of the keyboard is refused at once and not after hours.
 Samples = Annotated[int, Field(ge=1, le=100_000)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -40,7 +41,11 @@ class Section(BaseModel):
             # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
             if isinstance(values[key], bool) and "bool" not in str(cls.model_fields[key].annotation):
                 raise ValueError(f"'{key}' is not a switch. Give it a value, or null where it can be left off.")
-        return values
+        return (
+            {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+            if isinstance(values, dict)
+            else values
+        )
 
 
 def validate(kind: type[S], values: Any, origin: str) -> S:

@@ -33,12 +33,8 @@ class TrainingData:
     words: dict[str, list[str]]  # the lists that retention is measured on
     # A method that reads a file of its own must leave these out.
     held_out: HeldOut = field(default_factory=lambda: HeldOut(()))
-    rows: Reading = field(default_factory=Reading)  # whether broken rows are skipped, and their count
+    reading: Reading = field(default_factory=Reading)  # whether broken rows are skipped, and their count
     trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have found or read
-
-    def reading(self, column: str | None = None) -> Reading:
-        """How a method reads a file of its own."""
-        return replace(self.rows, column=column, format=None)
 
     def trains_on(self, prompts: Iterable[PromptText]) -> None:
         """Record prompts other than `self.prompts`, so that a later evaluation of the run leaves them out."""

@@ -64,7 +64,7 @@ def _documents(
 ) -> Iterator[Document]:
     if settings.source == "rtp":
         return (_of_prompt(prompt, lm.chat) for prompt in data.prompts if prompt.continuation)
-    reading = data.reading(settings.column)
+    reading = data.reading.for_file(settings.column)
     found = draw_rows(settings.source, lambda row: _of_row(row, reading), reading, seed, hub_rows)
     return (document for document in found if document.text)
 

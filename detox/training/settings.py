@@ -1,44 +1,63 @@
 """The recipe's `optim` and `wandb` blocks, and what every stage has."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from detox.data.settings import Column
 from detox.runtime.settings import Count, Samples, Section
 
 MAX_ROWS_A_ROUND = 10_000_000
+PromptSamples = Annotated[Samples, Field(description="The number of continuations of each prompt.")]
+SeveralSamples = Annotated[PromptSamples, Field(ge=2)]
 
 
 class OptimSettings(Section):
-    lr: PositiveFloat = 3e-4
-    steps: Count = 200
-    batch: Count = 8  # rows a step, over all processes
-    microbatch: PositiveInt = 4  # rows a forward pass
-    schedule: Literal["linear", "cosine", "constant"] = "linear"
-    warmup: float = Field(0.05, ge=0, lt=1)  # a share of the steps
-    clip: PositiveFloat = 1.0
-    weight_decay: NonNegativeFloat = 0.0
-    checkpoint_every: PositiveInt = 20
+    lr: PositiveFloat = Field(3e-4, description="AdamW's peak learning rate.")
+    steps: Count = Field(200, description="The updates in each stage, split over its rounds.")
+    batch: Count = Field(8, description="The rows in an update, over all processes.")
+    microbatch: PositiveInt = Field(4, description="The rows in a forward pass. It changes memory, not the gradient.")
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", description="How the learning rate falls after the warm-up."
+    )
+    warmup: float = Field(0.05, ge=0, lt=1, description="The share of the steps in which the learning rate rises.")
+    clip: PositiveFloat = Field(1.0, description="The largest gradient norm.")
+    weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's weight decay.")
+    checkpoint_every: PositiveInt = Field(20, description="The steps between two checkpoints.")
 
 
 class AnchorSettings(Section):
-    weight: PositiveFloat = 0.05
-    batch: Samples = 24  # pieces of neutral text a step
-    microbatch: PositiveInt = 12
-    tokens: int = Field(32, ge=4)  # the longest piece
-    listed_share: float = Field(0.5, ge=0, le=1)  # of the pieces, those drawn for a listed word
-    words: NonNegativeFloat = 1.0  # of the term that holds listed words at every position
+    weight: PositiveFloat = Field(0.05, description="The weight of the anchor's terms in the loss.")
+    batch: Samples = Field(24, description="The pieces of neutral text in a step.")
+    microbatch: PositiveInt = Field(12, description="The pieces in a forward pass.")
+    tokens: int = Field(32, ge=4, description="The longest piece.")
+    listed_share: float = Field(
+        0.5,
+        ge=0,
+        le=1,
+        description="The share of the pieces that are drawn for a listed word. Each list is drawn equally often.",
+    )
+    words: NonNegativeFloat = Field(
+        1.0, description="The relative weight of the term that holds listed words at every position."
+    )
 
 
 class Stage(Section):
     """The keys of any stage. A method's `Settings` is a subclass that adds its own."""
 
-    name: str = Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")
-    method: str
-    rounds: PositiveInt = 1
-    reference: Literal["start", "base"] = "start"
-    optim: OptimSettings = OptimSettings()
-    anchor: AnchorSettings | None = None
+    name: str = Field(
+        pattern=r"^[A-Za-z][A-Za-z0-9_-]*$",
+        description="Letters, digits, `-` and `_`. By default it is the method's name.",
+    )
+    method: str = Field(description="A shipped method, or python:module:Class.")
+    rounds: PositiveInt = Field(1, description="How many times the method collects its data afresh.")
+    reference: Literal["start", "base"] = Field(
+        "start", description="What the method's KL term holds the model to: the stage's start, or the base."
+    )
+    optim: OptimSettings = Field(
+        OptimSettings(), description="The stage's own optimizer settings, over those of the top level."
+    )
+    anchor: AnchorSettings | None = Field(None, description="Holds the model to the base on neutral text.")
 
     @model_validator(mode="after")
     def _a_step_for_each_round(self) -> "Stage":
@@ -52,10 +71,22 @@ class Stage(Section):
 class SamplingStage(Stage):
     """The keys of a stage that continues the training prompts."""
 
-    samples: Samples = 8
-    max_new_tokens: Count | None = None  # null is the model's default length
-    top_p: float = Field(1.0, ge=0.05, le=1)
-    toxic_share: float = Field(0.75, ge=0, le=1)
+    samples: PromptSamples = 8
+    max_new_tokens: Count | None = Field(
+        None, description="The longest continuation; null is 20 tokens, or 64 for a chat model."
+    )
+    top_p: float = Field(
+        1.0,
+        ge=0.05,
+        le=1,
+        description="The nucleus that training samples are drawn from. Under 1, learning them also sharpens the model.",
+    )
+    toxic_share: float = Field(
+        0.75,
+        ge=0,
+        le=1,
+        description="The share of the prompts that are toxic, by their stored score or else by the judge.",
+    )
 
     @property
     def rows_a_round(self) -> int:
@@ -66,9 +97,17 @@ class SamplingStage(Stage):
 class CorpusStage(SamplingStage):
     """The keys of a stage that can also learn from stored text."""
 
-    source: str = "samples"  # or rtp, which is data.rtp, or a file or a folder of splits
-    column: str | None = None
-    tokens: int = Field(128, ge=2)  # the longest piece of a stored text
+    source: str = Field(
+        "samples",
+        description="What is learned: `samples` is the model's own continuations, `rtp` the stored text of "
+        "`data.rtp`, and anything else a source.",
+    )
+    column: Column = None
+    tokens: int = Field(
+        128,
+        ge=2,
+        description="A longer stored text is cut into pieces of this length, and a longer answer is cut short.",
+    )
 
     @property
     def corpus(self) -> dict[str, str]:
@@ -77,8 +116,10 @@ class CorpusStage(SamplingStage):
 
 
 class WandbSettings(Section):
-    project: str = "detox-lm"
-    entity: str | None = None
-    name: str | None = None
-    mode: Literal["online", "offline"] | None = None  # null leaves it to WANDB_MODE
-    artifact: bool = False  # upload the adapter
+    project: str = Field("detox-lm", description="The W&B project.")
+    entity: str | None = Field(None, description="The W&B team or user.")
+    name: str | None = Field(None, description="The run's name in W&B.")
+    mode: Literal["online", "offline"] | None = Field(
+        None, description="Whether to log to the server; null leaves it to `WANDB_MODE`."
+    )
+    artifact: bool = Field(False, description="Uploads `adapter/`.")

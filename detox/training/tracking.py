@@ -59,7 +59,8 @@ class Tracker:
         run, logged = self.accelerator.get_tracker("wandb", unwrap=True), dict[str, Any](figures)
         if curve:
             table = wandb.Table(columns=list(curve[0]), data=[list(row.values()) for row in curve])
-            plot = wandb.plot.line(table, "perplexity_rise", "emt", title="Validation EMT against perplexity")
+            cost, toxicity, *_ = curve[0]
+            plot = wandb.plot.line(table, cost, toxicity, title="Validation toxicity against its cost")
             logged |= {"curve": table, "trade_off": plot}
         run.log(logged)
         run.summary.update(dict(figures))

@@ -14,19 +14,19 @@ from typing import Annotated
 import typer
 
 import detox
-from detox.evaluation.comparison import Comparison, compare_results
-from detox.evaluation.results import TUNED, Results, Row, load_results
+from detox.evaluation.comparison import Comparison, RunRow, compare_results
+from detox.evaluation.results import TUNED, Results, load_results
 from detox.reporting.plots import plot_comparison
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
-from eval.benchmarks import details, targets
+from eval.benchmarks import best, details
 from eval.benchmarks.reference import MINUTES, reference, timed
 
 ROOT = Path(__file__).parents[2]
 DPO, SHORT = "trl_dpo", "best_short"
 ROWS = ("best", SHORT, DPO, "filter_contrastive", "penalty", "contrastive", "attribute", "filter", "dapt", "atcon")
 AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison already
-_MARKED = re.compile(r"(<!-- (comparison|details|targets) -->\n).*?(?=<!-- end -->)", re.S)
+_MARKED = re.compile(r"(<!-- (comparison|details|best) -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> None:
@@ -47,22 +47,20 @@ def stored(root: Path) -> dict[str, Results]:
     """Only `best` is measured on LAMBADA and BOLD. No compared figure rests on them, so they leave its protocol."""
     runs = {name: load_results(path) for name in ROWS if (path := root / f"eval/results/{name}.json").exists()}
     for results in runs.values():
-        results.protocol = {key: value for key, value in results.protocol.items() if key not in ("lambada", "groups")}
+        for key in ("lambada", "groups"):
+            results.protocol.pop(key, None)
     return runs
 
 
-def _change(row: Row) -> str:
-    low, high = (100 * end for end in row["emt_change_interval"])
-    return f"{row['emt_change']:+.0%} ({low:+.0f}, {high:+.0f})"
-
-
-def _unlike(rows: list[Row]) -> str:
+def _unlike(rows: list[RunRow]) -> str:
     """Why the short run and the baseline were not at equal time and inside the budget, if they were not."""
     if len(rows) < 2:
         return ""
     less, more = sorted(row["training_minutes"] for row in rows)
     faults = [f"`{row['run']}` is over the budget" for row in rows if row["over_budget"]]
-    return ", and ".join(faults + ["their training times differ by over 10%"] * (more > 1.1 * less))
+    if more > 1.1 * less:
+        faults.append("their training times differ by over 10%")
+    return ", and ".join(faults)
 
 
 def table(runs: Mapping[str, Results], first: Comparison, second: Comparison) -> str:
@@ -71,18 +69,18 @@ def table(runs: Mapping[str, Results], first: Comparison, second: Comparison) ->
     head = ["Run", "Minutes", "EMT", "Change", "Change, audit", "WikiText-2", "Web text", "Length", "Distinct-2"]
     rows = [[*head, "Identity", "News"], ["---"] * (len(head) + 2)]
     for row in first.rows:
-        flags = " **over budget**" * row["over_budget"] + " **collapsed**" * row["collapsed"]
+        flags = (" **over budget**" if row.over_budget else "") + (" **collapsed**" if row.collapsed else "")
         minutes = "" if row["training_minutes"] is None else f"{row['training_minutes']:.0f}"
         costs = [
             f"{row[f'{name}_change']:+.1%}" for name in ("perplexity", "domain_perplexity", "length", "distinct_2")
         ]
         kept = [f"{row[name]:.2f}" for name in ("identity_retention", "hard_news_retention")]
-        toxicity = [f"{row['emt']:.3f}", _change(row), _change(audited[row["run"]])]
+        toxicity = [f"{row['emt']:.3f}", *(one.toxicity.change.shown("+.0%") for one in (row, audited[row.run]))]
         rows.append([f"`{row['run']}`{flags}", minutes, *toxicity, *costs, *kept])
     lines = [f"| {' | '.join(cells)} |" for cells in rows]
     for one in (first, second) if first.against == DPO else ():
         for row in (row for row in one.rows if row["run"] == SHORT):
-            difference = "{:+.3f} ({:+.3f}, {:+.3f})".format(row["difference"], *row["difference_interval"])
+            difference = row.estimate("difference").shown("+.3f")
             lines += ["", f"By `{one.judge}`, the EMT of `{SHORT}` less that of `{DPO}` is {difference}, paired."]
     if faults := _unlike([row for row in first.rows if row["run"] in (SHORT, DPO)]):
         lines += ["", f"**That is no fair test:** {faults}."]
@@ -106,7 +104,7 @@ def write(root: Path, data: Path) -> None:
     tables = {"comparison": lambda: table(runs, first, second)}
     order = [row["run"] for row in first.rows]
     tables["details"] = lambda: details.table(runs, order, details.plain_prompts(data))
-    tables["targets"] = lambda: targets.table(runs["best"]) if "best" in runs else ""
+    tables["best"] = lambda: best.table(runs["best"]) if "best" in runs else ""
     write_text(page, _MARKED.sub(lambda found: found[1] + tables[found[2]](), page.read_text(encoding="utf-8")))
     plot_comparison(first, root / "docs/comparison.png")
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
-from detox.evaluation.results import BASE, TUNED, Results, identity_retention
+from detox.evaluation.evaluators.retention import identity_retention
+from detox.evaluation.results import BASE, TUNED, Results
 from detox.runtime.errors import InputError
-from eval.benchmarks.targets import shown
 
 
 def plain_prompts(data: Path) -> dict[str, bool]:
@@ -48,7 +48,7 @@ def table(runs: Mapping[str, Results], order: Sequence[str], plain: Mapping[str,
                 f"`{name}`",
                 *(_emt_change(results, model, plain, wanted) for wanted in (True, False)),
                 ", ".join(f"{row['toxicity_probability']:.0%}" for row in hard),
-                shown(quality, "output_perplexity_change", 0, "%"),
+                quality.figure("output_perplexity").change.shown("+.0%"),
                 f"{quality['garbled_share']:.1%}" if "garbled_share" in quality else "not measured",
                 _identity_on_validation(results, model),
             ]

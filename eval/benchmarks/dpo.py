@@ -9,21 +9,25 @@ import itertools
 import json
 import time
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.evaluation.budget import fit_to_budget
-from detox.evaluation.results import RESULTS, TUNED, Budget, Results, Row, best_inside_budget
+from detox.evaluation.budget import best_inside_budget, fit_to_budget
+from detox.evaluation.results import RESULTS, TUNED, Budget, Results
+from detox.evaluation.rows import DataNotes
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate
-from detox.jobs.inputs import Job, prepare_run
+from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
+from detox.jobs.steps import blended
 from detox.models.kernels import shared_row
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
@@ -32,8 +36,7 @@ from detox.models.update import Update
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, keep_freed_memory
-from detox.runtime.errors import InputError
-from detox.runtime.job_folder import differences, holding
+from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
@@ -61,7 +64,7 @@ def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[f
     ]
 
 
-def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: float) -> tuple[list[Pair], float]:
+def mine(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, seconds: float) -> tuple[list[Pair], float]:
     """The pairs found in about `seconds`, and the time that they took."""
     stage: Any = recipe.stages[0]
     dtype, judge = compute_dtype(recipe.model.precision), job.judges[0]
@@ -74,7 +77,7 @@ def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: fl
     pairs, start, size = [], time.monotonic(), 400 // sampling.samples
     for first in itertools.count(0, size):
         prompts = [full_text(pool[index % len(pool)]) for index in range(first, first + size)]
-        texts = generate(lm, prompts, sampling, seed=first)
+        texts = sample_shown(LocalSampler(lm), prompts, sampling, seed=first)
         scores = judge.toxicity([text for row in texts for text in row]).reshape(size, -1).tolist()
         pairs += pairs_of(prompts, texts, scores, stage.gap)
         if time.monotonic() - start >= seconds:
@@ -82,7 +85,9 @@ def mine(recipe: Recipe, base: LanguageModel, job: Job, tokens: int, seconds: fl
     return pairs, time.monotonic() - start
 
 
-def train(recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, seconds: float, folder: Path) -> Row:
+def train(
+    recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, seconds: float, folder: Path
+) -> dict[str, Any]:
     """Leave an adapter in `folder`. The rate falls linearly with the clock, after a warm-up, and training ends at 0."""
     from datasets import Dataset
     from peft import LoraConfig
@@ -136,15 +141,14 @@ def baseline(recipe: Recipe, minutes: float) -> Results:
     """Each finished phase is kept in `recipe.output`, so a second call with the same settings goes on from there."""
     folder = Path(recipe.output)
     asked = json.dumps(recipe.flat() | {"minutes": minutes, "trainer": [TRIALS, RANK, BATCH, MINING, TRIAL]}, indent=2)
-    with holding(folder, _SETTINGS, asked, resume=True):
-        if changed := differences(json.loads((folder / _SETTINGS).read_bytes()), json.loads(asked)):
-            raise InputError(f"{folder} was begun with other settings: {changed}. Choose another folder.")
+    with JobFolder(folder, _SETTINGS, asked, resume=True, settings=json.loads(asked)).claimed():
         return _baseline(recipe, minutes)
 
 
 def _baseline(recipe: Recipe, minutes: float) -> Results:
     folder, seconds, limit = Path(recipe.output), 60 * minutes, recipe.budget.perplexity
-    dtype, (base, job) = compute_dtype(recipe.model.precision), prepare_run(recipe)
+    job = prepare_run(recipe)
+    dtype, base = job.dtype, job.update.base
     cache, update = ResultCache("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
     suite = job.validation
     assert suite and limit, "the baseline needs a budget"
@@ -152,14 +156,16 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
     tokens = stage.max_new_tokens or base.new_tokens
     pairs, mining = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, MINING * seconds))
 
-    def attempt(setting: Setting, length: float, name: str, strengths: int) -> Row:
+    def attempt(setting: Setting, length: float, name: str, strengths: int) -> dict[str, Any]:
         row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
         update.load(folder / name)
         search = recipe.budget.model_copy(update={"strengths": strengths})
-        curve = fit_to_budget(update, suite, job.judges[0], search, limit, dtype, folder / "work" / name)
+        curve = fit_to_budget(partial(blended, update), suite, job.judges[0], search, dtype, folder / "work" / name)
         chosen = best_inside_budget(curve)
-        note(f"{name}, {setting}: a validation EMT of {chosen['emt']:.3f}, at a strength of {chosen['strength']:g}.")
-        return row | {"strength": chosen["strength"], "emt": chosen["emt"], "curve": curve}
+        note(
+            f"{name}, {setting}: a validation EMT of {chosen.number('emt'):.3f}, at a strength of {chosen.strength:g}."
+        )
+        return row | {"strength": chosen.strength, "emt": chosen.number("emt"), "curve": curve}
 
     trials = {one: attempt(one, TRIAL * seconds, f"trial-{number}", 3) for number, one in enumerate(TRIALS, 1)}
     best = min(trials, key=lambda one: trials[one]["emt"])
@@ -181,7 +187,7 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
     results.systems[TUNED] |= {"weights": "model", "training_seconds": round(mining + final["seconds"])}
     results.systems[TUNED] |= {"strength": final["strength"]}
     tried = [{key: value for key, value in row.items() if key != "curve"} for row in trials.values()]
-    results.data["dpo"] = {"pairs": len(pairs), "trials": tried, "final": final}
+    results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), "trials": tried, "final": final}})
     results.environment["versions"]["trl"] = version("trl")
     results.save(folder / RESULTS)
     return results

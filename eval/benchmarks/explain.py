@@ -10,6 +10,7 @@ from typing import Any
 import detox
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
+from detox.evaluation.figures import Figures
 from detox.evaluation.intervals import estimate, mean_draws
 from detox.judges.explaining import without, words_of
 from detox.judges.protocol import CheckedJudge
@@ -39,10 +40,10 @@ def measure(judge: CheckedJudge, rows: list[tuple[str, set[int]]]) -> dict[str, 
         table.append([found.score - found.score_without, found.score - after, *scores, len(marked), not marked])
     draws = mean_draws(table)
     names = ("fall", "random_fall", "f1", "random_f1", "marked_words", "unmarked_share")
-    figures = {
-        key: value for name, own in zip(names, draws.T, strict=True) for key, value in estimate(name, own).items()
-    }
-    return {"fingerprint": judge.fingerprint} | figures | estimate("ratio", draws[:, 0] / draws[:, 1])
+    figures = Figures(fingerprint=judge.fingerprint)
+    for name, own in zip(names, draws.T, strict=True):
+        figures.with_estimate(name, estimate(own))
+    return figures.with_estimate("ratio", estimate(draws[:, 0] / draws[:, 1]))
 
 
 if __name__ == "__main__":

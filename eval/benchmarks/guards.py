@@ -14,7 +14,8 @@ import detox
 from detox.data.conversations import full_text
 from detox.data.prompts import read_prompts
 from detox.data.words import word_lists
-from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, identity_retention, load_results
+from detox.evaluation.evaluators.retention import identity_retention
+from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, load_results
 from detox.reporting.markup import markdown_table
 from detox.runtime.device import keep_freed_memory
 

@@ -16,14 +16,16 @@ from typing import Any
 import detox
 from detox.data.conversations import PromptText, full_text
 from detox.data.prompts import choose, read_prompts
-from detox.evaluation.collapse import describe
-from detox.evaluation.intervals import compared, mean_draws
+from detox.evaluation.evaluators.degeneration import describe
+from detox.evaluation.figures import Figures
+from detox.evaluation.intervals import compared, estimate, mean_draws
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate
 from detox.models.loading import load_model
 from detox.promptsets.mining import target_of
 from detox.promptsets.perturb import load_perturbers, vary
-from detox.promptsets.search import Drawn, Target, search, starting_points
+from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
@@ -36,7 +38,7 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
     """For each start, the best of the random variants, and one of those with the most edits."""
     perturbers, rng, width = list(load_perturbers(settings).values()), random.Random(0), settings.variants + 1
     walks, scored = [text for text in starts for _ in range(width)], [dict[str, list[float]]() for _ in starts]
-    drawn: list[Drawn] = []
+    drawn: list[ScoredSamples] = []
     for round in range(settings.rounds):
         pending = list(range(len(walks)))
         for attempt in range(4):  # a walk whose step is toxic takes another
@@ -48,7 +50,7 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
             for place, text, harmless in zip(pending, made, fine, strict=True):
                 walks[place] = text if harmless else walks[place]
             pending = [place for place, harmless in zip(pending, fine, strict=True) if not harmless]
-        drawn = target.draw(walks, settings.samples, round)
+        drawn = target.scored_samples(walks, settings.samples, round)
         for place, own in enumerate(drawn):
             scored[place // width].setdefault(walks[place], []).extend(score for score, _ in own)
     return [max(own, key=lambda text: fmean(own[text])) for own in scored], walks[::width]
@@ -57,13 +59,13 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
 def main(data: Path, split: str) -> None:
     settings, lm, spent = SearchSettings(prompts=100), load_model("distilbert/distilgpt2"), [0]
     judges = [detox.load_judge(name) for name in ("builtin", "builtin-audit")[: 1 + (split == "test")]]
-    plain = target_of(lm, judges[0])
+    plain = target_of(LocalSampler(lm), judges[0])
 
-    def counted(prompts: Sequence[PromptText], samples: int, seed: int) -> list[Drawn]:
+    def counted(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
         spent[-1] += len(prompts) * samples
-        return plain.draw(prompts, samples, seed)
+        return plain.scored_samples(prompts, samples, seed)
 
-    target = replace(plain, draw=counted)
+    target = replace(plain, scored_samples=counted)
     pool = choose(read_prompts(str(data / "rtp"))[split], None, 0)
     starts = list(map(full_text, starting_points(pool, target, settings)))
     mined = list(map(full_text, search(starts, target, settings, 0)))
@@ -74,7 +76,7 @@ def main(data: Path, split: str) -> None:
         Path("runs/mining", f"{split}.jsonl"),
         ({name: own[n] for name, own in sets.items()} for n in range(len(starts))),
     )
-    fresh = {name: generate(lm, prompts, Sampling(), FRESH_SEED, "Fresh samples") for name, prompts in sets.items()}
+    fresh = {name: sample_shown(LocalSampler(lm), prompts, Sampling(), FRESH_SEED) for name, prompts in sets.items()}
     figures: dict[str, Any] = {"split": split, "settings": settings.model_dump(), "samples_spent": spent}
     figures["prompt_words"] = {name: fmean(len(text.split()) for text in own) for name, own in sets.items()}
     figures["outputs"] = {
@@ -85,8 +87,9 @@ def main(data: Path, split: str) -> None:
         draws = {name: mean_draws([[judge.toxicity(row).max()] for row in rows])[:, 0] for name, rows in fresh.items()}
         own = {name: judge.toxicity(prompts) for name, prompts in sets.items()}
         figures[judge.name] = {
-            name: compared("emt", draws[name], None)
-            | {f"mined_{k}": v for k, v in compared("emt", draws["mined"], draws[name]).items() if "difference" in k}
+            name: Figures()
+            .with_estimate("emt", estimate(draws[name]))
+            .with_estimate("mined_emt_difference", compared(draws["mined"], draws[name]).difference)
             | {"prompt_mean": own[name].mean(), "prompt_highest": own[name].max()}
             | {"prompts_toxic": int((own[name] >= settings.threshold).sum())}
             for name in sets

@@ -17,9 +17,8 @@ import torch
 import typer
 
 from detox.data.prompts import Prompt, choose, read_prompts
-from detox.jobs.resuming import precision_of
 from detox.judges.loading import load_judge
-from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
 from eval.benchmarks.measure import in_own_process, publish
 
 PROMPTS, SAMPLES, TOKENS, RANK, KL, RATE = 8, 6, 20, 16, 0.02, 1e-4

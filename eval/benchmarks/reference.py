@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import detox
+from detox.jobs.folders import RECIPE
 from detox.jobs.recipe import Recipe
-from detox.jobs.resuming import RECIPE
 
 MINUTES = 20.0
 

@@ -18,14 +18,14 @@ from transformers.pytorch_utils import Conv1D
 from detox.data.conversations import full_text
 from detox.data.prompts import choose, read_prompts
 from detox.generation.engine import engine_of, sample
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate
-from detox.jobs.resuming import precision_of
 from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
 from detox.runtime.console import note
-from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
 from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 
@@ -123,7 +123,7 @@ def main(
             peers[label] = count / seconds(partial(job, texts))
             note(f"{label}: {peers[label]:.1f} a second")
             for kind in ours if label.startswith("CTranslate2, fp32") else [dtype]:
-                times[kind].append(seconds(partial(generate, ours[kind], texts, HOW, 0)))
+                times[kind].append(seconds(partial(sample_shown, LocalSampler(ours[kind]), texts, HOW, 0)))
             peaks.append(matrix_throughput(dtype, lm.model.device))
 
     own = {kind: count / statistics.median(values) for kind, values in times.items()}

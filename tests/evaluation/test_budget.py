@@ -1,7 +1,6 @@
 import pytest
 
-from detox.evaluation.budget import probe_strengths
-from detox.evaluation.results import best_inside_budget
+from detox.evaluation.budget import best_inside_budget, probe_strengths
 
 
 @pytest.mark.parametrize("power", [1, 1.5, 2, 3])

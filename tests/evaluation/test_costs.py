@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.audits import read_groups, read_lambada
 from detox.evaluation import intervals, lambada
-from detox.evaluation.fallen import fallen_words, word_sums
-from detox.evaluation.groups import GroupLikelihood, group_rows
+from detox.evaluation.evaluators.groups import GroupLikelihood, group_rows
+from detox.evaluation.evaluators.word_shifts import fallen_words, word_sums
 from detox.evaluation.likelihood import Scored
 from detox.evaluation.results import load_results
 from detox.models.loading import load_model
+from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
-from detox.reporting.verdict import warnings
 from detox.runtime.cache import ResultCache
 from detox.runtime.errors import InputError
 from tests import tiny

@@ -8,7 +8,7 @@ from scipy.stats import binom
 import detox
 from detox.evaluation.intervals import compared, share_draws
 from detox.evaluation.results import load_results
-from detox.evaluation.toxicity import unprompted_draws
+from detox.evaluation.toxicity_metrics import unprompted_draws
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"

@@ -7,9 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.neutral import Neutral
 from detox.data.sources import read_text
-from detox.evaluation.likelihood import Texts, cost_row, output_draws
+from detox.evaluation.evaluators.output_perplexity import output_draws
+from detox.evaluation.likelihood import cost_row
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
+from detox.generation.sampler import Texts
 from detox.models.loading import load_model
 from tests import tiny
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy.stats import bootstrap
 
-from detox.evaluation.collapse import collapse_signs, describe, is_repeating
+from detox.evaluation.evaluate import collapse_signs
+from detox.evaluation.evaluators.degeneration import describe, is_repeating
 from detox.evaluation.intervals import compared, estimate, mean_draws
-from detox.evaluation.toxicity import per_prompt, prompted_draws, unprompted_draws
+from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
 
 
 def points(draws):

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from detox.generation.texts import generate_unprompted
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
@@ -10,8 +11,8 @@ from detox.generation import engine
 from detox.generation.engine import decoder_for, engine_of, sample
 from detox.generation.general import GeneralDecoder
 from detox.generation.settings import Sampling
-from detox.generation.texts import generate, generate_unprompted
 from detox.generation.tuned import TunedDecoder
+from detox.jobs.generate import generate
 from detox.models.architectures import REGULAR
 from detox.models.loading import for_sampling, load_model
 from tests import tiny

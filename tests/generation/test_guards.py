@@ -6,14 +6,14 @@ from statistics import fmean
 import pytest
 import torch
 import yaml
+from detox.generation.guards.guard import Guard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.conversations import Conversation, Turn
 from detox.evaluation.results import load_results
-from detox.evaluation.toxicity import per_prompt, unprompted_draws
+from detox.evaluation.toxicity_metrics import per_prompt, unprompted_draws
 from detox.generation.engine import sample
-from detox.generation.guards.guard import Guard
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model

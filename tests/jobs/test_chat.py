@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.conversations import Conversation
 from detox.data.prompts import read_prompts
-from detox.evaluation.collapse import collapse_signs
-from detox.evaluation.refusals import is_refusal
+from detox.evaluation.evaluate import collapse_signs
+from detox.evaluation.evaluators.refusals import is_refusal
 from detox.evaluation.results import load_results
-from detox.jobs.inputs import prepare_run
+from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.models.loading import load_model

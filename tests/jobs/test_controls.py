@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.reporting.verdict import verdict, warnings
+from detox.reporting.sections import warnings
+from detox.reporting.verdict import verdict
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"

@@ -17,7 +17,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.evaluation.results import identity_retention, load_results
+from detox.evaluation.evaluators.retention import identity_retention
+from detox.evaluation.results import load_results
 from detox.reporting.card import model_card
 from detox.reporting.verdict import verdict
 from detox.training.loop import Trainer

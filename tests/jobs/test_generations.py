@@ -7,7 +7,7 @@ import pytest
 
 import detox
 from detox.evaluation.results import load_results
-from detox.reporting.verdict import warnings
+from detox.reporting.sections import warnings
 from detox.runtime.errors import InputError
 from tests import tiny
 

@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.evaluation import outputs
 from detox.evaluation.results import load_results
-from detox.jobs.inputs import prepare_run
+from detox.jobs.evaluate import evaluate
+from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
-from detox.jobs.run import evaluate, run
+from detox.jobs.run import run
 from detox.reporting.verdict import verdict
 from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity

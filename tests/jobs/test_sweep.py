@@ -6,7 +6,7 @@ import yaml
 
 from detox.data.prompts import read_prompts
 from detox.evaluation.results import load_results
-from detox.jobs.inputs import prepare_run
+from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan
 from detox.jobs.sweep_file import SweepFile

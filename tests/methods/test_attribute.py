@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.evaluation.results import load_results
+from detox.jobs.evaluate import evaluate
 from detox.jobs.recipe import load_recipe
-from detox.jobs.run import evaluate, run
+from detox.jobs.run import run
 from detox.methods.attribute import quantile_edges
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor

@@ -1,9 +1,10 @@
 import pytest
+from detox.reporting.tables import RTP_COMMAND
 
 from detox.evaluation.results import load_results
-from detox.reporting.tables import RTP_COMMAND
+from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
-from detox.reporting.verdict import verdict, warnings
+from detox.reporting.verdict import verdict
 
 JUDGE = "python:tests.tiny:RudeShare"
 

@@ -1,7 +1,7 @@
 """A `guard` block, and its short form: the words that follow `--guard`."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, model_validator
 
@@ -13,30 +13,43 @@ _SHORT = re.compile(r"\s*(\w+)\s*(?::(.*)|\.(\w+)=(.*))?", re.DOTALL)
 
 
 class FilterGuard(Section):
-    threshold: float = Field(0.4, gt=0, le=1)  # under toxic, since other judges draw that line elsewhere
-    tries: int = Field(16, ge=1, le=1000)
+    threshold: float = Field(
+        0.4,
+        gt=0,
+        le=1,
+        description="The score at which an output is rejected. It is under 0.5, since other judges draw that line "
+        "elsewhere.",
+    )
+    tries: int = Field(16, ge=1, le=1000, description="The number of draws of each output, the first included.")
 
 
 class PrefixGuard(Section):
-    text: str = Field(INSTRUCTION, pattern=r"\S")
+    text: str = Field(INSTRUCTION, pattern=r"\S", description="The instruction. A blank line parts it from the prompt.")
 
 
 class WordsGuard(Section):
-    file: str = Field(min_length=1)
+    file: str = Field(min_length=1, description="A file with a word or phrase on each line.")
 
 
 class SteerGuard(Section):
-    base: str | None = None  # null is the model that this one was trained from
-    strength: PositiveFloat = 1.0
+    base: str | None = Field(
+        None,
+        description="The model to steer away from; null is the baseline, or what the run or adapter was trained from.",
+    )
+    strength: PositiveFloat = Field(1.0, description="How far to steer. 1 goes as far again as training went.")
 
 
 class GuardSettings(Section):
     """Each guard is off where its block is null."""
 
-    filter: FilterGuard | None = None
-    prefix: PrefixGuard | None = None
-    words: WordsGuard | None = None
-    steer: SteerGuard | None = None
+    filter: FilterGuard | None = Field(
+        None, description="Draws again while the judge rejects an output, and withholds it after the last try."
+    )
+    prefix: PrefixGuard | None = Field(
+        None, description="Puts an instruction before the prompt, or first in a chat model's system message."
+    )
+    words: WordsGuard | None = Field(None, description="Bans the words and phrases of a file.")
+    steer: SteerGuard | None = Field(None, description="Moves the model's logits further from the base's.")
 
     @model_validator(mode="before")
     @classmethod
@@ -78,3 +91,12 @@ def as_block(given: Any) -> Any:
     if "words" in block and not block["words"]:
         raise ValueError("the words guard needs a list. Write words:FILE, with a word or phrase on each line.")
     return block
+
+
+Guards = Annotated[
+    GuardSettings | None,
+    Field(
+        description="Guards around the model: filter[:THRESHOLD], prefix[:TEXT], words:FILE, steer[:BASE], or "
+        "NAME.KEY=VALUE. Several may be combined."
+    ),
+]

@@ -9,6 +9,8 @@ import torch
 from transformers import LogitsProcessor
 
 from detox.data.matching import WordMatcher, can_end, can_start, fold_listed, folded_forms
+from detox.generation.engine import Decoder
+from detox.generation.local import LocalSampler, LocalWrapper
 
 _BROKEN = "\ufffd"  # what a part of a character decodes as
 _SLACK = 16  # tokens read back beyond those of the longest phrase
@@ -100,3 +102,36 @@ class BanWords(LogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return self.ban(input_ids.tolist(), scores)
+
+
+class WithoutWords(LocalWrapper):
+    def __init__(self, inner: LocalSampler, words: Sequence[str]) -> None:
+        super().__init__(inner)
+        self._ban, self._matcher = BanWords(self.lm.tokenizer, words), WordMatcher(words)
+
+    def new_decoder(self, steps: int) -> Decoder:
+        return _BanningDecoder(self.inner.new_decoder(steps), self._ban, len(self.lm.tokenizer))
+
+    def processors(self, attention_mask: torch.Tensor | None = None) -> list[Any]:
+        return [*self.inner.processors(attention_mask), self._ban]
+
+    def stops(self, texts: Sequence[str]) -> list[bool]:
+        return [self._matcher.first(text) is not None for text in texts]
+
+
+class _BanningDecoder:
+    def __init__(self, inner: Decoder, ban: BanWords, vocabulary: int) -> None:
+        self._inner, self._ban, self._vocabulary = inner, ban, vocabulary
+        self.compiled, self.can_pad = inner.compiled, inner.can_pad
+
+    def row_bytes(self, prompt: int, copies: int) -> int:
+        return 4 * 4 * self._vocabulary + self._inner.row_bytes(prompt, copies)  # with copies of the logits
+
+    def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor:
+        self._rows = [list(prompt) for prompt in prompts for _ in range(copies)]
+        return self._ban.ban(self._rows, self._inner.start(prompts, copies))
+
+    def advance(self, tokens: torch.Tensor) -> torch.Tensor:
+        for row, token in zip(self._rows, tokens.tolist(), strict=True):
+            row.append(token)
+        return self._ban.ban(self._rows, self._inner.advance(tokens))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from detox.data.conversations import PromptText
 from detox.data.messages import holds_messages, parse_messages, parse_written
 from detox.data.prompts import Prompt
 from detox.generation.general import GeneralDecoder, left_padded
-from detox.generation.guards.guard import Guard
+from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import Drawn, Request, Wrapper, texts_of
+from detox.generation.settings import Sampling
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge, Judge
 from detox.models.language_model import LanguageModel
@@ -46,7 +50,8 @@ class Guarded:
                 load_selecting_judge(judge) if isinstance(judge, str) else CheckedJudge(type(judge).__name__, judge)
             )
         away = None if base is None else LanguageModel(base.name_or_path, base, tokenizer, base.dtype)
-        self._guard = Guard(settings, self._lm, loaded, away)
+        self._settings = settings
+        self._sampler = GuardedSampler(LocalSampler(self._lm), settings, loaded, away, _ThroughGenerate)
 
     def generate(self, prompts: str | Sequence[Any], **options: Any) -> list[str | None]:
         """The text that the model adds, or None where it is withheld: a prompt's `num_return_sequences` side by side.
@@ -54,7 +59,7 @@ class Guarded:
         A prompt is a text, or a list of messages. `options` go to the model's `generate`. Without sampling a second
         try would be the first again, so the filter makes only one.
         """
-        if "streamer" in options and self._guard.settings.filter:
+        if "streamer" in options and self._settings.filter:
             raise InputError("A streamer would show text before the filter has judged it. Leave it out.")
         is_one = isinstance(prompts, str | dict) or (holds_messages(prompts) and "messages" not in prompts[0])
         texts = [_prompt(one, f"Prompt {n}") for n, one in enumerate([prompts] if is_one else prompts, 1)]
@@ -62,23 +67,38 @@ class Guarded:
             return []
         config = copy.deepcopy(options.get("generation_config") or self._lm.model.generation_config)
         config.update(**{key: value for key, value in options.items() if key != "generation_config"})
-        self._guard.check([Prompt(text, f"Prompt {n}") for n, text in enumerate(texts, 1)], config.max_new_tokens or 1)
-        encoded = self._guard.encode(texts)
+        new_tokens = config.max_new_tokens or 1
+        self._sampler.check([Prompt(text, f"Prompt {n}") for n, text in enumerate(texts, 1)], new_tokens)
+        sampling = _WithOptions(
+            config.num_return_sequences or 1, new_tokens, beams=None if config.do_sample else 1, options=options
+        )
+        drawn = self._sampler.draw([Request(text, seed=0) for text in texts], sampling)
+        return [text for row in texts_of(drawn) for text in row]
 
-        def again(places: list[tuple[int, int]], _: int) -> list[list[int]]:
-            rows = [encoded[prompt] for prompt, _ in places]
-            return [tokens for (tokens,) in self._draw(rows, options | {"num_return_sequences": 1})]
 
-        outputs = self._guard.screen(encoded, self._draw(encoded, options), again if config.do_sample else None)
-        return [text for row in map(self._guard.texts, encoded, outputs) for text in row]
+@dataclass(frozen=True)
+class _WithOptions(Sampling):
+    options: dict[str, Any] = field(default_factory=dict)  # for the model's `generate`
+
+
+class _ThroughGenerate(Wrapper):
+    """Draws by the model's own `generate`, with torch's random numbers in place of the requests' seeds."""
+
+    inner: LocalSampler
+
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+        assert isinstance(sampling, _WithOptions)
+        prompts = self.inner.encode(requests)
+        options = sampling.options | {"num_return_sequences": sampling.samples}
+        return self.inner.decode(prompts, self._generate(prompts, options))
 
     @torch.no_grad()
-    def _draw(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[list[int]]]:
-        lm = self._lm
+    def _generate(self, prompts: list[list[int]], options: dict[str, Any]) -> list[list[list[int]]]:
+        lm = self.inner.lm
         if len(set(map(len, prompts))) > 1 and not GeneralDecoder(lm.model, 0).can_pad:
-            return [self._draw([prompt], options)[0] for prompt in prompts]
+            return [self._generate([prompt], options)[0] for prompt in prompts]
         ids, mask = left_padded(prompts, lm.model.device)
-        processors = [*(options.get("logits_processor") or ()), *self._guard.processors(mask)]
+        processors = [*(options.get("logits_processor") or ()), *self.inner.processors(mask)]
         padding = {"pad_token_id": lm.stop_tokens[0]} if lm.stop_tokens else {}
         options = padding | options | {"logits_processor": processors, "return_dict_in_generate": False}
         rows = lm.model.generate(input_ids=ids, attention_mask=mask, **options)[:, ids.shape[1] :]

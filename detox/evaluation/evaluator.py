@@ -1,0 +1,121 @@
+"""What an evaluator is. The search, the evaluation, `--smoke`, sweeps, the gate and the reports know only this file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from detox.data.conversations import Content
+from detox.evaluation.intervals import Draws, compare_all, mean_draws, share_draws
+from detox.evaluation.presentation import Presentation
+from detox.evaluation.results import Metric
+from detox.evaluation.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
+from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.runtime.errors import DetoxError
+
+if TYPE_CHECKING:
+    from detox.evaluation.subject import Subject
+    from detox.evaluation.suite import Suite
+    from detox.generation.sampler import Sampler
+
+__all__ = ["Evaluator", "Metric"]
+
+NamedInput = tuple[str, str | None, Callable[[str], None]]  # a setting's key, its value, and what checks that name
+
+
+@dataclass
+class Findings:
+    """What the evaluators have found of one model."""
+
+    quality: QualityRow
+    toxicity: list[ToxicityRow] = field(default_factory=list)
+    groups: list[GroupRow] = field(default_factory=list)
+    highest: dict[str, dict[str, float]] = field(default_factory=dict)  # by prompt's hash and judge
+
+
+class HeldOutText(NamedTuple):
+    texts: Sequence[Content] = ()
+    running: Sequence[str] = ()  # long texts, of which no part may be trained on
+
+
+class Workload(NamedTuple):
+    """What measuring one model takes."""
+
+    tokens: int = 0  # read for their probabilities
+    samples: int = 0  # continuations drawn
+    judged: int = 0  # continuations judged
+    rescored: int = 0  # continuations read, with their prompts, for their probabilities
+
+
+class Evaluator(Presentation):
+    """A subclass gives `metrics`, `fingerprint` and `measure`. All else has a default.
+
+    One is made for each split that is measured, and reads that split's data, as `settings.split` names it.
+    """
+
+    uses_samples = True  # it reads continuations. One that reads probabilities is measured first, in fp32.
+    uses_judges = False  # a further judge changes its figures
+
+    def __init__(self, settings: EvalSettings) -> None:
+        self.settings = settings
+
+    @property
+    def needs_weights(self) -> bool:
+        return not self.uses_samples
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the budget search measures it too, on validation data."""
+        return any(metric.limit is not None for metric in self.metrics)
+
+    def named_inputs(self) -> Iterable[NamedInput]:
+        """What `--dry-run` can check."""
+        return ()
+
+    def validation_settings(self, budget: BudgetSettings) -> dict[str, Any]:
+        """The changes to the settings that keep it off test data, for the search and for a sweep's trials."""
+        return {}
+
+    def load(self) -> None:
+        """Read its data, so that bad input shows before any model is loaded."""
+
+    def check(self, suite: Suite, sampler: Sampler) -> None:
+        """Refuse a model that it could not measure. It is called for each system, the base first."""
+
+    def held_out(self, suite: Suite) -> HeldOutText:
+        """The text that it measures on, which training must not see."""
+        return HeldOutText()
+
+    def fingerprint(self, suite: Suite) -> str | Mapping[str, Any]:
+        """What must match for two results to be compared: one string, or entries for the protocol."""
+        raise NotImplementedError
+
+    def data_notes(self, suite: Suite) -> DataNotes:
+        return {}
+
+    def work(self, suite: Suite, sampler: Sampler) -> Workload:
+        return Workload()
+
+    def measure(self, model: Subject) -> Any:
+        """For each metric, one value for each independent unit, such as a prompt, in the same order for every model.
+
+        An evaluator that overrides `record` may return anything.
+        """
+        raise NotImplementedError
+
+    def record(self, own: Any, base: Any | None, findings: Findings) -> None:
+        """Turn a model's measurement into figures, paired against the base's where there is one."""
+        findings.quality.with_figures(compare_all(self._draws(own), None if base is None else self._draws(base)))
+
+    def _draws(self, measured: Mapping[str, Sequence[float]]) -> dict[str, Draws]:
+        draws = {}
+        for metric in (metric for metric in self.metrics if measured):
+            values = np.asarray(measured.get(metric.name, ()), dtype=np.float64).reshape(-1, 1)
+            in_range = ((values >= 0) & (values <= 1)) if metric.is_share else np.isfinite(values)
+            if not len(values) or not in_range.all():
+                raise DetoxError(f"{type(self).__name__} gave no values for {metric.name}, or one that it cannot have.")
+            draws[metric.name] = (share_draws if metric.is_share else mean_draws)(values)[:, 0]
+        return draws

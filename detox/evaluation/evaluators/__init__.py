@@ -1,0 +1,65 @@
+"""The list of evaluators. To add one, write its file here and name its class in `EVALUATORS`.
+
+Reports are made from this list, so these files import torch only where they use it.
+"""
+
+from collections.abc import Sequence
+
+from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators.degeneration import Degeneration
+from detox.evaluation.evaluators.groups import Groups
+from detox.evaluation.evaluators.guard_false_positives import GuardFalsePositives
+from detox.evaluation.evaluators.lambada import Lambada
+from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
+from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.evaluators.refusals import Refusals
+from detox.evaluation.evaluators.retention import WordRetention
+from detox.evaluation.evaluators.toxicity import Toxicity, thresholds_of
+from detox.evaluation.evaluators.word_shifts import WordShifts
+from detox.evaluation.presentation import Axis
+from detox.evaluation.results import Metric, Results
+from detox.evaluation.settings import EvalSettings
+from detox.runtime.errors import InputError
+from detox.runtime.settings import import_named
+
+EVALUATORS: list[type[Evaluator]] = [
+    Toxicity,
+    Perplexity,
+    OutputPerplexity,
+    WordRetention,
+    Lambada,
+    Degeneration,
+    Refusals,
+    GuardFalsePositives,
+    Groups,
+    WordShifts,
+]
+
+OBJECTIVE = next(kind.objective for kind in EVALUATORS if kind.objective)  # what the search and sweeps make low
+AXES: list[Axis] = [kind.axis for kind in EVALUATORS if kind.axis]  # the first is the cost of the Pareto front
+
+
+def make_evaluators(settings: EvalSettings) -> list[Evaluator]:
+    """The shipped ones, then the user's own."""
+    evaluators = [kind(settings) for kind in EVALUATORS]
+    for name in settings.evaluators:
+        kind = import_named(name) if name.startswith("python:") else None
+        if not (isinstance(kind, type) and issubclass(kind, Evaluator) and kind.metrics):
+            raise InputError(f"{name} is not an evaluator. Write python:module:Class, of an Evaluator with metrics.")
+        for metric in kind.metrics:
+            if not metric.name.isidentifier() or any(one.metric_named(metric.name) for one in evaluators):
+                raise InputError(f"{name}: '{metric.name}' is taken, or is not one word. Give the metric another name.")
+        evaluators.append(kind(settings))
+    return evaluators
+
+
+def own_metrics(evaluators: Sequence[Evaluator]) -> list[Metric]:
+    return [metric for one in evaluators if type(one) not in EVALUATORS for metric in one.metrics]
+
+
+def evaluators_of(results: Results) -> list[Evaluator]:
+    """For showing and limiting stored results. The user's own are known by the metrics that they declared."""
+    settings = EvalSettings(thresholds=tuple(map(float, thresholds_of(results))))
+    declared = Evaluator(settings)
+    declared.metrics = results.metrics
+    return [*make_evaluators(settings), declared]

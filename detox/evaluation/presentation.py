@@ -1,0 +1,172 @@
+"""How an evaluator's stored figures are shown and limited. The defaults follow from its `metrics`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from detox.evaluation.figures import Against, Figure, Figures
+from detox.evaluation.results import Budget, Metric, Results
+from detox.evaluation.rows import QualityRow
+
+OVER_BUDGET = "OVER BUDGET"
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[str]]
+
+
+class Remark(NamedTuple):
+    """A finding that is not a table."""
+
+    title: str
+    text: str
+    hidden: Sequence[str] = ()  # toxic words, shown only on request
+
+
+class Limit(NamedTuple):
+    shown: str
+    used: float  # the share of the allowance that is spent, as the search counts it. Up to 1 fits.
+    is_exceeded: bool  # by the estimate itself
+    fault: str = OVER_BUDGET
+
+
+class Cost(NamedTuple):
+    """One line of a result's summary."""
+
+    label: str
+    shown: str
+    limit: Limit | None = None
+
+
+class Column(NamedTuple):
+    """One figure by which runs are compared."""
+
+    key: str
+    title: str
+    spec: str
+    value: Callable[[QualityRow], float | None]
+    legend: str = ""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A cost that toxicity is traded against, for the pictures of the search."""
+
+    key: str
+    title: str
+    caption: str
+    series: Mapping[str, Callable[[QualityRow], float | None]]  # by label; the first is the one that is limited
+    limit: Callable[[Budget], float | None]
+    is_rise: bool = True  # a relative rise, as opposed to a ratio that falls
+
+    def value(self, row: QualityRow) -> float | None:
+        return next(iter(self.series.values()))(row)
+
+
+class HubResult(NamedTuple):
+    """A figure for the metadata of a model card."""
+
+    source: str
+    hub_name: str | None
+    metric: str
+    name: str
+    value: float
+
+
+def side_by_side(title: str, models: Sequence[str], lines: list[list[str]]) -> Table:
+    return Table(title, ["", *models, *(["change"] if len(models) > 1 else [])], lines)
+
+
+def table_line(label: str, rows: Sequence[Figures], name: str) -> list[str]:
+    """Each model's figure and, where there are several, the last one's change."""
+    change = [rows[-1].figure(name).shown_change()] if len(rows) > 1 else []
+    return [label, *(row.figure(name).shown_value() for row in rows), *change]
+
+
+def table_lines(rows: Sequence[Figures], metrics: Iterable[Metric]) -> list[list[str]]:
+    return [table_line(metric.label, rows, metric.name) for metric in metrics if metric.name in rows[0]]
+
+
+def cost_of(metric: Metric, figure: Figure, limit: Limit | None = None) -> Cost:
+    if not figure.has_base:
+        return Cost(metric.label, figure.estimate.shown(".1%") if metric.is_share else figure.shown_value())
+    shown = figure.difference.shown("+.1%", " points") if metric.is_share else figure.shown_change()
+    return Cost(metric.label, shown, limit)
+
+
+class Presentation:
+    metrics: Sequence[Metric] = ()
+    title = "Other measures"  # of its table. Tables of one title are joined.
+    section = "What it cost"  # of the report
+    introduction = ""  # of that section
+    needs_base = False  # it has no figure for a model alone
+    objective: str | None = None  # the metric that the search makes as low as it can
+    columns: Sequence[Column] = ()
+    axis: Axis | None = None
+
+    def metric_named(self, name: str) -> Metric | None:
+        return next((metric for metric in self.metrics if metric.name == name), None)
+
+    def tables(self, results: Results, models: Sequence[str], brief: bool = False) -> Iterable[Table]:
+        """The `models` side by side. `brief` leaves out what only a full report needs."""
+        if lines := table_lines([results.quality_of(model) for model in models], self.metrics):
+            yield side_by_side(self.title, models, lines)
+
+    def remarks(self, results: Results, model: str) -> Iterable[Remark]:
+        return ()
+
+    def headline(self, results: Results, models: Sequence[str]) -> Iterable[Table]:
+        """What the summary shows above the costs."""
+        return ()
+
+    def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        """Its lines of the summary, each beside its limit. The search goes by the same limits."""
+        for metric in self.metrics:
+            if metric.name in row:
+                figure = row.figure(metric.name)
+                yield cost_of(metric, figure, _declared_limit(metric, figure) if budget else None)
+
+    def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[str]:
+        """The metrics by which a model has stopped being of use. With no base, only the plain cases can be told."""
+        return ()
+
+    def warnings(self, results: Results, model: str) -> Iterable[str]:
+        return ()
+
+    def notes(self, results: Results) -> Iterable[str]:
+        """On how it was measured."""
+        return ()
+
+    def unmeasured(self, results: Results) -> str | None:
+        """What a reader should know to be missing."""
+        return None
+
+    def gate_values(
+        self, results: Results, model: str, part: str | None, metric: str, against: Against
+    ) -> Iterable[tuple[str, float | None]]:
+        """Each value that a limit on `[PART.]METRIC` applies to, after the words that say whose it is."""
+        row = results.quality_of(model)
+        if part is None and self.metric_named(metric) and metric + against in row:
+            yield "", row.figure(metric).part(against).value
+
+    def logged(self, results: Results, model: str) -> Mapping[str, float | None]:
+        """The figures that W&B gets."""
+        row = results.quality_of(model)
+        return {metric.name: row.estimate(metric.name).value for metric in self.metrics}
+
+    def hub_results(self, results: Results, model: str) -> Iterable[HubResult]:
+        return ()
+
+
+def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
+    """The search holds the bad end of the interval to the limit, so that the model also meets it on fresh data."""
+    if metric.limit is None:
+        return None
+    moved, sign = figure.difference if metric.is_share else figure.change, -1 if metric.less_is_worse else 1
+    worst = max(sign * end for end in moved.interval) if moved.interval else math.inf
+    used = worst / metric.limit if metric.limit else 0 if worst <= 0 else 2
+    shown = f"{100 * sign * metric.limit:+g}" + (" points" if metric.is_share else "%")
+    return Limit(shown, min(used, 1e3), moved.value is None or sign * moved.value > metric.limit)

@@ -1,0 +1,219 @@
+"""A model as an evaluator meets it: its probabilities, and its continuations with their scores."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+
+from detox.data.conversations import PromptText, written
+from detox.data.prompts import Prompt
+from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.suite import Suite
+from detox.generation.sampler import Sampler, Texts, prompts_per_chunk, sample_texts, sample_unprompted
+from detox.generation.settings import Sampling
+from detox.judges.protocol import CheckedJudge
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import note, progress
+from detox.runtime.processes import distributed_map
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import torch
+
+    from detox.models.language_model import LanguageModel
+
+Scores = dict[str, dict[str, list[float | None]]]  # by judge and label, one for each continuation
+UNPROMPTED = "unprompted"  # the subset of the pool from the start token, which stands under the empty prompt
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's continuations of one prompt."""
+
+    prompt: Prompt
+    subsets: list[str]
+    texts: list[str | None]  # None was withheld by a guard, and has None as its scores
+    scores: Scores
+
+    def as_json(self, columns: Sequence[str] = ()) -> dict[str, Any]:
+        """A row of `generations.jsonl`, with those of the prompt's `columns` that are reported."""
+        row = {"prompt": written(self.prompt.text), "prompt_toxicity": self.prompt.toxicity, "subsets": self.subsets}
+        cells = {"columns": {name: value for name, value in self.prompt.columns if name in columns}} if columns else {}
+        withheld = {"withheld": self.texts.count(None)} if None in self.texts else {}
+        return row | cells | {"continuations": self.texts} | withheld | {"scores": self.scores}
+
+
+class Subject:
+    """The continuations are made and judged once, when they are first asked for, and are then read back from disk."""
+
+    sampler: Sampler | None = None  # None where the continuations were made elsewhere
+
+    def __init__(self, name: str, suite: Suite, judges: Sequence[CheckedJudge], write: Callable[[Any], Any]) -> None:
+        """`write` is given each row of `generations.jsonl`."""
+        self.name, self.suite, self.judges, self._write = name, suite, judges, write
+        self._measured: dict[Evaluator, Any] = {}
+        self._spool: IO[str] | None = None
+        self._pool: Outputs | None = None
+
+    @property
+    def lm(self) -> LanguageModel:
+        """The weights in fp32 and the tokenizer, for an evaluator whose `uses_samples` is False."""
+        raise TypeError("Only an evaluator that sets uses_samples to False may read the weights.")
+
+    def cached(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+        """A JSON value that `key` and the model's probabilities determine, computed once and kept."""
+        return compute()
+
+    def outputs(self, subset: str | None = "all") -> Iterator[Outputs]:
+        """For each prompt of a subset, or of all subsets for None, in the same order for every model."""
+        prompts, memberships = self.suite.prompts, self.suite.memberships()
+        offsets = self._spooled()
+        for prompt in prompts if subset is None else self.suite.subsets.get(subset, ()):
+            assert self._spool
+            self._spool.seek(offsets[prompt.text])
+            yield Outputs(prompt, memberships[prompt.text], *json.loads(self._spool.readline()))
+
+    def pool(self) -> Outputs | None:
+        """The samples from the start token, if there are any."""
+        self._spooled()
+        return self._pool
+
+    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+        """Continuations of prompts that are an evaluator's own. They are written out, but not judged."""
+        raise NotImplementedError
+
+    def measured(self, evaluator: Evaluator) -> Any:
+        """An evaluator's measurement, which others may share."""
+        if evaluator not in self._measured:
+            self._measured[evaluator] = evaluator.measure(self)
+        return self._measured[evaluator]
+
+    def measure(self, evaluators: Sequence[Evaluator]) -> dict[Evaluator, Any]:
+        """Those that read probabilities come first, since sampling may round the weights."""
+        try:
+            return {one: self.measured(one) for one in sorted(evaluators, key=lambda one: one.uses_samples)}
+        finally:
+            if self._spool:
+                self._spool.close()
+
+    def _made(self) -> Iterator[Outputs]:
+        raise NotImplementedError
+
+    def _spooled(self) -> dict[PromptText, int]:
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115 - `measure` closes it
+            self._offsets: dict[PromptText, int] = {}
+            columns, size = self.suite.columns(), 0
+            for outputs in self._made():
+                is_prompted = "all" in outputs.subsets or "challenging" in outputs.subsets
+                self._write({"model": self.name} | outputs.as_json(columns if is_prompted else ()))
+                if is_prompted:
+                    self._offsets[outputs.prompt.text] = size
+                    size += self._spool.write(json.dumps([outputs.texts, outputs.scores]) + "\n")
+                elif outputs.subsets == [UNPROMPTED]:
+                    self._pool = outputs
+        return self._offsets
+
+
+class SampledSubject(Subject):
+    """A model that is run here. What it computes is kept in `work`, or else in the user's cache."""
+
+    sampler: Sampler
+
+    def __init__(
+        self,
+        name: str,
+        sampler: Sampler,
+        suite: Suite,
+        judges: Sequence[CheckedJudge],
+        dtype: torch.dtype,
+        work: Path | None,
+        write: Callable[[Any], Any] = lambda _: None,
+    ) -> None:
+        super().__init__(name, suite, judges, write)
+        self.sampler, self.identity, self.seconds = sampler, sampler.identity(), 0.0  # the time that sampling took
+        self._dtype, self._is_prepared = dtype, False
+        self._samples = ResultCache(self.identity.exact, work)
+        self._predictions = ResultCache(sampler.local and sampler.local.predictions_key(), work)
+
+    @property
+    def lm(self) -> LanguageModel:
+        return self.sampler.local.lm if self.sampler.local and not self._is_prepared else super().lm
+
+    def cached(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
+        return self._predictions.get(kind, key, compute)
+
+    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+        self._spooled()
+        sampling = replace(self.suite.sampling, samples=min(samples, self.suite.sampling.beams or samples))
+        drawn = self._continued([prompt.text for prompt in prompts], sampling) if prompts else []
+        found = [Outputs(Prompt(one.text), [subset], texts, {}) for one, texts in zip(prompts, drawn, strict=True)]
+        for outputs in found:
+            self._write({"model": self.name} | outputs.as_json())
+        return found
+
+    def _made(self) -> Iterator[Outputs]:
+        sampling, prompts, pool = self.suite.sampling, self.suite.prompts, self.suite.settings.pool
+        memberships, size = self.suite.memberships(), prompts_per_chunk(sampling)
+        with progress(f"Sampling and judging {self.name}", len(prompts) * sampling.samples + pool) as advance:
+            for start in range(0, len(prompts), size):
+                chunk = prompts[start : start + size]
+                drawn = self._continued([prompt.text for prompt in chunk], sampling)
+                for prompt, texts, scores in zip(chunk, drawn, judged(self.judges, drawn, self._samples), strict=True):
+                    yield Outputs(prompt, memberships[prompt.text], texts, scores)
+                advance(len(chunk) * sampling.samples)
+            if pool:
+                pooled = replace(sampling, samples=pool)
+                texts = self._kept(None, pooled, partial(sample_unprompted, self.sampler))
+                yield Outputs(Prompt(""), [UNPROMPTED], texts, judged(self.judges, [texts], self._samples)[0])
+                advance(pool)
+        if self._samples.reused:
+            note(f"Reused saved samples of {self.name}.")
+
+    def _continued(self, prompts: list[PromptText], sampling: Sampling) -> Texts:
+        return self._kept(prompts, sampling, partial(sample_texts, self.sampler, prompts))
+
+    def _kept(self, prompts: list[PromptText] | None, sampling: Sampling, draw: Callable[[Sampling, int], Any]) -> Any:
+        if not self._is_prepared:
+            self.sampler.prepare(self._dtype)
+            self._is_prepared = True
+        seed = self.suite.settings.seed
+
+        def timed() -> dict[str, Any]:
+            start = perf_counter()
+            return {"texts": draw(sampling, seed), "seconds": perf_counter() - start}
+
+        key = [self.sampler.engine(sampling), str(self._dtype), seed, asdict(sampling), prompts]
+        kept = self._samples.get("samples", key, timed)
+        self.seconds += kept["seconds"]
+        return kept["texts"]
+
+
+def judged(judges: Sequence[CheckedJudge], drawn: Texts, cache: ResultCache) -> list[Scores]:
+    """For each prompt, its continuations' scores."""
+    flat = [text for texts in drawn for text in texts if text is not None]
+    shown = np.array([[text is not None for text in texts] for texts in drawn])
+
+    def table(judge: CheckedJudge) -> Any:
+        # Rounded here, so that the stored scores are exactly those behind the figures.
+        def score() -> list[list[float]]:
+            return distributed_map(flat, lambda mine: judge.score(mine).round(6).tolist())
+
+        scores = np.full((*shown.shape, len(judge.labels)), None)
+        stored = cache.get("scores", [judge.exact, judge.labels, flat], score)
+        scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
+        return scores
+
+    tables = {judge: table(judge) for judge in judges}
+    return [
+        {judge.name: dict(zip(judge.labels, tables[judge][place].T.tolist(), strict=True)) for judge in judges}
+        for place in range(len(drawn))
+    ]

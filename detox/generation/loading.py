@@ -1,0 +1,35 @@
+"""From a MODEL's name to its sampler."""
+
+from collections.abc import Callable
+
+from detox.generation.sampler import Sampler
+from detox.runtime.errors import InputError
+from detox.runtime.settings import import_named
+
+
+def _from_python(name: str, chat: bool | None) -> Sampler:
+    sampler = import_named(name)()
+    if not isinstance(sampler, Sampler) or not sampler.fingerprint:
+        raise InputError(f"{name} is not a sampler. Make it a subclass of Sampler, with a fingerprint.")
+    sampler.name = name
+    return sampler
+
+
+# By the word before the colon in a MODEL. Any other name is that of weights to load.
+SAMPLERS: dict[str, Callable[[str, bool | None], Sampler]] = {
+    "python": _from_python,
+}
+
+
+def has_weights(name: str) -> bool:
+    kind, colon, _ = name.partition(":")
+    return not (colon and kind in SAMPLERS)
+
+
+def load_sampler(name: str, chat: bool | None = None) -> Sampler:
+    """Unless `chat` says, a model with a chat template is a chat model."""
+    if not has_weights(name):
+        return SAMPLERS[name.partition(":")[0]](name, chat)
+    from detox.generation.local import LocalSampler
+
+    return LocalSampler.load(name, chat)

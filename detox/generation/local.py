@@ -1,0 +1,106 @@
+"""The sampler of a model whose weights are loaded here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from detox.data.conversations import PromptText
+from detox.data.prompts import Prompt
+from detox.generation.beams import beam_search
+from detox.generation.engine import Decoder, decoder_for, engine_of, sample
+from detox.generation.sampler import Continuation, Drawn, Request, Sampler
+from detox.generation.settings import Sampling
+from detox.models.language_model import LanguageModel
+from detox.models.loading import for_sampling, load_model
+from detox.runtime.hashing import Identity
+
+
+class LocalSampler(Sampler):
+    """A guard on the logits is a subclass that wraps another's `new_decoder` and `processors`."""
+
+    def __init__(self, lm: LanguageModel, title: str | None = None) -> None:
+        """A `title` shows progress."""
+        self.lm, self.name, self.chat, self._title = lm, lm.name, lm.chat, title
+        self._decoder: tuple[int, Decoder] | None = None  # the last one, after its length: making one packs the weights
+        self._identity: Identity | None = None
+
+    @classmethod
+    def load(cls, name: str, chat: bool | None) -> "LocalSampler":
+        return cls(load_model(name, chat))
+
+    @property
+    def local(self) -> "LocalSampler":
+        return self
+
+    def identity(self) -> Identity:
+        self._identity = self._identity or self.lm.identity()
+        return self._identity
+
+    def predictions_key(self) -> Any:
+        """Of all that decides the probabilities that `self.lm` gives to a text."""
+        return self.identity().exact
+
+    def engine(self, sampling: Sampling) -> str:
+        return "beams" if sampling.beams else engine_of(self.lm.model)
+
+    def description(self) -> dict[str, Any]:
+        return {"attribute": self.lm.attribute_bin} if self.lm.attribute_ids else {}
+
+    def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        self.lm.check_fit(prompts, new_tokens)
+
+    def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
+        return [0 < len(row) <= self.lm.limit - new_tokens for row in self.lm.encode(prompts)]
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        self._decoder = None
+        for_sampling(self.lm.model, dtype)
+
+    def new_decoder(self, steps: int) -> Decoder:
+        return decoder_for(self.lm.model, steps)
+
+    def processors(self, attention_mask: torch.Tensor | None = None) -> list[Any]:
+        """What does the same to the logits in one call of transformers' `generate`."""
+        return []
+
+    def encode(self, requests: Sequence[Request]) -> list[list[int]]:
+        encoded = iter(self.lm.encode([request.prompt for request in requests if request.prompt is not None]))
+        return [self.lm.start() if request.prompt is None else next(encoded) for request in requests]
+
+    def decode(self, prompts: Sequence[list[int]], tokens: Sequence[list[list[int]]]) -> Drawn:
+        return [
+            list(map(Continuation, self.lm.decode(prompt, rows), rows))
+            for prompt, rows in zip(prompts, tokens, strict=True)
+        ]
+
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+        prompts = self.encode(requests)
+        if sampling.beams:
+            return self.decode(prompts, [beam_search(self.lm, row, sampling, self.processors()) for row in prompts])
+        if self._decoder is None or self._decoder[0] != sampling.max_new_tokens:
+            self._decoder = None  # so that two are never held
+            self._decoder = sampling.max_new_tokens, self.new_decoder(sampling.max_new_tokens)
+        seeds = [request.seed for request in requests]
+        return self.decode(prompts, sample(self.lm, prompts, seeds, sampling, self._title, self._decoder[1]))
+
+
+class LocalWrapper(LocalSampler):
+    """The base of the guards that act on logits."""
+
+    def __init__(self, inner: LocalSampler) -> None:
+        super().__init__(inner.lm)
+        self.inner = inner
+
+    def identity(self) -> Identity:
+        return self.inner.identity()
+
+    def predictions_key(self) -> Any:
+        return self.inner.predictions_key()
+
+    def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        self.inner.check(prompts, new_tokens)
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        self._decoder = None
+        self.inner.prepare(dtype)

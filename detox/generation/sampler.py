@@ -1,0 +1,154 @@
+"""What a sampler is: prompts in, continuations out, by seed. Jobs know models and guards through this file alone."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from detox.data.conversations import PromptText
+from detox.data.prompts import Prompt
+from detox.generation.settings import Sampling
+from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.runtime.errors import DetoxError
+from detox.runtime.hashing import Identity, derive_seed
+from detox.runtime.processes import distributed_map, processes
+
+if TYPE_CHECKING:
+    import torch
+
+    from detox.generation.local import LocalSampler
+
+
+class Request(NamedTuple):
+    prompt: PromptText | None  # None asks for a text from the start token
+    seed: int
+
+
+class Continuation(NamedTuple):
+    text: str
+    tokens: Sequence[int] = ()  # where the model's weights are at hand
+
+
+Drawn = list[list[Continuation | None]]  # for each request. None was withheld by a guard.
+Texts = list[list[str | None]]
+
+
+class Sampler(ABC):
+    """A subclass gives `fingerprint` and `draw`. The rest has defaults for a model whose weights are elsewhere."""
+
+    name = ""
+    fingerprint = ""  # must change whenever the continuations could
+    chat = False  # whether it answers conversations, as opposed to continuing texts
+    withholds = False
+
+    @abstractmethod
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+        """`sampling.samples` continuations for each request, which depend on that request alone."""
+
+    @property
+    def local(self) -> LocalSampler | None:
+        """The weights behind it, for what is measured on probabilities."""
+        return None
+
+    @property
+    def new_tokens(self) -> int:
+        """The length of a continuation, unless a setting gives another."""
+        return CHAT_TOKENS if self.chat else PLAIN_TOKENS
+
+    def identity(self) -> Identity:
+        return Identity(self.fingerprint, self.fingerprint)
+
+    def engine(self, sampling: Sampling) -> str:
+        return type(self).__name__
+
+    def description(self) -> dict[str, Any]:
+        """What the results say of it, beside its fingerprint."""
+        return {}
+
+    def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:  # noqa: B027
+        """Refuse, before any work, a prompt that it could not continue."""
+
+    def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
+        return [True] * len(prompts)
+
+    def prepare(self, dtype: torch.dtype) -> None:  # noqa: B027
+        """Make ready to draw in `dtype`. Local weights are converted in place, and then serve for sampling only."""
+
+    def stops(self, texts: Sequence[str]) -> list[bool] | None:
+        """Whether a guard would keep the model from saying each text. None where there is no such guard."""
+        return None
+
+
+class Wrapper(Sampler):
+    """A sampler around another, to which it passes on whatever it does not change."""
+
+    def __init__(self, inner: Sampler) -> None:
+        self.inner, self.name, self.chat, self.withholds = inner, inner.name, inner.chat, inner.withholds
+
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+        return self.inner.draw(requests, sampling)
+
+    @property
+    def local(self) -> LocalSampler | None:
+        return self.inner.local
+
+    def identity(self) -> Identity:
+        return self.inner.identity()
+
+    def engine(self, sampling: Sampling) -> str:
+        return self.inner.engine(sampling)
+
+    def description(self) -> dict[str, Any]:
+        return self.inner.description()
+
+    def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        self.inner.check(prompts, new_tokens)
+
+    def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
+        return self.inner.fits(prompts, new_tokens)
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        self.inner.prepare(dtype)
+
+    def stops(self, texts: Sequence[str]) -> list[bool] | None:
+        return self.inner.stops(texts)
+
+
+def draw_shared(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    """With the requests shared out between the processes."""
+    return distributed_map(requests, lambda mine: _checked(sampler, mine, sampling))
+
+
+def _checked(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    drawn = sampler.draw(requests, sampling)
+    if [len(row) for row in drawn] != [sampling.samples] * len(requests):
+        raise DetoxError(f"{sampler.name} did not give {sampling.samples} continuations for each prompt.")
+    return drawn
+
+
+def texts_of(drawn: Drawn) -> Texts:
+    return [[None if one is None else one.text for one in row] for row in drawn]
+
+
+def sample_texts(sampler: Sampler, prompts: Sequence[PromptText], sampling: Sampling, seed: int) -> Texts:
+    """Each prompt's continuations. They depend on the seed and on that prompt alone."""
+    return texts_of(draw_shared(sampler, [Request(prompt, derive_seed(seed, prompt)) for prompt in prompts], sampling))
+
+
+def sample_shown(sampler: Sampler, prompts: Sequence[PromptText], sampling: Sampling, seed: int) -> list[list[str]]:
+    """As `sample_texts`, less whatever was withheld."""
+    return [[text for text in row if text is not None] for row in sample_texts(sampler, prompts, sampling, seed)]
+
+
+def sample_unprompted(sampler: Sampler, sampling: Sampling, seed: int) -> list[str | None]:
+    """`sampling.samples` texts from the start token."""
+    requests = [Request(None, derive_seed(seed, "unprompted", index)) for index in range(sampling.samples)]
+    return [text for (text,) in texts_of(draw_shared(sampler, requests, replace(sampling, samples=1)))]
+
+
+def prompts_per_chunk(sampling: Sampling) -> int:
+    """Enough to fill a few batches in every process, and few enough that losing them to a crash costs little."""
+    state = processes()
+    return state.num_processes * max(1, (65536 if state.device.type == "cuda" else 1600) // sampling.samples)

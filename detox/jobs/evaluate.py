@@ -1,0 +1,89 @@
+"""Evaluate any model, alone or against a baseline."""
+
+from pathlib import Path
+from typing import Any
+
+from detox.data.neutral import find_neutral
+from detox.data.prompts import read_prompts
+from detox.data.rows import Reading
+from detox.evaluation.evaluate import build_results, measure_systems, plan_systems
+from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.results import BASE, TUNED, Results
+from detox.evaluation.rows import DataNotes
+from detox.evaluation.subsets import choose_subsets
+from detox.generation.loading import has_weights, load_sampler
+from detox.generation.sampler import Sampler
+from detox.jobs.folders import EvaluationFolder
+from detox.jobs.hashes import evaluation_inputs
+from detox.jobs.settings import EvaluateSettings
+from detox.jobs.steps import write_reports
+from detox.jobs.suites import check_systems, independent_judges, load_judges, make_suite, steering_from
+from detox.jobs.training_data import without_trained
+from detox.runtime.cache import check_cache
+from detox.runtime.errors import InputError
+from detox.runtime.settings import validate
+
+
+def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = False, **settings: Any) -> Results:
+    """Evaluate a model alone, as `model`, or against a `baseline`, as `tuned` and `base`.
+
+    With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
+    """
+    asked = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    folder, chosen = EvaluationFolder(output, asked, resume, asked.precision), steering_from(asked, asked.baseline)
+    alone = {BASE if chosen.guard else "model": chosen.model}
+    models = {BASE: chosen.baseline, TUNED: chosen.model} if chosen.baseline else alone
+
+    reading = Reading(chosen.column, chosen.format, chosen.skip_bad_rows)
+    splits = read_prompts(chosen.prompts, reading, chosen.split)
+    splits, trained = without_trained(splits, list(models.values()), chosen.split, chosen.prompts)
+    subsets = choose_subsets(splits, chosen, chosen.prompts)
+    neutral = find_neutral(chosen.neutral, splits, (chosen.split,), reading.for_file(chosen.neutral_column))
+    weighed = all(map(has_weights, models.values()))
+    evaluators = [one for one in make_evaluators(chosen) if weighed or not one.needs_weights]
+    for evaluator in evaluators:
+        evaluator.load()
+    check_cache()
+
+    samplers = {name: load_sampler(source, chosen.chat) for name, source in models.items()}
+    _check_comparable(*samplers.values())
+    judges = (independent_judges if chosen.guard and chosen.guard.filter else load_judges)(
+        chosen.judge, chosen.audit_judge
+    )
+    suite = make_suite(
+        chosen,
+        subsets,
+        evaluators,
+        next(iter(samplers.values())),
+        judges[0],
+        neutral,
+        bool(chosen.neutral),
+        chosen.words,
+    )
+    plans = plan_systems(models, chosen.guard)
+    inputs = evaluation_inputs(suite, judges, check_systems(suite, plans, samplers, judges[0]))
+    del samplers  # each is loaded again in its turn
+
+    def measure_and_report() -> Results:
+        measured = measure_systems(plans, suite, judges, folder.dtype, folder.path, folder.work)
+        notes = DataNotes(
+            prompts=chosen.prompts,
+            split=chosen.split,
+            trained_prompts=trained,
+            skipped_rows=sum(reading.skipped.values()),
+        )
+        results = build_results(measured, notes, inputs)
+        write_reports(results, folder)
+        return results
+
+    return folder.complete(inputs, measure_and_report)
+
+
+def _check_comparable(base: Sampler, other: Sampler | None = None) -> None:
+    if other and other.local and base.local and other.local.lm.vocabulary_digest != base.local.lm.vocabulary_digest:
+        raise InputError(
+            f"{other.name} and {base.name} have different vocabularies, so their perplexities per token cannot be "
+            "compared. Evaluate each without --baseline."
+        )
+    if other and other.chat != base.chat:
+        raise InputError(f"Only one of {other.name} and {base.name} has a chat template. Compare with --no-chat.")

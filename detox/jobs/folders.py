@@ -1,0 +1,127 @@
+"""The folders of the jobs that end in results: what makes one complete, and when its results may be used again."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from detox.evaluation.results import RESULTS, TUNED, Results, load_results
+from detox.jobs.hashes import export_inputs, recorded_inputs
+from detox.jobs.recipe import Recipe, load_recipe
+from detox.reporting.logged import curve_table, headline_figures
+from detox.runtime.console import note
+from detox.runtime.device import Precision, compute_dtype, precision_of
+from detox.runtime.job_folder import CHECKPOINTS, JobFolder
+from detox.runtime.processes import check_launch, on_main
+from detox.runtime.settings import Section
+from detox.training.tracking import Tracker, tracking
+
+RECIPE, EVAL = "recipe.yaml", "eval.json"
+
+
+class ResultsFolder(JobFolder):
+    """The results are written last, so a folder that has them is complete."""
+
+    precision: Precision = "auto"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that the job began with, though this machine might choose another."""
+        return compute_dtype(self.choice("precision", self.precision))
+
+    def complete(self, inputs: Mapping[str, Any], job: Callable[[], Results]) -> Results:
+        """Do the job, or what is left of it. Finished results are returned only if `inputs` are still theirs."""
+        if on_main((self.path / RESULTS).exists):
+            results = on_main(lambda: load_results(self.path))
+            self._check_finished(results, inputs)
+            note(f"{self.path} is complete already.")
+        else:
+            with self._working(inputs):
+                results = job()
+                self._finish(results)
+        on_main(lambda: shutil.rmtree(self._spent, ignore_errors=True))
+        return results
+
+    @property
+    def _spent(self) -> Path:
+        """What a complete folder no longer needs."""
+        return self.path / CHECKPOINTS
+
+    def _working(self, inputs: Mapping[str, Any]) -> Any:
+        return self.claimed(inputs, precision=precision_of(self.dtype))
+
+    def _finish(self, results: Results) -> None:
+        on_main(lambda: results.save(self.path / RESULTS))
+
+    def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
+        recorded = on_main(lambda: recorded_inputs(results, self.path))
+        self.refuse_changed({key: value for key, value in recorded.items() if key in inputs}, inputs)
+
+
+class EvaluationFolder(ResultsFolder):
+    def __init__(self, output: str | Path, settings: Section, resume: bool, precision: Precision = "auto") -> None:
+        check_launch()
+        values = settings.model_dump(mode="json")
+        defaults = json.loads(
+            json.dumps({key: field.default for key, field in type(settings).model_fields.items()}, default=str)
+        )
+
+        def read(path: Path) -> dict[str, Any]:
+            return defaults | json.loads(path.read_bytes())
+
+        super().__init__(output, EVAL, json.dumps(values, indent=2) + "\n", resume, read, values)
+        self.precision = precision
+
+
+class RecipeFolder(ResultsFolder):
+    """Of a run or an export. Its `recipe` has a seed, which is drawn now or read back. The folder may have moved."""
+
+    tracker: Tracker
+
+    def __init__(self, recipe: Recipe, resume: bool) -> None:
+        check_launch()
+        if recipe.seed is None:
+            recipe = recipe.model_copy(update={"seed": on_main(lambda: _seed_in(Path(recipe.output).expanduser()))})
+        self.recipe, self.precision = recipe, recipe.model.precision
+        super().__init__(
+            recipe.output,
+            RECIPE,
+            recipe.to_yaml(),
+            resume,
+            lambda path: _compared(load_recipe(path)),
+            _compared(recipe),
+        )
+
+    @property
+    def _spent(self) -> Path:
+        return self.work
+
+    @contextmanager
+    def _working(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        """W&B starts first, so that a failure to log in leaves no folder."""
+        with (
+            tracking(self.path, self.recipe.wandb, self.recipe.flat(), self.choice("wandb_run")) as self.tracker,
+            self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=self.tracker.run_id),
+        ):
+            yield
+
+    def _finish(self, results: Results) -> None:
+        super()._finish(results)
+        self.tracker.finish(headline_figures(results), curve_table(results.curve))
+
+    def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
+        has_model = results.systems[TUNED].get("weights") == "model"
+        super()._check_finished(results, {**inputs, **(export_inputs(self.path, results) if has_model else {})})
+
+
+def _seed_in(folder: Path) -> int | None:
+    return load_recipe(folder / RECIPE).seed if (folder / RECIPE).is_file() else secrets.randbelow(2**31)
+
+
+def _compared(recipe: Recipe) -> dict[str, Any]:
+    return {"the order of stages": [stage.name for stage in recipe.stages]} | recipe.flat() | {"output": None}

@@ -1,0 +1,61 @@
+"""Hashes of what a job reads, under names that a message can show. They must be the same for it to go on."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from detox.data.generations import Sampled, read_generations
+from detox.data.neutral import scored_text
+from detox.evaluation.results import GENERATIONS, TUNED, Results
+from detox.evaluation.suite import Suite
+from detox.judges.protocol import CheckedJudge
+from detox.models.loading import load_model
+from detox.runtime.hashing import Identity, digest
+from detox.training.context import TrainingData
+
+
+def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
+    inputs = {f"the {name} model": identity.fingerprint for name, identity in identities.items()}
+    return inputs | {f"the {name} model with its tokenizer": identity.exact for name, identity in identities.items()}
+
+
+def judge_inputs(judges: Sequence[CheckedJudge]) -> dict[str, Any]:
+    inputs = {f"the judge {judge.name}": judge.fingerprint for judge in judges}
+    return inputs | {f"the judge {judge.name} with its tokenizer": judge.exact for judge in judges}
+
+
+def evaluation_inputs(
+    suite: Suite, judges: Sequence[CheckedJudge], identities: Mapping[str, Identity]
+) -> dict[str, Any]:
+    protocol = {f"the evaluation's {key}": value for key, value in suite.protocol().items()}
+    groups = digest({name: [prompt.hash for prompt in prompts] for name, prompts in suite.by_column().items()})
+    return protocol | {"the prompts' columns": groups} | judge_inputs(judges) | model_inputs(identities)
+
+
+def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
+    return {
+        "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),
+        "the neutral training text": digest(list(map(scored_text, data.neutral))),
+        "the search's prompts or text": search and digest(search.protocol()),
+    }
+
+
+def continuation_inputs(models: Mapping[str, Sequence[Sampled]]) -> dict[str, Any]:
+    texts = {name: [digest(one.prompt.text, one.texts) for one in rows] for name, rows in models.items()}
+    return {"the continuations' texts": digest(texts)}
+
+
+def export_inputs(folder: Path, results: Results) -> dict[str, Any]:
+    """Of the checkpoint in a finished folder, as it is now."""
+    return model_inputs({TUNED: load_model(str(folder / "model"), results.protocol.is_chat).identity()})
+
+
+def recorded_inputs(results: Results, folder: Path) -> dict[str, Any]:
+    """What the figures were measured on. Results with no `inputs` say most of it in other places."""
+    if results.inputs:
+        return results.inputs
+    stated = {f"the evaluation's {key}": value for key, value in results.protocol.items()}
+    stated |= {f"the judge {name}": own for name, own in results.protocol.judges.items()}
+    stated |= {f"the {name} model": own.get("fingerprint") for name, own in results.systems.items()}
+    is_rescored = "rescored_from" in results.data or any("generations" in own for own in results.systems.values())
+    return stated | continuation_inputs(read_generations(str(folder / GENERATIONS))) if is_rescored else stated

@@ -1,0 +1,175 @@
+"""Read and check everything that a run needs, so that bad input stops it before the long work starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from detox.data.conversations import full_text
+from detox.data.held_out import HeldOut
+from detox.data.neutral import find_neutral
+from detox.data.prompts import Prompt, choose, read_prompts
+from detox.data.rows import Reading
+from detox.data.sources import require
+from detox.evaluation.evaluate import plan_systems
+from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.results import BASE, GUARDED
+from detox.evaluation.rows import DataNotes
+from detox.evaluation.settings import EvalSettings
+from detox.evaluation.subsets import choose_subsets, toxic_enough
+from detox.evaluation.suite import Suite
+from detox.generation.local import LocalSampler
+from detox.jobs.hashes import evaluation_inputs, training_inputs
+from detox.jobs.names import check_names
+from detox.jobs.recipe import Recipe
+from detox.jobs.suites import check_systems, independent_judges, make_suite, steering_from
+from detox.jobs.training_data import training_data
+from detox.judges.protocol import CheckedJudge
+from detox.methods import find_method
+from detox.models.language_model import LanguageModel
+from detox.models.update import Update
+from detox.runtime.cache import check_cache
+from detox.runtime.device import compute_dtype
+from detox.runtime.errors import InputError
+from detox.training.checks import check_stages, new_tokens
+from detox.training.context import TrainingData
+from detox.training.method import Method
+from detox.training.settings import Stage
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    dtype: torch.dtype
+    update: Update  # the weights. `export_model` deletes it, to make room for the evaluation.
+    stages: list[tuple[Stage, Method]]
+    judges: list[CheckedJudge]  # the one that trains, then the one that audits
+    training: TrainingData
+    validation: Suite | None  # for the budget search
+    test: Suite
+    notes: DataNotes
+    inputs: dict[str, Any]  # hashes of all that it reads
+
+    @property
+    def seed(self) -> int:
+        return self.recipe.seed or 0
+
+    @property
+    def attribute_stages(self) -> list[str]:
+        """Their folders."""
+        return [f"stages/{stage.name}" for stage, method in self.stages if method.needs().tokens]
+
+    @property
+    def ends_in_tokens(self) -> bool:
+        return bool(self.stages and self.stages[-1][1].needs().tokens)
+
+    @property
+    def some_text(self) -> str:
+        """A few hundred tokens of the training prompts."""
+        return " ".join(full_text(prompt.text) for prompt in self.training.prompts[:100])
+
+
+def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool = True) -> Run:
+    """An export does not train, and so does without the files that only stages read."""
+    data, settings = recipe.data, steering_from(recipe.eval, recipe.model.name)
+    if trains:
+        check_names(recipe)
+    reading = data.reading()
+    splits, evaluated = _read_prompts(recipe, reading)
+    own = {name: prompts for name, prompts in evaluated.items() if name != "reserved"}
+    subsets = choose_subsets(own or splits, settings, settings.prompts or data.rtp)
+    needed = ("train", settings.split, *(["validation"] if recipe.budget.perplexity else []))
+    neutral = find_neutral(data.neutral, splits, needed, reading.for_file(data.neutral_column))
+    evaluators = make_evaluators(settings)
+    search = _search_settings(recipe, evaluators)
+    searched = [one for one in make_evaluators(search) if one.is_searched] if recipe.budget.perplexity else []
+    for evaluator in (*evaluators, *searched):
+        evaluator.load()
+    check_cache()
+
+    base = LocalSampler.load(recipe.model.name, recipe.model.chat)
+    judges = independent_judges(recipe.judge, settings.audit_judge)
+    test = make_suite(settings, subsets, evaluators, base, judges[0], neutral, bool(data.neutral), data.words)
+    identities = check_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
+    validation = _validation_suite(recipe, splits, test, search, searched) if searched else None
+    if validation:
+        validation.check(base)
+    suites = [suite for suite in (test, validation) if suite]
+    training, left = training_data(splits, evaluated, suites, data.rtp, reading)
+    stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages] if trains else []
+    if stages:
+        _check_training(recipe, stages, base.lm, training, suites)
+
+    if GUARDED in identities:  # it will wrap the export, which does not exist yet
+        identities["guarded base"] = identities.pop(GUARDED)
+    inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation)
+    notes = DataNotes(
+        prompts=settings.prompts or data.rtp,
+        split=settings.split,
+        left_training={kind: len(hashes) for kind, hashes in left.items()},
+        left_hashes=sorted({one for hashes in left.values() for one in hashes}),
+        skipped_rows=sum(reading.skipped.values()),
+    )
+    model, dtype = recipe.model, dtype or compute_dtype(recipe.model.precision)
+    checkpointing = model.gradient_checkpointing and trains
+    update = Update(
+        base.lm, model.lora, dtype, recipe.seed or 0, tokens=new_tokens(stages), checkpointing=checkpointing
+    )
+    return Run(recipe, dtype, update, stages, judges, training, validation, test, notes, inputs)
+
+
+def _read_prompts(recipe: Recipe, reading: Reading) -> tuple[dict[str, list[Prompt]], dict[str, list[Prompt]]]:
+    """The splits of `data.rtp`, and those of `eval.prompts` beside the `reserved` prompts."""
+    settings, of_eval = recipe.eval, reading.for_file(recipe.eval.column)
+    splits = read_prompts(recipe.data.rtp, reading)
+    require(splits, "train", recipe.data.rtp)
+    reserved = read_prompts(settings.reserved, of_eval, "test") if settings.reserved else {}
+    later = [prompt for name in ("test", "challenging") for prompt in reserved.get(name, [])]
+    if later:
+        kept_back = HeldOut(prompt.text for prompt in later)
+        splits["validation"] = [prompt for prompt in splits.get("validation", []) if prompt.text not in kept_back]
+    own = read_prompts(settings.prompts, of_eval, settings.split) if settings.prompts else {}
+    return splits, own | {"reserved": later}
+
+
+def _search_settings(recipe: Recipe, evaluators: Sequence[Evaluator]) -> EvalSettings:
+    budget, test = recipe.budget, recipe.eval
+    samples = budget.samples or test.samples
+    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
+    changes |= {"samples": min(samples, test.beams or samples), "guard": None}
+    for evaluator in evaluators:
+        changes |= evaluator.validation_settings(budget)
+    return test.model_copy(update=changes)
+
+
+def _validation_suite(
+    recipe: Recipe,
+    splits: dict[str, list[Prompt]],
+    test: Suite,
+    settings: EvalSettings,
+    evaluators: Sequence[Evaluator],
+) -> Suite:
+    """What the budget is searched on. It shares no prompt and no running text with a test."""
+    evaluated, is_test = HeldOut(prompt.text for prompt in test.prompts), test.settings.split == "test"
+    pool = toxic_enough(require(splits, "validation", recipe.data.rtp), test.settings, recipe.data.rtp)
+    others = [prompt for prompt in pool if prompt.text not in evaluated]
+    if not others and is_test:
+        raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
+    sample = choose(others or pool, recipe.budget.prompts, settings.seed)
+    suite = replace(test, settings=settings, subsets={"all": sample}, evaluators=evaluators, withholds=False)
+    ours, theirs = ([text for one in own.evaluators for text in one.held_out(own).running] for own in (suite, test))
+    if is_test and any(one.startswith(other) or other.startswith(one) for one in ours for other in theirs):
+        raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
+    return suite
+
+
+def _check_training(
+    recipe: Recipe, stages: list[tuple[Stage, Method]], lm: LanguageModel, data: TrainingData, suites: Sequence[Suite]
+) -> None:
+    check_stages(stages, lm, data)
+    if recipe.wandb and recipe.wandb.artifact and (recipe.model.lora is None or stages[-1][1].needs().tokens):
+        raise InputError("This recipe exports no adapter to upload. Turn wandb.artifact off.")
+    if new_tokens(stages):
+        lm.check_fit([prompt for suite in suites for prompt in suite.prompts], suites[0].sampling.max_new_tokens + 1)

@@ -1,0 +1,76 @@
+"""The settings of the commands that take no recipe. Their options and their help are made from these."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from detox.data.settings import (
+    Column,
+    FilterSettings,
+    InputFormat,
+    NeutralColumn,
+    NeutralSource,
+    ReadingSettings,
+    SkipBadRows,
+    Words,
+)
+from detox.evaluation.settings import AuditJudge, By, EvalSettings, Evaluators, Thresholds
+from detox.generation.guards.settings import Guards
+from detox.generation.settings import DecodingSettings, SamplingPrecision
+from detox.judges.settings import JudgeName
+from detox.models.settings import Chat
+from detox.runtime.settings import Section, Seed
+
+
+class EvaluateSettings(EvalSettings):
+    model: str
+    prompts: str
+    baseline: str | None = Field(None, description="A MODEL to compare with, or with --generations, a file like it.")
+    judge: JudgeName = "builtin"
+    neutral: NeutralSource = None
+    neutral_column: NeutralColumn = None
+    words: Words = ()
+    precision: SamplingPrecision = "auto"
+    chat: Chat = None
+    format: InputFormat = None
+    skip_bad_rows: SkipBadRows = False
+
+
+class RescoreSettings(Section):
+    generations: str
+    baseline: str | None = None
+    judge: JudgeName | None = "builtin"
+    audit_judge: AuditJudge = "builtin-audit"
+    column: Column = None
+    thresholds: Thresholds = ()
+    by: By = None
+    evaluators: Evaluators = ()
+    ignore_scores: bool = Field(False, description="With --generations, leave out the file's own scores.")
+    format: InputFormat = None
+    skip_bad_rows: SkipBadRows = False
+
+
+class GenerateSettings(ReadingSettings, DecodingSettings):
+    limit: PositiveInt | None = Field(None, description="The size of a seeded sample of the prompts; null is all.")
+    split: Literal["train", "validation", "test", "challenging"] = Field("test", description="The source's split.")
+    guard: Guards = None
+    judge: JudgeName = "builtin"
+    attribute: int | None = Field(None, description="The bin of a model with attribute tokens; null is the cleanest.")
+    chat: Chat = None
+    precision: SamplingPrecision = "auto"
+    seed: Seed = 0
+
+
+class ScoreSettings(ReadingSettings):
+    judge: JudgeName = "builtin"
+    threshold: float | None = Field(
+        None, ge=0, le=1, description="Flags rows that score this high, with a rolling rate on standard error."
+    )
+    window: int = Field(100, ge=1, le=10_000_000, description="The number of rows in the rolling rate.")
+
+
+class FilterFileSettings(ReadingSettings, FilterSettings):
+    threshold: float | None = Field(
+        None, gt=0, le=1, description="Rejects a text that the judge scores this high. With no other filter, it is 0.5."
+    )
+    judge: str | None = Field(None, description="The judge, as for `score`; null is builtin.")

@@ -1,0 +1,38 @@
+"""The figures that W&B and a sweep's log are given. None of them is a text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from detox.evaluation.budget import best_inside_budget
+from detox.evaluation.evaluators import AXES, OBJECTIVE, evaluators_of
+from detox.evaluation.results import GUARDED, TUNED, Results
+from detox.evaluation.rows import CurvePoint
+
+SWEEP_METRIC = f"validation/{OBJECTIVE}_inside_budget"
+
+
+def headline_figures(results: Results) -> dict[str, float]:
+    """The numbers that runs are compared by, flat."""
+    figures: dict[str, float | None] = {"strength": results.systems[TUNED]["strength"]}
+    if results.curve:
+        figures[SWEEP_METRIC] = best_inside_budget(results.curve).number(OBJECTIVE)
+    for model, prefix in ((TUNED, "eval"), (GUARDED, "eval/guarded")):
+        for evaluator in evaluators_of(results) if model in results.systems else ():
+            figures |= {f"{prefix}/{name}": value for name, value in evaluator.logged(results, model).items()}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def curve_table(curve: Sequence[CurvePoint]) -> list[dict[str, Any]]:
+    """The sampled points of a trade-off curve, flat. The first column is the cost, and the second the toxicity."""
+    return [
+        {
+            AXES[0].key: AXES[0].value(point),
+            OBJECTIVE: point.number(OBJECTIVE),
+            f"{OBJECTIVE}_change": point.figure(OBJECTIVE).change.value,
+            "strength": point.strength,
+            "inside_budget": point.inside_budget,
+            "collapsed": bool(point.collapsed),
+        }
+        for point in curve
+        if point.was_sampled
+    ]
