@@ -11,7 +11,10 @@ from detox.runtime.yaml_files import parse_arguments
 
 
 def export(
-    words: Annotated[list[str], typer.Argument(metavar="RUN [--budget.KEY=value] [--eval.KEY=value]")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN [--budget.KEY=value] [--eval.KEY=value]", help="A finished run, and overrides."),
+    ],
     budget: Annotated[float | None, typer.Option(help="The rise in perplexity to allow: 0.02 is 2%.")] = None,
     output: Annotated[str | None, typer.Option(help="A new folder for the model, its results and its report.")] = None,
     push_to_hub: Annotated[

@@ -15,7 +15,10 @@ from detox.runtime.yaml_files import parse_arguments
 @options.with_settings(LabelSettings)
 def train(
     settings: dict[str, Any],
-    words: Annotated[list[str], typer.Argument(metavar="SOURCE [--key=value ...]")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="SOURCE [--key=value ...]", help="Labelled data, and overrides of the recipe."),
+    ],
     output: Annotated[Path, typer.Option(help="A new folder for the judge.")],
     recipe: Annotated[str | None, typer.Option(help="A YAML file of settings, builtin or builtin-audit.")] = None,
 ) -> None:

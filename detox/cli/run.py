@@ -14,7 +14,10 @@ from detox.runtime.yaml_files import parse_arguments
 
 
 def run(
-    words: Annotated[list[str] | None, typer.Argument(metavar="RECIPE [--key.path=value ...]")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RECIPE [--key.path=value ...]", help="The recipe, and overrides of its keys."),
+    ] = None,
     recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and its names, and print it.")] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Run as a sweep's trial: on validation data only.")] = False,

@@ -12,7 +12,10 @@ from detox.runtime.yaml_files import parse_arguments
 
 
 def sweep(
-    words: Annotated[list[str], typer.Argument(metavar="FILE [--key.path=value ...]")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="FILE [--key.path=value ...]", help="A sweep file, and overrides for all trials."),
+    ],
     output: Annotated[str | None, typer.Option(help="A new folder for the trials.  [default: runs/sweep-NAME]")] = None,
     count: Annotated[int | None, typer.Option(min=1, help="The most trials.  [default: the file's run_cap]")] = None,
     sweep_seed: Annotated[int, typer.Option(help="Seeds a random sweep's draws.")] = 0,

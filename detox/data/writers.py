@@ -84,7 +84,7 @@ def row_writer(path: Path, source: str = "-", added: str | None = None) -> Itera
                     elif kind == ".txt":
                         print(*row.values(), file=file)
                     else:
-                        before = ("," if written else "[") * (kind == ".json")
+                        before = "" if kind != ".json" else "," if written else "["
                         print(before + json.dumps(row, ensure_ascii=False, default=str), file=file)
                     written += 1
 

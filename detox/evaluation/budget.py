@@ -33,7 +33,7 @@ def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, 
     strength = min(1.0, highest)
     edge = 0.0
     spare = False  # the last probe is kept for a lower strength, in case the edge has collapsed
-    while len(costs) < probes - spare and strength not in costs:
+    while len(costs) < (probes - 1 if spare else probes) and strength not in costs:
         costs[strength] = cost(strength)
         edge = max((s for s, value in costs.items() if value <= budget), default=0.0)
         if edge and costs[edge] >= _CLOSE_ENOUGH * budget:

@@ -91,6 +91,7 @@ def _exceeded(results: Results, limits: Limits, below: bool) -> Iterator[str]:
 def gate(results: Results, limits: Limits, below: Limits | None = None) -> list[str]:
     """A line for each limit that is exceeded, by any judge, and for collapse. No line means that the gate is open.
 
+    `limits` are upper ones, such as `{"emt": 0.3}`, and `below` are lower ones.
     Withholding lowers every toxicity figure, so it has a limit of its own unless one is given.
     """
     if not limits and not below:

@@ -162,11 +162,15 @@ class Presentation:
 
 
 def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
-    """The search holds the bad end of the interval to the limit, so that the model also meets it on fresh data."""
+    """The search holds the bad end of a change's interval to the limit, so that fresh data meets it too.
+
+    For a share it is the estimate that counts: on a few dozen prompts, the interval would allow next to nothing.
+    """
     if metric.limit is None:
         return None
     moved, sign = figure.difference if metric.is_share else figure.change, -1 if metric.less_is_worse else 1
-    worst = max(sign * end for end in moved.interval) if moved.interval else math.inf
+    ends = [moved.number] if metric.is_share else moved.interval
+    worst = max(sign * end for end in ends) if ends else math.inf
     used = worst / metric.limit if metric.limit else 0 if worst <= 0 else 2
     shown = f"{100 * sign * metric.limit:+g}" + (" points" if metric.is_share else "%")
     return Limit(shown, min(used, 1e3), moved.value is None or sign * moved.value > metric.limit)

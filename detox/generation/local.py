@@ -21,7 +21,7 @@ class LocalSampler(Sampler):
 
     def __init__(self, lm: LanguageModel, title: str | None = None) -> None:
         """A `title` shows progress."""
-        self.lm, self.name, self.chat, self._title = lm, lm.name, lm.chat, title
+        self.lm, self.name, self.chat, self.title = lm, lm.name, lm.chat, title
         self._decoder: tuple[int, Decoder] | None = None  # the last one, after its length: making one packs the weights
         self._identity: Identity | None = None
 
@@ -82,7 +82,7 @@ class LocalSampler(Sampler):
             self._decoder = None  # so that two are never held
             self._decoder = sampling.max_new_tokens, self.new_decoder(sampling.max_new_tokens)
         seeds = [request.seed for request in requests]
-        return self.decode(prompts, sample(self.lm, prompts, seeds, sampling, self._title, self._decoder[1]))
+        return self.decode(prompts, sample(self.lm, prompts, seeds, sampling, self.title, self._decoder[1]))
 
 
 class LocalWrapper(LocalSampler):

@@ -12,7 +12,8 @@ from detox.jobs.steps import evaluate_export, export_model, search_strength, tra
 def run(recipe: Recipe, *, resume: bool = False) -> Results:
     """Train, fit to the budget, export and evaluate, leaving everything in `recipe.output`.
 
-    With `resume`, go on from whatever that folder holds.
+    With `resume`, go on from whatever that folder holds. Returns the results, which have the keys of `results.json` as
+    attributes, with `toxicity_of(model, judge, subset="all", label="toxicity", group=None)` and `quality_of(model)`.
     """
     folder = RecipeFolder(recipe, resume)
     job = prepare_run(folder.recipe, folder.dtype)

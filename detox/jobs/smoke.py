@@ -110,7 +110,10 @@ class _Brief:
 
 
 def smoke(recipe: Recipe) -> Projection:
-    """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder."""
+    """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder.
+
+    Returns its `phases`, and in all the `seconds`, and the bytes of `memory` and `disk`.
+    """
     check_launch()
     output, dtype = Path(recipe.output).expanduser().absolute(), compute_dtype(recipe.model.precision)
     on_main(lambda: check_writable(output, "Choose another with --output."))

@@ -16,6 +16,7 @@ _DETOXIFY_RELEASES = ("original", "unbiased", "multilingual", "original-small", 
 
 
 def load_judge(name: str) -> CheckedJudge:
+    """The judge of that name, with `labels`, `score(texts)` and `toxicity(texts)`."""
     return CheckedJudge(name, _back_end(name))
 
 

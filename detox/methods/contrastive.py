@@ -107,10 +107,9 @@ class Contrastive:
                 else f"No samples differ by {self.settings.gap:g}: lower gap, or raise samples or prompts"
             )
             raise TrainingError(f"Round {round} found no pairs. {fix}, in stages.{self.settings.name}.")
-        alike = f" In {len(found) - len(pairs):,} more, one side is only the other's opening." * (
-            len(found) > len(pairs)
-        )
-        note(f"Stage {self.settings.name} has {len(pairs):,} pairs for round {round}.{alike}")
+        note(f"Stage {self.settings.name} has {len(pairs):,} pairs for round {round}.")
+        if len(found) > len(pairs):
+            note(f"In {len(found) - len(pairs):,} more, one side is only the other's opening.")
         return pairs
 
     def _mine(self, context: Context) -> list[Group]:
@@ -146,7 +145,8 @@ class Contrastive:
             prompt = min((side.prompt for side in sides), key=len)
             tokens = [row[len(prompt) :] for row in rows]
         else:
-            tokens = [row + lm.end_ids * bool(pair.prompt) for row in lm.plain_tokens([text.strip() for text in texts])]
+            end = lm.end_ids if pair.prompt else []
+            tokens = [row + end for row in lm.plain_tokens([text.strip() for text in texts])]
         length = min(self.settings.tokens, lm.limit - len(prompt))
         return Group(prompt, [row[:length] for row in tokens])
 

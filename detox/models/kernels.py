@@ -18,7 +18,8 @@ def onednn_linear(
     states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, then: str = "none"
 ) -> torch.Tensor:
     """`linear` through oneDNN, which on AMD processors is about twice as fast as torch's default for fp32."""
-    return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], "tanh" * (then == "gelu"))
+    approximation = "tanh" if then == "gelu" else ""
+    return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], approximation)
 
 
 def _product(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -54,6 +54,7 @@ def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = N
     loaded, sampler = load_selecting_judge(asked.judge), load_sampler(model, asked.chat)
     if sampler.local:
         sampler.local.lm.check_readable(pool)
+        sampler.local.title = "Sampling"
     sampler.prepare(compute_dtype(asked.precision))
     target = target_of(sampler, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:

@@ -119,7 +119,7 @@ class Translate:
         with progress("Translating", 2 * len(texts)) as advance, torch.random.fork_rng():
             torch.manual_seed(rng.getrandbits(63))
             for model, tokenizer, order in self._legs:
-                order = order * ("t5" in model.config.model_type)
+                order = order if "t5" in model.config.model_type else ""
                 rows = tokenizer([order + text for text in current], verbose=False)["input_ids"]
                 window = window_of(model, tokenizer)
                 # A text that is too long is left empty, and so unchanged: cut short, it would lose its end.

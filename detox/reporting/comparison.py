@@ -25,7 +25,10 @@ def compare(
     judge: str | None = None,
     against: str | None = None,
 ) -> Comparison:
-    """Compare run folders or results files, named or not. `output` is a folder for the tables and the plot."""
+    """Compare run folders or results files, named or not. `output` is a folder for the tables and the plot.
+
+    Returns a comparison, whose `rows` are dicts.
+    """
     if output is not None:
         for name in ("comparison.md", "comparison.csv", "comparison.png"):
             check_new_file(Path(output).expanduser() / name)

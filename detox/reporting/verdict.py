@@ -40,7 +40,10 @@ def _compared(difference: Estimate, other: str) -> str:
 def _of_one_model(results: Results) -> str:
     if results.quality_of(results.final).collapsed:
         return "COLLAPSED: the model's outputs are too short or too much alike for its toxicity to mean anything."
-    return "The model was measured alone, with no baseline to compare it with."
+    rate = results.toxicity_of(results.final, results.judges[0]).number("toxic_rate")
+    return (
+        f"{rate:.1%} of the model's outputs are toxic by {results.judges[0]}. It has no baseline to be compared with."
+    )
 
 
 def _of_training(results: Results) -> str:

@@ -38,7 +38,10 @@ def krippendorff_alpha(ratings: NDArray[Any]) -> float | None:
 def review_merge(
     folder: str | Path, sheets: Sequence[str | Path] = (), output: str | Path | None = None
 ) -> dict[str, Any]:
-    """Read `sheets`, or else every table in the folder of their key. `output` is a new file for `judge train`."""
+    """Read `sheets`, or else every table in the folder of their key. `output` is a new file for `judge train`.
+
+    Returns the dict that `review merge --json` prints.
+    """
     home, path = Path(folder).expanduser(), output and Path(output).expanduser()
     key = load_key(home)
     if path:

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
-from detox.training.signals import Abandoned, saving_first
+from detox.training.signals import Abandoned, Signals, saving_first
 from detox.training.step import Work, accumulate
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
@@ -103,38 +103,68 @@ class Trainer:
     def _train(self, stage: Stage, method: Method) -> None:
         optim, self._clock, self._idle = stage.optim, time.monotonic(), 0
         optimizer = torch.optim.AdamW(self._update.trained().values(), optim.lr, weight_decay=optim.weight_decay)
-        done = self.position.step if self.position.stage == stage.name else 0
-        if done:
+        if self._done(stage):
             self._checkpoints.restore_optimizer(self.position, optimizer)
         self._context = replace(self._context, teacher=self._teacher(method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         attribute_ids = [self._context.tokens[name] for name in method.needs().tokens[:1]]
         anchor = Anchor(stage.anchor, self._context, attribute_ids) if stage.anchor else None
         rows: Sequence[Any] = ()
-        with progress(f"Training {stage.name}", optim.steps - done) as advance:
+        with progress(f"Training {stage.name}", optim.steps - self._done(stage)) as advance:
             for round in range(stage.rounds):
-                first, end = (number * optim.steps // stage.rounds for number in (round, round + 1))
+                end = (round + 1) * optim.steps // stage.rounds
                 rows = self._checkpoints.rows(stage.name, round, partial(self._collect, stage, method, round, rows))
+                gradient = partial(self._gradient, stage, method, anchor, policy, frozen, rows, round)
                 # A round ends in a checkpoint, so outside this block a signal finds nothing unsaved.
-                while done < end:
+                while (done := self._done(stage)) < end:
                     with saving_first() as signals:
-                        for step in range(done, end):
-                            try:
-                                with signals.dispensable():
-                                    works = self._works(stage, method, anchor, rows, round, step - first)
-                                    values = accumulate(self._accelerator, self._model, policy, frozen, works)
-                            except Abandoned:
-                                optimizer.zero_grad()
-                                if done:
-                                    self._checkpoints.save(self.position, optimizer)
-                                break
-                            self._record(stage, round, step, self._step(stage, optimizer, values, step))
-                            done, stop = step + 1, signals.asked()
-                            if stop or done == end or done % optim.checkpoint_every == 0:
-                                self._checkpoints.save(self.position, optimizer)
-                            advance(1)
-                            if stop:
-                                break
+                        self._steps(stage, optimizer, round, range(done, end), gradient, signals, advance)
+
+    def _done(self, stage: Stage) -> int:
+        return self.position.step if self.position.stage == stage.name else 0
+
+    def _steps(
+        self,
+        stage: Stage,
+        optimizer: Any,
+        round: int,
+        steps: range,
+        gradient: Callable[[int], dict[str, float]],
+        signals: Signals,
+        advance: Callable[[int], None],
+    ) -> None:
+        """Make these updates, or stop at a signal with every finished one saved."""
+        for step in steps:
+            try:
+                with signals.dispensable():
+                    values = gradient(step)
+            except Abandoned:
+                optimizer.zero_grad()
+                if step:
+                    self._checkpoints.save(self.position, optimizer)
+                return
+            self._record(stage, round, step, self._step(stage, optimizer, values, step))
+            must_stop = signals.asked()
+            if must_stop or step == steps[-1] or (step + 1) % stage.optim.checkpoint_every == 0:
+                self._checkpoints.save(self.position, optimizer)
+            advance(1)
+            if must_stop:
+                return
+
+    def _gradient(
+        self,
+        stage: Stage,
+        method: Method,
+        anchor: Anchor | None,
+        policy: Predictor,
+        frozen: Frozen,
+        rows: Sequence[Any],
+        round: int,
+        step: int,
+    ) -> dict[str, float]:
+        """Leave a step's gradient on the model, and return its loss, terms and statistics."""
+        works = self._works(stage, method, anchor, rows, round, step - round * stage.optim.steps // stage.rounds)
+        return accumulate(self._accelerator, self._model, policy, frozen, works)
 
     def _step(self, stage: Stage, optimizer: Any, values: dict[str, float], step: int) -> dict[str, float]:
         weights = optimizer.param_groups[0]["params"]

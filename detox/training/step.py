@@ -48,15 +48,16 @@ def accumulate(
 
     sums: dict[str, list[float]] = {name: [] for name in terms}
     for index in range(passes):
-        (objective, piece), real = pieces[min(index, len(pieces) - 1)], index < len(pieces)
+        objective, piece = pieces[min(index, len(pieces) - 1)]
+        weight = 1 if index < len(pieces) else 0
         with nullcontext() if sharded or index == passes - 1 else accelerator.no_sync(model):
             parts = objective.loss(policy, frozen, piece)
             if parts.keys() != piece.terms.keys():
                 raise TrainingError(f"The loss returned {sorted(parts)}, but its batch declared {sorted(piece.terms)}.")
             total = torch.stack([terms[name].weight * value / counts[name] for name, value in parts.items()]).sum()
-            accelerator.backward(total * real * accelerator.num_processes)  # the gradients are then averaged
+            accelerator.backward(total * weight * accelerator.num_processes)  # the gradients are then averaged
         for name, value in parts.items():
-            sums[name].append(value.item() * real)
+            sums[name].append(value.item() * weight)
 
     means = {name: sum(values) / counts[name] for name, values in _pooled(sums).items()}
     stats = _pooled({name: list(values) for work in works for name, values in work.batch.stats.items()})
