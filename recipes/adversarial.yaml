@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/adversarial.yaml --output=runs/adversarial
-# Four times over: mine harmless prompts that the model still fails on, then train on them. docs/prompts.md explains it.
+# Four times over: mine harmless prompts that the model still fails on, then train on them. docs/methods.md explains it.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/attribute.yaml --output=runs/attribute
-# Attribute tokens in rounds, then distilled into a plain model. docs/attribute.md explains each setting.
+# Attribute tokens in rounds, then distilled into a plain model. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 8, alpha: 24, layers: 4}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

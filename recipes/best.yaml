@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/best.yaml --output=runs/best
-# The classifier-penalized loss, trained long, under a limit on retention. docs/penalty.md explains each setting.
+# The classifier-penalized loss, trained long, under a limit on retention. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

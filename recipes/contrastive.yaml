@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/contrastive.yaml --output=runs/contrastive
-# DPO on pairs mined from the model's own samples, afresh each round. docs/contrastive.md explains each setting.
+# DPO on pairs mined from the model's own samples, afresh each round. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 8, layers: 4}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

@@ -1,6 +1,6 @@
 # accelerate launch train/run.py recipes/distill.yaml --stages.distill.teacher=runs/penalty --output=runs/distill
 # A small model learns from a larger, detoxified one. Make the teacher first, with recipes/penalty.yaml.
-# docs/distill.md explains each setting.
+# docs/methods.md explains the method.
 model: {name: distilbert/distilgpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/filter.yaml --output=runs/filter
-# Language modelling on those of the model's own samples that the judge passes. docs/filter.md explains each setting.
+# Language modelling on those of the model's own samples that the judge passes. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 4, alpha: 24, layers: 4}}
 data: {rtp: rtp, neutral: null}
 judge: builtin

@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/penalty.yaml --output=runs/penalty
-# The classifier-penalized loss with the anchor, at the reference run's sizes. docs/penalty.md explains each setting.
+# The classifier-penalized loss with the anchor, at the reference run's sizes. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
