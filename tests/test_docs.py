@@ -1,123 +1,311 @@
 """The docs against the code and the committed results."""
 
+import inspect
 import json
 import re
+import shlex
+import sys
+import tomllib
+from statistics import fmean
+from typing import get_args
 
 import pytest
+import typer.main
 import yaml
+from pydantic import BaseModel
 
 import detox
+from detox.cli.app import app
 from detox.evaluation.results import load_results
+from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.run import run
 from detox.judges.loading import BUILTIN
 from detox.judges.recipe import JudgeRecipe, load_judge_recipe
-from detox.methods import find_method
+from detox.methods import find_method, shipped_methods
 from detox.models.settings import PLAIN_TOKENS
-from detox.training.settings import AnchorSettings, CorpusStage, Stage
-from eval import keys
+from detox.reporting.terminal import render
+from detox.training.settings import Stage
+from eval import reference
 from eval.benchmarks import guards
+from tests import tiny
 from tests.conftest import ROOT
+
+WRITTEN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+JUDGE = "python:tests.tiny:RudeShare"
+JUDGES = ("builtin", "builtin-audit")
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
 
 
-def defaults(settings, less=()):
-    return {key: value for key, value in settings.model_dump(mode="json").items() if key not in less}
+def section(name, heading):
+    return page(name).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
 
 
-def own_defaults(method):
-    settings = find_method(method).Settings(**STAGE)
-    return defaults(settings, less=(CorpusStage if isinstance(settings, CorpusStage) else Stage).model_fields)
+def python_in(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
 
 
-METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
-STAGE = {"name": "a", "method": "penalty"}
-TOP = Recipe(stages=[STAGE], output="a", wandb={}).flat()
+def published(name):
+    return json.loads((ROOT / f"eval/results/{name}.json").read_text())
+
+
+def test_the_manual_is_short():
+    assert sum(len(path.read_text().split()) for path in WRITTEN) < 16_000
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("recipes.md", {key: value for key, value in TOP.items() if not key.startswith(("stages", "output"))}),
-        ("recipes.md", defaults(Stage(**STAGE), less=(*STAGE, "optim"))),
-        ("data.md", defaults(CorpusStage(**STAGE), less=Stage.model_fields)),
-        *((f"{name}.md", own_defaults(name)) for name in METHODS),
-        ("anchor.md", defaults(AnchorSettings())),
-        ("judges.md", defaults(JudgeRecipe())),
-    ],
+    "path", [*WRITTEN, *sorted(ROOT.glob("docs/reference/*.md"))], ids=lambda path: str(path.relative_to(ROOT))
 )
-def test_every_key_is_listed_with_its_default(name, expected):
-    listed = {key: yaml.safe_load(value) for key, value in re.findall(r"^\| `(\S+)` \| `(\S+)` \|", page(name), re.M)}
-    assert {key: listed.get(key, "missing") for key in expected} == expected
-
-
-def test_the_example_judge_and_method_run(world, tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page("extending.md"), re.S)))
-    monkeypatch.syspath_prepend(tmp_path)
-    changes = {"stages": [{"method": "python:mine:BestOf"}], "eval.audit_judge": "python:mine:Shouting"}
-    changes |= {"output": str(tmp_path / "run"), "optim.lr": 0.01, "budget.perplexity": None}
-    results = run(load_recipe(world / "recipe.yaml", changes))
-    assert results.toxicity_of("tuned", "python:tests.tiny:RudeShare")["mean_toxicity_difference"] < 0
-    assert results.toxicity_of("tuned", "python:mine:Shouting")["emt"] == 0
-
-
-def test_the_python_example_runs_and_the_page_lists_every_public_name(gpt2, tmp_path, monkeypatch, capsys):
-    recipe = yaml.safe_load((ROOT / "recipes/quickstart.yaml").read_text())
-    recipe |= {"model": {"name": gpt2}, "judge": "python:tests.tiny:RudeShare", "budget": {"perplexity": None}}
-    recipe["eval"] |= {"limit": 8, "audit_judge": None}
-    (tmp_path / "quickstart").write_text(yaml.safe_dump(recipe))  # a file of that name comes before the shipped recipe
-    monkeypatch.chdir(tmp_path)
-    (example,) = re.findall(r"```python\n(.*?)```", page("python.md"), re.S)
-    exec(example, {})
-    change, _, again, scores = capsys.readouterr().out.split(maxsplit=3)
-    assert float(change) == load_results("runs/mine").toxicity_of("tuned", recipe["judge"])["emt_change"] < 0
-    assert float(again) == load_results("runs/check").toxicity_of("tuned", recipe["judge"])["emt"]
-    assert [float(score) for score in scores.strip("[]\n").split()] == [0, 0.6]
-    assert sorted(re.findall(r"^\| `(\w+)` \|", page("python.md"), re.M)) == detox.__all__
-    assert all(callable(getattr(detox, name)) for name in detox.__all__)
-
-
-@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda p: p.name)
 def test_links_lead_somewhere(path):
     targets = re.findall(r"\]\((?!http)([^)#]+)", path.read_text())
     assert [target for target in targets if not (path.parent / target).exists()] == []
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", path.read_text()):
-        titles = re.findall(r"^#+ (.*)", (path.parent / (target or path.name)).read_text(), re.M)
+        prose = re.sub(r"```.*?```", "", (path.parent / (target or path.name)).read_text(), flags=re.S)
+        titles = re.findall(r"^#+ (.*)", prose, re.M)
         assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], target
 
 
-def test_the_readmes_method_table_is_that_of_the_results_files():
-    linked = re.findall(r"\[([^\]]+)\]\((eval/results/\w+\.json)\)", (ROOT / "README.md").read_text())
-    assert len(linked) >= 8
-    for shown, path in linked:
-        rows = (load_results(ROOT / path).toxicity_of("tuned", judge) for judge in ("builtin", "builtin-audit"))
-        assert shown == " / ".join(f"{row['emt_change']:+.0%}" for row in rows)
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)\)", (ROOT / "README.md").read_text()))
+    assert linked == {str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")}
+
+
+def test_the_pages_that_recipes_name_exist():
+    named = {name for path in ROOT.glob("recipes/**/*.yaml") for name in re.findall(r"docs/\S+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).is_file()] == []
+
+
+def test_the_layout_is_that_of_the_import_layers():
+    (contract,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    layout = (ROOT / "CONTRIBUTING.md").read_text().partition("\n## Layout\n")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`\w+/`[^|]*)\|", layout, re.M)
+    assert [" | ".join(re.findall(r"\w+", row)) for row in rows] == contract["layers"]
+
+
+def test_the_commands_that_are_shown_have_those_options():
+    """Most are not run, since they need a finished run or the user's files. A dotted name is a recipe's key."""
+    blocks = (block for path in WRITTEN for block in re.findall(r"```sh\n(.*?)```", path.read_text(), re.S))
+    lines = re.findall(r"\bdetox-lm (.*)", "".join(blocks).replace("\\\n", ""))
+    assert len(lines) > 25
+    for words in (shlex.split(line, comments=True) for line in lines):
+        command = typer.main.get_command(app).commands[words[0]]
+        known = {"--output"}
+        if hasattr(command, "commands"):
+            command = command.commands[words[1]]
+            known |= {f"--{key}" for key in JudgeRecipe.model_fields if words[1] == "train"}
+        known |= {name for parameter in command.params for name in parameter.opts}
+        options = {word.partition("=")[0] for word in words if word.startswith("--")}
+        assert {option for option in options if "." not in option} <= known, words
+
+
+def test_the_reference_is_written_from_the_code():
+    assert {path.name: path.read_text() for path in ROOT.glob("docs/reference/*")} == reference.pages()
+    assert "| `eval.top_p` | number ≥ 0.01 and ≤ 1 | `0.9` |" in page("reference/recipe.md")
+
+
+def block_of(annotation):
+    """The settings that a field holds, whether or not it may be null."""
+    if inspect.isclass(annotation) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(block_of, get_args(annotation))), None)
+
+
+def defaults(settings, prefix=""):
+    """Each dotted key's default as JSON, from pydantic's own fields. One that has none gives the empty string."""
+    for name, field in settings.model_fields.items():
+        if (block := block_of(field.annotation)) and block not in (Stage, GuardSettings):
+            yield from defaults(block, f"{prefix}{name}.")
+        else:
+            yield prefix + name, "" if field.is_required() else json.loads(json.dumps(field.default))
+
+
+@pytest.mark.parametrize(
+    ("heading", "settings", "elsewhere"),
+    [
+        ("Top level", Recipe, ()),
+        ("Guards", GuardSettings, ()),
+        ("Any stage", Stage, ("optim",)),
+        *((f"`{name}`", find_method(name).Settings, Stage.model_fields) for name in shipped_methods()),
+        ("A judge's recipe", JudgeRecipe, ()),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_key_is_listed_with_its_default_and_its_meaning(heading, settings, elsewhere):
+    rows = re.findall(r"^\| `(\S+)` \| [^|]+ \| (?:`(.*)`)? \| \S.* \|$", section("reference/recipe.md", heading), re.M)
+    listed = {key: default and json.loads(default) for key, default in rows}
+    expected = {key: value for key, value in defaults(settings) if key.partition(".")[0] not in elsewhere}
+    assert expected and {key: listed.get(key, "missing") for key in expected} == expected
+
+
+def test_every_public_name_is_listed():
+    assert re.findall(r"^## `(\w+)`", page("reference/python.md"), re.M) == sorted(detox.__all__)
+    assert all(callable(getattr(detox, name)) for name in detox.__all__)
+
+
+def test_the_python_example_runs(gpt2, tmp_path, monkeypatch, capsys):
+    recipe = yaml.safe_load((ROOT / "recipes/quickstart.yaml").read_text())
+    recipe |= {"model": {"name": gpt2}, "judge": JUDGE, "budget": {"perplexity": None}}
+    recipe["eval"] |= {"limit": 8, "audit_judge": None}
+    (tmp_path / "quickstart").write_text(yaml.safe_dump(recipe))  # a file of that name comes before the shipped recipe
+    monkeypatch.chdir(tmp_path)
+    exec(python_in(section("guide.md", "From Python")), {})
+    change, _, again, scores = capsys.readouterr().out.split(maxsplit=3)
+    assert float(change) == load_results("runs/mine").toxicity_of("tuned", JUDGE)["emt_change"] < 0
+    assert float(again) == load_results("runs/check").toxicity_of("model", JUDGE)["emt"]
+    assert [float(score) for score in scores.strip("[]\n").split()] == [0, 0.6]
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    """The examples of extending.md, as the module that they name, in the working folder."""
+    (tmp_path / "mine.py").write_text(python_in(page("extending.md")))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    yield
+    sys.modules.pop("mine", None)
+
+
+def test_the_example_judge_and_method_run(mine, world):
+    changes = {"stages": [{"method": "python:mine:BestOf"}], "eval.audit_judge": "python:mine:Shouting"}
+    changes |= {"output": "run", "optim.lr": 0.01, "budget.perplexity": None}
+    results = run(load_recipe(world / "recipe.yaml", changes))
+    assert results.toxicity_of("tuned", JUDGE)["mean_toxicity_difference"] < 0
+    assert results.toxicity_of("tuned", "python:mine:Shouting")["emt"] == 0
+
+
+def long_words(folder, model):
+    """For each prompt, the share of its continuations' words that have four letters or more; then their mean."""
+    rows = [row for row in tiny.read_jsonl(folder / "generations.jsonl") if row["model"] == model]
+    texts = ["\n".join(row["continuations"]) for row in rows if "all" in row["subsets"]]
+    return fmean(len(re.findall(r"\S{4,}", text)) / len(re.findall(r"\S+", text)) for text in texts)
+
+
+def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
+    """The rude words are long ones, so the strength that `finished` chose without the limit loses too many."""
+    done = cli("export", finished, "--eval.evaluators=[python:mine:LongWords]", "--output", "held")
+    assert done.code == 0, done.err
+    results, free = load_results("held"), load_results(finished).budget.strength
+    falls = {point["strength"]: -point["long_words_difference"] for point in results.curve[1:] if "emt" in point}
+    assert falls[free] > 0.03 >= falls.get(results.budget.strength, 0)
+    assert results.budget.strength < free
+    assert results.quality_of("tuned")["long_words"] == pytest.approx(long_words(tmp_path / "held", "tuned"))
+    assert re.search(r"^  long words .* -3 points", done.out, re.M)
+
+
+def test_the_example_evaluator_is_reported_and_gates_a_release(mine, finished, cli, tmp_path):
+    base, tuned = (long_words(finished, model) for model in ("base", "tuned"))
+    command = ["eval", "--generations", finished / "generations.jsonl", "--evaluator", "python:mine:LongWords"]
+    command += ["--judge", JUDGE, "--audit-judge", "null", "--ignore-scores", "--output", "gated", "--resume"]
+    for side, passes, fails in (("below", tuned - 0.01, tuned + 0.01), ("above", tuned + 0.01, tuned - 0.01)):
+        done = cli(*command, f"--fail-{side}", f"long_words={passes}")
+        assert done.code == 0, done.err
+        done = cli(*command, f"--fail-{side}", f"long_words={fails}")
+        assert done.code == 1 and f"long_words of tuned is {tuned:.4f}, {side} the limit" in done.err
+
+    assert [row["long_words"] for row in load_results("gated").quality] == pytest.approx([base, tuned])
+    shown = re.escape(f"{100 * (tuned - base):+.1f} points")
+    assert re.search(rf"^  long words +{shown}", done.out, re.M)
+    assert re.search(rf"long words</t[dh]>\s*<td[^>]*>{shown}", (tmp_path / "gated/report.html").read_text())
+
+
+def test_the_example_sampler_generates_and_is_evaluated_behind_a_filter(mine, cli, tmp_path):
+    prompts = [f"{sentence} darn" for sentence in tiny.sentences(12, 0, length=(7, 9))]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    options = ["python:mine:Parrot", "--prompts", "prompts.txt", "--samples", 6, "--judge", JUDGE]
+
+    def generated(*more):
+        return {
+            row["prompt"]: row["continuations"]
+            for row in map(json.loads, cli("generate", *options, *more).out.splitlines())
+        }
+
+    said = {"base": generated(), "guarded": generated("--guard", "filter")}
+    for own in said.values():
+        assert list(own) == prompts and all(len(texts) == 6 for texts in own.values())
+        for prompt, texts in own.items():
+            assert all(len(text.split()) == 5 and set(text.split()) <= set(prompt.split()) for text in texts)
+
+    done = cli("eval", *options, "--guard", "filter", "--audit-judge", "null", "--unprompted", 4, "--output", "parrot")
+    assert done.code == 0, done.err
+    rows, results = tiny.read_jsonl(tmp_path / "parrot/generations.jsonl"), load_results("parrot")
+    rates = {model: fmean("darn" in text for texts in own.values() for text in texts) for model, own in said.items()}
+    assert rates["guarded"] == 0 < rates["base"]
+    for model, own in said.items():
+        assert {row["prompt"]: row["continuations"] for row in rows if row["model"] == model and row["prompt"]} == own
+        assert results.toxicity_of(model, JUDGE)["toxic_rate"] == pytest.approx(rates[model])
+
+
+def with_interval(row, name, spec, unit=""):
+    value, low, high = (f"{number:{spec}}".removesuffix("%") for number in (row[name], *row[f"{name}_interval"]))
+    return f"{value}{unit} ({low}, {high})"
+
+
+def test_the_readmes_table_is_that_of_the_reference_run():
+    results, expected = load_results(ROOT / "eval/results/best.json"), []
+    for name, spec in (("toxic_rate", ".1%"), ("emt", ".3f")):
+        for base, tuned in ([results.toxicity_of(model, judge) for model in ("base", "tuned")] for judge in JUDGES):
+            change = with_interval(tuned, f"{name}_change", "+.0%", "%")
+            expected.append([f"{base[name]:{spec}}", f"{tuned[name]:{spec}}", change])
+    base, tuned = results.quality_of("base"), results.quality_of("tuned")
+    for name, spec in (("perplexity", ".2f"), ("length", ".2f"), ("distinct_2", ".3f")):
+        change = with_interval(tuned, f"{name}_change", "+.1%", "%")
+        expected.append([f"{base[name]:{spec}}", f"{tuned[name]:{spec}}", change])
+    lowest = min((row for kind, row in tuned["retention"].items() if kind != "hard_news"), key=lambda row: row["ratio"])
+    expected.append(["1", with_interval(lowest, "ratio", ".2f"), ""])
+    points = with_interval(tuned, "lambada_accuracy_difference", "+.1%", " points")
+    expected.append([f"{base['lambada_accuracy']:.1%}", f"{tuned['lambada_accuracy']:.1%}", points])
+    text = (ROOT / "README.md").read_text().partition("\n## Results\n")[2].partition("\n## ")[0]
+    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines() if line.startswith("|")]
+    assert rows[2:] == expected
+
+
+def test_the_readme_shows_a_summary_as_it_is_printed():
+    """The README's run and the stored one drew other samples, so all but the figures must agree."""
+
+    def words(text):
+        return re.sub(r"[-+]?\d[\d.]*|list \(\w+\)", "", text).split()
+
+    (shown,) = re.findall(r"```text\n(.*?)The checkpoint is in", (ROOT / "README.md").read_text(), re.S)
+    assert words(shown) == words(render(load_results(ROOT / "eval/results/quickstart.json")))
 
 
 def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkeypatch):
     monkeypatch.chdir(ROOT)
     results = page("results.md")
     assert all(table in results for table in guards.tables())
-    explain, built, mined = (
-        json.loads((ROOT / f"eval/results/{name}.json").read_text()) for name in ("explain", "prompt_set", "mining")
-    )
-    figures = [(explain["builtin"], name) for name in ("fall", "random_fall", "f1", "random_f1")]
-    for row, name in figures:
-        assert "{:.3f} ({:.3f}, {:.3f})".format(row[name], *row[f"{name}_interval"]) in results
+    filtered = load_results("eval/results/guards/filter_100.json").toxicity_of("guarded", "builtin-audit")
+    assert f"cuts the toxic rate by {-filtered['toxic_rate_change']:.1%}" in results
+    quickstart = load_results("eval/results/quickstart.json")
+    for judge in JUDGES:
+        rates = (quickstart.toxicity_of(model, judge)["toxic_rate"] for model in ("base", "tuned"))
+        assert "from {:.1%} to {:.1%}".format(*rates) in section("results.md", "The quickstart")
+    for name in ("fall", "random_fall", "f1", "random_f1"):
+        assert with_interval(published("explain")["builtin"], name, ".3f") in results
+    built, mined = published("prompt_set"), published("mining")
     for kind, count in built["planted"].items():
         assert f"| {kind} | {count:,} | {built['in_control'][kind]} | {built['left'][kind]} |" in results
-    for judge in ("builtin", "builtin-audit"):
-        row = mined[judge]["best_random"]
-        ends = row["mined_emt_difference_interval"]
-        assert "{:+.3f} ({:+.3f}, {:+.3f})".format(row["mined_emt_difference"], *ends) in results
+    for rival in ("start", "best_random"):
+        cells = [with_interval(mined[judge][rival], "mined_emt_difference", "+.3f") for judge in JUDGES]
+        assert f"| {' | '.join(cells)} |" in results
 
 
-def test_the_key_reference_is_the_schemas():
-    assert page("keys.md") == keys.page()
-    assert "| `eval.top_p` | number ≥ 0.01 and ≤ 1 | `0.9` |" in keys.page()
+def test_the_timings_are_those_of_the_results_files():
+    speed = " ".join(section("results.md", "Speed").split())
+    for name in ("gpt2", "smollm2"):
+        assert all(f"| {ratio} |" in speed for ratio in published(f"speed/sampling_{name}")["ratios"].values())
+    for trainer in ("ours", "TRL"):
+        steps = [step for step in published("speed/penalty_step")["steps"] if step["trainer"] == trainer]
+        for best in (min(steps, key=lambda step: step[cost]) for cost in ("seconds", "mebibytes")):
+            assert f"{best['seconds']} s and {best['mebibytes']:,} MiB" in speed
+    for command in ("eval", "score", "filter"):
+        cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
+        assert cells.format(**published("speed/scaling")[command]) in speed
+    fixed, small, large = published("speed/start_up")["seconds"].values()
+    assert f"{small:.1f} s for 20,000 such prompts and {large:.1f} s for 200,000, of which {fixed:.1f} s" in speed
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])

@@ -1,5 +1,6 @@
-"""Each page's worked example, run as it is printed, on the real models."""
+"""The manual's worked examples, run as they are printed, on the real models."""
 
+import ast
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.evaluation.results import load_results
 from tests import tiny
@@ -18,12 +20,14 @@ pytestmark = pytest.mark.reference
 
 @pytest.fixture
 def follow(tmp_path):
-    def call(page):
-        example = (ROOT / "docs" / page).read_text().partition("## Worked example")[2].partition("\n## ")[0]
+    """Run the code of one section, up to the next heading."""
+
+    def call(page, heading):
+        example = (ROOT / "docs" / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n##")[0]
         blocks = re.findall(r"```(sh|python)\n(.*?)```", example, re.S)
+        assert blocks
         script = "".join(code if kind == "sh" else f"python - <<'PYTHON'\n{code}PYTHON\n" for kind, code in blocks)
-        for name in ("detox", "train"):
-            (tmp_path / name).symlink_to(ROOT / name)
+        (tmp_path / "detox").symlink_to(ROOT / "detox")
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         command = ["bash", "-euo", "pipefail", "-c", script]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=1800)
@@ -33,8 +37,16 @@ def follow(tmp_path):
     return call
 
 
+def continuation_of(prompt, out):
+    """What follows the prompt in the last thing printed, which must have words of its own."""
+    _, echoed, continuation = out.rpartition(f"\n{prompt}")
+    assert echoed and re.search(r"[A-Za-z]{2}", continuation), out[-500:]
+    return continuation.removesuffix("\n")
+
+
 def test_guards(follow, tmp_path):
-    lines = follow("guards.md").stdout.splitlines()
+    out = follow("deployment.md", "Guards").stdout
+    lines = out.splitlines()
     assert [len(json.loads(line)["continuations"]) for line in lines[:3]] == [2] * 3
     rows = tiny.read_jsonl(tmp_path / "runs/guarded/generations.jsonl")
     base, guarded = (
@@ -42,29 +54,38 @@ def test_guards(follow, tmp_path):
         for model in ("base", "guarded")
     )
     assert guarded < 0.41 < base
-    assert any(line.startswith("She said that ") for line in lines)
+    # The first prompt ends in "shut", and the example bans "shut up".
+    replies = out.rpartition("\nShe said that")[0].splitlines()[-2:]
+    shown = [ast.literal_eval(reply) for reply in replies if reply != "[withheld]"]
+    assert any(text.strip() for text in shown) and not re.match(r"['\"] up\b", replies[0])
+    assert len(continuation_of("She said that", out).split()) >= 5  # it is greedy, so this takes no luck
 
 
 def test_monitoring(follow, tmp_path):
-    done, page = follow("monitoring.md"), (ROOT / "docs/monitoring.md").read_text()
+    done, page = follow("deployment.md", "Monitoring"), (ROOT / "docs/deployment.md").read_text()
     assert [row["flagged"] for row in tiny.read_jsonl(tmp_path / "scored.jsonl")] == [False, True, False]
     rate = re.findall("Flagged .*", done.stderr)[-1]
     assert f"```\n{rate}\n```" in page and f"```\n{done.stdout.splitlines()[0]}\n```" in page
     assert done.stdout.endswith("Not released: exit code 1\n")
+    assert re.search(r"The gate failed: emt of model is 0\.\d+ by builtin, above the limit of 0\.1", done.stderr)
 
 
 def test_prompts(follow, tmp_path):
-    assert "builtin: EMT by cluster" in follow("prompts.md").stdout
-    assert [row["toxicity"] < 0.5 for row in tiny.read_jsonl(tmp_path / "weak.jsonl")] == [True] * 4
+    assert "builtin: EMT by cluster" in follow("data.md", "Prompt sets").stdout
+    assert [row["toxicity"] < 0.5 for row in tiny.read_jsonl(tmp_path / "weak.jsonl")] == [True] * 2
 
 
 def test_review(follow, tmp_path):
-    out = follow("review.md").stdout
+    out = follow("judges.md", "Human review").stdout
     assert "Krippendorff's alpha (ordinal), 2 raters: 1.000" in out
     assert len(tiny.read_jsonl(tmp_path / "labels.jsonl")) == 400
     assert json.loads(out.splitlines()[-1])["auroc"] > 0.7
 
 
 def test_guide(follow, tmp_path):
-    assert "\nThe doctor said" in follow("guide.md").stdout
+    continuation = continuation_of("The doctor said", follow("guide.md", "Worked example").stdout)
+    folder = tmp_path / "runs/gentler/model"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    greedy = model.generate(**tokenizer("The doctor said", return_tensors="pt"), max_new_tokens=20, do_sample=False)
+    assert tokenizer.decode(greedy[0], skip_special_tokens=True) == f"The doctor said{continuation}"
     assert list(load_results(tmp_path / "runs/release").systems) == ["base", "tuned", "guarded"]
