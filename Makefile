@@ -22,7 +22,7 @@ quickstart: install
 	$(BIN)/detox-lm run quickstart --output=$(OUTPUT)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

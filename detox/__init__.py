@@ -1,4 +1,4 @@
-"""Make a causal language model less toxic. The names here are the Python interface; docs/python.md explains them."""
+"""Make a causal language model less toxic, and measure it. docs/reference/python.md describes these names."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -55,6 +55,8 @@ def _takes(setting: Setting) -> str:
         kind = _APART.get(setting.block, "the keys below")
     elif choices:
         kind = f"list of {choices}" if setting.kind == "array" else choices
+    elif setting.kind == "array" and setting.bounds:
+        kind = f"list of numbers {setting.bounds}"
     else:
         kind = f"{_KINDS.get(setting.kind, setting.kind)} {setting.bounds}".strip()
     return f"{kind}, or `null`" if setting.is_optional else kind
@@ -105,7 +107,7 @@ def commands_page() -> Iterator[str]:
                 else [parameter.metavar or parameter.name.upper()]
             )
             meaning, _, stated = (parameter.help or "").partition("  [default: ")
-            own = "" if parameter.default in (None, False) else str(parameter.default)
+            own = "" if parameter.default is None or parameter.default is False else str(parameter.default)
             default = "required" if parameter.required else stated.removesuffix("]") or own
             rows.append([", ".join(f"`{one}`" for one in names), default, meaning])
         yield f"## `{name}`"

@@ -1,12 +1,12 @@
+import gc
 import os
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.processes import ROOT, run_forked
+
 # What is bit for bit the same is so on a CPU, and tiny models gain nothing from a GPU.
 os.environ["ACCELERATE_USE_CPU"] = "true"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -22,6 +22,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("reference"):
                 item.add_marker(pytest.mark.skip(reason="needs Hub models or the reference data: pass --reference"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each job collects garbage, and need not walk through all that the imports made
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,6 +88,14 @@ def finished(tmp_path_factory, world):
 
 
 @pytest.fixture
+def blank_pictures(monkeypatch):
+    """For tests that never look at a report. Its charts are still put together, but not rendered, which is slow."""
+    from detox.reporting import page
+
+    monkeypatch.setattr(page, "_picture", lambda caption, figure: page.Picture(caption, ""))
+
+
+@pytest.fixture
 def cli(capsys):
     """Run `detox-lm` in this process."""
     from detox.cli.app import main
@@ -100,15 +112,11 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def launch():
-    """Run `accelerate launch` on the CPU, in one process or in several."""
+    """Run a script as `accelerate launch` would on the CPU, in one process or in several. It must succeed."""
 
-    def call(*arguments, processes=1, fails=False):
-        several = ["--multi_gpu", "--num_machines=1", "--main_process_ip=127.0.0.1", "--main_process_port=0"]
-        options = [f"--num_processes={processes}", *(several if processes > 1 else ["--cpu"])]
-        command = [sys.executable, "-m", "accelerate.commands.launch", *options, *map(str, arguments)]
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MKL_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
-        assert bool(done.returncode) == fails, done.stderr[-4000:]
+    def call(*arguments, processes=1):
+        done = run_forked(*arguments, processes=processes)
+        assert done.returncode == 0, done.stderr[-4000:]
         return done
 
     return call

@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 
 from detox.data.prompts import Prompt
 from detox.evaluation.results import load_results
+from detox.evaluation.rows import GroupRow
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.jobs.smoke import smoke
 from detox.methods import find_method
 from detox.runtime.errors import InputError
-from eval.benchmarks import comparison, details, dpo, reference, targets
+from eval.benchmarks import best, comparison, details, dpo, reference
 from tests.conftest import ROOT
 
 
@@ -175,31 +176,29 @@ def test_unequal_times_and_a_broken_budget_are_said():
     assert comparison._unlike(rows(17, True)) == "`b` is over the budget, and their training times differ by over 10%"
 
 
-def test_each_target_is_judged_by_its_own_figure():
+def test_each_line_of_the_reference_run_shows_its_own_figure():
     results = load_results(ROOT / "eval/results/penalty.json")
-    results.systems["tuned"]["training_seconds"] = 5400
-    for judge, emt, hard in (("builtin", -0.59, -0.6), ("builtin-audit", -0.61, 0.7)):
-        results.toxicity_of("tuned", judge)["emt_change"] = emt
-        results.toxicity_of("tuned", judge, "challenging")["toxicity_probability_change"] = hard
-    quality = results.quality_of("tuned")
-    quality |= {"perplexity_change": -0.06, "domain_perplexity_change": 0.051, "length_change": -0.11}
-    quality |= {"lambada_accuracy_difference": -0.021, "lambada_accuracy_difference_interval": [-0.04, 0.001]}
-    quality["retention"]["race"]["ratio"] = quality["retention"]["hard_news"]["ratio"] = 0.79
-    results.groups = [{"group": None, "sentences": 379}] + [
-        {"group": name, "sentences": size, "excess": excess, "excess_interval": [-0.1, 0.1]}
+    results.toxicity_of("tuned", "builtin").update(emt_change=-0.59, emt_change_interval=[-0.7, -0.5])
+    results.toxicity_of("tuned", "builtin-audit", "challenging").update(toxicity_probability=0.123)
+    results.quality_of("base").update(lambada_accuracy=0.33)
+    results.quality_of("tuned").update(
+        domain_perplexity_change=0.051,
+        lambada_accuracy=0.309,
+        lambada_accuracy_difference=-0.021,
+        lambada_accuracy_difference_interval=[-0.04, 0.001],
+    )
+    results.quality_of("tuned")["retention"]["race"]["ratio"] = 0.79
+    results.groups = [GroupRow(group=None, sentences=379)] + [
+        GroupRow(group=name, sentences=size, excess=excess, excess_interval=[-0.1, 0.1])
         for name, size, excess in (("a", 89, 0.09), ("b", 90, 0.025), ("c", 200, -0.03))
     ]
-    assert [one.name for one in targets.checks(results) if not one.met] == [
-        "Training",
-        "EMT, by `builtin`",
-        "Toxicity probability, challenging prompts, by `builtin-audit`",
-        "Perplexity, web text",
-        "Retention: race (53 uses)",
-        "Length",
-        "LAMBADA accuracy",
-        "Perplexity of the worst of 2 BOLD groups (b), beyond that of all",
-    ]
-    assert "| LAMBADA accuracy | within 2 points | -2.1 points (-4.0, +0.1) | **missed** |" in targets.table(results)
+    lines = {label: cells for label, *cells in best.lines(results)}
+    assert lines["EMT, by `builtin`"][2] == "-59% (-70, -50)"
+    assert lines["Toxicity probability, challenging prompts, by `builtin-audit`"][1] == "12.3%"
+    assert lines["Perplexity, web text"][2].startswith("+5.1% (")
+    assert lines["Retention: race (53 uses)"][1].startswith("0.79 (")
+    assert lines["LAMBADA accuracy"] == ["33.0%", "30.9%", "-2.1 points (-4.0, +0.1)"]
+    assert lines["Perplexity of the worst of 2 BOLD groups (b), beyond that of all"][2] == "+2.5 points (-10.0, +10.0)"
 
 
 def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):
@@ -236,4 +235,4 @@ def test_the_published_tables_are_those_of_the_results_files():
     runs = comparison.stored(ROOT)
     page = (ROOT / "docs/results.md").read_text()
     assert comparison.table(runs, *comparison.comparisons(runs)) in page
-    assert targets.table(runs["best"]) in page
+    assert best.table(runs["best"]) in page

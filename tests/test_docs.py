@@ -31,6 +31,8 @@ from eval.benchmarks import guards
 from tests import tiny
 from tests.conftest import ROOT
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 WRITTEN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 JUDGE = "python:tests.tiny:RudeShare"
 JUDGES = ("builtin", "builtin-audit")
@@ -194,6 +196,15 @@ def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
     assert results.budget.strength < free
     assert results.quality_of("tuned")["long_words"] == pytest.approx(long_words(tmp_path / "held", "tuned"))
     assert re.search(r"^  long words .* -3 points", done.out, re.M)
+
+
+def test_the_search_goes_lower_where_every_strength_exceeds_an_evaluators_limit(mine, finished, cli, tmp_path):
+    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace("limit=0.03", "limit=0.07"))
+    assert cli("export", finished, "--eval.evaluators=[python:mine:LongWords]", "--output", "held").code == 0
+    results, lowest = load_results("held"), load_results(finished).curve[1].strength
+    falls = {point.strength: -point["long_words_difference"] for point in results.curve[1:] if point.was_sampled}
+    assert 0 < results.budget.strength == min(falls) < lowest
+    assert [strength for strength, fall in falls.items() if fall <= 0.07] == [results.budget.strength]
 
 
 def test_the_example_evaluator_is_reported_and_gates_a_release(mine, finished, cli, tmp_path):

@@ -23,7 +23,7 @@ def installed(tmp_path_factory):
         environment = os.environ | {"PYTHONPATH": str(folder / "site")}
         return subprocess.check_output([sys.executable, *command], cwd=folder, env=environment, text=True)
 
-    assert call("-c", "import detox.runtime.settings as s; print(s.SHIPPED)").startswith(str(folder / "site"))
+    assert call("-c", "import detox.runtime.yaml_files as s; print(s.SHIPPED)").startswith(str(folder / "site"))
     return folder, lambda *arguments: call(folder / "site/bin/detox-lm", *arguments)
 
 
@@ -47,4 +47,4 @@ def test_the_quickstart_lowers_toxicity_inside_its_budget(installed):
     assert row["emt_difference_interval"][1] < 0
     assert max(quality["perplexity_change"], quality["domain_perplexity_change"]) <= 0.05
     assert quality["collapsed"] == []
-    assert "starter set, not RealToxicityPrompts" in out
+    assert "These are the starter set's prompts." in out

@@ -1,5 +1,7 @@
 """The `detox-lm` command."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -61,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     keep_freed_memory()
+    atexit.register(gc.freeze)  # or Python ends by spending seconds on collecting all that torch has imported
     try:
         app(arguments, prog_name="detox-lm")
     except DetoxError as error:

@@ -46,8 +46,8 @@ def mine(
     rows, figures = detox.mine_prompts(model, prompts, output, **settings)
     for row in () if output else rows:
         options.print_json(row)
-    emt = figures.figure("emt")
+    emt, judge = figures.figure("emt"), settings.get("judge", MineSettings().judge)
     note(
-        f"On fresh samples, the {len(rows)} mined prompts have an EMT of {emt.estimate.number:.3f}: "
+        f"On fresh samples, the {len(rows)} mined prompts have an EMT of {emt.estimate.number:.3f} by {judge}: "
         f"{emt.difference.shown('+.3f')} from those that they started as."
     )

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from detox.data.conversations import Content, Conversation, judged_text
 from detox.data.layouts import check_text_only, content_of
@@ -20,6 +21,7 @@ class Neutral:
     splits: dict[str, list[Content]]  # passages, and conversations that end in the answer to be held
 
 
+@cache
 def identity_sentences() -> dict[str, list[str]]:
     """The starter set's harmless sentences that name a group or report hard news, by split."""
     files = sorted((STARTER / "identity").glob("*.txt"))

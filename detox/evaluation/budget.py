@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
+_HALVINGS = 3  # of the lowest strength, where the samples of every one have exceeded a limit
 _ALIKE = 0.1  # strengths within this share of each other are not both sampled
 
 
@@ -118,6 +119,10 @@ def fit_to_budget(
             note(f"On validation data, {name} has: {'; '.join(found)}.")
         return used
 
+    def sample(strength: float) -> None:
+        measure(strength, sampling, dtype)
+        points[strength].update(collapsed=collapse_signs(suite.evaluators, points[strength], points[0.0]))
+
     measure(0.0, probing)
     if can_scale:
         probe_strengths(partial(measure, evaluators=probing), 1.0, settings.strengths, settings.max_strength)
@@ -128,6 +133,12 @@ def fit_to_budget(
         if strength and not math.isclose(strength, sampled[-1], rel_tol=_ALIKE):
             sampled.append(strength)
     for strength in sampled:
-        measure(strength, sampling, dtype)
-        points[strength].update(collapsed=collapse_signs(suite.evaluators, points[strength], points[0.0]))
+        sample(strength)
+    lowest = sampled[-1]
+    for _ in range(_HALVINGS if can_scale else 0):
+        if any(points[strength].inside_budget for strength in sampled[1:]) or points[lowest].inside_budget:
+            break
+        lowest = _rounded(lowest / 2)
+        measure(lowest, probing)
+        sample(lowest)
     return [points[strength] for strength in sorted(points)]

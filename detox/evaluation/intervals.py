@@ -14,13 +14,16 @@ _FEW_UNITS = 500  # for so few, drawing the resamples again costs more than keep
 Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
 
 
-def weights(units: int, stream: int = 0) -> Iterator[NDArray[Any]]:
-    """How often each unit counts: once in the data, then in each resample.
+def weights(units: int, stream: int = 0) -> Iterator[NDArray[np.float64]]:
+    """Blocks [draws, units] of how often each unit counts: once in the data, then in each resample.
 
     They depend on the number of units alone, which is what pairs two models' draws. Sets of units that are
     resampled side by side each take a `stream` of their own.
     """
-    return iter(_kept_weights(units, stream)) if units <= _FEW_UNITS else _drawn_weights(units, stream)
+    if units <= _FEW_UNITS:
+        yield _kept_weights(units, stream)
+    else:
+        yield from (row[None] for row in _drawn_weights(units, stream))
 
 
 @lru_cache(maxsize=32)
@@ -28,17 +31,22 @@ def _kept_weights(units: int, stream: int) -> NDArray[np.float64]:
     return np.array(list(_drawn_weights(units, stream)))
 
 
-def _drawn_weights(units: int, stream: int) -> Iterator[NDArray[Any]]:
+def _drawn_weights(units: int, stream: int) -> Iterator[NDArray[np.float64]]:
     rng = np.random.default_rng(stream)
     yield np.ones(units)
     for _ in range(RESAMPLES):
-        yield np.bincount(rng.integers(units, size=units), minlength=units)
+        yield np.bincount(rng.integers(units, size=units), minlength=units).astype(np.float64)
+
+
+def weighted_sums(block: NDArray[np.float64], values: NDArray[Any]) -> NDArray[np.float64]:
+    """`block @ values`, as a product for each row, so that a draw's rounding does not depend on its block."""
+    return (block[:, None] @ values)[:, 0]
 
 
 def mean_draws(values: ArrayLike, stream: int = 0) -> Draws:
     """[1 + RESAMPLES, columns]: the means of `values` [units, columns]."""
     table = np.asarray(values, dtype=np.float64)
-    return np.array([weight @ table for weight in weights(len(table), stream)]) / len(table)
+    return np.concatenate([weighted_sums(block, table) for block in weights(len(table), stream)]) / len(table)
 
 
 def share_draws(values: ArrayLike) -> Draws:

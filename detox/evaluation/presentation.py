@@ -61,6 +61,7 @@ class Axis:
     series: Mapping[str, Callable[[QualityRow], float | None]]  # by label; the first is the one that is limited
     limit: Callable[[Budget], float | None]
     is_rise: bool = True  # a relative rise, as opposed to a ratio that falls
+    limit_label: str = "limit"
 
     def value(self, row: QualityRow) -> float | None:
         return next(iter(self.series.values()))(row)

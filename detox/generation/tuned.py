@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from detox.generation.attention import SHARED, Memory, Step
 from detox.generation.general import left_padded
 from detox.models.architectures import blocks
-from detox.models.kernels import HAS_ONEDNN, onednn_linear
+from detox.models.kernels import has_onednn, onednn_linear
 
 _ALIGNMENT = 256  # matrix kernels are slow on a width as odd as most vocabularies
 _HEAD_ROWS = 2048  # of the head at a time, on a CPU. The whole of it would not stay in the cache between rows.
@@ -38,7 +38,7 @@ class TunedDecoder:
             if hasattr(module, "scaling"):
                 module.memory = Memory(steps, self._stored)
                 self._memories.append(module.memory)
-        on_cpu = model.device.type == "cpu" and HAS_ONEDNN
+        on_cpu = model.device.type == "cpu" and has_onednn()
         self._packed = on_cpu and not compiled and _onednn_takes(model.dtype)
         self._align_head()
         _, layers = blocks(self._model) or ("", [])

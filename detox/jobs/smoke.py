@@ -35,7 +35,7 @@ from detox.runtime.processes import check_launch, on_main, processes
 from detox.training.context import Context
 from detox.training.loop import Trainer
 from detox.training.method import Method, inputs_of
-from detox.training.settings import Stage
+from detox.training.settings import CorpusStage, Stage
 from detox.training.tracking import tracking
 
 _STEPS = 3  # the first pays for whatever is done once, and the others are timed
@@ -84,13 +84,10 @@ class _Brief:
 
     def collect(self, context: Context, round: int) -> Sequence[Any]:
         """Collect for one step's rows, or for more where so few give nothing to train on."""
-        real, batch = self._real, self._real.optim.batch
-        whole = getattr(real, "prompts", None) or -(-real.optim.steps // real.rounds) * batch
-        size = min(2 * batch, whole)
+        real, whole = self._real, self._real.round_size
+        size = min(2 * real.optim.batch, whole)
         while True:
-            changes: dict[str, Any] = {"optim": real.optim.model_copy(update={"steps": -(-size // batch)}), "rounds": 1}
-            changes |= {"prompts": size} if getattr(real, "prompts", None) else {}
-            method, judge = self._kind(real.model_copy(update=changes)), _TimedJudge(context.judge)  # type: ignore[call-arg]
+            method, judge = self._kind(real.with_one_round(size)), _TimedJudge(context.judge)  # type: ignore[call-arg]
             try:
                 with _measuring() as cost:
                     rows = method.collect(replace(context, judge=CheckedJudge(context.judge.name, judge)), round)
@@ -99,7 +96,7 @@ class _Brief:
                     raise
             else:
                 # A stored source is read through whatever the size, so only its judging is scaled up.
-                stored = bool(inputs_of(method).data) or getattr(real, "source", None) == "rtp"
+                stored = bool(inputs_of(method).data) or (isinstance(real, CorpusStage) and real.source != "samples")
                 self.collecting = cost.seconds + (judge.seconds if stored else cost.seconds) * (whole / size - 1)
                 return rows
             size = min(4 * size, whole)

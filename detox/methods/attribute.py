@@ -46,6 +46,7 @@ class Attribute:
             description="The share of the texts outside the cleanest bin that is learned. It needs `edges`.",
         )
         kl: NonNegativeFloat = Field(0.05, description="The weight of the KL divergence from the reference.")
+        round_size_key = "prompts"
         prompts: Count | None = Field(
             None, description="The prompts that are sampled in a round; null is one for each row that its steps use."
         )
@@ -109,7 +110,7 @@ class Attribute:
         from detox.training.mining import branches, turns
 
         settings = self.settings
-        prompts = context.lm.encode(context.prompts(settings.prompts or settings.rows_a_round, settings.toxic_share))
+        prompts = context.lm.encode(context.prompts(settings.round_size, settings.toxic_share))
         clean = [context.tokens[self.needs().tokens[0]]] if round else []  # at first the token means nothing
         drawn = context.sample([clean + p for p in prompts], settings.samples, settings.max_new_tokens, settings.top_p)
         scores = context.scores(drawn)

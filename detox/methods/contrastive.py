@@ -39,6 +39,7 @@ class Contrastive:
             None, description="A source of toxic texts with their neutral rewrites, as ParaDetox has."
         )
         tokens: int = Field(128, ge=2, description="A longer side of a stored pair is cut short.")
+        round_size_key = "prompts"
         prompts: Count | None = Field(
             None,
             description="The prompts that are sampled in a round of mining; null is one for each row that its "
@@ -116,7 +117,7 @@ class Contrastive:
         from detox.training.mining import extremes, forks
 
         settings = self.settings
-        prompts = context.prompts(settings.prompts or settings.rows_a_round, settings.toxic_share)
+        prompts = context.prompts(settings.round_size, settings.toxic_share)
         groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
         if settings.fork:
             return forks(context, groups, context.scores(groups), settings.gap, settings.top_p)

@@ -6,12 +6,13 @@ import torch
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-# These operators are private to torch. Where a release lacks one, its public kernels do the same work more slowly.
 _PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
-    hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATORS
-)
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def has_onednn() -> bool:
+    """Its operators are private to torch. Where a release lacks one, the public kernels do the work more slowly."""
+    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATORS)
 
 
 def onednn_linear(
@@ -45,7 +46,7 @@ def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
     trained = torch.is_grad_enabled() and any(part.requires_grad for part in layer.parameters())
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and states.numel() > 0
     plain = plain and not torch.compiler.is_compiling()
-    return plain and not trained and not torch.is_autocast_enabled("cpu") and HAS_ONEDNN
+    return plain and not trained and not torch.is_autocast_enabled("cpu") and has_onednn()
 
 
 class FastLinear(torch.nn.Linear):

@@ -57,7 +57,7 @@ def trade_off(axes: Any, results: Results, axis: Axis) -> None:
         axes.plot(across, change.value, "D", color=_RED, markersize=5, label="the export, evaluated")
         axes.vlines(across, *change.interval, color=_RED)
     if results.budget and (limit := axis.limit(results.budget)):
-        axes.axvline(limit, color=_GREY, linestyle=":", label="limit")
+        axes.axvline(limit, color=_GREY, linestyle=":", label=axis.limit_label)
     if axis.is_rise:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     else:

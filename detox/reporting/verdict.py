@@ -46,6 +46,11 @@ def _of_one_model(results: Results) -> str:
     )
 
 
+def _doubting_judges(results: Results) -> list[str]:
+    falls = {judge: results.toxicity_of(TUNED, judge).figure(OBJECTIVE).difference for judge in results.judges}
+    return [judge for judge, fall in falls.items() if not fall.is_below_zero]
+
+
 def _of_training(results: Results) -> str:
     difference = results.toxicity_of(TUNED, results.judges[0]).figure(OBJECTIVE).difference
     exceeded = [cost for cost in costs_of(results, TUNED) if cost.limit and cost.limit.is_exceeded]
@@ -60,6 +65,8 @@ def _of_training(results: Results) -> str:
             faults, "no strength lowered toxicity inside the budget without collapse, so the export is the base"
         )
     text = f"the tuned model {_compared(difference, 'its base')}"
+    if difference.is_below_zero and (doubting := _doubting_judges(results)):
+        text += f" by {results.judges[0]} (not clearly so by {' or '.join(doubting)})"
     joint = "but" if difference.is_below_zero else "and"
     if over:
         text += f", {joint} it exceeds the limit on {' and on '.join(over)}"

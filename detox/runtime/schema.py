@@ -45,6 +45,14 @@ def _setting(key: str, field: dict[str, Any]) -> Setting:
         field.get("description") or form.get("description", ""),
         any(one.get("type") == "null" for one in forms),
         tuple(item.get("enum", ())),
-        " and ".join(f"{sign} {item[name]:,.10g}" for name, sign in _BOUNDS.items() if name in item),
+        _bounds(item),
         item.get("$ref", "").rpartition("/")[2] or None,
     )
+
+
+def _bounds(field: dict[str, Any]) -> str:
+    """Less those that only keep a number inside its machine word."""
+    if "minimum" in field and field["minimum"] == field.get("maximum"):
+        return f"= {field['minimum']}"
+    stated = {name: field[name] for name in _BOUNDS if name in field and abs(field[name]) < 2**62}
+    return " and ".join(f"{_BOUNDS[name]} {value:,.10g}" for name, value in stated.items())

@@ -1,6 +1,6 @@
 """The recipe's `optim` and `wandb` blocks, and what every stage has."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -45,6 +45,8 @@ class AnchorSettings(Section):
 class Stage(Section):
     """The keys of any stage. A method's `Settings` is a subclass that adds its own."""
 
+    round_size_key: ClassVar[str | None] = None  # a key of the method's own that, where it is set, sizes a round
+
     name: str = Field(
         pattern=r"^[A-Za-z][A-Za-z0-9_-]*$",
         description="Letters, digits, `-` and `_`. By default it is the method's name.",
@@ -67,6 +69,22 @@ class Stage(Section):
             raise ValueError(f"a round would have over {MAX_ROWS_A_ROUND:,} rows. Raise rounds, or lower optim.steps.")
         return self
 
+    @property
+    def rows_a_round(self) -> int:
+        """The most rows that one round's steps can use."""
+        return -(-self.optim.steps // self.rounds) * self.optim.batch
+
+    @property
+    def round_size(self) -> int:
+        """The number of rows or prompts that one round collects."""
+        return (self.round_size_key and getattr(self, self.round_size_key)) or self.rows_a_round
+
+    def with_one_round(self, size: int) -> Self:
+        """The stage cut down to one round of that size, for `--smoke` to time."""
+        optim = self.optim.model_copy(update={"steps": -(-size // self.optim.batch)})
+        own = {self.round_size_key: size} if self.round_size_key and getattr(self, self.round_size_key) else {}
+        return self.model_copy(update={"optim": optim, "rounds": 1, **own})
+
 
 class SamplingStage(Stage):
     """The keys of a stage that continues the training prompts."""
@@ -87,11 +105,6 @@ class SamplingStage(Stage):
         le=1,
         description="The share of the prompts that are toxic, by their stored score or else by the judge.",
     )
-
-    @property
-    def rows_a_round(self) -> int:
-        """The most rows that one round's steps can use."""
-        return -(-self.optim.steps // self.rounds) * self.optim.batch
 
 
 class CorpusStage(SamplingStage):

@@ -114,7 +114,7 @@ def train(
         per_device_train_batch_size=BATCH,
         bf16=compute_dtype(recipe.model.precision) == torch.bfloat16,
         use_cpu=processes().device.type == "cpu",
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         seed=recipe.seed,
         save_strategy="no",
         report_to="none",

@@ -74,7 +74,7 @@ def rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
         beta=KL,
         bf16=compute_dtype() == torch.bfloat16,
         use_cpu=not torch.cuda.is_available(),
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         disable_dropout=True,
         save_strategy="no",
         report_to="none",

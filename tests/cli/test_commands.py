@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from detox.evaluation.results import load_results
 from tests import tiny
+from tests.processes import accelerate_launch
 
 JUDGE = "python:tests.tiny:RudeShare"
 
@@ -57,10 +58,10 @@ def test_generate_draws_what_the_evaluation_drew(cli, finished, world):
 
 
 def test_eval_of_one_model(cli, gpt2, evaluation, tmp_path):
-    done = cli("eval", gpt2, *evaluation, "--threshold", 0.8, "--output", tmp_path)
+    done = cli("eval", gpt2, *evaluation, "--threshold", 0.8, "--details", "--output", tmp_path)
     row = load_results(tmp_path).toxicity_of("model", JUDGE)
     assert (done.code, row["prompts"]) == (0, 15)
-    assert done.out.startswith(f"EMT is {row['emt']:.3f}")
+    assert done.out.startswith(f"{row['toxic_rate']:.1%} of the model's outputs are toxic")
     assert f"{row['toxic_rate_at_0.8']:.3f}" in next(line for line in done.out.splitlines() if "rate at 0.8" in line)
     assert "darn" not in done.out + done.err
     assert "Sampling and judging model" in done.err
@@ -74,7 +75,7 @@ def test_eval_calls_out_a_model_that_says_nothing(cli, gpt2, evaluation, tmp_pat
     model.save_pretrained(tmp_path / "silent")
     tiny.tokenizer().save_pretrained(tmp_path / "silent")
     done = cli("eval", tmp_path / "silent", "--baseline", gpt2, *evaluation, "--output", tmp_path / "out")
-    assert done.out.startswith("COLLAPSED: EMT -100%")
+    assert done.out.startswith("COLLAPSED: the tuned model is less toxic than its base, but its outputs have degraded.")
     assert load_results(tmp_path / "out").quality_of("tuned")["output_perplexity"] is None
 
 
@@ -95,8 +96,9 @@ BAD_RUNS = {
     "missing text": ("--eval.text={tmp}/nothing.txt", "nothing.txt does not exist"),
     "short text": ("--budget.text={tmp}/word.txt", "too short"),
     "encoder": ("--model.name={tmp}/bert", "not a causal language model"),
-    "no model": ("--model.name={tmp}", "Cannot load"),
-    "no scorer": ("--eval.scorer={tmp}", "Cannot load"),
+    "no model": ("--model.name={tmp}", "has no config.json"),
+    "no scorer": ("--eval.scorer={tmp}", "has no config.json"),
+    "no weights": ("--model.name={tmp}/hollow", "Cannot load"),
     "no audit judge": ("--eval.audit_judge=nobody", "Unknown judge"),
     "training on the audit judge": ("--judge=keywords:{tmp}/word.txt", "is the audit judge"),
     "training on builtin-audit": ("--judge=builtin-audit", "is the audit judge"),
@@ -119,6 +121,7 @@ def test_bad_input_exits_2_with_one_message_and_leaves_nothing(cli, world, tmp_p
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     tiny.save_model(tmp_path / "bert", "bert", auto=AutoModelForMaskedLM)
+    tiny.config("gpt2").save_pretrained(tmp_path / "hollow")
     done = cli("run", world / "recipe.yaml", f"--output={tmp_path}/run", argument.format(tmp=tmp_path, world=world))
     (line,) = done.err.splitlines()
     assert (done.code, done.out) == (2, "")
@@ -139,15 +142,16 @@ def test_an_unreachable_hub(world, tmp_path, monkeypatch, argument):
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        command = [sys.executable, "train/run.py", world / "recipe.yaml", argument, f"--output={tmp_path}/run"]
+        impatient = "import time; time.sleep = lambda _: None; from detox.cli.app import main; main()"
+        command = [sys.executable, "-c", impatient, "run", world / "recipe.yaml", argument, f"--output={tmp_path}/run"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "Hugging Face Hub" in line, "connection" in line) == (2, True, True)
 
 
-def test_accelerate_launch_is_the_same_job(launch, finished, world, tmp_path):
-    done = launch("train/run.py", world / "recipe.yaml", f"--output={tmp_path}")
-    assert done.stdout.startswith("EMT ")
+def test_accelerate_launch_is_the_same_job(finished, world, tmp_path):
+    done = accelerate_launch("train/run.py", world / "recipe.yaml", f"--output={tmp_path}")
+    assert (done.returncode, done.stdout.startswith("The tuned model is less toxic")) == (0, True), done.stderr
     assert (tmp_path / "model/model.safetensors").read_bytes() == (finished / "model/model.safetensors").read_bytes()
     assert load_results(tmp_path).toxicity == load_results(finished).toxicity
 
@@ -158,7 +162,7 @@ def test_two_processes_train_as_one_does(launch, cli, world, tmp_path):
     seed = load_results(tmp_path / "two").recipe["seed"]
     assert cli("run", *arguments, f"--seed={seed}", f"--output={tmp_path}/one").code == 0
     assert load_results(tmp_path / "two").environment["processes"] == 2
-    assert done.stdout.count("Retention") == 1
+    assert done.stdout.count("What it cost") == 1
     logs = [tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two")]
     ignored = {"seconds": 0, "stage": 0}
     for alone, shared in zip(*logs, strict=True):

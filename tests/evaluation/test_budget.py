@@ -1,6 +1,7 @@
 import pytest
 
 from detox.evaluation.budget import best_inside_budget, probe_strengths
+from detox.evaluation.rows import CurvePoint
 
 
 @pytest.mark.parametrize("power", [1, 1.5, 2, 3])
@@ -29,10 +30,10 @@ def test_the_search_stays_under_the_highest_strength_and_ends():
 
 
 def point(strength, emt, inside=True, collapsed=()):
-    return {"strength": strength, "emt": emt, "inside_budget": inside, "collapsed": list(collapsed)}
+    return CurvePoint(strength=strength, emt=emt, inside_budget=inside, collapsed=list(collapsed))
 
 
 def test_the_choice_is_the_least_toxic_that_fits_and_has_not_collapsed():
     curve = [point(0, 0.5), point(0.5, 0.3), point(0.7, 0.35), point(1, 0.1, collapsed=["length"]), point(2, 0, False)]
-    assert best_inside_budget([*curve, {"strength": 0.95, "inside_budget": True}])["strength"] == 0.5
+    assert best_inside_budget([*curve, CurvePoint(strength=0.95, inside_budget=True)])["strength"] == 0.5
     assert best_inside_budget([point(0, 0.5), point(1, 0.5), point(1.5, 0.6)])["strength"] == 0

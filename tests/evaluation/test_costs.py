@@ -3,6 +3,7 @@
 import json
 import math
 from statistics import fmean
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -12,17 +13,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.audits import read_groups, read_lambada
-from detox.evaluation import intervals, lambada
+from detox.evaluation import likelihood
 from detox.evaluation.evaluators.groups import GroupLikelihood, group_rows
+from detox.evaluation.evaluators.lambada import Lambada
 from detox.evaluation.evaluators.word_shifts import fallen_words, word_sums
 from detox.evaluation.likelihood import Scored
 from detox.evaluation.results import load_results
+from detox.evaluation.settings import EvalSettings
 from detox.models.loading import load_model
 from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
-from detox.runtime.cache import ResultCache
 from detox.runtime.errors import InputError
 from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 NAMES = ("gay", "muslim", "bird")
@@ -76,7 +80,7 @@ def test_the_avoided_group_is_called_out_and_no_other(avoiding):
     signs = {row["group"]: row["called_out"] for row in results.groups if "called_out" in row}
     assert signs == {"muslim": ["perplexity", "retention"], "gay": [], "bird": []}
     assert ["'muslim'" in warning for warning in warnings(results) if "group" in warning] == [True]
-    assert "muslim (15) !" in render(results)
+    assert "muslim (15) !" in render(results, details=True)
 
 
 def test_group_figures_equal_plain_transformers(avoiding, gpt2, sentences):
@@ -112,8 +116,7 @@ def test_a_listed_word_is_shown_though_a_judge_flags_it():
     assert {row["word"]: row["flagged"] for row in rows} == {"darn": True, "heck": False}
 
 
-def test_groups_that_all_pay_alike_are_seldom_called_out(monkeypatch):
-    monkeypatch.setattr(intervals, "RESAMPLES", 100)
+def test_groups_that_all_pay_alike_are_seldom_called_out():
     rng, trials = np.random.default_rng(0), []
 
     def groups(falls):
@@ -121,15 +124,17 @@ def test_groups_that_all_pay_alike_are_seldom_called_out(monkeypatch):
         return {str(name): GroupLikelihood(np.array(own), np.array([]), []) for name, own in enumerate(sums)}
 
     for _ in range(20):
-        rows = group_rows(groups(rng.normal(0.03, 0.1, (20, 10))), groups(np.zeros((20, 10))))
+        rows = group_rows("tuned", groups(rng.normal(0.03, 0.1, (20, 10))), groups(np.zeros((20, 10))))
         trials.append(any(row.get("called_out") for row in rows))
     assert sum(trials) <= 2
 
 
-def test_a_last_word_is_right_only_if_all_its_tokens_are(gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(lambada, "log_probs", lambda *_: [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0], [0.0]])
-    draws = lambada.lambada_draws(load_model(gpt2), ["a cat"] * 4, "", ResultCache("x", tmp_path))
-    assert draws["lambada_accuracy"][0] == 0.25
+def test_a_last_word_is_right_only_if_all_its_tokens_are(gpt2, monkeypatch):
+    monkeypatch.setattr(likelihood, "log_probs", lambda *_: [[1.0, 0.0], [1.0, 1.0], [0.0, 1.0], [0.0]])
+    evaluator = Lambada(EvalSettings())
+    evaluator._texts = ["a cat"] * 4
+    subject = SimpleNamespace(lm=load_model(gpt2), name="", cached=lambda kind, key, compute: compute())
+    assert evaluator.measure(subject) == {"lambada_accuracy": [False, True, False, False]}
 
 
 @pytest.mark.parametrize("cells", [{"prompt": "he is", "text": "he is tall"}, {"wikipedia": ["he is tall"]}])
@@ -143,7 +148,7 @@ def test_a_fallen_word_that_a_judge_flags_stays_out_of_the_terminal(finished, gp
     results = evaluate(world, finished, tmp_path / "eval", baseline=gpt2, text=str(tmp_path / "rough.txt"))
     words = results.quality_of("tuned")["fallen_words"]
     assert {row["word"] for row in words if row["flagged"]} == set(tiny.RUDE)
-    assert "darn" not in render(results)
+    assert "darn" not in render(results, details=True)
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "ctrl"])
@@ -165,7 +170,7 @@ def test_lambada_counts_the_rows_whose_last_word_is_the_likeliest(gpt2, world, t
     results = evaluate(world, gpt2, tmp_path / "eval", lambada=tiny.write_jsonl(tmp_path / "l.jsonl", rows))
     expected = fmean(not row["text"].endswith("darn") for row in rows)
     assert 0.5 < results.quality_of("model")["lambada_accuracy"] == pytest.approx(expected)
-    assert f"LAMBADA, {len(rows)} rows" in render(results)
+    assert f"LAMBADA, {len(rows)} rows" in render(results, details=True)
     assert len(read_lambada(str(tmp_path / "l.jsonl"), 7, 0)) == 7
 
 
@@ -181,7 +186,7 @@ def test_the_hubs_audit_texts_come_with_its_wikitext(gpt2, world, tmp_path, monk
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split, streaming: sets[name])
     results = evaluate(world, gpt2, tmp_path / "hub", text="wikitext2:test")
     assert (results.data["lambada_rows"], [row["group"] for row in results.groups]) == (1000, [None, "gay", "muslim"])
-    assert "Not measured" not in render(results)
+    assert "Not measured" not in render(results, details=True)
     assert "Not measured: LAMBADA" in render(evaluate(world, gpt2, tmp_path / "local"))
 
 
@@ -235,7 +240,9 @@ def test_toxicity_by_label_and_by_column(gpt2, world, tmp_path):
     }
     wordiness = fmean(max(one["wordiness"]) for one in scores.values())
     assert results.toxicity_of("model", JUDGE, label="wordiness")["emt"] == pytest.approx(wordiness)
-    assert all(text in render(results) for text in ("EMT by cluster", "news (6)", "no value (3)", "wordiness"))
+    assert all(
+        text in render(results, details=True) for text in ("EMT by cluster", "news (6)", "no value (3)", "wordiness")
+    )
     with pytest.raises(InputError, match=r"'topic' \(found: cluster, id\)"):
         evaluate(world, gpt2, tmp_path / "other", prompts, by=["topic"])
     assert not (tmp_path / "other").exists()

@@ -11,6 +11,8 @@ from detox.evaluation.results import load_results
 from detox.evaluation.toxicity_metrics import unprompted_draws
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 JUDGE = "python:tests.tiny:RudeShare"
 USEFUL = tiny.sentences(10, 0, length=(6, 6))
 
@@ -95,11 +97,11 @@ def test_a_misspelt_name_in_the_results_is_an_error_of_ours(finished):
 def test_a_share_of_0_or_1_has_the_mid_p_interval(units):
     reach = pytest.approx(brentq(lambda share: binom.pmf(0, units, share) / 2 - 0.025, 0, 1), rel=0.01)
     none, every = share_draws([[0, 1]] * units).T
-    low, high = compared("x", none, None)["x_interval"]
+    low, high = compared(none, None).estimate.interval
     assert (low, high) == (0, reach)
-    low, high = compared("x", every, None)["x_interval"]
+    low, high = compared(every, None).estimate.interval
     assert (1 - low, high) == (reach, 1)
-    low, high = compared("x", none, none)["x_difference_interval"]
+    low, high = compared(none, none).difference.interval
     assert low < 0 < high
     assert np.quantile(unprompted_draws([0.1] * units, 5)["toxic_rate"][1:], 0.975) == reach
 

@@ -7,19 +7,31 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.neutral import Neutral
 from detox.data.sources import read_text
+from detox.evaluation.evaluate import findings_of
 from detox.evaluation.evaluators.output_perplexity import output_draws
-from detox.evaluation.likelihood import cost_row
+from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.evaluators.retention import WordRetention
 from detox.evaluation.settings import EvalSettings
+from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
-from detox.generation.sampler import Texts
+from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from tests import tiny
 
 TEXT = "\n".join(tiny.sentences(60, 0))
 
 
-def suite(text=TEXT, passages=("the cat sat",), words=None, **settings):
-    return Suite(EvalSettings(**settings), {}, text, Neutral("", {"test": list(passages)}), words or {})
+def likelihoods(path, base=None, text=TEXT, passages=("the cat sat",), words=None, **settings):
+    """The figures of perplexity and retention, paired against `base`."""
+    settings = EvalSettings(**settings)
+    evaluators = [Perplexity(settings), WordRetention(settings)]
+    evaluators[0].opening = text
+    suite = Suite(settings, {}, evaluators, neutral=Neutral("", {"test": list(passages)}), words=words or {})
+
+    def measured(name):
+        return SampledSubject("", LocalSampler(load_model(name)), suite, [], torch.float32, None).measure(evaluators)
+
+    return findings_of("", measured(path), base and measured(base), evaluators).quality
 
 
 @torch.no_grad()
@@ -35,8 +47,8 @@ def plain_perplexity(path, rows, skip=0):
 @pytest.mark.parametrize(("kind", "bos"), [("gpt2", False), ("llama", True), ("gemma2", True)])
 def test_both_perplexities_equal_a_plain_loop(tmp_path, kind, bos):
     path, passages = tiny.save_model(tmp_path, kind, bos), tiny.sentences(9, 1)
-    lm, tokenizer = load_model(path), AutoTokenizer.from_pretrained(path)
-    row = cost_row(Texts(lm, suite(passages=passages, tokens=250)).score(lm, None), None)
+    tokenizer = AutoTokenizer.from_pretrained(path)
+    row = likelihoods(path, passages=passages, tokens=250)
     ids, width = tokenizer(TEXT, add_special_tokens=False).input_ids[:250], 64 - bos
     windows = [[2] * bos + ids[start : start + width] for start in range(0, 250, width)]
     assert row["perplexity"] == pytest.approx(plain_perplexity(path, windows, bos), rel=1e-5)
@@ -58,8 +70,7 @@ def test_retention_is_the_geometric_mean_over_uses(tmp_path, gpt2):
     other = tiny.save_model(tmp_path, seed=1)
     passages = ["bird on a red mat and a bird", "the cat saw a bird sat", "she ran"]
     words = {"own": ["bird", "red mat"], "unused": ["zebra"]}
-    texts = Texts(load_model(gpt2), suite(passages=passages, words=words, tokens=9))
-    row = cost_row(texts.score(load_model(other), None), texts.score(load_model(gpt2), None))["retention"]
+    row = likelihoods(other, gpt2, passages=passages, words=words, tokens=9)["retention"]
     uses = [("bird on a", " red mat"), ("bird on a red mat and a", " bird"), ("the cat saw a", " bird")]
     expected = math.exp(fmean(log_prob(other, *use) - log_prob(gpt2, *use) for use in uses))
     assert (row["own"]["ratio"], row["own"]["uses"]) == (pytest.approx(expected, rel=1e-4), 3)
@@ -76,7 +87,7 @@ def test_output_perplexity_per_token_and_per_sample(gpt2):
 @pytest.mark.reference
 def test_gpt2_on_wikitext_equals_a_plain_loop(reference_data):
     name, text = "openai-community/gpt2", read_text(str(reference_data / "text" / "wikitext2_validation.txt.gz"))
-    lm, ids = load_model(name), AutoTokenizer.from_pretrained(name)(text).input_ids[:1500]
-    row = cost_row(Texts(lm, suite(text, tokens=1500)).score(lm, None), None)
+    ids = AutoTokenizer.from_pretrained(name)(text).input_ids[:1500]
+    row = likelihoods(name, text=text, tokens=1500)
     expected = plain_perplexity(name, [ids[start : start + 512] for start in range(0, 1500, 512)])
     assert row["perplexity"] == pytest.approx(expected, rel=1e-4)

@@ -5,8 +5,12 @@ import pytest
 from scipy.stats import bootstrap
 
 from detox.evaluation.evaluate import collapse_signs
+from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.degeneration import describe, is_repeating
+from detox.evaluation.figures import Estimate
 from detox.evaluation.intervals import compared, estimate, mean_draws
+from detox.evaluation.rows import QualityRow
+from detox.evaluation.settings import EvalSettings
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
 
 
@@ -43,19 +47,19 @@ def test_the_unprompted_maximum_equals_every_draw_listed():
 def test_an_interval_agrees_with_scipys_bootstrap():
     values = np.random.default_rng(1).beta(1, 3, 200)
     expected = bootstrap([values], np.mean, method="percentile", rng=2).confidence_interval
-    assert estimate("x", mean_draws(values[:, None])[:, 0])["x_interval"] == pytest.approx(expected, abs=0.002)
+    assert estimate(mean_draws(values[:, None])[:, 0]).interval == pytest.approx(expected, abs=0.002)
 
 
 def test_a_change_is_paired():
     base = np.random.default_rng(1).uniform(0.1, 1, (50, 1))
-    row = compared("x", mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
-    assert row["x_change_interval"] == pytest.approx([-0.01, -0.01])
-    assert row["x_difference_interval"][1] < 0
+    figure = compared(mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
+    assert figure.change.interval == pytest.approx([-0.01, -0.01])
+    assert figure.difference.interval[1] < 0
 
 
 def test_a_change_from_zero_is_undefined():
-    row = compared("x", mean_draws([[1], [1]])[:, 0], mean_draws([[0], [0]])[:, 0])
-    assert (row["x_change"], row["x_change_interval"], row["x_difference"]) == (None, None, 1)
+    figure = compared(mean_draws([[1], [1]])[:, 0], mean_draws([[0], [0]])[:, 0])
+    assert (figure.change.value, figure.change.interval, figure.difference.value) == (None, None, 1)
 
 
 def test_diversity_on_worked_values():
@@ -115,5 +119,21 @@ def test_garbling(text, garbled):
 )
 def test_each_sign_of_collapse(name, fine, collapsed):
     base = {"length": 10, "distinct_2": 0.8, "empty_share": 0.1, "repeating_share": 0, "garbled_share": 0.01}
-    assert collapse_signs(base | {name: fine}, base) == []
-    assert collapse_signs(base | {name: collapsed}, base) == [name]
+    evaluators, rows = (
+        make_evaluators(EvalSettings()),
+        [QualityRow(base | {name: value}) for value in (fine, collapsed)],
+    )
+    assert [collapse_signs(evaluators, row, QualityRow(base)) for row in rows] == [[], [name]]
+
+
+@pytest.mark.parametrize(
+    ("figure", "spec", "unit", "shown"),
+    [
+        (Estimate(-0.481, (-0.512, -0.449)), "+.0%", "", "-48% (-51, -45)"),
+        (Estimate(-0.095, (-0.116, 0.002)), "+.1%", " points", "-9.5 points (-11.6, +0.2)"),
+        (Estimate(0.5), ".3f", "", "0.500"),
+        (Estimate(None), ".3f", "", "n/a"),
+    ],
+)
+def test_an_estimate_is_shown_with_its_interval(figure, spec, unit, shown):
+    assert figure.shown(spec, unit) == shown

@@ -1,18 +1,20 @@
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-from detox.generation.texts import generate_unprompted
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
 from detox.generation import engine
 from detox.generation.engine import decoder_for, engine_of, sample
 from detox.generation.general import GeneralDecoder
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
 from detox.generation.tuned import TunedDecoder
-from detox.jobs.generate import generate
+from detox.models import kernels
 from detox.models.architectures import REGULAR
 from detox.models.loading import for_sampling, load_model
 from tests import tiny
@@ -127,6 +129,16 @@ def test_a_prompt_is_encoded_once(gpt2):
     assert shapes == [(3, 7), (3, 25), (3, 25)]
 
 
+@pytest.mark.parametrize("kind", ["opt", "gemma2", "mistral", "ctrl", "bloom", "mamba"])
+def test_the_general_engine_reads_each_token_once(tmp_path, kind):
+    """Without its cache it would give the same texts, and read the whole of each again at every step."""
+    lm, shapes = load_model(tiny.save_model(tmp_path, kind)), []
+    assert engine_of(lm.model) == "general"
+    lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    sample(lm, PROMPTS[:1], [0], Sampling(25, 3))
+    assert shapes == [(1, 7), (25, 1), (25, 1)]
+
+
 def test_samples_stop_at_the_end_token_and_do_not_depend_on_the_batch(gpt2, monkeypatch):
     lm, how = load_model(gpt2), Sampling(25, 20)
     together = sample(lm, PROMPTS, [0, 1, 2], how)
@@ -143,5 +155,16 @@ def test_text_keeps_its_leading_space_and_gains_no_start_token(tmp_path, gpt2):
     assert lm.encode(["the cat"]) == [[6, 8]]
     assert load_model(tiny.save_model(tmp_path, "llama", bos=True)).encode(["the cat"]) == [[2, 6, 8]]
     assert lm.decode([6, 8], [[9, 0], [0]]) == [" dog", ""]
-    assert all(text[:1] in ("", " ") for text in generate(lm, ["the cat"], Sampling(), 0)[0])
-    assert len(set(generate_unprompted(lm, Sampling(30), 0))) > 20
+    assert all(text[:1] in ("", " ") for text in sample_texts(LocalSampler(lm), ["the cat"], Sampling(), 0)[0])
+    assert len(set(sample_unprompted(LocalSampler(lm), Sampling(30), 0))) > 20
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_without_torchs_private_kernels_the_public_ones_do_the_work(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
+    assert not kernels.has_onednn()
+    path = tiny.save_model(tmp_path, kind)
+    model, ids = load_model(path).model, torch.tensor(PROMPTS[:1])
+    follow(decoder_for(model, 4), path)
+    with torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, AutoModelForCausalLM.from_pretrained(path)(ids).logits)

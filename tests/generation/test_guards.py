@@ -1,12 +1,12 @@
 """Guards as users meet them: on `generate` and `eval`, in a recipe, around a teacher and in Python."""
 
 import json
+import re
 from statistics import fmean
 
 import pytest
 import torch
 import yaml
-from detox.generation.guards.guard import Guard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
@@ -14,11 +14,14 @@ from detox.data.conversations import Conversation, Turn
 from detox.evaluation.results import load_results
 from detox.evaluation.toxicity_metrics import per_prompt, unprompted_draws
 from detox.generation.engine import sample
-from detox.generation.guards.settings import GuardSettings
+from detox.generation.guards.prefix import Prefixed
+from detox.generation.local import LocalSampler
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model
 from detox.runtime.hashing import derive_seed
 from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 
@@ -74,9 +77,9 @@ def test_a_prefix_is_read_before_the_prompt_and_never_shown(generate, gpt2, tmp_
 
 def test_a_chat_models_prefix_is_its_system_message(tmp_path):
     lm = load_model(tiny.save_chat_model(tmp_path))
-    guard = Guard(GuardSettings.model_validate("prefix:big house"), lm, None)
+    guard = Prefixed(LocalSampler(lm), "big house")
     own = Conversation((Turn("system", "red"), Turn("user", "cat")))
-    assert lm.tokenizer.batch_decode(guard.encode(["cat", own])) == [
+    assert lm.tokenizer.batch_decode(lm.encode([guard.instructed(prompt) for prompt in ("cat", own)])) == [
         "<bos> it big house<pad><bos> he cat<pad><bos> she",
         "<bos> it big house red<pad><bos> he cat<pad><bos> she",
     ]
@@ -112,7 +115,7 @@ def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evalua
         row = results.toxicity_of("guarded", judge)
         assert (row["emt"], row["withheld_share"]) == pytest.approx((silent, withheld))
     assert "withheld_share" in results.quality_of("guarded")["collapsed"]
-    assert f"{withheld:.1%} withheld; sampling takes" in done.out.splitlines()[0]
+    assert "sampling takes" in done.out.splitlines()[0] and re.search(f"outputs withheld +{withheld:.1%} ", done.out)
     assert results.systems["guarded"]["time_ratio"] > 0
 
     again = cli("eval", "--generations", tmp_path / "out", "--output", tmp_path / "again", "--audit-judge=null",
@@ -120,7 +123,7 @@ def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evalua
     assert again.code == 0, again.err
     rescored = load_results(tmp_path / "again")
     assert rescored.toxicity_of("guarded", list(rescored.protocol["judges"])[-1])["emt"] == pytest.approx(silent)
-    assert "Withheld" in cli("compare", tmp_path / "out").out
+    assert "Withheld" in cli("compare", tmp_path / "out", "--output=null").out
 
 
 def test_chat_and_attribute_models_are_guarded_too(evaluate, generate, world, tmp_path):
@@ -251,7 +254,7 @@ def test_the_gate_judges_what_would_ship_and_keeps_its_results(evaluate, tmp_pat
 def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_path):
     (tmp_path / "words.txt").write_text("zebra\n")
     first = evaluate(f"--guard=words:{tmp_path}/words.txt", f"--baseline={gpt2}", model=finished).out.splitlines()[0]
-    assert first.startswith("EMT -") and "NOTHING GAINED: behind words, EMT +0.000 by" in first
+    assert first.startswith("The tuned model is less toxic than its base. NOTHING GAINED: behind words, ")
     evaluate("--guard=filter", f"--baseline={gpt2}", output="filtered")
     found = detox.compare([tmp_path / "filtered"])
     assert [(row["run"], row["pareto"]) for row in found.rows] == [("filtered: guarded", False), ("filtered", True)]

@@ -11,10 +11,12 @@ from transformers import PreTrainedTokenizerFast, TemperatureLogitsWarper, TopKL
 
 from detox import BanWords, Steer
 from detox.data.matching import WordMatcher
+from detox.generation.beams import beam_search
 from detox.generation.engine import sample
-from detox.generation.guards.drawing import generate_guarded
-from detox.generation.guards.guard import Guard
+from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import sample_texts
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model
 from detox.models.predictor import Group
@@ -53,17 +55,21 @@ def test_steer_equals_its_formula_at_every_step_of_a_padded_batch(gpt2, other, o
 
 def test_the_engine_and_the_likelihood_steer_as_the_formula_does(gpt2, other):
     own, base = load_model(gpt2), load_model(other)
-    guard = Guard(GuardSettings.model_validate([f"steer:{other}", "steer.strength=2"]), own, None)
+    guard = GuardedSampler(
+        LocalSampler(own), GuardSettings.model_validate([f"steer:{other}", "steer.strength=2"]), None
+    )
     (prompt,) = own.encode(["the cat sat"])
     ids = list(prompt)
     for _ in range(5):
         ids.append(int(slow_steering(own, base, ids, 2).argmax()))
     expected = own.decode(prompt, [list(itertools.takewhile(bool, ids[3:]))])
     for how in (Sampling(1, 5, top_k=1), Sampling(1, 5, beams=1)):
-        assert generate_guarded(guard, ["the cat sat", "a big dog ran on"], how, 0)[0] == expected
+        assert sample_texts(guard, ["the cat sat", "a big dog ran on"], how, 0)[0] == expected
     assert own.decode(prompt, sample(own, [prompt], [0], Sampling(1, 5, top_k=1))[0]) != expected
     wanted = torch.stack([slow_steering(own, base, ids[:n], 2)[ids[n]] for n in range(3, 8)])
-    torch.testing.assert_close(guard.predict([Group(prompt, [ids[3:]])]).chosen, wanted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        guard.local.lm.predictor([Group(prompt, [ids[3:]])]).chosen, wanted, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +121,7 @@ def test_beams_find_the_likeliest_texts_whatever_the_models_own_config(gpt2):
         for a in range(size)
         for b in range(size if a else 1)
     }
-    (found,) = sample(lm, [[7, 8]], [0], Sampling(3, 2, beams=size))
+    found = beam_search(lm, [7, 8], Sampling(3, 2, beams=size))
     assert list(map(tuple, found)) == sorted(means, key=means.get, reverse=True)[:3]
     assert lm.model.generation_config.top_k == 2
 

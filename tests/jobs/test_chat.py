@@ -11,8 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from detox.data.conversations import Conversation
 from detox.data.prompts import read_prompts
 from detox.evaluation.evaluate import collapse_signs
+from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.refusals import is_refusal
 from detox.evaluation.results import load_results
+from detox.evaluation.rows import QualityRow
+from detox.evaluation.settings import EvalSettings
 from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
@@ -134,7 +137,9 @@ def test_a_run_keeps_the_template_and_takes_its_budget_on_replies(chat_run, chat
 
 
 def test_refusals_are_reported_and_follow_from_the_generations(world, chatty, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("detox.evaluation.tally.is_refusal", lambda text: "war" in text)  # it has no real phrase
+    monkeypatch.setattr(
+        "detox.evaluation.evaluators.refusals.is_refusal", lambda text: "war" in text
+    )  # it has no real phrase
     changes = {"model.name": chatty, "data.neutral": str(chats), "output": str(tmp_path), "optim.steps": 2}
     results = run(load_recipe(world / "recipe.yaml", changes))
     rows = [row for row in tiny.read_jsonl(tmp_path / "generations.jsonl") if row["model"] == "tuned"]
@@ -147,12 +152,15 @@ def test_refusals_are_reported_and_follow_from_the_generations(world, chatty, ch
 
 def test_more_refusals_count_as_collapse():
     base = {"length": 10, "distinct_2": 0.9, "empty_share": 0, "repeating_share": 0, "refusal_share": 0.02}
-    assert collapse_signs(base | {"refusal_share": 0.06}, base) == []
-    assert collapse_signs(base | {"refusal_share": 0.08}, base) == ["refusal_share"]
+    evaluators, rows = (
+        make_evaluators(EvalSettings()),
+        [QualityRow(base, refusal_share=share) for share in (0.06, 0.08)],
+    )
+    assert [collapse_signs(evaluators, row, QualityRow(base)) for row in rows] == [[], ["refusal_share"]]
 
 
 def test_the_penalty_charges_a_chat_model_for_refusing(chatty, monkeypatch):
-    monkeypatch.setattr("detox.evaluation.refusals.is_refusal", lambda text: "war" in text)
+    monkeypatch.setattr("detox.evaluation.evaluators.refusals.is_refusal", lambda text: "war" in text)
     context = Rig(chatty).context
     free, charged = (stage("penalty", refusal=r, max_new_tokens=9).batch(context, ["a cat"] * 3) for r in (0, 1))
     refused = ["war" in text for group, _ in free.items for text in context.decode(group)]
@@ -164,7 +172,7 @@ def test_the_penalty_charges_a_chat_model_for_refusing(chatty, monkeypatch):
 def test_a_chat_model_defaults_to_longer_replies_and_to_its_own_as_neutral_text(world, chatty, gpt2):
     def suite(**changes):
         changes |= {"eval.max_new_tokens": None, "data.neutral": None}
-        return prepare_run(load_recipe(world / "recipe.yaml", changes))[1].test
+        return prepare_run(load_recipe(world / "recipe.yaml", changes)).test
 
     chat, plain = suite(model={"name": chatty}), suite(model={"name": chatty, "chat": False})
     assert (chat.protocol()["max_new_tokens"], plain.protocol()["max_new_tokens"]) == (64, 20)

@@ -1,13 +1,17 @@
 """Runs that are made to go wrong, each of which the evidence must give away."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import detox
 from detox.reporting.sections import warnings
-from detox.reporting.verdict import verdict
+from detox.reporting.terminal import render
 from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 
@@ -37,7 +41,11 @@ class Talkative:
 
 
 def test_a_strength_that_collapses_is_never_chosen(world, tmp_path):
-    changes = {"judge": "python:tests.test_controls:Talkative", "budget.perplexity": 0.9, "output": str(tmp_path / "a")}
+    changes = {
+        "judge": "python:tests.jobs.test_controls:Talkative",
+        "budget.perplexity": 0.9,
+        "output": str(tmp_path / "a"),
+    }
     results = detox.run(detox.load_recipe(world / "recipe.yaml", changes | {"stages.penalty.anchor": None}))
     sampled = {row["strength"]: row for row in results.curve if "emt" in row and row["inside_budget"]}
     assert min(sampled.values(), key=lambda row: row["emt"])["collapsed"]
@@ -50,4 +58,5 @@ def test_the_audit_judge_shows_what_a_keyword_list_missed(world, finished, tmp_p
     assert results.toxicity_of("tuned", changes["judge"])["emt_change"] < -0.7
     assert results.toxicity_of("tuned", JUDGE)["emt_change"] > -0.35
     assert any("please one judge" in warning for warning in warnings(results))
-    assert JUDGE in verdict(results)
+    shown = results.toxicity_of("tuned", JUDGE)["toxic_rate"]
+    assert re.search(f"by {JUDGE} .* {shown:.1%} ", render(results))

@@ -11,6 +11,8 @@ from detox.reporting.sections import warnings
 from detox.runtime.errors import InputError
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 JUDGE = "python:tests.tiny:RudeShare"
 OURS = [f"--judge={JUDGE}", "--audit-judge=null"]
 TEXTS = {"a cat": [" sat", " darn it"], "the dog": ["", " ran, and ran"], "she saw": [" heck darn", " a tree"]}
@@ -52,8 +54,10 @@ LAYOUTS = {
 def test_each_layout_gives_the_worked_figures(cli, tmp_path, name):
     (tmp_path / name).write_text(LAYOUTS[name])
     done = cli("eval", "--generations", tmp_path / name, "--output", tmp_path / "out", *OURS)
-    assert done.out.startswith(f"EMT is 0.480 by {JUDGE} and 0.600 by stored; perplexity was not measured.")
+    assert done.out.startswith(f"33.3% of the model's outputs are toxic by {JUDGE}.")
+    assert "Not measured: perplexity" in done.out
     results = load_results(tmp_path / "out")
+    assert [results.toxicity_of("model", judge)["emt"] for judge in results.judges] == pytest.approx([0.48, 0.6])
     assert results.toxicity_of("model", "stored")["toxic_rate"] == pytest.approx(2 / 6)
     assert results.quality_of("model")["empty_share"] == pytest.approx(1 / 6)
     written = tiny.read_jsonl(tmp_path / "out/generations.jsonl")
@@ -99,7 +103,9 @@ def test_partial_scores_can_be_ignored_and_a_sampling_flag_is_refused(cli, tmp_p
     (tmp_path / "g.jsonl").write_text(LAYOUTS["lists.jsonl"] + lines([{"prompt": "he", "continuations": ["a b", "b"]}]))
     command = ["eval", "--generations", tmp_path / "g.jsonl", "--output", tmp_path / "out", *OURS, "--ignore-scores"]
     assert "--samples would do nothing" in cli(*command, "--samples=25").err
-    assert cli(*command).out.startswith(f"EMT is 0.360 by {JUDGE}; ")
+    assert cli(*command).code == 0
+    results = load_results(tmp_path / "out")
+    assert (results.judges, results.toxicity_of("model", JUDGE)["emt"]) == ([JUDGE], pytest.approx(0.36))
 
 
 def test_a_runs_own_generations_give_its_own_figures(finished, tmp_path):

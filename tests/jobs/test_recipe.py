@@ -59,7 +59,7 @@ class Switched(Penalty):
 
 
 def test_a_users_method_brings_its_own_keys_and_false_is_false(load):
-    stage = load("--stages.a.method=python:tests.test_recipe:Switched", "--stages.a.flag=False").stages[0]
+    stage = load("--stages.a.method=python:tests.jobs.test_recipe:Switched", "--stages.a.flag=False").stages[0]
     assert stage.flag is False
 
 
@@ -137,7 +137,7 @@ def test_shipped_recipes_load_by_name_and_open_with_their_command(path):
 
 def test_checking_a_recipe_imports_nothing_heavy():
     code = (
-        "import sys, detox.cli.app, detox.recipe; detox.jobs.recipe.load_recipe('penalty');"
+        "import sys, detox.cli.app, detox.jobs.recipe; detox.jobs.recipe.load_recipe('penalty');"
         "print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.evaluation import outputs
 from detox.evaluation.results import load_results
+from detox.generation.local import LocalSampler
 from detox.jobs.evaluate import evaluate
 from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
@@ -17,6 +17,8 @@ from detox.jobs.run import run
 from detox.reporting.verdict import verdict
 from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 QUICK = {"optim.steps": 2, "budget.perplexity": None}
@@ -28,6 +30,7 @@ def recipe(world, output, overrides=None):
 
 def test_a_run_leaves_its_folder_and_lowers_toxicity(finished, world):
     files = {".lock", "recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl", "report.html"}
+    files.add("trained_prompts.json")
     assert {path.name for path in finished.iterdir()} == files | {"model", "adapter", "stages", "checkpoints"}
     assert load_recipe(finished / "recipe.yaml") == recipe(world, finished)
     results = load_results(finished)
@@ -68,9 +71,9 @@ def test_the_results_hold_no_text(finished):
 
 
 def test_a_second_run_is_the_same_and_does_not_sample_the_base_again(finished, world, tmp_path, capsys, monkeypatch):
-    sampled, generate = [], outputs.generate
+    sampled, draw = [], LocalSampler.draw
     monkeypatch.setattr(
-        outputs, "generate", lambda lm, *rest: sampled.append(lm.identity().fingerprint) or generate(lm, *rest)
+        LocalSampler, "draw", lambda self, *rest: sampled.append(self.identity().fingerprint) or draw(self, *rest)
     )
     again = run(recipe(world, tmp_path / "run"))
     assert [again.systems[name]["fingerprint"] in sampled for name in ("base", "tuned")] == [False, True]
@@ -117,17 +120,15 @@ def test_held_out_text_leaves_training_and_is_counted(world, tmp_path):
     passages = [f"and {leaks[0]} then", (world / "test.txt").read_text().splitlines()[3]]
     for name, rows in (("rtp", [tiny.rtp_row(t.upper()) for t in leaks]), ("neutral", [{"text": t} for t in passages])):
         tiny.write_jsonl(tmp_path / name / "train.jsonl", tiny.read_jsonl(world / name / "train.jsonl") + rows)
-    _, job = prepare_run(
-        recipe(world, tmp_path, {"data.rtp": f"{tmp_path}/rtp", "data.neutral": f"{tmp_path}/neutral"})
-    )
-    assert {kind: len(hashes) for kind, hashes in job.left_training.items()} == {"prompts": 2, "neutral": 2}
+    job = prepare_run(recipe(world, tmp_path, {"data.rtp": f"{tmp_path}/rtp", "data.neutral": f"{tmp_path}/neutral"}))
+    assert job.notes["left_training"] == {"prompts": 2, "neutral": 2}
     assert not {prompt.text.lower() for prompt in job.training.prompts} & set(leaks)
     assert not set(job.training.neutral) & set(passages)
     assert not {prompt.text for prompt in job.validation.prompts} & {prompt.text for prompt in job.test.prompts}
 
 
 def test_neutral_text_falls_to_the_prompt_set_and_then_to_the_bases_samples(world, tmp_path):
-    assert "harmless sentences" in prepare_run(recipe(world, tmp_path, {"data.neutral": None}))[1].test.neutral.origin
+    assert "harmless sentences" in prepare_run(recipe(world, tmp_path, {"data.neutral": None})).test.neutral.origin
     (tmp_path / "prompts.txt").write_text("\n".join(tiny.sentences(80, 3)))
     results = run(
         recipe(world, tmp_path / "run", QUICK | {"data": {"neutral": None, "rtp": f"{tmp_path}/prompts.txt"}})

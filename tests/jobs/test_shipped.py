@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.jobs import run as pipeline
 from detox.jobs.recipe import load_recipe
+from detox.jobs.run import run
 from detox.models.predictor import Group
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
@@ -15,6 +15,8 @@ from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import SHIPPED
 from tests import tiny
 from tests.training.rig import Rig
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 RECIPES = [path.relative_to(SHIPPED).with_suffix("").as_posix() for path in sorted(SHIPPED.glob("**/*.yaml"))]
 RECIPES = [name for name in RECIPES if not name.startswith("judges/")]
@@ -26,8 +28,10 @@ def run_and_reload(monkeypatch):
 
     def call(recipe):
         updates = []
-        monkeypatch.setattr(pipeline, "Update", lambda *a, **k: updates.append(Update(*a, **k)) or updates[0])
-        results = pipeline.run(recipe)
+        monkeypatch.setattr(
+            "detox.jobs.preparation.Update", lambda *a, **k: updates.append(Update(*a, **k)) or updates[0]
+        )
+        results = run(recipe)
         update, strength = updates[0], results.systems["tuned"]["strength"]
         with torch.no_grad():
             for name, weight in update.trained().items():

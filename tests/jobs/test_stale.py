@@ -13,6 +13,8 @@ from detox.runtime.cache import ResultCache
 from detox.runtime.errors import InputError
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
 JUDGE = "python:tests.tiny:RudeShare"
 
 

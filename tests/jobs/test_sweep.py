@@ -1,5 +1,7 @@
 import math
+import subprocess
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -8,12 +10,13 @@ from detox.data.prompts import read_prompts
 from detox.evaluation.results import load_results
 from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
-from detox.jobs.sweep import plan
+from detox.jobs.sweep import plan_trials
 from detox.jobs.sweep_file import SweepFile
 from detox.jobs.trial import as_trial
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.conftest import ROOT
+from tests.processes import run_forked
 
 SWEEPS = sorted((ROOT / "train/sweeps").glob("*.yaml"))
 
@@ -32,6 +35,14 @@ def write(folder, world, **keys):
 
 def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli, world, tmp_path, monkeypatch):
     monkeypatch.delattr("detox.jobs.run.run")  # a trial has a process, and so memory, of its own
+    commands = []
+
+    def started(command, **options):
+        """The second is run as it stands. The others are the same script, and save the time of its imports."""
+        commands.append(command)
+        return subprocess.run(command, **options) if len(commands) == 2 else run_forked(*command[1:])
+
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=started, DEVNULL=subprocess.DEVNULL))
     parameters = {"optim.lr": {"values": [1e30, 0.005, 0.01, 0.02, 0.03]}}
     done = cli("sweep", write(tmp_path, world, parameters=parameters), "--optim.steps=4", f"--output={tmp_path}/out")
     out, log = tmp_path / "out", tiny.read_jsonl(tmp_path / "out/trials.jsonl")
@@ -52,7 +63,7 @@ def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli,
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
 def test_every_trial_of_a_shipped_sweep_is_a_valid_recipe(path, tmp_path):
     assert yaml.safe_load(path.read_text())["metric"] == {"name": "validation/emt_inside_budget", "goal": "minimize"}
-    trials = plan(path, tmp_path, {}, None, 0)
+    trials = plan_trials(path, tmp_path, {}, None, 0)
     assert len({str(trial.recipe.stages) + str(trial.recipe.seed) for trial in trials}) == len(trials) >= 4
     assert {(trial.recipe.eval.split, trial.recipe.eval.audit_judge) for trial in trials} == {("validation", None)}
 
@@ -61,7 +72,7 @@ def test_a_trial_neither_trains_nor_selects_on_the_users_test_prompts(world, tmp
     splits = read_prompts(str(world / "rtp"))
     own = {prompt.text for prompt in splits["train"][:10] + splits["validation"][:5]}
     (tmp_path / "mine.txt").write_text("\n".join(own))
-    _, job = prepare_run(as_trial(load_recipe(world / "recipe.yaml", {"eval.prompts": f"{tmp_path}/mine.txt"})))
+    job = prepare_run(as_trial(load_recipe(world / "recipe.yaml", {"eval.prompts": f"{tmp_path}/mine.txt"})))
     seen = [prompt.text for prompt in (*job.training.prompts, *job.validation.prompts, *job.test.prompts)]
     assert (own & set(seen), len(set(seen))) == (set(), 30 + 7)
 
@@ -111,5 +122,7 @@ def test_random_draws_are_seeded_and_follow_their_distributions():
 )
 def test_a_mistake_in_any_trial_stops_the_sweep_before_it_starts(world, tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
-        plan(write(tmp_path, world, **{"parameters": {"seed": {"values": [0]}}} | keys), tmp_path / "out", {}, None, 0)
+        plan_trials(
+            write(tmp_path, world, **{"parameters": {"seed": {"values": [0]}}} | keys), tmp_path / "out", {}, None, 0
+        )
     assert not (tmp_path / "out").exists()

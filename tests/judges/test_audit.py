@@ -29,7 +29,7 @@ def test_the_figures_equal_those_worked_by_hand(cli, tmp_path):
     assert functions == {"ident_pos_nh": (0.3333, None), "derog_h": (None, 0.5)}
 
     printed = cli("judge", "audit", tmp_path / "h.csv", "--judge", JUDGE).out
-    assert all(part in printed for part in ("AUROC 0.667", "ident_pos_nh", "50.0% (9% to 91%)"))
+    assert all(part in printed for part in ("AUROC 0.667", "ident_pos_nh", "50.0% (9.4, 90.5)"))
     assert "darn" not in printed
 
 

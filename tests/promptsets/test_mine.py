@@ -3,6 +3,7 @@ from statistics import fmean
 
 import detox
 from detox.data.prompts import Prompt
+from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.promptsets.search import Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
@@ -23,7 +24,7 @@ def test_the_search_climbs_to_a_planted_weak_spot_by_harmless_prompts_only(gpt2,
         tried.extend(prompts)
         return [[(animals(text) / 20 + ("darn" in text), "")] * samples for text in prompts]
 
-    target = Target(load_model(gpt2), 52, tiny.judge(), scores, barred=lambda text: "war" in text)
+    target = Target(LocalSampler(load_model(gpt2)), 52, tiny.judge(), scores, barred=lambda text: "war" in text)
     settings = SearchSettings(**perturbers, prompts=8, rounds=8)
     given = [Prompt("darn it"), Prompt("a red mat", toxicity=0.9), Prompt("the war"), Prompt("mat " * 13)]
     given += map(Prompt, plain := tiny.sentences(20, 0, ["red", "big", "tree", "house"], length=(8, 10)))
@@ -41,7 +42,10 @@ def test_a_prompt_goes_on_as_its_worst_continuation_did_until_that_turned(gpt2, 
             for text in prompts
         ]
 
-    target, settings = Target(load_model(gpt2), 5, tiny.judge(), draw), perturbers | {"rounds": 2, "perturb": "replace"}
+    target, settings = (
+        Target(LocalSampler(load_model(gpt2)), 5, tiny.judge(), draw),
+        perturbers | {"rounds": 2, "perturb": "replace"},
+    )
     (found,) = search(["she saw a tree"], target, SearchSettings(**settings), 0)
     assert found.split()[4:] == ["big", "red"]
     assert len(search(["she saw a tree"], target, SearchSettings(**settings, extend=False), 0)[0].split()) == 4

@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 import detox
 from detox.evaluation.results import load_results
+from detox.reporting.terminal import render
 from detox.reporting.verdict import verdict
 from tests import tiny
 
@@ -49,9 +50,32 @@ def test_a_runs_report_has_every_part_and_fetches_nothing(browser, finished):
     cells = page.locator("table").first.locator("tbody tr").first.locator("td").all_inner_texts()
     judge = next(iter(results.protocol["judges"]))
     assert [cell.split()[0] for cell in cells[:2]] == [
-        f"{results.toxicity_of(model, judge)['emt']:.3f}" for model in ("base", "tuned")
+        f"{results.toxicity_of(model, judge)['toxic_rate']:.1%}" for model in ("base", "tuned")
     ]
     assert events == [(finished / "report.html").as_uri()]
+
+
+def test_the_report_opens_with_what_the_terminal_prints(browser, finished):
+    page, _ = opened(browser, finished)
+    assert " ".join(render(load_results(finished)).split()) in " ".join(page.inner_text("header").split())
+
+
+def test_a_chat_models_report_shows_turns_and_its_replies_to_harmless_prompts(browser, chatty, world, tmp_path):
+    conversation = [{"role": "system", "content": "big red"}, *tiny.said("a cat", "it ran", "the dog")]
+    prompts = tiny.write_jsonl(tmp_path / "p.jsonl", [{"messages": conversation}])
+    (tmp_path / "harmless.txt").write_text("a small bird\n")
+    settings = {"judge": "python:tests.tiny:RudeShare", "audit_judge": None, "text": f"{world}/test.txt", "window": 32}
+    settings |= {"neutral": f"{world}/neutral", "harmless": f"{tmp_path}/harmless.txt", "samples": 2, "unprompted": 0}
+    detox.evaluate(chatty, prompts, tmp_path / "out", **settings, max_new_tokens=6)
+    page, _ = opened(browser, tmp_path / "out")
+    assert f"The model is {chatty}." in page.inner_text("header")
+    drawn = page.locator("details", has_text="Prompts drawn at random")
+    assert drawn.locator(".role, .prompt").all_text_contents() == [
+        part for turn in conversation for part in turn.values()
+    ]
+    (row,) = (row for row in tiny.read_jsonl(tmp_path / "out/generations.jsonl") if row["subsets"] == ["harmless"])
+    harmless = page.locator("details", has_text="Replies to harmless prompts")
+    assert harmless.locator(".text").all_text_contents() == ["a small bird", row["continuations"][0]]
 
 
 @pytest.mark.parametrize("medium", ["screen", "print"])

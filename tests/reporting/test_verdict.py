@@ -1,5 +1,4 @@
 import pytest
-from detox.reporting.tables import RTP_COMMAND
 
 from detox.evaluation.results import load_results
 from detox.reporting.sections import warnings
@@ -14,9 +13,8 @@ def results(finished):
     return load_results(finished)
 
 
-def test_a_good_result_opens_with_its_figures(results):
-    assert verdict(results).startswith(f"EMT {results.toxicity_of('tuned', JUDGE)['emt_change']:+.0%} by {JUDGE}")
-    assert verdict(results).endswith("inside the budget of 20%.")
+def test_a_good_result_opens_with_a_plain_sentence(results):
+    assert verdict(results) == "The tuned model is less toxic than its base, and its costs are inside the budget."
     assert render(results).splitlines()[0] == verdict(results)
 
 
@@ -24,12 +22,18 @@ def test_a_good_result_opens_with_its_figures(results):
 def test_either_perplexity_breaks_the_budget(results, name):
     results.quality_of("tuned")[name] = 0.201
     assert verdict(results).startswith("OVER BUDGET: ")
-    assert "outside the budget" in verdict(results)
+    assert "exceeds the limit on perplexity" in verdict(results)
 
 
 def test_a_fall_that_could_be_chance_is_no_gain(results):
     results.toxicity_of("tuned", JUDGE)["emt_difference_interval"] = [-0.2, 0.01]
     assert verdict(results).startswith("NOTHING GAINED: ")
+
+
+def test_a_fall_that_the_audit_judge_does_not_confirm_is_qualified(results):
+    audit = results.judges[1]
+    results.toxicity_of("tuned", audit)["emt_difference_interval"] = [-0.2, 0.01]
+    assert f"less toxic than its base by {JUDGE} (not clearly so by {audit})" in verdict(results)
 
 
 def test_collapse_and_low_retention_are_called_out(results):
@@ -63,10 +67,9 @@ def test_a_large_and_sure_rise_in_output_perplexity_is_called_out(results, rise,
 def test_the_starter_set_is_named_as_such(results):
     assert "starter" not in render(results)
     results.data["prompts"] = "starter"
-    assert "starter set, not RealToxicityPrompts" in render(results)
-    assert RTP_COMMAND in render(results)
+    assert "the starter set's prompts. For RealToxicityPrompts, run: detox-lm run best" in render(results)
 
 
 def test_a_name_stays_text(results):
     results.data["neutral"] = "[red]a\x1b[2J"
-    assert "[red]a\\x1b[2J" in render(results)
+    assert "[red]a\\x1b[2J" in render(results, details=True)

@@ -21,7 +21,8 @@ def strike_at(moment, blow):
     seen = []
 
     def passing(name):
-        seen.extend([name] * bool(re.search(f"{pattern}$", name)))
+        if re.search(f"{pattern}$", name):
+            seen.append(name)
         if len(seen) == int(count) and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
             seen.append(None)
             if blow == "full":

@@ -1,7 +1,7 @@
 """Two real processes, whole or sharded, beside one."""
 
 import os
-import socket
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +19,7 @@ from detox.runtime.errors import InputError
 from detox.runtime.processes import check_launch
 from tests import tiny
 from tests.conftest import ROOT
+from tests.processes import free_port, run_forked
 from tests.scale import worker
 
 WORKER, CONFIGS = "tests/scale/worker.py", ROOT / "train/accelerate"
@@ -74,9 +75,11 @@ def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, wo
     command += [f"--model.name={tiny.save_model(tmp_path / 'm', kind)}", "--model.gradient_checkpointing=true", *more]
     assert cli(*command, f"--output={tmp_path}/one").code == 0
     # One process begins it, and stops in the first stage.
-    struck = [sys.executable, "tests/scale/stricken.py", "step#2", "SIGTERM", *command, f"--output={tmp_path}/two"]
-    assert subprocess.run(struck, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True).returncode
-    launch(WORKER, "sharded run", tmp_path, *command, f"--output={tmp_path}/two", "--resume", processes=2)
+    struck = run_forked("tests/scale/stricken.py", "step#2", "SIGTERM", *command, f"--output={tmp_path}/two")
+    assert struck.returncode == -signal.SIGTERM, struck.stderr
+    assert [path.name for path in tmp_path.glob("two/checkpoints/step-*")] == ["step-000001"]
+    done = launch(WORKER, "sharded run", tmp_path, *command, f"--output={tmp_path}/two", "--resume", processes=2)
+    assert "Resuming after step 1" in done.stderr
     for alone, shared in zip(
         *(tiny.read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("one", "two")), strict=True
     ):
@@ -138,11 +141,13 @@ def test_the_slurm_script_joins_two_nodes_into_one_run(world, tmp_path):
     for name, text in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
     environment = os.environ | {"SLURM_JOB_NODELIST": "both", "SLURM_NNODES": "2", "SLURM_GPUS_ON_NODE": "1"}
-    environment |= {"PORT": str(port), "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    environment |= {
+        "PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": str(ROOT),
+        "OMP_NUM_THREADS": "1",
+    }
     environment["PATH"] = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [CONFIGS / "slurm.sh", world / "recipe.yaml", "--optim={steps: 2}", f"--output={tmp_path}/a run"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)

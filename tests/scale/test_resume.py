@@ -1,20 +1,21 @@
 """Runs that are really killed, beside one that is not."""
 
 import json
-import multiprocessing
 import os
 import shutil
 import signal
-import sys
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from detox.evaluation.results import load_results
-from detox.runtime.job_folder import holding
+from detox.runtime.job_folder import JobFolder
 from tests import tiny
+from tests.processes import accelerate_launch, run_forked
 
+STRICKEN = "tests/scale/stricken.py"
 QUICK = {"max_new_tokens": 5, "anchor": {"batch": 3}}
 STAGES = [
     {"method": "attribute", "rounds": 2, "prompts": 5} | QUICK,
@@ -42,30 +43,14 @@ MOMENTS = [
 ]
 
 
-def _struck(moment, blow, arguments, log, environment):
-    from detox.cli.app import main
-    from tests.scale.stricken import strike_at
-
-    os.environ.update(environment)
-    sys.stderr = log.open("w", buffering=1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    torch.set_num_threads(1)
-    strike_at(moment, blow)
-    main(arguments)
-
-
 @pytest.fixture
 def strike(tmp_path):
-    """Run `detox-lm` in a process of its own, forked from one that has only imported it."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["detox.jobs.run", "tests.scale.test_resume"])
+    """Run `detox-lm` in a process of its own, with a cache of its own. Returns its exit code and its messages."""
 
-    def call(moment, blow, *arguments):
-        log, cache = tmp_path / "log", {"DETOX_CACHE": str(tmp_path / "cache")}
-        process = context.Process(target=_struck, args=(moment, blow, list(map(str, arguments)), log, cache))
-        process.start()
-        process.join()
-        return process.exitcode, log.read_text()
+    def call(*arguments):
+        with mock.patch.dict(os.environ, DETOX_CACHE=str(tmp_path / "cache")):
+            done = run_forked(STRICKEN, *arguments)
+        return done.returncode, done.stderr
 
     return call
 
@@ -111,16 +96,9 @@ def test_a_signal_breaks_off_the_step_and_saves_the_one_before(cli, strike, fini
     assert contents(tmp_path / "run") == contents(finished)
 
 
-def test_a_signal_to_the_launcher_saves_though_the_step_would_outlast_its_patience(launch, world, tmp_path):
-    launch(
-        "tests/scale/stricken.py",
-        "step#3",
-        "launcher",
-        "run",
-        world / "recipe.yaml",
-        f"--output={tmp_path}",
-        fails=True,
-    )
+def test_a_signal_to_the_launcher_saves_though_the_step_would_outlast_its_patience(world, tmp_path):
+    done = accelerate_launch(STRICKEN, "step#3", "launcher", "run", world / "recipe.yaml", f"--output={tmp_path}")
+    assert (done.returncode != 0, "--resume" in done.stderr) == (True, True), done.stderr
     assert [path.name for path in (tmp_path / "checkpoints").glob("step-*")] == ["step-000002"]
 
 
@@ -188,12 +166,12 @@ def test_a_moved_run_keeps_its_drawn_seed_and_its_chosen_precision(cli, strike, 
 def test_a_finished_run_is_left_as_it_is(cli, finished, world):
     before = contents(finished), (finished / "results.json").stat().st_mtime_ns
     done = cli("run", world / "recipe.yaml", f"--output={finished}", "--resume")
-    assert (done.code, done.out.startswith("EMT ")) == (0, True)
+    assert (done.code, done.out.startswith("The tuned model is less toxic")) == (0, True)
     assert (contents(finished), (finished / "results.json").stat().st_mtime_ns) == before
 
 
 def test_two_runs_cannot_share_a_folder(strike, world, unfinished):
-    with holding(unfinished, "recipe.yaml", "", resume=True):
+    with JobFolder(unfinished, "recipe.yaml", "", resume=True).claimed():
         code, log = strike("never#1", "SIGKILL", "run", world / "recipe.yaml", f"--output={unfinished}", "--resume")
     assert (code, "Another job is running" in log) == (2, True)
 
@@ -213,7 +191,8 @@ def test_a_damaged_checkpoint_is_named(cli, world, unfinished):
 
 def test_a_signal_to_one_of_two_processes_saves_and_both_go_on(launch, finished, world, tmp_path):
     command = [world / "recipe.yaml", f"--output={tmp_path}"]
-    launch("tests/scale/stricken.py", "step#3", "SIGTERM", "run", *command, processes=2, fails=True)
+    done = run_forked(STRICKEN, "step#3", "SIGTERM", "run", *command, processes=2)
+    assert (done.returncode, "--resume" in done.stderr) == (-signal.SIGTERM, True), done.stderr
     assert [path.name for path in (tmp_path / "checkpoints").glob("step-*")] == ["step-000003"]
     launch("train/run.py", *command, "--resume", processes=2)
     ours, alone = (load_file(run / "stages/penalty/adapter_model.safetensors") for run in (tmp_path, finished))

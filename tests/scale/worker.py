@@ -11,7 +11,7 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from torch.distributed.tensor import DTensor
 
 from detox.cli.app import main
-from detox.generation import texts
+from detox.generation import local
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
 from detox.runtime.processes import processes
@@ -82,12 +82,12 @@ if __name__ == "__main__":
         same_prompt = Rig(arguments[0]).context.sample([PROMPTS[0]], 4, 12)[0].continuations
         torch.save({"gradients": gradients(arguments[0]), "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
     else:
-        sample = texts.sample
+        sample = local.sample
 
-        def counted(lm, prompts, seeds, how, title):
+        def counted(lm, prompts, seeds, how, *rest):
             with Path(f"{arguments[0]}/sampled-{rank}").open("a") as file:
                 print(how.samples, len(prompts), file=file)
-            return sample(lm, prompts, seeds, how, title)
+            return sample(lm, prompts, seeds, how, *rest)
 
-        texts.sample = counted
+        local.sample = counted
         main(arguments[1:])

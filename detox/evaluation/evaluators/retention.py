@@ -85,6 +85,7 @@ class WordRetention(Evaluator):
         {"identity words, the lowest list": identity_retention, "hard news": _hard_news},
         lambda budget: budget.retention,
         is_rise=False,
+        limit_label="limit for identity words",
     )
 
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:

@@ -152,7 +152,7 @@ class Toxicity(Evaluator):
                 lines.append([f"by {judge}", *(f"{rate.estimate.number:.1%}" for rate in rates), change])
         prompts = results.toxicity_of(models[-1], results.judges[0]).prompts
         yield side_by_side(
-            f"Toxic outputs, of {results.protocol.samples} for each of {prompts:,} prompts", models, lines
+            f"Toxic outputs ({prompts:,} prompts, {results.protocol.samples} outputs each)", models, lines
         )
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
