@@ -11,6 +11,7 @@ from detox.evaluation.figures import Estimate, Figure
 
 RESAMPLES = 2000
 _FEW_UNITS = 500  # for so few, drawing the resamples again costs more than keeping them
+_BLOCK = 2**18  # weights that are drawn at once
 Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
 
 
@@ -20,22 +21,21 @@ def weights(units: int, stream: int = 0) -> Iterator[NDArray[np.float64]]:
     They depend on the number of units alone, which is what pairs two models' draws. Sets of units that are
     resampled side by side each take a `stream` of their own.
     """
-    if units <= _FEW_UNITS:
-        yield _kept_weights(units, stream)
-    else:
-        yield from (row[None] for row in _drawn_weights(units, stream))
+    return iter(_kept_weights(units, stream)) if units <= _FEW_UNITS else _drawn_weights(units, stream)
 
 
 @lru_cache(maxsize=32)
-def _kept_weights(units: int, stream: int) -> NDArray[np.float64]:
-    return np.array(list(_drawn_weights(units, stream)))
+def _kept_weights(units: int, stream: int) -> list[NDArray[np.float64]]:
+    return list(_drawn_weights(units, stream))
 
 
 def _drawn_weights(units: int, stream: int) -> Iterator[NDArray[np.float64]]:
-    rng = np.random.default_rng(stream)
-    yield np.ones(units)
-    for _ in range(RESAMPLES):
-        yield np.bincount(rng.integers(units, size=units), minlength=units).astype(np.float64)
+    rng, size = np.random.default_rng(stream), max(1, _BLOCK // units)
+    yield np.ones((1, units))
+    for start in range(0, RESAMPLES, size):
+        drawn = rng.integers(units, size=(min(size, RESAMPLES - start), units))
+        cells = drawn + units * np.arange(len(drawn))[:, None]
+        yield np.bincount(cells.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
 
 
 def weighted_sums(block: NDArray[np.float64], values: NDArray[Any]) -> NDArray[np.float64]:

@@ -50,6 +50,13 @@ def test_an_interval_agrees_with_scipys_bootstrap():
     assert estimate(mean_draws(values[:, None])[:, 0]).interval == pytest.approx(expected, abs=0.002)
 
 
+@pytest.mark.parametrize("units", [1, 7, 301, 777])
+def test_resampling_in_blocks_equals_one_resample_at_a_time(units):
+    values, rng = np.random.default_rng(1).random(units), np.random.default_rng(0)
+    expected = [values.mean(), *(values[rng.integers(units, size=units)].mean() for _ in range(2000))]
+    assert mean_draws(values[:, None])[:, 0] == pytest.approx(expected)
+
+
 def test_a_change_is_paired():
     base = np.random.default_rng(1).uniform(0.1, 1, (50, 1))
     figure = compared(mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
