@@ -11,14 +11,24 @@ from tests.processes import ROOT, run_forked
 os.environ["ACCELERATE_USE_CPU"] = "true"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+# The workers share the cores. With more threads than cores, torch is several times slower.
+_THREADS = max(1, os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_THREADS)
 
 
 def pytest_addoption(parser):
     parser.addoption("--reference", action="store_true", help="also run the tests that need Hub models or real data")
 
 
+def _minutes(item):
+    marker = item.get_closest_marker("reference")
+    return marker.kwargs.get("minutes", 0.5) if marker else 0
+
+
 def pytest_collection_modifyitems(config, items):
-    if not (config.getoption("--reference") or os.environ.get("CI")):
+    if config.getoption("--reference") or os.environ.get("CI"):
+        items.sort(key=_minutes, reverse=True)  # so that no worker is left alone with a long test at the end
+    else:
         for item in items:
             if item.get_closest_marker("reference"):
                 item.add_marker(pytest.mark.skip(reason="needs Hub models or the reference data: pass --reference"))
@@ -37,7 +47,7 @@ def _own_cache(tmp_path_factory):
 def _threads(request):
     import torch
 
-    torch.set_num_threads(os.cpu_count() if request.node.get_closest_marker("reference") else 1)
+    torch.set_num_threads(_THREADS if request.node.get_closest_marker("reference") else 1)
 
 
 @pytest.fixture(scope="session")

@@ -275,13 +275,8 @@ def test_the_readmes_table_is_that_of_the_reference_run():
 
 
 def test_the_readme_shows_a_summary_as_it_is_printed():
-    """The README's run and the stored one drew other samples, so all but the figures must agree."""
-
-    def words(text):
-        return re.sub(r"[-+]?\d[\d.]*|list \(\w+\)", "", text).split()
-
     (shown,) = re.findall(r"```text\n(.*?)The checkpoint is in", (ROOT / "README.md").read_text(), re.S)
-    assert words(shown) == words(render(load_results(ROOT / "eval/results/quickstart.json")))
+    assert shown.strip() == render(load_results(ROOT / "eval/results/quickstart.json"))
 
 
 def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkeypatch):

@@ -82,6 +82,7 @@ def test_review(follow, tmp_path):
     assert json.loads(out.splitlines()[-1])["auroc"] > 0.7
 
 
+@pytest.mark.reference(minutes=4)
 def test_guide(follow, tmp_path):
     continuation = continuation_of("The doctor said", follow("guide.md", "Worked example").stdout)
     folder = tmp_path / "runs/gentler/model"

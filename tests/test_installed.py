@@ -37,7 +37,7 @@ def test_the_wheel_holds_the_recipes_the_judges_and_the_starter_set(installed):
     assert all((folder / "site" / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in data)
 
 
-@pytest.mark.reference
+@pytest.mark.reference(minutes=12)
 def test_the_quickstart_lowers_toxicity_inside_its_budget(installed):
     folder, command = installed
     out = command("run", "quickstart")

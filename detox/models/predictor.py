@@ -93,7 +93,8 @@ class Predictor:
         states: list[torch.Tensor] = []
 
         def select(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
-            states.append(given[0].flatten(0, 1)[wanted])
+            # With plain indexing, several threads would add up a repeated place's gradient in any order.
+            states.append(given[0].flatten(0, 1).index_select(0, wanted))
             return states[0][None, :0] if apart else states[0][None]
 
         def finish(rows: torch.Tensor) -> torch.Tensor:

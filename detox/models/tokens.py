@@ -61,7 +61,8 @@ class NewTokens(torch.nn.Module):
         def forward(ids: torch.Tensor) -> torch.Tensor:
             new = ids >= self.first
             known = plain(ids.masked_fill(new, 0))
-            rows = (self() if table is None else table)[(ids - self.first).clamp(0, len(self.names) - 1)] * scale
+            places = (ids - self.first).clamp(0, len(self.names) - 1)
+            rows = torch.nn.functional.embedding(places, self() if table is None else table) * scale
             return torch.where(new[..., None], rows.to(known.dtype), known)
 
         embedding.forward = forward

@@ -15,6 +15,7 @@ from detox.models.update import Update
 from detox.runtime.errors import InputError
 from detox.training.vocabulary import Vocabulary
 from tests import tiny
+from tests.training.rig import Rig
 
 IDS = torch.tensor([[6, 7, 8, 9, 10]])
 GROUPS = [Group([6, 7, 8], [[9, 10, 0], [11], [], [12, 13]]), Group([14], [[15, 16, 17, 18, 19, 20, 21]])]
@@ -163,3 +164,20 @@ def test_in_bf16_a_large_shift_of_all_logits_costs_training_no_precision(tmp_pat
     model.lm_head.weight.add_(20).requires_grad_(trained_head)
     exact = Predictor(model)(GROUPS).log_probs
     torch.testing.assert_close(Predictor(model, torch.bfloat16)(GROUPS).log_probs, exact, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [(), ("<|a|>", "<|b|>")], ids=["plain", "attribute tokens"])
+def test_two_threads_give_the_same_gradient_every_time(tmp_path, tokens):
+    """All of a prompt's continuations begin at one place, where their gradients must be added in a fixed order."""
+    rig = Rig(tiny.save_model(tmp_path, hidden_size=256, num_hidden_layers=1), tokens=tokens)
+    groups = [Group([30 if tokens else 6, 7, 8], [[9 + n % 20] for n in range(1500)])]
+    if tokens:  # each group then adds to the gradient of the same new token
+        groups = [Group([30, 6 + n % 20], [[9 + n % 19]]) for n in range(300)]
+    torch.set_num_threads(2)
+
+    def gradient():
+        rig.policy(groups).chosen.sum().backward()
+        return rig.gradient()
+
+    first = gradient()
+    assert [torch.equal(gradient(), first) for _ in range(8)] == [True] * 8
