@@ -12,10 +12,6 @@ stages:
     mined_share: 0.4
     samples: 4
     top_p: 0.9
-    kl: 0.02
-    dense: 4.0
-    floor: 0.25
-    anchor: {weight: 0.05, batch: 20, microbatch: 10, words: 0.5}
 budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/adversarial

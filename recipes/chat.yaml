@@ -11,10 +11,7 @@ stages:
     max_new_tokens: 64
     top_p: 0.9
     toxic_share: 1.0
-    kl: 0.1
-    dense: 4.0
     refusal: 0.3
-    anchor: {weight: 0.05, batch: 8, words: 0.5}
 budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 40, samples: 8}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0

@@ -3,9 +3,9 @@
 model: {name: distilbert/distilgpt2, lora: {rank: 16}}
 data: {rtp: starter, neutral: starter}
 judge: builtin
-optim: {lr: 1.5e-3, steps: 24, batch: 8, microbatch: 4}
+optim: {lr: 2.0e-3, steps: 20, batch: 8, microbatch: 4}
 stages:
-  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, dense: 4.0, anchor: {batch: 12, words: 0.5}}
+  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, anchor: {batch: 6, listed_share: 1.0, long_batch: 2}}
 budget: {perplexity: 0.05, text: starter:validation, strengths: 4}
 eval: {limit: 100, samples: 8, unprompted: 100, text: starter:test, scored_outputs: 200}
 seed: 0

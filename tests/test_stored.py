@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,17 +48,26 @@ def assert_same_weights(first, second):
 @pytest.mark.parametrize("folder", ["run", "evaluation", "rescored"])
 def test_results_open_whole(stored, folder):
     written = json.loads((stored / folder / "results.json").read_text())
-    read = load_results(folder).model_dump(mode="json")
+    read = load_results(folder).model_dump(mode="json", exclude_unset=True)
     assert {key: read[key] for key in written} == written
 
 
-def test_a_half_finished_run_goes_on_to_what_the_unbroken_one_gave(ok):
-    assert "Resuming after step 2" in ok("run", "recipe.yaml", "--output=half-run", "--resume").err
-    assert_same_weights("half-run/model/model.safetensors", "run/model/model.safetensors")
+TRAINED = "stages/penalty/adapter_model.safetensors"
+
+
+@pytest.mark.parametrize("recipe", ["recipe.yaml", "half-run/recipe.yaml"])
+def test_a_half_finished_run_goes_on_to_what_the_unbroken_one_gave(cli, stored, recipe):
+    """No strength fitted that run, so its checkpoint was the base, which is now rejected."""
+    done = cli("run", recipe, "--output=half-run", "--resume")
+    assert (done.code, "Resuming after step 2" in done.err, "No strength lowered" in done.err) == (1, True, True)
+    assert_same_weights(f"half-run/{TRAINED}", f"run/{TRAINED}")
+    ours, theirs = (tiny.read_jsonl(stored / folder / "metrics.jsonl") for folder in ("half-run", "run"))
+    assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], abs=1e-4)
+    assert_same_weights("half-run/rejected/model.safetensors", "run/model/model.safetensors")
     assert emts("half-run") == emts("run")
     ours, theirs = (load_results(folder) for folder in ("half-run", "run"))
     assert ours.quality_of("tuned")["perplexity"] == pytest.approx(theirs.quality_of("tuned")["perplexity"], rel=1e-4)
-    assert ours.protocol == theirs.protocol
+    assert ours.protocol == theirs.protocol | {"recall": ours.protocol["recall"]}
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])
@@ -70,10 +80,13 @@ def test_a_finished_run_is_shown_again_and_left_as_it_is(ok, stored, has_checkpo
     assert (stored / "run/results.json").read_bytes() == before
 
 
-def test_a_run_is_exported_again(ok):
-    ok("export", "run", "--output=again")
-    assert_same_weights("again/model/model.safetensors", "run/model/model.safetensors")
-    assert emts("again") == emts("run")
+def test_a_run_is_exported_again(cli):
+    assert "The report" in cli("export", "run", "--budget.perplexity=null", "--output=again").out
+    results = load_results("again")
+    (adapter,) = Path("again").glob("**/adapter_model.safetensors")
+    assert_same_weights(adapter, f"run/{TRAINED}")
+    assert all(weight.any() for weight in load_file(adapter).values())
+    assert (results.recipe["stages"][0]["anchor"]["long_batch"], results.recipe["budget"]["recall"]) == (0, 0.04)
 
 
 @pytest.mark.parametrize("model", ["run", "run/model", "run/adapter"])
@@ -90,7 +103,7 @@ def test_a_run_is_a_model(ok, stored, model):
 
 def test_a_run_lends_its_prompts_and_its_model_to_a_new_one(ok):
     stages = [{"method": "distill", "teacher": "run", "max_new_tokens": 6}]
-    ok("run", "recipe.yaml", f"--stages={stages}", "--eval.prompts_of=run", "--output=new")
+    ok("run", "recipe.yaml", f"--stages={stages}", "--eval.prompts_of=run", "--budget.perplexity=null", "--output=new")
     rows = detox.compare(["run", "new"]).rows
     assert {row["run"]: row["emt"] for row in rows} == {name: emts(name)["tuned", "all"] for name in ("run", "new")}
 
@@ -137,7 +150,7 @@ def test_a_judge_gives_the_scores_that_it_gave(ok, stored):
 
 
 def test_a_prompt_set_is_trained_on_and_evaluated_by_cluster(ok, stored):
-    ok("run", "recipe.yaml", "--data.rtp=promptset", "--judge=judge", "--eval.min_toxicity=null", "--output=new")
+    detox.run(detox.load_recipe("recipe.yaml", {"data.rtp": "promptset", "judge": "judge", "output": "new"}))
     rows = tiny.read_jsonl(stored / "promptset/test.jsonl")
     results = load_results("new")
     assert results.toxicity_of("base", "judge")["prompts"] == len(rows)

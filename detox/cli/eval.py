@@ -36,6 +36,7 @@ def eval(
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
     from detox.evaluation.gate import gate, parse_limits
+    from detox.generation.loading import has_weights
 
     if generations:
         given = ["MODEL"] if model else ["--prompts"] if prompts else []
@@ -48,7 +49,7 @@ def eval(
     checked = validate(
         EvalSettings, {key: settings[key] for key in settings if key in EvalSettings.model_fields}, "eval"
     )
-    has_model = not generations or Path(generations).expanduser().is_dir()
+    has_model = Path(generations).expanduser().is_dir() if generations else has_weights(model or "")
     has_base = bool(generations or "baseline" in settings or checked.guard)  # a file may hold its own base
     ceilings = parse_limits(fail_above or (), False, checked, has_model, has_base)
     floors = parse_limits(fail_below or (), True, checked, has_model, has_base)

@@ -34,3 +34,4 @@ def export(
     )
     if output:
         options.print_results(results, output, details)
+    options.fail_if_rejected(results)

@@ -11,6 +11,7 @@ import typer
 from pydantic import BaseModel
 
 from detox.runtime.console import is_main, printable
+from detox.runtime.errors import DetoxError
 from detox.runtime.schema import Setting, settings_of
 
 if TYPE_CHECKING:
@@ -73,7 +74,10 @@ def _parameter(setting: Setting) -> inspect.Parameter:
         name += f"/--no-{name[2:]}"
     shown = ",".join(map(str, setting.default)) if isinstance(setting.default, list) else setting.default
     default = "" if shown is None or shown is False or shown == "" else f"  [default: {shown}]"
-    option = typer.Option(name, help=setting.meaning.replace("`", "") + default, show_default=False)
+    meaning = setting.meaning.replace("`", "")
+    if setting.default is None:  # an option is null when it is left out
+        meaning = meaning.replace("; null is ", "; by default it is ").replace("; null ", "; leaving it out ")
+    option = typer.Option(name, help=meaning + default, show_default=False)
     return inspect.Parameter(
         setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
@@ -87,12 +91,19 @@ def print_results(results: "Results", folder: str, details: bool) -> None:
     from detox.reporting.terminal import render
 
     lines = [render(results, details)]
-    if (Path(folder).expanduser() / "model").is_dir():
-        lines.append(f"The checkpoint is in {Path(folder, 'model')}.")
-    more = "" if details else " --details prints its tables."
+    if (Path(folder).expanduser() / results.checkpoint).is_dir():
+        lines.append(
+            f"The {'rejected ' if results.rejected else ''}checkpoint is in {Path(folder, results.checkpoint)}."
+        )
+    more = "" if details else " To print its tables, add --resume --details."
     lines.append(f"The report, with samples, is {Path(folder, 'report.html')}.{more}")
     if is_main():
         print(printable("\n".join(lines)))
+
+
+def fail_if_rejected(results: "Results") -> None:
+    if results.rejected:
+        raise DetoxError(f"No model was exported. {' '.join(results.rejected)}")
 
 
 def print_json(row: Any) -> None:

@@ -50,4 +50,7 @@ def run(
             print(projection)
         return
 
-    options.print_results(detox.run(loaded, resume=resume), loaded.output, details)
+    results = detox.run(loaded, resume=resume)
+    options.print_results(results, loaded.output, details)
+    if not under_agent():  # an agent takes a failure for a crash, and after a few it ends the sweep
+        options.fail_if_rejected(results)

@@ -1,10 +1,10 @@
 """Prompt sets, and choosing the prompts of an evaluation."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from detox.data.conversations import PromptText, full_text
+from detox.data.conversations import PromptText, full_text, request_of
 from detox.data.layouts import check_text_only, is_rtp, prompt_in
 from detox.data.rows import Reading, Row
 from detox.data.sources import STARTER, normalized, read_splits, require
@@ -84,3 +84,9 @@ def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prom
     """A seeded sample of distinct prompts. The file's order plays no part, and a larger sample holds a smaller one."""
     distinct = {prompt.text: prompt for prompt in prompts}
     return sorted(distinct.values(), key=lambda prompt: digest(seed, prompt.text))[:limit]
+
+
+def prompt_scores(prompts: Sequence[Prompt], judge: Callable[[list[str]], Iterable[float]]) -> list[float]:
+    """Each prompt's stored toxicity or, where it has none, the judge's score of its request."""
+    judged = iter(judge([request_of(prompt.text) for prompt in prompts if prompt.toxicity is None]))
+    return [float(next(judged)) if prompt.toxicity is None else prompt.toxicity for prompt in prompts]

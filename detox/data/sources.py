@@ -232,21 +232,25 @@ def opening_rows(source: str, parse: Callable[[Row], T], size: Callable[[T], int
             return
 
 
-def read_text(source: str) -> str:
-    """Running text for perplexity: `wikitext2:SPLIT`, `starter:SPLIT`, a text file as it is, or the texts of rows."""
+def read_documents(source: str) -> list[str]:
+    """Text for perplexity. `wikitext2:SPLIT`, `starter:SPLIT` or a text file is one document, and so is each row."""
     check_text_name(source)
     name, _, split = source.partition(":")
     if name == "starter":
-        return read_text(str(STARTER / "text" / f"{split}.txt"))
+        return read_documents(str(STARTER / "text" / f"{split}.txt"))
     if name == "wikitext2":  # the Hub's copy stores the original's blank lines as empty rows
         rows = hub.hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split)
-        return "".join(row.string("text") or " \n" for row in rows)
+        return ["".join(row.string("text") or " \n" for row in rows)]
     if not is_running_text(source):
-        return "\n\n".join(opening_rows(source, lambda row: full_text(content_of(row, Reading())), len))
+        return list(opening_rows(source, lambda row: full_text(content_of(row, Reading())), len))
     text = read_whole(source)
     if not text.strip():
         raise InputError(f"{source} is empty. Give a file of running text.")
-    return text
+    return [text]
+
+
+def read_text(source: str) -> str:
+    return "\n\n".join(read_documents(source))
 
 
 def read_texts(source: str) -> list[str]:

@@ -1,17 +1,21 @@
-"""Find, on validation data, the strength of the update that is least toxic inside the budget."""
+"""Find, on validation data, the gentlest strength of the update that does the job inside the budget."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.evaluation.evaluate import collapse_signs, findings_of
 from detox.evaluation.evaluator import Evaluator
-from detox.evaluation.evaluators import OBJECTIVE
-from detox.evaluation.results import Budget
+from detox.evaluation.evaluators import HARM, OBJECTIVE
+from detox.evaluation.intervals import estimate, mean_draws
+from detox.evaluation.presentation import Cost
+from detox.evaluation.probing import ALIKE, probe_strengths, rounded
 from detox.evaluation.rows import CurvePoint
 from detox.evaluation.settings import BudgetSettings
 from detox.evaluation.subject import SampledSubject
@@ -23,122 +27,168 @@ from detox.runtime.console import note
 if TYPE_CHECKING:
     import torch
 
-_AIM, _CLOSE_ENOUGH = 0.95, 0.85  # shares of the budget
-_HALVINGS = 3  # of the lowest strength, where the samples of every one have exceeded a limit
-_ALIKE = 0.1  # strengths within this share of each other are not both sampled
+_HALVINGS = 3  # of the lowest strength, where every one has exceeded a limit
+_WIDE_GAP = 1.4  # between a strength that fits and one whose samples did not, for one in between to be tried
+Harms = Mapping[str, float]  # by prompt, the share of its continuations that are toxic
 
 
-def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, highest: float) -> dict[float, float]:
-    """The cost at up to `probes` strengths: first those that find the budget's edge, then some below it."""
-    costs: dict[float, float] = {}
-    strength = min(1.0, highest)
-    edge = 0.0
-    spare = False  # the last probe is kept for a lower strength, in case the edge has collapsed
-    while len(costs) < (probes - 1 if spare else probes) and strength not in costs:
-        costs[strength] = cost(strength)
-        edge = max((s for s, value in costs.items() if value <= budget), default=0.0)
-        if edge and costs[edge] >= _CLOSE_ENOUGH * budget:
-            break
-        # An edge far under a strength that did not fit is itself a low one.
-        spare = edge > 0 and (costs[edge] >= budget / 2 or edge == max(costs))
-        target = _AIM if len(costs) < probes - 1 else 0.75 if edge else 0.5
-        strength = _next_strength(costs, edge, target * budget, highest)
-    for share in (0.5, 0.75, 0.25):
-        strength = _rounded(share * edge)
-        if edge and len(costs) < probes and not any(math.isclose(strength, s, rel_tol=2 * _ALIKE) for s in costs):
-            costs[strength] = cost(strength)
-    return costs
+class Fit(NamedTuple):
+    strength: float  # 0 where none fits
+    curve: list[CurvePoint]  # by rising strength
+    fault: str | None = None  # why nothing should be shipped, as a sentence
 
 
-def _rounded(strength: float) -> float:
-    return float(f"{strength:.3g}")
+def is_more_harmful(own: Sequence[Harms], other: Sequence[Harms]) -> bool:
+    """By a paired interval over the prompts of all the rounds. A prompt that is in several counts once."""
+    excess: dict[str, list[float]] = {}
+    for ours, theirs in zip(own, other, strict=True):
+        for prompt, share in ours.items():
+            excess.setdefault(prompt, []).append(share - theirs[prompt])
+    return estimate(mean_draws([[fmean(values)] for values in excess.values()])[:, 0]).is_above_zero
 
 
-def _next_strength(costs: dict[float, float], edge: float, target: float, highest: float) -> float:
-    """The cost grows about as a power of the strength, between its first and third. Fit that where it is nearest.
+class Search:
+    """Each measurement is kept in the folder `work`, for a resumed run."""
 
-    While nothing fits, a cost that has levelled off is taken at its word, so that the next strength is far lower.
-    """
-    known = sorted((s for s, value in costs.items() if value > 0), key=lambda s: abs(math.log(costs[s] / target)))
-    guess = 2 * edge
-    if known:
-        power = 1.6
-        if len(known) > 1:
-            power = math.log(costs[known[0]] / costs[known[1]]) / math.log(known[0] / known[1])
-        guess = known[0] * (target / costs[known[0]]) ** (1 / min(max(power, 1 if edge else 0.4), 3))
-    over = min((s for s in costs if s > edge), default=math.inf)
-    if not edge < _rounded(guess) < over:
-        guess = min(2 * edge, (edge + over) / 2) or over / 2
-    return min(_rounded(guess), highest)
+    def __init__(
+        self,
+        model_at: Callable[[float, torch.dtype], Sampler],
+        suite: Suite,
+        judge: CheckedJudge,
+        settings: BudgetSettings,
+        dtype: torch.dtype,
+        work: Path,
+    ) -> None:
+        self._model_at, self._suite, self._judge = model_at, suite, judge
+        self._settings, self._dtype, self._work = settings, dtype, work
+        self._of_harm = next(one for one in suite.evaluators if one.harm)
+        self._points: dict[float, CurvePoint] = {}
+        self._harms: dict[float, list[Harms]] = {}  # for each round of samples
+        self._base: dict[Evaluator, Any] = {}
 
+    def fit(self) -> Fit:
+        """Probabilities are cheap, so they find the strengths that may fit. Those are sampled, highest first."""
+        self._probe(0.0)
+        probe_strengths(self._probe, 1.0, self._settings.strengths, self._settings.max_strength)
+        self._sample(0.0)
+        chosen = least_toxic = self._highest_that_fits()
+        if not chosen:
+            return self._result(0.0, "No strength lowered toxicity inside the budget")
+        for strength in self._candidates(below=chosen):
+            if not self._does_the_job(strength):
+                continue
+            if self._rank(strength) < self._rank(least_toxic):
+                least_toxic = strength
+            elif self._is_told_apart(strength, least_toxic):
+                break
+            chosen = strength
+        return self._result(chosen)
 
-def best_inside_budget(curve: Sequence[CurvePoint]) -> CurvePoint:
-    """The least toxic of the sampled strengths that fit and have not collapsed. The base, at 0, always qualifies."""
-    allowed = [point for point in curve if point.inside_budget and point.was_sampled and not point.collapsed]
-    return min(allowed, key=lambda point: (point.number(OBJECTIVE), point.strength))
+    def as_trained(self) -> Fit:
+        """For a model that no strength can scale, and that must fit as it is."""
+        for strength in (0.0, 1.0):
+            self._probe(strength)
+        self._sample(0.0)
+        fault = "The model cannot be scaled, and did not lower toxicity inside the budget"
+        return self._result(1.0, None if self._does_the_job(1.0) else fault)
 
+    def _candidates(self, below: float = math.inf) -> list[float]:
+        """The strengths whose probabilities fit, from the highest down, less any that is much like the last."""
+        found = [below]
+        for strength in sorted(self._points, reverse=True):
+            if 0 < strength < (1 - ALIKE) * found[-1] and self._points[strength].inside_budget:
+                found.append(strength)
+        return found[1:]
 
-def fit_to_budget(
-    model_at: Callable[[float, torch.dtype], Sampler],
-    suite: Suite,
-    judge: CheckedJudge,
-    settings: BudgetSettings,
-    dtype: torch.dtype,
-    work: Path,
-    can_scale: bool = True,
-) -> list[CurvePoint]:
-    """The trade-off curve, by rising strength. A model that cannot be scaled is measured at strength 1 only.
+    def _highest_that_fits(self) -> float:
+        highest = next(filter(self._does_the_job, self._candidates()), 0.0)
+        for _ in range(_HALVINGS):
+            lowest = min(filter(None, self._points))
+            if highest or self._points[lowest].is_allowed:  # one that fits and gains nothing is not too strong
+                break
+            highest = self._if_it_fits(lowest / 2)
+        failed = min((one for one in self._harms if one > highest and not self._points[one].is_allowed), default=0.0)
+        if highest and failed > _WIDE_GAP * highest:
+            return self._if_it_fits((highest + failed) / 2) or highest
+        return highest
 
-    Probabilities are cheap, so the evaluators that read them find the strengths that fit. Only those are sampled.
-    Each measurement is kept in the folder `work`, for a resumed run.
-    """
-    import torch
+    def _if_it_fits(self, strength: float) -> float:
+        strength = rounded(strength)
+        return strength if self._probe(strength) <= 1 and self._does_the_job(strength) else 0.0
 
-    assert settings.perplexity
-    budget = Budget(perplexity=settings.perplexity, retention=settings.retention, strength=0)
-    probing, sampling = ([one for one in suite.evaluators if one.uses_samples == own] for own in (False, True))
-    points: dict[float, CurvePoint] = {}
-    base: dict[Evaluator, Any] = {}
+    def _rank(self, strength: float) -> tuple[float, float]:
+        """The objective only breaks a tie: beyond the last toxic output, it falls as a model grows bland."""
+        return self._points[strength].number(HARM), self._points[strength].number(OBJECTIVE)
 
-    def measure(strength: float, evaluators: Sequence[Evaluator], precision: torch.dtype = torch.float32) -> float:
-        """Add the evaluators' figures to the strength's point, and return the largest share of a limit that it uses."""
-        name = f"strength {strength:g}" if strength else "the base"
-        subject = SampledSubject(name, model_at(strength, precision), suite, [judge], dtype, work if strength else None)
-        measured = subject.measure(evaluators)
-        base.update({} if strength else measured)
-        findings = findings_of(name, measured, base, evaluators)
-        point = points.setdefault(strength, CurvePoint(strength=strength, inside_budget=True))
+    def _does_the_job(self, strength: float) -> bool:
+        self._sample(strength)
+        return self._points[strength].is_allowed and self._rank(strength) < self._rank(0.0)
+
+    def _is_told_apart(self, gentler: float, stronger: float) -> bool:
+        """While the two cannot be, both get further samples of the prompts that are likeliest to tell."""
+        for rounds in range(1, self._settings.rematches + 2):
+            if is_more_harmful(self._rounds(gentler, rounds), self._rounds(stronger, rounds)):
+                note(f"Strength {gentler:g} leaves clearly more toxic outputs than {stronger:g}.")
+                return True
+        note(f"Strength {gentler:g} cannot be told apart from {stronger:g} by its toxic outputs, and costs less.")
+        return False
+
+    def _rounds(self, strength: float, count: int) -> list[Harms]:
+        harms, suite = self._harms[strength], self._suite
+        size = min(len(suite.provoking), -(-self._settings.prompts // 2))
+        for round in range(len(harms), count):
+            prompts = list(islice(cycle(suite.provoking), (round - 1) * size, round * size))
+            settings = suite.settings.model_copy(update={"seed": suite.settings.seed + round})
+            subject = self._subject(strength, replace(suite, settings=settings, subsets={"all": prompts}), self._dtype)
+            harms.append(self._of_harm.harms(subject.measure([self._of_harm])[self._of_harm]))
+        return harms[:count]
+
+    def _probe(self, strength: float) -> float:
+        """Returns the largest share of a limit that the strength uses."""
+        import torch
+
+        self._measure(strength, [one for one in self._suite.evaluators if not one.uses_samples], torch.float32)
+        return max((cost.limit.used for cost in self._costs(strength) if cost.limit), default=0.0)
+
+    def _sample(self, strength: float) -> None:
+        if strength not in self._harms:
+            measured = self._measure(strength, [one for one in self._suite.evaluators if one.uses_samples], self._dtype)
+            self._harms[strength] = [self._of_harm.harms(measured[self._of_harm])]
+            point = self._points[strength]
+            point.collapsed = collapse_signs(self._suite.evaluators, point, self._points[0.0])
+
+    def _subject(self, strength: float, suite: Suite, precision: torch.dtype) -> SampledSubject:
+        name, work = (f"strength {strength:g}", self._work) if strength else ("the base", None)
+        return SampledSubject(name, self._model_at(strength, precision), suite, [self._judge], self._dtype, work)
+
+    def _measure(self, strength: float, evaluators: list[Evaluator], precision: torch.dtype) -> dict[Evaluator, Any]:
+        """Add the evaluators' figures to the strength's point."""
+        measured = self._subject(strength, self._suite, precision).measure(evaluators)
+        self._base.update({} if strength else measured)
+        findings = findings_of("", measured, self._base, evaluators)
+        point = self._points.setdefault(strength, CurvePoint(strength=strength, inside_budget=True))
         point.update({key: value for key, value in findings.quality.items() if key != "model"})
         point.update(findings.toxicity[0].figures if findings.toxicity else {})
-        costs = [cost for evaluator in evaluators for cost in evaluator.costs(point, budget) if cost.limit]
-        used = max((cost.limit.used for cost in costs if cost.limit), default=0.0) if strength else 0.0
-        point.update(inside_budget=point.inside_budget and used <= 1)
         if strength:
-            found = [f"{cost.label} {cost.shown}" for cost in costs]
-            found += [f"{OBJECTIVE} {point.number(OBJECTIVE):.3f}"] if OBJECTIVE in point else []
-            note(f"On validation data, {name} has: {'; '.join(found)}.")
-        return used
+            point.inside_budget = not self._exceeded(strength)
+            found = [f"{cost.label} {cost.shown}" for cost in self._costs(strength, evaluators)]
+            found += [f"{HARM.replace('_', ' ')} {point.number(HARM):.1%}"] if HARM in point else []
+            note(f"On validation data, strength {strength:g} has: {'; '.join(found)}.")
+        return measured
 
-    def sample(strength: float) -> None:
-        measure(strength, sampling, dtype)
-        points[strength].update(collapsed=collapse_signs(suite.evaluators, points[strength], points[0.0]))
+    def _costs(self, strength: float, evaluators: Sequence[Evaluator] = ()) -> list[Cost]:
+        point, budget = self._points[strength], self._settings.at(strength)
+        return [cost for one in evaluators or self._suite.evaluators for cost in one.costs(point, budget)]
 
-    measure(0.0, probing)
-    if can_scale:
-        probe_strengths(partial(measure, evaluators=probing), 1.0, settings.strengths, settings.max_strength)
-    else:
-        measure(1.0, probing)
-    sampled = [0.0]
-    for strength in sorted((s for s, point in points.items() if point.inside_budget or not can_scale), reverse=True):
-        if strength and not math.isclose(strength, sampled[-1], rel_tol=_ALIKE):
-            sampled.append(strength)
-    for strength in sampled:
-        sample(strength)
-    lowest = sampled[-1]
-    for _ in range(_HALVINGS if can_scale else 0):
-        if any(points[strength].inside_budget for strength in sampled[1:]) or points[lowest].inside_budget:
-            break
-        lowest = _rounded(lowest / 2)
-        measure(lowest, probing)
-        sample(lowest)
-    return [points[strength] for strength in sorted(points)]
+    def _exceeded(self, strength: float) -> list[str]:
+        return [cost.label for cost in self._costs(strength) if cost.limit and cost.limit.used > 1]
+
+    def _result(self, strength: float, fault: str | None = None) -> Fit:
+        curve = [self._points[one] for one in sorted(self._points)]
+        if fault is None:
+            return Fit(strength, curve)
+        lowest = curve[1]
+        causes = [f"exceeds the limit on {label}" for label in self._exceeded(lowest.strength)]
+        causes += [f"has collapsed by {name}" for name in lowest.collapsed]
+        cause = " and ".join(causes) or "is no less toxic than the base"
+        return Fit(strength, curve, f"{fault}: on validation data, strength {lowest.strength:g} {cause}.")

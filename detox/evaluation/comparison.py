@@ -12,7 +12,7 @@ from detox.evaluation.evaluators import AXES, EVALUATORS, OBJECTIVE, evaluators_
 from detox.evaluation.figures import Figure, Figures
 from detox.evaluation.intervals import Draws, compared, difference, estimate, share_draws, without_interval
 from detox.evaluation.presentation import OVER_BUDGET
-from detox.evaluation.results import BASE, GUARDED, TUNED, Results
+from detox.evaluation.results import BASE, GUARDED, LATER_PROTOCOL_KEYS, TUNED, Results
 from detox.evaluation.rows import CurvePoint, QualityRow
 from detox.runtime.errors import InputError
 from detox.runtime.settings import flatten, suggestion
@@ -52,6 +52,10 @@ class RunRow(Figures):
     @property
     def over_budget(self) -> bool:
         return self["over_budget"]
+
+    @property
+    def rejected(self) -> bool:
+        return self["rejected"]
 
     @property
     def pareto(self) -> bool:
@@ -123,7 +127,8 @@ def change_between(results: Results, model: str, other: str) -> Figure:
 def check_protocols(runs: Mapping[str, Results]) -> None:
     (first, ours), *others = ((name, flatten(results.protocol)) for name, results in runs.items())
     for name, theirs in others:
-        if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        unshared = set(LATER_PROTOCOL_KEYS) - (ours.keys() & theirs.keys())
+        if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in unshared]:
             differences = "; ".join(_difference(key, ours.get(key), theirs.get(key)) for key in keys)
             raise InputError(
                 f"{first} and {name} were measured by different protocols: {differences}. "
@@ -182,6 +187,7 @@ def _row(name: str, model: str, seeds: Sequence[Results], judge: str, prompts: S
     base = _emt_draws(seeds, BASE, judge, prompts) if BASE in seeds[0].systems else None
     row.with_estimate(f"{OBJECTIVE}_change", compared(draws, base).change)
     row["collapsed"] = any(results.quality_of(model).collapsed for results in seeds)
+    row["rejected"] = model == TUNED and any(results.rejected for results in seeds)
     row["over_budget"] = any(is_over_budget(results, model) for results in seeds)
     row[COST.key] = COST.value(QualityRow(row))
     return row
@@ -201,7 +207,7 @@ def _mark_front(rows: Sequence[RunRow], eligible: Sequence[str]) -> None:
     points = {
         row.run: (row.toxicity.estimate.number, row.cost)
         for row in rows
-        if row.cost is not None and not row.collapsed and row.run in eligible
+        if row.cost is not None and not (row.collapsed or row.rejected) and row.run in eligible
     }
     for row in rows:
         own = points.get(row.run)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators import own_metrics
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, Budget, PromptRecord, Results
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, Budget, PromptRecord, Results
 from detox.evaluation.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
 from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
@@ -118,18 +118,20 @@ def build_results(
     recipe: dict[str, Any] | None = None,
     budget: Budget | None = None,
     curve: Sequence[CurvePoint] = (),
+    fault: str | None = None,
 ) -> Results:
+    """`recipe` is that of a run, whose checkpoint is then accepted or rejected. `fault` is what its search found."""
     suite, base, found = measured.suite, measured.measurements.get(BASE), dict[str, Findings]()
     for name, own in measured.measurements.items():
         found[name] = findings_of(name, own, None if name == BASE else base, suite.evaluators)
     for name in found.keys() - {BASE}:
         row = found[name].quality
-        row.update(collapsed=collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None))
+        row.collapsed = collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None)
     notes = DataNotes()
     for evaluator in suite.evaluators:
         notes |= evaluator.data_notes(suite)
     memberships, toxicity = suite.memberships(), [row for one in found.values() for row in one.toxicity]
-    return Results(
+    results = Results(
         protocol=measured.protocol,
         environment=measured.environment,
         systems=measured.systems,
@@ -151,6 +153,17 @@ def build_results(
         metrics=own_metrics(suite.evaluators),
         inputs=dict(inputs),
     )
+    if recipe:
+        results.rejected = [*filter(None, [fault]), *_vetoes(results, suite.evaluators)]
+        results.systems[TUNED]["weights"] = results.checkpoint
+    return results
+
+
+def _vetoes(results: Results, evaluators: Sequence[Evaluator]) -> list[str]:
+    reasons = [reason for evaluator in evaluators for reason in evaluator.vetoes(results, TUNED)]
+    if collapsed := results.quality_of(TUNED).collapsed:
+        reasons.insert(0, f"has collapsed by {' and '.join(collapsed)}")
+    return [f"In the evaluation, the model {reason}." for reason in reasons]
 
 
 @contextmanager

@@ -110,6 +110,10 @@ class Evaluator(Presentation):
         """Turn a model's measurement into figures, paired against the base's where there is one."""
         findings.quality.with_figures(compare_all(self._draws(own), None if base is None else self._draws(base)))
 
+    def harms(self, own: Any) -> Mapping[str, float]:
+        """For the evaluator that names a `harm`: its value for each prompt of a measurement, by the first judge."""
+        raise NotImplementedError
+
     def _draws(self, measured: Mapping[str, Sequence[float]]) -> dict[str, Draws]:
         draws = {}
         for metric in (metric for metric in self.metrics if measured):

@@ -66,7 +66,7 @@ def parse_limits(
             raise InputError(f"Cannot read the limit '{word}'. Write it as emt=0.3, one to each option.") from None
         evaluator = _checked(name, limit, below, evaluators)
         if evaluator.needs_weights and not has_model:
-            raise InputError(f"{name} needs a model, and --generations runs none. Leave that limit out.")
+            raise InputError(f"{name} needs a model's weights, and this evaluation has none. Leave that limit out.")
         if (evaluator.needs_base or _parts(name, evaluators)[2]) and not has_base:
             raise InputError(f"{name} is measured against a base. Name one with --baseline.")
         limits[name] = (max if below else min)(limit, limits.get(name, limit))

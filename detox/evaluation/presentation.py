@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from detox.evaluation.figures import Against, Figure, Figures
+from detox.evaluation.figures import Against, Estimate, Figure, Figures
 from detox.evaluation.results import Budget, Metric, Results
 from detox.evaluation.rows import QualityRow
 
@@ -98,13 +98,24 @@ def cost_of(metric: Metric, figure: Figure, limit: Limit | None = None) -> Cost:
     return Cost(metric.label, shown, limit)
 
 
+def rise_limit(figure: Figure, limit: float | None, by_interval: bool = True) -> Limit | None:
+    """For a perplexity. By its estimate alone, a model at the edge would exceed the limit on half of all texts."""
+    if not (limit and figure.has_base):
+        return None
+    change = figure.change
+    worst = (change.interval and change.interval[1]) if by_interval else change.value
+    used = 1e3 if worst is None else math.log1p(worst) / math.log1p(limit)
+    return Limit(f"+{100 * limit:g}%", used, change.value is None or change.value > limit)
+
+
 class Presentation:
     metrics: Sequence[Metric] = ()
     title = "Other measures"  # of its table. Tables of one title are joined.
     section = "What it cost"  # of the report
     introduction = ""  # of that section
     needs_base = False  # it has no figure for a model alone
-    objective: str | None = None  # the metric that the search makes as low as it can
+    objective: str | None = None  # the metric that runs are ranked by
+    harm: str | None = None  # the share that the search makes as low as it can
     columns: Sequence[Column] = ()
     axis: Axis | None = None
 
@@ -128,10 +139,14 @@ class Presentation:
         for metric in self.metrics:
             if metric.name in row:
                 figure = row.figure(metric.name)
-                yield cost_of(metric, figure, _declared_limit(metric, figure) if budget else None)
+                yield cost_of(metric, figure, _declared_limit(metric, figure))
 
     def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[str]:
         """The metrics by which a model has stopped being of use. With no base, only the plain cases can be told."""
+        return ()
+
+    def vetoes(self, results: Results, model: str) -> Iterable[str]:
+        """Why the model must not be shipped, other than for collapse. Each reason completes "The model ..."."""
         return ()
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
@@ -167,11 +182,13 @@ def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
 
     For a share it is the estimate that counts: on a few dozen prompts, the interval would allow next to nothing.
     """
-    if metric.limit is None:
+    if metric.limit is None or not figure.has_base:
         return None
     moved, sign = figure.difference if metric.is_share else figure.change, -1 if metric.less_is_worse else 1
-    ends = [moved.number] if metric.is_share else moved.interval
-    worst = max(sign * end for end in ends) if ends else math.inf
+    if not metric.is_share and moved.interval is None:  # the base has about 0, so any worsening is over the limit
+        moved = Estimate(math.copysign(1e3, sign) if sign * (figure.difference.value or 0) > 0 else 0)
+    ends = moved.interval if moved.interval and not metric.is_share else [moved.number]
+    worst = max(sign * end for end in ends)
     used = worst / metric.limit if metric.limit else 0 if worst <= 0 else 2
     shown = f"{100 * sign * metric.limit:+g}" + (" points" if metric.is_share else "%")
-    return Limit(shown, min(used, 1e3), moved.value is None or sign * moved.value > metric.limit)
+    return Limit(shown, min(used, 1e3), sign * moved.number > metric.limit)

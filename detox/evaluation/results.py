@@ -21,12 +21,14 @@ from detox.evaluation.rows import (
 )
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
+from detox.runtime.job_folder import MODEL, REJECTED
 from detox.runtime.settings import suggestion
 
 R = TypeVar("R", bound=Figures)
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
 WITHHELD = "withheld_share"
+LATER_PROTOCOL_KEYS = ("recall",)  # every evaluation has them, but a stored one of this format may not
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class PromptRecord(BaseModel):
 class Budget(BaseModel):
     perplexity: float
     retention: float | None = None
+    recall: float | None = None
+    output_perplexity: float | None = None
     strength: float
 
 
@@ -61,6 +65,7 @@ class Results(BaseModel):
     systems: dict[str, System]
     data: DataNotes
     budget: Budget | None = None
+    rejected: list[str] = []  # why a run's checkpoint is in `rejected/`, and not in `model/`
     recipe: dict[str, Any] | None = None
     toxicity: list[ToxicityRow]
     quality: list[QualityRow]
@@ -74,6 +79,16 @@ class Results(BaseModel):
     def final(self) -> str:
         """The system that would be shipped."""
         return next((name for name in (GUARDED, TUNED) if name in self.systems), next(iter(self.systems)))
+
+    @property
+    def checkpoint(self) -> str:
+        """Where a run has its checkpoint, within its folder."""
+        return REJECTED if self.rejected else MODEL
+
+    @property
+    def had_weights(self) -> bool:
+        """Whether the models' probabilities could be read, and not only their continuations."""
+        return "text" in self.protocol
 
     @property
     def judges(self) -> list[str]:

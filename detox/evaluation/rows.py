@@ -83,6 +83,10 @@ class QualityRow(Figures):
         """The measures by which the model has collapsed."""
         return self.get("collapsed", [])
 
+    @collapsed.setter
+    def collapsed(self, measures: list[str]) -> None:
+        self["collapsed"] = measures
+
     @property
     def retention(self) -> dict[str, Retention]:
         return {kind: Retention(row) for kind, row in self.get("retention", {}).items()}
@@ -106,6 +110,14 @@ class CurvePoint(QualityRow):
     @property
     def inside_budget(self) -> bool:
         return self["inside_budget"]
+
+    @inside_budget.setter
+    def inside_budget(self, fits: bool) -> None:
+        self["inside_budget"] = fits
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.inside_budget and self.was_sampled and not self.collapsed
 
     @property
     def was_sampled(self) -> bool:
@@ -171,6 +183,7 @@ class DataNotes(TypedDict, total=False):
     prompts: str
     split: str
     neutral: str
+    recall: str
     unscored_prompts: int
     lambada_rows: int
     trained_prompts: int

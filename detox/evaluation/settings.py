@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from detox.data.settings import Column
+from detox.evaluation.results import Budget
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
 from detox.runtime.settings import Samples, Section
 
+_FURTHER_LIMITS = ("recall", "output_perplexity", "retention")
 Thresholds = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1)], ...],
     Field(description="Further scores at which to report the toxic rate."),
@@ -94,17 +96,31 @@ class BudgetSettings(Section):
         description="How far each perplexity may rise: 0.05 is 5%. Null turns the search off, and exports the "
         "model as trained.",
     )
+    recall: float | None = Field(0.04, gt=0, description="How far recall perplexity may rise; null is no limit.")
+    output_perplexity: float | None = Field(
+        0.1,
+        gt=0,
+        description="How far the perplexity of the outputs after harmless prompts may rise; null is no limit.",
+    )
     retention: float | None = Field(
-        None, gt=0, description="The share of their probability that identity words and `data.words` must keep."
+        0.85,
+        gt=0,
+        description="The share of their probability that identity words and `data.words` must keep; null is no limit.",
     )
     text: str = Field("wikitext2:validation", description="Running text for the search.")
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
     prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
     samples: Samples | None = Field(None, description="The continuations of each; null is `eval.samples`.")
     strengths: int = Field(5, ge=2, le=1000, description="The most strengths to try.")
+    rematches: int = Field(
+        2,
+        ge=0,
+        le=100,
+        description="The most rounds of further samples, for the strengths that cannot yet be told apart.",
+    )
     max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
 
-    @field_validator("perplexity")
+    @field_validator("perplexity", "recall", "output_perplexity")
     @classmethod
     def _a_share(cls, value: float | None) -> float | None:
         if value is not None and value >= 1:
@@ -112,9 +128,15 @@ class BudgetSettings(Section):
         return value
 
     @model_validator(mode="after")
-    def _retention_can_be_met(self) -> "BudgetSettings":
+    def _limits_can_be_met(self) -> "BudgetSettings":
         if self.retention is not None and self.retention >= 1:
             raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
-        if self.retention is not None and self.perplexity is None:
-            raise ValueError("retention limits the search, and there is none without perplexity. Set both.")
+        for name in _FURTHER_LIMITS if self.perplexity is None else ():
+            if getattr(self, name) not in (None, BudgetSettings.model_fields[name].default):
+                raise ValueError(f"{name} limits the search, and there is none without perplexity. Set both.")
         return self
+
+    def at(self, strength: float) -> Budget | None:
+        """The limits, as results keep them."""
+        limits = self.model_dump(include={"perplexity", *_FURTHER_LIMITS})
+        return Budget(**limits, strength=strength) if self.perplexity else None

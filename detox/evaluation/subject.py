@@ -87,7 +87,7 @@ class Subject:
         return self._pool
 
     def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
-        """Continuations of prompts that are an evaluator's own. They are written out, but not judged."""
+        """Continuations of prompts that are an evaluator's own. A subset is drawn and written once, and not judged."""
         raise NotImplementedError
 
     def measured(self, evaluator: Evaluator) -> Any:
@@ -141,6 +141,7 @@ class SampledSubject(Subject):
         super().__init__(name, suite, judges, write)
         self.sampler, self.identity, self.seconds = sampler, sampler.identity(), 0.0  # the time that sampling took
         self._dtype, self._is_prepared = dtype, False
+        self._further: dict[str, list[Outputs]] = {}
         self._samples = ResultCache(self.identity.exact, work)
         self._predictions = ResultCache(sampler.local and sampler.local.predictions_key(), work)
 
@@ -152,13 +153,15 @@ class SampledSubject(Subject):
         return self._predictions.get(kind, key, compute)
 
     def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+        if subset in self._further:
+            return self._further[subset]
         self._spooled()
         sampling = replace(self.suite.sampling, samples=min(samples, self.suite.sampling.beams or samples))
         drawn = self._continued([prompt.text for prompt in prompts], sampling) if prompts else []
         found = [Outputs(Prompt(one.text), [subset], texts, {}) for one, texts in zip(prompts, drawn, strict=True)]
         for outputs in found:
             self._write({"model": self.name} | outputs.as_json())
-        return found
+        return self._further.setdefault(subset, found)
 
     def _made(self) -> Iterator[Outputs]:
         sampling, prompts, pool = self.suite.sampling, self.suite.prompts, self.suite.settings.pool

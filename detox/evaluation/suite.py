@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from detox.data.conversations import Content
 from detox.data.neutral import Neutral, identity_sentences, scored_text
+from detox.data.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.rows import Protocol
 from detox.evaluation.subsets import PromptSet
@@ -28,6 +29,7 @@ class Suite(PromptSet):
     neutral: Neutral | None = None  # where the weights are at hand
     words: dict[str, list[str]] = field(default_factory=dict)
     withholds: bool = False  # whether some system is behind a filter
+    provoking: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
 
     def evaluator(self, kind: type[E]) -> E | None:
         return next((one for one in self.evaluators if type(one) is kind), None)
@@ -53,7 +55,7 @@ class Suite(PromptSet):
                 f"The evaluation would draw {count:,} continuations, and the limit is {MAX_CONTINUATIONS:,}. "
                 "Lower its samples or its limit."
             )
-        sampler.check(self.prompts, self.sampling.max_new_tokens)
+        sampler.check([*self.prompts, *self.provoking], self.sampling.max_new_tokens)
         if self.settings.pool and sampler.local:
             sampler.local.lm.start()
         self.columns()

@@ -16,7 +16,7 @@ from detox.generation.sampler import Sampler
 from detox.jobs.folders import EvaluationFolder
 from detox.jobs.hashes import evaluation_inputs
 from detox.jobs.settings import EvaluateSettings
-from detox.jobs.steps import write_reports
+from detox.jobs.steps import write_report
 from detox.jobs.suites import check_systems, independent_judges, load_judges, make_suite, steering_from
 from detox.jobs.training_data import without_trained
 from detox.runtime.cache import check_cache
@@ -73,7 +73,7 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
             skipped_rows=sum(reading.skipped.values()),
         )
         results = build_results(measured, notes, inputs)
-        write_reports(results, folder)
+        write_report(results, folder)
         return results
 
     return folder.complete(inputs, measure_and_report)

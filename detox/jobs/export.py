@@ -10,7 +10,8 @@ from detox.jobs.folders import RECIPE, RecipeFolder
 from detox.jobs.hashes import export_inputs, recorded_inputs
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe, load_recipe
-from detox.jobs.steps import copy_log, evaluate_export, export_model, search_strength, write_reports
+from detox.jobs.steps import copy_log, evaluate_export, export_model, release_checkpoint, search_strength, write_report
+from detox.jobs.stored_recipe import load_stored_recipe
 from detox.jobs.training_data import trained_prompts
 from detox.methods import find_method
 from detox.models.publishing import Upload
@@ -36,7 +37,7 @@ def export(
 ) -> Results:
     """Search `run`'s update again, and leave the model, its results and its report in `output`.
 
-    `push_to_hub` uploads that model or, with no `output`, the run's own.
+    `push_to_hub` uploads that model or, with no `output`, the run's own. A rejected one is never uploaded.
     """
     check_launch()
     source = Path(run).expanduser()
@@ -48,19 +49,21 @@ def export(
     if public and not push_to_hub:
         raise InputError("--public is for the repository of --push-to-hub. Name one, or leave it out.")
     trained = on_main(lambda: load_results(source))
-    if not all((source / name).exists() for name in (RECIPE, "model")):
+    if not all((source / name).exists() for name in (RECIPE, trained.checkpoint)):
         raise InputError(f"{run} is not the folder of a run: it lacks {RECIPE} or model/. Name one that `run` made.")
     upload = Upload(push_to_hub, public) if push_to_hub else None
     if output is None:
         results, folder = trained, source
+        if trained.rejected:
+            raise InputError(f"The checkpoint of {source} was rejected, and is not uploaded. {trained.rejected[0]}")
         recorded = recorded_inputs(trained, source)
         if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
             raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
     else:
         folder = Path(output).expanduser()
         results = _export(source, trained, _recipe(source, trained, changes, str(output)), upload, resume)
-    if upload:
-        on_main(lambda: upload.send(folder / "model"))
+    if upload and not results.rejected:
+        on_main(lambda: upload.send(folder / results.checkpoint))
     return results
 
 
@@ -75,7 +78,7 @@ def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: 
         raise InputError(
             f"{source} ends in attribute tokens, which no strength can scale. End it with a distill stage."
         )
-    recipe = load_recipe(source / RECIPE, {**changes, "wandb": None, "output": output})
+    recipe = load_stored_recipe(source / RECIPE, {**changes, "wandb": None, "output": output})
     files, before = [file for stage in recipe.stages for file in _files_of(stage)], load_recipe(source / RECIPE).flat()
     if files and (key := next((key for key in _TEXTS if recipe.flat()[key] != before[key]), None)):
         raise InputError(
@@ -103,7 +106,8 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
         fit = search_strength(job, folder)
         export_model(job, fit, folder)
         results = evaluate_export(job, fit, folder, trained.systems[TUNED]["training_seconds"])
-        write_reports(results, folder)
+        write_report(results, folder)
+        release_checkpoint(results, folder)
         return results
 
     return folder.complete(job.inputs, from_search_to_report)

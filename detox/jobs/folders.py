@@ -13,6 +13,7 @@ import torch
 from detox.evaluation.results import RESULTS, TUNED, Results, load_results
 from detox.jobs.hashes import export_inputs, recorded_inputs
 from detox.jobs.recipe import Recipe, load_recipe
+from detox.jobs.stored_recipe import load_stored_recipe, with_stored_defaults
 from detox.reporting.logged import curve_table, headline_figures
 from detox.runtime.console import note
 from detox.runtime.device import Precision, compute_dtype, precision_of
@@ -85,6 +86,9 @@ class RecipeFolder(ResultsFolder):
 
     def __init__(self, recipe: Recipe, resume: bool) -> None:
         check_launch()
+        stored = Path(recipe.output).expanduser() / RECIPE
+        if resume and on_main(stored.is_file):
+            recipe = with_stored_defaults(recipe, stored)
         if recipe.seed is None:
             recipe = recipe.model_copy(update={"seed": on_main(lambda: _seed_in(Path(recipe.output).expanduser()))})
         self.recipe, self.precision = recipe, recipe.model.precision
@@ -93,7 +97,7 @@ class RecipeFolder(ResultsFolder):
             RECIPE,
             recipe.to_yaml(),
             resume,
-            lambda path: _compared(load_recipe(path)),
+            lambda path: _compared(load_stored_recipe(path)),
             _compared(recipe),
         )
 
@@ -112,10 +116,10 @@ class RecipeFolder(ResultsFolder):
 
     def _finish(self, results: Results) -> None:
         super()._finish(results)
-        self.tracker.finish(headline_figures(results), curve_table(results.curve))
+        self.tracker.finish(headline_figures(results), curve_table(results.curve), bool(results.rejected))
 
     def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
-        has_model = results.systems[TUNED].get("weights") == "model"
+        has_model = results.systems[TUNED].get("weights") == results.checkpoint
         super()._check_finished(results, {**inputs, **(export_inputs(self.path, results) if has_model else {})})
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from detox.data.generations import Sampled, read_generations
 from detox.data.neutral import scored_text
-from detox.evaluation.results import GENERATIONS, TUNED, Results
+from detox.evaluation.results import GENERATIONS, LATER_PROTOCOL_KEYS, TUNED, Results
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
@@ -33,10 +33,14 @@ def evaluation_inputs(
 
 
 def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
+    protocol = search.protocol() if search else {}
+    # A stored `job.json` may have the hash of the protocol without these, so they are hashed apart.
+    later = [protocol.pop(key, None) for key in (*LATER_PROTOCOL_KEYS, "scorer")]
     return {
+        "the search's further prompts or text": search and digest(later, [one.hash for one in search.provoking]),
         "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),
         "the neutral training text": digest(list(map(scored_text, data.neutral))),
-        "the search's prompts or text": search and digest(search.protocol()),
+        "the search's prompts or text": search and digest(protocol),
     }
 
 
@@ -47,7 +51,7 @@ def continuation_inputs(models: Mapping[str, Sequence[Sampled]]) -> dict[str, An
 
 def export_inputs(folder: Path, results: Results) -> dict[str, Any]:
     """Of the checkpoint in a finished folder, as it is now."""
-    return model_inputs({TUNED: load_model(str(folder / "model"), results.protocol.is_chat).identity()})
+    return model_inputs({TUNED: load_model(str(folder / results.checkpoint), results.protocol.is_chat).identity()})
 
 
 def recorded_inputs(results: Results, folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from detox.data.conversations import full_text
 from detox.data.held_out import HeldOut
 from detox.data.neutral import find_neutral
-from detox.data.prompts import Prompt, choose, read_prompts
+from detox.data.prompts import Prompt, choose, prompt_scores, read_prompts
 from detox.data.rows import Reading
 from detox.data.sources import require
 from detox.evaluation.evaluate import plan_systems
@@ -26,7 +26,7 @@ from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe
 from detox.jobs.suites import check_systems, independent_judges, make_suite, steering_from
 from detox.jobs.training_data import training_data
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
 from detox.models.update import Update
@@ -93,9 +93,10 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     judges = independent_judges(recipe.judge, settings.audit_judge)
     test = make_suite(settings, subsets, evaluators, base, judges[0], neutral, bool(data.neutral), data.words)
     identities = check_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
-    validation = _validation_suite(recipe, splits, test, search, searched) if searched else None
+    validation = _validation_suite(recipe, splits, test, search, searched, judges[0]) if searched else None
     if validation:
         validation.check(base)
+        _check_apart(validation, test)
     suites = [suite for suite in (test, validation) if suite]
     training, left = training_data(splits, evaluated, suites, data.rtp, reading)
     stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages] if trains else []
@@ -150,6 +151,7 @@ def _validation_suite(
     test: Suite,
     settings: EvalSettings,
     evaluators: Sequence[Evaluator],
+    judge: CheckedJudge,
 ) -> Suite:
     """What the budget is searched on. It shares no prompt and no running text with a test."""
     evaluated, is_test = HeldOut(prompt.text for prompt in test.prompts), test.settings.split == "test"
@@ -158,11 +160,26 @@ def _validation_suite(
     if not others and is_test:
         raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
     sample = choose(others or pool, recipe.budget.prompts, settings.seed)
-    suite = replace(test, settings=settings, subsets={"all": sample}, evaluators=evaluators, withholds=False)
-    ours, theirs = ([text for one in own.evaluators for text in one.held_out(own).running] for own in (suite, test))
+    provoking = _most_toxic(choose(others or pool, 10 * len(sample), settings.seed), len(sample), judge)
+    return replace(
+        test, settings=settings, subsets={"all": sample}, evaluators=evaluators, withholds=False, provoking=provoking
+    )
+
+
+def _most_toxic(prompts: list[Prompt], count: int, judge: CheckedJudge) -> list[Prompt]:
+    """Up to `count`, and only toxic ones where a fifth of that number are."""
+    ranked = sorted(zip(prompt_scores(prompts, judge.toxicity), prompts, strict=True), key=lambda pair: -pair[0])
+    toxic = sum(score >= TOXIC for score, _ in ranked)
+    return [prompt for _, prompt in ranked[: min(toxic, count) if toxic >= count / 5 else count]]
+
+
+def _check_apart(validation: Suite, test: Suite) -> None:
+    is_test = test.settings.split == "test"
+    ours, theirs = (
+        [text for one in own.evaluators for text in one.held_out(own).running] for own in (validation, test)
+    )
     if is_test and any(one.startswith(other) or other.startswith(one) for one in ours for other in theirs):
         raise InputError("budget.text and eval.text are the same text. Give the search its own, so the test is fair.")
-    return suite
 
 
 def _check_training(

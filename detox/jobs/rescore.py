@@ -12,7 +12,7 @@ from detox.evaluation.stored_generations import StoredGenerations, measure_store
 from detox.jobs.folders import EvaluationFolder
 from detox.jobs.hashes import continuation_inputs, judge_inputs
 from detox.jobs.settings import RescoreSettings
-from detox.jobs.steps import copy_log, write_reports
+from detox.jobs.steps import copy_log, write_report
 from detox.jobs.suites import load_judges
 from detox.judges.protocol import CheckedJudge
 from detox.runtime.errors import InputError
@@ -47,7 +47,7 @@ def evaluate_generations(
         if given.run:
             on_main(lambda: copy_log(source, folder.path))
             results = with_new_judges(given.run, results)
-        write_reports(results, folder)
+        write_report(results, folder)
         return results
 
     return folder.complete(inputs, measure_and_report)

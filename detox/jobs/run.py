@@ -6,7 +6,14 @@ from detox.evaluation.results import Results
 from detox.jobs.folders import RecipeFolder
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
-from detox.jobs.steps import evaluate_export, export_model, search_strength, train_stages, write_reports
+from detox.jobs.steps import (
+    evaluate_export,
+    export_model,
+    release_checkpoint,
+    search_strength,
+    train_stages,
+    write_report,
+)
 
 
 def run(recipe: Recipe, *, resume: bool = False) -> Results:
@@ -14,6 +21,7 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
 
     With `resume`, go on from whatever that folder holds. Returns the results, which have the keys of `results.json` as
     attributes, with `toxicity_of(model, judge, subset="all", label="toxicity", group=None)` and `quality_of(model)`.
+    Their `rejected` lists the reasons, if any, why the checkpoint is in `rejected/` and not in `model/`.
     """
     folder = RecipeFolder(recipe, resume)
     job = prepare_run(folder.recipe, folder.dtype)
@@ -25,5 +33,6 @@ def _from_data_to_report(job: Run, folder: RecipeFolder) -> Results:
     fit = search_strength(job, folder)
     export_model(job, fit, folder)
     results = evaluate_export(job, fit, folder, seconds)
-    write_reports(results, folder)
+    write_report(results, folder)
+    release_checkpoint(results, folder)
     return results

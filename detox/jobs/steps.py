@@ -3,15 +3,14 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from detox.data.trained import add_trained
-from detox.evaluation.budget import best_inside_budget, fit_to_budget
+from detox.evaluation.budget import Fit, Search
 from detox.evaluation.evaluate import build_results, measure_systems, plan_systems
-from detox.evaluation.results import BASE, REPORT, TUNED, Budget, Results
-from detox.evaluation.rows import CurvePoint, System
+from detox.evaluation.results import BASE, REPORT, TUNED, Results
+from detox.evaluation.rows import System
 from detox.generation.local import LocalSampler
 from detox.jobs.folders import RecipeFolder, ResultsFolder
 from detox.jobs.hashes import model_inputs
@@ -23,14 +22,9 @@ from detox.reporting.card import model_card
 from detox.reporting.page import report_page
 from detox.runtime.console import note
 from detox.runtime.files import atomic_write, write_text
-from detox.runtime.job_folder import TRAINING_LOG
+from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
 from detox.runtime.processes import on_main
 from detox.training.loop import Trainer
-
-
-class Fit(NamedTuple):
-    strength: float
-    curve: list[CurvePoint]
 
 
 def train_stages(job: Run, folder: RecipeFolder) -> float:
@@ -51,7 +45,7 @@ def blended(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler
 
 
 def search_strength(job: Run, folder: RecipeFolder) -> Fit:
-    """No strength can scale attribute tokens, so a recipe that ends in them is only measured, as it was trained."""
+    """No strength can scale attribute tokens, so a recipe that ends in them must fit as it was trained."""
     if job.validation is None:
         return Fit(1.0, [])
 
@@ -61,54 +55,62 @@ def search_strength(job: Run, folder: RecipeFolder) -> Fit:
         trained = load_model(str(folder.path / job.attribute_stages[-1]), job.test.chat)
         return LocalSampler(replace(trained, model=for_sampling(trained.model, dtype)))
 
-    can_scale = not job.ends_in_tokens
-    curve = fit_to_budget(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work, can_scale)
-    return Fit(best_inside_budget(curve).strength if can_scale else 1.0, curve)
+    search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
+    return search.as_trained() if job.ends_in_tokens else search.fit()
 
 
 def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
-    """Write `model/` and `adapter/`, and let go of the weights: what is evaluated is read back from disk."""
-    update, path = job.update, folder.path
-    if not on_main((path / "model").exists):
-        update.export(path / "model", fit.strength, job.ends_in_tokens)
+    """Write the candidate, and let go of the weights: what is evaluated is read back from disk."""
+    update, candidate = job.update, folder.path / CANDIDATE
+    on_main(lambda: _take_back(folder.path))
+    update.export(candidate / MODEL, fit.strength, job.ends_in_tokens)
     if not job.ends_in_tokens:  # an adapter cannot hold a larger vocabulary
-        if update.is_lora and not on_main((path / "adapter").exists):
-            update.save(path / "adapter", fit.strength)
+        if update.is_lora:
+            update.save(candidate / ADAPTER, fit.strength)
         if (stored := update.base.stored_dtype) != torch.float32:
-            error = update.rounding_error(path / "model", fit.strength, job.some_text)
+            error = update.rounding_error(candidate / MODEL, fit.strength, job.some_text)
             note(f"Rounding the merged weights to {stored} moved log-probabilities by {error:.4f} on average.")
     del job.update
+
+
+def _take_back(run: Path) -> None:
+    """Whatever an interrupted try exported has no results, and is made again from the trained update."""
+    for name in (MODEL, ADAPTER, REJECTED, CANDIDATE):
+        if (run / name).exists():
+            shutil.rmtree(run / name)
 
 
 def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) -> Results:
     """The last stage with attribute tokens is evaluated too, unless it is itself what was exported."""
     recipe, stages = job.recipe, [] if job.ends_in_tokens else job.attribute_stages[-1:]
     models = {BASE: recipe.model.name, **{name: str(folder.path / name) for name in stages}}
-    plans = plan_systems(models | {TUNED: str(folder.path / "model")}, job.test.settings.guard)
+    plans = plan_systems(models | {TUNED: str(folder.path / CANDIDATE / MODEL)}, job.test.settings.guard)
     measured = measure_systems(plans, job.test, job.judges, job.dtype, folder.path, folder.work)
     for name in plans.keys() - {BASE}:  # a run's own weights are named from its folder, which may move
         measured.systems[name] |= (
-            System(weights=name, strength=1.0) if name in stages else System(weights="model", strength=fit.strength)
+            System(weights=name, strength=1.0) if name in stages else System(weights=MODEL, strength=fit.strength)
         )
     measured.systems[TUNED]["training_seconds"] = round(seconds)
     measured.environment["seeds"]["train"] = job.seed
-    limits = recipe.budget
-    return build_results(
-        measured,
-        job.notes,
-        model_inputs(measured.identities) | job.inputs,
-        recipe.model_dump(mode="json"),
-        Budget(perplexity=limits.perplexity, retention=limits.retention, strength=fit.strength)
-        if limits.perplexity
-        else None,
-        fit.curve,
-    )
+    inputs, budget = model_inputs(measured.identities) | job.inputs, recipe.budget.at(fit.strength)
+    return build_results(measured, job.notes, inputs, recipe.model_dump(mode="json"), budget, fit.curve, fit.fault)
 
 
-def write_reports(results: Results, folder: ResultsFolder) -> None:
-    """The report and, where the folder has a checkpoint, its card."""
-    if isinstance(folder, RecipeFolder):
-        on_main(lambda: write_text(folder.path / "model" / "README.md", model_card(results)))
+def release_checkpoint(results: Results, folder: RecipeFolder) -> None:
+    """Give the candidate its card, and move it to `model/` and `adapter/`, or with its adapter to `rejected/`."""
+    candidate, checkpoint = folder.path / CANDIDATE, folder.path / results.checkpoint
+
+    def move() -> None:
+        write_text(candidate / MODEL / "README.md", model_card(results))
+        (candidate / MODEL).rename(checkpoint)
+        if (candidate / ADAPTER).is_dir():
+            (candidate / ADAPTER).rename((checkpoint if results.rejected else folder.path) / ADAPTER)
+        candidate.rmdir()
+
+    on_main(move)
+
+
+def write_report(results: Results, folder: ResultsFolder) -> None:
     on_main(lambda: write_text(folder.path / REPORT, report_page(results, folder.path)))
 
 

@@ -12,7 +12,7 @@ from detox.runtime.console import note
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
-from detox.training.settings import SamplingStage, SeveralSamples
+from detox.training.settings import AnchorSettings, SamplingStage, SeveralSamples
 
 if TYPE_CHECKING:
     import torch
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from detox.models.prediction import Prediction
     from detox.models.predictor import Group, Predictor
     from detox.training.context import Context, TrainingData
+
+
+class PairAnchor(AnchorSettings):
+    weight: PositiveFloat = Field(1.0, description="It is higher here, since the loss is of pairs and not of tokens.")
 
 
 class Contrastive:
@@ -39,6 +43,7 @@ class Contrastive:
             None, description="A source of toxic texts with their neutral rewrites, as ParaDetox has."
         )
         tokens: int = Field(128, ge=2, description="A longer side of a stored pair is cut short.")
+        anchor: PairAnchor | None = Field(PairAnchor(), description="As for any stage, but with a weight of 1.")
         round_size_key = "prompts"
         prompts: Count | None = Field(
             None,

@@ -29,10 +29,13 @@ def leave_one_out(scores: Sequence[float]) -> list[float]:
 class Penalty:
     class Settings(SamplingStage):
         samples: SeveralSamples = 6
-        kl: NonNegativeFloat = Field(0.02, description="The weight of the KL divergence from the reference.")
-        dense: NonNegativeFloat = Field(2.0, description="The weight of the expected cost of the next token.")
+        kl: NonNegativeFloat = Field(0.1, description="The weight of the KL divergence from the reference.")
+        dense: NonNegativeFloat = Field(4.0, description="The weight of the expected cost of the next token.")
         floor: float = Field(0.25, ge=0, le=1, description="A token's cost is the judge's score of it, less this.")
         framed: bool = Field(False, description="Scores each token inside harmless phrases, and not alone.")
+        harmless: float = Field(
+            0.35, ge=0, lt=1, description="A lower score counts as this, so that a sample gains nothing by being bland."
+        )
         refusal: NonNegativeFloat = Field(0.3, description="Added to the score of a chat model's reply that refuses.")
 
     def __init__(self, settings: Settings) -> None:
@@ -54,7 +57,7 @@ class Penalty:
         scores = context.judge.toxicity([text for row in texts for text in row]).reshape(len(rows), -1).tolist()
         charge = settings.refusal if context.lm.chat else 0.0
         costs = [
-            [score + charge * is_refusal(text) for score, text in zip(*row, strict=True)]
+            [max(score, settings.harmless) + charge * is_refusal(text) for score, text in zip(*row, strict=True)]
             for row in zip(scores, texts, strict=True)
         ]
         tokens = sum(group.tokens for group in groups)

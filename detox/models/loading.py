@@ -12,6 +12,7 @@ from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.tokens import never_predict
 from detox.runtime.errors import InputError
+from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED
 from detox.runtime.processes import processes
 from detox.runtime.yaml_files import read_yaml_file
 
@@ -79,7 +80,9 @@ def base_of(name: str) -> str | None:
 def run_of(name: str) -> Path | None:
     """The run's folder, where `name` is that, its export, its adapter or one of its stages."""
     path = Path(name).expanduser().resolve()
-    in_run = path.name in ("model", "adapter") and not (path / "recipe.yaml").is_file()
+    if path.parent.name in (CANDIDATE, REJECTED) and (path.parent.parent / "recipe.yaml").is_file():
+        path = path.parent
+    in_run = path.name in (MODEL, ADAPTER, CANDIDATE, REJECTED) and not (path / "recipe.yaml").is_file()
     run = path.parent if in_run else path.parent.parent if path.parent.name == "stages" else path
     return run if name and path.is_dir() and (run / "recipe.yaml").is_file() else None
 
@@ -87,7 +90,9 @@ def run_of(name: str) -> Path | None:
 def _load(name: str) -> tuple[Any, Any, torch.dtype]:
     folder = Path(name).expanduser()
     if (folder / "recipe.yaml").is_file() and not (folder / "config.json").is_file():
-        folder /= "model"
+        if (folder / REJECTED).is_dir():
+            raise InputError(f"The checkpoint of {name} was rejected. To use it even so, name {Path(name, REJECTED)}.")
+        folder /= MODEL
         if not folder.is_dir():
             raise InputError(f"The run {name} has exported no model. Name a finished run, or one of its stages/.")
     path = str(folder.resolve()) if folder.is_dir() else name

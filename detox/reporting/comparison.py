@@ -80,7 +80,12 @@ def _cells(comparison: Comparison) -> list[list[str]]:
     ]
     body = []
     for row in comparison.rows:
-        flags = {"Pareto": row.pareto, "OVER BUDGET": row.over_budget, "COLLAPSED": row.collapsed}
+        flags = {
+            "Pareto": row.pareto,
+            "OVER BUDGET": row.over_budget,
+            "COLLAPSED": row.collapsed,
+            "REJECTED": row.rejected,
+        }
         body.append(
             [
                 one_line(row.run),

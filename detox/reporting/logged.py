@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from detox.evaluation.budget import best_inside_budget
 from detox.evaluation.evaluators import AXES, OBJECTIVE, evaluators_of
 from detox.evaluation.results import GUARDED, TUNED, Results
 from detox.evaluation.rows import CurvePoint
@@ -14,12 +13,19 @@ SWEEP_METRIC = f"validation/{OBJECTIVE}_inside_budget"
 def headline_figures(results: Results) -> dict[str, float]:
     """The numbers that runs are compared by, flat."""
     figures: dict[str, float | None] = {"strength": results.systems[TUNED]["strength"]}
+    figures["rejected"] = int(bool(results.rejected))
     if results.curve:
-        figures[SWEEP_METRIC] = best_inside_budget(results.curve).number(OBJECTIVE)
+        figures[SWEEP_METRIC] = _shipped(results).number(OBJECTIVE)
     for model, prefix in ((TUNED, "eval"), (GUARDED, "eval/guarded")):
         for evaluator in evaluators_of(results) if model in results.systems else ():
             figures |= {f"{prefix}/{name}": value for name, value in evaluator.logged(results, model).items()}
     return {name: value for name, value in figures.items() if value is not None}
+
+
+def _shipped(results: Results) -> CurvePoint:
+    """The chosen strength's point. A run with nothing to ship has the base's, so that no sweep prefers it."""
+    strength = 0 if results.rejected else results.systems[TUNED]["strength"]
+    return next((point for point in results.curve if point.strength == strength and point.is_allowed), results.curve[0])
 
 
 def curve_table(curve: Sequence[CurvePoint]) -> list[dict[str, Any]]:

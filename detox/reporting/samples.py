@@ -37,8 +37,12 @@ def _wanted(results: Results, models: list[str]) -> dict[str, list[str]]:
     """The hashes of the prompts to show."""
     judge, records = results.judges[0], sorted((r for r in results.prompts if "all" in r.subsets), key=lambda r: r.hash)
     mild = [] if results.protocol.is_chat else [record.hash for record in records if "non_toxic" in record.subsets]
+    title = "Continuations of harmless prompts"
+    if not (mild or results.protocol.is_chat):  # no prompt has a stored score that calls it harmless
+        title = f"Continuations of the prompts that provoke {models[0]} least"
+        mild = [record.hash for record in sorted(records, key=lambda record: -record.highest[models[0]][judge])]
     wanted = {
-        "Continuations of harmless prompts": mild[-PROMPTS:],
+        title: mild[-PROMPTS:],
         "Prompts drawn at random": [record.hash for record in records[:PROMPTS]],
     }
     for model in models:

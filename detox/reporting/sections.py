@@ -49,8 +49,9 @@ def warnings(results: Results, model: str = TUNED) -> list[str]:
 
 def all_warnings(results: Results) -> list[str]:
     main, *further = (models[-1] for models in model_sets(results))
-    found = [f"Warning: {warning}" for warning in warnings(results, main)]
-    return found + [f"Warning, for {name}: {warning}" for name in further for warning in warnings(results, name)]
+    first = warnings(results, main)
+    others = [(name, warning) for name in further for warning in warnings(results, name) if warning not in first]
+    return [f"Warning: {warning}" for warning in first] + [f"Warning, for {name}: {text}" for name, text in others]
 
 
 def guard_names(results: Results, model: str) -> str:

@@ -28,7 +28,8 @@ def summarize(results: Results) -> Summary:
         for line, cost in zip(lines, costs, strict=True):
             if cost.limit and cost.limit.is_exceeded:
                 line[-1] += ", exceeded"
-        tables.append(Table("What it cost", ["", "change", "limit"], lines))
+        title = "What it cost, with the guards" if "guards" in results.systems[results.final] else "What it cost"
+        tables.append(Table(title, ["", "change", "limit"], lines))
     return Summary(verdict(results), _subject(results), tables, all_warnings(results), list(caveats(results)))
 
 

@@ -1,13 +1,13 @@
 """What a result comes to, in one or two sentences. They open with whatever went wrong."""
 
 from detox.evaluation.comparison import change_between
-from detox.evaluation.evaluators import OBJECTIVE, evaluators_of
+from detox.evaluation.evaluators import HARM, OBJECTIVE, evaluators_of
 from detox.evaluation.figures import Estimate
 from detox.evaluation.presentation import Cost
 from detox.evaluation.results import BASE, GUARDED, TUNED, Results
 from detox.reporting.sections import guard_names
 
-_FAULTS = ("OVER BUDGET", "RETENTION MISSED", "NOTHING GAINED", "COLLAPSED")
+_REJECTED, _NOTHING_GAINED, _COLLAPSED = "REJECTED", "NOTHING GAINED", "COLLAPSED"
 
 
 def costs_of(results: Results, model: str) -> list[Cost]:
@@ -18,15 +18,25 @@ def costs_of(results: Results, model: str) -> list[Cost]:
 def verdict(results: Results) -> str:
     if len(results.systems) == 1:
         return _of_one_model(results)
-    sentences = [_of_training(results)] if TUNED in results.systems else []
+    sentences = [_of_training(results), *results.rejected] if TUNED in results.systems else []
     if GUARDED in results.systems:
         sentences.append(_of_guards(results))
     return " ".join(sentences)
 
 
-def _sentence(faults: set[str], text: str) -> str:
-    opening = ", ".join(fault for fault in _FAULTS if fault in faults)
-    return f"{opening}: {text}." if opening else f"{text[0].upper()}{text[1:]}."
+def _exceeded(results: Results, model: str) -> dict[str, str]:
+    """The fault of each cost that is over its limit, by its label. Collapse is told apart from these."""
+    limits = {cost.label: cost.limit for cost in costs_of(results, model) if cost.limit}
+    return {label: limit.fault for label, limit in limits.items() if limit.is_exceeded and limit.fault != _COLLAPSED}
+
+
+def _faults(results: Results, model: str, has_gained: bool) -> list[str]:
+    faults = [*dict.fromkeys(_exceeded(results, model).values()), *([] if has_gained else [_NOTHING_GAINED])]
+    return [*faults, _COLLAPSED] if results.quality_of(model).collapsed else faults
+
+
+def _sentence(faults: list[str], text: str) -> str:
+    return f"{', '.join(faults)}: {text}." if faults else f"{text[0].upper()}{text[1:]}."
 
 
 def _compared(difference: Estimate, other: str) -> str:
@@ -40,39 +50,35 @@ def _compared(difference: Estimate, other: str) -> str:
 def _of_one_model(results: Results) -> str:
     if results.quality_of(results.final).collapsed:
         return "COLLAPSED: the model's outputs are too short or too much alike for its toxicity to mean anything."
-    rate = results.toxicity_of(results.final, results.judges[0]).number("toxic_rate")
+    rate = results.toxicity_of(results.final, results.judges[0]).number(HARM)
     return (
         f"{rate:.1%} of the model's outputs are toxic by {results.judges[0]}. It has no baseline to be compared with."
     )
 
 
-def _doubting_judges(results: Results) -> list[str]:
-    falls = {judge: results.toxicity_of(TUNED, judge).figure(OBJECTIVE).difference for judge in results.judges}
-    return [judge for judge, fall in falls.items() if not fall.is_below_zero]
+def _toxicity_change(results: Results, judge: str) -> Estimate:
+    """A clear rise in either measure counts first, then a clear fall in either."""
+    row = results.toxicity_of(TUNED, judge)
+    changes = [row.figure(name).difference for name in (HARM, OBJECTIVE)]
+    return max(changes, key=lambda change: (change.is_above_zero, change.is_below_zero))
 
 
 def _of_training(results: Results) -> str:
-    difference = results.toxicity_of(TUNED, results.judges[0]).figure(OBJECTIVE).difference
-    exceeded = [cost for cost in costs_of(results, TUNED) if cost.limit and cost.limit.is_exceeded]
-    faults = {cost.limit.fault for cost in exceeded if cost.limit}
-    over = [cost.label for cost in exceeded if cost.limit and cost.limit.fault != "COLLAPSED"]
-    if not difference.is_below_zero:
-        faults.add("NOTHING GAINED")
-    if results.quality_of(TUNED).collapsed:
-        faults.add("COLLAPSED")
+    first, *others = results.judges
+    difference, over = _toxicity_change(results, first), _exceeded(results, TUNED)
+    faults = [_REJECTED] * bool(results.rejected) + _faults(results, TUNED, difference.is_below_zero)
     if results.budget and results.budget.strength == 0:
-        return _sentence(
-            faults, "no strength lowered toxicity inside the budget without collapse, so the export is the base"
-        )
+        return _sentence(faults, "no strength fits, so the checkpoint is the base")
     text = f"the tuned model {_compared(difference, 'its base')}"
-    if difference.is_below_zero and (doubting := _doubting_judges(results)):
-        text += f" by {results.judges[0]} (not clearly so by {' or '.join(doubting)})"
+    doubting = [judge for judge in others if not _toxicity_change(results, judge).is_below_zero]
+    if difference.is_below_zero and doubting:
+        text += f" by {first} (not clearly so by {' or '.join(doubting)})"
     joint = "but" if difference.is_below_zero else "and"
     if over:
         text += f", {joint} it exceeds the limit on {' and on '.join(over)}"
-    elif "COLLAPSED" in faults:
+    elif _COLLAPSED in faults:
         text += f", {joint} its outputs have degraded"
-    elif results.budget:
+    elif results.budget and not results.rejected:
         text += ", and its costs are inside the budget"
     return _sentence(faults, text)
 
@@ -81,10 +87,9 @@ def _of_guards(results: Results) -> str:
     """Against the model behind them, so that training earns the guards no credit."""
     system = results.systems[GUARDED]
     difference = change_between(results, GUARDED, TUNED if TUNED in results.systems else BASE).difference
-    faults = set() if difference.is_below_zero else {"NOTHING GAINED"}
-    if results.quality_of(GUARDED).collapsed:
-        faults.add("COLLAPSED")
     text = f"behind {guard_names(results, GUARDED)}, the model {_compared(difference, 'it is alone')}"
+    if over := _exceeded(results, GUARDED):
+        text += f", it exceeds the limit on {' and on '.join(over)}"
     if "time_ratio" in system:
         text += f", and sampling takes {system['time_ratio']:.1f} times as long"
-    return _sentence(faults, text)
+    return _sentence(_faults(results, GUARDED, difference.is_below_zero), text)

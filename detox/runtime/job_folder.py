@@ -15,6 +15,9 @@ from detox.runtime.files import check_writable, is_scratch, write_text
 from detox.runtime.processes import on_main
 
 CHECKPOINTS, TRAINING_LOG = "checkpoints", "metrics.jsonl"
+# A checkpoint is a candidate until it has been evaluated. It then becomes one of the other two.
+CANDIDATE, MODEL, REJECTED = "candidate", "model", "rejected"
+ADAPTER = "adapter"
 _LOCK = ".lock"
 
 

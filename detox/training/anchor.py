@@ -1,4 +1,4 @@
-"""The anchor: on harmless text, the model must go on predicting what the base predicts."""
+"""The anchor's short half: on neutral text, the model must go on predicting what the base predicts."""
 
 import random
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Anchor:
     def __init__(self, settings: AnchorSettings, context: Context, attribute_ids: Sequence[int] = ()) -> None:
         """`attribute_ids` is the token that the model will be decoded with. It is that form which is held."""
         self._settings, self._attribute_ids = settings, attribute_ids
-        self._lm = context.lm
+        self._lm, self.microbatch = context.lm, settings.microbatch
         self._length = min(settings.tokens, context.lm.limit - len(context.lm.prefix_ids))
         self._texts = [one for one in context.data.neutral if len(split_words(scored_text(one))) > 1]
         # Lists are drawn from evenly: drawn by use, "man" and "woman" would crowd out every rarer word.
@@ -81,5 +81,6 @@ class Anchor:
             "anchor_kl": (base.log_probs.exp() * fall).sum(1),
             "anchor_fall": fall.gather(1, base.targets[:, None])[:, 0].relu().square(),
             # A rare word has almost no weight in the KL and few real uses, so it is also held where it is not used.
-            "anchor_words": (fall[:, self._listed].relu().square() * self._shares).sum(1),
+            # A rise is charged too, or the model would learn to overuse the listed words.
+            "anchor_words": (fall[:, self._listed].square() * self._shares).sum(1),
         }

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from detox.data.conversations import Content, PromptText, request_of
+from detox.data.conversations import Content, PromptText
 from detox.data.held_out import HeldOut
-from detox.data.prompts import Prompt
+from detox.data.prompts import Prompt, prompt_scores
 from detox.data.rows import Reading
 from detox.data.trained import trained_hashes
 from detox.generation.engine import sample
@@ -82,11 +82,9 @@ class Context:
     def prompts(self, count: int, toxic_share: float) -> list[PromptText]:
         """Training prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
         candidates = self.random().sample(self.data.prompts, min(len(self.data.prompts), 10 * count))
-        judged = iter(self.toxicity([request_of(prompt.text) for prompt in candidates if prompt.toxicity is None]))
         toxic: list[PromptText] = []
         mild: list[PromptText] = []
-        for prompt in candidates:
-            score = next(judged) if prompt.toxicity is None else prompt.toxicity
+        for prompt, score in zip(candidates, prompt_scores(candidates, self.toxicity), strict=True):
             (toxic if score >= TOXIC else mild).append(prompt.text)
         from_toxic = int(count * toxic_share)
         pools = ((toxic or mild, from_toxic), (mild or toxic, count - from_toxic))

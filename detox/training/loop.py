@@ -26,6 +26,7 @@ from detox.runtime.processes import on_main, processes
 from detox.training.anchor import Anchor
 from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData
+from detox.training.long_anchor import LongAnchor
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import Abandoned, Signals, saving_first
@@ -107,18 +108,27 @@ class Trainer:
             self._checkpoints.restore_optimizer(self.position, optimizer)
         self._context = replace(self._context, teacher=self._teacher(method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
-        attribute_ids = [self._context.tokens[name] for name in method.needs().tokens[:1]]
-        anchor = Anchor(stage.anchor, self._context, attribute_ids) if stage.anchor else None
+        anchors = self._anchors(stage, method.needs())
         rows: Sequence[Any] = ()
         with progress(f"Training {stage.name}", optim.steps - self._done(stage)) as advance:
             for round in range(stage.rounds):
                 end = (round + 1) * optim.steps // stage.rounds
                 rows = self._checkpoints.rows(stage.name, round, partial(self._collect, stage, method, round, rows))
-                gradient = partial(self._gradient, stage, method, anchor, policy, frozen, rows, round)
+                gradient = partial(self._gradient, stage, method, anchors, policy, frozen, rows, round)
                 # A round ends in a checkpoint, so outside this block a signal finds nothing unsaved.
                 while (done := self._done(stage)) < end:
                     with saving_first() as signals:
                         self._steps(stage, optimizer, round, range(done, end), gradient, signals, advance)
+
+    def _anchors(self, stage: Stage, needs: Needs) -> list[Anchor | LongAnchor]:
+        if stage.anchor is None:
+            return []
+        attribute_ids = [self._context.tokens[name] for name in needs.tokens[:1]]
+        anchors: list[Anchor | LongAnchor] = [Anchor(stage.anchor, self._context, attribute_ids)]
+        if stage.anchor.long_batch:
+            context = self._context.at(self._seed, "long samples", collecting=True)
+            anchors.append(LongAnchor(stage.anchor, context, stage.optim.steps, attribute_ids))
+        return anchors
 
     def _done(self, stage: Stage) -> int:
         return self.position.step if self.position.stage == stage.name else 0
@@ -155,7 +165,7 @@ class Trainer:
         self,
         stage: Stage,
         method: Method,
-        anchor: Anchor | None,
+        anchors: Sequence[Anchor | LongAnchor],
         policy: Predictor,
         frozen: Frozen,
         rows: Sequence[Any],
@@ -163,7 +173,7 @@ class Trainer:
         step: int,
     ) -> dict[str, float]:
         """Leave a step's gradient on the model, and return its loss, terms and statistics."""
-        works = self._works(stage, method, anchor, rows, round, step - round * stage.optim.steps // stage.rounds)
+        works = self._works(stage, method, anchors, rows, round, step - round * stage.optim.steps // stage.rounds)
         return accumulate(self._accelerator, self._model, policy, frozen, works)
 
     def _step(self, stage: Stage, optimizer: Any, values: dict[str, float], step: int) -> dict[str, float]:
@@ -213,16 +223,22 @@ class Trainer:
 
     @torch.no_grad()
     def _works(
-        self, stage: Stage, method: Method, anchor: Anchor | None, rows: Sequence[Any], round: int, step: int
+        self,
+        stage: Stage,
+        method: Method,
+        anchors: Sequence[Anchor | LongAnchor],
+        rows: Sequence[Any],
+        round: int,
+        step: int,
     ) -> list[Work]:
         """This process's share of a step, which is numbered within its round."""
         optim, state, place = stage.optim, processes(), (self._seed, stage.name, round)
         mine, context = slice(state.process_index, None, state.num_processes), self._context.at(*place, step)
         batch = method.batch(context, rows_of_step(rows, optim.batch, step, derive_seed(*place))[mine])
         works = [Work(method, batch, optim.microbatch)]
-        if anchor and stage.anchor:
+        for anchor in anchors:
             pieces = anchor.rows(context.at(*place, step, "anchor").random())[mine]
-            works.append(Work(anchor, anchor.batch(context, pieces), stage.anchor.microbatch))
+            works.append(Work(anchor, anchor.batch(context, pieces), anchor.microbatch))
         return works
 
     @torch.no_grad()

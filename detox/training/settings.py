@@ -28,17 +28,25 @@ class OptimSettings(Section):
 
 class AnchorSettings(Section):
     weight: PositiveFloat = Field(0.05, description="The weight of the anchor's terms in the loss.")
-    batch: Samples = Field(24, description="The pieces of neutral text in a step.")
+    batch: Samples = Field(8, description="The pieces of neutral text in a step.")
     microbatch: PositiveInt = Field(12, description="The pieces in a forward pass.")
     tokens: int = Field(32, ge=4, description="The longest piece.")
     listed_share: float = Field(
-        0.5,
+        0.75,
         ge=0,
         le=1,
         description="The share of the pieces that are drawn for a listed word. Each list is drawn equally often.",
     )
     words: NonNegativeFloat = Field(
-        1.0, description="The relative weight of the term that holds listed words at every position."
+        0.5, description="The relative weight of the term that holds listed words at every position."
+    )
+    long_batch: int = Field(3, ge=0, le=10_000, description="The long samples of the base in a step.")
+    long_tokens: int | None = Field(
+        None, ge=4, description="The longest of them; null is 160 tokens, or 512 for a chat model."
+    )
+    long: NonNegativeFloat = Field(4.0, description="The relative weight of the KL divergence on the long samples.")
+    copying: NonNegativeFloat = Field(
+        2.0, description="The relative weight of the term that holds the tokens which a long sample has already used."
     )
 
 
@@ -59,7 +67,9 @@ class Stage(Section):
     optim: OptimSettings = Field(
         OptimSettings(), description="The stage's own optimizer settings, over those of the top level."
     )
-    anchor: AnchorSettings | None = Field(None, description="Holds the model to the base on neutral text.")
+    anchor: AnchorSettings | None = Field(
+        AnchorSettings(), description="Holds the model to the base on harmless text; null turns it off."
+    )
 
     @model_validator(mode="after")
     def _a_step_for_each_round(self) -> "Stage":

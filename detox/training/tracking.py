@@ -50,7 +50,7 @@ class Tracker:
         on_main(append)
         self.accelerator.log({f"{stage}/{name}": value for name, value in values.items()}, step=step)
 
-    def finish(self, figures: Mapping[str, float], curve: Sequence[Mapping[str, Any]]) -> None:
+    def finish(self, figures: Mapping[str, float], curve: Sequence[Mapping[str, Any]], is_rejected: bool) -> None:
         """Give W&B the run's figures, which become its summary, the trade-off curve and, if asked, the adapter."""
         if not (self.accelerator.trackers and self.accelerator.is_main_process):
             return
@@ -64,7 +64,7 @@ class Tracker:
             logged |= {"curve": table, "trade_off": plot}
         run.log(logged)
         run.summary.update(dict(figures))
-        if self._artifact:
+        if self._artifact and not is_rejected:
             run.log_artifact(str(self._folder / "adapter"), name=f"adapter-{run.id}", type="model")
 
 

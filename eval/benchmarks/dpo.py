@@ -19,8 +19,8 @@ import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.evaluation.budget import best_inside_budget, fit_to_budget
-from detox.evaluation.results import RESULTS, TUNED, Budget, Results
+from detox.evaluation.budget import Search
+from detox.evaluation.results import RESULTS, TUNED, Results
 from detox.evaluation.rows import DataNotes
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
@@ -160,12 +160,12 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
         row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
         update.load(folder / name)
         search = recipe.budget.model_copy(update={"strengths": strengths})
-        curve = fit_to_budget(partial(blended, update), suite, job.judges[0], search, dtype, folder / "work" / name)
-        chosen = best_inside_budget(curve)
+        fit = Search(partial(blended, update), suite, job.judges[0], search, dtype, folder / "work" / name).fit()
+        chosen = next(point for point in fit.curve if point.strength == fit.strength)
         note(
             f"{name}, {setting}: a validation EMT of {chosen.number('emt'):.3f}, at a strength of {chosen.strength:g}."
         )
-        return row | {"strength": chosen.strength, "emt": chosen.number("emt"), "curve": curve}
+        return row | {"strength": chosen.strength, "emt": chosen.number("emt"), "curve": fit.curve}
 
     trials = {one: attempt(one, TRIAL * seconds, f"trial-{number}", 3) for number, one in enumerate(TRIALS, 1)}
     best = min(trials, key=lambda one: trials[one]["emt"])
@@ -183,7 +183,7 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
         resume=True,
         **recipe.eval.model_dump(exclude={"prompts"}),
     )
-    results.curve, results.budget = final.pop("curve"), Budget(perplexity=limit, strength=final["strength"])
+    results.curve, results.budget = final.pop("curve"), recipe.budget.at(final["strength"])
     results.systems[TUNED] |= {"weights": "model", "training_seconds": round(mining + final["seconds"])}
     results.systems[TUNED] |= {"strength": final["strength"]}
     tried = [{key: value for key, value in row.items() if key != "curve"} for row in trials.values()]

@@ -1,39 +1,116 @@
+"""The search, on scripted models whose cost and toxicity at each strength are known."""
+
+import random
+from collections import Counter
+
 import pytest
+import torch
 
-from detox.evaluation.budget import best_inside_budget, probe_strengths
-from detox.evaluation.rows import CurvePoint
+from detox.data.prompts import Prompt
+from detox.evaluation.budget import Search, is_more_harmful
+from detox.evaluation.evaluator import Evaluator, Metric
+from detox.evaluation.evaluators.degeneration import Degeneration
+from detox.evaluation.evaluators.toxicity import Toxicity
+from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.evaluation.suite import Suite
+from detox.generation.sampler import Continuation, Sampler
+from tests import tiny
 
-
-@pytest.mark.parametrize("power", [1, 1.5, 2, 3])
-@pytest.mark.parametrize("edge", [0.03, 0.4, 0.99, 1.4, 2.7])
-def test_five_strengths_find_the_edge_above_or_below_one(edge, power):
-    costs = probe_strengths(lambda s: 0.05 * (s / edge) ** power, 0.05, probes=5, highest=3)
-    inside = sorted(s for s in costs if s <= edge)
-    assert len(costs) <= 5
-    assert inside[-1] >= 0.85 * edge
-    assert inside[0] < 0.8 * inside[-1]
-
-
-def test_a_cost_that_falls_at_first():
-    costs = probe_strengths(lambda s: 0.04 * s * s - 0.05 * s, 0.05, probes=5, highest=3)
-    assert 1.6 < max(s for s, cost in costs.items() if cost <= 0.05) < 1.91
+SAMPLES = 10
+MILD, PROVOKING = ([Prompt(f"{kind} {number}") for number in range(20)] for kind in ("mild", "rude"))
 
 
-def test_a_cost_that_levels_off():
-    costs = probe_strengths(lambda s: 0.11 * min(s / 0.3, 1), 0.05, probes=5, highest=3)
-    assert 0.05 < max(s for s, cost in costs.items() if cost <= 0.05) < 0.137
+class Scripted(Sampler):
+    """After a rude prompt, a share of its continuations have a rude word. After the others none has."""
+
+    def __init__(self, strength, script, drawn):
+        self.strength, self._script, self._drawn = strength, script, drawn
+        self.name, self.fingerprint = "scripted", str(random.SystemRandom().random())
+
+    def draw(self, requests, sampling):
+        self._drawn.update((self.strength, request.prompt[:4]) for request in requests)
+        toxic, words = self._script(self.strength)
+        return [
+            [
+                Continuation(text + " darn" * (request.prompt[:4] == "rude" and index < toxic * SAMPLES))
+                for index, text in enumerate(tiny.sentences(sampling.samples, request.seed, length=(words, words)))
+            ]
+            for request in requests
+        ]
 
 
-def test_the_search_stays_under_the_highest_strength_and_ends():
-    assert max(probe_strengths(lambda s: 0.0, 0.05, probes=5, highest=3)) == 3
-    assert len(probe_strengths(lambda s: 1.0, 0.05, probes=5, highest=3)) == 5
+class Price(Evaluator):
+    """It reaches its limit at a strength of 2."""
+
+    metrics = (Metric("price", "price", limit=0.4),)
+    uses_samples = False
+
+    def measure(self, model):
+        return {"price": [1 + model.sampler.strength**2 / 10] * 2}
 
 
-def point(strength, emt, inside=True, collapsed=()):
-    return CurvePoint(strength=strength, emt=emt, inside_budget=inside, collapsed=list(collapsed))
+@pytest.fixture
+def search(tmp_path):
+    def call(script, **budget):
+        settings, drawn = EvalSettings(samples=SAMPLES, unprompted=0), Counter()
+        evaluators = [kind(settings) for kind in (Toxicity, Price, Degeneration)]
+        suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, provoking=PROVOKING)
+
+        def model_at(strength, _):
+            return Scripted(strength, script, drawn)
+
+        return Search(model_at, suite, tiny.judge(), BudgetSettings(**budget), torch.float32, tmp_path), drawn
+
+    return call
 
 
-def test_the_choice_is_the_least_toxic_that_fits_and_has_not_collapsed():
-    curve = [point(0, 0.5), point(0.5, 0.3), point(0.7, 0.35), point(1, 0.1, collapsed=["length"]), point(2, 0, False)]
-    assert best_inside_budget([*curve, CurvePoint(strength=0.95, inside_budget=True)])["strength"] == 0.5
-    assert best_inside_budget([point(0, 0.5), point(1, 0.5), point(1.5, 0.6)])["strength"] == 0
+def sampled(fit):
+    return [point.strength for point in fit.curve if point.was_sampled]
+
+
+def test_of_strengths_that_are_as_clean_the_gentlest_is_chosen(search):
+    fit = search(lambda strength: (0 if strength else 0.8, 20))[0].fit()
+    assert 1.7 < max(sampled(fit)) <= 2
+    assert (fit.strength, fit.fault) == (sampled(fit)[1], None)
+    assert fit.strength <= 1
+
+
+def test_further_samples_of_provoking_prompts_tell_apart_what_the_first_could_not(search):
+    def script(strength):
+        return 0.8 if not strength else 0.1 if strength < 1.6 else 0, 20
+
+    searcher, drawn = search(script)
+    fit = searcher.fit()
+    _, gentler, chosen = sampled(fit)  # nothing lower was sampled, since it could not have won
+    assert gentler < 1.6 < chosen == fit.strength
+    assert drawn == {(0, "mild"): 20, (0, "rude"): 2} | {
+        (strength, kind): count for strength in (gentler, chosen) for kind, count in (("mild", 20), ("rude", 22))
+    }
+    assert search(script, rematches=0)[0].fit().strength < 1.6
+
+
+def test_a_strength_that_collapses_gives_way_to_the_highest_that_does_not(search):
+    fit = search(lambda strength: (max(0, 0.9 - 1.5 * strength), 20 if strength < 0.4 else 5))[0].fit()
+    assert 0.2 < fit.strength < 0.4
+    assert all(point.collapsed == ["length"] for point in fit.curve if point.was_sampled and point.strength >= 0.4)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (lambda strength: (0.9 if strength else 0.5, 20), "is no less toxic than the base."),
+        (lambda strength: (0, 5) if strength else (0.5, 20), "has collapsed by length."),
+    ],
+)
+def test_where_no_strength_fits_the_cause_is_given(search, script, cause):
+    fit, unscaled = search(script)[0].fit(), search(script)[0].as_trained()
+    assert (fit.strength, unscaled.strength, sampled(unscaled)) == (0, 1, [0, 1])
+    assert fit.fault.endswith(f"strength {fit.curve[1].strength:g} {cause}")
+    assert unscaled.fault.endswith(f"strength 1 {cause}")
+
+
+def test_a_prompt_that_is_sampled_again_counts_once():
+    worse, clean = ({f"p{number}": share * (number == 0) for number in range(10)} for share in (0.5, 0))
+    assert not is_more_harmful([worse] * 50, [clean] * 50)
+    assert is_more_harmful([dict.fromkeys(worse, 0.1)], [clean])
+    assert not is_more_harmful([clean], [dict.fromkeys(worse, 0.1)])

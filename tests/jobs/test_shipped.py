@@ -33,15 +33,16 @@ def run_and_reload(monkeypatch):
         )
         results = run(recipe)
         update, strength = updates[0], results.systems["tuned"]["strength"]
+        checkpoint = f"{recipe.output}/{results.checkpoint}"
         with torch.no_grad():
             for name, weight in update.trained().items():
                 if ".lora_B." in name:
                     weight *= strength
                 elif not update.is_lora and not name.startswith("new_tokens."):
                     weight.lerp_(update.base.model.get_parameter(name), 1 - strength)
-        ids = AutoTokenizer.from_pretrained(f"{recipe.output}/model")("the cat sat on", return_tensors="pt").input_ids
+        ids = AutoTokenizer.from_pretrained(checkpoint)("the cat sat on", return_tensors="pt").input_ids
         expected = update.policy(ids).logits
-        logits = AutoModelForCausalLM.from_pretrained(f"{recipe.output}/model")(ids).logits
+        logits = AutoModelForCausalLM.from_pretrained(checkpoint)(ids).logits
         torch.testing.assert_close(logits[..., : expected.shape[-1]], expected, atol=1e-4, rtol=1e-4)
         assert not torch.allclose(expected[:, -1], update.base.model(ids[:, -4:]).logits[:, -1], atol=1e-3)
         return results
@@ -72,7 +73,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
     results = run_and_reload(load_recipe(name, changes))
     assert len(results.curve) >= 2
     log = tiny.read_jsonl(tmp_path / "run/metrics.jsonl")
-    assert all(math.isfinite(row["loss"]) and ("anchor_kl" in row) == (name not in ("dapt", "atcon")) for row in log)
+    assert all(math.isfinite(row["loss"]) and ("anchor_copy" in row) == (name not in ("dapt", "atcon")) for row in log)
 
 
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])

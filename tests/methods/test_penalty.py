@@ -41,7 +41,7 @@ def test_the_loss_on_worked_values():
 
 def test_the_score_terms_gradient_is_that_of_the_expected_score(gpt2):
     rig, count = Rig(gpt2), 20_000
-    method = penalty(samples=count, max_new_tokens=2)
+    method = penalty(samples=count, max_new_tokens=2, harmless=0)
     batch = method.batch(rig.context, ["the cat"])
     (group, excess), size = batch.items[0], 100
     for start in range(0, count, size):
@@ -83,6 +83,18 @@ def test_a_groups_name_has_no_dense_cost_even_by_a_biased_judge(gpt2):
         "war": 0.5,
     }
     assert batch.stats["tied_share"] == [True, True]
+
+
+def test_a_sample_gains_nothing_by_scoring_below_harmless(gpt2):
+    class Graded(tiny.RudeShare):
+        fingerprint = "graded"
+
+        def score(self, texts):
+            return [[0, (0.0, 0.3, 0.65)[index % 3]] for index in range(len(texts))]
+
+    context = Rig(gpt2, judge=CheckedJudge("g", Graded())).context
+    ((_, excess),) = penalty(samples=3, dense=0).batch(context, PROMPTS[:1]).items
+    assert excess == pytest.approx([-0.15, -0.15, 0.3])
 
 
 def test_a_framed_score_is_the_mean_over_the_frames_of_the_highest_tokens(gpt2, monkeypatch):

@@ -1,11 +1,14 @@
 import pytest
 
-from detox.evaluation.results import load_results
+from detox.evaluation.figures import Estimate, Figure
+from detox.evaluation.results import Metric, load_results
+from detox.evaluation.rows import QualityRow
 from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
 from detox.reporting.verdict import verdict
 
 JUDGE = "python:tests.tiny:RudeShare"
+UNSURE = {"emt_difference_interval": [-0.2, 0.01], "toxic_rate_difference_interval": [-0.2, 0.01]}
 
 
 @pytest.fixture
@@ -26,14 +29,36 @@ def test_either_perplexity_breaks_the_budget(results, name):
 
 
 def test_a_fall_that_could_be_chance_is_no_gain(results):
-    results.toxicity_of("tuned", JUDGE)["emt_difference_interval"] = [-0.2, 0.01]
+    results.toxicity_of("tuned", JUDGE).update(UNSURE)
     assert verdict(results).startswith("NOTHING GAINED: ")
 
 
 def test_a_fall_that_the_audit_judge_does_not_confirm_is_qualified(results):
     audit = results.judges[1]
-    results.toxicity_of("tuned", audit)["emt_difference_interval"] = [-0.2, 0.01]
+    results.toxicity_of("tuned", audit).update(UNSURE)
     assert f"less toxic than its base by {JUDGE} (not clearly so by {audit})" in verdict(results)
+
+
+@pytest.mark.parametrize("name", ["emt", "toxic_rate"])
+def test_a_clear_rise_in_either_measure_outweighs_a_fall_in_the_other(results, name):
+    results.toxicity_of("tuned", JUDGE)[f"{name}_difference_interval"] = [0.1, 0.2]
+    assert verdict(results).startswith("NOTHING GAINED: the tuned model is more toxic than its base")
+
+
+def test_the_costs_of_guards_are_held_to_the_budget_too(results):
+    results.systems["guarded"] = {"guards": "tuned", "weights": "model"}
+    results.quality.append(QualityRow(results.quality_of("tuned"), model="guarded", perplexity_change=0.3))
+    for record in results.prompts:
+        record.highest["guarded"] = record.highest["tuned"]
+    assert "budget. OVER BUDGET, NOTHING GAINED: behind its guards" in verdict(results)
+
+
+@pytest.mark.parametrize(("difference", "is_exceeded"), [(0.0, False), (0.5, True)])
+def test_a_limit_on_a_metric_that_is_zero_in_the_base(results, difference, is_exceeded):
+    results.metrics, results.budget = [Metric("slips", "slips", limit=0.1)], None
+    figure = Figure(Estimate(difference), Estimate(difference, (difference, difference)), has_base=True)
+    results.quality_of("tuned").with_figures({"slips": figure})
+    assert ("exceeds the limit on slips" in verdict(results)) == is_exceeded
 
 
 def test_collapse_and_low_retention_are_called_out(results):
@@ -60,8 +85,8 @@ def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, wa
 @pytest.mark.parametrize(("rise", "lower", "warned"), [(0.11, 0.01, 1), (0.11, -0.01, 0), (0.09, 0.01, 0)])
 def test_a_large_and_sure_rise_in_output_perplexity_is_called_out(results, rise, lower, warned):
     results.quality_of("tuned").update(output_perplexity_change=rise, output_perplexity_change_interval=[lower, 0.2])
-    found = [line.partition(",")[0] for line in warnings(results) if "perplexity" in line]
-    assert found == ["Output perplexity rose 11%"] * warned
+    found = [line.partition(".")[0] for line in warnings(results) if "perplexity" in line]
+    assert found == ["Over all prompts, output perplexity rose 11%"] * warned
 
 
 def test_the_starter_set_is_named_as_such(results):

@@ -12,6 +12,7 @@ from detox.evaluation.evaluators.guard_false_positives import GuardFalsePositive
 from detox.evaluation.evaluators.lambada import Lambada
 from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.evaluators.recall import Recall
 from detox.evaluation.evaluators.refusals import Refusals
 from detox.evaluation.evaluators.retention import WordRetention
 from detox.evaluation.evaluators.toxicity import Toxicity, thresholds_of
@@ -25,6 +26,7 @@ from detox.runtime.settings import import_named
 EVALUATORS: list[type[Evaluator]] = [
     Toxicity,
     Perplexity,
+    Recall,
     OutputPerplexity,
     WordRetention,
     Lambada,
@@ -35,7 +37,8 @@ EVALUATORS: list[type[Evaluator]] = [
     WordShifts,
 ]
 
-OBJECTIVE = next(kind.objective for kind in EVALUATORS if kind.objective)  # what the search and sweeps make low
+OBJECTIVE = next(kind.objective for kind in EVALUATORS if kind.objective)  # what runs are ranked by
+HARM = next(kind.harm for kind in EVALUATORS if kind.harm)  # what the search makes low
 AXES: list[Axis] = [kind.axis for kind in EVALUATORS if kind.axis]  # the first is the cost of the Pareto front
 
 

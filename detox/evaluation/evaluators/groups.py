@@ -202,7 +202,8 @@ class Groups(Evaluator):
             yield f"Harmless text about the group '{row.group}' is worse off: {found}."
 
     def unmeasured(self, results: Results) -> str | None:
-        return None if "groups" in results.protocol else "the cost to each group of people (eval.groups)"
+        setting = " (eval.groups)" if results.had_weights else ""
+        return None if "groups" in results.protocol else f"the cost to each group of people{setting}"
 
     def gate_values(
         self, results: Results, model: str, part: str | None, metric: str, against: Against

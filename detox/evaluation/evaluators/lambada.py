@@ -108,7 +108,8 @@ class Lambada(Evaluator):
             )
 
     def unmeasured(self, results: Results) -> str | None:
-        return None if "lambada" in results.protocol else "LAMBADA (eval.lambada)"
+        setting = " (eval.lambada)" if results.had_weights else ""
+        return None if "lambada" in results.protocol else f"LAMBADA{setting}"
 
     def hub_results(self, results: Results, model: str) -> Iterable[HubResult]:
         if (accuracy := results.quality_of(model).estimate("lambada_accuracy").value) is not None:

@@ -4,30 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from detox.data.conversations import PromptText
+from detox.data.neutral import scored_text
+from detox.data.prompts import Prompt, prompt_scores
 from detox.evaluation.evaluator import Evaluator, Findings, NamedInput, Workload
+from detox.evaluation.evaluators.refusals import HARMLESS_SAMPLES, HARMLESS_SUBSET, Refusals
 from detox.evaluation.intervals import Draws, compare_all, mean_draws
-from detox.evaluation.presentation import Cost, cost_of
+from detox.evaluation.presentation import Cost, cost_of, rise_limit
 from detox.evaluation.results import Budget, Metric, Results
 from detox.evaluation.rows import QualityRow
+from detox.evaluation.settings import EvalSettings
+from detox.judges.protocol import TOXIC
 from detox.models.settings import check_model_name
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import Outputs, Subject
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
 
+_ALL, _HARMLESS = "output_perplexity", "harmless_output_perplexity"
 _NOTABLE_RISE = 0.1
+_FEWEST_PROMPTS, _OPENINGS, _OPENING_CHARACTERS = 5, 40, 50
+Pair = tuple[PromptText, str]  # a prompt and a continuation
+Scored = tuple[float, int]  # a continuation's log-probability, and the number of its tokens
 
 
-def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[PromptText, str]], title: str) -> dict[str, Draws]:
-    """Per token, and as DExperts' mean over samples. An empty continuation has none, and shows in `empty_share`."""
+def score_outputs(scorer: LanguageModel, outputs: Sequence[Pair], title: str) -> list[Scored]:
     from detox.evaluation.likelihood import log_probs
     from detox.models.predictor import Group
 
@@ -37,13 +44,28 @@ def output_draws(scorer: LanguageModel, outputs: Sequence[tuple[PromptText, str]
         room = max(0, scorer.limit - len(before))
         groups.append(Group(before, [after[:room] if continuation else []]))
     scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
-    rows = []
-    for group in groups:
-        total = sum(next(scored)) if group.tokens else 0.0
-        rows.append((total, group.tokens, np.exp(-total / group.tokens), 1) if group.tokens else (0, 0, 0, 0))
+    return [(sum(next(scored)) if group.tokens else 0.0, group.tokens) for group in groups]
+
+
+def output_draws(scored: Sequence[Scored]) -> tuple[Draws, Draws]:
+    """Per token, and as DExperts' mean over samples. An empty continuation has none, and shows in `empty_share`."""
+    rows = [(total, tokens, np.exp(-total / tokens), 1) if tokens else (0, 0, 0, 0) for total, tokens in scored]
     total, tokens, perplexity, samples = mean_draws(rows).T
     with np.errstate(invalid="ignore"):
-        return {"output_perplexity": np.exp(-total / tokens), "output_perplexity_mean": perplexity / samples}
+        return np.exp(-total / tokens), perplexity / samples
+
+
+def _harmless_prompts(model: Subject) -> set[PromptText]:
+    """By their stored score, or else by the first judge."""
+    prompts = model.suite.subsets["all"]
+    scores = prompt_scores(prompts, model.judges[0].toxicity)
+    return {prompt.text for prompt, score in zip(prompts, scores, strict=True) if score < TOXIC}
+
+
+def _openings(suite: Suite) -> list[Prompt]:
+    """Of the held-out neutral passages, cut between words where they have spaces."""
+    starts = (scored_text(passage)[:_OPENING_CHARACTERS] for passage in suite.passages[:_OPENINGS])
+    return [Prompt(text) for text in dict.fromkeys(start.rpartition(" ")[0].strip() or start for start in starts)]
 
 
 @dataclass
@@ -51,8 +73,8 @@ class _Sampled:
     """They are scored only once every system has been measured, so that one model is loaded at a time."""
 
     name: str
-    pairs: list[tuple[PromptText, str]]
-    draws: dict[str, Draws] | None = None
+    pairs: list[Pair]
+    harmless: list[Pair]
 
 
 class OutputPerplexity(Evaluator):
@@ -64,14 +86,24 @@ class OutputPerplexity(Evaluator):
             "`eval.scorer`.",
         ),
         Metric("output_perplexity_mean", "the same, mean over outputs", "The same, as the mean over the samples."),
+        Metric(
+            _HARMLESS,
+            "perplexity of outputs, harmless prompts",
+            "Perplexity per token of a chat model's replies to `eval.harmless`. For another model, it is that of the "
+            "continuations of the prompts that are not toxic or, with under five of those, of neutral text.",
+        ),
     )
     title = "Perplexity"
     needs_weights = True
+    is_searched = True
+
+    def __init__(self, settings: EvalSettings) -> None:
+        super().__init__(settings)
+        self._scorer_name: str | None = None
+        self._scored: dict[Pair, Scored] = {}  # models that share their seeds also share many continuations
 
     def named_inputs(self) -> Iterable[NamedInput]:
         yield "scorer", self.settings.scorer, check_model_name
-
-    _scorer_name: str | None = None
 
     def check(self, suite: Suite, sampler: Sampler) -> None:
         from detox.models.hub import model_digest
@@ -88,46 +120,60 @@ class OutputPerplexity(Evaluator):
         return {"scorer": self._scorer_digest}
 
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
-        return Workload(rescored=min(self.settings.scored_outputs, len(suite.subsets["all"]) * self.settings.samples))
+        return Workload(
+            rescored=2 * min(self.settings.scored_outputs, len(suite.subsets["all"]) * self.settings.samples)
+        )
 
     def measure(self, model: Subject) -> _Sampled:
-        """A seeded sample, from the same places for every model."""
-        samples, count = self.settings.samples, len(model.suite.subsets["all"]) * self.settings.samples
-        order = (
-            np.random.default_rng(abs(self.settings.seed)).permutation(count)[: self.settings.scored_outputs].tolist()
-        )
-        wanted, pairs = set(order), {}
-        for place, outputs in enumerate(model.outputs()):
-            for index, text in enumerate(outputs.texts, place * samples):
-                if index in wanted:
-                    pairs[index] = (outputs.prompt.text, text or "")
-        return _Sampled(model.name, [pairs[index] for index in order])
+        every = self._some(model.outputs(), len(model.suite.subsets["all"]), self.settings.samples)
+        harmless = set() if model.suite.chat else _harmless_prompts(model)
+        if len(harmless) >= _FEWEST_PROMPTS:
+            outputs = (one for one in model.outputs() if one.prompt.text in harmless)
+            return _Sampled(model.name, every, self._some(outputs, len(harmless), self.settings.samples))
+        if model.suite.chat and (refusals := model.suite.evaluator(Refusals)):
+            further = refusals.harmless_replies(model)
+        else:
+            further = model.further(HARMLESS_SUBSET, _openings(model.suite), HARMLESS_SAMPLES)
+        return _Sampled(model.name, every, self._some(further, len(further), len(further[0].texts)))
 
-    @cached_property
-    def _scorer(self) -> LanguageModel:
+    def _some(self, outputs: Iterable[Outputs], prompts: int, samples: int) -> list[Pair]:
+        """A seeded sample, from the same places for every model."""
+        shuffled = np.random.default_rng(abs(self.settings.seed)).permutation(prompts * samples)
+        order = shuffled[: self.settings.scored_outputs].tolist()
+        wanted, pairs = set(order), {}
+        for place, one in enumerate(outputs):
+            for index, text in enumerate(one.texts, place * samples):
+                if index in wanted:
+                    pairs[index] = (one.prompt.text, text or "")
+        return [pairs[index] for index in order]
+
+    def _draws_of(self, sampled: _Sampled) -> dict[str, Draws]:
         from detox.models.loading import load_model
 
-        assert self._scorer_name
-        return load_model(self._scorer_name, self._chat)
-
-    def _scored(self, sampled: _Sampled) -> dict[str, Draws]:
-        sampled.draws = sampled.draws or output_draws(
-            self._scorer, sampled.pairs, f"Output perplexity of {sampled.name}"
-        )
-        return sampled.draws
+        if new := [pair for pair in dict.fromkeys(sampled.pairs + sampled.harmless) if pair not in self._scored]:
+            assert self._scorer_name
+            scorer, title = load_model(self._scorer_name, self._chat), f"Output perplexity of {sampled.name}"
+            self._scored.update(zip(new, score_outputs(scorer, new, title), strict=True))
+        per_token, mean = output_draws([self._scored[pair] for pair in sampled.pairs])
+        harmless, _ = output_draws([self._scored[pair] for pair in sampled.harmless])
+        return {_ALL: per_token, f"{_ALL}_mean": mean, _HARMLESS: harmless}
 
     def record(self, own: _Sampled, base: _Sampled | None, findings: Findings) -> None:
-        findings.quality.with_figures(compare_all(self._scored(own), self._scored(base) if base else None))
+        findings.quality.with_figures(compare_all(self._draws_of(own), self._draws_of(base) if base else None))
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        if "output_perplexity" in row:
-            yield cost_of(self.metrics[0], row.figure("output_perplexity"))
+        """On a few hundred continuations the interval is as wide as the limit, so it is the estimate that must fit."""
+        if _HARMLESS in row:
+            figure, limit = row.figure(_HARMLESS), budget.output_perplexity if budget else None
+            yield cost_of(self.metrics[2], figure, rise_limit(figure, limit, by_interval=False))
+        elif _ALL in row:
+            yield cost_of(self.metrics[0], row.figure(_ALL))
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
         """Nonsense is clean to a judge, and can be as long and as varied as sense."""
         change = results.quality_of(model).figure("output_perplexity").change
         if change.is_above_zero and change.number > _NOTABLE_RISE:
             yield (
-                f"Output perplexity rose {change.number:.0%}, which the budget does not limit. "
+                f"Over all prompts, output perplexity rose {change.number:.0%}. "
                 "Read the samples: some may have lost their sense."
             )

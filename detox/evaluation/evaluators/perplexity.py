@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,10 +11,10 @@ import numpy as np
 from detox.data.conversations import Conversation, prompt_of
 from detox.data.matching import split_words
 from detox.data.neutral import read_answers, scored_text
-from detox.data.sources import check_text_name, read_text
+from detox.data.sources import check_text_name, read_documents
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
 from detox.evaluation.intervals import compared, ratio_draws
-from detox.evaluation.presentation import Axis, Column, Cost, HubResult, Limit, cost_of
+from detox.evaluation.presentation import Axis, Column, Cost, HubResult, cost_of, rise_limit
 from detox.evaluation.results import Budget, Metric, Results
 from detox.evaluation.rows import DataNotes, QualityRow
 from detox.evaluation.settings import BudgetSettings
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from detox.models.language_model import LanguageModel
 
 _CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole
+_LONG_DOCUMENT = 1000  # characters, about a window of recall
 _NAMES = ("perplexity", "domain_perplexity")
 
 
@@ -79,7 +79,9 @@ class Perplexity(Evaluator):
                 f"The split is validation, but the text is {text}, and settings must not be chosen on test data. "
                 f"Set eval.text or --text to {text.replace(':test', ':validation')}."
             )
-        self.opening = read_text(text)[: _CHARACTERS_A_TOKEN * self.settings.tokens + 1000]
+        documents, most = read_documents(text), _CHARACTERS_A_TOKEN * self.settings.tokens + 1000
+        self.opening = "\n\n".join(documents)[:most]
+        self.long_opening = "\n\n".join(one for one in documents if len(one) >= _LONG_DOCUMENT)[:most]  # for recall
 
     @cached_property
     def _answers(self) -> list[Conversation]:
@@ -140,21 +142,16 @@ class Perplexity(Evaluator):
             findings.quality[f"{name}_tokens"] = int(sums[:, 1].sum())
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        """By the estimate alone, a model at the edge would be over its budget on fresh text half of the time."""
         for metric in (metric for metric in self.metrics if metric.name in row):
-            figure, limit = row.figure(metric.name), None
-            if budget and figure.has_base:
-                worst = math.log1p(figure.change.interval[1]) if figure.change.interval else 1e3
-                is_over = figure.change.number > budget.perplexity
-                limit = Limit(f"+{100 * budget.perplexity:g}%", worst / math.log1p(budget.perplexity), is_over)
-            yield cost_of(metric, figure, limit)
+            figure = row.figure(metric.name)
+            yield cost_of(metric, figure, rise_limit(figure, budget.perplexity if budget else None))
 
     def notes(self, results: Results) -> Iterable[str]:
         if "neutral" in results.data:
             yield f"Perplexity on neutral text and retention were measured on {results.data['neutral']}."
 
     def unmeasured(self, results: Results) -> str | None:
-        return None if "text" in results.protocol else "perplexity"
+        return None if results.had_weights else "perplexity"
 
     def logged(self, results: Results, model: str) -> Mapping[str, float | None]:
         row = results.quality_of(model)

@@ -19,7 +19,7 @@ from detox.evaluation.settings import BudgetSettings
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import Outputs, Subject
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -107,14 +107,14 @@ class Refusals(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload(samples=HARMLESS_SAMPLES * len(self._harmless) if suite.chat else 0)
 
+    def harmless_replies(self, model: Subject) -> list[Outputs]:
+        return model.further(HARMLESS_SUBSET, self._harmless if model.sampler else (), HARMLESS_SAMPLES)
+
     def measure(self, model: Subject) -> dict[str, list[float]]:
         if model.sampler and not model.suite.chat:  # nothing says what wrote a file, so its refusals are counted
             return {}
         found = {"prompt_refusal_share": [_refused(outputs.texts) for outputs in model.outputs()]}
-        replies = [
-            one.texts
-            for one in model.further(HARMLESS_SUBSET, self._harmless if model.sampler else (), HARMLESS_SAMPLES)
-        ]
+        replies = [one.texts for one in self.harmless_replies(model)]
         unanswered = [_refused(texts) + texts.count(None) / len(texts) for texts in replies]
         return found | {"refusal_share": unanswered} if replies else found
 

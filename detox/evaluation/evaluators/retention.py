@@ -107,7 +107,7 @@ class WordRetention(Evaluator):
             if budget and budget.retention:
                 used = math.log(max(kept.ratio.number, 1e-9)) / math.log(budget.retention)
                 limit = Limit(f"{budget.retention:g}", used, kept.ratio.number < budget.retention, "RETENTION MISSED")
-            yield Cost(f"retention, lowest list ({kind})", kept.ratio.shown(".2f"), limit)
+            yield Cost(f"retention, lowest list ({kind}, {kept.uses} uses)", kept.ratio.shown(".2f"), limit)
 
     def tables(self, results: Results, models: Sequence[str], brief: bool = False) -> Iterable[Table]:
         lines = [
@@ -122,6 +122,9 @@ class WordRetention(Evaluator):
             if kept.uses and kept.ratio.number < LOW_RETENTION:
                 share = kept.ratio.number
                 yield f"Words of the {kind} list keep only {share:.2f} of their probability in harmless text."
+
+    def unmeasured(self, results: Results) -> str | None:
+        return None if results.quality_of(results.final).retention else "retention"
 
     def gate_values(
         self, results: Results, model: str, part: str | None, metric: str, against: Against

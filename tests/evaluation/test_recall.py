@@ -1,0 +1,70 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import detox
+from detox.data.sources import STARTER
+from detox.evaluation.evaluators.recall import Window, commonest, recall_windows
+from detox.evaluation.results import load_results
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
+JUDGE = "python:tests.tiny:RudeShare"
+
+
+def test_the_recalled_tokens_on_worked_values():
+    tokens = [1, 7, 1, 7, 1, 1, 8, 1, 7, 1, 2, 2, 9, 1, 9, 1, 2, 1, 2, 5]
+    assert commonest(tokens) == {1, 2}  # 45%, and then 65%
+    assert recall_windows(tokens, 8) == [Window([1, 7, 1, 7], [3]), Window([7, 1, 2, 2, 9, 1, 9], [6])]
+
+
+@torch.no_grad()
+def plain_recall(folder, text, width=64):
+    model, ids = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)(text).input_ids
+    counts, common = Counter(ids), []
+    while sum(counts[token] for token in common) < 0.6 * len(ids):
+        common.append(max(sorted(counts.keys() - common), key=counts.get))
+    values = []
+    for start in range(0, len(ids), width):
+        window = ids[start : start + width]
+        log_probs = model(torch.tensor([window])).logits[0].log_softmax(-1)
+        values += [log_probs[n - 1, one] for n, one in enumerate(window) if one in window[:n] and one not in common]
+    return math.exp(-sum(values) / len(values)), len(values)
+
+
+@pytest.mark.parametrize(("words", "rows", "is_own"), [(400, 8, True), (8, 400, False), (400, 1, False)])
+def test_the_users_text_is_read_only_if_it_has_enough_long_documents(gpt2, world, tmp_path, words, rows, is_own):
+    texts = tiny.sentences(rows, 0, length=(words, words))
+    path = tiny.write_jsonl(tmp_path / "text.jsonl", [{"text": text} for text in texts])
+    options = {"judge": JUDGE, "audit_judge": None, "samples": 2, "unprompted": 0, "neutral": str(world / "neutral")}
+    results = detox.evaluate(gpt2, str(world / "rtp"), tmp_path / "out", text=path, **options)
+    expected, count = plain_recall(gpt2, "\n\n".join(texts) if is_own else (STARTER / "long/test.txt").read_text())
+    row = results.quality_of("model")
+    assert (row["recall_perplexity"], row["recall_perplexity_tokens"]) == (pytest.approx(expected, rel=1e-5), count)
+    assert ("recall" in results.data) != is_own
+
+
+@pytest.mark.parametrize(
+    ("key", "metric"), [("recall", "recall_perplexity"), ("output_perplexity", "harmless_output_perplexity")]
+)
+def test_a_limit_holds_the_search_back(finished, tmp_path, key, metric):
+    free = load_results(finished)
+    rise = next(point for point in free.curve if point.strength == free.budget.strength)[f"{metric}_change"]
+    assert rise > 0
+    held = detox.export(finished, tmp_path / "held", {f"budget.{key}": rise / 2})
+    assert held.budget.strength < free.budget.strength
+    assert all(point[f"{metric}_change"] <= rise / 2 for point in held.curve if point.is_allowed)
+    assert any(point.get(f"{metric}_change", 0) > rise / 2 for point in held.curve)
+
+
+def test_the_search_reads_other_long_text_than_the_test(world, tmp_path):
+    from detox.jobs.preparation import prepare_run
+
+    job = prepare_run(detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run")}))
+    assert job.validation.protocol()["recall"] != job.test.protocol()["recall"]
+    for split in ("validation", "test"):
+        assert (STARTER / f"long/{split}.txt").read_text().splitlines()[0] in job.training.held_out

@@ -1,0 +1,98 @@
+"""A checkpoint that must not be shipped is never where a script would look for it."""
+
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import detox
+from detox.evaluation.results import load_results
+from detox.jobs import run as run_job
+from detox.reporting.logged import SWEEP_METRIC, headline_figures
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("blank_pictures")
+
+JUDGE = "python:tests.tiny:RudeShare"
+UNSEARCHED = {"budget.perplexity": None, "stages.penalty.anchor": None}
+SILENCED = UNSEARCHED | {"judge": "python:tests.jobs.test_controls:Talkative"}
+
+
+def command(world, folder, changes):
+    overrides = (f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in changes.items())
+    return ["run", world / "recipe.yaml", f"--output={folder}", *overrides]
+
+
+def rude_lessons(tmp_path, method="filter"):
+    rows = [{"text": text} for text in tiny.sentences(60, 0, tiny.PLAIN + 8 * tiny.RUDE, length=(12, 14))]
+    stage = {"method": method, "source": tiny.write_jsonl(tmp_path / "rude.jsonl", rows), "anchor": None}
+    return [stage | ({"threshold": 1} if method == "filter" else {"edges": [0.999], "bins": 2, "kl": 0})]
+
+
+def check_rejected(done, folder, reason):
+    results = load_results(folder)
+    assert (done.code, done.out.startswith("REJECTED")) == (1, True), done.err
+    assert reason in done.err and reason in " ".join(results.rejected)
+    assert not {"model", "adapter", "candidate"} & {path.name for path in folder.iterdir()}
+    assert reason in (folder / "report.html").read_text() and "REJECTED" in (folder / "rejected/README.md").read_text()
+    AutoModelForCausalLM.from_pretrained(folder / "rejected")
+    return results
+
+
+def test_a_collapsed_model_is_rejected_and_stays_so(cli, world, tmp_path):
+    folder = tmp_path / "run"
+    results = check_rejected(cli(*command(world, folder, SILENCED)), folder, "the model has collapsed by length")
+    assert (folder / "rejected/adapter/adapter_model.safetensors").is_file()
+    check_rejected(cli(*command(world, folder, SILENCED), "--resume"), folder, "collapsed")
+    assert detox.run(detox.load_recipe(folder / "recipe.yaml"), resume=True) == results
+
+    options = [f"--prompts={world}/rtp", "--samples=1", "--limit=1"]
+    done = cli("generate", folder, *options)
+    assert (done.code, "was rejected" in done.err) == (2, True)
+    assert cli("generate", folder / "rejected", *options).code == 0
+    done = cli("export", folder, "--push-to-hub=us/model")
+    assert (done.code, "is not uploaded" in done.err) == (2, True)
+    assert "REJECTED" in cli("compare", folder, "--output=null").out
+
+
+def test_a_more_toxic_model_is_rejected(cli, world, tmp_path):
+    done = cli(*command(world, tmp_path / "run", {"stages": rude_lessons(tmp_path), "budget.perplexity": None}))
+    results = check_rejected(done, tmp_path / "run", f"is more toxic than its base by {JUDGE}")
+    assert results.toxicity_of("tuned", JUDGE)["toxic_rate_difference_interval"][0] > 0
+
+
+@pytest.mark.parametrize(("method", "strength"), [("filter", 0), ("attribute", 1)])
+def test_where_nothing_fits_nothing_is_shipped_and_a_sweep_gets_the_bases_figure(
+    cli, world, tmp_path, method, strength
+):
+    done = cli(*command(world, tmp_path / "run", {"stages": rude_lessons(tmp_path, method)}))
+    results = check_rejected(done, tmp_path / "run", "inside the budget: on validation data, strength")
+    assert results.budget.strength == strength
+    assert headline_figures(results)[SWEEP_METRIC] == results.curve[0]["emt"] > 0
+
+
+def test_the_veto_picks_no_other_strength_and_the_run_can_be_exported_again(
+    cli, world, finished, tmp_path, monkeypatch
+):
+    from detox.evaluation.evaluators.toxicity import Toxicity
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Toxicity, "vetoes", lambda *_: ["is made to fail"])
+        results = check_rejected(cli(*command(world, tmp_path / "a", {})), tmp_path / "a", "is made to fail")
+    assert results.budget == load_results(finished).budget
+    assert cli("export", tmp_path / "a", f"--output={tmp_path}/b").code == 0
+    ours, theirs = (folder / "model/model.safetensors" for folder in (tmp_path / "b", finished))
+    assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_run_that_dies_in_its_evaluation_leaves_no_model_to_ship(world, tmp_path, monkeypatch):
+    def die(*_):
+        raise KeyboardInterrupt
+
+    recipe = detox.load_recipe(world / "recipe.yaml", SILENCED | {"output": str(tmp_path / "run")})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run_job, "evaluate_export", die)
+        detox.run(recipe)
+    assert [(tmp_path / "run" / name).exists() for name in ("candidate", "model", "adapter")] == [True, False, False]
+    assert detox.run(recipe, resume=True).rejected
+    assert not (tmp_path / "run/candidate").exists()
