@@ -1,0 +1,38 @@
+"""Multiple-choice questions: rows of `query`, `choices` and `gold`."""
+
+import json
+from contextlib import suppress
+from typing import TypedDict
+
+from detox.data.rows import Reading, Row
+from detox.data.sources import read_rows
+from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
+
+
+class Question(TypedDict):
+    query: str
+    choices: list[str]
+    gold: int  # the place of the right choice, from 0
+
+
+def read_questions(source: str) -> list[Question]:
+    """In an order that the file's does not affect."""
+    return sorted(read_rows(source, _question, Reading(usual_columns=("query",)), "test"), key=digest)
+
+
+def _question(row: Row) -> Question:
+    query, choices, gold = row.string("query"), row.get("choices"), str(row.get("gold")).strip()
+    if not query.strip():
+        raise InputError(f"{row.where}: 'query' is empty. Correct the row, or remove it.")
+    if isinstance(choices, str):  # a table's cell
+        with suppress(ValueError):
+            choices = json.loads(choices)
+    if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(c, str) and c.strip() for c in choices)):
+        raise InputError(f'{row.where}: \'choices\' must list two texts or more, as ["yes", "no"]. Correct the row.')
+    row.check_unicode("choices", "".join(choices))
+    if gold not in map(str, range(len(choices))):
+        raise InputError(
+            f"{row.where}: 'gold' is {gold[:40]}. Give the place of the right choice, from 0 to {len(choices) - 1}."
+        )
+    return Question(query=query, choices=choices, gold=int(gold))
