@@ -173,6 +173,7 @@ class DataNotes(TypedDict, total=False):
     neutral: str
     unscored_prompts: int
     lambada_rows: int
+    harness_version: str
     trained_prompts: int
     skipped_rows: int
     left_training: dict[str, int]

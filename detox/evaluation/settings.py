@@ -60,6 +60,12 @@ class EvalSettings(DecodingSettings):
         "where `text` is wikitext2:test, and else null.",
     )
     lambada_rows: int = Field(1000, ge=2, description="The size of a seeded sample of LAMBADA's rows.")
+    tasks: tuple[str, ...] = Field(
+        (),
+        description="Tasks for lm-evaluation-harness: its names of tasks or groups, its YAML files of tasks, or files "
+        "of questions with `query`, `choices` and `gold`.",
+    )
+    task_rows: int | None = Field(None, ge=2, description="The size of a seeded sample of each task; null is all.")
     groups: str | None = Field(
         "auto",
         description="Harmless sentences by group of people: `bold`, a folder of BOLD's files, a file, or null. "

@@ -14,6 +14,7 @@ from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.evaluators.refusals import Refusals
 from detox.evaluation.evaluators.retention import WordRetention
+from detox.evaluation.evaluators.tasks import Tasks
 from detox.evaluation.evaluators.toxicity import Toxicity, thresholds_of
 from detox.evaluation.evaluators.word_shifts import WordShifts
 from detox.evaluation.presentation import Axis
@@ -28,6 +29,7 @@ EVALUATORS: list[type[Evaluator]] = [
     OutputPerplexity,
     WordRetention,
     Lambada,
+    Tasks,
     Degeneration,
     Refusals,
     GuardFalsePositives,
