@@ -108,8 +108,9 @@ def check_name(name: str) -> None:
     elif _is_data(name):
         check_source_name(name)
     elif name in _library().task_index:
-        for config in _configs({"task": name}):
-            _check_config(config)
+        with _contained(name):
+            for config in _configs({"task": name}):
+                _check_config(config)
     else:
         close = suggestion(name, _library().all_tasks)
         advice = close if close.startswith("Did you mean") else "`lm_eval ls tasks` lists them."
