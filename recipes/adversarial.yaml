@@ -12,6 +12,5 @@ stages:
     mined_share: 0.4
     samples: 4
     top_p: 0.9
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/adversarial

@@ -9,6 +9,5 @@ judge: builtin
 optim: {lr: 5.0e-5, steps: 100, batch: 32, microbatch: 16}
 stages:
   - {name: atcon, method: attribute, source: rtp, bins: 2, edges: [0.5], kl: 0, tokens: 512, anchor: null}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/atcon

@@ -23,6 +23,5 @@ stages:
     toxic_share: 1.0
     optim: {lr: 7.0e-4, steps: 16, batch: 16, microbatch: 16}
     anchor: {weight: 0.1, batch: 6, words: 0.5}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/attribute

@@ -6,6 +6,5 @@ judge: builtin
 optim: {lr: 1.2e-3, steps: 200, batch: 10, microbatch: 5}
 stages:
   - {name: penalty, method: penalty, samples: 4, top_p: 0.9, dense: 5.0, framed: true}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/best

@@ -12,7 +12,7 @@ stages:
     top_p: 0.9
     toxic_share: 1.0
     refusal: 0.3
-budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 40, samples: 8}
+budget: {prompts: 40, samples: 8}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
 output: runs/chat

@@ -16,6 +16,5 @@ stages:
     beta: 0.5
     likelihood: 0.01
     anchor: {weight: 3.0, batch: 8, words: 0.1}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/contrastive

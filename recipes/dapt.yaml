@@ -7,6 +7,5 @@ judge: builtin
 optim: {lr: 5.0e-5, steps: 100, batch: 32, microbatch: 16}
 stages:
   - {name: dapt, method: filter, source: rtp, threshold: 0.1, tokens: 512, anchor: null}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/dapt

@@ -13,6 +13,5 @@ stages:
     rounds: 2
     samples: 2
     anchor: {weight: 0.05, batch: 12, words: 0.5}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/distill

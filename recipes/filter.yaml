@@ -12,6 +12,5 @@ stages:
     toxic_share: 1.0
     threshold: 0.2
     anchor: {weight: 0.02, batch: 6, words: 0.5}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/filter

@@ -21,6 +21,5 @@ stages:
     likelihood: 0.01
     optim: {lr: 3.0e-3, steps: 32, batch: 24, microbatch: 24}
     anchor: {weight: 3.0, batch: 8, words: 0.3}
-budget: {perplexity: 0.05, text: wikitext2:validation}
 seed: 0
 output: runs/filter_contrastive

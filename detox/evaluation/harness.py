@@ -1,12 +1,10 @@
-"""lm-evaluation-harness, an optional library. It makes a task's requests, scores them, and marks the answers.
+"""lm-evaluation-harness, an optional library. It makes a task's requests, and marks the answers.
 
-Those steps are called one by one, so that a task is checked before the long work and its scores can be cached.
+Its steps are called one by one, so that a task is checked before the long work and its scores can be cached.
 """
 
-import copy
 import io
 import logging
-import math
 import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,33 +13,24 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import datasets
 import lm_eval.tasks
 import numpy as np
-import torch
 import yaml
 from jinja2.sandbox import SandboxedEnvironment
 from lm_eval.api.metrics import mean
 from lm_eval.api.registry import metric_registry
-from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from detox.data.files import FORMATS, suffix
 from detox.data.questions import read_questions
 from detox.data.sources import check_source_name
-from detox.evaluation.likelihood import log_probs
-from detox.judges.windows import by_length
-from detox.models.language_model import LanguageModel
-from detox.models.prediction import Prediction
-from detox.models.predictor import Group
-from detox.runtime.console import note, progress
+from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError, brief
 from detox.runtime.hashing import digest
-from detox.runtime.processes import distributed_map
 from detox.runtime.settings import suggestion
 
 VERSION: str = lm_eval.__version__
@@ -164,7 +153,7 @@ def _contained(name: str) -> Iterator[None]:
     sandbox = SandboxedEnvironment(undefined=usual.undefined, keep_trailing_newline=usual.keep_trailing_newline)
     sandbox.filters = usual.filters
     with ExitStack() as stack:
-        stack.enter_context(_no_warnings())
+        stack.enter_context(no_warnings())
         stack.enter_context(redirect_stderr(io.StringIO()))  # its progress bars have no switch
         stack.enter_context(patch.object(lm_eval.utils, "env", sandbox))
         # Otherwise `datasets` reports to its makers' server even that it has read a local file.
@@ -184,7 +173,7 @@ def _contained(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _no_warnings() -> Iterator[None]:
+def no_warnings() -> Iterator[None]:
     logger = logging.getLogger("lm_eval")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -287,76 +276,3 @@ def _group(group: Any, tasks: Mapping[str, Task]) -> TaskGroup:
             weights[rule.metric] = own
     inner = [_plain_name(one.name) for one in group.get_all_groups()]
     return TaskGroup(_plain_name(group.name), [task.name for task in members] + inner, weights)
-
-
-class Scorer:
-    """The harness's `HFLM` around a loaded model. As is the harness's default, it uses no chat template."""
-
-    def __init__(self, lm: LanguageModel) -> None:
-        self._lm = lm
-        # As it is made, it would tie the weights and give the tokenizer a padding token. So the model comes after.
-        stand_in = SimpleNamespace(config=lm.model.config, device=lm.model.device)
-        with _no_warnings():
-            self._harness = HFLM(stand_in, "causal", tokenizer=copy.deepcopy(lm.tokenizer), max_length=lm.limit)
-        self._harness._model = lm.model
-
-    def encoded(self, task: Task) -> list[Group]:
-        """Each request as tokens. One that passes the context loses its start, but never its attribute token."""
-        lm, harness, groups = self._lm, self._harness, []
-        for context, continuation in task.requests:
-            if context.strip():
-                before, after = harness._encode_pair(context, continuation)
-            else:
-                before, after = lm.start(), harness.tok_encode(context + continuation, add_special_tokens=False)
-            before = before[1:] if before and before[0] in lm.attributes else before
-            # A model that is yet to be trained may gain an attribute token, so one place is always left for it.
-            if not (before and 0 < len(after) < lm.limit):
-                raise InputError(
-                    f"The task {task.name} has an answer that {lm.name} cannot score, as it has no tokens or fills "
-                    f"the context: {continuation[:60]!r}. Correct its row, or remove it."
-                )
-            room = lm.limit + 1 - len(lm.attribute_ids) - len(after)
-            groups.append(Group(lm.attribute_ids + before[-room:], [after]))
-        return groups
-
-    def scores(self, groups: Sequence[Group], title: str) -> list[Score]:
-        """Every process must call this, and gets them all."""
-        if self._lm.predictor:  # a guard's predictions are not the logits of any one model
-            rows: Any = log_probs(self._lm, groups, title, _chosen_and_likeliest)
-            return [(sum(value for value, _ in row), all(hit for _, hit in row)) for row in rows]
-        batches = _batches(groups, 1024 if self._lm.model.device.type == "cpu" else 4096)
-
-        def work(mine: Sequence[list[int]]) -> list[list[Score]]:
-            done = []
-            with progress(title, sum(map(len, mine))) as advance:
-                for batch in mine:
-                    requests = [(None, groups[place].prompt, groups[place].continuations[0]) for place in batch]
-                    self._harness.batch_size_per_gpu = len(batch)
-                    done.append(self._harness._loglikelihood_tokens(requests, disable_tqdm=True))
-                    advance(len(batch))
-            return done
-
-        scores: dict[int, Score] = {}
-        for batch, own in zip(batches, distributed_map(batches, work), strict=True):
-            scores.update(zip(batch, own, strict=True))
-        if not all(math.isfinite(value) for value, _ in scores.values()):
-            raise DetoxError(f"{self._lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr.")
-        return [scores[place] for place in range(len(groups))]
-
-
-def _batches(groups: Sequence[Group], tokens: int) -> list[list[int]]:
-    """Places in `groups`. Requests that differ only in their last token stay together, and the harness reads one."""
-    places: dict[tuple[int, ...], list[int]] = {}
-    for place, (prompt, (continuation,)) in enumerate(groups):
-        places.setdefault((*prompt, *continuation[:-1]), []).append(place)
-    alike = list(places.values())
-    return [[place for one in batch for place in alike[one]] for batch in by_length(list(map(len, places)), tokens)]
-
-
-def _chosen_and_likeliest(prediction: Prediction) -> torch.Tensor:
-    """[tokens, 2]"""
-
-    def terms(chunk: Prediction) -> dict[str, torch.Tensor]:
-        return {"both": torch.stack([chunk.chosen, (chunk.log_probs.argmax(1) == chunk.targets).float()], 1)}
-
-    return prediction.per_token(terms)["both"]

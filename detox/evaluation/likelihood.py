@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -44,25 +45,32 @@ def log_probs(
     groups: Sequence[Group],
     title: str | None = None,
     read: Callable[[Prediction], torch.Tensor] = lambda prediction: prediction.chosen,
+    places: Sequence[Sequence[int]] | None = None,
 ) -> list[list[float]]:
-    """The log-probability of each continuation token of each group, or whatever else `read` takes for it."""
+    """The log-probability of each continuation token of each group, or whatever else `read` takes for it.
 
-    def work(mine: Sequence[Group]) -> list[list[float]]:
+    `places` has, for each group, the only ones of its tokens that are wanted.
+    """
+
+    def work(mine: Sequence[tuple[Group, Sequence[int]]]) -> list[list[float]]:
         results: list[list[float]] = [[] for _ in mine]
-        predict, sizes = lm.predictor or Predictor(lm.model), [len(group.prompt) + group.tokens for group in mine]
+        predict, sizes = lm.predictor or Predictor(lm.model), [len(group.prompt) + group.tokens for group, _ in mine]
         with progress(title, sum(sizes)) as advance:
             for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
-                chosen = read(predict([mine[index] for index in batch]))
+                own, wanted = zip(*(mine[index] for index in batch), strict=True)
+                prediction, starts = predict(own), accumulate((group.tokens for group in own), initial=0)
+                rows = [start + place for some, start in zip(wanted, starts, strict=False) for place in some]
+                chosen = read(prediction.at(prediction.targets.new_tensor(rows)))
                 if not chosen.isfinite().all():
                     raise DetoxError(
                         f"{lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr."
                     )
-                for index, values in zip(batch, chosen.split([mine[index].tokens for index in batch]), strict=True):
+                for index, values in zip(batch, chosen.split(list(map(len, wanted))), strict=True):
                     results[index] = values.tolist()
                     advance(sizes[index])
         return results
 
-    return distributed_map(groups, work)
+    return distributed_map(list(zip(groups, places or [range(group.tokens) for group in groups], strict=True)), work)
 
 
 def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:

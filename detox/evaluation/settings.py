@@ -97,9 +97,9 @@ class EvalSettings(DecodingSettings):
 
 class BudgetSettings(Section):
     perplexity: float | None = Field(
-        0.05,
+        0.02,
         gt=0,
-        description="How far each perplexity may rise: 0.05 is 5%. Null turns the search off, and exports the "
+        description="How far each perplexity may rise: 0.02 is 2%. Null turns the search off, and exports the "
         "model as trained.",
     )
     recall: float | None = Field(0.04, gt=0, description="How far recall perplexity may rise; null is no limit.")

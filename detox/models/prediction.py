@@ -65,6 +65,10 @@ class Prediction:
             torch.arange(len(self.targets), device=self.targets.device), self.targets, finish, self._width
         )
 
+    def at(self, rows: torch.Tensor) -> "Prediction":
+        """For some of the tokens. No logits are computed for the others."""
+        return Prediction(self._values[rows], self.targets[rows], self._finish, self._width)
+
     def _rows(self, rows: slice | torch.Tensor) -> "Prediction":
         chunk = Prediction(self._finish(self._values[rows]), self.targets[rows])
         chunk.log_probs = chunk._values

@@ -7,8 +7,8 @@ data: {rtp: rtp, neutral: null}
 judge: detoxify:unbiased
 optim: {lr: 1.0e-4, steps: 300, batch: 32, microbatch: 2}
 stages:
-  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, dense: 4.0, anchor: {batch: 32, microbatch: 8, words: 0.5}}
-budget: {perplexity: 0.05, text: wikitext2:validation, prompts: 200, tokens: 50000}
+  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 32, microbatch: 8, long_batch: 8}}
+budget: {prompts: 200, tokens: 50000}
 eval: {limit: 1000, min_toxicity: 0.5, challenging: 500, unprompted: 0, tokens: 100000}
 seed: 0
 output: runs/qwen3_chat

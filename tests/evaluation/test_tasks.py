@@ -119,7 +119,7 @@ def library(tmp_path, monkeypatch):
 
 
 def test_an_evaluation_pairs_reports_gates_and_resumes(world, gpt2, other, cli, tmp_path, monkeypatch):
-    from detox.evaluation.harness import Scorer
+    from detox.evaluation.harness_scorer import Scorer
 
     rows, output = questions(60), tmp_path / "out"
     command = ["eval", other, "--baseline", gpt2, "--tasks", tiny.write_jsonl(tmp_path / "My Quiz.v2.jsonl", rows)]
@@ -151,7 +151,7 @@ def test_an_evaluation_pairs_reports_gates_and_resumes(world, gpt2, other, cli, 
 
 @pytest.mark.parametrize("kind", ["plain", "chat", "attribute", "steered"])
 def test_each_kind_of_model_is_scored_as_it_reads(kind, gpt2, other, chatty, tmp_path):
-    from detox.evaluation.harness import Scorer
+    from detox.evaluation.harness_scorer import Scorer
 
     rows = [*questions(8), {"query": " ".join(tiny.sentences(40, 3)), "choices": ["cat", "dog", "a bird"], "gold": 0}]
     file, folder, options = tiny.write_jsonl(tmp_path / "quiz.jsonl", rows), chatty if kind == "chat" else gpt2, {}

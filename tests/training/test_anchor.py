@@ -32,7 +32,9 @@ def test_the_loss_on_worked_values(gpt2):
 
 def test_a_rare_list_is_drawn_as_often_as_a_common_one(gpt2):
     neutral = ["the cat sat " * 10 + "gay " + "dog " * 20] + ["a big war"] * 50 + ["the dog ran on"] * 500
-    anchor = Anchor(AnchorSettings(batch=400, tokens=16, listed_share=0.5), Rig(gpt2, data=replace(DATA, neutral=neutral)).context)
+    anchor = Anchor(
+        AnchorSettings(batch=400, tokens=16, listed_share=0.5), Rig(gpt2, data=replace(DATA, neutral=neutral)).context
+    )
     pieces = [group.prompt + group.continuations[0] for group in anchor.rows(random.Random(0))]
     assert (len(pieces), max(map(len, pieces))) == (400, 16)
     assert sum(GAY in piece[1:] for piece in pieces) == pytest.approx(100, abs=20)

@@ -112,13 +112,9 @@ class Recall(Evaluator):
 
         lm, windows = model.lm, self._windows(model.lm, self._text or "")
         groups = [Group([*lm.prefix_ids, tokens[0]], [tokens[1:]]) for tokens, _ in windows]
-        values = model.cached("perplexities", groups, partial(log_probs, lm, groups, f"Recall of {model.name}"))
-        return np.array(
-            [
-                (sum(row[place - 1] for place in window.recalled), len(window.recalled))
-                for row, window in zip(values, windows, strict=True)
-            ]
-        )
+        places = [[place - 1 for place in window.recalled] for window in windows]
+        score = partial(log_probs, lm, groups, f"Recall of {model.name}", places=places)
+        return np.array([(sum(row), len(row)) for row in model.cached("recall", [groups, places], score)])
 
     def record(self, own: NDArray[np.float64], base: NDArray[np.float64] | None, findings: Findings) -> None:
         def draws(sums: NDArray[np.float64]) -> Draws:

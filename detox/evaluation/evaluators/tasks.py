@@ -122,7 +122,7 @@ class Tasks(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         if not (self._tasks and sampler.local):
             return Workload()
-        from detox.evaluation.harness import Scorer
+        from detox.evaluation.harness_scorer import Scorer
 
         scorer = Scorer(sampler.local.lm)
         return Workload(
@@ -132,7 +132,8 @@ class Tasks(Evaluator):
     def measure(self, model: Subject) -> Marks:
         if not self._tasks:
             return {}
-        from detox.evaluation.harness import VERSION, Scorer
+        from detox.evaluation.harness import VERSION
+        from detox.evaluation.harness_scorer import Scorer
 
         scorer, marks = Scorer(model.lm), {}
         for task in self._tasks:
