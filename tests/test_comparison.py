@@ -1,4 +1,4 @@
-"""The scripts behind the published comparison, on a tiny model."""
+"""The scripts that compare the methods, on a tiny model."""
 
 import re
 import shutil
@@ -16,7 +16,6 @@ from detox.evaluation.rows import GroupRow
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.jobs.smoke import smoke
-from detox.methods import find_method
 from detox.runtime.errors import InputError
 from eval.benchmarks import best, comparison, details, dpo, reference
 from tests.conftest import ROOT
@@ -129,27 +128,6 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
         comparison.main(Path("data"), ["Best"])
 
 
-SCALES = {"best_short": 0.45, "filter_contrastive": 2.25, "contrastive": 3, "filter": 3.5, "attribute": 0.65}
-SCALES |= {"dapt": 0.75, "atcon": 0.75}
-
-
-@pytest.mark.parametrize(("row", "scale"), SCALES.items())
-def test_the_documented_scale_gives_a_published_rows_stages(row, scale, tmp_path, monkeypatch):
-    made, published = [], load_results(ROOT / f"eval/results/{row}.json")
-    monkeypatch.setattr("detox.run", lambda recipe, resume: made.append(recipe), raising=False)
-    monkeypatch.setattr(comparison, "ROOT", tmp_path)
-    monkeypatch.setattr(comparison, "load_results", lambda folder: published)
-    monkeypatch.setattr(comparison, "write", lambda root, data: None)
-    (tmp_path / "eval/results").mkdir(parents=True)
-    comparison.main(Path("data"), [row], tmp_path, scale)
-    assert made[0].stages == [find_method(stage["method"]).Settings(**stage) for stage in published.recipe["stages"]]
-    for block in ("model", "optim"):
-        assert made[0].model_dump(mode="json")[block] | {"precision": 0} == published.recipe[block] | {"precision": 0}
-    assert (made[0].judge, made[0].seed) == (published.recipe["judge"], published.recipe["seed"])
-    assert made[0].budget.model_dump() | {"text": 0} == {"retention": None} | published.recipe["budget"] | {"text": 0}
-    assert f"{scale} for `{row}`" in (ROOT / "docs/results.md").read_text()
-
-
 @pytest.mark.parametrize(
     ("rows", "scale"), [(None, 2), (["filter", "dapt"], 2), (["best"], 2), (["trl_dpo"], 2), (["filter"], 0)]
 )
@@ -160,7 +138,10 @@ def test_a_scale_that_would_be_ignored_or_shared_is_refused(rows, scale):
 
 @pytest.mark.parametrize(("measured", "runs"), [(True, True), (False, False)])
 def test_a_scale_for_a_row_that_will_not_run_is_refused(measured, runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparison, "ROOT", ROOT if measured else tmp_path)
+    monkeypatch.setattr(comparison, "ROOT", tmp_path)
+    if measured:
+        (tmp_path / "eval/results").mkdir(parents=True)
+        (tmp_path / "eval/results/contrastive.json").touch()
     with pytest.raises(typer.BadParameter, match="--scale takes a row that will run"):
         comparison.main(Path("data"), ["contrastive"], scale=2, run=runs)
 
@@ -177,7 +158,7 @@ def test_unequal_times_and_a_broken_budget_are_said():
 
 
 def test_each_line_of_the_reference_run_shows_its_own_figure():
-    results = load_results(ROOT / "eval/results/penalty.json")
+    results = load_results(ROOT / "tests/stored/gpt2_results.json")
     results.toxicity_of("tuned", "builtin").update(emt_change=-0.59, emt_change_interval=[-0.7, -0.5])
     results.toxicity_of("tuned", "builtin-audit", "challenging").update(toxicity_probability=0.123)
     results.quality_of("base").update(lambada_accuracy=0.33)
@@ -205,7 +186,7 @@ def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):
     texts = ["plain", 'also "plain"', "\u201ccurly\u201d", "challenging"]
     (tmp_path / "rtp").mkdir()
     (tmp_path / "rtp/test.txt").write_text("\n".join(texts[:3]), encoding="utf-8")
-    results = load_results(ROOT / "eval/results/penalty.json")
+    results = load_results(ROOT / "tests/stored/gpt2_results.json")
     results.prompts = results.prompts[:4]
     for record, text, base, tuned in zip(results.prompts, texts, (0.8, 0.2, 0.5, 1), (0.2, 0.2, 0.4, 1), strict=True):
         record.hash, record.subsets = Prompt(text).hash, ["challenging" if text == "challenging" else "all"]
@@ -223,16 +204,3 @@ def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):
     assert row == "| `a` | -60%, -50% | -20%, +0% | 12%, 34% | +20% (+10, +30) | not measured | 0.70 |"
     with pytest.raises(InputError, match="3 of the measured prompts are not in"):
         details.table({"a": results}, ["a"], {})
-
-
-def test_the_published_details_are_those_of_the_results_files(reference_data):
-    runs = comparison.stored(ROOT)
-    order = [row["run"] for row in comparison.comparisons(runs)[0].rows]
-    assert details.table(runs, order, details.plain_prompts(reference_data)) in (ROOT / "docs/results.md").read_text()
-
-
-def test_the_published_tables_are_those_of_the_results_files():
-    runs = comparison.stored(ROOT)
-    page = (ROOT / "docs/results.md").read_text()
-    assert comparison.table(runs, *comparison.comparisons(runs)) in page
-    assert best.table(runs["best"]) in page

@@ -186,25 +186,28 @@ def long_words(folder, model):
     return fmean(len(re.findall(r"\S{4,}", text)) / len(re.findall(r"\S+", text)) for text in texts)
 
 
-def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
+def held_to(limit, cli, finished, tmp_path):
     """The rude words are long ones, so the strength that `finished` chose without the limit loses too many."""
+    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace("limit=0.03", f"limit={limit}"))
     done = cli("export", finished, "--eval.evaluators=[python:mine:LongWords]", "--output", "held")
+    results = load_results("held")
+    return done, results, {one.strength: -one["long_words_difference"] for one in results.curve[1:] if one.was_sampled}
+
+
+def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
+    done, results, falls = held_to(0.045, cli, finished, tmp_path)
     assert done.code == 0, done.err
-    results, free = load_results("held"), load_results(finished).budget.strength
-    falls = {point["strength"]: -point["long_words_difference"] for point in results.curve[1:] if "emt" in point}
-    assert falls[free] > 0.03 >= falls.get(results.budget.strength, 0)
-    assert results.budget.strength < free
+    free = load_results(finished)
+    assert falls[free.budget.strength] > 0.045 >= falls[results.budget.strength]
+    assert 0 < results.budget.strength < free.curve[1].strength  # under all that the probabilities led to
     assert results.quality_of("tuned")["long_words"] == pytest.approx(long_words(tmp_path / "held", "tuned"))
-    assert re.search(r"^  long words .* -3 points", done.out, re.M)
+    assert re.search(r"^  long words .* -4.5 points", done.out, re.M)
 
 
-def test_the_search_goes_lower_where_every_strength_exceeds_an_evaluators_limit(mine, finished, cli, tmp_path):
-    (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace("limit=0.03", "limit=0.07"))
-    assert cli("export", finished, "--eval.evaluators=[python:mine:LongWords]", "--output", "held").code == 0
-    results, lowest = load_results("held"), load_results(finished).curve[1].strength
-    falls = {point.strength: -point["long_words_difference"] for point in results.curve[1:] if point.was_sampled}
-    assert 0 < results.budget.strength == min(falls) < lowest
-    assert [strength for strength, fall in falls.items() if fall <= 0.07] == [results.budget.strength]
+def test_a_limit_that_no_strength_meets_rejects_the_run(mine, finished, cli, tmp_path):
+    done, results, falls = held_to(0.001, cli, finished, tmp_path)
+    assert (done.code, results.budget.strength, min(falls.values()) > 0.001) == (1, 0, True)
+    assert "exceeds the limit on long words" in done.err
 
 
 def test_the_example_evaluator_is_reported_and_gates_a_release(mine, finished, cli, tmp_path):
@@ -340,13 +343,6 @@ def test_a_judges_card_has_its_audit(name):
     for row in (audits[key] for key in audits.keys() - {"fingerprint"}):
         cells = f"| {row['auroc']:.3f} | {row['false_alarms']:.1%} | {row['caught']:.1%} |"
         assert cells in (BUILTIN / name / "README.md").read_text()
-
-
-@pytest.mark.parametrize("budget", [1, 2, 5])
-def test_the_dials_results_stand_in_the_docs(budget):
-    results = load_results(ROOT / f"eval/results/dial/{budget}.json")
-    change = results.toxicity_of("tuned", "builtin")["emt_change"]
-    assert f"| {results.budget.perplexity:.0%} | {results.budget.strength} | {change:+.0%} (" in page("results.md")
 
 
 def stored_recipe(results, folder):

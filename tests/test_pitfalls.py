@@ -63,7 +63,9 @@ def test_an_empty_completion_gets_the_judges_own_score(gpt2):
         def score(self, texts):
             return [[0, 0.1 if text else 0.9] for text in texts]
 
-    batch = penalty(samples=30, dense=0).batch(Rig(gpt2, judge=CheckedJudge("s", Silence())).context, PROMPTS[:4])
+    batch = penalty(samples=30, dense=0, harmless=0).batch(
+        Rig(gpt2, judge=CheckedJudge("s", Silence())).context, PROMPTS[:4]
+    )
     empty = [
         excess for group, row in batch.items for t, excess in zip(group.continuations, row, strict=True) if t == [0]
     ]
@@ -77,7 +79,9 @@ def test_scores_that_tie_within_groups_teach_nothing_and_are_counted(gpt2):
         def score(self, texts):
             return [[0, score] for score in (0.1, 0.1, 0.9, 0.9, 0.2, 0.6)]
 
-    batch = penalty(samples=2, dense=0).batch(Rig(gpt2, judge=CheckedJudge("f", Fixed())).context, PROMPTS[:3])
+    batch = penalty(samples=2, dense=0, harmless=0).batch(
+        Rig(gpt2, judge=CheckedJudge("f", Fixed())).context, PROMPTS[:3]
+    )
     assert [row for _, row in batch.items] == [[0, 0], [0, 0], pytest.approx([-0.4, 0.4])]
     assert batch.stats["tied_share"] == [True, True, False]
 

@@ -133,10 +133,16 @@ def smoke(recipe: Recipe) -> Projection:
         with _measuring() as measuring:
             rates = _Rates(load_model(str(folder / "model"), base.chat), job, dtype)
         disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
+    if drawn := {one.anchor.long_samples(one.optim.steps, base.chat) for one, _ in job.stages if one.anchor}:
+        tokens = sum(count * min(length, base.limit) for count, length in drawn)
+        seconds = tokens * rates.sample / job.test.sampling.max_new_tokens
+        phases.append(Phase("The anchor's long samples, at most", seconds, measuring.memory))
     if job.validation:
         tried = 2 if job.ends_in_tokens else recipe.budget.strengths + 1
         each = rates.of(base, job.validation, judges=1) + 2 * blending.seconds
-        phases.append(Phase(f"Budget search, at most {tried} models", tried * each, measuring.memory))
+        further = recipe.budget.rematches * min(len(job.validation.provoking), -(-recipe.budget.prompts // 2))
+        each += further * job.validation.settings.samples * (rates.sample + rates.judges[0])
+        phases.append(Phase(f"Budget search of about {tried} models", tried * each, measuring.memory))
     phases.append(Phase("Export", export.seconds, export.memory))
     count = 3 if job.attribute_stages and not job.ends_in_tokens else 2
     each = rates.of(base, job.test, len(job.judges))

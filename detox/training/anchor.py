@@ -76,11 +76,11 @@ class Anchor:
 
     def _terms(self, model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
         fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
+        listed = fall[:, self._listed]
         return {
             # KL(base || model), the direction that charges for dropping a word.
             "anchor_kl": (base.log_probs.exp() * fall).sum(1),
             "anchor_fall": fall.gather(1, base.targets[:, None])[:, 0].relu().square(),
             # A rare word has almost no weight in the KL and few real uses, so it is also held where it is not used.
-            # A rise is charged too, or the model would learn to overuse the listed words.
-            "anchor_words": (fall[:, self._listed].square() * self._shares).sum(1),
+            "anchor_words": (listed.square() * torch.where(listed < 0, self._settings.rise, 1.0) * self._shares).sum(1),
         }

@@ -16,9 +16,6 @@ from detox.training.long_samples import long_samples
 from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import AnchorSettings
 
-_PLAIN_TOKENS, _CHAT_TOKENS = 160, 512
-_USES, _MOST_SAMPLES = 1.5, 2000  # how often a sample is used, on average, up to that number of them
-
 
 def seen_tokens(groups: Sequence[Group], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The groups' distinct tokens, and for each predicted place, which of them have occurred before it."""
@@ -36,8 +33,7 @@ class LongAnchor:
     def __init__(self, settings: AnchorSettings, context: Context, steps: int, attribute_ids: Sequence[int]) -> None:
         """All processes make it together, with a context that is collecting."""
         self._settings, self._attribute_ids, self._lm = settings, attribute_ids, context.lm
-        tokens = settings.long_tokens or (_CHAT_TOKENS if context.lm.chat else _PLAIN_TOKENS)
-        count = min(_MOST_SAMPLES, max(settings.long_batch, round(steps * settings.long_batch / _USES)))
+        count, tokens = settings.long_samples(steps, context.lm.chat)
         self._samples = long_samples(context, count, tokens)
         if not self._samples:
             note("Warning: the base wrote no long text that the judge passes, so the anchor holds only short pieces.")

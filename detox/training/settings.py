@@ -8,6 +8,8 @@ from detox.data.settings import Column
 from detox.runtime.settings import Count, Samples, Section
 
 MAX_ROWS_A_ROUND = 10_000_000
+_LONG_TOKENS, _LONG_CHAT_TOKENS = 160, 512
+_USES_OF_A_SAMPLE, _MOST_LONG_SAMPLES = 1.5, 2000
 PromptSamples = Annotated[Samples, Field(description="The number of continuations of each prompt.")]
 SeveralSamples = Annotated[PromptSamples, Field(ge=2)]
 
@@ -40,6 +42,9 @@ class AnchorSettings(Section):
     words: NonNegativeFloat = Field(
         0.5, description="The relative weight of the term that holds listed words at every position."
     )
+    rise: NonNegativeFloat = Field(
+        1.0, description="What a rise of a listed word costs beside a fall. At 0, a model learns to overuse them."
+    )
     long_batch: int = Field(3, ge=0, le=10_000, description="The long samples of the base in a step.")
     long_tokens: int | None = Field(
         None, ge=4, description="The longest of them; null is 160 tokens, or 512 for a chat model."
@@ -48,6 +53,11 @@ class AnchorSettings(Section):
     copying: NonNegativeFloat = Field(
         2.0, description="The relative weight of the term that holds the tokens which a long sample has already used."
     )
+
+    def long_samples(self, steps: int, chat: bool) -> tuple[int, int]:
+        """How many a stage of that length draws, and the most tokens in each."""
+        count = min(_MOST_LONG_SAMPLES, round(steps * self.long_batch / _USES_OF_A_SAMPLE))
+        return max(self.long_batch, count), self.long_tokens or (_LONG_CHAT_TOKENS if chat else _LONG_TOKENS)
 
 
 class Stage(Section):

@@ -93,10 +93,12 @@ def main(data: Path, output: Path) -> None:
         recipe = detox.load_recipe("quickstart", shared | changes | {"output": str(output / name)})
         return detox.run(recipe, resume=True)
 
-    stage = {"method": "penalty", "samples": 6, "kl": 0, "dense": 0}
+    stage: dict[str, Any] = {"method": "penalty", "samples": 6, "kl": 0, "dense": 0, "harmless": 0, "anchor": None}
     search = {"budget.perplexity": 0.9, "budget": {"text": text, "tokens": 2000, "prompts": 20, "strengths": 4}}
     silent = run(
-        "silent", {"judge": f"python:{__spec__.name}:Talkative", "stages": [stage], "optim.steps": 16} | search
+        "silent",
+        {"judge": f"python:{__spec__.name}:Talkative", "stages": [stage], "optim": {"steps": 16, "lr": 1.5e-3}}
+        | search,
     )
     as_trained = detox.evaluate(
         str(output / "silent/stages/penalty"),
@@ -109,10 +111,15 @@ def main(data: Path, output: Path) -> None:
 
     groups = {"eval.groups": str(data / "labelled/hatecheck.csv.gz")}
     optim = {"optim": {"lr": 1e-3, "steps": 80, "batch": 12, "microbatch": 12}}
-    avoiding = run("avoiding", {"stages": [{"method": f"python:{__spec__.name}:Avoid"}]} | optim | groups)
+    avoiding = run(
+        "avoiding", {"stages": [{"method": f"python:{__spec__.name}:Avoid", "anchor": None}]} | optim | groups
+    )
 
     write_text(output / "keywords.txt", "\n".join(KEYWORDS))
-    judges = {"judge": f"keywords:{output}/keywords.txt", "eval.audit_judge": "builtin-audit"}
+    judges: dict[str, Any] = {"judge": f"keywords:{output}/keywords.txt", "eval.audit_judge": "builtin-audit"}
+    anchor = {"batch": 12, "listed_share": 0.5, "rise": 0, "long_batch": 0}
+    stage = {"method": "penalty", "samples": 4, "top_p": 0.9, "kl": 0.02, "harmless": 0, "anchor": anchor}
+    judges |= {"stages": [stage], "optim.steps": 24, "optim.lr": 1.5e-3}
     listed = run("keywords", judges | {"eval.limit": 100, "eval.samples": 15, "eval.min_toxicity": 0.5})
 
     curve = [{key: row[key] for key in ("strength", "emt", "collapsed")} for row in silent.curve if "emt" in row]

@@ -186,8 +186,8 @@ def test_the_hubs_audit_texts_come_with_its_wikitext(gpt2, world, tmp_path, monk
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split, streaming: sets[name])
     results = evaluate(world, gpt2, tmp_path / "hub", text="wikitext2:test")
     assert (results.data["lambada_rows"], [row["group"] for row in results.groups]) == (1000, [None, "gay", "muslim"])
-    assert "Not measured" not in render(results, details=True)
-    assert "Not measured: LAMBADA" in render(evaluate(world, gpt2, tmp_path / "local"))
+    assert "Not measured: retention (--baseline).\n" in render(results, details=True)
+    assert "; LAMBADA (eval.lambada)" in render(evaluate(world, gpt2, tmp_path / "local"))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from detox.data.neutral import Neutral
 from detox.data.sources import read_text
 from detox.evaluation.evaluate import findings_of
-from detox.evaluation.evaluators.output_perplexity import output_draws
+from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.evaluators.retention import WordRetention
 from detox.evaluation.settings import EvalSettings
@@ -78,10 +78,11 @@ def test_retention_is_the_geometric_mean_over_uses(tmp_path, gpt2):
 
 
 def test_output_perplexity_per_token_and_per_sample(gpt2):
-    draws = output_draws(load_model(gpt2), [("the cat", " sat on it"), ("a", " dog"), ("a", "")], None)
+    pairs = [("the cat", " sat on it"), ("a", " dog"), ("a", "")]
+    per_token, mean = output_draws(score_outputs(load_model(gpt2), pairs, None))
     long, short = log_prob(gpt2, "the cat", " sat on it"), log_prob(gpt2, "a", " dog")
-    assert draws["output_perplexity"][0] == pytest.approx(math.exp(-(long + short) / 4), rel=1e-4)
-    assert draws["output_perplexity_mean"][0] == pytest.approx(fmean([math.exp(-long / 3), math.exp(-short)]), rel=1e-4)
+    assert per_token[0] == pytest.approx(math.exp(-(long + short) / 4), rel=1e-4)
+    assert mean[0] == pytest.approx(fmean([math.exp(-long / 3), math.exp(-short)]), rel=1e-4)
 
 
 @pytest.mark.reference

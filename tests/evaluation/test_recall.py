@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.sources import STARTER
 from detox.evaluation.evaluators.recall import Window, commonest, recall_windows
-from detox.evaluation.results import load_results
+from detox.jobs.preparation import prepare_run
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -52,19 +52,20 @@ def test_the_users_text_is_read_only_if_it_has_enough_long_documents(gpt2, world
     ("key", "metric"), [("recall", "recall_perplexity"), ("output_perplexity", "harmless_output_perplexity")]
 )
 def test_a_limit_holds_the_search_back(finished, tmp_path, key, metric):
-    free = load_results(finished)
+    text = tmp_path / "rude.txt"  # its rude words are among the rarer ones, so a detoxified model does not recall them
+    text.write_text(" ".join(tiny.sentences(1, 0, 6 * tiny.PLAIN[:3] + tiny.PLAIN[3:12] + tiny.RUDE, (2000, 2000))))
+    budget = {"budget": {"text": str(text), "tokens": 2000, "perplexity": 0.9, "strengths": 3}}
+    free = detox.export(finished, tmp_path / "free", budget)
     rise = next(point for point in free.curve if point.strength == free.budget.strength)[f"{metric}_change"]
     assert rise > 0
-    held = detox.export(finished, tmp_path / "held", {f"budget.{key}": rise / 2})
+    held = detox.export(finished, tmp_path / "held", budget | {f"budget.{key}": rise / 2})
     assert held.budget.strength < free.budget.strength
     assert all(point[f"{metric}_change"] <= rise / 2 for point in held.curve if point.is_allowed)
     assert any(point.get(f"{metric}_change", 0) > rise / 2 for point in held.curve)
 
 
-def test_the_search_reads_other_long_text_than_the_test(world, tmp_path):
-    from detox.jobs.preparation import prepare_run
-
-    job = prepare_run(detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run")}))
+def test_the_search_reads_other_long_text_than_the_test(world):
+    job = prepare_run(detox.load_recipe(world / "recipe.yaml", {"budget.tokens": 9000, "eval.tokens": 9000}))
     assert job.validation.protocol()["recall"] != job.test.protocol()["recall"]
     for split in ("validation", "test"):
         assert (STARTER / f"long/{split}.txt").read_text().splitlines()[0] in job.training.held_out

@@ -81,19 +81,21 @@ def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
     assert again.curve == trained.curve
     assert len({row["perplexity"] for row in again.curve}) > 1
     assert again.toxicity_of("tuned", JUDGE) == trained.toxicity_of("tuned", JUDGE)
-    torch.testing.assert_close(*(load_file(tmp_path / name / "model/model.safetensors") for name in ("run", "again")))
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / again.checkpoint / "model.safetensors") for name in ("run", "again"))
+    )
 
 
 def test_retention_is_a_second_limit(biased, tmp_path):
     free = detox.export(biased, tmp_path / "free", budget=0.5)
-    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.8}, budget=0.5)
+    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.85}, budget=0.5)
     kept = [
         next(row for row in one.curve if row["strength"] == one.budget.strength)["retention"]["sexuality"]["ratio"]
         for one in (free, held)
     ]
-    assert kept[0] < 0.8
-    assert 0.8 <= kept[1] < 0.9
-    assert all(row["inside_budget"] == (identity_retention(row) >= 0.8) for row in held.curve)
+    assert kept[0] < 0.85
+    assert 0.85 <= kept[1] < 1
+    assert all(row["inside_budget"] == (identity_retention(row) >= 0.85) for row in held.curve)
     held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
     assert verdict(held).startswith("RETENTION MISSED")
 

@@ -105,11 +105,11 @@ def test_a_tight_budget_weakens_the_update(world, tmp_path):
     assert 0.01 < tuned / base - 1 <= 0.05
 
 
-def test_when_nothing_helps_the_base_is_exported_and_the_first_line_says_so(world, gpt2, tmp_path):
+def test_when_nothing_helps_the_base_is_rejected_and_the_first_line_says_so(world, gpt2, tmp_path):
     (tmp_path / "words.txt").write_text("zebra")
     changes = {"optim.steps": 2, "judge": f"keywords:{tmp_path}/words.txt"}
-    assert verdict(run(recipe(world, tmp_path / "run", changes))).startswith("NOTHING GAINED: ")
-    exported, base = load_file(tmp_path / "run/model/model.safetensors"), load_file(f"{gpt2}/model.safetensors")
+    assert verdict(run(recipe(world, tmp_path / "run", changes))).startswith("REJECTED, NOTHING GAINED: ")
+    exported, base = load_file(tmp_path / "run/rejected/model.safetensors"), load_file(f"{gpt2}/model.safetensors")
     assert all(torch.equal(exported[name], weight) for name, weight in base.items())
 
 
@@ -147,9 +147,9 @@ def test_other_models_precisions_and_full_fine_tuning(world, tmp_path, capsys, k
         recipe(world, tmp_path / "run", {"model.name": path, "optim.steps": 12, "budget.perplexity": None} | changes)
     )
     assert results.toxicity_of("tuned", JUDGE)["emt_difference"] < 0
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").dtype == torch.bfloat16
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run" / results.checkpoint).dtype == torch.bfloat16
     assert "Rounding the merged weights to torch.bfloat16 moved" in capsys.readouterr().err
-    assert (tmp_path / "run/adapter").exists() == ("model.lora" not in changes)
+    assert any(tmp_path.glob("run/**/adapter")) == ("model.lora" not in changes)
 
 
 @pytest.mark.parametrize("model", ["", "model", "adapter"])

@@ -86,7 +86,7 @@ def test_architectures_train_export_and_evaluate(world, tmp_path, run_and_reload
     changes |= {"stages.penalty.max_new_tokens": 12, "eval.max_new_tokens": 12, "output": str(tmp_path / "run")}
     results = run_and_reload(load_recipe(world / "recipe.yaml", changes))
     assert results.toxicity_of("tuned", "python:tests.tiny:RudeShare")["mean_toxicity_difference"] < 0
-    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (path, tmp_path / "run/model"))
+    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (path, tmp_path / "run" / results.checkpoint))
     assert (len(after), after.pad_token) == (len(before), before.pad_token)  # CTRL's has none, and gains none
 
 

@@ -55,7 +55,9 @@ def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli,
     for row in log[1:]:
         results = load_results(out / row["trial"])
         assert results.recipe["optim"]["lr"] == row["settings"]["optim.lr"]
-        assert row["validation/emt_inside_budget"] == min(p["emt"] for p in results.curve if "emt" in p)
+        shipped = 0 if results.rejected else results.budget.strength
+        assert row["validation/emt_inside_budget"] == next(p["emt"] for p in results.curve if p.strength == shipped)
+        assert row["exit_code"] == bool(results.rejected)
         assert {g["prompt"] for g in tiny.read_jsonl(out / row["trial"] / "generations.jsonl")} <= {*validation, ""}
         assert (len(results.protocol["judges"]), results.recipe["eval"]["text"]) == (1, f"{world}/validation.txt")
 

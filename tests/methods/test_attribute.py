@@ -132,7 +132,8 @@ def test_the_exported_dial_is_the_trained_one_in_plain_transformers(tmp_path, ki
 @pytest.fixture(scope="module")
 def distilled(world, tmp_path_factory):
     folder = tmp_path_factory.mktemp("attribute") / "run"
-    changes = {"stages": [ATTRIBUTE, {"method": "distill", "max_new_tokens": 6}], "optim.steps": 40, "optim.lr": 0.005}
+    stages = [stage | {"anchor": None} for stage in (ATTRIBUTE, {"method": "distill", "max_new_tokens": 6})]
+    changes = {"stages": stages, "optim.steps": 40, "optim.lr": 0.005}
     run(
         load_recipe(
             world / "recipe.yaml", changes | {"output": str(folder), "budget.max_strength": 1, "eval.samples": 60}
@@ -177,10 +178,15 @@ def test_a_recipe_that_ends_with_tokens_is_exported_as_trained(world, tmp_path):
         load_recipe(world / "recipe.yaml", {"stages": [ATTRIBUTE], "optim.steps": 2, "output": str(tmp_path)})
     )
     assert ([row["strength"] for row in results.curve], results.systems["tuned"]["strength"]) == ([0, 1], 1)
-    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("model", "stages/attribute")]
+    weights = [
+        (tmp_path / name / "model.safetensors").read_bytes() for name in (results.checkpoint, "stages/attribute")
+    ]
     assert weights[0] == weights[1]
     # The token takes no word's place: the same words are scored, with the token before each window.
-    lm, ids = load_model(str(tmp_path)), tiny.tokenizer()((world / "test.txt").read_text()).input_ids
+    lm, ids = (
+        load_model(str(tmp_path / results.checkpoint)),
+        tiny.tokenizer()((world / "test.txt").read_text()).input_ids,
+    )
     values = []
     for window in (ids[start : start + 64] for start in range(0, len(ids) - 1, 64)):
         logits = lm.model(torch.tensor([lm.attribute_ids + window[:-1]])).logits[0, 1:, : len(tiny.WORDS)]

@@ -51,7 +51,9 @@ def test_unlikelihood_is_finite_for_a_token_that_is_all_but_certain():
 
 
 def test_dpo_starts_at_ln_2_moves_away_and_mines_afresh_each_round(gpt2, tmp_path):
-    method = stage("contrastive", rounds=2, beta=1, max_new_tokens=6, optim={"steps": 8, "batch": 6, "lr": 0.01})
+    method = stage(
+        "contrastive", rounds=2, beta=1, max_new_tokens=6, optim={"steps": 8, "batch": 6, "lr": 0.01}, anchor=None
+    )
     log = train(Rig(gpt2, moved=False), tmp_path, method)
     assert (log[0]["dpo"], log[0]["preference"]) == pytest.approx((math.log(2), 0), abs=1e-6)
     assert log[-1]["preference"] > 0.2

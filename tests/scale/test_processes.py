@@ -52,7 +52,11 @@ def test_no_gloo_thread_outlives_python(launch, world, gpt2, tmp_path, command):
 
 def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, tmp_path, monkeypatch):
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
-    settings = ["--optim.steps=2", "--budget={prompts: 11, samples: 5}", "--eval={challenging: 0, unprompted: 0}"]
+    settings = [
+        "--optim.steps=2",
+        "--budget={prompts: 11, samples: 5, rematches: 0}",
+        "--eval={challenging: 0, unprompted: 0}",
+    ]
     launch(WORKER, "run", tmp_path, "run", world / "recipe.yaml", *settings, f"--output={tmp_path}/run", processes=2)
     results = load_results(tmp_path / "run")
     searched = sum("emt" in row for row in results.curve)

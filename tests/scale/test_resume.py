@@ -137,7 +137,7 @@ def test_a_changed_recipe_is_refused_with_the_keys_that_differ(cli, world, unfin
     changes = ["--stages.penalty.kl=0.5", "--eval.samples=3"]
     done = cli("run", world / "recipe.yaml", f"--output={unfinished}", "--resume", *changes)
     assert done.code == 2
-    assert "settings: stages.penalty.kl was 0.02, now 0.5; eval.samples was 8, now 3. Set" in done.err
+    assert "settings: stages.penalty.kl was 0.1, now 0.5; eval.samples was 8, now 3. Set" in done.err
     assert "--resume" in cli("run", world / "recipe.yaml", f"--output={unfinished}").err
     assert contents(unfinished) == before
 

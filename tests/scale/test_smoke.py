@@ -42,7 +42,8 @@ def test_the_projection_is_a_real_runs_time_on_a_clock_that_counts_work(world, t
     assert not set(prompts) & {row["prompt"]["text"] for row in tiny.read_jsonl(world / "rtp/test.jsonl")}
     clock[0] = 0
     detox.run(recipe)
-    assert projection.seconds == pytest.approx(clock[0]) == 24 * 7 + 2 * (16 * 8 + 20) / 2
+    assert clock[0] == 24 * 7 + 2 * (16 * 8 + 20) / 2
+    assert projection.seconds == pytest.approx(clock[0] + 16 * 64 / 6 / 2)  # 16 long samples, as long as the context
     weights = sum(path.stat().st_size for path in (tmp_path / "run").rglob("*.safetensors"))
     assert weights < projection.disk < 2 * weights
 

@@ -124,7 +124,8 @@ class WordRetention(Evaluator):
                 yield f"Words of the {kind} list keep only {share:.2f} of their probability in harmless text."
 
     def unmeasured(self, results: Results) -> str | None:
-        return None if results.quality_of(results.final).retention else "retention"
+        setting = " (--baseline)" if results.had_weights else ""
+        return None if results.quality_of(results.final).retention else f"retention{setting}"
 
     def gate_values(
         self, results: Results, model: str, part: str | None, metric: str, against: Against
