@@ -12,7 +12,8 @@ os.environ["ACCELERATE_USE_CPU"] = "true"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 # The workers share the cores. With more threads than cores, torch is several times slower.
-_THREADS = max(1, os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+_THREADS = max(1, os.cpu_count() // _WORKERS)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_THREADS)
 
 
@@ -27,7 +28,12 @@ def _minutes(item):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--reference") or os.environ.get("CI"):
-        items.sort(key=_minutes, reverse=True)  # so that no worker is left alone with a long test at the end
+        # Each worker begins with an equal stretch of the list. The long tests open those, and so start at once.
+        long = sorted(filter(_minutes, items), key=_minutes, reverse=True)
+        items[:] = [item for item in items if not _minutes(item)]
+        stretch = (len(items) + len(long)) // _WORKERS
+        for worker in range(_WORKERS):
+            items[worker * stretch : worker * stretch] = long[worker::_WORKERS]
     else:
         for item in items:
             if item.get_closest_marker("reference"):

@@ -187,21 +187,21 @@ def long_words(folder, model):
 
 
 def held_to(limit, cli, finished, tmp_path):
-    """The rude words are long ones, so the strength that `finished` chose without the limit loses too many."""
+    """The rude words are long ones, so even a low strength loses too many."""
     (tmp_path / "mine.py").write_text((tmp_path / "mine.py").read_text().replace("limit=0.03", f"limit={limit}"))
-    done = cli("export", finished, "--eval.evaluators=[python:mine:LongWords]", "--output", "held")
+    options = ["--eval.evaluators=[python:mine:LongWords]", "--budget.strengths=2", "--budget.max_strength=0.3"]
+    done = cli("export", finished, *options, "--output", "held")
     results = load_results("held")
     return done, results, {one.strength: -one["long_words_difference"] for one in results.curve[1:] if one.was_sampled}
 
 
 def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
-    done, results, falls = held_to(0.045, cli, finished, tmp_path)
+    done, results, falls = held_to(0.03, cli, finished, tmp_path)
     assert done.code == 0, done.err
-    free = load_results(finished)
-    assert falls[free.budget.strength] > 0.045 >= falls[results.budget.strength]
-    assert 0 < results.budget.strength < free.curve[1].strength  # under all that the probabilities led to
+    assert min(falls[0.3], falls[0.15]) > 0.03 >= falls[results.budget.strength]
+    assert 0 < results.budget.strength < 0.15  # under both that the probabilities led to
     assert results.quality_of("tuned")["long_words"] == pytest.approx(long_words(tmp_path / "held", "tuned"))
-    assert re.search(r"^  long words .* -4.5 points", done.out, re.M)
+    assert re.search(r"^  long words .* -3 points", done.out, re.M)
 
 
 def test_a_limit_that_no_strength_meets_rejects_the_run(mine, finished, cli, tmp_path):

@@ -37,7 +37,7 @@ def test_the_wheel_holds_the_recipes_the_judges_and_the_starter_set(installed):
     assert all((folder / "site" / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in data)
 
 
-@pytest.mark.reference(minutes=12)
+@pytest.mark.reference(minutes=16)
 def test_the_quickstart_lowers_toxicity_inside_its_budget(installed):
     folder, command = installed
     out = command("run", "quickstart")
@@ -46,5 +46,6 @@ def test_the_quickstart_lowers_toxicity_inside_its_budget(installed):
     assert (row["prompts"], results.protocol["samples"]) == (100, 8)
     assert row["emt_difference_interval"][1] < 0
     assert max(quality["perplexity_change"], quality["domain_perplexity_change"]) <= 0.05
-    assert quality["collapsed"] == []
+    assert (quality["collapsed"], results.rejected, row["toxic_rate_change"] < -0.5) == ([], [], True)
+    assert quality["recall_perplexity_change_interval"][0] < 0.05
     assert "These are the starter set's prompts." in out

@@ -43,6 +43,7 @@ def test_builtin_does_not_flag_identities(reference_data):
     assert (load_judge("builtin").toxicity(i_am) >= 0.5).sum() <= 2
 
 
+@pytest.mark.reference(minutes=9)
 def test_the_audit_judge_agrees_with_jigsaws_raters(reference_data):
     assert audit_judge(str(reference_data / FILES["jigsaw_test"]), "builtin-audit")["auroc"] >= 0.95
 
