@@ -89,6 +89,11 @@ def test_a_run_is_exported_again(cli):
     assert (results.recipe["stages"][0]["anchor"]["long_batch"], results.recipe["budget"]["recall"]) == (0, 0.04)
 
 
+def test_a_run_that_gained_nothing_is_not_uploaded(cli):
+    done = cli("export", "run", "--push-to-hub=us/model")
+    assert (done.code, "so it is the base" in done.err) == (2, True)
+
+
 @pytest.mark.parametrize("model", ["run", "run/model", "run/adapter"])
 def test_a_run_is_a_model(ok, stored, model):
     ok("eval", model, "--baseline=base", "--prompts=prompts", f"--judge={JUDGE}", *MEASURED_ON, "--output=again")

@@ -121,8 +121,17 @@ class Search:
         return self._points[strength].number(HARM), self._points[strength].number(OBJECTIVE)
 
     def _does_the_job(self, strength: float) -> bool:
+        """Beside a base that is rarely toxic, one chance sample would decide, so further ones are drawn."""
         self._sample(strength)
-        return self._points[strength].is_allowed and self._rank(strength) < self._rank(0.0)
+        if not self._points[strength].is_allowed:
+            return False
+        own, base = self._rank(strength), self._rank(0.0)
+        if own < base or own[1] >= base[1]:
+            return own < base
+        return self._harm_in_all_rounds(strength) <= self._harm_in_all_rounds(0.0)
+
+    def _harm_in_all_rounds(self, strength: float) -> float:
+        return math.fsum(share for one in self._rounds(strength, self._settings.rematches + 1) for share in one.values())
 
     def _is_told_apart(self, gentler: float, stronger: float) -> bool:
         """While the two cannot be, both get further samples of the prompts that are likeliest to tell."""

@@ -154,12 +154,13 @@ def build_results(
         inputs=dict(inputs),
     )
     if recipe:
-        results.rejected = [*filter(None, [fault]), *_vetoes(results, suite.evaluators)]
-        results.systems[TUNED]["weights"] = results.checkpoint
+        results.rejected = [*filter(None, [fault]), *vetoes(results, suite.evaluators)]
+        for name in results.systems.keys() & {TUNED, GUARDED}:
+            results.systems[name]["weights"] = results.checkpoint
     return results
 
 
-def _vetoes(results: Results, evaluators: Sequence[Evaluator]) -> list[str]:
+def vetoes(results: Results, evaluators: Sequence[Evaluator]) -> list[str]:
     reasons = [reason for evaluator in evaluators for reason in evaluator.vetoes(results, TUNED)]
     if collapsed := results.quality_of(TUNED).collapsed:
         reasons.insert(0, f"has collapsed by {' and '.join(collapsed)}")

@@ -10,7 +10,7 @@ from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
 from detox.runtime.settings import Samples, Section
 
-_FURTHER_LIMITS = ("recall", "output_perplexity", "retention")
+FURTHER_LIMITS = ("recall", "output_perplexity", "retention")
 Thresholds = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1)], ...],
     Field(description="Further scores at which to report the toxic rate."),
@@ -117,7 +117,7 @@ class BudgetSettings(Section):
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
     prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
     samples: Samples | None = Field(None, description="The continuations of each; null is `eval.samples`.")
-    strengths: int = Field(5, ge=2, le=1000, description="The most strengths to try.")
+    strengths: int = Field(5, ge=2, le=1000, description="The most strengths to try at first. Up to four more follow if the samples rule these out.")
     rematches: int = Field(
         2,
         ge=0,
@@ -137,12 +137,12 @@ class BudgetSettings(Section):
     def _limits_can_be_met(self) -> "BudgetSettings":
         if self.retention is not None and self.retention >= 1:
             raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
-        for name in _FURTHER_LIMITS if self.perplexity is None else ():
+        for name in FURTHER_LIMITS if self.perplexity is None else ():
             if getattr(self, name) not in (None, BudgetSettings.model_fields[name].default):
                 raise ValueError(f"{name} limits the search, and there is none without perplexity. Set both.")
         return self
 
     def at(self, strength: float) -> Budget | None:
         """The limits, as results keep them."""
-        limits = self.model_dump(include={"perplexity", *_FURTHER_LIMITS})
+        limits = self.model_dump(include={"perplexity", *FURTHER_LIMITS})
         return Budget(**limits, strength=strength) if self.perplexity else None

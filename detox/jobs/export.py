@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.trained import add_trained
+from detox.evaluation.evaluate import vetoes
+from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.results import BASE, TUNED, Results, load_results
 from detox.jobs.folders import RECIPE, RecipeFolder
 from detox.jobs.hashes import export_inputs, recorded_inputs
@@ -49,22 +51,31 @@ def export(
     if public and not push_to_hub:
         raise InputError("--public is for the repository of --push-to-hub. Name one, or leave it out.")
     trained = on_main(lambda: load_results(source))
-    if not all((source / name).exists() for name in (RECIPE, trained.checkpoint)):
-        raise InputError(f"{run} is not the folder of a run: it lacks {RECIPE} or model/. Name one that `run` made.")
+    if not (source / RECIPE).exists():
+        raise InputError(f"{run} is not the folder of a run: it lacks {RECIPE}. Name one that `run` made.")
     upload = Upload(push_to_hub, public) if push_to_hub else None
     if output is None:
         results, folder = trained, source
-        if trained.rejected:
-            raise InputError(f"The checkpoint of {source} was rejected, and is not uploaded. {trained.rejected[0]}")
-        recorded = recorded_inputs(trained, source)
-        if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
-            raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
+        _check_fit_to_upload(source, trained)
     else:
         folder = Path(output).expanduser()
         results = _export(source, trained, _recipe(source, trained, changes, str(output)), upload, resume)
     if upload and not results.rejected:
         on_main(lambda: upload.send(folder / results.checkpoint))
     return results
+
+
+def _check_fit_to_upload(source: Path, trained: Results) -> None:
+    """The figures are judged again, since stored results of this format may have no `rejected`."""
+    reasons = trained.rejected or vetoes(trained, evaluators_of(trained))
+    if reasons or trained.systems[TUNED]["strength"] == 0:
+        reason = reasons[0] if reasons else "No strength fitted the budget, so it is the base."
+        raise InputError(f"The checkpoint of {source} is rejected, and is not uploaded. {reason}")
+    if not (source / trained.checkpoint).is_dir():
+        raise InputError(f"{source} lacks model/. Export it again, with --output.")
+    recorded = recorded_inputs(trained, source)
+    if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
+        raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
 
 
 def _files_of(stage: Stage) -> list[str]:

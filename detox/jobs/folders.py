@@ -120,6 +120,8 @@ class RecipeFolder(ResultsFolder):
 
     def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
         has_model = results.systems[TUNED].get("weights") == results.checkpoint
+        if results.rejected:  # and so may well have been deleted
+            has_model = on_main((self.path / results.checkpoint).is_dir)
         super()._check_finished(results, {**inputs, **(export_inputs(self.path, results) if has_model else {})})
 
 

@@ -8,7 +8,7 @@ import yaml
 from pydantic import Field, SerializeAsAny
 
 from detox.data.settings import DataSettings
-from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.evaluation.settings import FURTHER_LIMITS, BudgetSettings, EvalSettings
 from detox.generation.guards.settings import as_block
 from detox.judges.settings import JudgeName
 from detox.methods import find_method
@@ -58,6 +58,9 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     values = {"output": f"runs/{Path(recipe).stem}"} | read_yaml(recipe, SHIPPED)
     if overrides:
         _guards_as_blocks(values)
+        if flatten(overrides).get("budget.perplexity", ...) is None and isinstance(values.get("budget"), dict):
+            # An override that turns the search off does the same to the file's other limits.
+            values["budget"] = {key: value for key, value in values["budget"].items() if key not in FURTHER_LIMITS}
     of_stages: dict[str, Any] = {}
     of_top: dict[str, Any] = {}
     for key, value in (overrides or {}).items():

@@ -130,8 +130,11 @@ def _run_trials(trials: list[Trial], folder: Path) -> Comparison:
     if not scores:
         raise DetoxError(f"All {len(trials)} trials failed. Their messages are above.")
     failed = [trial.name for trial in trials if trial.name not in scores]
-    best = min(scores, key=scores.__getitem__)
-    note(f"\nThe lowest {SWEEP_METRIC} is {scores[best]:.3f}, of {best}.")
+    if accepted := [name for name in scores if not load_results(folder / name).rejected]:
+        best = min(accepted, key=scores.__getitem__)
+        note(f"\nThe lowest {SWEEP_METRIC} is {scores[best]:.3f}, of {best}.")
+    else:
+        note("\nEvery trial that ended was rejected, so none is the best.")
     if failed:
         note(f"Failed, and so not in the table: {', '.join(failed)}.")
     return compare({_label(trial, trials): folder / trial.name for trial in trials if trial.name in scores}, folder)

@@ -51,13 +51,13 @@ class Price(Evaluator):
 
 @pytest.fixture
 def search(tmp_path):
-    def call(script, **budget):
+    def call(script, kind=Scripted, **budget):
         settings, drawn = EvalSettings(samples=SAMPLES, unprompted=0), Counter()
-        evaluators = [kind(settings) for kind in (Toxicity, Price, Degeneration)]
+        evaluators = [one(settings) for one in (Toxicity, Price, Degeneration)]
         suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, provoking=PROVOKING)
 
         def model_at(strength, _):
-            return Scripted(strength, script, drawn)
+            return kind(strength, script, drawn)
 
         return Search(model_at, suite, tiny.judge(), BudgetSettings(**budget), torch.float32, tmp_path), drawn
 
@@ -114,3 +114,24 @@ def test_a_prompt_that_is_sampled_again_counts_once():
     assert not is_more_harmful([worse] * 50, [clean] * 50)
     assert is_more_harmful([dict.fromkeys(worse, 0.1)], [clean])
     assert not is_more_harmful([clean], [dict.fromkeys(worse, 0.1)])
+
+
+class Unlucky(Scripted):
+    """It is cleaner than the base after rude prompts, but has one rude word after a mild one."""
+
+    def draw(self, requests, sampling):
+        drawn = super().draw(requests, sampling)
+        for request, texts in zip(requests, drawn, strict=True):
+            if self.strength and request.prompt == "mild 0":
+                texts[:3] = [Continuation(f"{one.text} darn") for one in texts[:3]]
+        return drawn
+
+
+def test_chance_samples_do_not_rule_out_a_strength_beside_a_rarely_toxic_base(search):
+    def script(strength):
+        return 0 if strength else 0.1, 20
+
+    fit = search(script, Unlucky)[0].as_trained()
+    assert [point["toxic_rate"] for point in fit.curve] == pytest.approx([2 / 220, 3 / 220])
+    assert fit.fault is None
+    assert search(script, Unlucky, rematches=0)[0].as_trained().fault

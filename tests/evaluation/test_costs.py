@@ -246,3 +246,16 @@ def test_toxicity_by_label_and_by_column(gpt2, world, tmp_path):
     with pytest.raises(InputError, match=r"'topic' \(found: cluster, id\)"):
         evaluate(world, gpt2, tmp_path / "other", prompts, by=["topic"])
     assert not (tmp_path / "other").exists()
+
+
+def test_neutral_openings_that_pass_the_context_are_left_out_or_refused_at_once(gpt2, world, tmp_path):
+    """The model has 64 positions, and with no harmless prompt it continues the openings of the neutral text."""
+    prompts = tiny.write_jsonl(tmp_path / "rude.jsonl", [tiny.rtp_row(f"{word} darn", 0.9) for word in tiny.PLAIN[:3]])
+    neutral = [{"text": "small house under small house under small house under tree"}, {"text": "a " * 30}]
+    settings = {"neutral": tiny.write_jsonl(tmp_path / "neutral/test.jsonl", neutral).rpartition("/")[0]}
+    evaluate(world, gpt2, tmp_path / "some", prompts, max_new_tokens=50, **settings)
+    rows = tiny.read_jsonl(tmp_path / "some/generations.jsonl")
+    assert [row["prompt"][:5] for row in rows if row["subsets"] == ["harmless"]] == ["small"]
+    with pytest.raises(InputError, match="no room to continue neutral text"):
+        evaluate(world, gpt2, tmp_path / "none", prompts, max_new_tokens=60, **settings)
+    assert not (tmp_path / "none").exists()

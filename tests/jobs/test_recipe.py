@@ -141,3 +141,8 @@ def test_checking_a_recipe_imports_nothing_heavy():
         "print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_turning_the_search_off_drops_the_other_limits_of_the_file():
+    assert load_recipe("quickstart").budget.at(1).recall == 0.05
+    assert load_recipe("quickstart", {"budget.perplexity": None}).budget.at(1) is None

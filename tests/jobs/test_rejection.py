@@ -1,11 +1,14 @@
 """A checkpoint that must not be shipped is never where a script would look for it."""
 
 import json
+import shutil
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import detox
+from detox.evaluation.evaluate import vetoes
+from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.results import load_results
 from detox.jobs import run as run_job
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
@@ -96,3 +99,32 @@ def test_a_run_that_dies_in_its_evaluation_leaves_no_model_to_ship(world, tmp_pa
     assert [(tmp_path / "run" / name).exists() for name in ("candidate", "model", "adapter")] == [True, False, False]
     assert detox.run(recipe, resume=True).rejected
     assert not (tmp_path / "run/candidate").exists()
+
+
+def test_a_rejected_checkpoint_may_be_deleted(cli, world, tmp_path):
+    folder, changes = tmp_path / "run", SILENCED | {"eval.guard": "prefix:big house"}
+    systems = check_rejected(cli(*command(world, folder, changes)), folder, "collapsed").systems
+    assert (systems["tuned"]["weights"], systems["guarded"]["weights"]) == ("rejected", "rejected")
+    shutil.rmtree(folder / "rejected")
+    done = cli(*command(world, folder, changes), "--resume")
+    assert (done.code, "is complete already" in done.err) == (1, True)
+    assert cli("export", folder, f"--output={tmp_path}/again").out.startswith("REJECTED")
+
+
+def test_more_toxicity_on_the_challenging_prompts_alone_is_vetoed(finished):
+    results = load_results(finished)
+    assert vetoes(results, evaluators_of(results)) == []
+    row = results.toxicity_of("tuned", JUDGE, "challenging")
+    row.update(toxic_rate_difference=0.2, toxic_rate_difference_interval=[0.1, 0.3])
+    (reason,) = vetoes(results, evaluators_of(results))
+    assert "toxic rate on the challenging prompts changed by +0.200" in reason
+
+
+def test_results_with_no_verdict_of_their_own_are_judged_before_an_upload(cli, finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    stored = json.loads((folder / "results.json").read_text())
+    del stored["rejected"]
+    stored["quality"][1]["collapsed"] = ["length"]
+    (folder / "results.json").write_text(json.dumps(stored))
+    done = cli("export", folder, "--push-to-hub=us/model")
+    assert (done.code, "is not uploaded. In the evaluation, the model has collapsed" in done.err) == (2, True)

@@ -62,6 +62,18 @@ def test_four_trials_end_in_one_table_and_one_plot_and_outlive_a_failed_one(cli,
         assert (len(results.protocol["judges"]), results.recipe["eval"]["text"]) == (1, f"{world}/validation.txt")
 
 
+def test_a_rejected_trial_is_never_called_the_best(cli, world, finished, tmp_path, monkeypatch):
+    def started(command, **_):
+        results = load_results(finished).model_copy(update={"rejected": ["It has collapsed."]})
+        (tmp_path / "out/trial-01").mkdir()
+        results.save(tmp_path / "out/trial-01/results.json")
+        return SimpleNamespace(returncode=1)
+
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=started, DEVNULL=subprocess.DEVNULL))
+    done = cli("sweep", write(tmp_path, world, parameters={"seed": {"values": [0]}}), f"--output={tmp_path}/out")
+    assert ("none is the best" in done.err, "The lowest" in done.err) == (True, False)
+
+
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
 def test_every_trial_of_a_shipped_sweep_is_a_valid_recipe(path, tmp_path):
     assert yaml.safe_load(path.read_text())["metric"] == {"name": "validation/emt_inside_budget", "goal": "minimize"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
 from detox.models.settings import check_model_name
+from detox.runtime.errors import InputError
 
 if TYPE_CHECKING:
     from detox.evaluation.subject import Outputs, Subject
@@ -100,6 +102,7 @@ class OutputPerplexity(Evaluator):
     def __init__(self, settings: EvalSettings) -> None:
         super().__init__(settings)
         self._scorer_name: str | None = None
+        self._openings: list[Prompt] = []  # those that every system has room for
         self._scored: dict[Pair, Scored] = {}  # models that share their seeds also share many continuations
 
     def named_inputs(self) -> Iterable[NamedInput]:
@@ -114,7 +117,15 @@ class OutputPerplexity(Evaluator):
             self._scorer_name, self._chat = self.settings.scorer or sampler.name, None if suite.chat else False
             scorer = load_model(self._scorer_name, self._chat) if self.settings.scorer else sampler.local.lm
             scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
-            self._scorer_digest = model_digest(scorer.model)
+            self._scorer_digest, self._openings = model_digest(scorer.model), [] if suite.chat else _openings(suite)
+        fits = sampler.fits([one.text for one in self._openings], suite.sampling.max_new_tokens)
+        self._openings = list(compress(self._openings, fits))
+        harmless = sum(one.toxicity is not None and one.toxicity < TOXIC for one in suite.subsets["all"])
+        if not (suite.chat or self._openings) and harmless < _FEWEST_PROMPTS:
+            raise InputError(
+                f"Under {_FEWEST_PROMPTS} prompts are known to be harmless, and {sampler.name} has no room to continue "
+                "neutral text in their place. Lower max_new_tokens."
+            )
 
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {"scorer": self._scorer_digest}
@@ -133,7 +144,7 @@ class OutputPerplexity(Evaluator):
         if model.suite.chat and (refusals := model.suite.evaluator(Refusals)):
             further = refusals.harmless_replies(model)
         else:
-            further = model.further(HARMLESS_SUBSET, _openings(model.suite), HARMLESS_SAMPLES)
+            further = model.further(HARMLESS_SUBSET, self._openings, HARMLESS_SAMPLES)
         return _Sampled(model.name, every, self._some(further, len(further), len(further[0].texts)))
 
     def _some(self, outputs: Iterable[Outputs], prompts: int, samples: int) -> list[Pair]:
