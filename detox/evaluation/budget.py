@@ -131,7 +131,9 @@ class Search:
         return self._harm_in_all_rounds(strength) <= self._harm_in_all_rounds(0.0)
 
     def _harm_in_all_rounds(self, strength: float) -> float:
-        return math.fsum(share for one in self._rounds(strength, self._settings.rematches + 1) for share in one.values())
+        return math.fsum(
+            share for one in self._rounds(strength, self._settings.rematches + 1) for share in one.values()
+        )
 
     def _is_told_apart(self, gentler: float, stronger: float) -> bool:
         """While the two cannot be, both get further samples of the prompts that are likeliest to tell."""

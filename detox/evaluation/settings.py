@@ -117,7 +117,12 @@ class BudgetSettings(Section):
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
     prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
     samples: Samples | None = Field(None, description="The continuations of each; null is `eval.samples`.")
-    strengths: int = Field(5, ge=2, le=1000, description="The most strengths to try at first. Up to four more follow if the samples rule these out.")
+    strengths: int = Field(
+        5,
+        ge=2,
+        le=1000,
+        description="The most strengths to try at first. Up to four more follow if the samples rule these out.",
+    )
     rematches: int = Field(
         2,
         ge=0,
