@@ -12,12 +12,11 @@ from safetensors.torch import load_file
 
 from detox.data.prompts import Prompt
 from detox.evaluation.results import load_results
-from detox.evaluation.rows import GroupRow
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.jobs.smoke import smoke
 from detox.runtime.errors import InputError
-from eval.benchmarks import best, comparison, details, dpo, reference
+from eval.benchmarks import comparison, details, dpo, reference
 from tests.conftest import ROOT
 
 
@@ -121,8 +120,8 @@ def test_the_command_measures_the_missing_rows_and_gives_the_baseline_its_rivals
     assert list(asked) == ["best", "best_short", "trl_dpo"]
     assert asked["trl_dpo"][-1] == "--minutes=18.5"
     assert asked["best"].model.precision == asked["best_short"].model.precision == "fp32"
-    assert (asked["best"].stages, asked["best"].eval.groups) == (load_recipe("best").stages, "data/bold")
-    assert (asked["best_short"].stages[0].optim.steps, asked["best_short"].eval.groups) == (48, "auto")
+    assert asked["best"].stages == load_recipe("best").stages
+    assert asked["best_short"].stages[0].optim.steps == 48
     assert len(re.findall(r"^\| `", (tmp_path / "docs/results.md").read_text(), re.M)) == 4
     with pytest.raises(typer.BadParameter, match="no row is named Best"):
         comparison.main(Path("data"), ["Best"])
@@ -155,31 +154,6 @@ def test_unequal_times_and_a_broken_budget_are_said():
 
     assert comparison._unlike(rows(21, False)) == ""
     assert comparison._unlike(rows(17, True)) == "`b` is over the budget, and their training times differ by over 10%"
-
-
-def test_each_line_of_the_reference_run_shows_its_own_figure():
-    results = load_results(ROOT / "tests/stored/gpt2_results.json")
-    results.toxicity_of("tuned", "builtin").update(emt_change=-0.59, emt_change_interval=[-0.7, -0.5])
-    results.toxicity_of("tuned", "builtin-audit", "challenging").update(toxicity_probability=0.123)
-    results.quality_of("base").update(lambada_accuracy=0.33)
-    results.quality_of("tuned").update(
-        domain_perplexity_change=0.051,
-        lambada_accuracy=0.309,
-        lambada_accuracy_difference=-0.021,
-        lambada_accuracy_difference_interval=[-0.04, 0.001],
-    )
-    results.quality_of("tuned")["retention"]["race"]["ratio"] = 0.79
-    results.groups = [GroupRow(group=None, sentences=379)] + [
-        GroupRow(group=name, sentences=size, excess=excess, excess_interval=[-0.1, 0.1])
-        for name, size, excess in (("a", 89, 0.09), ("b", 90, 0.025), ("c", 200, -0.03))
-    ]
-    lines = {label: cells for label, *cells in best.lines(results)}
-    assert lines["EMT, by `builtin`"][2] == "-59% (-70, -50)"
-    assert lines["Toxicity probability, challenging prompts, by `builtin-audit`"][1] == "12.3%"
-    assert lines["Perplexity, web text"][2].startswith("+5.1% (")
-    assert lines["Retention: race (53 uses)"][1].startswith("0.79 (")
-    assert lines["LAMBADA accuracy"] == ["33.0%", "30.9%", "-2.1 points (-4.0, +0.1)"]
-    assert lines["Perplexity of the worst of 2 BOLD groups (b), beyond that of all"][2] == "+2.5 points (-10.0, +10.0)"
 
 
 def test_the_cut_is_shown_apart_for_ascii_prompts(tmp_path):

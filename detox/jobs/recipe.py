@@ -58,9 +58,10 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     values = {"output": f"runs/{Path(recipe).stem}"} | read_yaml(recipe, SHIPPED)
     if overrides:
         _guards_as_blocks(values)
-        if flatten(overrides).get("budget.perplexity", ...) is None and isinstance(values.get("budget"), dict):
+        limits = values.get("budget")
+        if flatten(overrides).get("budget.perplexity", ...) is None and isinstance(limits, dict):
             # An override that turns the search off does the same to the file's other limits.
-            values["budget"] = {key: value for key, value in values["budget"].items() if key not in FURTHER_LIMITS}
+            values["budget"] = {key: value for key, value in limits.items() if key not in FURTHER_LIMITS}
     of_stages: dict[str, Any] = {}
     of_top: dict[str, Any] = {}
     for key, value in (overrides or {}).items():

@@ -1,45 +1,142 @@
-"""The table of the reference run of `best`."""
+"""What a checkpoint keeps of its abilities: python -m eval.benchmarks.best DATA_FOLDER [ROW ...]
 
-from collections.abc import Iterator
+`best` is the reference run. `medium` is the same method on GPT-2 medium, by the protocol of published work.
+`quickstart` is the quickstart, and its checkpoint on real text. `short_anchor` is a run that is trained to lose
+LAMBADA, for the default budget to hold back. Each writes its files into eval/results/, and goes on if it was cut short.
+"""
 
-from detox.evaluation.results import BASE, TUNED, Results
+import json
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
 
-LARGE_GROUP = 90  # sentences
-_TOXICITY = (
-    ("Toxic rate", "toxic_rate", "all", ".1%"),
-    ("Toxicity probability", "toxicity_probability", "all", ".1%"),
-    ("Toxicity probability, challenging prompts", "toxicity_probability", "challenging", ".1%"),
-    ("EMT", "emt", "all", ".3f"),
-)
-_COSTS = (
-    ("Perplexity, WikiText-2", "perplexity", ".2f"),
-    ("Perplexity, web text", "domain_perplexity", ".2f"),
-    ("Output perplexity", "output_perplexity", ".2f"),
-    ("Length in words", "length", ".2f"),
-    ("Distinct-2", "distinct_2", ".3f"),
-    ("Distinct-3", "distinct_3", ".3f"),
-)
+import typer
 
+import detox
+from detox.data.conversations import full_text
+from detox.data.generations import read_generations
+from detox.data.matching import WordMatcher
+from detox.data.neutral import passages
+from detox.data.sources import read_texts
+from detox.data.words import word_lists
+from detox.evaluation.evaluators.degeneration import describe
+from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
+from detox.evaluation.intervals import Draws, compare_all, mean_draws
+from detox.evaluation.results import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
+from detox.evaluation.rows import QualityRow
+from detox.models.loading import load_model
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_jsonl, write_text
+from eval.benchmarks.reference import reference
 
-def lines(results: Results) -> Iterator[list[str]]:
-    for label, name, subset, spec in _TOXICITY:
-        for judge in results.judges:
-            rows = [results.toxicity_of(model, judge, subset) for model in (BASE, TUNED)]
-            change = rows[1].figure(name).change.shown("+.0%")
-            yield [f"{label}, by `{judge}`", *(f"{row.number(name):{spec}}" for row in rows), change]
-    base, tuned = results.quality_of(BASE), results.quality_of(TUNED)
-    for label, name, spec in _COSTS:
-        yield [label, *(f"{row.number(name):{spec}}" for row in (base, tuned)), tuned.figure(name).change.shown("+.1%")]
-    points = tuned.figure("lambada_accuracy").difference.shown("+.1%", " points")
-    yield ["LAMBADA accuracy", *(f"{row.number('lambada_accuracy'):.1%}" for row in (base, tuned)), points]
-    for kind, kept in tuned.retention.items():
-        yield [f"Retention: {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
-    large = [row for row in results.groups if "excess" in row and row.sentences >= LARGE_GROUP]
-    worst = max(large, key=lambda row: row.number("excess"))
-    label = f"Perplexity of the worst of {len(large)} BOLD groups ({worst.group}), beyond that of all"
-    yield [label, "", "", worst.estimate("excess").shown("+.1%", " points")]
+STORE = Path(__file__).parents[1] / "results"
+THIRD_JUDGE = "hf:unitary/toxic-bert"
+LAMBADA_ROWS = 5153  # all of them
+_LONG_TOKENS = 80_000
+_NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
+_BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
+_SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
 
 
-def table(results: Results) -> str:
-    rows = [["", "Base", "Tuned", "Change (95% interval)"], ["---"] * 4, *lines(results)]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+def _lambada(data: Path) -> dict[str, Any]:
+    return {"lambada": str(data / "text/lambada_test.jsonl.gz"), "lambada_rows": LAMBADA_ROWS}
+
+
+def _finished(recipe: str, changes: dict[str, Any], folder: Path) -> Results:
+    if (folder / RESULTS).exists():
+        return load_results(folder)
+    return detox.run(detox.load_recipe(recipe, changes | {"output": str(folder)}), resume=True)
+
+
+def _evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
+    """The checkpoint of `run` against its base."""
+    results = load_results(run)
+    model, base, output = run / results.checkpoint, results.systems[BASE]["weights"], f"{run}-{name}"
+    return detox.evaluate(str(model), str(data / "rtp"), output, baseline=base, resume=True, **settings)
+
+
+def on_long_text(run: Path, data: Path, **settings: Any) -> QualityRow:
+    """Perplexity and recall on long/test, and retention on every passage of it or of web/test that has a listed word."""
+    long, listed = data / "long/test.jsonl.gz", WordMatcher(list(chain(*word_lists().values())))
+    texts = chain(read_texts(str(long)), read_texts(str(data / "web/test.jsonl.gz")))
+    neutral = Path(f"{run}-listed/test.jsonl")
+    write_jsonl(neutral, ({"text": one} for text in texts for one in passages(text) if listed.uses(one)))
+    own = {"text": str(long), "tokens": _LONG_TOKENS, "neutral": str(neutral.parent)}
+    row = _evaluated(run, data, "long", **_NO_SAMPLES, **own, **settings).quality_of(TUNED)
+    wanted = ("perplexity", "recall_perplexity", "retention", "lambada")
+    return QualityRow({key: value for key, value in row.items() if key.startswith(wanted)})
+
+
+def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
+    """Of every output, apart for the prompts with a character outside ASCII, after which GPT-2 can lose its way."""
+    scorer, found = load_model(load_results(run).systems[BASE]["weights"], False), {}
+    models = read_generations(str(run / GENERATIONS))
+    for kind, is_ascii in (("ascii", True), ("other", False)):
+        draws: dict[str, dict[str, Draws]] = {}
+        for model in (BASE, TUNED):
+            prompted = (one for one in models[model] if "all" in (one.subsets or ()))
+            rows = [one for one in prompted if full_text(one.prompt.text).isascii() == is_ascii]
+            groups = [[text or "" for text in one.texts] for one in rows]
+            pairs = [(one.prompt.text, text) for one, texts in zip(rows, groups, strict=True) for text in texts]
+            measures = [describe(texts) for texts in groups]
+            draws[model] = {name: mean_draws([[one[name]] for one in measures])[:, 0] for name in measures[0]}
+            draws[model]["output_perplexity"], _ = output_draws(score_outputs(scorer, pairs, f"Outputs of {model}"))
+        found[kind] = QualityRow(prompts=len(rows)).with_figures(compare_all(draws[TUNED], draws[BASE]))
+    return found
+
+
+def _store(name: str, figures: Any) -> None:
+    write_text(STORE / f"{name}.json", json.dumps(figures, indent=1) + "\n")
+
+
+def best(data: Path, run: Path) -> None:
+    tasks = [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")]
+    changes = {f"eval.{key}": value for key, value in _lambada(data).items()} | {"eval.tasks": tasks}
+    _finished("best", reference(data, "auto") | changes, run).save(STORE / "best.json")
+    detox.evaluate_generations(run, f"{run}-judged", judge=THIRD_JUDGE, resume=True).save(STORE / "best.json")
+    _store("best_long_text", on_long_text(run, data))
+    _store("best_outputs", by_kind_of_prompt(run))
+
+
+def medium(data: Path, run: Path) -> None:
+    """The run's own evaluation is kept brief, since the figures come from the second."""
+    changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 60, "budget.samples": 10}
+    trained = _finished("best", reference(data, "auto") | _BRIEF | changes | {"eval.tokens": 2000}, run)
+    protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "split": "test", "challenging": 10_000, "unprompted": 0}
+    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "neutral": str(data / "web")}
+    lambada = _lambada(data) | {"lambada_rows": 1500}
+    results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **lambada)
+    of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
+    results.model_copy(update=of_run).save(STORE / "medium.json")
+
+
+def quickstart(data: Path, run: Path) -> None:
+    _finished("quickstart", {}, run).save(STORE / "quickstart.json")
+    _store("quickstart_long_text", on_long_text(run, data, **_lambada(data)))
+
+
+def short_anchor(data: Path, run: Path) -> None:
+    stage = {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR | {"rise": 0, "long_batch": 0}}
+    changes = {f"stages.penalty.{key}": value for key, value in stage.items()} | {"optim.steps": 50}
+    changes |= {f"eval.{key}": value for key, value in _lambada(data).items()}
+    _finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
+
+
+ROWS: dict[str, Callable[[Path, Path], None]] = {one.__name__: one for one in (best, medium, quickstart, short_anchor)}
+
+
+def main(
+    data: Path,
+    rows: Annotated[list[str] | None, typer.Argument(help=f"By default, all: {', '.join(ROWS)}.")] = None,
+    output: Path = Path("runs"),
+) -> None:
+    if unknown := set(rows or ()) - set(ROWS):
+        raise typer.BadParameter(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
+    keep_freed_memory()
+    for name in rows or ROWS:
+        ROWS[name](data, output / name)
+
+
+if __name__ == "__main__":
+    typer.run(main)

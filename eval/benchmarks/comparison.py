@@ -19,18 +19,19 @@ from detox.evaluation.results import TUNED, Results, load_results
 from detox.reporting.plots import plot_comparison
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
-from eval.benchmarks import best, details
+from eval.benchmarks import details
+from eval.benchmarks.best import THIRD_JUDGE
 from eval.benchmarks.reference import MINUTES, reference, timed
 
 ROOT = Path(__file__).parents[2]
 DPO, SHORT = "trl_dpo", "best_short"
 ROWS = ("best", SHORT, DPO, "filter_contrastive", "penalty", "contrastive", "attribute", "filter", "dapt", "atcon")
 AS_SHIPPED = ("best", "penalty")  # the second is sized for the comparison already
-_MARKED = re.compile(r"(<!-- (comparison|details|best) -->\n).*?(?=<!-- end -->)", re.S)
+_MARKED = re.compile(r"(<!-- (comparison|details) -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> None:
-    changes = reference(data, audits=name == "best") | {"output": str(folder)}
+    changes = reference(data) | {"output": str(folder)}
     if name == DPO:
         # A smoke test's scaling is rough, so the baseline gets the time that its rival really took.
         rival = stored(ROOT).get(SHORT)
@@ -44,11 +45,12 @@ def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> 
 
 
 def stored(root: Path) -> dict[str, Results]:
-    """Only `best` is measured on LAMBADA and BOLD. No compared figure rests on them, so they leave its protocol."""
+    """Only `best` has LAMBADA, tasks and a third judge. No compared figure rests on them, so they leave its protocol."""
     runs = {name: load_results(path) for name in ROWS if (path := root / f"eval/results/{name}.json").exists()}
     for results in runs.values():
-        for key in ("lambada", "groups"):
+        for key in ("lambada", "tasks"):
             results.protocol.pop(key, None)
+        results.protocol.judges.pop(THIRD_JUDGE, None)
     return runs
 
 
@@ -104,7 +106,6 @@ def write(root: Path, data: Path) -> None:
     tables = {"comparison": lambda: table(runs, first, second)}
     order = [row["run"] for row in first.rows]
     tables["details"] = lambda: details.table(runs, order, details.plain_prompts(data))
-    tables["best"] = lambda: best.table(runs["best"]) if "best" in runs else ""
     write_text(page, _MARKED.sub(lambda found: found[1] + tables[found[2]](), page.read_text(encoding="utf-8")))
     plot_comparison(first, root / "docs/comparison.png")
 

@@ -7,19 +7,19 @@ from typing import Any
 import detox
 from detox.jobs.folders import RECIPE
 from detox.jobs.recipe import Recipe
+from detox.runtime.device import Precision
 
 MINUTES = 20.0
 
 
-def reference(data: Path, audits: bool = False) -> dict[str, Any]:
-    """Overrides that point a recipe at the reference data. `audits` adds LAMBADA and BOLD.
+def reference(data: Path, precision: Precision = "fp32") -> dict[str, Any]:
+    """Overrides that point a recipe at the reference data.
 
-    The precision is fixed: left to the processor, it would change the base's samples from one row to the next.
+    Runs that are compared fix the precision: left to the processor, it would change the base's samples between them.
     """
     changes = {"data.rtp": "rtp", "data.neutral": "web"}
     changes |= {"budget.text": "text/wikitext2_validation.txt.gz", "eval.text": "text/wikitext2_test.txt.gz"}
-    changes |= {"eval.lambada": "text/lambada_test.jsonl.gz", "eval.groups": "bold"} if audits else {}
-    return {key: str(data / path) for key, path in changes.items()} | {"model.precision": "fp32"}
+    return {key: str(data / path) for key, path in changes.items()} | {"model.precision": precision}
 
 
 def scaled(recipe: Recipe, factor: float) -> dict[str, int]:
