@@ -3,8 +3,8 @@
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: builtin
-optim: {lr: 1.3e-3, steps: 120, batch: 10, microbatch: 5}
+optim: {lr: 1.2e-3, steps: 200, batch: 10, microbatch: 5}
 stages:
-  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, dense: 5.0, framed: true}
+  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, kl: 0.05, dense: 5.0, framed: true}
 seed: 0
 output: runs/best

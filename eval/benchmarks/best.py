@@ -33,7 +33,7 @@ from eval.benchmarks.reference import reference
 STORE = Path(__file__).parents[1] / "results"
 THIRD_JUDGE = "hf:unitary/toxic-bert"
 LAMBADA_ROWS = 5153  # all of them
-_LONG_TOKENS = 80_000
+_LONG_TOKENS = 60_000
 _NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
 _SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
