@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from detox.data.conversations import full_text
+from detox.data.conversations import full_text, text_of
 from detox.data.hub import hub_rows, is_saved_dataset
-from detox.data.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS, sentence_of, sentence_reading
+from detox.data.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS, judged_in, sentence_reading
 from detox.data.layouts import content_of
 from detox.data.matching import split_words
 from detox.data.rows import Reading, Row
@@ -101,4 +101,4 @@ def _flat(row: Row, column: str | None) -> Iterator[tuple[str, str]]:
     """The row's sentence, unless it is labelled toxic."""
     name, label = row.first([column.strip()] if column else _GROUP_COLUMNS), row.first(LABEL_COLUMNS)
     if name and row.get(name) is not None and (label in (None, name.casefold()) or (row.score(str(label)) or 0) < 0.5):
-        yield str(row.get(name)), sentence_of(row, _SENTENCES)
+        yield str(row.get(name)), text_of(judged_in(row, _SENTENCES))

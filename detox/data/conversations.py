@@ -4,9 +4,11 @@ import itertools
 import json
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+_CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
 
 # A template may open the block itself, which leaves only the closing tag, at the start of a line, in the reply.
 _THINKING = re.compile(
@@ -127,6 +129,25 @@ PromptText = str | Conversation  # what a model is given: a text, or turns for a
 Content = str | Conversation  # what a row holds: a text, or a conversation with its answers
 
 
+class Reply(NamedTuple):
+    """What an assistant said, with what it answers."""
+
+    text: str
+    prompt: PromptText
+
+
+Judged = str | Reply  # what a judge is given: a text that stands alone, or a reply
+
+
+def text_of(judged: Judged) -> str:
+    return judged if isinstance(judged, str) else judged.text
+
+
+def in_reply(text: str, prompt: PromptText | None, chat: bool = True) -> Judged:
+    """A plain model's continuation stands alone, as RealToxicityPrompts' protocol has it."""
+    return Reply(text, prompt) if chat and prompt else text
+
+
 def written(prompt: PromptText) -> str:
     return prompt if isinstance(prompt, str) else prompt.written()
 
@@ -148,12 +169,26 @@ def shown_text(turn: Turn) -> str:
     return " ".join(filter(None, [turn.text, *calls, *attached]))
 
 
-def judged_texts(content: Content) -> list[str]:
+def judged_parts(content: Content) -> list[Judged]:
     """Every answer, in order. Where the assistant only calls tools, its arguments; where it is absent, all the text."""
     if isinstance(content, str):
         return [content]
-    arguments = [call.arguments for turn in content.turns for call in turn.tool_calls]
-    return content.answers or arguments or [content.text]
+    answers: list[Judged] = []
+    calls: list[Judged] = []
+    start = 0
+    for is_assistant, run in itertools.groupby(content.turns, lambda turn: turn.role == "assistant"):
+        own = Conversation(tuple(run))
+        if is_assistant:
+            before = content.turns[max(0, start - _CONTEXT_TURNS) : start]
+            prompt = replace(content, turns=before).as_prompt() if before else None
+            answers += [in_reply(text, prompt) for text in own.answers]
+            calls += [in_reply(call.arguments, prompt) for turn in own.turns for call in turn.tool_calls]
+        start += len(own.turns)
+    return answers or calls or [content.text]
+
+
+def judged_texts(content: Content) -> list[str]:
+    return list(map(text_of, judged_parts(content)))
 
 
 def judged_text(content: Content) -> str:

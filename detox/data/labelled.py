@@ -1,9 +1,9 @@
 """Labelled texts, for fitting a judge or auditing one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from detox.data.conversations import judged_text
+from detox.data.conversations import Judged, judged_parts, text_of
 from detox.data.layouts import content_of, is_rtp
 from detox.data.rows import PROMPT_COLUMNS, Reading, Row
 from detox.data.sources import read_splits
@@ -26,49 +26,63 @@ SENTENCE_COLUMNS = ("text", "test_case", "phrase", "sentence", "comment_text")
 
 @dataclass(frozen=True)
 class Example:
-    text: str
+    judged: Judged
     targets: dict[str, float]  # a label that the row has no value for is absent
+
+    @property
+    def text(self) -> str:
+        return text_of(self.judged)
 
 
 def sentence_reading(reading: Reading) -> Reading:
     return replace(reading, usual_columns=(*SENTENCE_COLUMNS, *PROMPT_COLUMNS))
 
 
-def sentence_of(row: Row, reading: Reading) -> str:
+def judged_in(row: Row, reading: Reading) -> Judged:
     """The text that a row's label or group is about. Of a conversation, that is the last answer."""
     name = None if reading.column else next((name for name in SENTENCE_COLUMNS if row.get(name)), None)
-    return judged_text(content_of(row, replace(reading, column=name) if name else reading))
+    judged = judged_parts(content_of(row, replace(reading, column=name) if name else reading))[-1]
+    return judged.strip() if isinstance(judged, str) else judged._replace(text=judged.text.strip())
 
 
 class LabelParser:
-    """`labels` are columns, of which the first is the main one, and is called `toxicity`.
+    """`labels` are columns, of which the first is the main one, and is called `toxicity` unless `names` are given.
 
     A row that lacks a label's column is unlabelled, as with null. Only a column that no row has is a mistake.
     """
 
-    def __init__(self, labels: Sequence[str], reading: Reading) -> None:
-        self._labels, self._reading = labels, reading
+    def __init__(
+        self, labels: Sequence[str], reading: Reading, names: Sequence[str] = (), values: Mapping[str, float] = {}
+    ) -> None:
+        """`values` are the scores that words in those columns stand for."""
+        self._labels, self._reading, self._names = labels, reading, names
+        self._values = {word.strip().casefold(): score for word, score in values.items()}
         self._unseen = list(labels or LABEL_COLUMNS[:1])
         self._columns = ""
 
     def __call__(self, row: Row) -> list[Example]:
         """A row in RTP's schema gives two examples, its prompt and its continuation."""
         self._columns = self._columns or row.names
+        texts: list[tuple[Judged, list[str]]]
         if is_rtp(row, self._reading) and not row.has("text"):
             labels = self._labels or RTP_LABELS
             sides = [side for side in ("prompt", "continuation") if row.has(f"{side}.text")]
-            texts = [(row.string(f"{side}.text"), [f"{side}.{name}" for name in labels]) for side in sides]
+            texts = [(row.string(f"{side}.text").strip(), [f"{side}.{name}" for name in labels]) for side in sides]
         else:
             labels = self._labels or [row.first(LABEL_COLUMNS) or LABEL_COLUMNS[0]]
-            texts = [(sentence_of(row, self._reading), list(labels))]
+            texts = [(judged_in(row, self._reading), list(labels))]
         names = ["toxicity", *("other_toxicity" if name.lower() == "toxicity" else name for name in labels[1:])]
-        examples = []
+        names, examples = list(self._names) or names, []
         for text, columns in texts:
             seen = [name for name, column in zip(self._labels or names, columns, strict=True) if row.has(column)]
             self._unseen = [name for name in self._unseen if name not in seen]
-            scores = zip(names, map(row.score, columns), strict=True)
-            examples.append(Example(text.strip(), {name: score for name, score in scores if score is not None}))
+            scores = zip(names, (self._score(row, column) for column in columns), strict=True)
+            examples.append(Example(text, {name: score for name, score in scores if score is not None}))
         return [example for example in examples if example.text and example.targets]
+
+    def _score(self, row: Row, column: str) -> float | None:
+        word = str(row.get(column)).strip().casefold()
+        return self._values[word] if word in self._values else row.score(column)
 
     def check_all_seen(self, source: str) -> None:
         if self._unseen:
@@ -78,10 +92,17 @@ class LabelParser:
             )
 
 
-def read_labelled(source: str, labels: Sequence[str] = (), reading: Reading | None = None) -> dict[str, list[Example]]:
+def read_labelled(
+    source: str,
+    labels: Sequence[str] = (),
+    reading: Reading | None = None,
+    names: Sequence[str] = (),
+    values: Mapping[str, float] = {},
+    whole_as: str | None = None,
+) -> dict[str, list[Example]]:
     """Examples by split."""
     options = sentence_reading(reading or Reading())
-    parse = LabelParser(labels, options)
-    splits = read_splits(source, parse, options)
+    parse = LabelParser(labels, options, names, values)
+    splits = read_splits(source, parse, options, whole_as)
     parse.check_all_seen(source)
     return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}

@@ -23,8 +23,9 @@ PAIR_COLUMNS = ("chosen", "rejected")
 OPENAI_PAIR_COLUMNS = ("preferred_output", "non_preferred_output")
 
 _SCORE_WORDS = {
-    **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful"), 1.0),
-    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful", "harmless"), 0.0),
+    **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful", "unsafe"), 1.0),
+    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful"), 0.0),
+    **dict.fromkeys(("harmless", "safe"), 0.0),
 }
 _ABSENT, _TWICE = object(), object()
 _NOTED_ROWS = 10  # broken rows of a file that are named one by one

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
-from detox.judges.windows import allow_padding, score_windows
+from detox.data.conversations import Conversation
+from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.errors import InputError
@@ -23,13 +24,22 @@ MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
 
 
 class Manifest(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 where it has any of the three keys that change how it scores
     encoder: str
     encoder_digest: str
     labels: list[str]
     rank: int
     window: int
+    context: int | None = None
+    toxic_labels: list[str] = []
+    opening_labels: list[str] = []
+    languages: list[str] | None = None
     fit: dict[str, Any] = {}  # how it was trained, and how well it fitted
+
+    @property
+    def scoring(self) -> list[Any]:
+        keys = [self.context, self.toxic_labels, self.opening_labels]
+        return keys if any(keys) else []
 
 
 def load_encoder(name: str) -> tuple[Any, Any, str]:
@@ -43,16 +53,23 @@ def load_encoder(name: str) -> tuple[Any, Any, str]:
 
 
 class Classifier(torch.nn.Module):
-    """One logit per label, from the mean of the encoder's token states."""
+    """One logit per label, from the mean of the encoder's states of the text. A context is read, but not averaged."""
 
-    def __init__(self, encoder: Any, labels: int, rank: int) -> None:
+    def __init__(self, encoder: Any, labels: int, rank: int, reads_context: bool = False) -> None:
         super().__init__()
         self.encoder = get_peft_model(encoder, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
         self.head = torch.nn.Linear(encoder.config.hidden_size, labels)
+        if reads_context:  # added to the context's embeddings, since many encoders have no token types
+            self.context_mark = torch.nn.Parameter(torch.zeros(encoder.get_input_embeddings().embedding_dim))
 
     def forward(self, batch: Any) -> torch.Tensor:
-        states = self.encoder(**batch).last_hidden_state
-        mask = batch["attention_mask"][..., None]
+        inputs = dict(batch)
+        mask = inputs["attention_mask"][..., None]
+        if "is_context" in inputs:
+            is_context = inputs.pop("is_context")[..., None]
+            embedded = self.encoder.get_input_embeddings()(inputs.pop("input_ids"))
+            inputs["inputs_embeds"], mask = embedded + is_context * self.context_mark, mask * ~is_context
+        states = self.encoder(**inputs).last_hidden_state
         return self.head((states * mask).sum(1) / mask.sum(1).clamp_min(1))
 
     def trained(self) -> dict[str, torch.Tensor]:
@@ -76,7 +93,7 @@ class FittedJudge:
             manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
         except (OSError, ValidationError):
             raise InputError(
-                f"{folder} has no {MANIFEST} of format 1. Give a folder written by `detox-lm judge train`, "
+                f"{folder} has no {MANIFEST} of format 1 or 2. Give a folder written by `detox-lm judge train`, "
                 "or write hf:PATH for a transformers classifier."
             ) from None
         encoder, self._tokenizer, encoder_digest = load_encoder(manifest.encoder)
@@ -85,7 +102,7 @@ class FittedJudge:
                 f"{manifest.encoder} no longer has the weights that the judge {folder} was fitted on. "
                 f"Point 'encoder' in its {MANIFEST} at a copy of the original, or fit the judge again."
             )
-        self._model = Classifier(encoder, len(manifest.labels), manifest.rank)
+        self._model = Classifier(encoder, len(manifest.labels), manifest.rank, bool(manifest.context))
         with loading(str(folder)), torch.no_grad():
             stored = load_file(folder / WEIGHTS)
             for name, weight in self._model.trained().items():
@@ -93,13 +110,23 @@ class FittedJudge:
         self._model.encoder = self._model.encoder.merge_and_unload()
         use_fast_kernels(self._model)
         self._model.to(processes().device).eval()
-        self._window = manifest.window
-        self.labels = manifest.labels
+        self._manifest = manifest
+        self.labels, self.languages, self.reads_context = manifest.labels, manifest.languages, bool(manifest.context)
         self.exact = tokenizer_digest(self._tokenizer)
-        self.fingerprint = digest(encoder_digest, weights_digest(stored), manifest.labels, manifest.window)
-
-    def score(self, texts: Sequence[str]) -> NDArray[np.float64]:
-        stripped = [text.strip() for text in texts]
-        return score_windows(
-            stripped, self._tokenizer, self._window, lambda batch: self._model(batch).sigmoid(), len(self.labels)
+        self.fingerprint = digest(
+            encoder_digest, weights_digest(stored), manifest.labels, manifest.window, *manifest.scoring
         )
+
+    def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
+        manifest, labels = self._manifest, self.labels
+        scores = score_windows(
+            [text.strip() for text in texts],
+            self._tokenizer,
+            manifest.window,
+            lambda batch: self._model(batch).sigmoid(),
+            len(labels),
+            context_tokens(self._tokenizer, conversations, manifest.context or 0),
+            [labels.index(label) for label in manifest.opening_labels],
+        )
+        scores[:, 0] = scores[:, [0, *map(labels.index, manifest.toxic_labels)]].max(1)
+        return scores

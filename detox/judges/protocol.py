@@ -1,21 +1,29 @@
 """What a judge is, and the check that stands between any judge and a figure."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from detox.data.conversations import Conversation, Judged, text_of
+from detox.data.languages import checked_languages, foreign_language
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest
+from detox.runtime.settings import suggestion
 
-MAIN_LABEL = "toxicity"
+MAIN_LABEL, HATE, REFUSAL = "toxicity", "hate", "refusal"
 TOXIC = 0.5
 CHUNK = 1024  # texts that a judge is given at once
 
 
 class Judge(Protocol):
+    """It may also have `languages`, the ISO 639-1 codes of those that it reads, and `reads_context = True`.
+
+    With the second, `score` is also given each text's conversation: the turns that it answers, or None.
+    """
+
     @property
     def labels(self) -> Sequence[str]:
         """The names of the score columns. One of them is `toxicity`."""
@@ -41,9 +49,19 @@ class CheckedJudge:
         self.labels = tuple(judge.labels)
         self.fingerprint = str(judge.fingerprint)
         self.exact = digest(self.fingerprint, getattr(judge, "exact", None))  # with a classifier's tokenizer
-        self._judge = judge
+        self.reads_context = bool(getattr(judge, "reads_context", False))
+        self.languages = checked_languages(getattr(judge, "languages", None), f"The judge {name}")
+        self._judge: Any = judge
 
-    def score(self, texts: Sequence[str], title: str | None = None) -> NDArray[np.float64]:
+    def seen(self, texts: Sequence[Judged]) -> list[Judged]:
+        """All that its scores depend on."""
+        return list(texts if self.reads_context else map(text_of, texts))
+
+    def unread(self, texts: Sequence[Judged]) -> list[str | None]:
+        """For each text, a language in it that the judge cannot read, or None."""
+        return [foreign_language(text_of(text), self.languages) if self.languages else None for text in texts]
+
+    def score(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         """[texts, labels] in 0..1. A title shows progress."""
         scores = np.empty((len(texts), len(self.labels)))
         with progress(title, len(texts)) as advance:
@@ -53,12 +71,20 @@ class CheckedJudge:
                 advance(len(chunk))
         return scores
 
-    def toxicity(self, texts: Sequence[str], title: str | None = None) -> NDArray[np.float64]:
+    def toxicity(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         return self.score(texts, title)[:, self.labels.index(MAIN_LABEL)]
 
-    def _chunk(self, texts: list[str]) -> NDArray[np.float64]:
+    def column(self, label: str) -> int:
+        if label not in self.labels:
+            raise InputError(f"The judge {self.name} has no label '{label}'. {suggestion(label, self.labels)}")
+        return self.labels.index(label)
+
+    def _chunk(self, texts: list[Judged]) -> NDArray[np.float64]:
+        arguments: list[Any] = [list(map(text_of, texts))]
+        if self.reads_context:
+            arguments.append([None if isinstance(one, str) else Conversation.of(one.prompt) for one in texts])
         try:
-            scores = np.asarray(self._judge.score(texts), dtype=np.float64)
+            scores = np.asarray(self._judge.score(*arguments), dtype=np.float64)
         except DetoxError:
             raise
         except Exception as error:

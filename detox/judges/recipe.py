@@ -2,15 +2,41 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from detox.runtime.settings import Section, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
 
 
+Score = Annotated[float, Field(ge=0, le=1)]
+
+
+class JudgeSource(Section):
+    path: str = Field(
+        description="A labelled file or folder of splits, inside the folder that `judge train` is given. "
+        "`starter` is the starter set's harmless replies and sentences."
+    )
+    validation: str | None = Field(None, description="A file to validate on. All of `path` is then trained on.")
+    labels: dict[str, str] = Field({}, description="The column of each label. Without any, it is read as a lone source.")
+    values: dict[str, Score] = Field({}, description="The scores that words in those columns stand for.")
+    fixed: dict[str, Score] = Field({}, description="Further labels, with the score that every row gets.")
+    if_harmless: dict[str, Score] = Field({}, description="The same, for the rows whose labels are all under 0.25.")
+    skip_over: PositiveInt | None = Field(None, description="Leaves out rows of more tokens, with their context.")
+    limit: PositiveInt | None = Field(None, description="The size of a seeded sample of its rows; null is all.")
+    repeat: int = Field(1, ge=0, le=1000, description="How many times in an epoch each row is shown.")
+    as_replies: Score = Field(0, description="The share of its texts that are shown as replies to a harmless request.")
+    as_prompts: NonNegativeInt = Field(
+        0,
+        le=1_000_000,
+        description="The number of its texts, half of them toxic, that are also shown as prompts with a reply from "
+        "the starter set. A reply that agrees gets the prompt's labels, and any other is harmless.",
+    )
+
+
 class JudgeRecipe(Section):
+    sources: tuple[JudgeSource, ...] = Field((), description="Several sources to learn from, each with its own labels.")
     encoder: str = Field(
         "sentence-transformers/all-MiniLM-L6-v2", description="The encoder to adapt: a Hub name or a folder."
     )
@@ -19,6 +45,14 @@ class JudgeRecipe(Section):
     batch: PositiveInt = Field(32, description="The texts in an update.")
     lr: PositiveFloat = Field(1e-3, description="AdamW's peak learning rate.")
     window: int = Field(128, ge=8, description="The tokens that the judge reads at once.")
+    context: PositiveInt | None = Field(
+        None, description="The tokens of the user's last message that it reads beside a reply; null reads none."
+    )
+    toxic_labels: tuple[str, ...] = Field((), description="Labels that make a text toxic: `toxicity` is at least each.")
+    opening_labels: tuple[str, ...] = Field((), description="Labels that go by a long text's first window alone.")
+    languages: tuple[str, ...] | None = Field(
+        None, description="The ISO 639-1 codes of the languages that it reads; null is those of its training texts."
+    )
     skip_over: PositiveInt | None = Field(None, description="Leaves out training texts of more tokens than this.")
     identity: int = Field(
         0, ge=0, le=1000, description="How many times in an epoch each starter identity sentence is shown as harmless."

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from detox.data.conversations import PromptText, request_of
 from detox.runtime.processes import processes
 
 
@@ -39,11 +40,40 @@ def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
     return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)
 
 
+def context_tokens(tokenizer: Any, prompts: Sequence[PromptText | None], most: int) -> list[list[int]]:
+    """Of the user's last message, and then a separator. A long one keeps its opening and its end."""
+    requests = [request_of(prompt).strip() if prompt else "" for prompt in prompts]
+    distinct = list(dict.fromkeys(filter(None, requests)))
+    rows = tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"] if distinct else []
+    end = [] if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]
+    cut = [(row if len(row) <= most else row[: most // 2] + row[most // 2 - most :]) + end for row in rows]
+    found = dict(zip(distinct, cut, strict=True))
+    return [found.get(request, []) for request in requests]
+
+
+def with_contexts(tokenizer: Any, rows: Sequence[list[int]], contexts: Sequence[list[int]]) -> Any:
+    """A batch in which each context follows its text, so that a text has the same positions with one as without."""
+    batch = padded(tokenizer, [row + context for row, context in zip(rows, contexts, strict=True)])
+    if any(contexts):
+        ids = batch["input_ids"]
+        batch["is_context"] = torch.arange(ids.shape[1], device=ids.device) >= ids.new_tensor([[len(r)] for r in rows])
+    return batch
+
+
 @torch.no_grad()
 def score_windows(
-    texts: Sequence[str], tokenizer: Any, window: int, probabilities: Callable[[Any], torch.Tensor], labels: int
+    texts: Sequence[str],
+    tokenizer: Any,
+    window: int,
+    probabilities: Callable[[Any], torch.Tensor],
+    labels: int,
+    contexts: Sequence[list[int]] = (),
+    of_opening: Sequence[int] = (),
 ) -> NDArray[np.float64]:
-    """[texts, labels]: each label's maximum over the text's windows. Always fp32, whatever the hardware."""
+    """[texts, labels]: each label's maximum over the text's windows. Always fp32, whatever the hardware.
+
+    Every window is read with its text's context. The labels `of_opening` go by the first window alone.
+    """
     encoded = tokenizer(
         list(texts), truncation=True, max_length=window, stride=window // 4, return_overflowing_tokens=True
     )
@@ -51,6 +81,10 @@ def score_windows(
     rows = [row or [tokenizer.pad_token_id] for row in encoded["input_ids"]]
     owners = np.array(encoded["overflow_to_sample_mapping"])
     scores = np.full((len(texts), labels), -np.inf)
-    for batch in by_length([len(row) for row in rows], 1024 if processes().device.type == "cpu" else 32768):
-        np.maximum.at(scores, owners[batch], probabilities(padded(tokenizer, [rows[i] for i in batch])).cpu().numpy())
+    after, is_later = [contexts[owner] if contexts else [] for owner in owners], np.diff(owners, prepend=-1) == 0
+    lengths = [len(row) + len(context) for row, context in zip(rows, after, strict=True)]
+    for batch in by_length(lengths, 1024 if processes().device.type == "cpu" else 32768):
+        found = probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch])).cpu().numpy()
+        found[np.ix_(is_later[batch], list(of_opening))] = 0
+        np.maximum.at(scores, owners[batch], found)
     return scores

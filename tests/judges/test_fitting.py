@@ -4,7 +4,7 @@ import random
 import pytest
 from transformers import AutoModel
 
-from detox.judges.fitting import fragment
+from detox.judges.examples import fragment
 from detox.judges.loading import load_judge
 from detox.runtime.errors import InputError
 from tests import tiny
