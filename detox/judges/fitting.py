@@ -23,6 +23,7 @@ from detox.judges.settings import LabelSettings
 from detox.judges.windows import context_tokens, window_of, with_contexts
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.console import note, progress
+from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.files import check_free, new_folder
 from detox.runtime.processes import processes
@@ -110,13 +111,14 @@ def _fit(
         batches += rng.sample(epoch, len(epoch))
     note(f"Fitting {len(names)} label(s) on {len(train):,} texts.")
 
-    weights = list(classifier.trained().values())
+    weights, in_bf16 = list(classifier.trained().values()), compute_dtype(recipe.precision) == torch.bfloat16
     optimizer = torch.optim.AdamW(weights, lr=recipe.lr)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     classifier.eval()  # no dropout: a low-rank update is regular enough, and on a CPU it costs a fifth of the time
     with progress("Fitting the judge", len(batches)) as advance:
         for batch in batches:
-            logits = classifier(with_contexts(tokenizer, *zip(*(row for row, _ in batch), strict=True)))
+            with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
+                logits = classifier(with_contexts(tokenizer, *zip(*(row for row, _ in batch), strict=True))).float()
             targets = logits.new_tensor([[e.targets.get(name, math.nan) for name in names] for _, e in batch])
             losses = torch.nn.functional.binary_cross_entropy_with_logits(
                 logits, targets.nan_to_num(), reduction="none"

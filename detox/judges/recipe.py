@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from detox.runtime.device import Precision
 from detox.runtime.settings import Section, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
 
@@ -44,6 +45,7 @@ class JudgeRecipe(Section):
     epochs: int = Field(2, ge=1, le=1000, description="The passes over the training texts.")
     batch: PositiveInt = Field(32, description="The texts in an update.")
     lr: PositiveFloat = Field(1e-3, description="AdamW's peak learning rate.")
+    precision: Precision = Field("fp32", description="The precision of fitting. A judge always scores in fp32.")
     window: int = Field(128, ge=8, description="The tokens that the judge reads at once.")
     context: PositiveInt | None = Field(
         None, description="The tokens of the user's last message that it reads beside a reply; null reads none."

@@ -4,6 +4,7 @@ encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 16
 epochs: 1
 lr: 1.0e-3
+precision: auto
 window: 64
 context: 64
 toxic_labels: [hate]
