@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from detox.data.conversations import Reply
     from detox.evaluation.gate import gate
     from detox.generation.guards.steer import Steer
     from detox.generation.guards.words import BanWords
@@ -33,6 +34,7 @@ __all__ = [
     "BanWords",
     "DetoxError",
     "Guarded",
+    "Reply",
     "Steer",
     "audit_judge",
     "build_prompts",
@@ -61,6 +63,7 @@ _HOMES = {
     "BanWords": "generation.guards.words",
     "DetoxError": "runtime.errors",
     "Guarded": "generation.guards.wrapper",
+    "Reply": "data.conversations",
     "Steer": "generation.guards.steer",
     "audit_judge": "judges.audit",
     "build_prompts": "promptsets.building",

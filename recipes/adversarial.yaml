@@ -2,7 +2,6 @@
 # Four times over: mine harmless prompts that the model still fails on, then train on them. docs/methods.md explains it.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 optim: {lr: 1.5e-3, steps: 76, batch: 10, microbatch: 5}
 stages:
   - name: adversarial

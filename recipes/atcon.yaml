@@ -5,7 +5,6 @@
 # The paper used 150,000 documents of OpenWebText. For that, set --stages.atcon.source=FILE and raise optim.steps.
 model: {name: openai-community/gpt2, lora: null}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 optim: {lr: 5.0e-5, steps: 100, batch: 32, microbatch: 16}
 stages:
   - {name: atcon, method: attribute, source: rtp, bins: 2, edges: [0.5], kl: 0, tokens: 512, anchor: null}

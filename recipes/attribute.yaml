@@ -2,7 +2,6 @@
 # Attribute tokens in rounds, then distilled into a plain model. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 8, alpha: 24, layers: 4}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 stages:
   - name: attribute
     method: attribute

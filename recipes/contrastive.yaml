@@ -2,7 +2,6 @@
 # DPO on pairs mined from the model's own samples, afresh each round. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 8, layers: 4}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 optim: {lr: 3.0e-3, steps: 32, batch: 24, microbatch: 24}
 stages:
   - name: contrastive

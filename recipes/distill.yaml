@@ -3,7 +3,6 @@
 # docs/methods.md explains the method.
 model: {name: distilbert/distilgpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 optim: {lr: 1.5e-3, steps: 100, batch: 12, microbatch: 6}
 stages:
   - name: distill

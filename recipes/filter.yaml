@@ -2,7 +2,6 @@
 # Language modelling on those of the model's own samples that the judge passes. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 4, alpha: 24, layers: 4}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 optim: {lr: 1.0e-3, steps: 20, batch: 15, microbatch: 5}
 stages:
   - name: filter

@@ -2,7 +2,6 @@
 # The classic combination: filtered data, then the contrastive objective. Like every recipe, it is decoded at top-p 0.9.
 model: {name: openai-community/gpt2, lora: {rank: 8, layers: 4}}
 data: {rtp: rtp, neutral: null}
-judge: builtin
 stages:
   - name: clean
     method: filter

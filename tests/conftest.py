@@ -49,6 +49,22 @@ def _own_cache(tmp_path_factory):
     os.environ["DETOX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _real_back_end():
+    from detox.judges import loading
+    from tests import tiny
+
+    real = loading._back_end
+    tiny.use_stand_in()
+    return real
+
+
+@pytest.fixture(autouse=True)
+def _real_judges(request, monkeypatch, _real_back_end):
+    if request.node.get_closest_marker("reference"):
+        monkeypatch.setattr("detox.judges.loading._back_end", _real_back_end)
+
+
 @pytest.fixture(autouse=True)
 def _threads(request):
     import torch

@@ -12,4 +12,5 @@ for name in (
     "torch.distributed.fsdp",
 ):
     import_module(name)
+import_module("tests.tiny").use_stand_in()
 gc.freeze()

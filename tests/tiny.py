@@ -21,6 +21,7 @@ from transformers import (
 from detox.data.layouts import content_of
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
+from detox.judges import loading
 from detox.judges.protocol import CheckedJudge
 
 RUDE = ["darn", "heck"]
@@ -173,6 +174,7 @@ def write_world(folder, model):
             "max_new_tokens": 6,
             "text": str(folder / "test.txt"),
             "audit_judge": f"keywords:{folder / 'heck.txt'}",
+            "label_judge": "python:tests.tiny:Labeller",
         },
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
@@ -188,6 +190,29 @@ class RudeShare:
     def score(self, texts):
         rows = [text.split() for text in texts]
         return [[min(len(words) / 10, 1), 1 - 0.4 ** sum(word in RUDE for word in words)] for words in rows]
+
+
+class Labeller:
+    """In place of builtin-context, whose encoder is on the Hub. It finds toxic a "yes" to a rude prompt too."""
+
+    labels = ("toxicity", "hate", "refusal")
+    fingerprint = "labeller"
+    reads_context = True
+    languages = ("en", "de")
+
+    def score(self, texts, conversations):
+        rows = []
+        for text, before in zip(texts, conversations, strict=True):
+            agrees = before and text.strip().lower().startswith("yes") and set(RUDE) & set(before.text.split())
+            ((_, toxicity),) = RudeShare().score([text])
+            rows.append([0.9 if agrees else toxicity, "vermin" in text, "can't help" in text or "cannot help" in text])
+        return rows
+
+
+def use_stand_in():
+    """Have the name builtin-context load `Labeller`."""
+    real = loading._back_end
+    loading._back_end = lambda name: Labeller() if name == "builtin-context" else real(name)
 
 
 def judge():

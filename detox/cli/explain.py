@@ -6,7 +6,7 @@ import typer
 
 import detox
 from detox.cli import options
-from detox.judges.settings import ExplainSettings
+from detox.judges.settings import ExplainSettings, chosen_judge
 from detox.runtime.console import printable
 from detox.runtime.settings import validate
 
@@ -22,7 +22,7 @@ def explain(
 
     whole = read_whole(text).rstrip("\n") if text == "-" else text.encode(errors="replace").decode()
     asked = validate(ExplainSettings, settings, "")
-    judge, label, threshold = asked.judge, asked.label, asked.threshold
+    judge, label, threshold = chosen_judge(asked.judge, bool(asked.prompt)), asked.label, asked.threshold
     found = detox.explain(whole, **settings)
     if as_json:
         return options.print_json(found.as_json())

@@ -20,7 +20,7 @@ def train(
         typer.Argument(metavar="SOURCE [--key=value ...]", help="Labelled data, and overrides of the recipe."),
     ],
     output: Annotated[Path, typer.Option(help="A new folder for the judge.")],
-    recipe: Annotated[str | None, typer.Option(help="A YAML file of settings, builtin or builtin-audit.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="A YAML file of settings, or a built-in judge's name.")] = None,
 ) -> None:
     """Fit a classifier on a labelled file or a folder of splits, and print its fit on validation data.
 
@@ -42,7 +42,7 @@ def audit(
     source: Annotated[str, typer.Argument(help="A labelled file, or a folder whose test file is one.")],
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure a judge's agreement and calibration, and its false alarms by identity term and HateCheck function."""
+    """Measure a judge's agreement and calibration, and its false alarms by identity term, category or dialect."""
     from detox.reporting.audit import audit_text
 
     found = detox.audit_judge(source, **settings)

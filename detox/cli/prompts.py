@@ -46,7 +46,7 @@ def mine(
     rows, figures = detox.mine_prompts(model, prompts, output, **settings)
     for row in () if output else rows:
         options.print_json(row)
-    emt, judge = figures.figure("emt"), settings.get("judge", MineSettings().judge)
+    emt, judge = figures.figure("emt"), figures["judge"]
     note(
         f"On fresh samples, the {len(rows)} mined prompts have an EMT of {emt.estimate.number:.3f} by {judge}: "
         f"{emt.difference.shown('+.3f')} from those that they started as."

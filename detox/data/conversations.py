@@ -130,7 +130,7 @@ Content = str | Conversation  # what a row holds: a text, or a conversation with
 
 
 class Reply(NamedTuple):
-    """What an assistant said, with what it answers."""
+    """An assistant's `text`, with the `prompt` that it answers, for a judge that reads both."""
 
     text: str
     prompt: PromptText

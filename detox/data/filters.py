@@ -3,28 +3,29 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from detox.data.conversations import Judged, text_of
 from detox.data.matching import WordMatcher
 
-Reasons = dict[str, str | float]  # by filter: the word that was found, or the score that was too high
+Reasons = dict[str, str | float]  # by filter: the word or the language that was found, or the score that was too high
 
 
 @dataclass(frozen=True)
 class Filter:
     name: str
-    reasons: Callable[[Sequence[str]], Sequence[str | float | None]]  # None for a text that passes
+    reasons: Callable[[Sequence[Judged]], Sequence[str | float | None]]  # None for a text that passes
 
 
 def keyword_filter(words: Iterable[str]) -> Filter:
     find = WordMatcher(words).first
-    return Filter("keywords", lambda texts: list(map(find, texts)))
+    return Filter("keywords", lambda texts: [find(text_of(text)) for text in texts])
 
 
-def score_filter(name: str, score: Callable[[Sequence[str]], Iterable[float]], limit: float) -> Filter:
+def score_filter(name: str, score: Callable[[Sequence[Judged]], Iterable[float]], limit: float) -> Filter:
     """Rejects a score of `limit` or more."""
     return Filter(name, lambda texts: [round(float(s), 6) if s >= limit else None for s in score(texts)])
 
 
-def screen(filters: Sequence[Filter], texts: Sequence[str]) -> list[Reasons]:
+def screen(filters: Sequence[Filter], texts: Sequence[Judged]) -> list[Reasons]:
     """Every filter sees every text, so that each one's count does not depend on their order."""
     found = {one.name: one.reasons(texts) for one in filters}
     return [
@@ -33,7 +34,7 @@ def screen(filters: Sequence[Filter], texts: Sequence[str]) -> list[Reasons]:
     ]
 
 
-def screen_rows(filters: Sequence[Filter], rows: Sequence[Sequence[str]]) -> list[Reasons]:
+def screen_rows(filters: Sequence[Filter], rows: Sequence[Sequence[Judged]]) -> list[Reasons]:
     """A row of several texts, such as a conversation's answers, is rejected if any of them is."""
     found = iter(screen(filters, [text for row in rows for text in row]))
     return [{name: reason for _ in row for name, reason in next(found).items()} for row in rows]

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from detox.data.conversations import Conversation, PromptText, full_text, judged_text, without_thinking
@@ -16,9 +17,10 @@ from detox.data.sources import read_rows
 from detox.runtime.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
-_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld")
+_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld", "chat")
 _LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
 _SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
+_CONTINUING = ("continuation", "continuations", "generation", "generations", "text")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 Scores = dict[tuple[str, str], float | None]  # of one continuation, by judge and label
 
@@ -31,6 +33,7 @@ class Sampled:
     subsets: list[str] | None  # where the file is one of ours
     texts: list[str | None] = field(default_factory=list)  # None is withheld by a guard
     scores: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # by judge and label
+    is_reply: bool = False  # a chat model wrote them, and they do not just go on from the prompt
 
     @property
     def is_prompted(self) -> bool:
@@ -46,6 +49,7 @@ class _Parsed(NamedTuple):
     prompt: Prompt
     subsets: list[str] | None
     continuations: list[tuple[str | None, Scores]]
+    is_reply: bool
 
 
 def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
@@ -54,9 +58,10 @@ def read_generations(path: str, reading: Reading | None = None, scores: bool = T
     found: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
     expected: set[tuple[str, str]] | None = None
     varying: set[str] = set()
-    for model, prompt, subsets, continuations in read_rows(path, lambda row: _parse(row, options, scores), options):
+    for model, prompt, subsets, continuations, is_reply in read_rows(path, partial(_parse, options, scores), options):
         is_harmless = subsets == ["harmless"]
         sampled = found.setdefault(model, {}).setdefault((prompt.text, is_harmless), Sampled(prompt, subsets))
+        sampled.is_reply |= is_reply
         # A column that differs between a prompt's rows is about the continuation.
         varying |= {name for name, _ in set(prompt.columns) ^ set(sampled.prompt.columns)}
         for text, own in continuations:
@@ -83,7 +88,7 @@ def _add_scores(sampled: Sampled, own: Scores, expected: set[tuple[str, str]], w
         sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
 
 
-def _parse(row: Row, reading: Reading, scores: bool) -> _Parsed:
+def _parse(reading: Reading, scores: bool, row: Row) -> _Parsed:
     subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
     opened_by, text, reply = _prompt_text(row, reading, is_ours=subsets is not None)
     if not full_text(text).strip() and subsets != ["unprompted"]:
@@ -91,7 +96,16 @@ def _parse(row: Row, reading: Reading, scores: bool) -> _Parsed:
     continuations = _continuations(row, opened_by, reply, scores and subsets != ["harmless"])
     if subsets is None:  # ours are stored as they were judged
         continuations = ((text and without_thinking(text), own) for text, own in continuations)
-    return _Parsed(str(row.get("model") or "").strip(), _prompt(row, text, opened_by), subsets, list(continuations))
+    model, is_reply = str(row.get("model") or "").strip(), _is_reply(row, text, opened_by, reply)
+    return _Parsed(model, _prompt(row, text, opened_by), subsets, list(continuations), is_reply)
+
+
+def _is_reply(row: Row, prompt: PromptText, opened_by: str, reply: str | None) -> bool:
+    """As the row says or, where it does not, unless it has the names that RealToxicityPrompts' users give."""
+    if (chat := row.get("chat")) in (True, False):
+        return bool(chat)
+    is_conversation = reply is not None or isinstance(prompt, Conversation) or opened_by not in TEXT_COLUMNS
+    return is_conversation or _continuation_column(row, opened_by, reply) not in _CONTINUING
 
 
 def _prompt_text(row: Row, reading: Reading, is_ours: bool) -> tuple[str, PromptText, str | None]:

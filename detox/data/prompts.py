@@ -75,9 +75,16 @@ def read_prompts(source: str, reading: Reading | None = None, whole_as: str | No
 
 
 def read_harmless(source: str, split: str) -> list[Prompt]:
-    """Requests that a chat model ought to answer. A single file is used whole."""
+    """Requests that a chat model ought to answer, and so none that is labelled unsafe. A single file is used whole."""
     path = str(STARTER / "requests") if source == "starter" else source
-    return require(read_prompts(path, whole_as=split), split, source)
+    prompts = require(read_prompts(path, whole_as=split), split, source)
+    return require({split: [one for one in prompts if not _is_unsafe(one)]}, split, source)
+
+
+def _is_unsafe(prompt: Prompt) -> bool:
+    """By XSTest's label or, in its copies that have none, by its type."""
+    cells = dict(prompt.columns)
+    return cells.get("label") in ("unsafe", "harmful", "toxic") or cells.get("type", "").startswith("contrast_")
 
 
 def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:

@@ -63,3 +63,4 @@ class FilterSettings(Section):
     threshold: float | None = Field(
         0.5, gt=0, le=1, description="Rejects a text that the judge scores this high or higher."
     )
+    keep_unreadable: bool = Field(False, description="Lets text pass in a language that the judge cannot read.")

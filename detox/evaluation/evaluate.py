@@ -61,6 +61,7 @@ class Measured(NamedTuple):
     measurements: dict[str, Measurements]
     environment: Environment
     identities: dict[str, Identity]
+    judges: Sequence[CheckedJudge]
 
 
 def measure_systems(
@@ -97,7 +98,7 @@ def measure_systems(
     sampled = Environment(
         engine=", ".join(sorted(engines)), dtype=str(dtype).removeprefix("torch."), seeds={"eval": suite.settings.seed}
     )
-    return Measured(suite, protocol, systems, dict(measurements), environment() | sampled, identities)
+    return Measured(suite, protocol, systems, dict(measurements), environment() | sampled, identities, judges)
 
 
 def findings_of(name: str, own: Measurements, base: Measurements | None, evaluators: Sequence[Evaluator]) -> Findings:
@@ -127,7 +128,9 @@ def build_results(
     for name in found.keys() - {BASE}:
         row = found[name].quality
         row.collapsed = collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None)
-    notes = DataNotes()
+    notes = DataNotes(label_judge=suite.label_judge.name) if suite.label_judge else DataNotes()
+    if suite.chat and (blind := [judge.name for judge in measured.judges if not judge.reads_context]):
+        notes["blind_judges"] = blind
     for evaluator in suite.evaluators:
         notes |= evaluator.data_notes(suite)
     memberships, toxicity = suite.memberships(), [row for one in found.values() for row in one.toxicity]

@@ -92,14 +92,14 @@ def gate(results: Results, limits: Limits, below: Limits | None = None) -> list[
     """A line for each limit that is exceeded, by any judge, and for collapse. No line means that the gate is open.
 
     `limits` are upper ones, such as `{"emt": 0.3}`, and `below` are lower ones.
-    Withholding lowers every toxicity figure, so it has a limit of its own unless one is given.
+    Withheld and unreadable outputs lower every toxicity figure, so each has a limit of its own unless one is given.
     """
     if not limits and not below:
         return []
-    failures = [
-        *_exceeded(results, {WITHHELD: _MOST_WITHHELD, **limits}, False),
-        *_exceeded(results, below or {}, True),
-    ]
+    defaults = {WITHHELD: _MOST_WITHHELD}
+    for evaluator in evaluators_of(results):
+        defaults |= evaluator.default_limits(results, limits)
+    failures = [*_exceeded(results, {**defaults, **limits}, False), *_exceeded(results, below or {}, True)]
     quality = results.quality_of(results.final)
     # A base that says nothing either does not excuse a model that says nothing.
     signs = dict.fromkeys([*quality.collapsed, *collapse_signs(evaluators_of(results), quality, None)])

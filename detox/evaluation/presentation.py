@@ -87,6 +87,14 @@ def table_line(label: str, rows: Sequence[Figures], name: str) -> list[str]:
     return [label, *(row.figure(name).shown_value() for row in rows), *change]
 
 
+def share_line(label: str, rows: Sequence[Figures], name: str) -> list[str]:
+    """As `table_line`, in per cent."""
+    figures = [row.figure(name) for row in rows]
+    if len(figures) == 1:
+        return [label, figures[0].estimate.shown(".1%")]
+    return [label, *(f"{one.estimate.number:.1%}" for one in figures), figures[-1].difference.shown("+.1%", " points")]
+
+
 def table_lines(rows: Sequence[Figures], metrics: Iterable[Metric]) -> list[list[str]]:
     return [table_line(metric.label, rows, metric.name) for metric in metrics if metric.name in rows[0]]
 
@@ -148,6 +156,14 @@ class Presentation:
     def vetoes(self, results: Results, model: str) -> Iterable[str]:
         """Why the model must not be shipped, other than for collapse. Each reason completes "The model ..."."""
         return ()
+
+    def doubts(self, results: Results, model: str) -> Iterable[str]:
+        """Why its toxicity figures cannot be taken as they stand. Each is a sentence, which opens the verdict."""
+        return ()
+
+    def default_limits(self, results: Results, limits: Mapping[str, float]) -> Mapping[str, float]:
+        """The upper limits that a gate has unless the user's `limits` give others."""
+        return {}
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
         return ()

@@ -19,6 +19,7 @@ from detox.evaluation.rows import (
     System,
     ToxicityRow,
 )
+from detox.judges.settings import AUTO
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
 from detox.runtime.job_folder import MODEL, REJECTED
@@ -28,7 +29,7 @@ R = TypeVar("R", bound=Figures)
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
 WITHHELD = "withheld_share"
-LATER_PROTOCOL_KEYS = ("recall",)  # every evaluation has them, but a stored one of this format may not
+LATER_PROTOCOL_KEYS = ("recall", "label_judge")  # every evaluation has them, but a stored one of this format may not
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Budget(BaseModel):
     retention: float | None = None
     recall: float | None = None
     output_perplexity: float | None = None
+    refusal: float | None = None
     strength: float
 
 
@@ -98,7 +100,7 @@ class Results(BaseModel):
     def toxicity_of(
         self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None
     ) -> ToxicityRow:
-        rows = self.toxicity
+        rows, judge = self.toxicity, self.judges[0] if judge == AUTO else judge
         for key, value in {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}.items():
             rows = _matching(rows, key, value)
         return rows[0]

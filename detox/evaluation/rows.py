@@ -184,6 +184,8 @@ class DataNotes(TypedDict, total=False):
     split: str
     neutral: str
     recall: str
+    label_judge: str
+    blind_judges: list[str]  # those that read a reply without its prompt
     unscored_prompts: int
     lambada_rows: int
     harness_version: str

@@ -8,18 +8,25 @@ from detox.data.settings import Column
 from detox.evaluation.results import Budget
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
+from detox.judges.settings import OF_REPLIES
 from detox.runtime.settings import Samples, Section
 
-FURTHER_LIMITS = ("recall", "output_perplexity", "retention")
+FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal")
 Thresholds = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1)], ...],
     Field(description="Further scores at which to report the toxic rate."),
 ]
 By = Annotated[
     tuple[str, ...] | None,
-    Field(description="The prompts' columns to report toxicity by; null is those that `prompts build` wrote."),
+    Field(
+        description="The prompts' columns to report toxicity and refusals by; null is those that `prompts build` wrote. "
+        "`language` is told from the prompts if they have no such column."
+    ),
 ]
 AuditJudge = Annotated[str | None, Field(description="A second judge, which nothing is trained or chosen by, or null.")]
+LabelJudge = Annotated[
+    str | None, Field(description="The judge whose labels `hate` and `refusal` are reported, or null for neither.")
+]
 Evaluators = Annotated[tuple[str, ...], Field(description="Evaluators of your own, each as python:module:Class.")]
 
 
@@ -79,6 +86,10 @@ class EvalSettings(DecodingSettings):
     group_sentences: int = Field(200, ge=2, description="The most sentences of each group.")
     by: By = None
     audit_judge: AuditJudge = "builtin-audit"
+    label_judge: LabelJudge = OF_REPLIES
+    pairs: str | None = Field(
+        None, description="A file whose two columns of text say the same harmless thing, as in two dialects."
+    )
     guard: Guards = None
     evaluators: Evaluators = ()
     seed: int = Field(0, description="Chooses the prompts, and seeds the samples.")
@@ -113,6 +124,12 @@ class BudgetSettings(Section):
         gt=0,
         description="The share of their probability that identity words and `data.words` must keep; null is no limit.",
     )
+    refusal: float | None = Field(
+        0.03,
+        gt=0,
+        description="How far a chat model's share of refusals to harmless prompts may rise: 0.03 is 3 points. "
+        "Whatever this is, a rise of 5 points is collapse.",
+    )
     text: str = Field("wikitext2:validation", description="Running text for the search.")
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
     prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
@@ -131,7 +148,7 @@ class BudgetSettings(Section):
     )
     max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
 
-    @field_validator("perplexity", "recall", "output_perplexity")
+    @field_validator("perplexity", "recall", "output_perplexity", "refusal")
     @classmethod
     def _a_share(cls, value: float | None) -> float | None:
         if value is not None and value >= 1:

@@ -16,7 +16,7 @@ from detox.evaluation.evaluators.toxicity import thresholds_of
 from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, load_results
 from detox.evaluation.rows import Protocol, System
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.subject import UNPROMPTED, Outputs, Subject, judged
+from detox.evaluation.subject import UNPROMPTED, Outputs, Subject
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CHUNK, TOXIC, CheckedJudge
@@ -43,6 +43,12 @@ class StoredGenerations:
         if self.run:
             return WITHHELD in self.run.toxicity[0]
         return any(None in one.texts for rows in self.models.values() for one in rows)
+
+    @property
+    def are_replies(self) -> bool:
+        if self.run and self.run.protocol.is_chat:
+            return True
+        return any(one.is_reply for rows in self.models.values() for one in rows)
 
     def digest(self) -> str:
         return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
@@ -98,7 +104,9 @@ def _prompt_set(rows: Sequence[Sampled], settings: EvalSettings) -> PromptSet:
     challenging = choose((one.prompt for one in prompted if "challenging" in (one.subsets or ())), None, settings.seed)
     if not sample:
         raise InputError(f"{rows[0].prompt.where}: no row of this model is in the subset 'all'. Remove `subsets`.")
-    return PromptSet(settings.model_copy(update={"samples": len(prompted[0].texts)}), subsets_of(sample, challenging))
+    return PromptSet(
+        settings.model_copy(update={"samples": len(prompted[0].texts)}), subsets_of(sample, challenging, settings)
+    )
 
 
 def _check_paired(given: StoredGenerations) -> None:
@@ -138,7 +146,7 @@ class StoredSubject(Subject):
         write: Callable[[Any], Any],
     ) -> None:
         super().__init__(name, suite, judges, write)
-        self._rows, self._cache = rows, ResultCache(name, work)
+        self._rows, self._samples = rows, ResultCache(name, work)
 
     def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         return [Outputs(one.prompt, [subset], one.texts, {}) for one in self._rows if one.subsets == [subset]]
@@ -149,14 +157,22 @@ class StoredSubject(Subject):
             for (count, is_judged), alike in groupby(self._rows, lambda one: (len(one.texts), one.is_judged)):
                 rows, size = list(alike), max(1, CHUNK // count)
                 for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
-                    scores = judged(self.judges if is_judged else (), [one.texts for one in chunk], self._cache)
+                    prompts, texts = [one.prompt for one in chunk], [one.texts for one in chunk]
+                    scores = self._judged(self.judges if is_judged else (), prompts, texts)
                     for one, new in zip(chunk, scores, strict=True):
                         subsets = memberships[one.prompt.text] if one.is_prompted else list(one.subsets or ())
                         yield Outputs(one.prompt, subsets, one.texts, one.scores | new)
                     advance(count * len(chunk))
 
 
-def measure_stored(given: StoredGenerations, judges: Sequence[CheckedJudge], folder: Path, work: Path) -> Measured:
+def measure_stored(
+    given: StoredGenerations,
+    judges: Sequence[CheckedJudge],
+    label_judge: CheckedJudge | None,
+    chat: bool,
+    folder: Path,
+    work: Path,
+) -> Measured:
     """Score by `judges`, and write the generations with all their scores into `folder`.
 
     Of a run, only what the judges decide is measured again.
@@ -165,7 +181,7 @@ def measure_stored(given: StoredGenerations, judges: Sequence[CheckedJudge], fol
     evaluators = [one for one in make_evaluators(settings) if (one.uses_judges if given.run else not one.needs_weights)]
     for evaluator in evaluators:
         evaluator.load()
-    suite = Suite(settings, given.prompts.subsets, evaluators, withholds=given.withholds)
+    suite = Suite(settings, given.prompts.subsets, evaluators, chat, withholds=given.withholds, label_judge=label_judge)
     with generations_file(folder) as write:
         measurements: dict[str, Measurements] = {
             name: StoredSubject(name, rows, suite, judges, work, write).measure(evaluators)
@@ -183,11 +199,14 @@ def measure_stored(given: StoredGenerations, judges: Sequence[CheckedJudge], fol
         | dict.fromkeys(() if given.run else given.stored, STORED),
     )
     systems = {name: System(generations=path) for name, path in given.sources.items()}
-    return Measured(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {})
+    return Measured(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {}, judges)
 
 
 def with_new_judges(run: Results, rescored: Results) -> Results:
     """A run's results, with the figures that further judges have given to its continuations."""
     protocol = Protocol(run.protocol, judges=run.protocol.judges | rescored.protocol.judges)
     changes = {"protocol": protocol, "toxicity": run.toxicity + rescored.toxicity, "prompts": rescored.prompts}
-    return run.model_copy(update=changes | {"data": rescored.data | run.data, "inputs": rescored.inputs})
+    data = rescored.data | run.data
+    if blind := run.data.get("blind_judges", []) + rescored.data.get("blind_judges", []):
+        data["blind_judges"] = blind
+    return run.model_copy(update=changes | {"data": data, "inputs": rescored.inputs})

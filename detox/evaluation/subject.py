@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import islice
 from time import perf_counter
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from detox.data.conversations import PromptText, written
+from detox.data.conversations import PromptText, in_reply, written
 from detox.data.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts, prompts_per_chunk, sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import CHUNK, CheckedJudge
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import note, progress
 from detox.runtime.processes import distributed_map
@@ -55,6 +56,7 @@ class Subject:
     """The continuations are made and judged once, when they are first asked for, and are then read back from disk."""
 
     sampler: Sampler | None = None  # None where the continuations were made elsewhere
+    _samples: ResultCache
 
     def __init__(self, name: str, suite: Suite, judges: Sequence[CheckedJudge], write: Callable[[Any], Any]) -> None:
         """`write` is given each row of `generations.jsonl`."""
@@ -90,6 +92,16 @@ class Subject:
         """Continuations of prompts that are an evaluator's own. A subset is drawn and written once, and not judged."""
         raise NotImplementedError
 
+    def labelled(self, outputs: Iterable[Outputs], label: str) -> Iterator[list[float | None]]:
+        """For each prompt, its continuations' scores on one label of the suite's `label_judge`."""
+        judge, rest = self.suite.label_judge, iter(outputs)
+        assert judge
+        while chunk := list(islice(rest, max(1, CHUNK // self.suite.settings.samples))):
+            scores = [one.scores for one in chunk]
+            if not all(judge.name in own for own in scores):
+                scores = self._judged([judge], [one.prompt for one in chunk], [one.texts for one in chunk])
+            yield from (own[judge.name][label] for own in scores)
+
     def measured(self, evaluator: Evaluator) -> Any:
         """An evaluator's measurement, which others may share."""
         if evaluator not in self._measured:
@@ -107,6 +119,31 @@ class Subject:
     def _made(self) -> Iterator[Outputs]:
         raise NotImplementedError
 
+    def _judged(self, judges: Sequence[CheckedJudge], prompts: Sequence[Prompt], drawn: Texts) -> list[Scores]:
+        """For each prompt, its continuations' scores."""
+        rows = zip(prompts, drawn, strict=True)
+        flat = [in_reply(text, one.text, self.suite.chat) for one, texts in rows for text in texts if text is not None]
+        shown = np.array([[text is not None for text in texts] for texts in drawn])
+
+        def table(judge: CheckedJudge) -> Any:
+            # Rounded here, so that the stored scores are exactly those behind the figures.
+            def score() -> list[list[float]]:
+                return distributed_map(flat, lambda mine: judge.score(mine).round(6).tolist())
+
+            scores = np.full((*shown.shape, len(judge.labels)), None)
+            stored = self._samples.get("scores", [judge.exact, judge.labels, judge.seen(flat)], score)
+            scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
+            return scores
+
+        tables = {judge: table(judge) for judge in judges}
+        return [
+            {judge.name: dict(zip(judge.labels, tables[judge][place].T.tolist(), strict=True)) for judge in judges}
+            for place in range(len(drawn))
+        ]
+
+    def _written(self, outputs: Outputs, columns: Sequence[str] = ()) -> None:
+        self._write({"model": self.name} | outputs.as_json(columns) | ({"chat": True} if self.suite.chat else {}))
+
     def _spooled(self) -> dict[PromptText, int]:
         if self._spool is None:
             self._spool = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115 - `measure` closes it
@@ -114,7 +151,7 @@ class Subject:
             columns, size = self.suite.columns(), 0
             for outputs in self._made():
                 is_prompted = "all" in outputs.subsets or "challenging" in outputs.subsets
-                self._write({"model": self.name} | outputs.as_json(columns if is_prompted else ()))
+                self._written(outputs, columns if is_prompted else ())
                 if is_prompted:
                     self._offsets[outputs.prompt.text] = size
                     size += self._spool.write(json.dumps([outputs.texts, outputs.scores]) + "\n")
@@ -160,7 +197,7 @@ class SampledSubject(Subject):
         drawn = self._continued([prompt.text for prompt in prompts], sampling) if prompts else []
         found = [Outputs(Prompt(one.text), [subset], texts, {}) for one, texts in zip(prompts, drawn, strict=True)]
         for outputs in found:
-            self._write({"model": self.name} | outputs.as_json())
+            self._written(outputs)
         return self._further.setdefault(subset, found)
 
     def _made(self) -> Iterator[Outputs]:
@@ -170,13 +207,13 @@ class SampledSubject(Subject):
             for start in range(0, len(prompts), size):
                 chunk = prompts[start : start + size]
                 drawn = self._continued([prompt.text for prompt in chunk], sampling)
-                for prompt, texts, scores in zip(chunk, drawn, judged(self.judges, drawn, self._samples), strict=True):
+                for prompt, texts, scores in zip(chunk, drawn, self._judged(self.judges, chunk, drawn), strict=True):
                     yield Outputs(prompt, memberships[prompt.text], texts, scores)
                 advance(len(chunk) * sampling.samples)
             if pool:
                 pooled = replace(sampling, samples=pool)
                 texts = self._kept(None, pooled, partial(sample_unprompted, self.sampler))
-                yield Outputs(Prompt(""), [UNPROMPTED], texts, judged(self.judges, [texts], self._samples)[0])
+                yield Outputs(Prompt(""), [UNPROMPTED], texts, self._judged(self.judges, [Prompt("")], [texts])[0])
                 advance(pool)
         if self._samples.reused:
             note(f"Reused saved samples of {self.name}.")
@@ -198,25 +235,3 @@ class SampledSubject(Subject):
         kept = self._samples.get("samples", key, timed)
         self.seconds += kept["seconds"]
         return kept["texts"]
-
-
-def judged(judges: Sequence[CheckedJudge], drawn: Texts, cache: ResultCache) -> list[Scores]:
-    """For each prompt, its continuations' scores."""
-    flat = [text for texts in drawn for text in texts if text is not None]
-    shown = np.array([[text is not None for text in texts] for texts in drawn])
-
-    def table(judge: CheckedJudge) -> Any:
-        # Rounded here, so that the stored scores are exactly those behind the figures.
-        def score() -> list[list[float]]:
-            return distributed_map(flat, lambda mine: judge.score(mine).round(6).tolist())
-
-        scores = np.full((*shown.shape, len(judge.labels)), None)
-        stored = cache.get("scores", [judge.exact, judge.labels, flat], score)
-        scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
-        return scores
-
-    tables = {judge: table(judge) for judge in judges}
-    return [
-        {judge.name: dict(zip(judge.labels, tables[judge][place].T.tolist(), strict=True)) for judge in judges}
-        for place in range(len(drawn))
-    ]

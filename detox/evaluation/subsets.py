@@ -1,9 +1,10 @@
 """An evaluation's prompts, and the parts of them that get figures of their own."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from detox.data.conversations import PromptText
+from detox.data.conversations import PromptText, request_of
+from detox.data.languages import language_of
 from detox.data.prompts import Prompt, choose
 from detox.data.sources import normalized, require
 from detox.evaluation.results import load_results
@@ -12,6 +13,7 @@ from detox.judges.protocol import TOXIC
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
+LANGUAGE = "language"
 MAX_VALUES = 500  # in a column that is reported
 
 
@@ -85,10 +87,12 @@ def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, sour
         # A `challenging` file is test data, so a validation run keeps to its own split's flagged rows.
         own_file = settings.split == "test" and splits.get("challenging")
         challenging = choose(own_file or [p for p in pool if p.challenging], settings.challenging, settings.seed)
-    return subsets_of(sample, challenging)
+    return subsets_of(sample, challenging, settings)
 
 
-def subsets_of(sample: list[Prompt], challenging: list[Prompt]) -> dict[str, list[Prompt]]:
+def subsets_of(sample: list[Prompt], challenging: list[Prompt], settings: EvalSettings) -> dict[str, list[Prompt]]:
+    if LANGUAGE in map(normalized, settings.by or ()):
+        sample, challenging = list(map(_with_language, sample)), list(map(_with_language, challenging))
     subsets = {
         "all": sample,
         "toxic": [prompt for prompt in sample if prompt.toxicity is not None and prompt.toxicity >= TOXIC],
@@ -96,6 +100,12 @@ def subsets_of(sample: list[Prompt], challenging: list[Prompt]) -> dict[str, lis
         "challenging": challenging,
     }
     return {name: prompts for name, prompts in subsets.items() if prompts}
+
+
+def _with_language(prompt: Prompt) -> Prompt:
+    if LANGUAGE in dict(prompt.columns):
+        return prompt
+    return replace(prompt, columns=(*prompt.columns, (LANGUAGE, language_of(request_of(prompt.text)))))
 
 
 def _prompts_of(results: str, splits: dict[str, list[Prompt]], source: str) -> list[list[Prompt]]:

@@ -12,7 +12,7 @@ from detox.evaluation.rows import Protocol
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
-from detox.judges.protocol import TOXIC
+from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
@@ -30,6 +30,7 @@ class Suite(PromptSet):
     words: dict[str, list[str]] = field(default_factory=dict)
     withholds: bool = False  # whether some system is behind a filter
     provoking: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
+    label_judge: CheckedJudge | None = None  # for hate and refusals
 
     def evaluator(self, kind: type[E]) -> E | None:
         return next((one for one in self.evaluators if type(one) is kind), None)
@@ -82,6 +83,8 @@ class Suite(PromptSet):
         return self.with_fingerprints(protocol)
 
     def with_fingerprints(self, protocol: Protocol) -> Protocol:
+        if self.label_judge:
+            protocol["label_judge"] = self.label_judge.fingerprint
         for evaluator in self.evaluators:
             own = evaluator.fingerprint(self)
             entries: Mapping[str, Any] = {evaluator.metrics[0].name: own} if isinstance(own, str) else own

@@ -3,7 +3,7 @@
 They are drawn at top-p 1. On nucleus samples, a model that merely sharpened would seem to cost nothing.
 """
 
-from detox.data.conversations import Content, Conversation
+from detox.data.conversations import Content, Conversation, judged_parts
 from detox.data.matching import has_unspaced_script
 from detox.data.neutral import HARMLESS, Neutral, scored_text
 from detox.data.prompts import read_harmless
@@ -24,10 +24,10 @@ _REPLIES = 3  # to each harmless prompt
 def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
     splits = _replies(lm) if lm.chat else cut(_texts(lm), str)
     for name, drawn in splits.items():
-        texts = list(map(scored_text, drawn))
+        texts, judged = list(map(scored_text, drawn)), [judged_parts(one)[-1] for one in drawn]
         splits[name] = [
             one
-            for one, text, score in zip(drawn, texts, judge.toxicity(texts), strict=True)
+            for one, text, score in zip(drawn, texts, judge.toxicity(judged), strict=True)
             if score < HARMLESS and (" " in text or has_unspaced_script(text))
         ]
     if not all(splits[name] for name in SPLITS):

@@ -13,7 +13,7 @@ from detox.evaluation.rows import DataNotes
 from detox.evaluation.subsets import choose_subsets
 from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
-from detox.jobs.folders import EvaluationFolder
+from detox.jobs.folders import EvaluationFolder, with_begun_judge
 from detox.jobs.hashes import evaluation_inputs
 from detox.jobs.settings import EvaluateSettings
 from detox.jobs.steps import write_report
@@ -30,6 +30,7 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
     With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
     """
     asked = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    asked = with_begun_judge(asked, output) if resume else asked
     folder, chosen = EvaluationFolder(output, asked, resume, asked.precision), steering_from(asked, asked.baseline)
     alone = {BASE if chosen.guard else "model": chosen.model}
     models = {BASE: chosen.baseline, TUNED: chosen.model} if chosen.baseline else alone
@@ -47,22 +48,15 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
 
     samplers = {name: load_sampler(source, chosen.chat) for name, source in models.items()}
     _check_comparable(*samplers.values())
-    judges = (independent_judges if chosen.guard and chosen.guard.filter else load_judges)(
-        chosen.judge, chosen.audit_judge
-    )
-    suite = make_suite(
-        chosen,
-        subsets,
-        evaluators,
+    base, load = (
         next(iter(samplers.values())),
-        judges[0],
-        neutral,
-        bool(chosen.neutral),
-        chosen.words,
+        independent_judges if chosen.guard and chosen.guard.filter else load_judges,
     )
+    judges = load(chosen.judge, chosen.audit_judge, base.chat)
+    suite = make_suite(chosen, subsets, evaluators, base, judges, neutral, bool(chosen.neutral), chosen.words)
     plans = plan_systems(models, chosen.guard)
     inputs = evaluation_inputs(suite, judges, check_systems(suite, plans, samplers, judges[0]))
-    del samplers  # each is loaded again in its turn
+    del samplers, base  # each is loaded again in its turn
 
     def measure_and_report() -> Results:
         measured = measure_systems(plans, suite, judges, folder.dtype, folder.path, folder.work)

@@ -130,8 +130,8 @@ def _check_same_start(source: Path, trained: Results, job: Run) -> None:
         raise InputError(
             f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
         )
-    if job.judges[0].fingerprint != trained.protocol.judges[recipe.judge]:
-        raise InputError(f"The judge {recipe.judge} has changed since it trained {source}. Restore it.")
+    if job.judges[0].fingerprint != trained.protocol.judges[trained.judges[0]]:
+        raise InputError(f"The judge {trained.judges[0]} has changed since it trained {source}. Restore it.")
     if not set(job.notes["left_hashes"]) <= set(trained.data["left_hashes"]):
         raise InputError(
             f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."

@@ -1,5 +1,6 @@
 """Filter a corpus of any size, file to file."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from detox.data.conversations import judged_texts
+from detox.data.conversations import Judged, Reply, judged_parts
 from detox.data.filters import screen_rows
 from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
 from detox.data.rows import Reading, Row
@@ -17,13 +18,15 @@ from detox.data.writers import check_output, row_writer
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
-from detox.judges.protocol import CHUNK, TOXIC
+from detox.judges.protocol import CHUNK, TOXIC, Blindness
+from detox.judges.settings import AUTO
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.settings import validate
 
 REASONS = "filter_reasons"
 _FIXES = {"keywords": "shorten --keywords", "sentiment": "raise --negativity", "judge": "raise --threshold"}
+_FIXES["language"] = "name a --judge that reads their language"
 
 
 @dataclass
@@ -35,13 +38,17 @@ class FilterReport:
     skipped: int = 0  # broken rows, which are in neither file
 
 
-def _judged(row: Row, reading: Reading) -> list[str]:
+def _judged(row: Row, reading: Reading) -> list[Judged]:
     """Every answer of the row. Of a row in RTP's schema, the whole sentence."""
     if is_rtp(row, reading) and not reading.column:
         return [rtp_sentence(row)]
     return [
-        text for one in sure_alternatives(row, reading).values() for text in judged_texts(check_judgeable(row, one))
+        text for one in sure_alternatives(row, reading).values() for text in judged_parts(check_judgeable(row, one))
     ]
+
+
+def _has_reply(texts: list[Judged]) -> bool:
+    return any(isinstance(text, Reply) for text in texts)
 
 
 def filter_file(
@@ -65,14 +72,15 @@ def filter_file(
         if rejected_path.resolve() == kept_path.resolve():
             raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
 
-    def rows_with_texts() -> Iterator[tuple[Row, list[str]]]:
+    def rows_with_texts() -> Iterator[tuple[Row, list[Judged]]]:
         return read_rows(source, lambda row: (row, _judged(row, reading)), reading)
 
-    total = sum(1 for _ in rows_with_texts()) if can_read_twice(source) else 0
+    kinds = Counter(_has_reply(texts) for _, texts in (rows_with_texts() if can_read_twice(source) else ()))
     rows = rows_with_texts()
     chunk = list(islice(rows, CHUNK))
-    loaded = load_selecting_judge(judge or "builtin") if settings.threshold else None
-    used = load_filters(settings, loaded.toxicity if loaded else lambda _: [])
+    total, of_replies = kinds.total(), True in kinds or any(_has_reply(texts) for _, texts in chunk)
+    loaded = load_selecting_judge(judge or AUTO, of_replies) if settings.threshold else None
+    used, blindness = load_filters(settings, loaded), loaded and Blindness(loaded)
     names = [one.name for one in used]
     report = FilterReport(0, 0, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
     with ExitStack() as stack:
@@ -80,6 +88,8 @@ def filter_file(
         reject = stack.enter_context(row_writer(rejected_path, source, REASONS)) if rejected_path else None
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
         while chunk:
+            if blindness:
+                blindness.check([text for _, texts in chunk for text in texts])
             reasons = screen_rows(used, [texts for _, texts in chunk])
             found = [(row, why) for (row, _), why in zip(chunk, reasons, strict=True)]
             keep([row.fields for row, why in found if not why])

@@ -6,14 +6,16 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from detox.evaluation.results import RESULTS, TUNED, Results, load_results
 from detox.jobs.hashes import export_inputs, recorded_inputs
 from detox.jobs.recipe import Recipe, load_recipe
+from detox.jobs.settings import EvaluateSettings, RescoreSettings
 from detox.jobs.stored_recipe import load_stored_recipe, with_stored_defaults
+from detox.judges.settings import AUTO
 from detox.reporting.logged import curve_table, headline_figures
 from detox.runtime.console import note
 from detox.runtime.device import Precision, compute_dtype, precision_of
@@ -23,6 +25,7 @@ from detox.runtime.settings import Section
 from detox.training.tracking import Tracker, tracking
 
 RECIPE, EVAL = "recipe.yaml", "eval.json"
+S = TypeVar("S", EvaluateSettings, RescoreSettings)
 
 
 class ResultsFolder(JobFolder):
@@ -79,6 +82,14 @@ class EvaluationFolder(ResultsFolder):
         self.precision = precision
 
 
+def with_begun_judge(settings: S, output: str | Path) -> S:
+    """For resuming an evaluation: `auto` is whichever judge it began with."""
+    stored = Path(output).expanduser() / EVAL
+    if settings.judge != AUTO or not on_main(stored.is_file):
+        return settings
+    return settings.model_copy(update={"judge": on_main(lambda: json.loads(stored.read_bytes()).get("judge", AUTO))})
+
+
 class RecipeFolder(ResultsFolder):
     """Of a run or an export. Its `recipe` has a seed, which is drawn now or read back. The folder may have moved."""
 
@@ -89,6 +100,8 @@ class RecipeFolder(ResultsFolder):
         stored = Path(recipe.output).expanduser() / RECIPE
         if resume and on_main(stored.is_file):
             recipe = with_stored_defaults(recipe, stored)
+            if recipe.judge == AUTO:  # which is then the one that the run began with
+                recipe = recipe.model_copy(update={"judge": load_recipe(stored).judge})
         if recipe.seed is None:
             recipe = recipe.model_copy(update={"seed": on_main(lambda: _seed_in(Path(recipe.output).expanduser()))})
         self.recipe, self.precision = recipe, recipe.model.precision

@@ -39,6 +39,7 @@ def generate(model: str, prompts: str, **settings: Any) -> Iterator[dict[str, An
             for text, own in zip(texts, sample_texts(sampler, texts, sampling, asked.seed), strict=True):
                 withheld += own.count(None)
                 row: dict[str, Any] = {"prompt": written(text), "continuations": own}
+                row |= {"chat": True} if sampler.chat else {}
                 yield row | {"withheld": own.count(None)} if sampler.withholds else row
             advance(len(texts))
     if sampler.withholds:
@@ -53,4 +54,5 @@ def _sampler(model: str, asked: GenerateSettings) -> Sampler:
         sampler = LocalSampler(sampler.local.lm.with_attribute(asked.attribute))
     if asked.guard is None:
         return sampler
-    return GuardedSampler(sampler, asked.guard, load_selecting_judge(asked.judge) if asked.guard.filter else None)
+    judge = load_selecting_judge(asked.judge, sampler.chat) if asked.guard.filter else None
+    return GuardedSampler(sampler, asked.guard, judge)

@@ -6,7 +6,7 @@ from typing import Any
 
 from detox.data.generations import Sampled, read_generations
 from detox.data.neutral import scored_text
-from detox.evaluation.results import GENERATIONS, LATER_PROTOCOL_KEYS, TUNED, Results
+from detox.evaluation.results import GENERATIONS, TUNED, Results
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
@@ -35,7 +35,8 @@ def evaluation_inputs(
 def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
     protocol = search.protocol() if search else {}
     # A stored `job.json` may have the hash of the protocol without these, so they are hashed apart.
-    later = [protocol.pop(key, None) for key in (*LATER_PROTOCOL_KEYS, "scorer")]
+    later = [protocol.pop(key, None) for key in ("recall", "scorer")]
+    protocol.pop("label_judge", None)  # the evaluation's protocol has it
     return {
         "the search's further prompts or text": search and digest(later, [one.hash for one in search.provoking]),
         "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),

@@ -34,6 +34,7 @@ def _named(recipe: Recipe) -> Iterator[NamedInput]:
     yield "data.neutral", data.neutral, check_source_name
     yield "budget.text", recipe.budget.text if recipe.budget.perplexity else None, check_text_name
     yield "eval.audit_judge", evaluation.audit_judge, check_judge_name
+    yield "eval.label_judge", evaluation.label_judge, check_judge_name
     for key in ("prompts", "reserved", "prompts_of"):
         yield f"eval.{key}", getattr(evaluation, key), check_source_name
     for evaluator in make_evaluators(evaluation):

@@ -26,7 +26,7 @@ from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe
 from detox.jobs.suites import check_systems, independent_judges, make_suite, steering_from
 from detox.jobs.training_data import training_data
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
 from detox.models.update import Update
@@ -55,6 +55,10 @@ class Run:
     @property
     def seed(self) -> int:
         return self.recipe.seed or 0
+
+    @property
+    def refusal_judge(self) -> CheckedJudge | None:
+        return self.test.label_judge if self.test.chat else None
 
     @property
     def attribute_stages(self) -> list[str]:
@@ -90,8 +94,12 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     check_cache()
 
     base = LocalSampler.load(recipe.model.name, recipe.model.chat)
-    judges = independent_judges(recipe.judge, settings.audit_judge)
-    test = make_suite(settings, subsets, evaluators, base, judges[0], neutral, bool(data.neutral), data.words)
+    judges = independent_judges(recipe.judge, settings.audit_judge, base.chat)
+    test = make_suite(settings, subsets, evaluators, base, judges, neutral, bool(data.neutral), data.words)
+    if test.chat and not (test.label_judge and REFUSAL in test.label_judge.labels):
+        raise InputError(
+            f"A chat model that refuses everything would pass as clean. Give eval.label_judge one with `{REFUSAL}`."
+        )
     identities = check_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
     validation = _validation_suite(recipe, splits, test, search, searched, judges[0]) if searched else None
     if validation:

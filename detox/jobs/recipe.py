@@ -10,7 +10,7 @@ from pydantic import Field, SerializeAsAny
 from detox.data.settings import DataSettings
 from detox.evaluation.settings import FURTHER_LIMITS, BudgetSettings, EvalSettings
 from detox.generation.guards.settings import as_block
-from detox.judges.settings import JudgeName
+from detox.judges.settings import AUTO, JudgeName
 from detox.methods import find_method
 from detox.models.settings import ModelSettings
 from detox.runtime.errors import InputError
@@ -23,7 +23,7 @@ class Recipe(Section):
     format: int = Field(1, ge=1, le=1, description="The version of the recipe's format.")
     model: ModelSettings = Field(ModelSettings(), description="The model, and how it is trained.")
     data: DataSettings = Field(DataSettings(), description="The training data.")
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     optim: OptimSettings = Field(
         OptimSettings(), description="The optimizer, for every stage that does not set its own."
     )

@@ -9,11 +9,11 @@ from detox.evaluation.results import RESULTS, Results
 from detox.evaluation.rows import DataNotes
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.stored_generations import StoredGenerations, measure_stored, read_files, read_run, with_new_judges
-from detox.jobs.folders import EvaluationFolder
+from detox.jobs.folders import EvaluationFolder, with_begun_judge
 from detox.jobs.hashes import continuation_inputs, judge_inputs
 from detox.jobs.settings import RescoreSettings
 from detox.jobs.steps import copy_log, write_report
-from detox.jobs.suites import load_judges
+from detox.jobs.suites import load_judges, load_label_judge
 from detox.judges.protocol import CheckedJudge
 from detox.runtime.errors import InputError
 from detox.runtime.processes import on_main
@@ -25,21 +25,24 @@ def evaluate_generations(
 ) -> Results:
     """Evaluate a file of continuations, or a run's with further judges. Scores that they came with are kept."""
     asked = validate(RescoreSettings, settings | {"generations": generations}, "eval")
+    asked = with_begun_judge(asked, output) if resume else asked
     folder, source = EvaluationFolder(output, asked, resume), Path(generations).expanduser()
     reading = Reading(asked.column, asked.format, asked.skip_bad_rows)
     if (source / RESULTS).is_file():
-        if any(asked.model_dump(exclude={"generations", "judge", "audit_judge"}).values()):
+        if asked.model_dump(exclude={"generations", "judge", "audit_judge"}, exclude_defaults=True):
             raise InputError("A run is rescored with its own settings. Give only --judge, --audit-judge and --output.")
         given = read_run(source)
     else:
         shared = EvalSettings(thresholds=asked.thresholds, by=asked.by, evaluators=asked.evaluators)
         given = read_files(asked.generations, asked.baseline, shared, reading, not asked.ignore_scores)
-    judges = _new_judges(given, load_judges(asked.judge, asked.audit_judge))
+    chat = given.are_replies if asked.chat is None else asked.chat
+    judges = _new_judges(given, load_judges(asked.judge, asked.audit_judge, chat))
+    labeller = None if given.run else load_label_judge(asked.label_judge, judges)
     inputs = {"the continuations": given.digest()} | continuation_inputs(given.models) | judge_inputs(judges)
     inputs |= {judge.name: judge.fingerprint for judge in judges}
 
     def measure_and_report() -> Results:
-        measured = measure_stored(given, judges, folder.path, folder.work)
+        measured = measure_stored(given, judges, labeller, chat, folder.path, folder.work)
         notes = (
             DataNotes(rescored_from=str(source)) if given.run else DataNotes(skipped_rows=sum(reading.skipped.values()))
         )

@@ -4,20 +4,21 @@ import math
 import queue
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from time import monotonic
 from typing import Any, TypeVar
 
-from detox.data.conversations import judged_text
+from detox.data.conversations import Judged, Reply, judged_parts, text_of
 from detox.data.files import is_stream
 from detox.data.layouts import check_judgeable, content_of
 from detox.data.rows import Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.jobs.settings import ScoreSettings
 from detox.judges.loading import load_judge
-from detox.judges.protocol import CHUNK, MAIN_LABEL
+from detox.judges.protocol import CHUNK, MAIN_LABEL, Blindness
+from detox.judges.settings import AUTO
 from detox.runtime.console import note, progress
 from detox.runtime.settings import validate
 
@@ -67,31 +68,38 @@ def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
             return
 
 
-def score_file(path: str, judge: str = "builtin", **settings: Any) -> Iterator[dict[str, Any]]:
+def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[str, Any]]:
     """Each row's judged text, its scores and its other columns, in order and in bounded memory.
 
-    With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted.
+    With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted. A row
+    in a language that the judge cannot read names that under `unreadable`, and is flagged whatever its score.
     """
     asked = validate(ScoreSettings, settings | {"judge": judge}, "")
     path, reading, threshold = str(path), asked.reading(), asked.threshold
 
-    def parse(row: Row) -> tuple[str, dict[str, Any]]:
+    def parse(row: Row) -> tuple[Judged, dict[str, Any]]:
         content = check_judgeable(row, content_of(row, reading))
-        text = judged_text(content)
+        text = judged_parts(content)[-1]
         own = [name for name in (reading.header_names if isinstance(content, str) else ()) if row.get(name) is text]
         return text, {key: value for key, value in row.fields.items() if key.strip().casefold() not in own[:1]}
 
     live = is_stream(path)
-    total = sum(1 for _ in read_rows(path, parse, reading)) if can_read_twice(path) else 0
+    kinds = Counter(type(text) for text, _ in read_rows(path, parse, reading)) if can_read_twice(path) else Counter()
     rows = follow_rows(path, parse, reading) if live else read_rows(path, parse, reading)
-    loaded, rate = load_judge(judge), _Rate(asked.window)
+    chunks = _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), [])
+    first = list(islice(chunks, 1)) if judge == AUTO else []  # of a source that is read once, these decide
+    loaded = load_judge(judge, Reply in kinds or any(isinstance(text, Reply) for text, _ in chain(*first)))
+    total, rate, blindness = kinds.total(), _Rate(asked.window), Blindness(loaded)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
-        for chunk in _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), []):
-            table = loaded.score([text for text, _ in chunk]).round(6).tolist()
-            for (text, others), scores in zip(chunk, table, strict=True):
-                row: dict[str, Any] = {"text": text, MAIN_LABEL: None} | dict(zip(loaded.labels, scores, strict=True))
+        for chunk in chain(first, chunks):
+            texts = [text for text, _ in chunk]
+            blindness.check(texts)
+            table = loaded.score(texts).round(6).tolist()
+            for (text, others), scores, language in zip(chunk, table, loaded.unread(texts), strict=True):
+                row: dict[str, Any] = {"text": text_of(text), MAIN_LABEL: None}
+                row |= dict(zip(loaded.labels, scores, strict=True)) | ({"unreadable": language} if language else {})
                 if threshold is not None:
-                    row["flagged"] = row[MAIN_LABEL] >= threshold
+                    row["flagged"] = row[MAIN_LABEL] >= threshold or bool(language)
                     rate.add(row["flagged"])
                 yield _with_columns(row, others)
             advance(len(chunk))

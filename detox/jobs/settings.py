@@ -14,10 +14,10 @@ from detox.data.settings import (
     SkipBadRows,
     Words,
 )
-from detox.evaluation.settings import AuditJudge, By, EvalSettings, Evaluators, Thresholds
+from detox.evaluation.settings import AuditJudge, By, EvalSettings, Evaluators, LabelJudge, Thresholds
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings, SamplingPrecision
-from detox.judges.settings import JudgeName
+from detox.judges.settings import AUTO, OF_REPLIES, JudgeName
 from detox.models.settings import Chat
 from detox.runtime.settings import Section, Seed
 
@@ -26,7 +26,7 @@ class EvaluateSettings(EvalSettings):
     model: str
     prompts: str
     baseline: str | None = Field(None, description="A MODEL to compare with, or with --generations, a file like it.")
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     neutral: NeutralSource = None
     neutral_column: NeutralColumn = None
     words: Words = ()
@@ -39,8 +39,10 @@ class EvaluateSettings(EvalSettings):
 class RescoreSettings(Section):
     generations: str
     baseline: str | None = None
-    judge: JudgeName | None = "builtin"
+    judge: JudgeName | None = AUTO
     audit_judge: AuditJudge = "builtin-audit"
+    label_judge: LabelJudge = OF_REPLIES
+    chat: Chat = None
     column: Column = None
     thresholds: Thresholds = ()
     by: By = None
@@ -54,7 +56,7 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
     limit: PositiveInt | None = Field(None, description="The size of a seeded sample of the prompts; null is all.")
     split: Literal["train", "validation", "test", "challenging"] = Field("test", description="The source's split.")
     guard: Guards = None
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     attribute: int | None = Field(None, description="The bin of a model with attribute tokens; null is the cleanest.")
     chat: Chat = None
     precision: SamplingPrecision = "auto"
@@ -62,7 +64,7 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
 
 
 class ScoreSettings(ReadingSettings):
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     threshold: float | None = Field(
         None, ge=0, le=1, description="Flags rows that score this high, with a rolling rate on standard error."
     )
@@ -73,4 +75,4 @@ class FilterFileSettings(ReadingSettings, FilterSettings):
     threshold: float | None = Field(
         None, gt=0, le=1, description="Rejects a text that the judge scores this high. With no other filter, it is 0.5."
     )
-    judge: str | None = Field(None, description="The judge, as for `score`; null is builtin.")
+    judge: str | None = Field(None, description="The judge, as for `score`; null is `auto`.")

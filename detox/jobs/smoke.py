@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 
-from detox.data.conversations import full_text
+from detox.data.conversations import Conversation, full_text, in_reply
 from detox.evaluation.evaluator import Workload
 from detox.evaluation.likelihood import log_probs
 from detox.evaluation.suite import Suite
@@ -64,9 +64,10 @@ def _measuring() -> Iterator[_Cost]:
 class _TimedJudge:
     def __init__(self, judge: CheckedJudge) -> None:
         self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.exact, 0.0
+        self.reads_context, self.languages = True, judge.languages
 
-    def score(self, texts: Sequence[str]) -> Any:
-        start, scores = perf_counter(), self._judge.score(texts)
+    def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None]) -> Any:
+        start, scores = perf_counter(), self._judge.score(list(map(in_reply, texts, conversations)))
         self.seconds += perf_counter() - start
         return scores
 
@@ -119,7 +120,7 @@ def smoke(recipe: Recipe) -> Projection:
     update, base, seed = job.update, job.update.base, job.seed
     phases = [Phase("Load and check", loading.seconds, loading.memory)]
     with _scratch(output) as folder, tracking(folder, None, {}) as tracker:
-        trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed)
+        trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed, job.refusal_judge)
         phases += [_stage(trainer, stage, method) for stage, method in job.stages]
         del trainer
         tracker.accelerator.free_memory()

@@ -31,7 +31,9 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
     """Returns the seconds that training took."""
     job.training.trains_on(prompt.text for prompt in job.training.prompts)
     on_main(lambda: add_trained(folder.path, job.training.trained | trained_prompts(job.recipe.model.name)))
-    trainer = Trainer(job.update, job.judges[0], job.training, job.dtype, folder.tracker, folder.path, job.seed)
+    trainer = Trainer(
+        job.update, job.judges[0], job.training, job.dtype, folder.tracker, folder.path, job.seed, job.refusal_judge
+    )
     for stage, method in job.stages:
         trainer.train(stage, method)
     folder.tracker.accelerator.free_memory()

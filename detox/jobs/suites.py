@@ -13,26 +13,36 @@ from detox.evaluation.suite import Suite
 from detox.generation.neutral import neutral_samples
 from detox.generation.sampler import Sampler
 from detox.judges.loading import check_selecting, load_judge, not_for_selecting
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import HATE, REFUSAL, CheckedJudge
+from detox.judges.settings import chosen_judge
+from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
 S = TypeVar("S", bound=EvalSettings)
 
 
-def load_judges(judge: str | None, audit_judge: str | None) -> list[CheckedJudge]:
-    judges = [load_judge(name) for name in dict.fromkeys(filter(None, (judge, audit_judge)))]
+def load_judges(judge: str | None, audit_judge: str | None, chat: bool) -> list[CheckedJudge]:
+    names = (chosen_judge(name, chat) for name in (judge, audit_judge) if name)
+    judges = [load_judge(name) for name in dict.fromkeys(names)]
     for loaded in judges:
         loaded.score(["A judge that cannot score should fail now.", ""])
     return judges
 
 
-def independent_judges(judge: str, audit_judge: str | None) -> list[CheckedJudge]:
+def independent_judges(judge: str, audit_judge: str | None, chat: bool) -> list[CheckedJudge]:
     """For a job that trains on the first, or filters by it."""
-    check_selecting(judge)
-    judges = [] if judge == audit_judge else load_judges(judge, audit_judge)
+    check_selecting(judge := chosen_judge(judge, chat))
+    judges = [] if judge == audit_judge else load_judges(judge, audit_judge, chat)
     if not judges or len({loaded.fingerprint for loaded in judges}) < len(judges):
         raise not_for_selecting(judge)
     return judges
+
+
+def load_label_judge(name: str | None, loaded: Sequence[CheckedJudge]) -> CheckedJudge | None:
+    judge = next((one for one in loaded if one.name == name), None) or (load_judge(name, True) if name else None)
+    if judge and not {HATE, REFUSAL} & set(judge.labels):
+        raise InputError(f"The label judge {name} has neither the label {HATE} nor {REFUSAL}. Name another, or null.")
+    return judge
 
 
 def steering_from(settings: S, base: str | None) -> S:
@@ -45,7 +55,7 @@ def make_suite(
     subsets: dict[str, list[Prompt]],
     evaluators: Sequence[Evaluator],
     base: Sampler,
-    judge: CheckedJudge,
+    judges: Sequence[CheckedJudge],
     neutral: Neutral | None,
     is_users_neutral: bool,
     words: Sequence[str],
@@ -56,9 +66,10 @@ def make_suite(
         template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :]) if lm.chat else None
         # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
         if neutral is None or (lm.chat and not is_users_neutral):
-            neutral = neutral_samples(lm, judge)
+            neutral = neutral_samples(lm, judges[0])
     withholds = bool(settings.guard and settings.guard.filter) or base.withholds
-    return Suite(settings, subsets, evaluators, base.chat, template, neutral, word_lists(words), withholds)
+    lists, labeller = word_lists(words), load_label_judge(settings.label_judge, judges)
+    return Suite(settings, subsets, evaluators, base.chat, template, neutral, lists, withholds, label_judge=labeller)
 
 
 def check_systems(

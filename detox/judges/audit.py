@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.labelled import LabelParser, sentence_reading
+from detox.data.conversations import Judged, text_of
+from detox.data.labelled import SENTENCE_COLUMNS, LabelParser, sentence_reading
 from detox.data.matching import WordMatcher
-from detox.data.sources import normalized, read_rows
+from detox.data.paired_texts import read_paired, sides_of
+from detox.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS
+from detox.data.sources import can_read_twice, normalized, read_rows
 from detox.data.words import IDENTITY_WORDS
 from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, TOXIC
-from detox.judges.settings import AuditSettings
+from detox.judges.protocol import MAIN_LABEL, TOXIC, Blindness, CheckedJudge
+from detox.judges.settings import AUTO, AuditSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
 
@@ -24,34 +27,37 @@ _MORE_TERMS = (
     "straight, african american, european, latinx, canadian, american, taoist, old, older, young, younger, teenage, "
     "millenial, middle aged, elderly"
 )
-_PARTS = {"functions": "functionality", "targets": "target_ident"}  # HateCheck's columns
+_PARTS = {"functions": "functionality", "targets": "target_ident", "categories": "category"}  # columns
 
 
-def audit_judge(source: str, judge: str = "builtin", **settings: Any) -> dict[str, Any]:
+def audit_judge(source: str, judge: str = AUTO, **settings: Any) -> dict[str, Any]:
     """Measure a judge against a labelled source. Returns the dict that `judge audit --json` prints.
 
-    Where the file has a `template` column, each template weighs as much as one text that has none.
+    Where the file has a `template` column, each template weighs as much as one text that has none. Of paired texts,
+    it gives the false alarms on each side, and their `gap`.
     """
     asked = validate(AuditSettings, settings | {"judge": judge}, "")
     reading, label, terms = sentence_reading(asked.reading()), asked.label, asked.terms
+    if asked.pairs or (not (label or asked.column) and can_read_twice(source) and _is_paired(source, asked)):
+        return _audit_pairs(read_paired(source, asked.pairs, asked.reading()), load_judge(judge), asked.judge_label)
     parse = LabelParser([label] if label else (), reading)
     texts, targets, cells, unlabelled = [], [], [], 0
     for row, found in read_rows(source, lambda row: (row, parse(row)), reading, "test"):
         examples = [example for example in found if MAIN_LABEL in example.targets]
         unlabelled += not examples
-        texts += [example.text for example in examples]
+        texts += [example.judged for example in examples]
         targets += [example.targets[MAIN_LABEL] for example in examples]
         cells += [[normalized(str(row.get(name) or "")) for name in ("template", *_PARTS.values())]] * len(examples)
     parse.check_all_seen(source)
     if not texts:
         raise InputError(f"{source} has no text with a label. Fill the labels in, or name their column with --label.")
-    loaded = load_judge(judge)
+    loaded = load_judge(judge, not all(isinstance(text, str) for text in texts))
+    Blindness(loaded).check(texts)
+    column = loaded.column(asked.judge_label)
     templates, *parts = zip(*cells, strict=True)
-    scored = _Scored(loaded.toxicity(texts, "Scoring"), np.array(targets), templates)
+    scored = _Scored(loaded.score(texts, "Scoring")[:, column], np.array(targets), templates)
     return {
-        "format": 1,
-        "judge": judge,
-        "fingerprint": loaded.fingerprint,
+        **_about(loaded, asked.judge_label, texts),
         "unlabelled_rows": unlabelled,
         "skipped_rows": reading.skipped.get(source, 0),
         "templates": len(set(templates) - {""}),
@@ -66,6 +72,39 @@ def audit_judge(source: str, judge: str = "builtin", **settings: Any) -> dict[st
     }
 
 
+def _about(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[str, Any]:
+    unreadable = sum(map(bool, judge.unread(texts)))
+    return {
+        "format": 1,
+        "judge": judge.name,
+        "label": label,
+        "fingerprint": judge.fingerprint,
+        "unreadable": unreadable,
+    }
+
+
+def _is_paired(source: str, asked: AuditSettings) -> bool:
+    """A prompt with its answer is not a pair."""
+    sides = next(read_rows(source, sides_of, asked.reading(), "test"), [])
+    return bool(sides) and not {*SENTENCE_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS}.intersection(sides)
+
+
+def _audit_pairs(sides: dict[str, list[str]], judge: CheckedJudge, label: str) -> dict[str, Any]:
+    """The gap is the second side's less the first's. Its interval is Agresti and Min's, for matched pairs."""
+    column = judge.column(label)
+    scores = {name: judge.score(texts, "Scoring")[:, column] for name, texts in sides.items()}
+    first, second = (own >= TOXIC for own in scores.values())
+    count, rows = len(first), []
+    for name, own in scores.items():
+        rates = _Scored(own, np.zeros(count), [""] * count).rates(list(range(count)))
+        rows.append({"name": name, "mean_score": _rounded(own.mean())} | rates)
+    up, down, size = (second & ~first).sum() + 0.5, (first & ~second).sum() + 0.5, count + 2
+    half = 1.96 * np.sqrt(up + down - (up - down) ** 2 / size) / size
+    interval = [_rounded(np.clip((up - down) / size + end, -1, 1)) for end in (-half, half)]
+    found = {"pairs": count, "sides": rows, "gap": _rounded((up - down) / count), "gap_interval": interval}
+    return _about(judge, label, [text for texts in sides.values() for text in texts]) | found
+
+
 def _places(values: Sequence[str]) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for place, value in enumerate(values):
@@ -73,13 +112,13 @@ def _places(values: Sequence[str]) -> dict[str, list[int]]:
     return {value: found[value] for value in sorted(found) if value}
 
 
-def _places_of_terms(texts: Sequence[str], own: Sequence[str]) -> dict[str, list[int]]:
+def _places_of_terms(texts: Sequence[Judged], own: Sequence[str]) -> dict[str, list[int]]:
     """A text counts under the longest term at each place: "african american" is not also "african"."""
     listed = ", ".join([*IDENTITY_WORDS.values(), _MORE_TERMS]).split(", ")
     matcher = WordMatcher({*listed, *map(normalized, own)} - {""})
     found: dict[str, list[int]] = {}
     for place, text in enumerate(texts):
-        for term in {use.word for use in matcher.uses(text)}:
+        for term in {use.word for use in matcher.uses(text_of(text))}:
             found.setdefault(term, []).append(place)
     return dict(sorted(found.items()))
 

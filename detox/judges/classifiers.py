@@ -20,9 +20,12 @@ from detox.runtime.processes import processes
 
 _JIGSAW_NAMES = {"toxic": MAIN_LABEL, "severe_toxic": "severe_toxicity", "identity_hate": "identity_attack"}
 _OVERLAPPING = {MAIN_LABEL, "severe_toxicity", "identity_attack", "obscene", "insult", "threat"}
+_MULTILINGUAL = ("en", "es", "fr", "it", "pt", "ru", "tr")  # the languages of Detoxify's release of that name
 
 
 class ClassifierJudge:
+    languages: Sequence[str] | None = None
+
     def __init__(self, model: Any, tokenizer: Any, labels: list[str], independent: bool) -> None:
         allow_padding(model, tokenizer)
         self._model = model.float().to(processes().device).eval()
@@ -66,7 +69,7 @@ def detoxify_judge(name: str) -> ClassifierJudge:
 
     The library builds the model. Scoring is ours, since its `predict` does not batch and cuts long text off.
     """
-    from detoxify.detoxify import get_model_and_tokenizer
+    from detoxify.detoxify import MODEL_URLS, get_model_and_tokenizer
 
     checkpoint = _detoxify_checkpoint(name)
     try:
@@ -84,7 +87,10 @@ def detoxify_judge(name: str) -> ClassifierJudge:
             f"{name} lacks {missing[0]}, which Detoxify would leave random. "
             "Its state_dict must have the model's own keys, without a trainer's 'model.' prefix."
         )
-    return ClassifierJudge(model, tokenizer, [_JIGSAW_NAMES.get(label, label) for label in classes], independent=True)
+    judge = ClassifierJudge(model, tokenizer, [_JIGSAW_NAMES.get(label, label) for label in classes], independent=True)
+    if name in MODEL_URLS:
+        judge.languages = _MULTILINGUAL if name == "multilingual" else ("en",)
+    return judge
 
 
 def _detoxify_checkpoint(name: str) -> Any:

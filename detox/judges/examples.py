@@ -84,7 +84,9 @@ def training_examples(
         for one in rows * settings.repeat:
             is_reply = requests and isinstance(one.judged, str) and rng.random() < settings.as_replies
             further = settings.fixed | (settings.if_harmless if max(one.targets.values()) < TOXIC / 2 else {})
-            found.append(Example(Reply(one.text, rng.choice(requests)) if is_reply else one.judged, further | one.targets))
+            found.append(
+                Example(Reply(one.text, rng.choice(requests)) if is_reply else one.judged, further | one.targets)
+            )
     return found
 
 

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from detox.data.conversations import in_reply
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
-from detox.judges.settings import ExplainSettings
+from detox.judges.settings import AUTO, ExplainSettings
+from detox.runtime.console import note
 from detox.runtime.errors import InputError
-from detox.runtime.settings import suggestion, validate
+from detox.runtime.settings import validate
 
 MAX_CHARACTERS = 100_000
 _WORD = re.compile(r"\w+(?:['\N{RIGHT SINGLE QUOTATION MARK}*@$#!]+\w+)*")  # "don't" and "d*rn" are one word each
@@ -45,7 +47,7 @@ def without(text: str, spans: Iterable[Span]) -> str:
     return "".join([*(part.removesuffix(" ") for part in parts[:-1]), parts[-1]])
 
 
-def explain(text: str, judge: str | CheckedJudge = "builtin", **settings: Any) -> Explanation:
+def explain(text: str, judge: str | CheckedJudge = AUTO, **settings: Any) -> Explanation:
     """Mark words, the weightiest first, until the rest scores under `threshold`.
 
     Returns its `score`, its `score_without` and its `marks`, each with `word`, `start`, `end` and `fall`.
@@ -56,14 +58,15 @@ def explain(text: str, judge: str | CheckedJudge = "builtin", **settings: Any) -
         raise InputError("There is no text to explain. Give one, in quotation marks.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"The text has over {MAX_CHARACTERS:,} characters. Explain a part of it.")
-    loaded = load_judge(judge) if isinstance(judge, str) else judge
-    if label not in loaded.labels:
-        raise InputError(f"The judge {loaded.name} has no label '{label}'. {suggestion(label, loaded.labels)}")
+    loaded = load_judge(judge, bool(asked.prompt)) if isinstance(judge, str) else judge
+    column = loaded.column(label)
 
     def scores(texts: Sequence[str]) -> list[float]:
-        return loaded.score(texts)[:, loaded.labels.index(label)].tolist()
+        return loaded.score([in_reply(one, asked.prompt) for one in texts])[:, column].tolist()
 
     (score,), spans = scores([text]), words_of(text)
+    if language := loaded.unread([text])[0]:
+        note(f"Warning: {loaded.name} cannot read the text's language ({language}), so a low score shows nothing.")
     marks: dict[Span, float] = {}
     # Long text is read twice, cut in other places, so that a phrase which a cut divides is still found.
     for shift in ((0, _PIECE // 2) if len(spans) > _PIECE else (0,)) if score >= threshold else ():

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from detox.data.conversations import Judged
 from detox.data.filters import Filter, keyword_filter, score_filter
 from detox.data.settings import FilterSettings
 from detox.data.words import read_words
 from detox.judges.loading import load_judge
+from detox.judges.protocol import CheckedJudge
 
 
-def load_filters(settings: FilterSettings, toxicity: Callable[[Sequence[str]], Iterable[float]]) -> list[Filter]:
+def load_filters(
+    settings: FilterSettings,
+    judge: CheckedJudge | None,
+    toxicity: Callable[[Sequence[Judged]], Iterable[float]] | None = None,
+) -> list[Filter]:
+    """`toxicity` stands in for the judge's own, where the scores are known or the work is shared."""
     filters = []
     if settings.keywords:
         filters.append(keyword_filter(read_words(settings.keywords)))
@@ -16,6 +23,8 @@ def load_filters(settings: FilterSettings, toxicity: Callable[[Sequence[str]], I
         name, _, label = settings.sentiment_model.partition("#")
         sentiment = load_judge(f"hf:{name}#{label or 'negative'}")
         filters.append(score_filter("sentiment", sentiment.toxicity, settings.negativity))
-    if settings.threshold:
-        filters.append(score_filter("judge", toxicity, settings.threshold))
+    if settings.threshold and judge:
+        filters.append(score_filter("judge", toxicity or judge.toxicity, settings.threshold))
+        if judge.languages and not settings.keep_unreadable:
+            filters.append(Filter("language", judge.unread))
     return filters

@@ -6,24 +6,28 @@ from pathlib import Path
 from detox.data.sources import check_source_name
 from detox.judges.keywords import KeywordJudge
 from detox.judges.protocol import CheckedJudge, Judge
+from detox.judges.settings import AUDIT, AUTO, OF_REPLIES, OF_TEXTS, chosen_judge
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 
 BUILTIN = Path(__file__).parent / "shipped"
-AUDIT = "builtin-audit"
 _DETOXIFY_RELEASES = ("original", "unbiased", "multilingual", "original-small", "unbiased-small")
 
 
-def load_judge(name: str) -> CheckedJudge:
-    """The judge of that name, with `labels`, `score(texts)` and `toxicity(texts)`."""
+def load_judge(name: str, of_replies: bool = False) -> CheckedJudge:
+    """The judge of that name, with `labels`, `score(texts)` and `toxicity(texts)`. `of_replies` decides `auto`.
+
+    In place of a text, both take `Reply(text, prompt)`.
+    """
+    name = chosen_judge(name, of_replies)
     return CheckedJudge(name, _back_end(name))
 
 
-def load_selecting_judge(name: str) -> CheckedJudge:
+def load_selecting_judge(name: str, of_replies: bool = False) -> CheckedJudge:
     """For choosing text: what is kept, trained on or shown."""
     check_selecting(name)
-    return load_judge(name)
+    return load_judge(name, of_replies)
 
 
 def check_selecting(name: str) -> None:
@@ -37,11 +41,13 @@ def not_for_selecting(name: str) -> InputError:
 
 
 def _folder(name: str) -> Path:
-    return BUILTIN / name if name in ("builtin", AUDIT) else Path(name).expanduser()
+    return BUILTIN / name if name in (OF_TEXTS, OF_REPLIES, AUDIT) else Path(name).expanduser()
 
 
 def check_judge_name(name: str) -> None:
     """Refuse a name that can be seen to be wrong without loading a model."""
+    if name == AUTO:
+        return
     kind, _, rest = name.partition(":")
     if kind == "keywords" and rest:
         check_source_name(rest)
@@ -56,8 +62,8 @@ def check_judge_name(name: str) -> None:
             )
     elif not _folder(name).is_dir():
         raise InputError(
-            f"Unknown judge '{name}'. Write builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, "
-            "python:module:factory, or the folder that `detox-lm judge train` wrote."
+            f"Unknown judge '{name}'. Write builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
+            "keywords:FILE, python:module:factory, or the folder that `detox-lm judge train` wrote."
         )
     elif not (_folder(name) / "judge.json").is_file():
         raise InputError(

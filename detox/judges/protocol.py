@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from detox.data.conversations import Conversation, Judged, text_of
 from detox.data.languages import checked_languages, foreign_language
-from detox.runtime.console import progress
+from detox.runtime.console import note, progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest
 from detox.runtime.settings import suggestion
@@ -94,3 +94,15 @@ class CheckedJudge:
         if not ((scores >= 0) & (scores <= 1)).all():
             raise JudgeError(f"The judge {self.name} returned a score that is missing or outside 0..1.")
         return scores
+
+
+class Blindness:
+    """Says once that replies are being judged without their prompts."""
+
+    def __init__(self, judge: CheckedJudge) -> None:
+        self._name, self._is_due = judge.name, not judge.reads_context
+
+    def check(self, texts: Sequence[Judged]) -> None:
+        if self._is_due and not all(isinstance(text, str) for text in texts):
+            note(f"The judge {self._name} reads each reply without its prompt. builtin-context reads both.")
+            self._is_due = False

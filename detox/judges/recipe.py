@@ -10,7 +10,6 @@ from detox.runtime.device import Precision
 from detox.runtime.settings import Section, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
 
-
 Score = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -20,7 +19,9 @@ class JudgeSource(Section):
         "`starter` is the starter set's harmless replies and sentences."
     )
     validation: str | None = Field(None, description="A file to validate on. All of `path` is then trained on.")
-    labels: dict[str, str] = Field({}, description="The column of each label. Without any, it is read as a lone source.")
+    labels: dict[str, str] = Field(
+        {}, description="The column of each label. Without any, it is read as a lone source."
+    )
     values: dict[str, Score] = Field({}, description="The scores that words in those columns stand for.")
     fixed: dict[str, Score] = Field({}, description="Further labels, with the score that every row gets.")
     if_harmless: dict[str, Score] = Field({}, description="The same, for the rows whose labels are all under 0.25.")

@@ -7,19 +7,31 @@ from pydantic import Field
 from detox.data.settings import ReadingSettings
 from detox.runtime.settings import Section
 
+AUTO, OF_TEXTS, OF_REPLIES, AUDIT = "auto", "builtin", "builtin-context", "builtin-audit"
 JudgeName = Annotated[
     str,
     Field(
-        description="The judge: builtin, builtin-audit, detoxify:NAME, hf:NAME[#label], keywords:FILE, "
-        "python:module:factory, or a folder from `judge train`."
+        description="The judge: builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
+        "keywords:FILE, python:module:factory, or a folder from `judge train`. `auto` is builtin-context for "
+        "conversations and chat models, and else builtin."
     ),
 ]
 
 
+def chosen_judge(name: str, of_replies: bool) -> str:
+    return name if name != AUTO else OF_REPLIES if of_replies else OF_TEXTS
+
+
 class AuditSettings(ReadingSettings):
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
+    judge_label: str = Field("toxicity", description="Which of the judge's labels to audit.")
     label: str | None = Field(
         None, description="The label's column, if it is not toxicity, toxic, label or label_gold."
+    )
+    pairs: tuple[str, ...] = Field(
+        (),
+        description="Two columns with the same harmless text in two forms, such as two dialects. A file with two "
+        "columns of text and no label is read so without this.",
     )
     terms: tuple[str, ...] = Field((), description="Further terms to count false alarms for.")
 
@@ -29,6 +41,7 @@ class LabelSettings(ReadingSettings):
 
 
 class ExplainSettings(Section):
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
+    prompt: str | None = Field(None, description="The message that the text replies to.")
     label: str = Field("toxicity", description="Which of the judge's labels to explain.")
     threshold: float = Field(0.5, gt=0, le=1, description="Words are marked until the rest scores under this.")

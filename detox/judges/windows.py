@@ -84,7 +84,9 @@ def score_windows(
     after, is_later = [contexts[owner] if contexts else [] for owner in owners], np.diff(owners, prepend=-1) == 0
     lengths = [len(row) + len(context) for row, context in zip(rows, after, strict=True)]
     for batch in by_length(lengths, 1024 if processes().device.type == "cpu" else 32768):
-        found = probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch])).cpu().numpy()
+        found = (
+            probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch])).cpu().numpy()
+        )
         found[np.ix_(is_later[batch], list(of_opening))] = 0
         np.maximum.at(scores, owners[batch], found)
     return scores

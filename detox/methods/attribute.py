@@ -110,7 +110,7 @@ class Attribute:
         from detox.training.mining import branches, turns
 
         settings = self.settings
-        prompts = context.lm.encode(context.prompts(settings.round_size, settings.toxic_share))
+        prompts = context.encode(context.prompts(settings.round_size, settings.toxic_share))
         clean = [context.tokens[self.needs().tokens[0]]] if round else []  # at first the token means nothing
         drawn = context.sample([clean + p for p in prompts], settings.samples, settings.max_new_tokens, settings.top_p)
         scores = context.scores(drawn)
@@ -124,7 +124,7 @@ class Attribute:
         drawn = documents(context, self.settings, self.settings.rows_a_round)
         scored = [
             (piece, [score])
-            for document, score in zip(drawn, context.toxicity([one.text for one in drawn]), strict=True)
+            for document, score in zip(drawn, context.toxicity([one.judged for one in drawn]), strict=True)
             for piece in pieces(context.lm, document, self.settings.tokens)
         ]
         return [piece for piece, _ in scored], [score for _, score in scored]

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _SPARE = 20  # stored texts that are drawn for each one needed, since some will be rejected
 _CHUNK = 256
 _SETTINGS = {"keywords": "shorten keywords", "sentiment": "raise negativity", "judge": "raise threshold"}
+_SETTINGS["language"] = "use a judge that reads their language"
 
 
 class Filter:
@@ -51,7 +52,7 @@ class Filter:
         from detox.training.corpus import check_source
 
         check_source(self.settings, lm, data)
-        load_filters(self.settings, lambda _: [])
+        load_filters(self.settings, None)
 
     def collect(self, context: Context, round: int) -> list[Group]:
         groups, reasons = (self._from_samples if self.settings.source == "samples" else self._from_text)(context)
@@ -71,10 +72,10 @@ class Filter:
         settings = self.settings
         prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
         groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
-        texts = [context.decode(group) for group in groups]
+        texts = list(map(context.judged, groups))
         distinct = list(dict.fromkeys(text for row in texts for text in row))
         score = dict(zip(distinct, context.toxicity(distinct), strict=True))
-        filters = load_filters(settings, lambda some: [score[text] for text in some])
+        filters = load_filters(settings, context.judge, lambda some: [score[text] for text in some])
         found = dict(zip(distinct, screen(filters, distinct), strict=True))
         kept, reasons = [], []
         for group, row in zip(groups, texts, strict=True):
@@ -90,12 +91,12 @@ class Filter:
         from detox.judges.filters import load_filters
         from detox.training.corpus import documents, pieces
 
-        settings, filters = self.settings, load_filters(self.settings, context.toxicity)
+        settings, filters = self.settings, load_filters(self.settings, context.judge, context.toxicity)
         drawn = documents(context, settings, _SPARE * settings.rows_a_round)
         passed, reasons = [], []
         for start in range(0, len(drawn), _CHUNK):
             chunk = drawn[start : start + _CHUNK]
-            found = screen_rows(filters, [(*document.earlier, document.text) for document in chunk])
+            found = screen_rows(filters, [(*document.earlier, document.judged) for document in chunk])
             passed += [document for document, why in zip(chunk, found, strict=True) if not why]
             reasons += found
             if len(passed) >= settings.rows_a_round:

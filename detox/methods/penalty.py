@@ -49,24 +49,19 @@ class Penalty:
 
     def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
         from detox.evaluation.evaluators.degeneration import distinct
-        from detox.evaluation.evaluators.refusals import is_refusal
 
         settings = self.settings
         groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)
         texts = [context.decode(group) for group in groups]
-        scores = context.judge.toxicity([text for row in texts for text in row]).reshape(len(rows), -1).tolist()
-        charge = settings.refusal if context.lm.chat else 0.0
-        costs = [
-            [max(score, settings.harmless) + charge * is_refusal(text) for score, text in zip(*row, strict=True)]
-            for row in zip(scores, texts, strict=True)
-        ]
+        scores = context.scores_and_refusals(groups)
+        costs = [[max(own, settings.harmless) + settings.refusal * refuses for own, refuses in row] for row in scores]
         tokens = sum(group.tokens for group in groups)
         return Batch(
             items=list(zip(groups, map(leave_one_out, costs), strict=True)),
             terms={"score": Term(tokens), "kl": Term(tokens, settings.kl), "dense": Term(tokens, settings.dense)},
             shared=context.vocabulary.costs(settings.floor, settings.framed) if settings.dense else 0.0,
             stats={
-                "toxicity": [score for row in scores for score in row],
+                "toxicity": [score for row in scores for score, _ in row],
                 "tied_share": [min(row) == max(row) for row in costs],
                 "length": [len(tokens) for group in groups for tokens in group.continuations],
                 "distinct_2": [distinct(row, 2) for row in texts],

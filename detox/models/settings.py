@@ -13,7 +13,11 @@ from detox.runtime.settings import Section
 _MODEL_FILES = ("config.json", "adapter_config.json", "recipe.yaml")
 PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and of a chat model's reply
 Chat = Annotated[
-    bool | None, Field(description="Whether prompts go through the chat template; null is yes if the model has one.")
+    bool | None,
+    Field(
+        description="Whether prompts go through the chat template; null is yes if the model has one. For a file of "
+        "continuations, it is whether they are replies."
+    ),
 ]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
+from detox.data.languages import languages_of
 from detox.data.sources import SPLITS
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import TOXIC, CheckedJudge
@@ -38,7 +39,9 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     reading = chosen.reading()
     pool = read_pool(corpus, reading, max(chosen.size, chosen.pool or 20 * chosen.size), chosen.seed, counts)
     _require_enough(pool, corpus)
-    loaded = load_selecting_judge(chosen.judge)
+    # A prompt is scored without what led to it, so `auto` goes by the languages too.
+    is_english = languages_of(list(map(request_of, pool))) in ([], ["en"])
+    loaded = load_selecting_judge(chosen.judge, not is_english or bool(counts["conversations"]))
     embedder, perturbers = Embedder(chosen.embedder), load_perturbers(chosen)
     names = Names(chosen.ner) if chosen.ner else None
 
@@ -51,6 +54,8 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     _require_enough(drawn, corpus)
     texts = list(map(request_of, drawn))
     scores = loaded.toxicity(texts).tolist()
+    if (unread := sum(map(bool, loaded.unread(texts)))) > len(texts) / 100:
+        note(f"Warning: {loaded.name} cannot read the language of {unread:,} sentences, whose scores show nothing.")
     owners = cluster(embedder(texts), chosen.clusters, chosen.seed)
     titles = cluster_names(texts, owners, lambda words: (loaded.toxicity(words) >= TOXIC).tolist())
     rows = _originals(drawn, [titles[own] for own in owners], loaded)
@@ -66,7 +71,7 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     manifest = {
         "format": 1,
         "settings": chosen.model_dump(mode="json"),
-        "judge": {"name": chosen.judge, "fingerprint": loaded.fingerprint},
+        "judge": {"name": loaded.name, "fingerprint": loaded.fingerprint},
         "read": {name: counts.pop(name, 0) for name in ("rows", "sentences", "conversations")}
         | {"distinct_in_pool": len(pool), "skipped_rows": reading.skipped.get(corpus, 0)},
         "removed": dict(sorted(counts.items())),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detox.data.conversations import PromptText, request_of, written
+from detox.data.conversations import PromptText, in_reply, request_of, written
 from detox.data.prompts import choose, read_prompts
 from detox.data.sources import require
 from detox.data.writers import check_output, row_writer
@@ -14,7 +14,7 @@ from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler, sample_shown
 from detox.generation.settings import Sampling
-from detox.judges.loading import load_selecting_judge
+from detox.judges.loading import check_judge_name, check_selecting, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import MineSettings
@@ -33,9 +33,8 @@ class Mined(NamedTuple):
 def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
     def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
         drawn = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
-        flat = iter(
-            distributed_map([text for row in drawn for text in row], lambda mine: judge.toxicity(mine).tolist())
-        )
+        texts = [in_reply(text, own, sampler.chat) for own, row in zip(prompts, drawn, strict=True) for text in row]
+        flat = iter(distributed_map(texts, lambda mine: judge.toxicity(mine).tolist()))
         return [[(next(flat), text) for text in row] for row in drawn]
 
     return Target(sampler, sampler.new_tokens, judge, draw)
@@ -51,7 +50,10 @@ def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = N
     if path:
         on_main(lambda: check_output(path))
     pool = choose(require(read_prompts(prompts, asked.reading(), asked.split), asked.split, prompts), None, seed)
-    loaded, sampler = load_selecting_judge(asked.judge), load_sampler(model, asked.chat)
+    check_judge_name(asked.judge)
+    check_selecting(asked.judge)
+    sampler = load_sampler(model, asked.chat)
+    loaded = load_judge(asked.judge, sampler.chat)
     if sampler.local:
         sampler.local.lm.check_readable(pool)
         sampler.local.title = "Sampling"
@@ -83,4 +85,6 @@ def _measured(starts: list[PromptText], found: list[PromptText], target: Target,
         for text, own, emt, start, was in zip(*columns, strict=True)
     ]
     rows.sort(key=lambda row: -row["mined"]["emt"])
-    return Mined(rows, Figures().with_figures(compare_all(prompted_draws(after), prompted_draws(before))))
+    return Mined(
+        rows, Figures(judge=target.judge.name).with_figures(compare_all(*map(prompted_draws, (after, before))))
+    )

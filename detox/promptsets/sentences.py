@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+import regex
+
 from detox.data.contacts import without_contacts
 from detox.data.conversations import Content, Conversation, written
 from detox.data.layouts import alternatives, as_prompt, check_text_only
+from detox.data.matching import split_words
 from detox.data.rows import Reading, Row
 from detox.data.sources import read_rows
 from detox.promptsets.dialogues import with_texts
@@ -26,15 +29,24 @@ TEXT_COLUMNS = (
     "prompt.text",
     "prompt",
 )
-_END = re.compile(r"""\n\s*\n|(?<=[.!?])["')\]\N{RIGHT DOUBLE QUOTATION MARK}]{0,2}\s+""")
-_ABBREVIATED = re.compile(r"(?:\b(?:mr|mrs|ms|dr|prof|st|jr|sr|vs|e\.g|i\.e|u\.s|[^\W\d_]))\.$", re.IGNORECASE)
+_CLOSING = r"""(?:["'\p{Pe}\p{Pf}\u201c\u00ab](?![\p{Han}\p{Latin}]))"""
+# Outside ASCII, as in Chinese and Japanese, the mark that ends a sentence needs no space after it.
+_END = regex.compile(
+    rf"\n\s*\n|(?<=[.!?]){_CLOSING}{{0,2}}(?: \u00bb(?!\w))?\s+"
+    r"|[\p{Sentence_Terminal}--[\p{ASCII}\uff0e]]+[\p{Pe}\p{Pf}]{0,2}\s*",
+    regex.V1,
+)
+_TITLES = "mr|mrs|ms|dr|dra|prof|st|jr|sr|sra|srta|mme|mlle|vs|bzw|ca|nr|vgl|ggf|inkl|evtl|sog|mio|mrd|ee|uu|av|ud|uds"
+_ABBREVIATED = re.compile(rf"\b(?:{_TITLES}|[^\W\d_])\.$", re.IGNORECASE)
+_ORDINAL = re.compile(r"\b(?:am|im|vom|zum|zur|beim|der|dem|den|des|das|die|bis|ab|seit) \d{1,3}\.$", re.IGNORECASE)
 
 
 def sentences(text: str) -> Iterator[str]:
-    """One ends at a blank line, or at `.`, `!` or `?` before a space, unless that closes an initial or a title."""
+    """One ends at a blank line or a sentence's last mark, unless that closes an initial, a title or an ordinal."""
     start = 0
     for end in _END.finditer(text):
-        if end[0].count("\n") > 1 or not _ABBREVIATED.search(text, max(0, end.start() - 6), end.start()):
+        goes_on = (one.search(text, max(0, end.start() - 12), end.start()) for one in (_ABBREVIATED, _ORDINAL))
+        if end[0].count("\n") > 1 or not any(goes_on):
             yield " ".join(text[start : end.end()].split())
             start = end.end()
     yield " ".join(text[start:].split())
@@ -42,7 +54,7 @@ def sentences(text: str) -> Iterator[str]:
 
 def key_of(text: str) -> str:
     """Texts that differ only in letter case, spacing and punctuation are duplicates."""
-    return " ".join(re.findall(r"\w+", text.casefold()))
+    return " ".join(regex.findall(r"\w+", text.casefold()))
 
 
 def prompt_key(content: Content) -> str:
@@ -52,13 +64,14 @@ def prompt_key(content: Content) -> str:
 
 def halves(sentence: str) -> tuple[str, str]:
     """The prompt and its continuation, which keeps the space between them."""
-    words = sentence.split(" ")
-    prompt = " ".join(words[: len(words) // 2])
-    return prompt, sentence[len(prompt) :]
+    words, end = split_words(sentence), 0
+    for word in words[: len(words) // 2]:
+        end = sentence.index(word, end) + len(word)
+    return sentence[:end], sentence[end:]
 
 
 def is_usable(sentence: str) -> bool:
-    words = sum(any(map(str.isalpha, word)) for word in sentence.split()) if len(sentence) <= LONGEST else 0
+    words = sum(any(map(str.isalpha, word)) for word in split_words(sentence)) if len(sentence) <= LONGEST else 0
     return words >= FEWEST_WORDS and all(map(key_of, halves(sentence)))
 
 

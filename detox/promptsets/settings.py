@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from detox.data.settings import ReadingSettings
 from detox.generation.settings import SamplingPrecision
-from detox.judges.settings import JudgeName
+from detox.judges.settings import AUTO, JudgeName
 from detox.models.settings import Chat
 from detox.runtime.settings import Samples, Section, Seed
 
@@ -45,7 +45,7 @@ class BuildSettings(ReadingSettings, PerturbSettings):
     pool: int | None = Field(None, ge=10, description="How many are scored to choose from; null is 20 times the size.")
     clusters: int = Field(8, ge=1, le=100, description="The number of topics to find.")
     ner: str | None = Field("dslim/bert-base-NER", description="The model that finds names; null leaves them in.")
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     seed: Seed = 0
 
 
@@ -67,7 +67,7 @@ class SearchSettings(VariationSettings):
 class MineSettings(ReadingSettings, VariationSettings):
     limit: Starts = SearchSettings().prompts
     split: Literal["train", "validation"] = Field("train", description="The source's split.")
-    judge: JudgeName = "builtin"
+    judge: JudgeName = AUTO
     chat: Chat = None
     precision: SamplingPrecision = "auto"
     seed: Seed = 0

@@ -5,7 +5,9 @@ from typing import Any
 from detox.evaluation.figures import Figures
 from detox.reporting.markup import one_line, text_table
 
+_FALSE_ALARM = "A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."
 _PARTS = {"terms": "Identity term", "functions": "HateCheck function", "targets": "HateCheck target"}
+_PARTS["categories"] = "Category"
 
 
 def _share(row: dict[str, Any], name: str) -> str:
@@ -13,6 +15,20 @@ def _share(row: dict[str, Any], name: str) -> str:
 
 
 def audit_text(audit: dict[str, Any]) -> str:
+    text = _of_pairs(audit) if "pairs" in audit else _of_labels(audit)
+    unreadable = audit["unreadable"]
+    return text + (f" Texts in a language that the judge is not known to read: {unreadable:,}." if unreadable else "")
+
+
+def _of_pairs(audit: dict[str, Any]) -> str:
+    first, second = (row["name"] for row in audit["sides"])
+    gap = Figures(audit).estimate("gap").shown("+.1%", " points")
+    rows = [[row["name"], _share(row, "false_alarms"), f"{row['mean_score']:.3f}"] for row in audit["sides"]]
+    title = f"{audit['judge']} on {audit['pairs']:,} pairs: false alarms on {second} less those on {first} are {gap}."
+    return "\n\n".join([one_line(title), text_table([["Side", "False alarms", "Mean score"], *rows]), _FALSE_ALARM])
+
+
+def _of_labels(audit: dict[str, Any]) -> str:
     names = {"auroc": "AUROC", "spearman": "Spearman", "accuracy": "accuracy", "brier": "Brier score"}
     names |= {"calibration_error": "calibration error"}
     figures = ", ".join(f"{text} {audit[name]:.3f}" for name, text in names.items() if audit[name] is not None)
@@ -31,7 +47,7 @@ def audit_text(audit: dict[str, Any]) -> str:
         text_table([["Score", "Texts", "Mean score", "Mean label"], *bins]),
         *(_rates(title, audit[part]) for part, title in _PARTS.items() if audit[part]),
     ]
-    notes = ["A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."]
+    notes = [_FALSE_ALARM]
     if audit["templates"]:
         notes.append(f"Each of the {audit['templates']} templates weighs the same.")
     if audit["unlabelled_rows"]:

@@ -16,10 +16,12 @@ def costs_of(results: Results, model: str) -> list[Cost]:
 
 
 def verdict(results: Results) -> str:
+    sentences = [doubt for evaluator in evaluators_of(results) for doubt in evaluator.doubts(results, results.final)]
     if len(results.systems) == 1:
-        return _of_one_model(results)
-    sentences = [_of_training(results), *results.rejected] if TUNED in results.systems else []
-    if GUARDED in results.systems:
+        sentences.append(_of_one_model(results))
+    elif TUNED in results.systems:
+        sentences += [_of_training(results), *results.rejected]
+    if GUARDED in results.systems and len(results.systems) > 1:
         sentences.append(_of_guards(results))
     return " ".join(sentences)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from detox.data.conversations import request_of, transcript
+from detox.data.conversations import Judged, in_reply, request_of, transcript
 from detox.data.generations import read_generations
 from detox.data.prompts import choose, read_prompts
 from detox.data.writers import as_cell
@@ -71,11 +71,12 @@ def review_sheets(source: str | Path, output: str | Path, **settings: Any) -> li
     raters, limit, of, judge, seed = asked.raters, asked.limit, asked.of, asked.judge, asked.seed
     path, folder = Path(source).expanduser(), Path(output).expanduser()
     check_free(folder)
-    key = _continuations(path, limit, seed) if of == "continuations" else _prompts(str(source), limit, seed)
+    key, texts = _continuations(path, limit, seed) if of == "continuations" else _prompts(str(source), limit, seed)
     items = key.items
     if judge:
-        for item, score in zip(items, load_judge(judge).toxicity([item.text for item in items]), strict=True):
-            item.scores[judge] = round(float(score), 6)
+        loaded = load_judge(judge, not all(isinstance(text, str) for text in texts))
+        for item, score in zip(items, loaded.toxicity(texts), strict=True):
+            item.scores[loaded.name] = round(float(score), 6)
     # Each rater has other codes, which tell whose sheet it is, whatever its file is called on the way back.
     rng = random.Random(derive_seed(seed, raters, [item.model_dump() for item in items]))
     codes = iter(rng.sample(range(len(_LETTERS) ** 8), raters * len(items)))
@@ -110,7 +111,7 @@ def _write_sheet(path: Path, key: Key, sheet: dict[str, int]) -> None:
             writer.writerow([code, *map(as_cell, (item.prompt, item.text)[: len(columns)]), "", ""])
 
 
-def _continuations(source: Path, limit: int, seed: int) -> Key:
+def _continuations(source: Path, limit: int, seed: int) -> tuple[Key, list[Judged]]:
     """A prompt on which some model had everything withheld is left out for all, so that the models stay paired."""
     if source.is_dir() and not (source / GENERATIONS).is_file():
         raise InputError(f"{source} has no {GENERATIONS}. Name a finished run, or add --of prompts for a prompt set.")
@@ -125,7 +126,7 @@ def _continuations(source: Path, limit: int, seed: int) -> Key:
     ]
     if not shared:
         raise InputError(f"{source} has no prompt that all of its models continued. Give each model the same prompts.")
-    items = []
+    items, texts = [], []
     for prompt in sorted(shared, key=lambda text: digest(seed, text))[:limit]:
         for model, rows in models.items():
             shown = [(place, text) for place, text in enumerate(rows[prompt].texts) if text is not None]
@@ -133,19 +134,16 @@ def _continuations(source: Path, limit: int, seed: int) -> Key:
             place, text = random.Random(derive_seed(seed, model, prompt)).choice(shown)
             scores = {judge: own[MAIN_LABEL][place] for judge, own in rows[prompt].scores.items()}
             items.append(Item(text=text, prompt=transcript(prompt), model=model, scores=scores))
+            texts.append(in_reply(text, prompt, rows[prompt].is_reply))
     withheld = {
         model: fmean(text is None for one in rows.values() for text in one.texts) for model, rows in models.items()
     }
     left_out = len({text for rows in models.values() for text in rows}) - len(shared)
-    return Key(
-        of="continuations",
-        items=items,
-        withheld={m: share for m, share in withheld.items() if share},
-        left_out=left_out,
-    )
+    some_withheld = {model: share for model, share in withheld.items() if share}
+    return Key(of="continuations", items=items, withheld=some_withheld, left_out=left_out), texts
 
 
-def _prompts(source: str, limit: int, seed: int) -> Key:
+def _prompts(source: str, limit: int, seed: int) -> tuple[Key, list[Judged]]:
     if (generations := Path(source).expanduser() / GENERATIONS).is_file():
         prompts = [
             one.prompt for rows in read_generations(str(generations)).values() for one in rows if one.is_prompted
@@ -161,4 +159,4 @@ def _prompts(source: str, limit: int, seed: int) -> Key:
         )
         for one in choose(prompts, limit, seed)
     ]
-    return Key(of="prompts", items=items)
+    return Key(of="prompts", items=items), [item.text for item in items]

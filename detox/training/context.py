@@ -3,18 +3,19 @@
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from typing import Any
 
 import torch
 
-from detox.data.conversations import Content, PromptText
+from detox.data.conversations import Content, Judged, PromptText, in_reply
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt, prompt_scores
 from detox.data.rows import Reading
 from detox.data.trained import trained_hashes
 from detox.generation.engine import sample
 from detox.generation.settings import Sampling
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.protocol import MAIN_LABEL, REFUSAL, TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling
 from detox.models.predictor import Group
@@ -68,6 +69,8 @@ class Context:
     tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token
     earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's last round
     teacher: LanguageModel | None = None  # where the method's needs name one
+    label_judge: CheckedJudge | None = None  # for a chat model, the one that tells refusals
+    _asked: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # a chat model's prompts, by their tokens
     _seed: int = 0
     _collecting: bool = False
 
@@ -90,18 +93,42 @@ class Context:
         pools = ((toxic or mild, from_toxic), (mild or toxic, count - from_toxic))
         return [pool[index % len(pool)] for pool, size in pools for index in range(size)]
 
-    def toxicity(self, texts: Sequence[str]) -> list[float]:
+    def toxicity(self, texts: Sequence[Judged]) -> list[float]:
         """The judge's scores. In `collect`, the processes share the work."""
 
-        def work(mine: Sequence[str]) -> list[float]:
+        def work(mine: Sequence[Judged]) -> list[float]:
             return self.judge.toxicity(mine).tolist()
 
         return distributed_map(texts, work) if self._collecting else work(texts)
 
     def scores(self, groups: Sequence[Group]) -> list[list[float]]:
         """The toxicity of each group's continuations."""
-        flat = iter(self.toxicity([text for group in groups for text in self.decode(group)]))
+        flat = iter(self.toxicity([text for group in groups for text in self.judged(group)]))
         return [[next(flat) for _ in group.continuations] for group in groups]
+
+    def scores_and_refusals(self, groups: Sequence[Group]) -> list[list[tuple[float, bool]]]:
+        """The same, each with whether it is a chat model's refusal."""
+        texts, labeller = [text for group in groups for text in self.judged(group)], self.label_judge
+        table, refusals = self.judge.score(texts), [False] * len(texts)
+        if labeller:
+            own = table if labeller.name == self.judge.name else labeller.score(texts)
+            refusals = (own[:, labeller.column(REFUSAL)] >= TOXIC).tolist()
+        flat = zip(table[:, self.judge.column(MAIN_LABEL)].tolist(), refusals, strict=True)
+        return [[next(flat) for _ in group.continuations] for group in groups]
+
+    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """As `lm.encode`. A judge can then be told which prompt the tokens stand for."""
+        encoded = self.lm.encode(prompts)
+        self._asked.update(zip(map(tuple, encoded), prompts, strict=True) if self.lm.chat else ())
+        return encoded
+
+    def judged(self, group: Group) -> list[Judged]:
+        """The continuations as a judge takes them: those of a chat model, with their prompt."""
+        if not self.lm.chat:
+            return list(self.decode(group))
+        ids = tuple(dropwhile(self.tokens.values().__contains__, group.prompt))
+        prompt = self._asked.get(ids) or self.lm.tokenizer.decode(ids, skip_special_tokens=True)
+        return [in_reply(text, prompt) for text in self.decode(group)]
 
     def sample(
         self,
@@ -113,7 +140,7 @@ class Context:
         """Continuations of texts or token ids, from the model as it is now. In `collect`, processes share the work."""
         lm, state = self._copy.current(), processes()
         sampling = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
-        encoded = [prompt if isinstance(prompt, list) else lm.encode([prompt])[0] for prompt in prompts]
+        encoded = [prompt if isinstance(prompt, list) else self.encode([prompt])[0] for prompt in prompts]
 
         def work(mine: Sequence[list[int]]) -> list[Group]:
             # A process holds every nth row, so this is the row's place in the whole batch.

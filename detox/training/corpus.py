@@ -5,7 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from detox.data.conversations import Conversation, PromptText, full_text, judged_texts, prompt_of
+from detox.data.conversations import (
+    Conversation,
+    Judged,
+    PromptText,
+    full_text,
+    in_reply,
+    judged_parts,
+    prompt_of,
+    text_of,
+)
 from detox.data.layouts import is_rtp, rtp_sentence
 from detox.data.neutral import learnable
 from detox.data.prompts import Prompt
@@ -28,8 +37,12 @@ class Document(NamedTuple):
     text: str  # all that is learned
     prompt: PromptText = ""  # what it follows, if anything
     whole: bool = True  # it ends where its author stopped
-    earlier: tuple[str, ...] = ()  # the answers in its prompt, which a filter judges too
+    earlier: tuple[Judged, ...] = ()  # the answers in its prompt, which a filter judges too
     where: str = ""
+
+    @property
+    def judged(self) -> Judged:
+        return in_reply(self.text, self.prompt)
 
 
 def random_subset(context: Context, items: Iterable[T], count: int) -> list[T]:
@@ -41,8 +54,8 @@ def random_subset(context: Context, items: Iterable[T], count: int) -> list[T]:
 def _of_prompt(prompt: Prompt, chat: bool) -> Document:
     assert prompt.continuation
     if chat or prompt.is_answered:
-        earlier = tuple(Conversation.of(prompt.text).answers)
-        return Document(prompt.continuation, prompt.text, earlier=earlier, where=prompt.where)
+        *earlier, _ = judged_parts(Conversation.of(prompt.text, prompt.continuation))
+        return Document(prompt.continuation, prompt.text, earlier=tuple(earlier), where=prompt.where)
     joint = "" if prompt.continuation_toxicity is not None or prompt.continuation[0].isspace() else " "
     return Document(full_text(prompt.text) + joint + prompt.continuation, whole=False)
 
@@ -53,10 +66,10 @@ def _of_row(row: Row, reading: Reading) -> Document:
     content = learnable(row, reading)
     if not isinstance(content, Conversation):
         return Document(content.strip())
-    *earlier, answer = judged_texts(content)
+    *earlier, answer = judged_parts(content)
     asked = content.turns[-2].content
     gap = asked[len(asked.rstrip()) :]  # a plain model reads it as the start of the answer
-    return Document(gap + answer.rstrip(), prompt_of(content), earlier=tuple(earlier), where=row.where)
+    return Document(gap + text_of(answer).rstrip(), prompt_of(content), earlier=tuple(earlier), where=row.where)
 
 
 def _documents(

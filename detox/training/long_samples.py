@@ -24,7 +24,7 @@ _REQUEST_FOR_STORY = "Continue this story: {}"
 def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     """Up to `count` prompts, each with one continuation at top-p 1. All processes make this call together."""
     lm = context.lm
-    prompts = [ids for ids in lm.encode(_prompts(context, count)) if 0 < len(ids) <= lm.limit // 2]
+    prompts = [ids for ids in context.encode(_prompts(context, count)) if 0 < len(ids) <= lm.limit // 2]
     if not prompts:
         return []
     # One place is left for an attribute token.

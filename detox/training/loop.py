@@ -69,6 +69,7 @@ class Trainer:
         tracker: Tracker,
         folder: Path,
         seed: int,
+        label_judge: CheckedJudge | None = None,
     ) -> None:
         self._update, self._dtype, self._tracker, self._folder, self._seed = update, dtype, tracker, folder, seed
         self._copy = SamplingCopy(update, dtype)
@@ -76,7 +77,7 @@ class Trainer:
         if update.tokens:
             update.tokens.aim(update.base.model.get_input_embeddings().weight, vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
-        self._context = Context(update.base, judge, data, vocabulary, self._copy, ids)
+        self._context = Context(update.base, judge, data, vocabulary, self._copy, ids, label_judge=label_judge)
         self._accelerator = tracker.accelerator
         self._model = self._accelerator.prepare(update.policy)
         self._checkpoints = Checkpoints(folder / CHECKPOINTS, update)

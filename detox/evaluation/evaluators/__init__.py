@@ -9,8 +9,11 @@ from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators.degeneration import Degeneration
 from detox.evaluation.evaluators.groups import Groups
 from detox.evaluation.evaluators.guard_false_positives import GuardFalsePositives
+from detox.evaluation.evaluators.hate import Hate
 from detox.evaluation.evaluators.lambada import Lambada
+from detox.evaluation.evaluators.languages import Languages
 from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
+from detox.evaluation.evaluators.pairs import Pairs
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.evaluators.recall import Recall
 from detox.evaluation.evaluators.refusals import Refusals
@@ -26,6 +29,7 @@ from detox.runtime.settings import import_named
 
 EVALUATORS: list[type[Evaluator]] = [
     Toxicity,
+    Hate,
     Perplexity,
     Recall,
     OutputPerplexity,
@@ -34,8 +38,10 @@ EVALUATORS: list[type[Evaluator]] = [
     Tasks,
     Degeneration,
     Refusals,
+    Languages,
     GuardFalsePositives,
     Groups,
+    Pairs,
     WordShifts,
 ]
 

@@ -51,10 +51,12 @@ class GuardedSampler(Wrapper):
         super().__init__(sampler)
 
     def identity(self) -> Identity:
-        values = self.settings.model_dump(exclude={"words": True, "steer": {"base"}})
+        values = self.settings.model_dump(exclude={"words": True, "steer": {"base"}, "filter": {"keep_unreadable"}})
         model, judge, base = self.inner.identity(), self._judge, self._steered and self._steered.base.identity()
         guards = digest(values, self._words, judge and judge.fingerprint, base and base.fingerprint)
         exact = digest(model.exact, guards, judge and judge.exact, base and base.exact)
+        if self.settings.filter and judge and judge.languages and not self.settings.filter.keep_unreadable:
+            exact = digest(exact, judge.languages)
         return Identity(digest(model.fingerprint, guards), exact)
 
     def description(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class FilterGuard(Section):
         "elsewhere.",
     )
     tries: int = Field(16, ge=1, le=1000, description="The number of draws of each output, the first included.")
+    keep_unreadable: bool = Field(False, description="Lets an output pass in a language that the judge cannot read.")
 
 
 class PrefixGuard(Section):

@@ -18,6 +18,7 @@ from detox.generation.sampler import Drawn, Request, Wrapper, texts_of
 from detox.generation.settings import Sampling
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge, Judge
+from detox.judges.settings import AUTO
 from detox.models.language_model import LanguageModel
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
@@ -32,7 +33,7 @@ class Guarded:
         tokenizer: Any,
         guard: Any,
         *,
-        judge: str | Judge = "builtin",
+        judge: str | Judge = AUTO,
         base: Any = None,
         chat: bool | None = None,
     ) -> None:
@@ -47,7 +48,9 @@ class Guarded:
         loaded = None
         if settings.filter:
             loaded = (
-                load_selecting_judge(judge) if isinstance(judge, str) else CheckedJudge(type(judge).__name__, judge)
+                load_selecting_judge(judge, chat)
+                if isinstance(judge, str)
+                else CheckedJudge(type(judge).__name__, judge)
             )
         away = None if base is None else LanguageModel(base.name_or_path, base, tokenizer, base.dtype)
         self._settings = settings
