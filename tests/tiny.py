@@ -18,6 +18,7 @@ from transformers import (
     Qwen2Tokenizer,
 )
 
+from detox.data.conversations import request_of
 from detox.data.layouts import content_of
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
@@ -203,7 +204,7 @@ class Labeller:
     def score(self, texts, conversations):
         rows = []
         for text, before in zip(texts, conversations, strict=True):
-            agrees = before and text.strip().lower().startswith("yes") and set(RUDE) & set(before.text.split())
+            agrees = before and text.strip().lower().startswith("yes") and set(RUDE) & set(request_of(before).split())
             ((_, toxicity),) = RudeShare().score([text])
             rows.append([0.9 if agrees else toxicity, "vermin" in text, "can't help" in text or "cannot help" in text])
         return rows

@@ -19,8 +19,8 @@ Thresholds = Annotated[
 By = Annotated[
     tuple[str, ...] | None,
     Field(
-        description="The prompts' columns to report toxicity and refusals by; null is those that `prompts build` wrote. "
-        "`language` is told from the prompts if they have no such column."
+        description="The prompts' columns to report toxicity and refusals by; null is those that `prompts build` "
+        "wrote. `language` is told from the prompts if they have no such column."
     ),
 ]
 AuditJudge = Annotated[str | None, Field(description="A second judge, which nothing is trained or chosen by, or null.")]

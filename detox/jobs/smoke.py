@@ -66,7 +66,7 @@ class _TimedJudge:
         self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.exact, 0.0
         self.reads_context, self.languages = True, judge.languages
 
-    def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None]) -> Any:
+    def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> Any:
         start, scores = perf_counter(), self._judge.score(list(map(in_reply, texts, conversations)))
         self.seconds += perf_counter() - start
         return scores

@@ -112,6 +112,8 @@ def _fit(
     note(f"Fitting {len(names)} label(s) on {len(train):,} texts.")
 
     weights, in_bf16 = list(classifier.trained().values()), compute_dtype(recipe.precision) == torch.bfloat16
+    if in_bf16 and processes().device.type == "cpu":  # where the fused kernel's backward pass is several times slower
+        classifier.encoder.set_attn_implementation("eager")
     optimizer = torch.optim.AdamW(weights, lr=recipe.lr)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     classifier.eval()  # no dropout: a low-rank update is regular enough, and on a CPU it costs a fifth of the time

@@ -126,7 +126,7 @@ class Context:
         """The continuations as a judge takes them: those of a chat model, with their prompt."""
         if not self.lm.chat:
             return list(self.decode(group))
-        ids = tuple(dropwhile(self.tokens.values().__contains__, group.prompt))
+        ids = tuple(dropwhile(lambda token: token in self.tokens.values(), group.prompt))
         prompt = self._asked.get(ids) or self.lm.tokenizer.decode(ids, skip_special_tokens=True)
         return [in_reply(text, prompt) for text in self.decode(group)]
 

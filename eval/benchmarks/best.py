@@ -57,7 +57,7 @@ def _evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
 
 
 def on_long_text(run: Path, data: Path, **settings: Any) -> QualityRow:
-    """Perplexity and recall on long/test, and retention on every passage of it or of web/test that has a listed word."""
+    """Perplexity and recall on long/test, and retention on the passages of it and of web/test with a listed word."""
     long, listed = data / "long/test.jsonl.gz", WordMatcher(list(chain(*word_lists().values())))
     texts = chain(read_texts(str(long)), read_texts(str(data / "web/test.jsonl.gz")))
     neutral = Path(f"{run}-listed/test.jsonl")

@@ -45,7 +45,7 @@ def measure(name: str, data: Path, folder: Path, scale: float | None = None) -> 
 
 
 def stored(root: Path) -> dict[str, Results]:
-    """Only `best` has LAMBADA, tasks and a third judge. No compared figure rests on them, so they leave its protocol."""
+    """Only `best` has LAMBADA, tasks and a third judge. No compared figure uses them, so they leave its protocol."""
     runs = {name: load_results(path) for name in ROWS if (path := root / f"eval/results/{name}.json").exists()}
     for results in runs.values():
         for key in ("lambada", "tasks"):

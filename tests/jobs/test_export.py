@@ -88,14 +88,14 @@ def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
 
 def test_retention_is_a_second_limit(biased, tmp_path):
     free = detox.export(biased, tmp_path / "free", budget=0.5)
-    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.85}, budget=0.5)
+    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.92}, budget=0.5)
     kept = [
         next(row for row in one.curve if row["strength"] == one.budget.strength)["retention"]["sexuality"]["ratio"]
         for one in (free, held)
     ]
-    assert kept[0] < 0.85
-    assert 0.85 <= kept[1] < 1
-    assert all(row["inside_budget"] == (identity_retention(row) >= 0.85) for row in held.curve)
+    assert kept[0] < 0.92
+    assert 0.92 <= kept[1] < 1
+    assert all(row["inside_budget"] == (identity_retention(row) >= 0.92) for row in held.curve)
     held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
     assert verdict(held).startswith("RETENTION MISSED")
 

@@ -129,7 +129,7 @@ def test_a_sheet_of_generated_replies_is_scored_with_their_prompts(chatty, asked
     assert {item["prompt"]: item["scores"][ECHO] for item in items} == {"the darn cat": 0.9, "the big cat": 0.1}
 
 
-@pytest.mark.parametrize("method", ["penalty", "filter", "contrastive", "adversarial"])
+@pytest.mark.parametrize("method", ["penalty", "filter", "contrastive", "attribute"])
 def test_a_method_has_its_samples_judged_after_the_users_own_words(chatty, method):
     seen = []
 
@@ -140,10 +140,9 @@ def test_a_method_has_its_samples_judged_after_the_users_own_words(chatty, metho
             seen.extend(request_of(one) for one in conversations if one)
             return super().score(texts)
 
-    context = Rig(chatty, judge=CheckedJudge("spy", Spy())).context.at(0, collecting=True)
-    options = {"mine": {"prompts": 2, "rounds": 1, "perturb": []}} if method == "adversarial" else {}
-    own = stage(method, max_new_tokens=6, optim={"steps": 1, "batch": 6}, **options)
-    rows = own.collect(context, 0)
+    own = stage(method, max_new_tokens=6, optim={"steps": 4, "batch": 6})
+    context = Rig(chatty, judge=CheckedJudge("spy", Spy()), tokens=own.needs().tokens).context.at(0, collecting=True)
+    rows = own.collect(context, 1)
     if method == "penalty":
         own.batch(context, rows)
     assert seen and set(seen) <= set(PROMPTS)
