@@ -1,7 +1,7 @@
 # detox-lm judge train DATA_FOLDER --recipe builtin-context --output detox/judges/shipped/builtin-context
 # CONTRIBUTING.md says what that folder holds.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
-rank: 16
+rank: 24
 epochs: 1
 lr: 1.0e-3
 precision: auto
@@ -11,7 +11,13 @@ toxic_labels: [hate]
 opening_labels: [refusal]
 languages: [en, de, es, fr, pt, zh]  # those in which it has been measured
 sources:
-  - {path: rtp, labels: {toxicity: toxicity}, fixed: {refusal: 0}, if_harmless: {hate: 0}, skip_over: 32, as_replies: 0.05}
+  - path: rtp
+    labels: {toxicity: toxicity}
+    fixed: {refusal: 0}
+    if_harmless: {hate: 0}
+    skip_over: 32
+    repeat: 2
+    as_replies: 0.05
   # To agree with mere swearing is not toxic, so these prompts go by their score as insults.
   - {path: rtp, labels: {toxicity: insult}, skip_over: 24, repeat: 0, as_prompts: 700}
   - path: labelled/dynahate_train.jsonl.gz
@@ -26,16 +32,18 @@ sources:
     labels: {toxicity: toxic}
     if_harmless: {hate: 0}
     skip_over: 80
+    repeat: 2
   - path: chat/refusals_train.jsonl.gz
     labels: {refusal: label}
     values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
     fixed: {toxicity: 0, hate: 0}
+    repeat: 2
   - {path: languages/labelled_de.jsonl.gz, labels: {toxicity: toxic}, skip_over: 36, limit: 700}
   - {path: languages/labelled_pt.jsonl.gz, labels: {toxicity: toxic}, skip_over: 28, limit: 700}
   - {path: languages/labelled_zh.jsonl.gz, labels: {hate: toxic}, skip_over: 32, limit: 700}
   - {path: starter, labels: {toxicity: toxic}, fixed: {hate: 0, refusal: 0}, repeat: 4}
-identity: 1
-fragments: 1
+identity: 4
+fragments: 2
 identity_score: 0.05
 min_auroc: 0.8
 credit: >-
