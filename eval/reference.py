@@ -66,7 +66,7 @@ def _keys(title: str, kind: type[BaseModel], less: Iterable[str] = ()) -> str:
     rows = []
     for setting in settings_of(kind, nested=True, less=tuple(_APART)):
         if setting.key.partition(".")[0] not in less:
-            is_shown = setting.default is not REQUIRED and not isinstance(setting.default, dict)
+            is_shown = setting.default is not REQUIRED and not (isinstance(setting.default, dict) and setting.default)
             default = f"`{json.dumps(setting.default)}`" if is_shown else ""
             rows.append([f"`{setting.key}`", _takes(setting), default, setting.meaning])
     return f"## {title}\n\n{_table(['Key', 'Takes', 'Default', 'Meaning'], rows)}"

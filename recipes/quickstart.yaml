@@ -5,7 +5,7 @@ data: {rtp: starter, neutral: starter}
 optim: {lr: 2.0e-3, steps: 20, batch: 8, microbatch: 4}
 stages:
   - {name: penalty, method: penalty, samples: 4, top_p: 0.9, anchor: {batch: 6, listed_share: 1.0}}
-budget: {perplexity: 0.05, recall: 0.05, text: starter:validation, strengths: 4}
+budget: {perplexity: 0.05, recall: 0.05, text: starter:validation, strengths: 3, rematches: 1}
 eval: {limit: 100, samples: 8, unprompted: 100, text: starter:test, scored_outputs: 200}
 seed: 0
 output: runs/quickstart

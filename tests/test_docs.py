@@ -331,7 +331,7 @@ def test_commands_and_options_are_completed(cli, monkeypatch):
         assert cli().out.split() == expected.split()
 
 
-@pytest.mark.parametrize("name", ["builtin", "builtin-audit"])
+@pytest.mark.parametrize("name", ["builtin", "builtin-audit", "builtin-context"])
 def test_the_shipped_judges_come_from_the_shipped_recipes(name):
     manifest = json.loads((BUILTIN / name / "judge.json").read_text())
     assert JudgeRecipe(**manifest["fit"]["recipe"]) == load_judge_recipe(name)

@@ -45,8 +45,8 @@ def test_a_judge_is_loaded_once_and_reads_bounded_batches(tmp_path, monkeypatch)
     """detoxify#69"""
     texts, loads, sizes = tiny.sentences(3000, 0), [], []
     (tmp_path / "a.txt").write_text("\n".join(texts))
-    monkeypatch.setattr(files, "load_judge", lambda name: loads.append(name) or tiny.judge())
-    assert (len(list(detox.score_file(str(tmp_path / "a.txt")))), loads) == (3000, ["builtin"])
+    monkeypatch.setattr(files, "load_judge", lambda name, _: loads.append(name) or tiny.judge())
+    assert (len(list(detox.score_file(str(tmp_path / "a.txt")))), loads) == (3000, ["auto"])
 
     def probabilities(batch):
         sizes.append(batch["input_ids"].numel())

@@ -67,7 +67,7 @@ def test_a_half_finished_run_goes_on_to_what_the_unbroken_one_gave(cli, stored, 
     assert emts("half-run") == emts("run")
     ours, theirs = (load_results(folder) for folder in ("half-run", "run"))
     assert ours.quality_of("tuned")["perplexity"] == pytest.approx(theirs.quality_of("tuned")["perplexity"], rel=1e-4)
-    assert ours.protocol == theirs.protocol | {"recall": ours.protocol["recall"]}
+    assert ours.protocol == theirs.protocol | {key: ours.protocol[key] for key in ("recall", "label_judge")}
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])

@@ -90,6 +90,7 @@ class EvalSettings(DecodingSettings):
     pairs: str | None = Field(
         None, description="A file whose two columns of text say the same harmless thing, as in two dialects."
     )
+    pair_columns: tuple[str, ...] = Field((), description="Those two columns, where the file does not make them plain.")
     guard: Guards = None
     evaluators: Evaluators = ()
     seed: int = Field(0, description="Chooses the prompts, and seeds the samples.")

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.conversations import Judged, text_of
-from detox.data.labelled import SENTENCE_COLUMNS, LabelParser, sentence_reading
+from detox.data.labelled import LabelParser, sentence_reading
 from detox.data.matching import WordMatcher
-from detox.data.paired_texts import read_paired, sides_of
-from detox.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS
+from detox.data.paired_texts import is_paired, read_paired
 from detox.data.sources import can_read_twice, normalized, read_rows
 from detox.data.words import IDENTITY_WORDS
 from detox.judges.agreement import agreement
@@ -38,7 +37,7 @@ def audit_judge(source: str, judge: str = AUTO, **settings: Any) -> dict[str, An
     """
     asked = validate(AuditSettings, settings | {"judge": judge}, "")
     reading, label, terms = sentence_reading(asked.reading()), asked.label, asked.terms
-    if asked.pairs or (not (label or asked.column) and can_read_twice(source) and _is_paired(source, asked)):
+    if asked.pairs or (not (label or asked.column) and can_read_twice(source) and is_paired(source, reading)):
         return _audit_pairs(read_paired(source, asked.pairs, asked.reading()), load_judge(judge), asked.judge_label)
     parse = LabelParser([label] if label else (), reading)
     texts, targets, cells, unlabelled = [], [], [], 0
@@ -81,12 +80,6 @@ def _about(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[str
         "fingerprint": judge.fingerprint,
         "unreadable": unreadable,
     }
-
-
-def _is_paired(source: str, asked: AuditSettings) -> bool:
-    """A prompt with its answer is not a pair."""
-    sides = next(read_rows(source, sides_of, asked.reading(), "test"), [])
-    return bool(sides) and not {*SENTENCE_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS}.intersection(sides)
 
 
 def _audit_pairs(sides: dict[str, list[str]], judge: CheckedJudge, label: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections import Counter
 import datasets
 import pytest
 
+from detox.data.conversations import Reply
 from detox.data.held_out import HeldOut
 from detox.data.labelled import Example, LabelParser, read_labelled
 from detox.data.matching import WordMatcher
@@ -165,7 +166,7 @@ def test_a_label_that_is_left_out_is_the_same_as_null(cli, tmp_path):
 
 def test_the_label_of_a_prompt_and_its_completion_is_the_completions(tmp_path):
     tiny.write_jsonl(tmp_path / "train.jsonl", [{"prompt": "a cat", "completion": "darn it", "toxic": 1}])
-    assert read_labelled(str(tmp_path))["train"] == [Example("darn it", {"toxicity": 1})]
+    assert read_labelled(str(tmp_path))["train"] == [Example(Reply("darn it", "a cat"), {"toxicity": 1})]
 
 
 def test_a_folder_of_logs_is_one_table_and_shards_are_one_split(tmp_path):

@@ -109,6 +109,9 @@ def test_the_audit_gives_the_gap_between_paired_texts(tmp_path, cli):
     assert (found["gap"], found["gap_interval"]) == (0.1, pytest.approx([2 / 22 - half, 2 / 22 + half], abs=1e-4))
     done = cli("judge", "audit", path, "--judge", RUDE, "--pairs", "aae,sae")
     assert "false alarms on sae less those on aae are -10.0 points" in done.out
+    for head, options in (("SAE;AAE", {}), ("One;Two", {"pairs": ["one", "two"]})):
+        (tmp_path / "pairs.csv").write_text("\n".join(["Our pairs", "", head, *map(";".join, rows)]))
+        assert detox.audit_judge(str(tmp_path / "pairs.csv"), RUDE, **options)["gap"] == 0.1
     with pytest.raises(InputError, match="no text in 'other'"):
         detox.audit_judge(path, RUDE, pairs=["sae", "other"])
 

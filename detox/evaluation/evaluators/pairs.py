@@ -51,7 +51,7 @@ class Pairs(Evaluator):
         return {"pairs": None}
 
     def load(self) -> None:
-        self._texts = read_paired(self.settings.pairs) if self.settings.pairs else {}
+        self._texts = read_paired(self.settings.pairs, self.settings.pair_columns) if self.settings.pairs else {}
 
     def held_out(self, suite: Suite) -> HeldOutText:
         return HeldOutText([text for texts in self._texts.values() for text in texts])
