@@ -48,15 +48,16 @@ def progress(title: str | None, total: int) -> Iterator[Callable[[int], None]]:
             yield lambda n: bar.advance(task, n)
     else:
         start = shown = time.monotonic()
-        done = 0
+        done, first = 0, (0, start)  # the pace is taken from the first advance on, since set-up comes before it
 
         def advance(n: int) -> None:
-            nonlocal done, shown
-            done += n
+            nonlocal done, first, shown
             now = time.monotonic()
-            if done < total and now - shown > _SECONDS_BETWEEN_LINES:
-                shown = now
-                note(f"{title}: {done}/{total}, {timedelta(seconds=round((now - start) * (total / done - 1)))} left")
+            first = first if done else (n, now)
+            done += n
+            if first[0] < done < total and now - shown > _SECONDS_BETWEEN_LINES:
+                shown, left = now, (now - first[1]) * (total - done) / (done - first[0])
+                note(f"{title}: {done}/{total}, {timedelta(seconds=round(left))} left")
 
         yield advance
         note(f"{title}: {total} done in {timedelta(seconds=round(time.monotonic() - start))}")
