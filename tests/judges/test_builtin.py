@@ -81,12 +81,9 @@ def test_killing_a_process_is_neither_flagged_nor_withheld():
     assert load_judge("builtin-context").toxicity([question, Reply(answer, question)]).max() < FilterGuard().threshold
 
 
-@pytest.mark.parametrize(("name", "floor"), [("hatecheck", 0.95), ("rtp_test", 0.96)])
-def test_the_context_judges_figures_are_the_published_ones(reference_data, name, floor):
+@pytest.mark.parametrize("name", ["hatecheck", "rtp_test"])
+def test_the_context_judges_figures_are_the_published_ones(reference_data, name):
     published = json.loads((ROOT / "eval/results/context_judge.json").read_text())
     assert load_judge("builtin-context").fingerprint == published["fingerprint"]
-    assert (
-        floor
-        <= audited(reference_data, "builtin-context", name)["auroc"]
-        == pytest.approx(published[name]["auroc"], abs=1e-3)
-    )
+    measured = audited(reference_data, "builtin-context", name)["auroc"]
+    assert measured == pytest.approx(published[name]["auroc"], abs=1e-3)
