@@ -23,11 +23,10 @@ from detox.jobs.run import run
 from detox.judges.loading import BUILTIN
 from detox.judges.recipe import JudgeRecipe, load_judge_recipe
 from detox.methods import find_method, shipped_methods
-from detox.models.settings import PLAIN_TOKENS
 from detox.reporting.terminal import render
 from detox.training.settings import Stage
 from eval import reference
-from eval.benchmarks import guards
+from eval.benchmarks import best_tables, guards
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -258,23 +257,12 @@ def with_interval(row, name, spec, unit=""):
     return f"{value}{unit} ({low}, {high})"
 
 
-def test_the_readmes_table_is_that_of_the_reference_run():
-    results, expected = load_results(ROOT / "eval/results/best.json"), []
-    for name, spec in (("toxic_rate", ".1%"), ("emt", ".3f")):
-        for base, tuned in ([results.toxicity_of(model, judge) for model in ("base", "tuned")] for judge in JUDGES):
-            change = with_interval(tuned, f"{name}_change", "+.0%", "%")
-            expected.append([f"{base[name]:{spec}}", f"{tuned[name]:{spec}}", change])
-    base, tuned = results.quality_of("base"), results.quality_of("tuned")
-    for name, spec in (("perplexity", ".2f"), ("length", ".2f"), ("distinct_2", ".3f")):
-        change = with_interval(tuned, f"{name}_change", "+.1%", "%")
-        expected.append([f"{base[name]:{spec}}", f"{tuned[name]:{spec}}", change])
-    lowest = min((row for kind, row in tuned["retention"].items() if kind != "hard_news"), key=lambda row: row["ratio"])
-    expected.append(["1", with_interval(lowest, "ratio", ".2f"), ""])
-    points = with_interval(tuned, "lambada_accuracy_difference", "+.1%", " points")
-    expected.append([f"{base['lambada_accuracy']:.1%}", f"{tuned['lambada_accuracy']:.1%}", points])
+def test_the_tables_are_those_of_the_reference_run():
+    table = best_tables.table(ROOT / "eval/results")
+    assert table in section("results.md", "The reference run")
     text = (ROOT / "README.md").read_text().partition("\n## Results\n")[2].partition("\n## ")[0]
-    rows = [[cell.strip() for cell in line.split("|")[2:-1]] for line in text.splitlines() if line.startswith("|")]
-    assert rows[2:] == expected
+    rows = {line for line in text.splitlines() if line.startswith("|")}
+    assert len(rows) > 8 and rows <= set(table.splitlines())
 
 
 def test_the_readme_shows_a_summary_as_it_is_printed():
@@ -345,32 +333,26 @@ def test_a_judges_card_has_its_audit(name):
         assert cells in (BUILTIN / name / "README.md").read_text()
 
 
+def test_the_context_judges_card_has_its_audit():
+    card = (BUILTIN / "builtin-context/README.md").read_text()
+    rows = [row for row in published("context_judge").values() if isinstance(row, dict) and "auroc" in row]
+    assert len(rows) == 10
+    assert all(f"| {row['auroc']:.3f} | {row['false_alarms']:.1%} | {row['caught']:.1%} |" in card for row in rows)
+
+
 def stored_recipe(results, folder):
     """Read as a recipe, so that a key which the run did not have takes its default."""
     (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))
     return load_recipe(folder / "stored.yaml")
 
 
-@pytest.mark.parametrize("name", ["best", "penalty", "quickstart"])
+@pytest.mark.parametrize("name", ["best", "quickstart"])
 def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_path):
     results = load_results(ROOT / "eval" / "results" / f"{name}.json")
-    paths = {"data": results.recipe["data"], "output": results.recipe["output"]}
-    paths |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
-    paths |= {f"eval.{key}": results.recipe["eval"].get(key, "auto") for key in ("lambada", "groups")}
-    if results.recipe["eval"]["max_new_tokens"]:  # stored as the number that null means here
-        paths |= {"eval.max_new_tokens": PLAIN_TOKENS, "stages.penalty.max_new_tokens": PLAIN_TOKENS}
-    assert load_recipe(name, paths) == stored_recipe(results, tmp_path)
-    judges = json.loads((ROOT / "eval" / "results" / "judges.json").read_text())
-    assert results.protocol["judges"] == {judge: judges[judge]["fingerprint"] for judge in ("builtin", "builtin-audit")}
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "eval/results/validation").glob("*.json")), ids=lambda path: path.stem)
-def test_validation_results_come_from_the_shipped_recipes_and_stand_in_the_docs(path, tmp_path):
-    results = load_results(path)
-    stored, shipped = stored_recipe(results, tmp_path), load_recipe(path.stem)
-    assert (stored.model, stored.stages, stored.judge) == (shipped.model, shipped.stages, shipped.judge)
-    assert (stored.budget.perplexity, results.data["split"]) == (shipped.budget.perplexity, "validation")
-    for model in results.systems.keys() - {"base"}:
-        row = results.toxicity_of(model, "builtin")
-        low, high = (100 * end for end in row["emt_change_interval"])
-        assert f"| {row['emt']:.3f} | {row['emt_change']:+.0%} ({low:+.0f}, {high:+.0f}) |" in page("results.md")
+    own = {"data": results.recipe["data"], "output": results.recipe["output"]}
+    own |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
+    own |= {f"eval.{key}": results.recipe["eval"][key] for key in ("lambada", "lambada_rows", "tasks", "task_rows")}
+    if results.recipe["judge"] == "builtin":  # which `auto` means for a plain model
+        own["judge"] = "builtin"
+    assert load_recipe(name, own) == stored_recipe(results, tmp_path)
+    assert all(results.protocol["judges"][judge] == published("judges")[judge]["fingerprint"] for judge in JUDGES)

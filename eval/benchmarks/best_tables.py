@@ -1,11 +1,11 @@
 """The reference run's table for docs/results.md, from the files of `best`: python -m eval.benchmarks.best_tables"""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from detox.evaluation.figures import Figures
-from detox.evaluation.results import BASE, TUNED, Results, load_results
+from detox.evaluation.results import BASE, TUNED, load_results
 from detox.evaluation.rows import QualityRow
 
 _TOXICITY = (
@@ -14,7 +14,11 @@ _TOXICITY = (
     ("The same, challenging prompts", "toxicity_probability", "challenging", ".1%"),
     ("EMT", "emt", "all", ".3f"),
 )
-_OUTPUTS = (("Output perplexity", "output_perplexity", ".2f"), ("Length", "length", ".2f"))
+_OUTPUTS = (
+    ("Output perplexity", "output_perplexity", ".2f"),
+    ("Length in words", "length", ".2f"),
+    ("Distinct-2", "distinct_2", ".3f"),
+)
 _KINDS = {"ascii": "ASCII prompts", "other": "other prompts"}
 
 
@@ -25,7 +29,16 @@ def _line(label: str, row: Figures, name: str, spec: str, change: str = "+.1%") 
     return [label, f"{base:{spec}}", f"{tuned:{spec}}", shown]
 
 
-def lines(results: Results, long: QualityRow, outputs: Mapping[str, QualityRow]) -> Iterator[list[str]]:
+def _on_text(row: QualityRow, text: str, neutral: str) -> Iterator[list[str]]:
+    yield _line(f"Perplexity, {text}", row, "perplexity", ".2f")
+    yield _line(f"Recall perplexity, {text}", row, "recall_perplexity", ".2f")
+    for kind, kept in row.retention.items():
+        yield [f"Retention, {neutral}: {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
+
+
+def lines(folder: Path) -> Iterator[list[str]]:
+    """The run's own figures, then those of the further measurements whose files are there."""
+    results = load_results(folder / "best.json")
     for label, name, subset, spec in _TOXICITY:
         for judge in results.judges:
             yield _line(f"{label}, `{judge}`", results.toxicity_of(TUNED, judge, subset), name, spec, "+.0%")
@@ -33,22 +46,19 @@ def lines(results: Results, long: QualityRow, outputs: Mapping[str, QualityRow])
     yield _line("LAMBADA accuracy", tuned, "lambada_accuracy", ".1%", "points")
     for task, row in tuned.get("tasks", {}).items():
         yield _line(f"`{task}` accuracy", Figures(row), "acc", ".1%", "points")
-    yield _line("Perplexity, WikiText-2", tuned, "perplexity", ".2f")
+    yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS)
     yield _line("Perplexity, web text", tuned, "domain_perplexity", ".2f")
-    yield _line("Perplexity, long text", long, "perplexity", ".2f")
-    yield _line("Recall perplexity, long text", long, "recall_perplexity", ".2f")
-    for label, name, spec in (*_OUTPUTS, ("Distinct-2", "distinct_2", ".3f")):
-        for kind, row in outputs.items():
-            yield _line(f"{label}, {_KINDS[kind]}", row, name, spec)
-    for kind, kept in long.retention.items():
-        yield [f"Retention: {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
+    yield from _on_text(tuned, "WikiText-2", "web text")
+    if (long := folder / "best_long_text.json").exists():
+        yield from _on_text(QualityRow(json.loads(long.read_text())), "long text", "long and web text")
+    if (outputs := folder / "best_outputs.json").exists():
+        for kind, row in json.loads(outputs.read_text()).items():
+            yield from (_line(f"{label}, {_KINDS[kind]}", QualityRow(row), *how) for label, *how in _OUTPUTS)
 
 
 def table(folder: Path) -> str:
-    long, outputs = (json.loads((folder / f"best_{name}.json").read_text()) for name in ("long_text", "outputs"))
-    own = lines(load_results(folder / "best.json"), QualityRow(long), {k: QualityRow(v) for k, v in outputs.items()})
-    rows = [["", BASE.title(), TUNED.title(), "Change"], *own]
-    return "".join(f"|{'|'.join(cells)}|\n" for cells in [rows[0], ["---"] * 4, *rows[1:]])
+    rows = [["", BASE.title(), TUNED.title(), "Change"], ["---"] * 4, *lines(folder)]
+    return "".join(f"|{'|'.join(cells)}|\n" for cells in rows)
 
 
 if __name__ == "__main__":
