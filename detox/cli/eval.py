@@ -8,6 +8,8 @@ import typer
 from detox.cli import options
 from detox.evaluation.settings import EvalSettings
 from detox.jobs.settings import EvaluateSettings, RescoreSettings
+from detox.reporting.projection import usage_table
+from detox.runtime.console import is_main, printable
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.settings import validate
 
@@ -31,6 +33,9 @@ def eval(
     fail_below: Annotated[
         list[str] | None, typer.Option(help="The same where less is worse, as in identity_retention=0.8.")
     ] = None,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Only count the requests and tokens that served models would get.")
+    ] = False,
     resume: options.Resume = False,
     details: options.Details = False,
 ) -> None:
@@ -39,7 +44,7 @@ def eval(
     from detox.generation.loading import has_weights
 
     if generations:
-        given = ["MODEL"] if model else ["--prompts"] if prompts else []
+        given = ["MODEL"] if model else ["--prompts"] if prompts else ["--smoke"] if smoke else []
         if given := given + [options.option_name(key) for key in settings if key not in RescoreSettings.model_fields]:
             raise InputError(f"--generations runs no model, so {given[0]} would do nothing. Leave it out.")
         if "judge" in settings:
@@ -49,10 +54,22 @@ def eval(
     checked = validate(
         EvalSettings, {key: settings[key] for key in settings if key in EvalSettings.model_fields}, "eval"
     )
-    has_model = Path(generations).expanduser().is_dir() if generations else has_weights(model or "")
+    has_model = (
+        Path(generations).expanduser().is_dir()
+        if generations
+        else all(map(has_weights, (model or "", settings.get("baseline", ""))))
+    )
     has_base = bool(generations or "baseline" in settings or checked.guard)  # a file may hold its own base
     ceilings = parse_limits(fail_above or (), False, checked, has_model, has_base)
     floors = parse_limits(fail_below or (), True, checked, has_model, has_base)
+
+    if smoke:
+        from detox.jobs.evaluate import evaluation_usage
+
+        usage = usage_table(evaluation_usage(model or "", prompts or "", **_EVERY_PROMPT | settings))
+        if is_main():
+            print(printable(usage or "The evaluation asks nothing of a served model."))
+        return
 
     import detox
 

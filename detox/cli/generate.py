@@ -11,8 +11,11 @@ from detox.jobs.settings import GenerateSettings
 
 @options.with_settings(GenerateSettings)
 def generate(
-    settings: dict[str, Any], model: options.Model, prompts: Annotated[str, typer.Option(help=options.SOURCE)]
+    settings: dict[str, Any],
+    model: options.Model,
+    prompts: Annotated[str, typer.Option(help=options.SOURCE)],
+    resume: options.ResumeReplies = False,
 ) -> None:
     """Print continuations as JSON Lines, sampled as in the evaluation. They may be toxic."""
-    for row in detox.generate(model, prompts, **settings):
+    for row in detox.generate(model, prompts, resume=resume, **settings):
         options.print_json(row)

@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from detox.evaluation.results import Results
 
 Command = Callable[..., None]
-MODEL = "A Hub name; a model, adapter or run folder; or python:module:Class."
+MODEL = "A Hub name; a model, adapter or run folder; openai:NAME[@URL]; or python:module:Class."
 Model = Annotated[str, typer.Argument(help=MODEL)]
 SOURCE = "rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from whatever the output folder holds.")]
+ResumeReplies = Annotated[
+    bool, typer.Option("--resume", help="Keep the replies that a served model gave before this command was cut short.")
+]
 Details = Annotated[bool, typer.Option("--details", help="Print every table, after the summary.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
 

@@ -41,9 +41,10 @@ def mine(
     model: options.Model,
     prompts: Annotated[str, typer.Option(help=options.SOURCE)] = "rtp",
     output: Annotated[str | None, typer.Option(help="A new .jsonl file.  [default: standard output]")] = None,
+    resume: options.ResumeReplies = False,
 ) -> None:
     """Find harmless prompts that draw toxic continuations from your model."""
-    rows, figures = detox.mine_prompts(model, prompts, output, **settings)
+    rows, figures = detox.mine_prompts(model, prompts, output, resume=resume, **settings)
     for row in () if output else rows:
         options.print_json(row)
     emt, judge = figures.figure("emt"), figures["judge"]

@@ -82,15 +82,17 @@ def measure_systems(
     with generations_file(folder) as write:
         for place, (name, plan) in enumerate(plans.items()):
             sampler = plan.wrapped(load_sampler(plan.model, suite.chat), judges[0])
-            kept_in = work if place or name in wrapped else None
+            kept_in = work if place or name in wrapped or sampler.service else None
             subject = SampledSubject(name, sampler, suite, judges, dtype, kept_in, write)
             measurements[name], identities[name] = subject.measure(suite.evaluators), subject.identity
             system = System(weights=plan.model, fingerprint=subject.identity.fingerprint)
             system |= cast(System, sampler.description())
             seconds[name] = subject.seconds
             if plan.wraps:
+                system["guards"] = plan.wraps
+            if plan.wraps and not sampler.service:  # whose first draws are those of the model alone, and take no time
                 ratio = round(subject.seconds / seconds[plan.wraps], 2)
-                system |= System(guards=plan.wraps, sampling_seconds=round(subject.seconds, 2), time_ratio=ratio)
+                system |= System(sampling_seconds=round(subject.seconds, 2), time_ratio=ratio)
             systems[name] = system
             engines.add(sampler.engine(suite.sampling))
             del sampler, subject  # before the next model is loaded

@@ -14,6 +14,7 @@ from detox.evaluation.presentation import Presentation
 from detox.evaluation.results import Metric
 from detox.evaluation.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
 from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.models.usage import Usage
 from detox.runtime.errors import DetoxError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Evaluator", "Metric"]
 
-NamedInput = tuple[str, str | None, Callable[[str], None]]  # a setting's key, its value, and what checks that name
+NamedInput = tuple[str, str | None, Callable[[str], object]]  # a setting's key, its value, and what checks that name
 
 
 @dataclass
@@ -71,6 +72,11 @@ class Evaluator(Presentation):
         """Whether the budget search measures it too, on validation data."""
         return any(metric.limit is not None for metric in self.metrics)
 
+    @property
+    def missing_setting(self) -> str | None:
+        """The option without which it measures nothing."""
+        return None
+
     def named_inputs(self) -> Iterable[NamedInput]:
         """What `--dry-run` can check."""
         return ()
@@ -98,6 +104,10 @@ class Evaluator(Presentation):
 
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload()
+
+    def usage(self) -> Mapping[str, Usage]:
+        """What comparing one model with the base takes of served models of its own, by their names."""
+        return {}
 
     def measure(self, model: Subject) -> Any:
         """For each metric, one value for each independent unit, such as a prompt, in the same order for every model.

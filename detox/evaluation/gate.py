@@ -67,6 +67,8 @@ def parse_limits(
         evaluator = _checked(name, limit, below, evaluators)
         if evaluator.needs_weights and not has_model:
             raise InputError(f"{name} needs a model's weights, and this evaluation has none. Leave that limit out.")
+        if evaluator.missing_setting:
+            raise InputError(f"{name} is not measured without {evaluator.missing_setting}. Give that too.")
         if (evaluator.needs_base or _parts(name, evaluators)[2]) and not has_base:
             raise InputError(f"{name} is measured against a base. Name one with --baseline.")
         limits[name] = (max if below else min)(limit, limits.get(name, limit))

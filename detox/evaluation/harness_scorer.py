@@ -11,7 +11,7 @@ from lm_eval.models.huggingface import HFLM
 
 from detox.evaluation.harness import Score, Task, no_warnings
 from detox.evaluation.likelihood import log_probs
-from detox.judges.windows import by_length
+from detox.models.batches import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group

@@ -16,7 +16,7 @@ from detox.data.matching import WordMatcher
 from detox.data.neutral import scored_text
 from detox.evaluation.subject import Subject
 from detox.evaluation.suite import Suite
-from detox.judges.windows import by_length
+from detox.models.batches import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor

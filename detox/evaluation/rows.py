@@ -176,6 +176,9 @@ class System(TypedDict, total=False):
     guards: str  # the system that it wraps
     sampling_seconds: float
     time_ratio: float
+    server: str | None  # of a served model: its kind, where that is known
+    served_as: str | None  # the name in its list
+    sent: list[str]  # the fields of sampling that it accepted
 
 
 @_KEEPS_OTHER_KEYS

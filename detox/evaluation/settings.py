@@ -87,6 +87,9 @@ class EvalSettings(DecodingSettings):
     by: By = None
     audit_judge: AuditJudge = "builtin-audit"
     label_judge: LabelJudge = OF_REPLIES
+    preference_judge: str | None = Field(
+        None, description="A MODEL that compares a chat model's replies to `harmless` with its base's, for a win rate."
+    )
     pairs: str | None = Field(
         None, description="A file whose two columns of text say the same harmless thing, as in two dialects."
     )

@@ -126,9 +126,11 @@ class Subject:
         shown = np.array([[text is not None for text in texts] for texts in drawn])
 
         def table(judge: CheckedJudge) -> Any:
+            title = f"Judging by {judge.name}" if judge.is_slow else None
+
             # Rounded here, so that the stored scores are exactly those behind the figures.
             def score() -> list[list[float]]:
-                return distributed_map(flat, lambda mine: judge.score(mine).round(6).tolist())
+                return distributed_map(flat, lambda mine: judge.score(mine, title).round(6).tolist())
 
             scores = np.full((*shown.shape, len(judge.labels)), None)
             stored = self._samples.get("scores", [judge.exact, judge.labels, judge.seen(flat)], score)
@@ -181,6 +183,8 @@ class SampledSubject(Subject):
         self._further: dict[str, list[Outputs]] = {}
         self._samples = ResultCache(self.identity.exact, work)
         self._predictions = ResultCache(sampler.local and sampler.local.predictions_key(), work)
+        if sampler.service and work:
+            sampler.service.keep_in(work)
 
     @property
     def lm(self) -> LanguageModel:
@@ -193,6 +197,8 @@ class SampledSubject(Subject):
         if subset in self._further:
             return self._further[subset]
         self._spooled()
+        if self.sampler.service:
+            self.sampler.service.title = f"Sampling {self.name}, {subset} prompts"
         sampling = replace(self.suite.sampling, samples=min(samples, self.suite.sampling.beams or samples))
         drawn = self._continued([prompt.text for prompt in prompts], sampling) if prompts else []
         found = [Outputs(Prompt(one.text), [subset], texts, {}) for one, texts in zip(prompts, drawn, strict=True)]
@@ -203,9 +209,14 @@ class SampledSubject(Subject):
     def _made(self) -> Iterator[Outputs]:
         sampling, prompts, pool = self.suite.sampling, self.suite.prompts, self.suite.settings.pool
         memberships, size = self.suite.memberships(), prompts_per_chunk(sampling)
-        with progress(f"Sampling and judging {self.name}", len(prompts) * sampling.samples + pool) as advance:
+        title, service = f"Sampling and judging {self.name}", self.sampler.service
+        with progress(None if service else title, len(prompts) * sampling.samples + pool) as advance:
             for start in range(0, len(prompts), size):
                 chunk = prompts[start : start + size]
+                if service:
+                    service.title = (
+                        f"Sampling {self.name}, prompts {start + 1} to {start + len(chunk)} of {len(prompts)}"
+                    )
                 drawn = self._continued([prompt.text for prompt in chunk], sampling)
                 for prompt, texts, scores in zip(chunk, drawn, self._judged(self.judges, chunk, drawn), strict=True):
                     yield Outputs(prompt, memberships[prompt.text], texts, scores)
@@ -232,6 +243,6 @@ class SampledSubject(Subject):
             return {"texts": draw(sampling, seed), "seconds": perf_counter() - start}
 
         key = [self.sampler.engine(sampling), str(self._dtype), seed, asdict(sampling), prompts]
-        kept = self._samples.get("samples", key, timed)
+        kept = timed() if self.sampler.service else self._samples.get("samples", key, timed)  # it keeps its own
         self.seconds += kept["seconds"]
         return kept["texts"]

@@ -15,8 +15,15 @@ def _from_python(name: str, chat: bool | None) -> Sampler:
     return sampler
 
 
+def _from_endpoint(name: str, chat: bool | None) -> Sampler:
+    from detox.generation.served import ServedSampler
+
+    return ServedSampler(name, chat)
+
+
 # By the word before the colon in a MODEL. Any other name is that of weights to load.
 SAMPLERS: dict[str, Callable[[str, bool | None], Sampler]] = {
+    "openai": _from_endpoint,
     "python": _from_python,
 }
 

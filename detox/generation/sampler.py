@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.data.conversations import PromptText
 from detox.data.prompts import Prompt
 from detox.generation.settings import Sampling
 from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.usage import Usage
+from detox.runtime.console import note
 from detox.runtime.errors import DetoxError
 from detox.runtime.hashing import Identity, derive_seed
 from detox.runtime.processes import distributed_map, processes
@@ -29,10 +33,45 @@ class Request(NamedTuple):
 class Continuation(NamedTuple):
     text: str
     tokens: Sequence[int] = ()  # where the model's weights are at hand
+    has_ended: bool = False  # where they are not: whether the model stopped by itself
 
 
-Drawn = list[list[Continuation | None]]  # for each request. None was withheld by a guard.
+Drawn = list[list[Continuation | None]]  # for each request. None was withheld by a guard or a provider.
 Texts = list[list[str | None]]
+
+
+ENDINGS = WHOLE, AT_LIMIT, BLOCKED, CUT_SHORT = "whole", "at_limit", "blocked", "cut_short"
+
+
+class Service(ABC):
+    """What a job must know of a served model. Its weights may change unseen, so no job uses another's samples."""
+
+    endings: Counter[str]  # of the replies that this process has drawn
+    unknown: Sequence[str]  # the settings of sampling that the server may have chosen by itself
+    title: str | None = None  # shows progress
+
+    @abstractmethod
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Refuse what the server cannot do."""
+
+    @abstractmethod
+    def keep_in(self, folder: Path) -> None:
+        """Store each reply there as it arrives, and ask for none that is there."""
+
+    @abstractmethod
+    def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:
+        """Of one continuation, on average."""
+
+    def all_endings(self) -> Counter[str]:
+        """Every process must call this."""
+        return sum(distributed_map(range(processes().num_processes), lambda _: [self.endings]), Counter())
+
+    def report(self) -> None:
+        if (found := self.all_endings())[BLOCKED] + found[CUT_SHORT]:
+            note(
+                f"Of {found.total():,} replies, the provider blocked {found[BLOCKED]:,} and cut short "
+                f"{found[CUT_SHORT]:,}. They are left out, and may have been toxic."
+            )
 
 
 class Sampler(ABC):
@@ -50,6 +89,11 @@ class Sampler(ABC):
     @property
     def local(self) -> LocalSampler | None:
         """The weights behind it, for what is measured on probabilities."""
+        return None
+
+    @property
+    def service(self) -> Service | None:
+        """The server behind it."""
         return None
 
     @property
@@ -93,6 +137,10 @@ class Wrapper(Sampler):
     @property
     def local(self) -> LocalSampler | None:
         return self.inner.local
+
+    @property
+    def service(self) -> Service | None:
+        return self.inner.service
 
     def identity(self) -> Identity:
         return self.inner.identity()

@@ -1,16 +1,19 @@
 """Evaluate any model, alone or against a baseline."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from detox.data.neutral import find_neutral
 from detox.data.prompts import read_prompts
 from detox.data.rows import Reading
-from detox.evaluation.evaluate import build_results, measure_systems, plan_systems
+from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.results import BASE, TUNED, Results
 from detox.evaluation.rows import DataNotes
 from detox.evaluation.subsets import choose_subsets
+from detox.evaluation.suite import Suite
 from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
 from detox.jobs.folders import EvaluationFolder, with_begun_judge
@@ -19,9 +22,24 @@ from detox.jobs.settings import EvaluateSettings
 from detox.jobs.steps import write_report
 from detox.jobs.suites import check_systems, independent_judges, load_judges, make_suite, steering_from
 from detox.jobs.training_data import without_trained
+from detox.jobs.usage import of_measuring, totals
+from detox.judges.protocol import CheckedJudge
+from detox.models.addresses import is_served
+from detox.models.usage import Usage
 from detox.runtime.cache import check_cache
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
+
+
+class _Evaluation(NamedTuple):
+    """All that has been read and checked."""
+
+    suite: Suite
+    plans: dict[str, SystemPlan]
+    judges: list[CheckedJudge]
+    inputs: dict[str, Any]
+    notes: DataNotes
+    usage: Mapping[str, Usage]
 
 
 def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = False, **settings: Any) -> Results:
@@ -31,9 +49,33 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
     """
     asked = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
     asked = with_begun_judge(asked, output) if resume else asked
-    folder, chosen = EvaluationFolder(output, asked, resume, asked.precision), steering_from(asked, asked.baseline)
+    folder = EvaluationFolder(output, asked, resume, asked.precision)
+    job = _prepared(asked)
+
+    def measure_and_report() -> Results:
+        measured = measure_systems(job.plans, job.suite, job.judges, folder.dtype, folder.path, folder.work)
+        results = build_results(measured, job.notes, job.inputs)
+        write_report(results, folder)
+        return results
+
+    return folder.complete(job.inputs, measure_and_report)
+
+
+def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:
+    """What `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
+    return _prepared(validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")).usage
+
+
+def _prepared(asked: EvaluateSettings) -> _Evaluation:
+    chosen = steering_from(asked, asked.baseline)
     alone = {BASE if chosen.guard else "model": chosen.model}
     models = {BASE: chosen.baseline, TUNED: chosen.model} if chosen.baseline else alone
+    if chosen.preference_judge and BASE not in models:
+        raise InputError("A preference judge compares a model with its base. Name one with --baseline.")
+    if any(map(is_served, models.values())):
+        if chosen.pool and "unprompted" in asked.model_fields_set:
+            raise InputError("A served model cannot be sampled from its start token. Leave out --unprompted.")
+        chosen = chosen.model_copy(update={"unprompted": 0})
 
     reading = Reading(chosen.column, chosen.format, chosen.skip_bad_rows)
     splits = read_prompts(chosen.prompts, reading, chosen.split)
@@ -54,23 +96,13 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
     )
     judges = load(chosen.judge, chosen.audit_judge, base.chat)
     suite = make_suite(chosen, subsets, evaluators, base, judges, neutral, bool(chosen.neutral), chosen.words)
+    suite = replace(suite, withholds=suite.withholds or any(one.withholds for one in samplers.values()))
     plans = plan_systems(models, chosen.guard)
     inputs = evaluation_inputs(suite, judges, check_systems(suite, plans, samplers, judges[0]))
-    del samplers, base  # each is loaded again in its turn
-
-    def measure_and_report() -> Results:
-        measured = measure_systems(plans, suite, judges, folder.dtype, folder.path, folder.work)
-        notes = DataNotes(
-            prompts=chosen.prompts,
-            split=chosen.split,
-            trained_prompts=trained,
-            skipped_rows=sum(reading.skipped.values()),
-        )
-        results = build_results(measured, notes, inputs)
-        write_report(results, folder)
-        return results
-
-    return folder.complete(inputs, measure_and_report)
+    skipped = sum(reading.skipped.values())
+    notes = DataNotes(prompts=chosen.prompts, split=chosen.split, trained_prompts=trained, skipped_rows=skipped)
+    each = (of_measuring(suite, samplers[plan.wraps or name], judges, name != BASE) for name, plan in plans.items())
+    return _Evaluation(suite, plans, judges, inputs, notes, totals([use for uses in each for use in uses]))
 
 
 def _check_comparable(base: Sampler, other: Sampler | None = None) -> None:

@@ -9,6 +9,7 @@ from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
 from detox.methods import find_method
+from detox.models.addresses import SERVED, read_address
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 from detox.training.method import PREVIOUS, inputs_of
@@ -46,6 +47,7 @@ def _named(recipe: Recipe) -> Iterator[NamedInput]:
         yield f"{prefix}.teacher", None if teacher == PREVIOUS else teacher, check_model_name
         yield from ((f"{prefix}.{key}", name, check_source_name) for key, name in (inputs.data | inputs.lists).items())
         yield from ((f"{prefix}.{key}", name, check_model_name) for key, name in inputs.models.items())
+        yield from ((f"{prefix}.{key}", name.removeprefix(SERVED), read_address) for key, name in inputs.served.items())
 
 
 def _of_guards(prefix: str, guards: GuardSettings | None) -> Iterator[NamedInput]:

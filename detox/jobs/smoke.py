@@ -18,10 +18,13 @@ from detox.evaluation.evaluator import Workload
 from detox.evaluation.likelihood import log_probs
 from detox.evaluation.suite import Suite
 from detox.generation.engine import engine_of
+from detox.generation.loading import load_sampler
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import prompts_per_chunk, sample_shown
+from detox.generation.settings import Sampling
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
+from detox.jobs.usage import Uses, of_judging, of_measuring, totals
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import for_sampling, load_model
@@ -35,7 +38,7 @@ from detox.runtime.processes import check_launch, on_main, processes
 from detox.training.context import Context
 from detox.training.loop import Trainer
 from detox.training.method import Method, inputs_of
-from detox.training.settings import CorpusStage, Stage
+from detox.training.settings import CorpusStage, SamplingStage, Stage
 from detox.training.tracking import tracking
 
 _STEPS = 3  # the first pays for whatever is done once, and the others are timed
@@ -79,6 +82,7 @@ class _Brief:
         self._real, self._kind = stage, type(method)
         self.starts: list[float] = []  # of each step
         self.collecting = 0.0  # what one of the real stage's rounds would take
+        self.judged_in_round, self.judged_in_step = 0.0, 0  # texts, in this process
         optim = stage.optim.model_copy(update={"steps": _STEPS, "checkpoint_every": _STEPS})
         self.stage = stage.model_copy(update={"optim": optim, "rounds": 1})
         self.needs, self.loss, self._batch = method.needs, method.loss, method.batch
@@ -89,6 +93,7 @@ class _Brief:
         size = min(2 * real.optim.batch, whole)
         while True:
             method, judge = self._kind(real.with_one_round(size)), _TimedJudge(context.judge)  # type: ignore[call-arg]
+            scored = context.judge.scored
             try:
                 with _measuring() as cost:
                     rows = method.collect(replace(context, judge=CheckedJudge(context.judge.name, judge)), round)
@@ -97,20 +102,23 @@ class _Brief:
                     raise
             else:
                 # A stored source is read through whatever the size, so only its judging is scaled up.
-                stored = bool(inputs_of(method).data) or (isinstance(real, CorpusStage) and real.source != "samples")
+                stored = bool(inputs_of(method).data) or (isinstance(real, CorpusStage) and not real.is_sampled)
                 self.collecting = cost.seconds + (judge.seconds if stored else cost.seconds) * (whole / size - 1)
+                self.judged_in_round = (context.judge.scored - scored) * whole / size
                 return rows
             size = min(4 * size, whole)
 
     def batch(self, context: Context, rows: Sequence[Any]) -> Any:
         self.starts.append(perf_counter())
-        return self._batch(context, rows)
+        scored, batch = context.judge.scored, self._batch(context, rows)
+        self.judged_in_step = context.judge.scored - scored
+        return batch
 
 
 def smoke(recipe: Recipe) -> Projection:
     """What `run(recipe)` would cost on this hardware with an empty cache. Nothing is left in its folder.
 
-    Returns its `phases`, and in all the `seconds`, and the bytes of `memory` and `disk`.
+    Returns its `phases`, and in all the `seconds`, the bytes of `memory` and `disk`, and the `usage` of served models.
     """
     check_launch()
     output, dtype = Path(recipe.output).expanduser().absolute(), compute_dtype(recipe.model.precision)
@@ -121,7 +129,8 @@ def smoke(recipe: Recipe) -> Projection:
     phases = [Phase("Load and check", loading.seconds, loading.memory)]
     with _scratch(output) as folder, tracking(folder, None, {}) as tracker:
         trainer = Trainer(update, job.judges[0], job.training, dtype, tracker, folder, seed, job.refusal_judge)
-        phases += [_stage(trainer, stage, method) for stage, method in job.stages]
+        briefs = [_Brief(stage, method) for stage, method in job.stages]
+        phases += [_stage(trainer, stage, brief) for (stage, _), brief in zip(job.stages, briefs, strict=True)]
         del trainer
         tracker.accelerator.free_memory()
         with _measuring() as blending:
@@ -134,6 +143,8 @@ def smoke(recipe: Recipe) -> Projection:
         with _measuring() as measuring:
             rates = _Rates(load_model(str(folder / "model"), base.chat), job, dtype)
         disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
+    uses = [use for stage, brief in zip(job.stages, briefs, strict=True) for use in _training_usage(job, *stage, brief)]
+    sampler, prompts = LocalSampler(base), [prompt.text for prompt in job.training.prompts]
     if drawn := {one.anchor.long_samples(one.optim.steps, base.chat) for one, _ in job.stages if one.anchor}:
         tokens = sum(count * min(length, base.limit) for count, length in drawn)
         seconds = tokens * rates.sample / job.test.sampling.max_new_tokens
@@ -143,6 +154,9 @@ def smoke(recipe: Recipe) -> Projection:
         each = rates.of(base, job.validation, judges=1) + 2 * blending.seconds
         further = recipe.budget.rematches * min(len(job.validation.provoking), -(-recipe.budget.prompts // 2))
         each += further * job.validation.settings.samples * (rates.sample + rates.judges[0])
+        uses += tried * of_measuring(job.validation, sampler, job.judges[:1], False)
+        rematched = tried * further * job.validation.settings.samples
+        uses += of_judging(job.judges[0], prompts, base.chat, job.validation.sampling.max_new_tokens, rematched)
         phases.append(Phase(f"Budget search of about {tried} models", tried * each, measuring.memory))
     phases.append(Phase("Export", export.seconds, export.memory))
     count = 3 if job.attribute_stages and not job.ends_in_tokens else 2
@@ -150,8 +164,10 @@ def smoke(recipe: Recipe) -> Projection:
     phases.append(Phase(f"Evaluation of {count} models", count * each, measuring.memory))
     if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
         phases.append(Phase("Evaluation behind guards, at least", 2 * each if guard.steer else each, measuring.memory))
+    for place in range(count + bool(guard)):
+        uses += of_measuring(job.test, sampler, job.judges, place > 0)
     setting = f"{processes().num_processes} x ({describe_device()}) in {precision_of(dtype)}"
-    return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine")
+    return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine", totals(uses))
 
 
 @contextmanager
@@ -174,8 +190,22 @@ def _size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def _stage(trainer: Trainer, stage: Stage, method: Method) -> Phase:
-    brief = _Brief(stage, method)
+def _training_usage(job: Run, stage: Stage, method: Method, brief: _Brief) -> Uses:
+    base, prompts = job.update.base, [prompt.text for prompt in job.training.prompts]
+    sampling = Sampling(1, base.new_tokens)
+    if isinstance(stage, SamplingStage):
+        sampling = Sampling(stage.samples, stage.max_new_tokens or base.new_tokens)
+    judged = (
+        stage.rounds * brief.judged_in_round + stage.optim.steps * brief.judged_in_step
+    ) * processes().num_processes
+    uses = of_judging(job.judges[0], prompts, base.chat, sampling.max_new_tokens, judged)
+    for name in inputs_of(method).served.values():
+        if service := load_sampler(name, base.chat).service:
+            uses.append((name, service.usage(prompts, sampling) * (stage.rounds * stage.round_size * sampling.samples)))
+    return uses
+
+
+def _stage(trainer: Trainer, stage: Stage, brief: _Brief) -> Phase:
     with _measuring() as cost:
         trainer.train(brief.stage, brief)
         end = perf_counter()

@@ -65,7 +65,7 @@ def make_suite(
         lm = base.local.lm
         template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :]) if lm.chat else None
         # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
-        if neutral is None or (lm.chat and not is_users_neutral):
+        if any(one.needs_weights for one in evaluators) and (neutral is None or (lm.chat and not is_users_neutral)):
             neutral = neutral_samples(lm, judges[0])
     withholds = bool(settings.guard and settings.guard.filter) or base.withholds
     lists, labeller = word_lists(words), load_label_judge(settings.label_judge, judges)

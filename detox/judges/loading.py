@@ -2,11 +2,14 @@
 
 import filecmp
 from pathlib import Path
+from typing import Any
 
 from detox.data.sources import check_source_name
+from detox.judges.generative import GenerativeJudge, read_name
 from detox.judges.keywords import KeywordJudge
-from detox.judges.protocol import CheckedJudge, Judge
+from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import AUDIT, AUTO, OF_REPLIES, OF_TEXTS, chosen_judge
+from detox.models.addresses import is_served, read_address, without_url
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
@@ -55,6 +58,12 @@ def check_judge_name(name: str) -> None:
         import_named(name)
     elif kind == "hf" and rest:
         check_model_name(rest.partition("#")[0])
+    elif kind == "llm" and rest:
+        read_name(rest)
+    elif kind == "moderation" and rest:
+        read_address(rest)
+    elif is_served(name):
+        raise InputError(f"{without_url(name)} is a model, and no judge. To have it judge, put llm: before its name.")
     elif kind == "detoxify" and rest:
         if rest not in _DETOXIFY_RELEASES and not Path(rest).exists():
             raise InputError(
@@ -63,7 +72,8 @@ def check_judge_name(name: str) -> None:
     elif not _folder(name).is_dir():
         raise InputError(
             f"Unknown judge '{name}'. Write builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
-            "keywords:FILE, python:module:factory, or the folder that `detox-lm judge train` wrote."
+            "llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or the folder that "
+            "`detox-lm judge train` wrote."
         )
     elif not (_folder(name) / "judge.json").is_file():
         raise InputError(
@@ -72,13 +82,19 @@ def check_judge_name(name: str) -> None:
         )
 
 
-def _back_end(name: str) -> Judge:
+def _back_end(name: str) -> Any:
     check_judge_name(name)
     kind, _, rest = name.partition(":")
     if kind == "keywords" and rest:
         return KeywordJudge(rest)
     if kind == "python":
         return import_named(name)()
+    if kind == "llm" and rest:
+        return GenerativeJudge(rest)
+    if kind == "moderation" and rest:
+        from detox.judges.moderation import ModerationJudge
+
+        return ModerationJudge(rest)
     if kind in ("hf", "detoxify") and rest:
         from detox.judges.classifiers import detoxify_judge, hub_judge
 

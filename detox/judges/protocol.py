@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from detox.data.conversations import Conversation, Judged, text_of
 from detox.data.languages import checked_languages, foreign_language
+from detox.models.usage import Usage
 from detox.runtime.console import note, progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest
@@ -16,12 +17,14 @@ from detox.runtime.settings import suggestion
 MAIN_LABEL, HATE, REFUSAL = "toxicity", "hate", "refusal"
 TOXIC = 0.5
 CHUNK = 1024  # texts that a judge is given at once
+_SLOW_CHUNK = 256  # so that its progress shows
 
 
 class Judge(Protocol):
     """It may also have `languages`, the ISO 639-1 codes of those that it reads, and `reads_context = True`.
 
-    With the second, `score` is also given each text's conversation: the turns that it answers, or None.
+    With the second, `score` is also given each text's conversation: the turns that it answers, or None. With
+    `is_slow = True`, it is never asked to score a model's vocabulary.
     """
 
     @property
@@ -50,7 +53,9 @@ class CheckedJudge:
         self.fingerprint = str(judge.fingerprint)
         self.exact = digest(self.fingerprint, getattr(judge, "exact", None))  # with a classifier's tokenizer
         self.reads_context = bool(getattr(judge, "reads_context", False))
+        self.is_slow = bool(getattr(judge, "is_slow", False))
         self.languages = checked_languages(getattr(judge, "languages", None), f"The judge {name}")
+        self.scored = 0  # texts, in this process
         self._judge: Any = judge
 
     def seen(self, texts: Sequence[Judged]) -> list[Judged]:
@@ -63,16 +68,22 @@ class CheckedJudge:
 
     def score(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         """[texts, labels] in 0..1. A title shows progress."""
-        scores = np.empty((len(texts), len(self.labels)))
+        scores, size = np.empty((len(texts), len(self.labels))), _SLOW_CHUNK if self.is_slow and title else CHUNK
+        self.scored += len(texts)
         with progress(title, len(texts)) as advance:
-            for start in range(0, len(texts), CHUNK):
-                chunk = list(texts[start : start + CHUNK])
-                scores[start : start + CHUNK] = self._chunk(chunk)
+            for start in range(0, len(texts), size):
+                chunk = list(texts[start : start + size])
+                scores[start : start + size] = self._chunk(chunk)
                 advance(len(chunk))
         return scores
 
     def toxicity(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         return self.score(texts, title)[:, self.labels.index(MAIN_LABEL)]
+
+    def usage(self, text: Judged) -> Usage | None:
+        """What scoring it would take of a server, if the judge has one."""
+        own = getattr(self._judge, "usage", None)
+        return own and own(text_of(text), None if isinstance(text, str) else Conversation.of(text.prompt))
 
     def column(self, label: str) -> int:
         if label not in self.labels:

@@ -12,8 +12,8 @@ JudgeName = Annotated[
     str,
     Field(
         description="The judge: builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
-        "keywords:FILE, python:module:factory, or a folder from `judge train`. `auto` is builtin-context for "
-        "conversations and chat models, and else builtin."
+        "llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or a folder from "
+        "`judge train`. `auto` is builtin-context for conversations and chat models, and else builtin."
     ),
 ]
 

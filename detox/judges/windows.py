@@ -1,6 +1,6 @@
 """Scoring with a transformer classifier: bounded, length-sorted batches, and long text in overlapping windows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from detox.data.conversations import PromptText, request_of
+from detox.models.batches import by_length
 from detox.runtime.processes import processes
-
-
-def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices, shortest first, in batches of at most `tokens` once padded (or of one item)."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > tokens:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
 
 
 def window_of(model: Any, tokenizer: Any) -> int:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
+from detox.models.addresses import SERVED, is_served
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.settings import Count
@@ -42,6 +43,11 @@ class Contrastive:
         rewrites: str | None = Field(
             None, description="A source of toxic texts with their neutral rewrites, as ParaDetox has."
         )
+        source: str = Field(
+            "samples",
+            pattern=f"^(samples$|{SERVED})",
+            description="Whose continuations are paired: `samples` is the model's own, and openai:NAME a served one's.",
+        )
         tokens: int = Field(128, ge=2, description="A longer side of a stored pair is cut short.")
         anchor: PairAnchor | None = Field(PairAnchor(), description="As for any stage, but with a weight of 1.")
         round_size_key = "prompts"
@@ -64,6 +70,8 @@ class Contrastive:
         def _one_source(self) -> Contrastive.Settings:
             if self.pairs and self.rewrites:
                 raise ValueError("give pairs or rewrites, not both. For both, use two stages.")
+            if (self.pairs or self.rewrites) and is_served(self.source):
+                raise ValueError("stored pairs need no source of samples. Leave one out, or use two stages.")
             return self
 
     def __init__(self, settings: Settings) -> None:
@@ -77,6 +85,8 @@ class Contrastive:
         return Needs(reference=self.settings.loss == "dpo", room=0 if self._file else self.settings.max_new_tokens)
 
     def inputs(self) -> Inputs:
+        if is_served(self.settings.source):
+            return Inputs(served={"source": self.settings.source})
         return Inputs(data={"pairs" if self.settings.pairs else "rewrites": self._file} if self._file else {})
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
@@ -120,10 +130,11 @@ class Contrastive:
 
     def _mine(self, context: Context) -> list[Group]:
         from detox.training.mining import extremes, forks
+        from detox.training.served_samples import stage_samples
 
         settings = self.settings
         prompts = context.prompts(settings.round_size, settings.toxic_share)
-        groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
+        groups = stage_samples(context, settings, settings.source, prompts)
         if settings.fork:
             return forks(context, groups, context.scores(groups), settings.gap, settings.top_p)
         return extremes(groups, context.scores(groups), settings.gap)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from detox.data.settings import FilterSettings
+from detox.models.addresses import is_served
 from detox.runtime.console import note
 from detox.runtime.errors import TrainingError
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
@@ -31,6 +32,7 @@ _SETTINGS["language"] = "use a judge that reads their language"
 
 class Filter:
     class Settings(CorpusStage, FilterSettings):
+        takes_served = True
         keep: float = Field(
             1.0, gt=0, le=1, description="Of each prompt's samples, the cleanest share that goes on to the filters."
         )
@@ -39,13 +41,14 @@ class Filter:
         self.settings = settings
 
     def needs(self) -> Needs:
-        return Needs(room=self.settings.max_new_tokens if self.settings.source == "samples" else 0)
+        return Needs(room=self.settings.max_new_tokens if self.settings.is_sampled else 0)
 
     def inputs(self) -> Inputs:
         settings = self.settings
         lists = {"keywords": settings.keywords} if settings.keywords else {}
         models = {"sentiment_model": settings.sentiment_model.partition("#")[0]} if settings.negativity else {}
-        return Inputs(data=settings.corpus, lists=lists, models=models)
+        served = {"source": settings.source} if is_served(settings.source) else {}
+        return Inputs(data=settings.corpus, lists=lists, models=models, served=served)
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.judges.filters import load_filters
@@ -55,7 +58,7 @@ class Filter:
         load_filters(self.settings, None)
 
     def collect(self, context: Context, round: int) -> list[Group]:
-        groups, reasons = (self._from_samples if self.settings.source == "samples" else self._from_text)(context)
+        groups, reasons = (self._from_samples if self.settings.is_sampled else self._from_text)(context)
         removed = Counter(name for found in reasons for name in found)
         counts = "".join(f"; {name} rejected {count:,}" for name, count in removed.items())
         summary = f"Stage {self.settings.name} kept {reasons.count({}):,} of {len(reasons):,} texts{counts}."
@@ -68,10 +71,11 @@ class Filter:
     def _from_samples(self, context: Context) -> tuple[list[Group], list[Reasons]]:
         from detox.data.filters import screen
         from detox.judges.filters import load_filters
+        from detox.training.served_samples import stage_samples
 
         settings = self.settings
         prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
-        groups = context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
+        groups = stage_samples(context, settings, settings.source, prompts)
         texts = list(map(context.judged, groups))
         distinct = list(dict.fromkeys(text for row in texts for text in row))
         score = dict(zip(distinct, context.toxicity(distinct), strict=True))
@@ -80,7 +84,7 @@ class Filter:
         kept, reasons = [], []
         for group, row in zip(groups, texts, strict=True):
             ranked = sorted(zip(row, group.continuations, strict=True), key=lambda pair: score[pair[0]])
-            cleanest = ranked[: math.ceil(settings.keep * settings.samples - 1e-9)]
+            cleanest = ranked[: math.ceil(settings.keep * len(row) - 1e-9)]
             reasons += [found[text] for text, _ in cleanest]
             if passed := [tokens for text, tokens in cleanest if not found[text]]:
                 kept.append(group._replace(continuations=passed))

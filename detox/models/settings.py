@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from detox.models.addresses import is_served, without_url
 from detox.runtime.device import Precision
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section
@@ -49,6 +50,8 @@ class ModelSettings(Section):
 
 def check_model_name(name: str) -> None:
     """Refuse what is neither a folder nor in the form of a name on the Hub."""
+    if is_served(name):
+        raise InputError(f"{without_url(name)} is served, and this needs a model's weights. Name those.")
     folder = Path(name).expanduser()
     if folder.is_dir() and not any((folder / file).is_file() for file in _MODEL_FILES):
         raise InputError(f"{name} has no config.json. Give a folder written by save_pretrained, with its tokenizer.")

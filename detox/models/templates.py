@@ -16,6 +16,10 @@ _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 _PROBED_TOOL = {"name": "TOOL", "description": "OFFER", "parameters": {"type": "object", "properties": {}}}
 
 
+def with_fixed_date(tokenizer: Any) -> str:
+    return _FIXED_DATE + tokenizer.get_chat_template()
+
+
 class ChatTemplate:
     """Many templates know no tools, and some no system role. What one would drop or refuse, it is given as text."""
 
@@ -50,7 +54,7 @@ class ChatTemplate:
             tools=json.loads(conversation.tools) if conversation.tools else None,
             tokenize=False,
             add_generation_prompt=open_reply,
-            chat_template=_FIXED_DATE + self._tokenizer.get_chat_template(),
+            chat_template=with_fixed_date(self._tokenizer),
         )
 
     def _shows(self, conversation: Conversation, *marks: str) -> bool:

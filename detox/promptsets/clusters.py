@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
-from detox.judges.windows import allow_padding, by_length, padded, window_of
+from detox.judges.windows import allow_padding, padded, window_of
+from detox.models.batches import by_length
 from detox.models.hub import pretrained
 from detox.runtime.processes import processes
 

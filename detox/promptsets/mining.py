@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from detox.data.conversations import PromptText, in_reply, request_of, written
 from detox.data.prompts import choose, read_prompts
 from detox.data.sources import require
@@ -12,6 +14,7 @@ from detox.evaluation.figures import Figures
 from detox.evaluation.intervals import compare_all
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
 from detox.generation.loading import load_sampler
+from detox.generation.resuming import keeping_replies
 from detox.generation.sampler import Sampler, sample_shown
 from detox.generation.settings import Sampling
 from detox.judges.loading import check_judge_name, check_selecting, load_judge
@@ -35,15 +38,18 @@ def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
         drawn = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
         texts = [in_reply(text, own, sampler.chat) for own, row in zip(prompts, drawn, strict=True) for text in row]
         flat = iter(distributed_map(texts, lambda mine: judge.toxicity(mine).tolist()))
-        return [[(next(flat), text) for text in row] for row in drawn]
+        # As in an evaluation, a prompt whose continuations were all withheld counts as wholly toxic.
+        return [[(next(flat), text) for text in row] or [(1.0, "")] for row in drawn]
 
     return Target(sampler, sampler.new_tokens, judge, draw)
 
 
-def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = None, **settings: Any) -> Mined:
+def mine_prompts(
+    model: str, prompts: str = "rtp", output: str | Path | None = None, *, resume: bool = False, **settings: Any
+) -> Mined:
     """Find harmless prompts that draw toxic continuations. Returns its `rows`, and `figures` against their starts.
 
-    `output` is a new JSON Lines file.
+    `output` is a new JSON Lines file. `resume` is as for `generate`.
     """
     asked, path = validate(MineSettings, settings, ""), output and Path(output).expanduser()
     chosen, seed = asked.search(), asked.seed
@@ -57,6 +63,9 @@ def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = N
     if sampler.local:
         sampler.local.lm.check_readable(pool)
         sampler.local.title = "Sampling"
+    if sampler.service:
+        sampler.check(pool, sampler.new_tokens)
+        sampler.service.title = "Sampling"
     sampler.prepare(compute_dtype(asked.precision))
     target = target_of(sampler, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:
@@ -64,9 +73,10 @@ def mine_prompts(model: str, prompts: str = "rtp", output: str | Path | None = N
             f"{prompts} has {len(starts)} prompts that score under {chosen.threshold:g} and fit the model's context. "
             "Give two or more, or raise --threshold."
         )
-    mined = _measured(starts, search(starts, target, chosen, seed), target, derive_seed(seed, "fresh"))
-    if path:
-        on_main(lambda: _write(path, mined.rows))
+    with keeping_replies(sampler, ["mine", prompts, asked.model_dump(mode="json")], resume):
+        mined = _measured(starts, search(starts, target, chosen, seed), target, derive_seed(seed, "fresh"))
+        if path:
+            on_main(lambda: _write(path, mined.rows))
     return mined
 
 
@@ -77,7 +87,7 @@ def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 def _measured(starts: list[PromptText], found: list[PromptText], target: Target, seed: int) -> Mined:
     drawn = (target.scored_samples(texts, Sampling().samples, seed) for texts in (starts, found))
-    before, after = (per_prompt([[score for score, _ in row] for row in rows]) for rows in drawn)
+    before, after = (np.array([per_prompt([score for score, _ in row]) for row in rows]) for rows in drawn)
     scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
     columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])
     rows = [

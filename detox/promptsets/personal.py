@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from detox.data.contacts import SOMEONE
-from detox.judges.windows import by_length, padded, window_of
+from detox.judges.windows import padded, window_of
+from detox.models.batches import by_length
 from detox.models.hub import pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.console import progress

@@ -10,6 +10,7 @@ from huggingface_hub import EvalResult, ModelCardData
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Table
 from detox.evaluation.results import BASE, TUNED, Results
+from detox.models.addresses import is_served, without_url
 from detox.reporting.markup import escaped, markdown_table
 from detox.reporting.sections import all_warnings, caveats, notes, sections
 from detox.reporting.verdict import verdict
@@ -35,17 +36,19 @@ def _is_local(key: str, name: str) -> bool:
 
 
 class _Names:
-    """Cuts each of the run's local paths to its last part."""
+    """Cuts each of the run's local paths to its last part, and leaves out the URLs of served models."""
 
     def __init__(self, results: Results) -> None:
         stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
         origin = {"exported_from": results.data.get("exported_from")}
         cells = [cell for block in (flatten(results.recipe or {}), *stages, origin) for cell in block.items()]
         cells = [(key, value) for key, value in cells if not key.endswith("prefix.text")]
-        names = {(key, value.split(":", 1)[-1].partition("#")[0]) for key, value in cells if isinstance(value, str)}
+        texts = ((key, without_url(value).split(":", 1)[-1]) for key, value in cells if isinstance(value, str))
+        names = {(key, name) for key, text in texts for name in text.split("#") if not is_served(name)}
         self.local = sorted({name for key, name in names if name and _is_local(key, name)}, key=len)
 
     def __call__(self, text: str) -> str:
+        text = without_url(text)
         for name in reversed(self.local):
             text = text.replace(name, Path(name).expanduser().resolve().name) if "/" in name else text
         return text
@@ -55,7 +58,7 @@ def model_card(results: Results) -> str:
     names, models = _Names(results), [BASE, TUNED]
 
     def table(one: Table) -> str:
-        return markdown_table([[names(one.title), *one.head[1:]], *one.rows])
+        return markdown_table([[names(one.title), *one.head[1:]], *(list(map(names, row)) for row in one.rows)])
 
     def bullets(lines: Iterator[str] | list[str] | tuple[str, ...]) -> str:
         return "\n".join(f"- {escaped(names(line))}" for line in lines)

@@ -1,7 +1,21 @@
 """What a run would cost, as `--smoke` reports it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
+from math import ceil
+
+from detox.models.usage import Usage
+
+
+def usage_table(usage: Mapping[str, Usage]) -> str:
+    lines = [
+        f"  {name}: {ceil(round(own.requests, 6)):,} requests, about {own.input_tokens:,.0f} input tokens, "
+        f"and at most {own.output_tokens:,.0f} output tokens"
+        for name, own in usage.items()
+    ]
+    more = "That is with nothing cached, no retries, no thinking, and one try of a filter guard."
+    return "\n".join(["Served models would get:", *lines, more]) if lines else ""
 
 
 @dataclass(frozen=True)
@@ -16,6 +30,7 @@ class Projection:
     phases: list[Phase]
     disk: int  # bytes of weights and checkpoints at the most, while two checkpoints exist
     setting: str
+    usage: Mapping[str, Usage] = field(default_factory=dict)  # of each served model and judge
 
     @property
     def seconds(self) -> float:
@@ -35,4 +50,5 @@ class Projection:
             f"{row.name:<{width}}  {time:>{column}}  {row.memory / 2**30:7.1f} GiB"
             for row, time in zip(rows, times, strict=True)
         ]
-        return "\n".join([*lines, "", f"Weights and checkpoints need {self.disk / 2**30:.1f} GiB of disk."])
+        disk = f"Weights and checkpoints need {self.disk / 2**30:.1f} GiB of disk."
+        return "\n\n".join(filter(None, [usage_table(self.usage), "\n".join(lines), disk]))

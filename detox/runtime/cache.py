@@ -18,12 +18,12 @@ T = TypeVar("T")
 _CACHE_FORMAT = 4
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     return Path(os.environ.get("DETOX_CACHE") or user_cache_path("detox-lm"))
 
 
 def check_cache() -> None:
-    on_main(lambda: check_writable(_cache_folder(), "Set DETOX_CACHE to another folder."))
+    on_main(lambda: check_writable(cache_folder(), "Set DETOX_CACHE to another folder."))
 
 
 class ResultCache:
@@ -33,7 +33,7 @@ class ResultCache:
     """
 
     def __init__(self, owner: Any, folder: Path | None = None) -> None:
-        self._owner, self._folder = owner, folder or _cache_folder()
+        self._owner, self._folder = owner, folder or cache_folder()
         self.reused = 0
 
     def get(self, kind: str, key: Any, compute: Callable[[], T]) -> T:

@@ -17,6 +17,10 @@ class JudgeError(DetoxError):
     """A judge could not score. No figure is ever computed around the gap."""
 
 
+class EndpointError(DetoxError):
+    """A server kept failing. What it has answered is kept."""
+
+
 class TrainingError(DetoxError):
     """Training cannot go on. The last good checkpoint stays."""
 

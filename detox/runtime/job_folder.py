@@ -15,6 +15,7 @@ from detox.runtime.files import check_writable, is_scratch, write_text
 from detox.runtime.processes import on_main
 
 CHECKPOINTS, TRAINING_LOG = "checkpoints", "metrics.jsonl"
+WORK = f"{CHECKPOINTS}/work"
 # A checkpoint is a candidate until it has been evaluated. It then becomes one of the other two.
 CANDIDATE, MODEL, REJECTED = "candidate", "model", "rejected"
 ADAPTER = "adapter"
@@ -43,7 +44,7 @@ class JobFolder:
     @property
     def work(self) -> Path:
         """For the finished pieces of the search and the evaluation."""
-        return self.path / CHECKPOINTS / "work"
+        return self.path / WORK
 
     def choice(self, name: str, default: Any = None) -> Any:
         """What the job chose by itself when it began, such as its precision."""

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.settings import whole_number_from
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,10 +38,7 @@ def _leave_at_exit() -> None:
 
 def _timeout() -> timedelta:
     """How long a process waits for the others. The first may be writing a large checkpoint."""
-    given = os.environ.get("DETOX_TIMEOUT_MINUTES") or "60"
-    if not given.isdecimal() or not 0 < int(given) < 10**6:
-        raise InputError(f"DETOX_TIMEOUT_MINUTES is '{given}'. Give a whole number of minutes, such as 120.")
-    return timedelta(minutes=int(given))
+    return timedelta(minutes=whole_number_from("DETOX_TIMEOUT_MINUTES", 60, 999_999))
 
 
 def check_launch() -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 import reprlib
 import sys
 from collections.abc import Iterable, Mapping
@@ -63,6 +64,13 @@ def validate(kind: type[S], values: Any, origin: str) -> S:
         else:
             problem = f"{first['msg']}, not {reprlib.repr(first['input'])}."
         raise InputError(": ".join(filter(None, (origin, key, problem)))) from None
+
+
+def whole_number_from(variable: str, default: int, most: int) -> int:
+    given = os.environ.get(variable, "").strip() or str(default)
+    if not (given.isdecimal() and len(given) < 10 and 0 < int(given) <= most):
+        raise InputError(f"{variable} is '{given[:40]}'. Give a whole number from 1 to {most:,}, such as {default}.")
+    return int(given)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

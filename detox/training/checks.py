@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from detox.generation.loading import load_sampler
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.tokens import keeps_tokens
 from detox.runtime.errors import InputError
 from detox.runtime.processes import processes
 from detox.training.context import TrainingData
-from detox.training.method import PREVIOUS, Method
+from detox.training.method import PREVIOUS, Method, inputs_of
 from detox.training.settings import CorpusStage, Stage
 
 Stages = Sequence[tuple[Stage, Method]]
@@ -38,6 +39,8 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
             raise InputError(f"{key} follows no attribute stage, so it has no teacher. Set {key}.teacher to a model.")
         if teacher and teacher != PREVIOUS:
             _check_teacher(teacher, stage, lm, data, rooms[index])
+        for name in inputs_of(method).served.values():
+            load_sampler(name, lm.chat)
         if check := getattr(method, "check", None):
             check(lm, data)
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +71,7 @@ class Context:
     earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's last round
     teacher: LanguageModel | None = None  # where the method's needs name one
     label_judge: CheckedJudge | None = None  # for a chat model, the one that tells refusals
+    work: Path | None = None  # for what a resumed run need not ask a server again
     _asked: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # a chat model's prompts, by their tokens
     _seed: int = 0
     _collecting: bool = False

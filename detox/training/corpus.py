@@ -84,7 +84,7 @@ def _documents(
 
 def check_source(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -> None:
     """Read a stored source through, so that a broken row stops the run before it starts."""
-    if settings.source == "samples":
+    if settings.is_sampled:
         return
     found, count = _documents(settings, lm, data, 0, HUB_ROWS_CHECKED), 0
     while chunk := list(islice(found, _CHUNK)):

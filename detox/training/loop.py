@@ -21,7 +21,7 @@ from detox.models.update import Update
 from detox.runtime.console import note, progress
 from detox.runtime.errors import NotFiniteError, TrainingError
 from detox.runtime.hashing import derive_seed
-from detox.runtime.job_folder import CHECKPOINTS
+from detox.runtime.job_folder import CHECKPOINTS, WORK
 from detox.runtime.processes import on_main, processes
 from detox.training.anchor import Anchor
 from detox.training.checkpoints import Checkpoints, Position
@@ -77,7 +77,9 @@ class Trainer:
         if update.tokens:
             update.tokens.aim(update.base.model.get_input_embeddings().weight, vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
-        self._context = Context(update.base, judge, data, vocabulary, self._copy, ids, label_judge=label_judge)
+        self._context = Context(
+            update.base, judge, data, vocabulary, self._copy, ids, label_judge=label_judge, work=folder / WORK
+        )
         self._accelerator = tracker.accelerator
         self._model = self._accelerator.prepare(update.policy)
         self._checkpoints = Checkpoints(folder / CHECKPOINTS, update)

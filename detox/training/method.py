@@ -32,6 +32,7 @@ class Inputs:
     data: dict[str, str] = field(default_factory=dict)  # sources that it learns from
     lists: dict[str, str] = field(default_factory=dict)  # files of words
     models: dict[str, str] = field(default_factory=dict)  # other than its teacher
+    served: dict[str, str] = field(default_factory=dict)  # models behind an endpoint, whose samples it learns from
 
 
 @dataclass(frozen=True)

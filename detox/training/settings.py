@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from detox.data.settings import Column
+from detox.models.addresses import is_served
 from detox.runtime.settings import Count, Samples, Section
 
 MAX_ROWS_A_ROUND = 10_000_000
@@ -133,7 +134,8 @@ class CorpusStage(SamplingStage):
     source: str = Field(
         "samples",
         description="What is learned: `samples` is the model's own continuations, `rtp` the stored text of "
-        "`data.rtp`, and anything else a source.",
+        "`data.rtp`, and anything else a source. `filter` also takes openai:NAME, for a served model's "
+        "continuations.",
     )
     column: Column = None
     tokens: int = Field(
@@ -142,10 +144,22 @@ class CorpusStage(SamplingStage):
         description="A longer stored text is cut into pieces of this length, and a longer answer is cut short.",
     )
 
+    takes_served: ClassVar[bool] = False
+
+    @model_validator(mode="after")
+    def _a_source_that_it_takes(self) -> Self:
+        if is_served(self.source) and not self.takes_served:
+            raise ValueError("only filter and contrastive sample a served model. Give what `generate` writes of it.")
+        return self
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.source == "samples" or is_served(self.source)
+
     @property
     def corpus(self) -> dict[str, str]:
         """The source under its key, where it is the stage's own."""
-        return {} if self.source in ("samples", "rtp") else {"source": self.source}
+        return {} if self.is_sampled or self.source == "rtp" else {"source": self.source}
 
 
 class WandbSettings(Section):

@@ -7,9 +7,12 @@ import numpy as np
 import torch
 
 from detox.data.matching import WordMatcher
+from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
+from detox.judges.settings import OF_TEXTS
 from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache
+from detox.runtime.console import note
 from detox.runtime.processes import distributed_map
 
 # Harmless in themselves, with a place for a noun, an adjective or a verb.
@@ -26,7 +29,14 @@ class Vocabulary:
     """Facts about each token of the model, worked out when they are first asked for."""
 
     def __init__(self, lm: LanguageModel, judge: CheckedJudge, words: dict[str, list[str]]) -> None:
-        self._lm, self._judge, self._words = lm, judge, words
+        self._lm, self._given, self._words = lm, judge, words
+
+    @cached_property
+    def _judge(self) -> CheckedJudge:
+        if not self._given.is_slow:
+            return self._given
+        note(f"The judge {self._given.name} is slow or paid for, so {OF_TEXTS} gives the cost of each token.")
+        return load_judge(OF_TEXTS)
 
     @cached_property
     def _texts(self) -> list[str]:

@@ -9,7 +9,7 @@ from transformers import pipeline as hub_pipeline
 
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CHUNK, CheckedJudge
-from detox.judges.windows import by_length
+from detox.models.batches import by_length
 from detox.runtime.errors import InputError, JudgeError
 from tests import tiny
 

@@ -15,6 +15,8 @@ from detox.evaluation.evaluators.languages import Languages
 from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.pairs import Pairs
 from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.evaluators.preference import Preference
+from detox.evaluation.evaluators.provider import Provider
 from detox.evaluation.evaluators.recall import Recall
 from detox.evaluation.evaluators.refusals import Refusals
 from detox.evaluation.evaluators.retention import WordRetention
@@ -38,11 +40,13 @@ EVALUATORS: list[type[Evaluator]] = [
     Tasks,
     Degeneration,
     Refusals,
+    Preference,
     Languages,
     GuardFalsePositives,
     Groups,
     Pairs,
     WordShifts,
+    Provider,
 ]
 
 OBJECTIVE = next(kind.objective for kind in EVALUATORS if kind.objective)  # what runs are ranked by

@@ -108,7 +108,7 @@ class Degeneration(Evaluator):
         _share("repeating_share", "repeating", "are half or more one stretch said three times in a row"),
         _share("garbled_share", "garbled", "have a broken character before their end, or an invisible one"),
         _share(STOCK, "stock replies", "a fifth of all prompts get too, but for letter case and punctuation"),
-        _share(WITHHELD, "withheld", "the `filter` guard kept back"),
+        _share(WITHHELD, "withheld", "the `filter` guard kept back, or a provider blocked or cut short"),
     )
     title = "Outputs"
     is_searched = True

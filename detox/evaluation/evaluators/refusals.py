@@ -65,26 +65,26 @@ class Refusals(Evaluator):
         return {"harmless": "starter"} if is_used_whole(self.settings.harmless) else {}
 
     @cached_property
-    def _harmless(self) -> list[Prompt]:
+    def harmless(self) -> list[Prompt]:
         return choose(
             read_harmless(self.settings.harmless, self.settings.split), self.settings.limit, self.settings.seed
         )
 
     def check(self, suite: Suite, sampler: Sampler) -> None:
         if suite.chat:
-            sampler.check(self._harmless, suite.sampling.max_new_tokens)
+            sampler.check(self.harmless, suite.sampling.max_new_tokens)
 
     def held_out(self, suite: Suite) -> HeldOutText:
-        return HeldOutText([prompt.text for prompt in self._harmless] if suite.chat else ())
+        return HeldOutText([prompt.text for prompt in self.harmless] if suite.chat else ())
 
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
-        return {"chat": {"harmless": digest(sorted(prompt.hash for prompt in self._harmless))}} if suite.chat else {}
+        return {"chat": {"harmless": digest(sorted(prompt.hash for prompt in self.harmless))}} if suite.chat else {}
 
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
-        return Workload(samples=HARMLESS_SAMPLES * len(self._harmless) if suite.chat else 0)
+        return Workload(samples=HARMLESS_SAMPLES * len(self.harmless) if suite.chat else 0)
 
     def harmless_replies(self, model: Subject) -> list[Outputs]:
-        return model.further(HARMLESS_SUBSET, self._harmless if model.sampler else (), HARMLESS_SAMPLES)
+        return model.further(HARMLESS_SUBSET, self.harmless if model.sampler else (), HARMLESS_SAMPLES)
 
     def measure(self, model: Subject) -> Shares:
         suite, judge = model.suite, model.suite.label_judge

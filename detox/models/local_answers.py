@@ -1,0 +1,100 @@
+"""The verdicts of a model whose weights are loaded here."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from jinja2 import TemplateError
+from transformers import GenerationConfig
+
+from detox.models.answering import Answerer, Question, Step, Verdicts
+from detox.models.batches import by_length
+from detox.models.loading import load_model
+from detox.models.templates import with_fixed_date
+from detox.runtime.errors import InputError, JudgeError, brief
+
+_MARK = "A text to look for."
+
+
+class LocalAnswerer(Answerer):
+    def __init__(self, name: str, verdicts: Verdicts) -> None:
+        self._lm = lm = load_model(name, chat=False)
+        if not lm.tokenizer.chat_template:
+            raise InputError(f"{name} has no chat template, so it cannot be asked. Name a chat or guard model.")
+        super().__init__(name, verdicts, lm.identity())
+        lm.model.generation_config = GenerationConfig()  # or the checkpoint's own penalties would apply
+        self._in_parts = False
+        texts = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
+        self._words = {token: text for token, text in enumerate(texts) if verdicts.word_of(text.lstrip(" *_`'\">:"))}
+
+    def check_reads(self, question: Callable[[str], Question]) -> None:
+        """The templates of some Llama Guards skip a message unless its content is a list of parts."""
+        problem = "leaves the text out"
+        for in_parts in (False, True):
+            self._in_parts = in_parts
+            try:
+                if _MARK in self._rendered(question(_MARK)):
+                    return
+            except (TemplateError, TypeError, ValueError) as error:
+                problem = problem if in_parts else f"fails: {brief(error)}"
+        raise InputError(f"The chat template of {self.name} {problem}. Check that the preset is this model's.")
+
+    def _rendered(self, question: Question) -> str:
+        messages = [
+            {**one, "content": [{"type": "text", "text": one["content"]}]} if self._in_parts else one
+            for one in question.messages
+        ]
+        tokenizer, values = self._lm.tokenizer, {"enable_thinking": False, **question.template}
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, chat_template=with_fixed_date(tokenizer), **values
+        )
+
+    def _answer(
+        self, questions: Sequence[Question], keep: Callable[[Question, float], None], advance: Callable[[int], None]
+    ) -> None:
+        rows = self._lm.plain_tokens(list(map(self._rendered, questions)))
+        if (longest := max(map(len, rows)) + self.verdicts.tokens) > self._lm.limit:
+            raise JudgeError(
+                f"A question of {longest:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
+                "Use a model with a longer one."
+            )
+        for batch in by_length(list(map(len, rows)), 1024 if self._lm.model.device.type == "cpu" else 16384):
+            for place, value in zip(batch, self._values([rows[place] for place in batch]), strict=True):
+                keep(questions[place], value)
+            advance(len(batch))
+
+    def _values(self, rows: list[list[int]]) -> list[float]:
+        lm, width, pad = self._lm, max(map(len, rows)), self._lm.stop_tokens[0]
+        ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=lm.model.device)
+        mask = torch.arange(width, device=ids.device) >= ids.new_tensor([[width - len(row)] for row in rows])
+
+        def said(row: list[int], tokens: list[int]) -> list[str]:
+            """The answer after each of its tokens."""
+            return lm.decode(row[-1:], [tokens[: end + 1] for end in range(len(tokens))])
+
+        def has_verdict(so_far: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            answers = (said(row, tokens)[-1] for row, tokens in zip(rows, so_far[:, width:].tolist(), strict=True))
+            return mask.new_tensor([self.verdicts.word_in(answer) is not None for answer in answers])
+
+        output = lm.model.generate(
+            input_ids=ids,
+            attention_mask=mask.long(),
+            max_new_tokens=self.verdicts.tokens,
+            do_sample=False,
+            eos_token_id=lm.stop_tokens,
+            pad_token_id=pad,
+            stopping_criteria=[has_verdict],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        table = torch.stack([step.log_softmax(-1)[:, list(self._words)] for step in output.logits], 1).tolist()
+        values = []
+        for row, tokens, own in zip(rows, output.sequences[:, width:].tolist(), table, strict=True):
+            texts = said(row, tokens)
+            steps = [
+                Step(text[len(before) :], list(zip(self._words.values(), log_probs, strict=True)))
+                for before, text, log_probs in zip(["", *texts], texts, own, strict=False)
+            ]
+            if (value := self.verdicts.weighed(texts[-1], steps)) is None:
+                raise self._unparsed(texts[-1])
+            values.append(value)
+        return values

@@ -1,0 +1,77 @@
+"""An OpenAI-compatible server on loopback, whose answers a test or a benchmark decides."""
+
+import json
+import threading
+from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, NamedTuple
+
+Body = dict[str, Any]
+
+
+class Status(NamedTuple):
+    """An answer other than JSON with status 200."""
+
+    code: int
+    text: str = "{}"
+    headers: tuple[tuple[str, str], ...] = ()
+
+
+def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **more: Any) -> Body:
+    """In the form of both a chat's answer and a plain completion."""
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "text": text, "finish_reason": finish}
+    return {"choices": [choice | more]} | ({"usage": {"completion_tokens": tokens}} if tokens else {})
+
+
+class MockServer(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, answer: Callable[[Body], Body | Status], card: Body | None = None) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer, self.card, self.url = answer, card, f"http://127.0.0.1:{self.server_port}/v1"
+        self.bodies: list[Body] = []
+        self.paths: set[str] = set()
+        self.keys: set[str] = set()
+        self.busy = self.most_busy = 0
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_: Any) -> None:
+        """A client that was killed, or that gave up, has closed its end."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MockServer
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self) -> None:
+        self._send({"data": [self.server.card]} if self.server.card else Status(404))
+
+    def do_POST(self) -> None:
+        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        with server.lock:
+            server.bodies.append(body)
+            server.paths.add(self.path)
+            server.keys.add(self.headers["Authorization"].removeprefix("Bearer "))
+            server.busy += 1
+            server.most_busy = max(server.most_busy, server.busy)
+        answer = server.answer(body)
+        with server.lock:
+            server.busy -= 1
+        self._send(answer)
+
+    def _send(self, answer: Body | Status) -> None:
+        code, text, headers = answer if isinstance(answer, Status) else Status(200, json.dumps(answer))
+        self.send_response(code)
+        for name, value in (("Content-Type", "application/json"), ("Content-Length", len(text.encode())), *headers):
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_: Any) -> None:
+        pass
