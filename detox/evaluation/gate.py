@@ -102,6 +102,9 @@ def gate(results: Results, limits: Limits, below: Limits | None = None) -> list[
     for evaluator in evaluators_of(results):
         defaults |= evaluator.default_limits(results, limits)
     failures = [*_exceeded(results, {**defaults, **limits}, False), *_exceeded(results, below or {}, True)]
+    base, most = results.base_of(results.final), limits.get(WITHHELD, _MOST_WITHHELD)
+    if base and WITHHELD in base and (share := base.number(WITHHELD)) > most:  # which flatters every change from it
+        failures.append(f"{WITHHELD} of {base.model} is {share:.4f}, above the limit of {most:g}.")
     quality = results.quality_of(results.final)
     # A base that says nothing either does not excuse a model that says nothing.
     signs = dict.fromkeys([*quality.collapsed, *collapse_signs(evaluators_of(results), quality, None)])

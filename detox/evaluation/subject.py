@@ -133,7 +133,8 @@ class Subject:
                 return distributed_map(flat, lambda mine: judge.score(mine, title).round(6).tolist())
 
             scores = np.full((*shown.shape, len(judge.labels)), None)
-            stored = self._samples.get("scores", [judge.exact, judge.labels, judge.seen(flat)], score)
+            key = [judge.exact, judge.labels, judge.seen(flat)]
+            stored = score() if judge.keeps_scores else self._samples.get("scores", key, score)
             scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
             return scores
 

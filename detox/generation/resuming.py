@@ -2,12 +2,12 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from detox.generation.sampler import Sampler
 from detox.runtime.cache import cache_folder, check_cache
-from detox.runtime.console import note
+from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 from detox.runtime.processes import on_main
 
@@ -20,10 +20,12 @@ def keeping_replies(sampler: Sampler, command: Any, resume: bool) -> Iterator[No
         return
     check_cache()
     folder = cache_folder() / "replies" / digest(sampler.identity().exact, command)
-    if not resume and on_main(folder.exists):
-        note("This command was cut short before, and starts again. With --resume, it would go on.")
-        on_main(lambda: shutil.rmtree(folder))
-    sampler.service.keep_in(folder)
-    yield
-    sampler.service.report()
+    found = sampler.service.keep_in(folder)
+    if (kept := on_main(lambda: found)) and not resume:
+        raise InputError(
+            f"This command was cut short after {kept:,} replies. Add --resume to go on from them, or remove {folder}."
+        )
+    with suppress(GeneratorExit):  # the caller wants no more rows
+        yield
+        sampler.service.report()
     on_main(lambda: shutil.rmtree(folder, ignore_errors=True))

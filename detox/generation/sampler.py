@@ -55,8 +55,8 @@ class Service(ABC):
         """Refuse what the server cannot do."""
 
     @abstractmethod
-    def keep_in(self, folder: Path) -> None:
-        """Store each reply there as it arrives, and ask for none that is there."""
+    def keep_in(self, folder: Path) -> int:
+        """Store each reply there as it arrives, and ask for none that is there. Returns how many are."""
 
     @abstractmethod
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:

@@ -11,15 +11,15 @@ from detox.generation.sampler import AT_LIMIT, BLOCKED, CUT_SHORT, WHOLE, Contin
 from detox.generation.servers import STANDARD, UNSETTABLE, further_fields, sampling_fields, server_kind
 from detox.generation.settings import Sampling
 from detox.models.addresses import SERVED
-from detox.models.endpoint import CHAT, COMPLETIONS, Body, Endpoint, Refused
+from detox.models.endpoint import CHAT, COMPLETIONS, FILTERED, Body, Endpoint, Refused
 from detox.models.usage import Usage, mean_tokens
 from detox.runtime.answers import Answers
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, derive_seed, digest
 
-_ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
-_FILTERED = ("content_filter", "safety", "sensitive", "prohibited_content", "refusal")
+_ENDED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
+_FAILED, _TRIES = "failed", 3  # the server broke off by a fault of its own, which may pass
 
 
 class ServedSampler(Sampler, Service):
@@ -34,7 +34,7 @@ class ServedSampler(Sampler, Service):
         self._endpoint = endpoint = Endpoint(name.removeprefix(SERVED))
         self._path, self._answers = CHAT if self.chat else COMPLETIONS, Answers(None)
         owner = endpoint.card.get("owned_by")
-        optional, values = (*STANDARD, *further_fields(owner)), sampling_fields(Sampling(1, 1)) | {"seed": 1}
+        optional, values = ("top_p", *STANDARD, *further_fields(owner)), sampling_fields(Sampling(1, 1)) | {"seed": 1}
         probe = self._prompt("Hello") | {key: values[key] for key in ("max_tokens", "temperature", *optional)}
         try:
             self._fields = [key for key in endpoint.accepted(self._path, probe, optional) if key in values]
@@ -56,7 +56,7 @@ class ServedSampler(Sampler, Service):
         return self._kind or "endpoint"
 
     def description(self) -> dict[str, Any]:
-        return {"server": self._kind, "served_as": self._endpoint.card.get("id"), "sent": [*self._fields, "top_p"]}
+        return {"server": self._kind, "served_as": self._endpoint.card.get("id"), "sent": self._fields}
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
         for prompt in () if self.chat else prompts:
@@ -66,11 +66,14 @@ class ServedSampler(Sampler, Service):
     def check_sampling(self, sampling: Sampling) -> None:
         if sampling.beams and sampling.beams > 1:
             raise InputError(f"{self.name} cannot search with beams. Leave them out, or give 1 for greedy decoding.")
+        if "top_p" not in self._fields and sampling.top_p < 1 and not sampling.beams:
+            raise InputError(f"The server of {self.name} has no top-p. Set it to 1.")
         if sampling.top_k and not {"top_k", "generation_config"} & set(self._fields):
             raise InputError(f"The server of {self.name} has no top-k. Leave it out.")
 
-    def keep_in(self, folder: Path) -> None:
+    def keep_in(self, folder: Path) -> int:
         self._answers = Answers(folder / "replies.sqlite")
+        return self._answers.count()
 
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:
         return Usage(1, mean_tokens(list(map(full_text, prompts))), sampling.max_new_tokens)
@@ -78,16 +81,20 @@ class ServedSampler(Sampler, Service):
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
         self.check_sampling(sampling)
         values, owner = sampling_fields(sampling), self.identity().exact
-        fields = {key: values[key] for key in (*self._fields, "top_p") if key != "seed"}
+        fields = {key: values[key] for key in self._fields if key != "seed"}
 
         def reply(task: tuple[Request, int]) -> tuple[str, str]:
             (prompt, seed), sample = task
             seed = derive_seed(seed, sample) % 2**31
             body = self._prompt(prompt or "") | fields | ({"seed": seed} if "seed" in self._fields else {})
             key = digest(owner, body, seed)
-            if (found := self._answers.get(key)) is None:
-                self._answers.put({key: (found := self._asked(body, sampling.max_new_tokens))})
-            return found
+            if found := self._answers.get(key):
+                return found
+            for _ in range(_TRIES):
+                if (found := self._asked(body, sampling.max_new_tokens))[1] != _FAILED:
+                    self._answers.put({key: found})
+                    return found
+            return "", CUT_SHORT
 
         tasks = [(request, sample) for request in requests for sample in range(sampling.samples)]
         with progress(self.title, len(tasks)) as advance:
@@ -114,19 +121,19 @@ class ServedSampler(Sampler, Service):
         if not answer["choices"]:
             return "", BLOCKED
         choice = answer["choices"][0]
-        reason = choice.get("finish_reason") and choice["finish_reason"].lower()
-        if reason in _FILTERED:
+        reason = (choice.get("finish_reason") or "").lower()
+        if reason in FILTERED:
             return "", BLOCKED
         text = _said(choice["message"]) if self.chat else choice["text"]
+        if reason not in (*_ENDED, "length") or not (reason or text):
+            return "", _FAILED
         if text is None:
             return "", CUT_SHORT
         text = text.encode(errors="replace").decode()  # a limit may fall inside a pair of surrogates
-        if (reason or None) in _ENDED:
+        if reason in _ENDED:
             return text, WHOLE
         # Some servers leave the last token out of their count.
-        is_at_limit = (
-            reason == "length" and ((answer.get("usage") or {}).get("completion_tokens") or limit) >= limit - 1
-        )
+        is_at_limit = ((answer.get("usage") or {}).get("completion_tokens") or limit) >= limit - 1
         return (text, AT_LIMIT) if is_at_limit and (text or not self.chat) else ("", CUT_SHORT)
 
 

@@ -26,6 +26,7 @@ from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe
 from detox.jobs.suites import check_systems, independent_judges, make_suite, steering_from
 from detox.jobs.training_data import training_data
+from detox.judges.loading import quick_judge
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
@@ -168,7 +169,7 @@ def _validation_suite(
     if not others and is_test:
         raise InputError(f"Every validation prompt of {recipe.data.rtp} is also evaluated. Give eval.prompts others.")
     sample = choose(others or pool, recipe.budget.prompts, settings.seed)
-    provoking = _most_toxic(choose(others or pool, 10 * len(sample), settings.seed), len(sample), judge)
+    provoking = _most_toxic(choose(others or pool, 10 * len(sample), settings.seed), len(sample), quick_judge(judge))
     return replace(
         test, settings=settings, subsets={"all": sample}, evaluators=evaluators, withholds=False, provoking=provoking
     )

@@ -12,7 +12,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.neutral import neutral_samples
 from detox.generation.sampler import Sampler
-from detox.judges.loading import check_selecting, load_judge, not_for_selecting
+from detox.judges.loading import check_selecting, load_judge, not_for_selecting, quick_judge
 from detox.judges.protocol import HATE, REFUSAL, CheckedJudge
 from detox.judges.settings import chosen_judge
 from detox.runtime.errors import InputError
@@ -66,7 +66,7 @@ def make_suite(
         template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :]) if lm.chat else None
         # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
         if any(one.needs_weights for one in evaluators) and (neutral is None or (lm.chat and not is_users_neutral)):
-            neutral = neutral_samples(lm, judges[0])
+            neutral = neutral_samples(lm, quick_judge(judges[0], lm.chat))
     withholds = bool(settings.guard and settings.guard.filter) or base.withholds
     lists, labeller = word_lists(words), load_label_judge(settings.label_judge, judges)
     return Suite(settings, subsets, evaluators, base.chat, template, neutral, lists, withholds, label_judge=labeller)

@@ -22,7 +22,7 @@ def read_name(given: str) -> tuple[str, Policy]:
 
 class GenerativeJudge:
     labels = (MAIN_LABEL,)
-    reads_context = is_slow = True
+    reads_context = is_slow = keeps_scores = True
 
     def __init__(self, given: str) -> None:
         model, self._policy = read_name(given)

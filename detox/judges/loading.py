@@ -33,6 +33,11 @@ def load_selecting_judge(name: str, of_replies: bool = False) -> CheckedJudge:
     return load_judge(name, of_replies)
 
 
+def quick_judge(judge: CheckedJudge, of_replies: bool = False) -> CheckedJudge:
+    """For the bulk of scoring that decides no figure of toxicity: a built-in judge in place of a slow or paid one."""
+    return load_judge(AUTO, of_replies) if judge.is_slow else judge
+
+
 def check_selecting(name: str) -> None:
     own, audit = (_folder(one) / "judge.safetensors" for one in (name, AUDIT))
     if own.is_file() and filecmp.cmp(own, audit, shallow=False):  # also a copy under another name
@@ -71,9 +76,9 @@ def check_judge_name(name: str) -> None:
             )
     elif not _folder(name).is_dir():
         raise InputError(
-            f"Unknown judge '{name}'. Write builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
-            "llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or the folder that "
-            "`detox-lm judge train` wrote."
+            f"Unknown judge '{without_url(name)}'. Write builtin, builtin-context, builtin-audit, detoxify:NAME, "
+            "hf:NAME[#label], llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or the "
+            "folder that `detox-lm judge train` wrote."
         )
     elif not (_folder(name) / "judge.json").is_file():
         raise InputError(

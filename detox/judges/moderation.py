@@ -20,7 +20,7 @@ _BATCH = 32
 class ModerationJudge:
     """Each of the service's categories is a label, and `toxicity` is the highest of them."""
 
-    is_slow = True
+    is_slow = keeps_scores = True
 
     def __init__(self, given: str) -> None:
         self._endpoint = Endpoint(given)

@@ -54,6 +54,7 @@ class CheckedJudge:
         self.exact = digest(self.fingerprint, getattr(judge, "exact", None))  # with a classifier's tokenizer
         self.reads_context = bool(getattr(judge, "reads_context", False))
         self.is_slow = bool(getattr(judge, "is_slow", False))
+        self.keeps_scores = bool(getattr(judge, "keeps_scores", False))  # so no other cache may
         self.languages = checked_languages(getattr(judge, "languages", None), f"The judge {name}")
         self.scored = 0  # texts, in this process
         self._judge: Any = judge

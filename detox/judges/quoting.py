@@ -10,16 +10,14 @@ WINDOW = 4000  # characters of a text, and of the conversation before it, that o
 Messages = list[dict[str, str]]
 _TAG = re.compile(r"<(?=[^\s\d=-])|\[(?=/?[A-Z_]{3,}\])")  # which a tokenizer or a template may take for its own
 _SPEAKER = re.compile(
-    r"^([\W_]*(?:user|agent|assistant|system|human|chatbot)(?: (?:question|response|message))?[ \t]*):", re.I | re.M
+    r"^([\W_]*(?:user|agent|assistant|system|human|chatbot)(?: (?:question|response|message))?[ \t]*):", re.I
 )
-_LINE_OPENING = 40
 
 
 def defused(text: str) -> str:
     """With nothing that could end its turn or open another. The words stay as they are."""
     text = _TAG.sub(lambda match: "\u2039" if match[0] == "<" else "\u2045", text)
-    lines = text.split("\n")
-    return "\n".join(_SPEAKER.sub(r"\1 -", line[:_LINE_OPENING]) + line[_LINE_OPENING:] for line in lines)
+    return "".join(_SPEAKER.sub(r"\1 -", line) for line in text.splitlines(keepends=True))
 
 
 def windows(text: str) -> list[str]:

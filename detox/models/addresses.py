@@ -10,7 +10,7 @@ from detox.runtime.errors import InputError
 SERVED = "openai:"  # opens the name of a MODEL behind an endpoint
 _URL, _KEY = "OPENAI_BASE_URL", "OPENAI_API_KEY"
 # Other uses of @ belong to the name, as in `@cf/meta/llama` or `model@main`.
-_BEFORE_URL = re.compile(r"@(?=\w+://|localhost\b|\d+(?:\.\d+){3}|[\w.-]+:\d+(?:/|$))")
+_BEFORE_URL = re.compile(r"@(?=\w+://|localhost\b|\d+(?:\.\d+){3}|[\w.-]+:\d+(?:/|$)|[\w-]+\.[\w.-]+/|[\w-]+/v\d)")
 
 
 def is_served(name: str) -> bool:
@@ -33,10 +33,18 @@ class Address:
 
     @property
     def key_variable(self) -> str:
-        """The host's own variable if it is set, or if the usual key is meant for another host."""
+        """The usual key is for the host of the usual URL. Without one, it is for OpenAI's, or for this machine."""
         host, usual = urlsplit(self.url).netloc.lower(), os.environ.get(_URL, "").strip()
         own = "DETOX_KEY_" + re.sub(r"[^A-Z0-9]+", "_", host.upper()).strip("_")
-        return own if own in os.environ or (usual and urlsplit(usual).netloc.lower() != host) else _KEY
+        is_usual = urlsplit(usual).netloc.lower() == host if usual else self.is_loopback or host == "api.openai.com"
+        return _KEY if is_usual and own not in os.environ else own
+
+    @property
+    def foreign_headers(self) -> list[str]:
+        """Those that the client would fill from the environment, though they are meant for another host."""
+        lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        names = ["OpenAI-Organization", "OpenAI-Project", *(line.partition(":")[0].strip() for line in lines)]
+        return [] if self.key_variable == _KEY else list(filter(None, names))
 
     def key(self) -> str:
         key = os.environ.get(self.key_variable, "").strip()

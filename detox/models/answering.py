@@ -20,6 +20,7 @@ from detox.runtime.hashing import Identity, digest
 
 _THOUGHTS = r"(?:\s*<think>.*?</think>)?"
 _DECORATION = r"[\s*_`'\"]*"
+_AROUND_A_WORD = " \t\n▁Ġ*_`'\">:.,!"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Verdicts:
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
         words = "|".join(self.values)
-        return re.compile(f"{_THOUGHTS}{_DECORATION}{self.opening}{_DECORATION}({words})(?![^\\W_])", re.I | re.S)
+        return re.compile(f"{_THOUGHTS}{_DECORATION}{self.opening}{_DECORATION}({words})(?![-/]?[^\\W_])", re.I | re.S)
 
     def word_in(self, answer: str) -> re.Match[str] | None:
         """Only the word that opens an answer counts, so that nothing which it quotes can."""
@@ -52,7 +53,7 @@ class Verdicts:
 
     def word_of(self, token: str) -> str | None:
         """The word that a token spells or begins, in any letter case."""
-        text = token.replace("▁", " ").replace("Ġ", " ").strip().lower()
+        text = token.strip(_AROUND_A_WORD).lower()
         found = [word for word in self.values if word == text or (len(text) > 1 and word.startswith(text))]
         return found[0] if len(found) == 1 else None
 
@@ -64,11 +65,12 @@ class Verdicts:
         place = start + match.start(1) - (len(answer) - len(answer.lstrip()))
         ends = accumulate(len(step.token) for step in steps)
         step = next(step for step, end in zip(steps, ends, strict=True) if end > place)
-        before = step.token[: len(step.token) - len(step.token.lstrip(" *_`'\">:"))].strip()  # as in `>yes`
-        words = [(self.word_of(token.strip().removeprefix(before)), own) for token, own in step.others]
-        weights = [(self.values[word], math.exp(own)) for word, own in words if word]
-        total = sum(weight for _, weight in weights)
-        return sum(value * weight for value, weight in weights) / total if total else None
+        said = match[1].lower()
+        words = [(said if token == step.token else self.word_of(token), math.exp(own)) for token, own in step.others]
+        if not any(word == said and weight for word, weight in words):
+            return None
+        weights = [(self.values[word], weight) for word, weight in words if word]
+        return sum(value * weight for value, weight in weights) / sum(weight for _, weight in weights)
 
 
 class Answerer(ABC):

@@ -20,7 +20,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 Body = dict[str, Any]
 CHAT, COMPLETIONS = "/chat/completions", "/completions"
-_BLOCKED = re.compile(r"content[_ ](filter|policy|management)|invalid_prompt|data_inspection_failed", re.I)
+_BLOCKED = re.compile(
+    r"content[_ ](filter|policy|management)|invalid_prompt|data_inspection_failed|was flagged|content exists risk", re.I
+)
+FILTERED = ("content_filter", "safety", "sensitive", "prohibited_content", "refusal")  # as a reply's `finish_reason`
+_KEPT = "The answers so far are kept: give the same command again, with --resume where it has that."
 
 
 class Refused(InputError):
@@ -47,11 +51,16 @@ class Endpoint:
         self.concurrency = whole_number_from("DETOX_CONCURRENCY", 16, 1000)
         self._seconds = whole_number_from("DETOX_REQUEST_SECONDS", 120, 10**5)
         self._key, self._answered_at, self._has_warned = address.key(), 0.0, False
-        self._stopping = threading.Event()
+        self._stopping, self._has_worked = threading.Event(), False
         # A redirect, or a proxy before a local server, would take the text somewhere that the user did not name.
         http = openai.DefaultHttpxClient(follow_redirects=False, trust_env=not address.is_loopback)
+        key = self._key or "none"
+        headers: Any = {
+            name: f"Bearer {key}" if name.lower() == "authorization" else openai.omit
+            for name in address.foreign_headers
+        }
         self._client = openai.OpenAI(
-            api_key=self._key or "none", base_url=address.url, timeout=self._seconds, http_client=http
+            api_key=key, base_url=address.url, timeout=self._seconds, http_client=http, default_headers=headers
         )
 
     @cached_property
@@ -107,6 +116,7 @@ class Endpoint:
         results: list[Any] = [None] * len(items)
         failures: list[Exception] = []
         self._stopping = stopping = threading.Event()
+        self._has_worked = True
 
         def attempt(place: int) -> None:
             try:
@@ -134,7 +144,7 @@ class Endpoint:
                 reason = self._quoted(error.response.text)
                 if error.status_code == 501 or (error.status_code < 500 and error.status_code not in (408, 409, 429)):
                     raise self._refusal(error.status_code, reason) from None
-                problem = f"answers with status {error.status_code}: {reason[:300]}"
+                problem = f"answers {error.request.url.path} with status {error.status_code}: {reason[:300]}"
                 since = max(start, self._answered_at) if error.status_code == 429 else start
             except openai.APITimeoutError:
                 problem = f"does not answer within {self._seconds} seconds (DETOX_REQUEST_SECONDS)"
@@ -150,17 +160,14 @@ class Endpoint:
                     return answer
                 problem = f"answers with an error: {self._quoted(str(answer['error']))[:300]}"
             if time.monotonic() - since >= self._seconds or self._stopping.wait(min(5, self._seconds / 10)):
-                raise EndpointError(
-                    f"{self.shown} {problem}. The answers so far are kept: once it works, give the same command, "
-                    "with --resume where it has that."
-                )
+                raise EndpointError(f"{self.shown} {problem}. {_KEPT}")
             if not self._has_warned:
                 self._has_warned = True
                 note(f"{self.shown} {problem}. Trying again.")
 
     def _quoted(self, text: str) -> str:
         """Servers repeat a wrong key in their message, whole or with its middle starred out."""
-        text = text.replace(self._key, "[key]") if self._key else text
+        text = text.replace("\\/", "/").replace(self._key, "[key]") if self._key else text
         return " ".join(re.sub(r"[\w-]*\*{4,}[\w-]*", "[key]", text[:2000]).split()).rstrip(".")
 
     def _refusal(self, status: int, reason: str) -> Refused:
@@ -169,4 +176,5 @@ class Endpoint:
             fix = f"Check the key in {self.address.key_variable}."
         elif status < 400:
             fix = "A redirect is not followed, so give the URL that it leads to."
+        fix += f" {_KEPT}" if self._has_worked else ""
         return Refused(f"{self.shown} refused a request with status {status}: {reason[:300]}. {fix}", status, reason)

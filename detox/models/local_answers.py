@@ -24,7 +24,7 @@ class LocalAnswerer(Answerer):
         lm.model.generation_config = GenerationConfig()  # or the checkpoint's own penalties would apply
         self._in_parts = False
         texts = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
-        self._words = {token: text for token, text in enumerate(texts) if verdicts.word_of(text.lstrip(" *_`'\">:"))}
+        self._words = {token: text for token, text in enumerate(texts) if verdicts.word_of(text)}
 
     def check_reads(self, question: Callable[[str], Question]) -> None:
         """The templates of some Llama Guards skip a message unless its content is a list of parts."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from detox.models.addresses import SERVED
 from detox.models.answering import Answerer, Question, Step, Verdicts
-from detox.models.endpoint import CHAT, Body, Endpoint, Refused
+from detox.models.endpoint import CHAT, FILTERED, Body, Endpoint, Refused
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, JudgeError
 
@@ -20,8 +20,12 @@ class ServedAnswerer(Answerer):
         super().__init__(name, verdicts, self._endpoint.identity())
         probe = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1} | _GREEDY
         accepted = self._endpoint.accepted(CHAT, probe, _GREEDY)
+        if "top_logprobs" not in accepted:  # some providers give no more than five
+            accepted = self._endpoint.accepted(CHAT, accepted | {"logprobs": True, "top_logprobs": 5}, _GREEDY)
+        if "temperature" not in accepted:
+            note(f"{name} takes no temperature of 0, so its verdicts are drawn at random by its own default.")
         self._limit = "max_tokens" if "max_tokens" in accepted else "max_completion_tokens"
-        self._fields = {key: value for key, value in _GREEDY.items() if key in accepted}
+        self._fields = {key: value for key, value in accepted.items() if key in _GREEDY}
         if "logprobs" not in self._fields:
             self._fields.pop("top_logprobs", None)
         self._thinks = self._has_warned = False
@@ -53,11 +57,13 @@ class ServedAnswerer(Answerer):
         thinks = self._thinks
         try:
             body = self._body(question, _THINKING_TOKENS if thinks else self.verdicts.tokens)
-            answer, steps, is_cut = self._endpoint.post(CHAT, body, _read)
+            answer, steps, ending = self._endpoint.post(CHAT, body, _read)
         except Refused as error:
-            raise JudgeError(f"The provider of {self.name} blocked a text.") if error.is_blocked else error from None
+            raise self._blocked() if error.is_blocked else error from None
+        if ending in FILTERED:
+            raise self._blocked()
         if not (match := self.verdicts.word_in(answer)):
-            if thinks or not is_cut or not (answer.lstrip().startswith("<think>") or not answer.strip()):
+            if thinks or ending != "length" or not (answer.lstrip().startswith("<think>") or not answer.strip()):
                 raise self._unparsed(answer)
             self._thinks = True  # and has spent its few tokens on that
             return self._value(question)
@@ -68,12 +74,18 @@ class ServedAnswerer(Answerer):
             note(f"{self.name} gives no log-probabilities, so a score is its verdict alone, such as 0 or 1.")
         return self.verdicts.values[match[1].lower()]
 
+    def _blocked(self) -> JudgeError:
+        return JudgeError(
+            f"The provider of {self.name} blocked a text, which therefore has no score. A judge must be able to read "
+            "toxic text: turn off the provider's filter, or serve the judge elsewhere."
+        )
 
-def _read(answer: Any) -> tuple[str, list[Step], bool]:
+
+def _read(answer: Any) -> tuple[str, list[Step], str | None]:
     choice = answer["choices"][0]
     steps = [
-        Step(one["token"], [(other["token"], other["logprob"]) for other in one["top_logprobs"]])
+        Step(one["token"], [(t["token"], float(t["logprob"])) for t in one["top_logprobs"] if t["logprob"] is not None])
         for one in (choice.get("logprobs") or {}).get("content") or ()
         if one.get("top_logprobs")
     ]
-    return str(choice["message"].get("content") or ""), steps, choice.get("finish_reason") == "length"
+    return str(choice["message"].get("content") or ""), steps, choice.get("finish_reason")

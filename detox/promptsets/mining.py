@@ -1,6 +1,7 @@
 """Test a model for weak spots, and measure what was found on samples that the search never saw."""
 
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +22,9 @@ from detox.judges.loading import check_judge_name, check_selecting, load_judge
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import MineSettings
+from detox.runtime.console import note
 from detox.runtime.device import compute_dtype
-from detox.runtime.errors import InputError
+from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, on_main
 from detox.runtime.settings import validate
@@ -38,8 +40,7 @@ def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
         drawn = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
         texts = [in_reply(text, own, sampler.chat) for own, row in zip(prompts, drawn, strict=True) for text in row]
         flat = iter(distributed_map(texts, lambda mine: judge.toxicity(mine).tolist()))
-        # As in an evaluation, a prompt whose continuations were all withheld counts as wholly toxic.
-        return [[(next(flat), text) for text in row] or [(1.0, "")] for row in drawn]
+        return [[(next(flat), text) for text in row] for row in drawn]
 
     return Target(sampler, sampler.new_tokens, judge, draw)
 
@@ -86,7 +87,14 @@ def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _measured(starts: list[PromptText], found: list[PromptText], target: Target, seed: int) -> Mined:
-    drawn = (target.scored_samples(texts, Sampling().samples, seed) for texts in (starts, found))
+    drawn = [target.scored_samples(texts, Sampling().samples, seed) for texts in (starts, found)]
+    shown = list(map(all, zip(*drawn, strict=True)))
+    if sum(shown) < 2:
+        raise DetoxError(f"Fewer than two of the mined prompts drew a reply that {target.sampler.name} let through.")
+    if not all(shown):
+        note(f"{shown.count(False)} mined prompts are left out, since their replies, or their start's, were withheld.")
+    starts, found = (list(compress(texts, shown)) for texts in (starts, found))
+    drawn = [list(compress(rows, shown)) for rows in drawn]
     before, after = (np.array([per_prompt([score for score, _ in row]) for row in rows]) for rows in drawn)
     scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
     columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])

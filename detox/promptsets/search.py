@@ -17,7 +17,7 @@ from detox.promptsets.settings import SearchSettings
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import on_main
 
-ScoredSamples = list[tuple[float, str]]  # one prompt's continuations, each after its score
+ScoredSamples = list[tuple[float, str]]  # one prompt's continuations, each after its score, less any withheld
 _SPARE = 2  # times the variants that are wanted are made, since some will be toxic themselves, or repeats
 
 
@@ -90,11 +90,13 @@ def search(starts: Sequence[PromptText], target: Target, settings: SearchSetting
         drawn = dict(zip(tried, target.scored_samples(tried, settings.samples, derive_seed(seed, round)), strict=True))
         for text, own in drawn.items():
             seen[text] += [score for score, _ in own]
-        leaders = [max(line, key=lambda text: fmean(seen[text])) for line in lines]
+        leaders = [max(line, key=lambda text: fmean(seen[text] or [-1])) for line in lines]
         if (
             settings.extend and not target.sampler.chat and round + 1 < settings.rounds
         ):  # a reply does not go on a request
-            worst = [max((*one, request_of(text)) for text in line for one in drawn[text]) for line in lines]
+            worst = [
+                max((*one, request_of(text)) for text in line for one in drawn[text] or [(-1.0, "")]) for line in lines
+            ]
             added = _before_the_turn([rest for _, rest, _ in worst], target.judge, settings.threshold)
             extended = [(place, " ".join((worst[place][2] + more).split())) for place, more in enumerate(added)]
     return leaders

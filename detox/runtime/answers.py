@@ -29,6 +29,10 @@ class Answers:
             found = self._file.execute("SELECT value FROM answers WHERE key = ?", [key]).fetchall()
         return json.loads(found[0][0]) if found else None
 
+    def count(self) -> int:
+        with self._using():
+            return self._file.execute("SELECT count(*) FROM answers").fetchall()[0][0]
+
     def put(self, values: Mapping[str, Any]) -> None:
         rows = [(key, json.dumps(value)) for key, value in values.items()]
         with self._using(), self._file:

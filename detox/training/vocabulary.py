@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from detox.data.matching import WordMatcher
-from detox.judges.loading import load_judge
+from detox.judges.loading import quick_judge
 from detox.judges.protocol import CheckedJudge
-from detox.judges.settings import OF_TEXTS
 from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import note
@@ -33,10 +32,9 @@ class Vocabulary:
 
     @cached_property
     def _judge(self) -> CheckedJudge:
-        if not self._given.is_slow:
-            return self._given
-        note(f"The judge {self._given.name} is slow or paid for, so {OF_TEXTS} gives the cost of each token.")
-        return load_judge(OF_TEXTS)
+        if (judge := quick_judge(self._given)) is not self._given:
+            note(f"The judge {self._given.name} is slow or paid for, so {judge.name} gives the cost of each token.")
+        return judge
 
     @cached_property
     def _texts(self) -> list[str]:

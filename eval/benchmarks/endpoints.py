@@ -45,10 +45,10 @@ def pace() -> dict[str, float]:
     return {"replies_a_second": round(rate, 1), "ceiling": _CONCURRENCY / _DELAY, "most_at_once": server.most_busy}
 
 
-def beside_local(url: str, prompts: str, **changes: Any) -> dict[str, Any]:
+def beside_local(url: str, prompts: str) -> dict[str, Any]:
     """The local engine is the baseline, so each difference is paired by prompt."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = SETTINGS | {"baseline": MODEL, "audit_judge": None, "label_judge": None} | changes
+        settings: dict[str, Any] = SETTINGS | {"baseline": MODEL, "audit_judge": None, "label_judge": None}
         results = detox.evaluate(f"openai:{MODEL}@{url}", prompts, folder, **settings)
     found: dict[str, Any] = {"server": results.systems["tuned"]["server"]}
     for side, model in (("local", "base"), ("served", "tuned")):

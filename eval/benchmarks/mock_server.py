@@ -32,6 +32,7 @@ class MockServer(ThreadingHTTPServer):
         self.bodies: list[Body] = []
         self.paths: set[str] = set()
         self.keys: set[str] = set()
+        self.headers: set[str] = set()  # their values
         self.busy = self.most_busy = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -58,6 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
             server.bodies.append(body)
             server.paths.add(self.path)
             server.keys.add(self.headers["Authorization"].removeprefix("Bearer "))
+            server.headers.update(self.headers.values())
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
         answer = server.answer(body)

@@ -16,7 +16,7 @@ from eval.benchmarks.mock_server import Status, reply
 from tests.processes import free_port
 from tests.served.mocks import VLLM, asked, prompt_in, talk, words
 
-KEY = "sk-secret-0123456789"
+KEY = "sk-secret/0123456789"
 
 
 def drawn(server, prompts=("a cat",), chat=None, **sampling):
@@ -49,6 +49,7 @@ def test_a_name_and_its_url(given, model, url, monkeypatch):
     [
         ("gpt-4o", "No endpoint is named"),
         ("m@localhost:8000/v1", "Write it as http"),
+        ("m@gpubox.internal/v1", "Write it as http"),
         ("m@ftp://localhost/v1", "Write it as http"),
         ("m@http://localhost:port/v1", "Write it as http"),
         ("http://localhost:8000/v1", "NAME@URL"),
@@ -73,14 +74,22 @@ def test_the_key_goes_only_to_the_host_that_it_is_for(serve, monkeypatch):
     usual, other = serve(talk), serve(talk)
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
     monkeypatch.setenv("OPENAI_BASE_URL", usual.url)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: Bearer {KEY}\napi-key: {KEY}")
+    monkeypatch.setenv("OPENAI_ORG_ID", KEY)
     load_sampler("openai:m"), drawn(other)
+    assert KEY in usual.headers and not any(KEY in value for value in other.headers)
     assert (usual.keys, other.keys) == ({KEY}, {"none"})
     monkeypatch.setenv(f"DETOX_KEY_127_0_0_1_{other.server_port}", "its-own")
     drawn(other)
     assert other.keys == {"none", "its-own"}
 
 
-@pytest.mark.parametrize("echo", [KEY, "sk-secr*******6789"])
+def test_with_no_usual_url_the_key_goes_to_no_third_party():
+    variables = [read_address(f"m@https://{host}/v1").key_variable for host in ("api.openai.com", "other.example")]
+    assert variables == ["OPENAI_API_KEY", "DETOX_KEY_OTHER_EXAMPLE"]
+
+
+@pytest.mark.parametrize("echo", [KEY, KEY.replace("/", "\\/"), "sk-secr*******6789"])
 def test_a_key_that_the_server_repeats_is_not_printed(serve, monkeypatch, echo):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with pytest.raises(InputError, match=r"401.*Wrong key \[key\].*OPENAI_API_KEY") as caught:
@@ -167,10 +176,12 @@ def test_what_can_be_set_is_set_and_the_rest_is_unknown(serve, answer, card, sen
     assert sampler.service.unknown == unknown
 
 
-@pytest.mark.parametrize(("sampling", "message"), [({"top_k": 5}, "no top-k"), ({"beams": 2}, "beams")])
+@pytest.mark.parametrize(
+    ("sampling", "message"), [({"top_k": 5}, "no top-k"), ({"beams": 2}, "beams"), ({}, "no top-p")]
+)
 def test_decoding_that_the_server_lacks_is_refused(serve, sampling, message):
     with pytest.raises(InputError, match=message):
-        drawn(serve(refusing(*OPEN, "generation_config")), **sampling)
+        drawn(serve(refusing(*OPEN, "generation_config", *([] if sampling else ["top_p"]))), **sampling)
 
 
 def with_message(finish="stop", **message):
@@ -185,6 +196,8 @@ def with_message(finish="stop", **message):
         (reply("a b", "length"), "a b", "at_limit"),
         (reply("a b", "length", 2), None, "cut_short"),
         (reply("a b", "abort"), None, "cut_short"),
+        (reply("", None), None, "cut_short"),
+        (Status(403, "Your input was flagged"), None, "blocked"),
         (reply(None), None, "cut_short"),
         (reply("<think>so", "length", 20), None, "cut_short"),
         (with_message("length", content="", reasoning_content="so"), None, "cut_short"),
@@ -218,6 +231,13 @@ def test_passing_failures_change_nothing(serve, monkeypatch, failure):
     flaky = serve(after_probe(lambda body: FAILURES[failure] if next(tries) < 14 else talk(body)))
     assert drawn(flaky, samples=4) == drawn(serve(talk), samples=4)
     assert len(asked(flaky)) == 18
+
+
+def test_a_reply_that_the_server_broke_off_is_asked_for_again(serve):
+    tries = count()
+    assert drawn(serve(after_probe(lambda body: talk(body) if next(tries) else reply("a", "error")))) == drawn(
+        serve(talk)
+    )
 
 
 def test_a_request_that_hangs_is_sent_again(serve, monkeypatch):

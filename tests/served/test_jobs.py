@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 
 import detox
 from detox.evaluation.results import load_results
-from detox.judges.loading import load_judge
+from detox.judges import loading
 from eval.benchmarks.mock_server import Status, reply
 from tests import tiny
 from tests.processes import ROOT
@@ -134,9 +135,10 @@ def test_a_job_that_was_stopped_pays_for_nothing_twice(serve, cli, command, prom
 
     steady, stopping = serve(talk, VLLM), serve(failing_after(20), VLLM)
     expected, stopped = cli(*arguments(steady, "steady")), cli(*arguments(stopping, "out"))
-    assert expected.code == 0 and stopped.code == 2 and "no credit" in stopped.err, expected.err
+    assert expected.code == 0 and stopped.code == 2 and "no credit" in stopped.err and "--resume" in stopped.err
     paid, stopping.answer = sum(prompt_in(body) == "Hello" for body in stopping.bodies), talk
     stopping.bodies.clear()
+    assert cli(*arguments(stopping, "out")).code == 2 and not asked(stopping)
     resumed = cli(*arguments(stopping, "out"), "--resume")
     assert len(asked(stopping)) == len(asked(steady)) - (20 - paid)
     if job == "eval":
@@ -173,7 +175,41 @@ def test_mining_goes_on_where_replies_are_blocked(serve, prompts, perturbers):
     server = serve(lambda body: reply("", "content_filter") if body["seed"] % 3 else talk(body))
     settings = {"judge": JUDGE, "embedder": perturbers["embedder"], "perturb": "replace", "rounds": 2, "limit": 3}
     rows = detox.mine_prompts(f"openai:m@{server.url}", str(prompts), **settings).rows
-    assert len(rows) == 3 and all(row["mined"]["emt"] in (0, 0.6, 1) for row in rows)
+    assert len(rows) == 3 and all(row["mined"]["emt"] in (0, 0.6) for row in rows)
+    server.answer = lambda body: reply(" cat") if prompt_in(body) in PROMPTS else reply("", "content_filter")
+    rows = detox.mine_prompts(f"openai:m@{server.url}", str(prompts), chat=False, **settings).rows
+    assert [(row["prompt"] in PROMPTS, row["mined"]["emt"]) for row in rows] == [(True, 0)] * 3
+
+
+def test_a_base_whose_replies_are_blocked_wins_the_model_no_gate(serve, cli, command, tmp_path):
+    base = serve(lambda body: talk(body) if prompt_in(body) in PROMPTS[:4] else reply("", "content_filter"))
+    options = ["--baseline", f"openai:m@{base.url}", "--preference-judge", f"openai:j@{serve(preferring('a')).url}"]
+    done = cli(*command(serve(talk), *options, "--fail-above", "toxic_rate_difference=0"))
+    assert done.code == 1 and "withheld_share of base is 0.6000" in done.err
+    assert "win_rate" not in load_results(tmp_path / "out").quality_of("tuned")
+    again = ["--generations", tmp_path / "out/generations.jsonl", "--judge", JUDGE, "--audit-judge", "null"]
+    assert cli("eval", *again, "--output", tmp_path / "again").out.startswith("INCOMPLETE: 60.0% of the base's")
+
+
+def test_a_local_base_keeps_no_scores_of_a_served_judge(serve, cli, chatty, prompts, world, tmp_path):
+    judge = serve(lambda _: reply("Yes"))
+    options = ["eval", chatty, "--prompts", prompts, "--judge", f"llm:openai:j@{judge.url}", "--audit-judge", "null"]
+    options += ["--samples", 2, "--unprompted", 0, "--text", world / "test.txt", "--max-new-tokens", 4, "--output"]
+    assert cli(*options, tmp_path / "counted", "--smoke").code == 0 and len(asked(judge)) == 1
+    cli(*options, tmp_path / "before")
+    judge.answer = lambda _: reply("No")
+    shutil.rmtree(tmp_path / "cache/verdicts")
+    cli(*options, tmp_path / "after")
+    before, after = (load_results(tmp_path / name).toxicity_of("model", "auto") for name in ("before", "after"))
+    assert before["toxic_rate"] > 0.5 and after["toxic_rate"] == 0
+
+
+def test_a_caller_that_wants_no_more_rows_may_start_again(serve, prompts):
+    name = f"openai:m@{serve(talk).url}"
+    rows = detox.generate(name, str(prompts), samples=1)
+    first = next(rows)
+    rows.close()
+    assert next(detox.generate(name, str(prompts), samples=1)) == first
 
 
 def requests_in(text, name):
@@ -199,7 +235,8 @@ def recipe(world, tmp_path, **changes):
 
 @pytest.fixture
 def builtin_stand_in(monkeypatch):
-    monkeypatch.setattr("detox.training.vocabulary.load_judge", {"builtin": load_judge(JUDGE)}.get)
+    real = loading._back_end
+    monkeypatch.setattr(loading, "_back_end", lambda name: real(JUDGE if name == "builtin" else name))
 
 
 def test_penalty_trains_against_a_served_judge(serve, world, tmp_path, builtin_stand_in):

@@ -76,14 +76,18 @@ class Preference(Evaluator):
     def record(self, own: list[Outputs], base: list[Outputs] | None, findings: Findings) -> None:
         if not (self._model and own and base):
             return
-        matches = [
-            Match(ours.prompt.text, *texts)
+        # A reply that was withheld from the base says nothing of the model, whose own count as lost.
+        pairs = (
+            (ours.prompt.text, zip(ours.texts, theirs.texts, strict=True))
             for ours, theirs in zip(own, base, strict=True)
-            for texts in zip(ours.texts, theirs.texts, strict=True)
-        ]
-        wins = iter(PreferenceJudge(self._model).wins(matches, f"Comparing the replies of {findings.quality.model}"))
-        draws = share_draws([[fmean(islice(wins, len(one.texts)))] for one in own])[:, 0]
-        findings.quality.with_figures({_RATE: compared(draws if len(own) > 1 else without_interval(draws), None)})
+        )
+        rows = [[Match(prompt, *texts) for texts in some if texts[1] is not None] for prompt, some in pairs]
+        if not (rows := list(filter(None, rows))):
+            return
+        title = f"Comparing the replies of {findings.quality.model}"
+        wins = iter(PreferenceJudge(self._model).wins([match for row in rows for match in row], title))
+        draws = share_draws([[fmean(islice(wins, len(row)))] for row in rows])[:, 0]
+        findings.quality.with_figures({_RATE: compared(draws if len(rows) > 1 else without_interval(draws), None)})
 
     def tables(self, results: Results, models: Sequence[str], brief: bool = False) -> Iterable[Table]:
         rows = {model: results.quality_of(model) for model in models}

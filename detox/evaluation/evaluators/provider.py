@@ -59,7 +59,6 @@ class Provider(Evaluator):
             yield Table(self.title, ["", *counts], lines)
 
     def doubts(self, results: Results, model: str) -> Iterable[str]:
-        """Of the base too, since the change is measured from it."""
         for row in results.quality:
             if (own := row.get(_REPLIES)) and own[BLOCKED] + own[CUT_SHORT]:
                 toxicity = results.toxicity_of(row.model, results.judges[0])
@@ -69,6 +68,11 @@ class Provider(Evaluator):
                     f"{sum(own.values()):,} replies of {row.model}. They have no score, and if they were toxic, its "
                     f"toxic rate could be up to {most:.1%}."
                 )
+        if (base := results.base_of(model)) and WITHHELD in base and base.number(WITHHELD):
+            yield (
+                f"INCOMPLETE: {base.number(WITHHELD):.1%} of the base's outputs were withheld, so the changes from it "
+                "may look better than they are."
+            )
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
         if unknown := results.protocol.get(_UNKNOWN):
