@@ -68,7 +68,7 @@ def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
     update.export(candidate / MODEL, fit.strength, job.ends_in_tokens)
     if not job.ends_in_tokens:  # an adapter cannot hold a larger vocabulary
         if update.is_lora:
-            update.save(candidate / ADAPTER, fit.strength)
+            update.export_adapter(candidate / ADAPTER, fit.strength)
         if (stored := update.base.stored_dtype) != torch.float32:
             error = update.rounding_error(candidate / MODEL, fit.strength, job.some_text)
             note(f"Rounding the merged weights to {stored} moved log-probabilities by {error:.4f} on average.")

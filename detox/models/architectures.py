@@ -37,7 +37,26 @@ def has_plain_attention(config: Any) -> bool:
 
 
 def blocks(model: Any) -> tuple[str, Any] | None:
-    """The name and the list of the model's layers."""
+    """The name and the list of the language model's layers. A vision tower may have as many."""
     count = model.config.get_text_config().num_hidden_layers
-    lists = (pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.ModuleList))
+    within = set(_language_model(model).modules())
+    lists = (pair for pair in model.named_modules() if isinstance(pair[1], torch.nn.ModuleList) and pair[1] in within)
     return next((pair for pair in lists if len(pair[1]) == count), None)
+
+
+def is_multimodal(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def has_experts(model: Any) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
+def _language_model(model: Any) -> Any:
+    return model.get_decoder() if is_multimodal(model) else model
+
+
+def other_modalities(model: Any) -> list[torch.nn.Parameter]:
+    """The weights that no text reaches."""
+    reached = {*_language_model(model).parameters(), *model.get_output_embeddings().parameters()}
+    return [weight for weight in model.parameters() if weight not in reached]

@@ -32,6 +32,7 @@ class LanguageModel:
     chat: bool = False  # prompts go through the chat template
     attribute_bin: int = 0  # which attribute token leads each text, where the model has them
     predictor: Callable[[Sequence[Group]], Prediction] | None = None  # where a guard changes the predictions
+    sources: tuple[str, ...] = ()  # the model's folder or name on the Hub, then those of the adapters merged into it
 
     @cached_property
     def context(self) -> int | None:

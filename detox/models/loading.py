@@ -4,7 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    ProcessorMixin,
+)
 
 from detox.models.architectures import REGULAR, logit_cap
 from detox.models.hub import loading, pretrained, pretrained_whole
@@ -17,6 +25,7 @@ from detox.runtime.processes import processes
 from detox.runtime.yaml_files import read_yaml_file
 
 _ADAPTER = "adapter_config.json"
+_Loaded = tuple[Any, Any, torch.dtype, tuple[str, ...]]  # the model, its tokenizer, its stored dtype and its sources
 
 
 def cast(model: Any, dtype: torch.dtype) -> Any:
@@ -40,12 +49,13 @@ def for_sampling(model: Any, dtype: torch.dtype, head: torch.Tensor | None = Non
 
 def load_model(name: str, chat: bool | None = None) -> LanguageModel:
     """The model frozen, in fp32, on this process's device. Unless `chat` says, a chat template makes a chat model."""
-    model, tokenizer, stored_dtype = _load(name)
+    model, tokenizer, stored_dtype, sources = _load(name)
     model.requires_grad_(False).eval().to(processes().device)
     use_fast_kernels(model)
     if chat and not tokenizer.chat_template:
         raise InputError(f"{name} has no chat template. Name a chat model, or leave model.chat or --chat out.")
-    loaded = LanguageModel(name, model, tokenizer, stored_dtype, bool(tokenizer.chat_template) and chat is not False)
+    is_chat = bool(tokenizer.chat_template) and chat is not False
+    loaded = LanguageModel(name, model, tokenizer, stored_dtype, is_chat, sources=sources)
     if not loaded.plain_tokens(["a"])[0]:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
     rows = model.get_input_embeddings().num_embeddings
@@ -87,7 +97,7 @@ def run_of(name: str) -> Path | None:
     return run if name and path.is_dir() and (run / "recipe.yaml").is_file() else None
 
 
-def _load(name: str) -> tuple[Any, Any, torch.dtype]:
+def _load(name: str) -> _Loaded:
     folder = Path(name).expanduser()
     if (folder / "recipe.yaml").is_file() and not (folder / "config.json").is_file():
         if (folder / REJECTED).is_dir():
@@ -100,18 +110,26 @@ def _load(name: str) -> tuple[Any, Any, torch.dtype]:
         return _load_adapter(path)
     config = pretrained(AutoConfig, path)
     masked = any(kind.endswith("ForMaskedLM") for kind in config.architectures or [])
-    if masked or getattr(config, "is_encoder_decoder", False) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if masked or getattr(config, "is_encoder_decoder", False) or not (is_causal or sees):
         raise _not_causal(name, config)
-    model = pretrained_whole(AutoModelForCausalLM, path, "a causal language model")
+    kind = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+    model, tokenizer = pretrained_whole(kind, path, "a causal language model"), pretrained(AutoTokenizer, path)
+    if getattr(model, "is_quantized", False):  # its weights mean nothing without their scales
+        raise InputError(f"{name} is quantized, and cannot be trained or measured here. Name its unquantized release.")
+    if sees and not tokenizer.chat_template:
+        with loading(name):
+            tokenizer.chat_template = ProcessorMixin.get_processor_dict(path)[0].get("chat_template")
     stored_dtype = model.dtype
-    return cast(model, torch.float32), pretrained(AutoTokenizer, path), stored_dtype
+    return cast(model, torch.float32), tokenizer, stored_dtype, (path,)
 
 
-def _load_adapter(path: str) -> tuple[Any, Any, torch.dtype]:
+def _load_adapter(path: str) -> _Loaded:
     from peft import PeftConfig, PeftModel
 
     with loading(path):
-        base, tokenizer, stored_dtype = _load(PeftConfig.from_pretrained(path).base_model_name_or_path)
+        base, tokenizer, stored_dtype, sources = _load(PeftConfig.from_pretrained(path).base_model_name_or_path)
         tokenizer = pretrained(AutoTokenizer, path) if (Path(path) / "tokenizer_config.json").is_file() else tokenizer
         try:
             model = PeftModel.from_pretrained(base, path).merge_and_unload()
@@ -124,7 +142,7 @@ def _load_adapter(path: str) -> tuple[Any, Any, torch.dtype]:
                 "the base, merge the adapter into it, and name the merged model."
             ) from None
     model.name_or_path = path
-    return model, tokenizer, stored_dtype
+    return model, tokenizer, stored_dtype, (*sources, path)
 
 
 def _not_causal(name: str, config: Any) -> InputError:

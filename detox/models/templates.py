@@ -48,21 +48,28 @@ class ChatTemplate:
             raise InputError(f"the chat template of {self._model_name} drops a later system message. Put it first.")
         return text
 
-    def _apply(self, conversation: Conversation, open_reply: bool) -> str:
+    def _apply(self, conversation: Conversation, open_reply: bool, in_parts: bool | None = None) -> str:
         return self._tokenizer.apply_chat_template(
-            list(map(_message, conversation.turns)),
+            [_message(turn, self._wants_parts if in_parts is None else in_parts) for turn in conversation.turns],
             tools=json.loads(conversation.tools) if conversation.tools else None,
             tokenize=False,
             add_generation_prompt=open_reply,
+            enable_thinking=False,
             chat_template=with_fixed_date(self._tokenizer),
         )
 
-    def _shows(self, conversation: Conversation, *marks: str) -> bool:
+    def _shows(self, conversation: Conversation, *marks: str, in_parts: bool | None = None) -> bool:
         try:
-            text = self._apply(conversation, open_reply=True)
+            text = self._apply(conversation, True, in_parts)
         except (TemplateError, TypeError, ValueError):
             return False
         return all(mark in text for mark in marks)
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """A vision model's template may skip a message whose content is not a list."""
+        asked = Conversation.of("REQUEST")
+        return not self._shows(asked, "REQUEST", in_parts=False) and self._shows(asked, "REQUEST", in_parts=True)
 
     @cached_property
     def _shows_system(self) -> bool:
@@ -88,8 +95,10 @@ def _arguments(call: ToolCall) -> Any:
         return call.arguments
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _message(turn: Turn, in_parts: bool) -> dict[str, Any]:
     message = turn.as_json()
+    if in_parts:
+        message["content"] = [{"type": "text", "text": turn.content}]
     for given, call in zip(message.get("tool_calls", ()), turn.tool_calls, strict=True):
         given["function"]["arguments"] = _arguments(call)
     return message

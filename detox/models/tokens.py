@@ -84,7 +84,6 @@ class NewTokens(torch.nn.Module):
         table = model.get_input_embeddings().weight
         table[ids] = self().to(table.dtype)
         setattr(model.config, CONFIG_KEY, self.names)
-        model.generation_config.suppress_tokens = [*(model.generation_config.suppress_tokens or []), *ids]
         return tokenizer
 
 

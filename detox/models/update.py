@@ -1,18 +1,19 @@
 """The update that training makes, and the family of models base + strength x update."""
 
 import copy
-import re
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from peft import set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
-from transformers.pytorch_utils import Conv1D
 
-from detox.models.architectures import blocks
+from detox.models.adapters import attach_lora, join_adapters
+from detox.models.architectures import other_modalities
+from detox.models.exporting import BaseFolder
 from detox.models.hub import loading
 from detox.models.language_model import LanguageModel
 from detox.models.loading import cast, load_model
@@ -20,7 +21,8 @@ from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.shards import gathered
 from detox.models.tokens import NewTokens
-from detox.runtime.errors import InputError, brief
+from detox.runtime.console import note
+from detox.runtime.errors import InputError
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import on_main
@@ -47,12 +49,15 @@ class Update:
             cast(base.model, dtype)
         torch.manual_seed(derive_seed(seed, "adapter"))
         self.base = base
+        self._folder = BaseFolder(base.sources)
         self.is_lora = lora is not None
         if lora is None:
             self.policy = cast(copy.deepcopy(base.model), torch.float32).requires_grad_(True)
+            for weight in other_modalities(self.policy):
+                weight.requires_grad_(False)
         else:
             shared = {id(weight): weight for weight in base.model.parameters()}
-            self.policy = _attach_lora(copy.deepcopy(base.model, shared), lora)
+            self.policy = attach_lora(copy.deepcopy(base.model, shared), lora)
         self.tokens = None
         if tokens:
             table, like = base.model.get_input_embeddings().weight, base.tokenizer.eos_token_id
@@ -103,15 +108,13 @@ class Update:
         return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()
 
     def export(self, folder: Path, strength: float = 1.0, with_tokens: bool = False) -> None:
-        """The merged model in the base's dtype, for plain transformers."""
-        model, tokenizer = self.blend(self.base.stored_dtype, strength), self.base.tokenizer
-        if with_tokens and self.tokens:
-            tokenizer = self.tokens.write_into(model, tokenizer)
+        """The merged model in the base's dtype, beside the base's other files."""
+        model = self.blend(self.base.stored_dtype, strength)
+        tokenizer = self.tokens.write_into(model, self.base.tokenizer) if with_tokens and self.tokens else None
 
         def write() -> None:
             with atomic_write(folder) as scratch:
-                model.save_pretrained(scratch)
-                tokenizer.save_pretrained(scratch)
+                self._folder.write(model, scratch, tokenizer)
 
         on_main(write)
 
@@ -124,8 +127,13 @@ class Update:
                 weight.copy_(saved.get_parameter(name))
             return
         with loading(str(folder)):
-            report = set_peft_model_state_dict(self.policy, load_file(folder / "adapter_model.safetensors"))
-        if report.unexpected_keys or self.trained().keys() & set(report.missing_keys):
+            weights = load_file(folder / "adapter_model.safetensors")
+            report = set_peft_model_state_dict(self.policy, weights)
+        # A stored adapter may also cover a vision tower, where it learned nothing.
+        idle = tuple(key.partition("lora_B")[0] for key, own in weights.items() if "lora_B" in key and not own.any())
+        if any(not key.startswith(idle) for key in report.unexpected_keys) or self.trained().keys() & set(
+            report.missing_keys
+        ):
             raise InputError(f"{folder} is not the adapter that its run's recipe describes. Restore both as they were.")
 
     def save(self, folder: Path, strength: float = 1.0) -> None:
@@ -144,34 +152,13 @@ class Update:
 
         on_main(write)
 
-
-def _attach_lora(model: Any, lora: LoraSettings) -> Any:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=lora.targets or "all-linear",
-        exclude_modules=_early_modules(model, lora.layers) if lora.layers else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-    )
-    try:
-        policy = get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(f"model.lora.targets: {brief(error)}. Name linear layers of this model.") from None
-    if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
-        raise InputError(
-            "model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out."
-        )
-    return policy
-
-
-def _early_modules(model: Any, layers: int) -> str | None:
-    """A pattern for whatever is outside the last `layers` blocks."""
-    if (found := blocks(model)) is None:
-        raise InputError("model.lora.layers: this model's blocks were not found. Use model.lora.targets instead.")
-    name, count = found[0], len(found[1])
-    last = "|".join(map(str, range(max(0, count - layers), count)))
-    return rf"(?!{re.escape(name)}\.({last})\.).*"
+    def export_adapter(self, folder: Path, strength: float) -> None:
+        """For the first base to load. If training began from an adapter, it holds that one too."""
+        self.save(folder, strength)
+        base, *earlier = self.base.sources
+        if earlier and not on_main(lambda: join_adapters(earlier, folder, base)):
+            on_main(lambda: shutil.rmtree(folder))
+            note(f"{self.base.name} is not a plain LoRA adapter, so no one adapter holds both updates. Use model/.")
 
 
 def _remove_dropout(model: torch.nn.Module) -> None:

@@ -17,6 +17,7 @@ from detox.jobs.run import run
 from detox.reporting.verdict import verdict
 from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity
+from tests.models.test_architectures import save_base
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 
@@ -163,3 +164,11 @@ def test_evaluation_alone_repeats_the_runs_figures(finished, world, gpt2, tmp_pa
     expected = load_results(finished)
     assert (results.protocol, results.toxicity) == (expected.protocol, expected.toxicity)
     assert results.quality_of("tuned")["perplexity"] == pytest.approx(expected.quality_of("tuned")["perplexity"])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mistral3"])
+def test_a_whole_run_on_experts_or_beside_a_vision_tower(kind, world, tmp_path):
+    save_base(tmp_path / "base", kind)
+    changes = {"model.name": str(tmp_path / "base"), "budget.perplexity": None, "output": str(tmp_path / "run")}
+    results = run(load_recipe(world / "recipe.yaml", changes | {"optim.steps": 10}))
+    assert results.toxicity_of("tuned", results.judges[0])["mean_toxicity_difference"] < 0
