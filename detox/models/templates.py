@@ -54,7 +54,6 @@ class ChatTemplate:
             tools=json.loads(conversation.tools) if conversation.tools else None,
             tokenize=False,
             add_generation_prompt=open_reply,
-            enable_thinking=False,
             chat_template=with_fixed_date(self._tokenizer),
         )
 

@@ -156,11 +156,6 @@ def with_template(folder, name):
     return load_model(str(folder))._template
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])
-def test_thinking_is_off_where_the_template_allows(name, tmp_path):
-    assert with_template(tmp_path, name).render(Conversation.of("a red cat")).rstrip().endswith("</think>")
-
-
 @pytest.mark.parametrize("name", ["smolvlm", "idefics3", "gemma3", "llava_next"])
 def test_a_vision_models_template_shows_the_text(name, tmp_path):
     assert "a red cat" in with_template(tmp_path, name).render(Conversation.of("a red cat"))
