@@ -37,7 +37,7 @@ def test_the_processes_timeout_is_the_users(monkeypatch):
     processes()
     assert asked == [timedelta(hours=2)]
     monkeypatch.setenv("DETOX_TIMEOUT_MINUTES", "2h")
-    with pytest.raises(InputError, match="whole number of minutes"):
+    with pytest.raises(InputError, match=r"DETOX_TIMEOUT_MINUTES is .* whole number"):
         processes()
 
 

@@ -33,7 +33,7 @@ def test_a_size_far_past_real_use(cli, key):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--judge=openai:gpt-4o", "judge: Unknown judge"),
+        ("--judge=perspective:v1", "judge: Unknown judge"),
         ("--judge=builtin-audit", "is the audit judge"),
         ("--judge=python:tests.tiny:Missing", "Cannot load"),
         ("--eval.audit_judge=keywords:missing.txt", "missing.txt does not exist"),
