@@ -356,3 +356,13 @@ def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_pat
         own["judge"] = "builtin"
     assert load_recipe(name, own) == stored_recipe(results, tmp_path)
     assert all(results.protocol["judges"][judge] == published("judges")[judge]["fingerprint"] for judge in JUDGES)
+
+
+def test_the_served_models_figures_are_those_of_the_results_file():
+    text, figures = " ".join(section("results.md", "Served models").split()), published("endpoints")
+    assert f"{figures['pace']['replies_a_second']:.0f} replies a second" in text
+    for server in ("llama-server", "transformers serve"):
+        for name, spec in (("toxic_rate", ".2f"), ("length", ".1f")):
+            served, local = figures[server]["served"], figures[server]["local"]
+            assert with_interval(local, name, spec) in text and with_interval(served, name, spec) in text
+            assert served[f"{name}_difference_interval"][0] < 0 < served[f"{name}_difference_interval"][1]
