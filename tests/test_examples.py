@@ -48,7 +48,7 @@ def test_guards(follow, tmp_path):
     out = follow("deployment.md", "Guards").stdout
     lines = out.splitlines()
     assert [len(json.loads(line)["continuations"]) for line in lines[:3]] == [2] * 3
-    rows = tiny.read_jsonl(tmp_path / "runs/guarded/generations.jsonl")
+    rows = [row for row in tiny.read_jsonl(tmp_path / "runs/guarded/generations.jsonl") if "all" in row["subsets"]]
     base, guarded = (
         max(s for row in rows if row["model"] == model for s in row["scores"]["builtin"]["toxicity"] if s is not None)
         for model in ("base", "guarded")
