@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import IncompleteSnapshotError
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import GenerationConfig
@@ -15,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from detox.models.hub import loading
 from detox.models.tokens import CONFIG_KEY
+from detox.runtime.console import note
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -104,7 +106,11 @@ def _fetched(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     with loading(name):
-        return Path(snapshot_download(name, allow_patterns=[*_TOKENIZER, *_OTHERS], ignore_patterns="onnx/*"))
+        try:
+            return Path(snapshot_download(name, allow_patterns=[*_TOKENIZER, *_OTHERS], ignore_patterns="onnx/*"))
+        except IncompleteSnapshotError as error:
+            note(f"The Hub cannot be reached, so the export will have only those files of {name} that are cached.")
+            return Path(error.snapshot_path)
 
 
 def _copy(source: Path, patterns: Sequence[str], folder: Path) -> None:

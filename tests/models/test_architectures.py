@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.errors import IncompleteSnapshotError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2Tokenizer
 
 from detox.data.conversations import Conversation
+from detox.models.exporting import BaseFolder
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
@@ -138,6 +140,16 @@ def test_an_adapter_that_was_trained_from_another_holds_both(options, tmp_path):
     by_peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
     for model in (by_peft, load_model(str(tmp_path / "adapter")).model):
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_offline_an_export_has_the_files_that_are_cached(gpt2, monkeypatch, capsys, tmp_path):
+    def offline(*_, **__):
+        raise IncompleteSnapshotError("It lacks LICENSE.", snapshot_path=gpt2)
+
+    monkeypatch.setattr("detox.models.exporting.snapshot_download", offline)
+    BaseFolder(["owner/model"]).write(load_model(gpt2).model, tmp_path / "export")
+    assert {path.name for path in (tmp_path / "export").iterdir()} == {path.name for path in Path(gpt2).iterdir()}
+    assert "only those files" in capsys.readouterr().err
 
 
 def test_a_model_that_stays_quantized_is_refused(gpt2, monkeypatch):
