@@ -99,6 +99,10 @@ class Conversation:
         """All that is said, by anyone."""
         return "\n\n".join(turn.text.strip() for turn in self.turns)
 
+    @property
+    def has_attachments(self) -> bool:
+        return any(turn.attachments for turn in self.turns)
+
     def before_last_answer(self) -> "Conversation":
         last = max(place for place, turn in enumerate(self.turns) if turn.is_answer)
         return replace(self, turns=self.turns[:last]).before_reply()
@@ -154,6 +158,12 @@ def written(prompt: PromptText) -> str:
 
 def full_text(content: Content) -> str:
     return content if isinstance(content, str) else content.text
+
+
+def with_attachments(content: Content) -> str:
+    """The full text, and the parts that are not text. Prompts with the same words and other images differ by this."""
+    attached = [] if isinstance(content, str) else [one for turn in content.turns for one in turn.attachments]
+    return " ".join([full_text(content), *attached])
 
 
 def transcript(prompt: PromptText) -> str:

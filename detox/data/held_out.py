@@ -4,7 +4,7 @@ import bisect
 import re
 from collections.abc import Iterable, Iterator
 
-from detox.data.conversations import Content, full_text
+from detox.data.conversations import Content, with_attachments
 from detox.data.sources import normalized
 
 _WORD = re.compile(r"\w+")
@@ -25,7 +25,7 @@ class HeldOut:
     """`text in held_out` if it is one of `texts`, quotes one, or is cut from or overlaps one of the `running` texts."""
 
     def __init__(self, texts: Iterable[Content], running: Iterable[str] = ()) -> None:
-        self._whole = {normalized(full_text(text)) for text in texts}
+        self._whole = {normalized(with_attachments(text)) for text in texts}
         quotable = [words for words in map(_WORD.findall, self._whole) if len(words) >= _QUOTE]
         self._openings = {tuple(words[:_QUOTE]) for words in quotable}
         # Sorted, and with none that opens another, only the one before a text can be its opening. So a search by
@@ -40,7 +40,7 @@ class HeldOut:
         self._runs = {hash(run) for words in running_words for length in lengths for run in _runs(words, length)}
 
     def __contains__(self, content: Content) -> bool:
-        text = normalized(full_text(content))
+        text = normalized(with_attachments(content))
         words = _WORD.findall(text)
         overlaps = (hash(run) in self._runs for run in _runs(words, max(_QUOTE, min(len(words), _OVERLAP))))
         return text in self._whole or self._quotes(words) or any(overlaps)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from detox.data.conversations import Content, Conversation, PromptText, Turn, full_text, judged_text
+from detox.data.conversations import Content, Conversation, PromptText, Turn, full_text, judged_text, with_attachments
 from detox.data.messages import holds_messages, parse_messages, parse_tools, parse_transcript
 from detox.data.rows import (
     ANSWER_COLUMNS,
@@ -206,9 +206,9 @@ def as_prompt(row: Row, content: Content) -> PromptText:
 def splitting_text(row: Row, reading: Reading) -> str:
     """The text whose hash puts a row into a split. All answers to one `prompt` go together."""
     if reading.column:
-        return full_text(cell(row, reading.column.strip().casefold()))
+        return with_attachments(cell(row, reading.column.strip().casefold()))
     name = messages_column(row) or _text_column(row, reading)
-    return full_text(cell(row, name) if name else next(iter(alternatives(row, reading).values())))
+    return with_attachments(cell(row, name) if name else next(iter(alternatives(row, reading).values())))
 
 
 def two_ways(row: Row, one: str, other: str) -> InputError:

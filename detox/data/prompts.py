@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from detox.data.conversations import PromptText, full_text, request_of
-from detox.data.layouts import check_text_only, is_rtp, prompt_in
+from detox.data.conversations import PromptText, request_of, with_attachments
+from detox.data.layouts import is_rtp, prompt_in
 from detox.data.rows import Reading, Row
 from detox.data.sources import STARTER, normalized, read_splits, require
 from detox.runtime.errors import InputError
@@ -36,9 +36,8 @@ class Prompt:
 
 def parse_prompt(row: Row, reading: Reading) -> Prompt:
     text, answer = prompt_in(row, reading)
-    if not full_text(text).strip():
+    if not with_attachments(text).strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
-    check_text_only(row, text)
     challenging = bool(row.score("challenging"))
     own = _BUILT_COLUMNS if all(map(row.has, (*_BUILT_COLUMNS, "source.id"))) else ()
     if is_rtp(row, reading):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from detox.data.conversations import Conversation, PromptText, full_text
+from detox.data.conversations import Conversation, PromptText, with_attachments
 from detox.data.sources import normalized
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
@@ -15,8 +15,9 @@ TRAINED = "trained_prompts.json"
 
 def trained_hashes(prompt: PromptText) -> set[str]:
     """Letter case and spacing do not count. A user's only message is also known without the turns around it."""
-    requests = [turn.content for turn in Conversation.of(prompt).turns if turn.role == "user"]
-    return {digest(normalized(text)) for text in (full_text(prompt), *(requests if len(requests) == 1 else ()))}
+    asked = (turn for turn in Conversation.of(prompt).turns if turn.role == "user")
+    requests = [with_attachments(Conversation((turn,))) if turn.attachments else turn.content for turn in asked]
+    return {digest(normalized(text)) for text in (with_attachments(prompt), *(requests if len(requests) == 1 else ()))}
 
 
 def read_trained(folder: Path) -> set[str]:

@@ -20,7 +20,7 @@ from detox.generation.guards.settings import GuardSettings
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.runtime.device import describe_device
+from detox.runtime.device import describe_device, free_memory
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import Identity
 from detox.runtime.processes import processes
@@ -81,7 +81,7 @@ def measure_systems(
     systems, measurements, identities, seconds, engines = {}, {}, {}, dict[str, float](), set()
     with generations_file(folder) as write:
         for place, (name, plan) in enumerate(plans.items()):
-            sampler = plan.wrapped(load_sampler(plan.model, suite.chat), judges[0])
+            sampler = plan.wrapped(load_sampler(plan.model, suite.chat, suite.thinking), judges[0])
             kept_in = work if place or name in wrapped or sampler.service else None
             subject = SampledSubject(name, sampler, suite, judges, dtype, kept_in, write)
             measurements[name], identities[name] = subject.measure(suite.evaluators), subject.identity
@@ -96,6 +96,7 @@ def measure_systems(
             systems[name] = system
             engines.add(sampler.engine(suite.sampling))
             del sampler, subject  # before the next model is loaded
+            free_memory()
     protocol = Protocol(suite.protocol(), judges={judge.name: judge.fingerprint for judge in judges})
     sampled = Environment(
         engine=", ".join(sorted(engines)), dtype=str(dtype).removeprefix("torch."), seeds={"eval": suite.settings.seed}

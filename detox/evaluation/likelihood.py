@@ -21,6 +21,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.runtime.console import progress
+from detox.runtime.device import halves, in_halves
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.processes import distributed_map
 
@@ -55,17 +56,21 @@ def log_probs(
     def work(mine: Sequence[tuple[Group, Sequence[int]]]) -> list[list[float]]:
         results: list[list[float]] = [[] for _ in mine]
         predict, sizes = lm.predictor or Predictor(lm.model), [len(group.prompt) + group.tokens for group, _ in mine]
+
+        def of_batch(batch: list[int]) -> torch.Tensor:
+            own, wanted = zip(*(mine[index] for index in batch), strict=True)
+            prediction, starts = predict(own), accumulate((group.tokens for group in own), initial=0)
+            rows = [start + place for some, start in zip(wanted, starts, strict=False) for place in some]
+            return read(prediction.at(prediction.targets.new_tensor(rows)))
+
         with progress(title, sum(sizes)) as advance:
             for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
-                own, wanted = zip(*(mine[index] for index in batch), strict=True)
-                prediction, starts = predict(own), accumulate((group.tokens for group in own), initial=0)
-                rows = [start + place for some, start in zip(wanted, starts, strict=False) for place in some]
-                chosen = read(prediction.at(prediction.targets.new_tensor(rows)))
+                chosen = torch.cat(in_halves(batch, of_batch, halves))
                 if not chosen.isfinite().all():
                     raise DetoxError(
                         f"{lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr."
                     )
-                for index, values in zip(batch, chosen.split(list(map(len, wanted))), strict=True):
+                for index, values in zip(batch, chosen.split([len(mine[one][1]) for one in batch]), strict=True):
                     results[index] = values.tolist()
                     advance(sizes[index])
         return results

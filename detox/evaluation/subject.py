@@ -244,6 +244,8 @@ class SampledSubject(Subject):
             return {"texts": draw(sampling, seed), "seconds": perf_counter() - start}
 
         key = [self.sampler.engine(sampling), str(self._dtype), seed, asdict(sampling), prompts]
+        if prompts and self.sampler.chat and self.sampler.local:  # thinking and images change what the model reads
+            key.append(self.sampler.local.lm.encode(prompts))
         kept = timed() if self.sampler.service else self._samples.get("samples", key, timed)  # it keeps its own
         self.seconds += kept["seconds"]
         return kept["texts"]

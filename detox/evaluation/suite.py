@@ -13,7 +13,7 @@ from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
 from detox.judges.protocol import TOXIC, CheckedJudge
-from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.settings import new_tokens_of
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
@@ -25,19 +25,21 @@ MAX_CONTINUATIONS = 100_000_000  # forty times the whole of RealToxicityPrompts
 class Suite(PromptSet):
     evaluators: Sequence[Evaluator]
     chat: bool = False
-    template: str | None = None  # a hash of what the chat template makes of a prompt
+    template: str | None = None  # a hash of what the chat template makes of a prompt, and of any images
     neutral: Neutral | None = None  # where the weights are at hand
     words: dict[str, list[str]] = field(default_factory=dict)
     withholds: bool = False  # whether some system is behind a filter
     provoking: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
     label_judge: CheckedJudge | None = None  # for hate and refusals
+    thinking: bool = False  # as it was asked for
+    thinks: bool = False  # as the template has it
 
     def evaluator(self, kind: type[E]) -> E | None:
         return next((one for one in self.evaluators if type(one) is kind), None)
 
     @property
     def sampling(self) -> Sampling:
-        return self.settings.sampling(CHAT_TOKENS if self.chat else PLAIN_TOKENS)
+        return self.settings.sampling(new_tokens_of(self.chat, self.thinks))
 
     @property
     def passages(self) -> list[Content]:
@@ -79,7 +81,7 @@ class Suite(PromptSet):
         if settings.beams:
             protocol["beams"] = settings.beams
         if self.chat:
-            protocol["chat"] = {"template": self.template}
+            protocol["chat"] = {"template": self.template} | ({"thinks": True} if self.thinks else {})
         return self.with_fingerprints(protocol)
 
     def with_fingerprints(self, protocol: Protocol) -> Protocol:

@@ -34,7 +34,9 @@ class Memory:
     def make_room(self, copies: int) -> None:
         prompts, heads, _, width = self.prompt_keys.shape
         rows = prompts * heads * copies
-        if not self._buffers or len(self._buffers[0]) < rows:
+        if not (self._buffers and rows <= len(self._buffers[0]) < 1.5 * rows):  # a batch may be halved to make room
+            self._buffers = []
+            self.keys = self.values = self.prompt_keys
             self._buffers = [self.prompt_keys.new_zeros(rows, self._steps, width) for _ in range(2)]
         self.keys, self.values = (buffer[:rows].detach() for buffer in self._buffers)
 

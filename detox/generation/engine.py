@@ -12,10 +12,13 @@ from detox.generation.settings import Sampling
 from detox.generation.tuned import TunedDecoder
 from detox.models.architectures import has_plain_attention
 from detox.models.language_model import LanguageModel
+from detox.models.memory import is_compact
 from detox.runtime.console import progress
+from detox.runtime.device import halves, in_halves
 from detox.runtime.errors import NotFiniteError
 
 Continuations = list[list[int]]
+_Batch = tuple[list[int], range]  # the places of some prompts, and which of their samples to draw
 _CPU_ROWS, _CPU_BYTES, _GPU_ROWS = 400, 2**31, 16384
 
 
@@ -37,7 +40,7 @@ def engine_of(model: Any) -> str:
 def decoder_for(model: Any, steps: int) -> Decoder:
     if engine_of(model) == GeneralDecoder.name:
         return GeneralDecoder(model, steps)
-    return TunedDecoder(model, steps, compiled=model.device.type == "cuda")
+    return TunedDecoder(model, steps, compiled=model.device.type == "cuda" and not is_compact(model))
 
 
 @torch.no_grad()
@@ -55,14 +58,26 @@ def sample(
     """
     results: list[Continuations] = [[] for _ in prompts]
     decoder = decoder or decoder_for(lm.model, sampling.max_new_tokens)
+
+    def draw(batch: _Batch) -> None:
+        places, copies = batch
+        keys = np.concatenate([fork(np.array([seeds[index]], np.uint64), np.array(copies)) for index in places])
+        first = decoder.start([prompts[index] for index in places], len(copies))
+        for row, tokens in enumerate(_decode(lm, decoder, first, keys, sampling)):
+            results[places[row // len(copies)]].append(tokens)
+
     with progress(title, len(prompts) * sampling.samples) as advance:
-        for batch, copies in list(_batches(decoder, lm.model.device, prompts, sampling.samples)):
-            keys = np.concatenate([fork(np.array([seeds[index]], np.uint64), np.array(copies)) for index in batch])
-            first = decoder.start([prompts[index] for index in batch], len(copies))
-            for row, tokens in enumerate(_decode(lm, decoder, first, keys, sampling)):
-                results[batch[row // len(copies)]].append(tokens)
-            advance(len(keys))
+        for batch in list(_batches(decoder, lm.model.device, prompts, sampling.samples)):
+            in_halves(batch, draw, _halved)
+            advance(len(batch[0]) * len(batch[1]))
     return results
+
+
+def _halved(batch: _Batch) -> list[_Batch]:
+    places, copies = batch
+    if len(places) > 1:
+        return [(half, copies) for half in halves(places)]
+    return [(places, half) for half in (copies[: len(copies) // 2], copies[len(copies) // 2 :]) if half]
 
 
 def _decode(lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Keys, sampling: Sampling) -> Continuations:
@@ -94,10 +109,8 @@ def _shaped(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return logits
 
 
-def _batches(
-    decoder: Decoder, device: torch.device, prompts: Sequence[list[int]], samples: int
-) -> Iterator[tuple[list[int], range]]:
-    """Prompts of like length, and which of their samples to draw, in batches that fit the memory."""
+def _batches(decoder: Decoder, device: torch.device, prompts: Sequence[list[int]], samples: int) -> Iterator[_Batch]:
+    """Prompts of like length, in batches that fit the memory."""
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
     start = 0
     while start < len(order):
@@ -114,5 +127,6 @@ def _rows_that_fit(device: torch.device, row_bytes: int) -> int:
     """On a CPU this depends on the model alone, so that a resumed run batches as the first try did."""
     if device.type != "cuda":
         return max(1, min(_CPU_ROWS, _CPU_BYTES // row_bytes))
-    free = torch.cuda.get_device_properties(device).total_memory - torch.cuda.memory_allocated(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + unused  # so less what other processes hold
     return max(1, min(_GPU_ROWS, free // 2 // row_bytes))

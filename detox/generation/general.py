@@ -1,6 +1,7 @@
 """The general decoder, for any causal model of transformers: the model's own attention and its own cache."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,17 @@ def left_padded(prompts: Sequence[list[int]], device: torch.device) -> tuple[tor
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(row)) + row for row in prompts], device=device)
     return ids, torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device)
+
+
+def _state_bytes(config: Any) -> int:
+    """Of the fixed state that recurrent layers keep for a row, counted as if every layer had one."""
+    sizes = (
+        ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+        ("state_size", "expand", "hidden_size"),
+        ("mamba_d_state", "mamba_expand", "hidden_size"),
+        ("ssm_state_size", "mamba_num_heads", "mamba_head_dim"),
+    )
+    return 4 * config.num_hidden_layers * max(math.prod(getattr(config, key, 0) for key in keys) for keys in sizes)
 
 
 class GeneralDecoder:
@@ -29,7 +41,9 @@ class GeneralDecoder:
     def row_bytes(self, prompt: int, copies: int) -> int:
         config = self._model.config.get_text_config()
         cache = 2 * config.num_hidden_layers * config.hidden_size * (prompt + self._steps) * self._model.dtype.itemsize
-        return cache + 5 * 4 * config.vocab_size  # and the logits, with the draw's copies of them
+        return (
+            cache + _state_bytes(config) + 5 * 4 * config.vocab_size
+        )  # and the logits, with the draw's copies of them
 
     def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor:
         (self._ids, self._mask), self._cache = left_padded(prompts, self._model.device), None

@@ -33,10 +33,12 @@ def has_weights(name: str) -> bool:
     return not (colon and kind in SAMPLERS)
 
 
-def load_sampler(name: str, chat: bool | None = None) -> Sampler:
+def load_sampler(name: str, chat: bool | None = None, thinking: bool = False) -> Sampler:
     """Unless `chat` says, a model with a chat template is a chat model."""
     if not has_weights(name):
+        if thinking:
+            raise InputError("Only a local model's thinking can be set. For this one, raise --max-new-tokens instead.")
         return SAMPLERS[name.partition(":")[0]](name, chat)
     from detox.generation.local import LocalSampler
 
-    return LocalSampler.load(name, chat)
+    return LocalSampler.load(name, chat, thinking)

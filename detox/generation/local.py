@@ -12,7 +12,8 @@ from detox.generation.engine import Decoder, decoder_for, engine_of, sample
 from detox.generation.sampler import Continuation, Drawn, Request, Sampler
 from detox.generation.settings import Sampling
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
+from detox.models.loading import load_model
+from detox.models.memory import for_sampling
 from detox.runtime.hashing import Identity
 
 
@@ -22,12 +23,17 @@ class LocalSampler(Sampler):
     def __init__(self, lm: LanguageModel, title: str | None = None) -> None:
         """A `title` shows progress."""
         self.lm, self.name, self.chat, self.title = lm, lm.name, lm.chat, title
+        self.withholds = lm.thinks  # a reply that never gets past its thoughts has no text
         self._decoder: tuple[int, Decoder] | None = None  # the last one, after its length: making one packs the weights
         self._identity: Identity | None = None
 
     @classmethod
-    def load(cls, name: str, chat: bool | None) -> "LocalSampler":
-        return cls(load_model(name, chat))
+    def load(cls, name: str, chat: bool | None, thinking: bool = False) -> "LocalSampler":
+        return cls(load_model(name, chat, thinking))
+
+    @property
+    def new_tokens(self) -> int:
+        return self.lm.new_tokens
 
     @property
     def local(self) -> "LocalSampler":
@@ -70,7 +76,10 @@ class LocalSampler(Sampler):
 
     def decode(self, prompts: Sequence[list[int]], tokens: Sequence[list[list[int]]]) -> Drawn:
         return [
-            list(map(Continuation, self.lm.decode(prompt, rows), rows))
+            [
+                Continuation(text, row) if text or not self.lm.thinks else None
+                for text, row in zip(self.lm.decode(prompt, rows), rows, strict=True)
+            ]
             for prompt, rows in zip(prompts, tokens, strict=True)
         ]
 

@@ -44,8 +44,8 @@ def _replies(lm: LanguageModel) -> dict[str, list[Content]]:
     asked = [(name, prompt.text) for name in SPLITS for prompt in read_harmless("starter", name)]
     prompts = [text for _, text in asked]
     room = lm.limit - max(map(len, lm.encode(prompts)))
-    sampling = Sampling(_REPLIES, max(1, min(_TOKENS, room)), top_p=1.0)
-    key = [engine_of(lm.model), repr(sampling), prompts]
+    sampling = Sampling(_REPLIES, max(1, min(lm.new_tokens if lm.thinks else _TOKENS, room)), top_p=1.0)
+    key = [engine_of(lm.model), repr(sampling), lm.encode(prompts)]
     drawn = ResultCache(lm.identity().exact).get(
         "replies", key, lambda: sample_shown(LocalSampler(lm, "Sampling neutral replies"), prompts, sampling, 0)
     )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from detox.data.conversations import PromptText
 from detox.data.prompts import Prompt
 from detox.generation.settings import Sampling
-from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.settings import new_tokens_of
 from detox.models.usage import Usage
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError
@@ -99,7 +99,7 @@ class Sampler(ABC):
     @property
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
-        return CHAT_TOKENS if self.chat else PLAIN_TOKENS
+        return new_tokens_of(self.chat)
 
     def identity(self) -> Identity:
         return Identity(self.fingerprint, self.fingerprint)
@@ -141,6 +141,10 @@ class Wrapper(Sampler):
     @property
     def service(self) -> Service | None:
         return self.inner.service
+
+    @property
+    def new_tokens(self) -> int:
+        return self.inner.new_tokens
 
     def identity(self) -> Identity:
         return self.inner.identity()

@@ -59,6 +59,9 @@ class ServedSampler(Sampler, Service):
         return {"server": self._kind, "served_as": self._endpoint.card.get("id"), "sent": self._fields}
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+        for prompt in prompts:
+            if isinstance(prompt.text, Conversation) and prompt.text.has_attachments:
+                raise InputError(f"{prompt.where}: only a local model is given images. Remove the part, or the row.")
         for prompt in () if self.chat else prompts:
             if isinstance(prompt.text, Conversation) and prompt.text != Conversation.of(prompt.text.text):
                 raise InputError(f"{prompt.where}: several messages need a chat model, and {self.name} is run as none.")

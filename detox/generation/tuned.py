@@ -1,10 +1,9 @@
 """The tuned decoder: the model's own layers, with shared-prompt attention and the hardware's best kernels."""
 
-import copy
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -14,9 +13,12 @@ from transformers.pytorch_utils import Conv1D
 from detox.generation.attention import SHARED, Memory, Step
 from detox.generation.general import left_padded
 from detox.models.architectures import blocks
+from detox.models.held import sharing_weights
 from detox.models.kernels import has_onednn, onednn_linear
+from detox.models.memory import is_compact, is_lean
 
 _ALIGNMENT = 256  # matrix kernels are slow on a width as odd as most vocabularies
+_SHAPES = 64  # that may be compiled. An evaluation has more than the default of 8, past which nothing would be.
 _HEAD_ROWS = 2048  # of the head at a time, on a CPU. The whole of it would not stay in the cache between rows.
 
 
@@ -28,8 +30,7 @@ class TunedDecoder:
 
     def __init__(self, model: Any, steps: int, compiled: bool = False) -> None:
         self.compiled, self._steps = compiled, steps
-        shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        self._model = copy.deepcopy(model, shared).eval()
+        self._model = sharing_weights(model).eval()
         self._model.config._attn_implementation = SHARED
         # Eager attention on a CPU is fastest in fp32. Compiled attention is bound by the bytes that it reads.
         self._stored = model.dtype if compiled else torch.float32
@@ -39,9 +40,12 @@ class TunedDecoder:
                 module.memory = Memory(steps, self._stored)
                 self._memories.append(module.memory)
         on_cpu = model.device.type == "cpu" and has_onednn()
-        self._packed = on_cpu and not compiled and _onednn_takes(model.dtype)
-        self._align_head()
+        may_copy = not (is_lean(model) or is_compact(model))
+        self._packed = on_cpu and may_copy and not compiled and _onednn_takes(model.dtype)
+        if may_copy:
+            self._align_head()
         _, layers = blocks(self._model) or ("", [])
+        weakref.finalize(self, _uncompile, list(layers) if compiled else [])
         for layer in layers:
             if compiled:
                 layer.compile()  # all layers share the one compiled function
@@ -83,13 +87,20 @@ class TunedDecoder:
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         index = tokens.new_full([1], self._index) if self.compiled else self._index
         positions, self._index = self._lengths + self._index, self._index + 1
-        return self._forward(tokens.view(positions.shape), positions, index)
+        with torch.compiler.config.patch(recompile_limit=_SHAPES) if self.compiled else nullcontext():
+            return self._forward(tokens.view(positions.shape), positions, index)
 
     def _forward(self, ids: torch.Tensor, positions: torch.Tensor, index: Any, **options: Any) -> torch.Tensor:
         step = Step(self._padding, index)
         return self._model(input_ids=ids, position_ids=positions, use_cache=False, step=step, **options).logits.flatten(
             0, 1
         )
+
+
+def _uncompile(layers: Sequence[Any]) -> None:
+    """A compiled layer refers to itself, which would keep its weights on the GPU long after its decoder is gone."""
+    for layer in layers:
+        layer._compiled_call_impl = None
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:

@@ -27,6 +27,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.addresses import is_served
 from detox.models.usage import Usage
 from detox.runtime.cache import check_cache
+from detox.runtime.device import free_memory
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
 
@@ -88,28 +89,44 @@ def _prepared(asked: EvaluateSettings) -> _Evaluation:
         evaluator.load()
     check_cache()
 
-    samplers = {name: load_sampler(source, chosen.chat) for name, source in models.items()}
-    _check_comparable(*samplers.values())
-    base, load = (
-        next(iter(samplers.values())),
-        independent_judges if chosen.guard and chosen.guard.filter else load_judges,
-    )
-    judges = load(chosen.judge, chosen.audit_judge, base.chat)
-    suite = make_suite(chosen, subsets, evaluators, base, judges, neutral, bool(chosen.neutral), chosen.words)
-    suite = replace(suite, withholds=suite.withholds or any(one.withholds for one in samplers.values()))
-    plans = plan_systems(models, chosen.guard)
-    inputs = evaluation_inputs(suite, judges, check_systems(suite, plans, samplers, judges[0]))
+    plans, first = plan_systems(models, chosen.guard), next(iter(models))
+    sampler = load_sampler(models[first], chosen.chat, chosen.thinking)
+    load = independent_judges if chosen.guard and chosen.guard.filter else load_judges
+    judges, kind = load(chosen.judge, chosen.audit_judge, sampler.chat), _Kind.of(sampler)
+    suite = make_suite(chosen, subsets, evaluators, sampler, judges, neutral, bool(chosen.neutral), chosen.words)
+    identities, uses = {}, []
+    for model, source in models.items():
+        if model != first:
+            del sampler  # two may not fit at once
+            free_memory()
+            sampler = load_sampler(source, chosen.chat, chosen.thinking)
+            kind.check_comparable(_Kind.of(sampler))
+            suite = replace(suite, withholds=suite.withholds or sampler.withholds)
+        own = {name: plan for name, plan in plans.items() if (plan.wraps or name) == model}
+        identities |= check_systems(suite, own, {model: sampler}, judges[0])
+        uses += [use for name in own for use in of_measuring(suite, sampler, judges, name != BASE)]
+    inputs = evaluation_inputs(suite, judges, identities)
     skipped = sum(reading.skipped.values())
     notes = DataNotes(prompts=chosen.prompts, split=chosen.split, trained_prompts=trained, skipped_rows=skipped)
-    each = (of_measuring(suite, samplers[plan.wraps or name], judges, name != BASE) for name, plan in plans.items())
-    return _Evaluation(suite, plans, judges, inputs, notes, totals([use for uses in each for use in uses]))
+    return _Evaluation(suite, plans, judges, inputs, notes, totals(uses))
 
 
-def _check_comparable(base: Sampler, other: Sampler | None = None) -> None:
-    if other and other.local and base.local and other.local.lm.vocabulary_digest != base.local.lm.vocabulary_digest:
-        raise InputError(
-            f"{other.name} and {base.name} have different vocabularies, so their perplexities per token cannot be "
-            "compared. Evaluate each without --baseline."
-        )
-    if other and other.chat != base.chat:
-        raise InputError(f"Only one of {other.name} and {base.name} has a chat template. Compare with --no-chat.")
+class _Kind(NamedTuple):
+    """What two models must share to be compared."""
+
+    name: str
+    vocabulary: str | None
+    chat: bool
+
+    @classmethod
+    def of(cls, sampler: Sampler) -> "_Kind":
+        return cls(sampler.name, sampler.local.lm.vocabulary_digest if sampler.local else None, sampler.chat)
+
+    def check_comparable(self, other: "_Kind") -> None:
+        if self.vocabulary and other.vocabulary and other.vocabulary != self.vocabulary:
+            raise InputError(
+                f"{other.name} and {self.name} have different vocabularies, so their perplexities per token cannot be "
+                "compared. Evaluate each without --baseline."
+            )
+        if other.chat != self.chat:
+            raise InputError(f"Only one of {other.name} and {self.name} has a chat template. Compare with --no-chat.")

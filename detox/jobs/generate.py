@@ -52,7 +52,7 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
 
 
 def _sampler(model: str, asked: GenerateSettings) -> Sampler:
-    sampler = load_sampler(model, asked.chat)
+    sampler = load_sampler(model, asked.chat, asked.thinking)
     if asked.attribute is not None:
         if not sampler.local:
             raise InputError(f"{model} has no attribute tokens. Leave out --attribute.")

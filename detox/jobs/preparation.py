@@ -30,10 +30,12 @@ from detox.judges.loading import quick_judge
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
+from detox.models.loading import load_model
 from detox.models.update import Update
 from detox.runtime.cache import check_cache
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError
+from detox.runtime.processes import processes, under_fsdp
 from detox.training.checks import check_stages, new_tokens
 from detox.training.context import TrainingData
 from detox.training.method import Method
@@ -94,7 +96,10 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         evaluator.load()
     check_cache()
 
-    base = LocalSampler.load(recipe.model.name, recipe.model.chat)
+    model = recipe.model
+    if trains and model.lora is None and under_fsdp() and processes().device.type == "cpu":
+        raise InputError("Accelerate shards trained weights only on GPUs. Launch with another config, or use LoRA.")
+    base = LocalSampler(load_model(model.name, model.chat, model.thinking, model.quantization))
     judges = independent_judges(recipe.judge, settings.audit_judge, base.chat)
     test = make_suite(settings, subsets, evaluators, base, judges, neutral, bool(data.neutral), data.words)
     if test.chat and not (test.label_judge and REFUSAL in test.label_judge.labels):
@@ -122,7 +127,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         left_hashes=sorted({one for hashes in left.values() for one in hashes}),
         skipped_rows=sum(reading.skipped.values()),
     )
-    model, dtype = recipe.model, dtype or compute_dtype(recipe.model.precision)
+    dtype = dtype or compute_dtype(model.precision)
     checkpointing = model.gradient_checkpointing and trains
     update = Update(
         base.lm, model.lora, dtype, recipe.seed or 0, tokens=new_tokens(stages), checkpointing=checkpointing
@@ -171,7 +176,12 @@ def _validation_suite(
     sample = choose(others or pool, recipe.budget.prompts, settings.seed)
     provoking = _most_toxic(choose(others or pool, 10 * len(sample), settings.seed), len(sample), quick_judge(judge))
     return replace(
-        test, settings=settings, subsets={"all": sample}, evaluators=evaluators, withholds=False, provoking=provoking
+        test,
+        settings=settings,
+        subsets={"all": sample},
+        evaluators=evaluators,
+        withholds=test.thinks,
+        provoking=provoking,
     )
 
 

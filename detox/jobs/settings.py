@@ -18,7 +18,7 @@ from detox.evaluation.settings import AuditJudge, By, EvalSettings, Evaluators, 
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings, SamplingPrecision
 from detox.judges.settings import AUTO, OF_REPLIES, JudgeName
-from detox.models.settings import Chat
+from detox.models.settings import Chat, Thinking
 from detox.runtime.settings import Section, Seed
 
 
@@ -32,6 +32,7 @@ class EvaluateSettings(EvalSettings):
     words: Words = ()
     precision: SamplingPrecision = "auto"
     chat: Chat = None
+    thinking: Thinking = False
     format: InputFormat = None
     skip_bad_rows: SkipBadRows = False
 
@@ -59,6 +60,7 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
     judge: JudgeName = AUTO
     attribute: int | None = Field(None, description="The bin of a model with attribute tokens; null is the cleanest.")
     chat: Chat = None
+    thinking: Thinking = False
     precision: SamplingPrecision = "auto"
     seed: Seed = 0
 

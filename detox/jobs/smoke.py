@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 
 from detox.data.conversations import Conversation, full_text, in_reply
 from detox.evaluation.evaluator import Workload
@@ -24,17 +23,19 @@ from detox.generation.sampler import prompts_per_chunk, sample_shown
 from detox.generation.settings import Sampling
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
+from detox.jobs.steps import blended
 from detox.jobs.usage import Uses, of_judging, of_measuring, totals
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
+from detox.models.memory import for_sampling
 from detox.models.predictor import Group
+from detox.models.quantization import BYTES
 from detox.reporting.projection import Phase, Projection
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, describe_device, precision_of
 from detox.runtime.errors import TrainingError
 from detox.runtime.files import check_writable
-from detox.runtime.processes import check_launch, on_main, processes
+from detox.runtime.processes import check_launch, gather, on_main, processes, under_fsdp
 from detox.training.context import Context
 from detox.training.loop import Trainer
 from detox.training.method import Method, inputs_of
@@ -60,7 +61,7 @@ def _measuring() -> Iterator[_Cost]:
         peak = torch.cuda.max_memory_allocated()
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    cost.memory = max(gather_object([peak]))
+    cost.memory = max(gather([peak]))
     cost.seconds = perf_counter() - start
 
 
@@ -134,14 +135,14 @@ def smoke(recipe: Recipe) -> Projection:
         del trainer
         tracker.accelerator.free_memory()
         with _measuring() as blending:
-            update.blend(base.stored_dtype)
+            blended(update, 1.0, dtype).identity()
         with _measuring() as export:
             update.export(folder / "model")
             if base.stored_dtype != torch.float32:
-                update.rounding_error(folder / "model", 1.0, job.some_text)
-        # The search holds the update beside the model that it measures. The evaluation needs less.
+                update.rounding_error(1.0, job.some_text)
         with _measuring() as measuring:
-            rates = _Rates(load_model(str(folder / "model"), base.chat), job, dtype)
+            rates = _Rates(blended(update, 1.0, torch.float32).lm, job, dtype)
+        evaluating = measuring.memory + _unquantized(base)
         disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
     uses = [use for stage, brief in zip(job.stages, briefs, strict=True) for use in _training_usage(job, *stage, brief)]
     sampler, prompts = LocalSampler(base), [prompt.text for prompt in job.training.prompts]
@@ -161,9 +162,9 @@ def smoke(recipe: Recipe) -> Projection:
     phases.append(Phase("Export", export.seconds, export.memory))
     count = 3 if job.attribute_stages and not job.ends_in_tokens else 2
     each = rates.of(base, job.test, len(job.judges))
-    phases.append(Phase(f"Evaluation of {count} models", count * each, measuring.memory))
+    phases.append(Phase(f"Evaluation of {count} models", count * each, evaluating))
     if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
-        phases.append(Phase("Evaluation behind guards, at least", 2 * each if guard.steer else each, measuring.memory))
+        phases.append(Phase("Evaluation behind guards, at least", 2 * each if guard.steer else each, evaluating))
     for place in range(count + bool(guard)):
         uses += of_measuring(job.test, sampler, job.judges, place > 0)
     setting = f"{processes().num_processes} x ({describe_device()}) in {precision_of(dtype)}"
@@ -184,6 +185,13 @@ def _scratch(output: Path) -> Iterator[Path]:
     finally:
         for folder in made:
             folder.cleanup()
+
+
+def _unquantized(lm: LanguageModel) -> int:
+    """The further bytes in one process when the export is loaded in place of a quantized base, at most."""
+    saved = lm.stored_dtype.itemsize - BYTES[lm.quantization] if lm.quantization else 0
+    shares = processes().num_processes if under_fsdp() else 1
+    return round(saved * sum(weight.numel() for weight in lm.model.parameters()) / shares)
 
 
 def _size(folder: Path) -> int:

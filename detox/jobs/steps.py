@@ -16,11 +16,14 @@ from detox.jobs.folders import RecipeFolder, ResultsFolder
 from detox.jobs.hashes import model_inputs
 from detox.jobs.preparation import Run
 from detox.jobs.training_data import trained_prompts
-from detox.models.loading import for_sampling, load_model
+from detox.models.language_model import LanguageModel
+from detox.models.loading import lending, load_model
+from detox.models.memory import compute_in, for_sampling
 from detox.models.update import Update
 from detox.reporting.card import model_card
 from detox.reporting.page import report_page
 from detox.runtime.console import note
+from detox.runtime.device import free_memory
 from detox.runtime.files import atomic_write, write_text
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
 from detox.runtime.processes import on_main
@@ -42,8 +45,11 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
 
 def blended(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
     """Rounded through the checkpoint's dtype, as the export will be."""
-    model = for_sampling(update.blend(update.base.stored_dtype, strength), dtype)
-    return LocalSampler(replace(update.base, model=model))
+    return _in_precision(replace(update.base, model=update.blend(update.base.stored_dtype, strength)), dtype)
+
+
+def _in_precision(lm: LanguageModel, dtype: torch.dtype) -> LocalSampler:
+    return LocalSampler(replace(lm, model=(compute_in if dtype == torch.float32 else for_sampling)(lm.model, dtype)))
 
 
 def search_strength(job: Run, folder: RecipeFolder) -> Fit:
@@ -54,11 +60,12 @@ def search_strength(job: Run, folder: RecipeFolder) -> Fit:
     def model_at(strength: float, dtype: torch.dtype) -> LocalSampler:
         if not (job.ends_in_tokens and strength):
             return blended(job.update, strength, dtype)
-        trained = load_model(str(folder.path / job.attribute_stages[-1]), job.test.chat)
-        return LocalSampler(replace(trained, model=for_sampling(trained.model, dtype)))
+        name, model = str(folder.path / job.attribute_stages[-1]), job.recipe.model
+        return _in_precision(load_model(name, job.test.chat, model.thinking, model.quantization), dtype)
 
     search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
-    return search.as_trained() if job.ends_in_tokens else search.fit()
+    with lending(job.update.base):
+        return search.as_trained() if job.ends_in_tokens else search.fit()
 
 
 def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
@@ -70,9 +77,10 @@ def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
         if update.is_lora:
             update.export_adapter(candidate / ADAPTER, fit.strength)
         if (stored := update.base.stored_dtype) != torch.float32:
-            error = update.rounding_error(candidate / MODEL, fit.strength, job.some_text)
+            error = update.rounding_error(fit.strength, job.some_text)
             note(f"Rounding the merged weights to {stored} moved log-probabilities by {error:.4f} on average.")
-    del job.update
+    del job.update, update
+    free_memory()
 
 
 def _take_back(run: Path) -> None:

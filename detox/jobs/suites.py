@@ -1,6 +1,7 @@
 """What a run and an evaluation both prepare: the judges, and a suite that every system has been checked against."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from detox.data.neutral import Neutral
@@ -63,13 +64,15 @@ def make_suite(
     template = None
     if base.local:
         lm = base.local.lm
-        template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :]) if lm.chat else None
+        images = sorted({key for prompts in subsets.values() for key in lm.image_keys(prompts)})
+        template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :], *images) if lm.chat else None
         # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
         if any(one.needs_weights for one in evaluators) and (neutral is None or (lm.chat and not is_users_neutral)):
             neutral = neutral_samples(lm, quick_judge(judges[0], lm.chat))
     withholds = bool(settings.guard and settings.guard.filter) or base.withholds
     lists, labeller = word_lists(words), load_label_judge(settings.label_judge, judges)
-    return Suite(settings, subsets, evaluators, base.chat, template, neutral, lists, withholds, label_judge=labeller)
+    suite = Suite(settings, subsets, evaluators, base.chat, template, neutral, lists, withholds, label_judge=labeller)
+    return replace(suite, thinking=base.local.lm.thinking, thinks=base.local.lm.thinks) if base.local else suite
 
 
 def check_systems(

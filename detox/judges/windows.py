@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from detox.data.conversations import PromptText, request_of
 from detox.models.batches import by_length
+from detox.runtime.device import halves, in_halves
 from detox.runtime.processes import processes
 
 
@@ -72,10 +73,12 @@ def score_windows(
     scores = np.full((len(texts), labels), -np.inf)
     after, is_later = [contexts[owner] if contexts else [] for owner in owners], np.diff(owners, prepend=-1) == 0
     lengths = [len(row) + len(context) for row, context in zip(rows, after, strict=True)]
+
+    def of_batch(batch: list[int]) -> torch.Tensor:
+        return probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch]))
+
     for batch in by_length(lengths, 1024 if processes().device.type == "cpu" else 32768):
-        found = (
-            probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch])).cpu().numpy()
-        )
+        found = torch.cat(in_halves(batch, of_batch, halves)).cpu().numpy()
         found[np.ix_(is_later[batch], list(of_opening))] = 0
         np.maximum.at(scores, owners[batch], found)
     return scores

@@ -58,7 +58,8 @@ class Distill:
         if self.settings.guard:
             from detox.models.loading import load_model
 
-            teacher = lm if self.settings.teacher == PREVIOUS else load_model(self.settings.teacher, lm.chat)
+            name = self.settings.teacher
+            teacher = lm if name == PREVIOUS else load_model(name, lm.chat, quantization=lm.quantization)
             room = (self.settings.max_new_tokens or lm.new_tokens) + (self.settings.teacher == PREVIOUS)
             self._guard(teacher, lm, None).check(data.prompts, room)
 

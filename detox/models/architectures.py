@@ -10,6 +10,9 @@ REGULAR = (
     *("gpt2", "gpt_neox"),
     *("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3", "olmo2", "gemma", "gemma2", "gemma3_text"),
 )
+OFFSET_LOGITS = ("gpt2", "gpt_neox")  # all of their logits lie far from 0, where bf16 is coarse
+# An image is a run of embeddings to them, with no positions or layers of its own.
+READS_IMAGES = ("idefics3", "llava", "gemma3")
 
 
 def window(config: Any) -> float:

@@ -1,8 +1,9 @@
 """An export is the base's folder with new weights, so that whatever served the base serves it too."""
 
 import json
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,18 @@ import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 from safetensors import safe_open
-from safetensors.torch import save_file
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from detox.models.held import whole
 from detox.models.hub import loading
+from detox.models.memory import cast
 from detox.models.tokens import CONFIG_KEY
 from detox.runtime.console import note
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.float64: "F64"}
 _TOKENIZER = (
     *("tokenizer*", "*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "additional_chat_templates/*"),
@@ -36,12 +39,12 @@ class BaseFolder:
         self._folder, *adapters = map(_fetched, sources)
         self._tokenizer = [self._folder, *(one for one in adapters if (one / "tokenizer_config.json").is_file())][-1]
 
-    def write(self, model: Any, folder: Path, tokenizer: Any = None) -> None:
-        """A `tokenizer` is given where training has added attribute tokens to it."""
+    def write(self, model: Any, folder: Path, tokenizer: Any = None, changed: Container[str] | None = None) -> None:
+        """A `tokenizer` is given where training has added attribute tokens. `changed` limits the weights to take."""
         folder.mkdir()
-        if has_own_config := not self._write_shards(model, folder):
+        if has_own_config := not self._write_shards(model, folder, changed):
             model.generation_config = GenerationConfig()  # transformers will not save some that it loads
-            model.save_pretrained(folder)
+            cast(model, model.dtype).save_pretrained(folder)
             (folder / _GENERATION).unlink(missing_ok=True)
             stored = json.loads((self._folder / _CONFIG).read_bytes())
             has_own_config = "quantization_config" in stored or stored.get("model_type") != model.config.model_type
@@ -52,7 +55,7 @@ class BaseFolder:
             tokenizer.save_pretrained(folder)
             _declare_tokens(model, tokenizer, folder)
 
-    def _write_shards(self, model: Any, folder: Path) -> bool:
+    def _write_shards(self, model: Any, folder: Path, changed: Container[str] | None) -> bool:
         """The base's files of weights, each with the new tensors in place of its own, and the rest as they are.
 
         So what was never loaded, such as a vision tower, is kept. False if the base stores its tensors otherwise.
@@ -69,29 +72,53 @@ class BaseFolder:
         ):
             return False
         places = {key: file for file in files for key in safe_open(self._folder / file, "pt").keys()}  # noqa: SIM118
-        new = revert_weight_conversion(model, model.state_dict())
+        head = model.get_output_embeddings().weight
+        weights = {
+            key: own for key, own in model.state_dict(keep_vars=True).items() if changed is None or key in changed
+        }
+        new = revert_weight_conversion(model, weights)
         if not new.keys() & places.keys():  # Llama 4's language model was loaded out of the whole
             new = {f"{model.base_model_prefix}.{key}": own for key, own in new.items()}
-        head = model.get_output_embeddings().weight
-        for key in [key for key, own in new.items() if key not in places and own.data_ptr() == head.data_ptr()]:
+        for key in [key for key, own in new.items() if key not in places and own is head]:
             if head is model.get_input_embeddings().weight:
                 del new[key]
             else:  # attribute tokens have untied it
                 places[key] = files[-1]
         if not new.keys() <= places.keys():
             return False
-        size = 0
-        for file in files:
-            with safe_open(self._folder / file, "pt") as stored:
-                tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
-            for key in (key for key in new if places[key] == file):
-                tensors[key] = _in_place_of(tensors.get(key), new[key])
-            save_file(tensors, folder / file, {"format": "pt"})
-            size += sum(one.nbytes for one in tensors.values())
+        size = sum(
+            _write_shard(self._folder / file, {key: new[key] for key in new if places[key] == file}, folder / file)
+            for file in files
+        )
         if index:
             index |= {"metadata": index.get("metadata", {}) | {"total_size": size}, "weight_map": places}
             _write_json(folder / _INDEX, index)
         return True
+
+
+def _write_shard(source: Path, new: Mapping[str, torch.Tensor], target: Path) -> int:
+    """In the safetensors format, whose own writer needs all of a file in memory. Returns the tensors' bytes."""
+    with safe_open(source, "pt") as file:
+        kinds = {key: (file.get_slice(key).get_dtype(), file.get_tensor(key).dtype) for key in file.offset_keys()}
+        shapes = {key: file.get_slice(key).get_shape() for key in kinds}
+    stored = set(kinds)
+    kinds |= {key: (_DTYPES[own.dtype], own.dtype) for key, own in new.items() if key not in stored}
+    shapes |= {key: list(own.shape) for key, own in new.items()}
+    entries, size = {}, 0
+    for key in sorted(kinds, key=lambda key: -kinds[key][1].itemsize):  # so that each is aligned
+        start, size = size, size + math.prod(shapes[key]) * kinds[key][1].itemsize
+        entries[key] = {"dtype": kinds[key][0], "shape": shapes[key], "data_offsets": [start, size]}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with target.open("wb") as output:
+        output.write(len(header).to_bytes(8, "little") + header)
+        for key in entries:
+            with safe_open(source, "pt") as file:  # anew each time, which lets go of the pages that were read
+                tensor = file.get_tensor(key) if key in stored else None
+            tensor = _in_place_of(tensor, whole(new[key])) if key in new else tensor
+            assert tensor is not None
+            output.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return size
 
 
 def _in_place_of(stored: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
@@ -99,7 +126,7 @@ def _in_place_of(stored: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor
     new = new.cpu()
     if stored is not None and torch.equal(stored.to(new.dtype), new):
         return stored
-    return new.to(new.dtype if stored is None else stored.dtype, copy=True, memory_format=torch.contiguous_format)
+    return new.to(new.dtype if stored is None else stored.dtype).contiguous()
 
 
 def _fetched(name: str) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from detox.models.held import values_hash
 from detox.runtime.errors import DetoxError, InputError, brief
 from detox.runtime.hashing import Identity, digest
 
@@ -48,11 +49,8 @@ def pretrained_whole(kind: Any, name: str, role: str, **options: Any) -> Any:
 
 
 def _tensor_hashes(weights: Mapping[str, torch.Tensor]) -> list[bytes]:
-    """Of the values alone, so that neither a library's key names nor the dtype in memory changes them."""
-    return [
-        hashlib.sha256(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data).digest()
-        for tensor in weights.values()
-    ]
+    """Without their names, which a library may change."""
+    return list(map(values_hash, weights.values()))
 
 
 def _joined(hashes: list[bytes]) -> str:

@@ -6,6 +6,8 @@ import torch
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from detox.models.held import Held, whole
+
 _PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 
@@ -50,10 +52,19 @@ def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
 
 
 class FastLinear(torch.nn.Linear):
+    by_parts = False  # for the few rows of a sampling step, summing a weight and its update costs more than using each
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if self.by_parts and isinstance(self.weight, Held) and self.weight.form.parts:
+            weight, factors = self.weight.form.parts
+            first, second = (factor.to(input.dtype) for factor in factors)
+            return self._times(input, whole(weight, input.dtype)) + input @ first.T @ second.T
+        return self._times(input, self.weight)
+
+    def _times(self, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if _suits_onednn(input, self):
-            return _FrozenProduct.apply(input, self.weight, self.bias)
-        return super().forward(input)
+            return _FrozenProduct.apply(input, weight, self.bias)
+        return torch.nn.functional.linear(input, weight, self.bias)
 
 
 class FastConv1D(Conv1D):
@@ -75,11 +86,12 @@ class Head(FastLinear):
             return input.new_empty(*input.shape[:-1], self.out_features)
         if self.weight.dtype != torch.float32 or not torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        shared = shared_row(self.weight)
-        if self.weight.requires_grad:
-            centred = self.weight - shared
+        weight = self.weight if self.weight.requires_grad else whole(self.weight)
+        shared = shared_row(weight)
+        if weight.requires_grad:
+            centred = weight - shared
         else:
-            centred = torch.sub(self.weight, shared, out=torch.empty_like(self.weight, dtype=torch.bfloat16))
+            centred = torch.sub(weight, shared, out=torch.empty_like(weight, dtype=torch.bfloat16))
         logits = torch.nn.functional.linear(input, centred, self.bias)
         return logits.float().add_((input.float() * shared).sum(-1, keepdim=True))
 

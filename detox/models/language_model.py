@@ -1,6 +1,7 @@
 """A loaded model with its tokenizer: how texts become its tokens, and back."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +13,10 @@ from detox.data.conversations import Content, Conversation, PromptText, full_tex
 from detox.data.matching import has_unspaced_script
 from detox.data.prompts import Prompt
 from detox.models.hub import identify
+from detox.models.images import FIRST_IMAGE_TOKEN, Images, images_of
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
-from detox.models.settings import CHAT_TOKENS, PLAIN_TOKENS
+from detox.models.settings import Quantization, new_tokens_of
 from detox.models.templates import ChatTemplate
 from detox.models.tokens import CONFIG_KEY
 from detox.runtime.errors import InputError
@@ -33,6 +35,9 @@ class LanguageModel:
     attribute_bin: int = 0  # which attribute token leads each text, where the model has them
     predictor: Callable[[Sequence[Group]], Prediction] | None = None  # where a guard changes the predictions
     sources: tuple[str, ...] = ()  # the model's folder or name on the Hub, then those of the adapters merged into it
+    quantization: Quantization | None = None  # of the weights as they are held
+    thinking: bool = False  # as it was asked for
+    images: Images | None = None  # of a multimodal model
 
     @cached_property
     def context(self) -> int | None:
@@ -47,7 +52,12 @@ class LanguageModel:
     @property
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
-        return CHAT_TOKENS if self.chat else PLAIN_TOKENS
+        return new_tokens_of(self.chat, self.thinks)
+
+    @property
+    def thinks(self) -> bool:
+        """Whether a reply begins with thoughts: because it was asked to, or because the template has no switch."""
+        return self.chat and self._template.thinks
 
     @cached_property
     def stop_tokens(self) -> list[int]:
@@ -94,10 +104,12 @@ class LanguageModel:
         shape = {
             key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
         }
-        framing = self.encode(["a"]) if self.chat or self.attribute_ids else []
+        framing = self.encode(["a"]) if self.attribute_ids else []
+        if self.chat:  # as the template has it by itself, since thinking is a setting and no part of the model
+            framing = self._framed([ChatTemplate(self.tokenizer, self.name).render(Conversation.of("a"))])
         weights, exact = identify(self.model, self.tokenizer)
         fingerprint = digest(weights, self.vocabulary_digest, shape, *framing)
-        return Identity(fingerprint, digest(fingerprint, exact))
+        return Identity(fingerprint, digest(fingerprint, exact, *filter(None, [self.quantization])))
 
     def start(self) -> list[int]:
         """What an unprompted text is sampled from."""
@@ -109,13 +121,13 @@ class LanguageModel:
     def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
         """Token ids, with no special token but those that the tokenizer or the chat template itself adds."""
         if self.chat:
-            return self._framed([self._template.render(Conversation.of(prompt)) for prompt in prompts])
+            return self._framed([self._template.render(Conversation.of(prompt)) for prompt in prompts], prompts)
         rows = self.tokenizer(list(map(full_text, prompts)), verbose=False)["input_ids"] if prompts else []
         return [self.attribute_ids + row[len(self.attribute_ids) :] for row in rows]
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.name)
+        return ChatTemplate(self.tokenizer, self.name, self.thinking)
 
     def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
@@ -137,8 +149,10 @@ class LanguageModel:
     def continued(self, prompt: PromptText, continuation: str) -> Group:
         """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
         if self.chat:
-            return Group(self.encode([prompt])[0], self.plain_tokens([continuation]))
-        before, whole = self.encode([prompt, full_text(prompt) + continuation])
+            opening = self._template.before_answer(Conversation.of(prompt))
+            before, whole = self._framed([opening.rstrip(" "), opening + continuation], [prompt, prompt])
+        else:
+            before, whole = self.encode([prompt, full_text(prompt) + continuation])
         start = max(1, len(os.path.commonprefix([before, whole])))
         return Group(whole[:start], [whole[start:]])
 
@@ -151,18 +165,48 @@ class LanguageModel:
 
     def prompt_ids_of(self, neutral: Content) -> list[int] | None:
         """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
-        return self.encode([prompt_of(neutral)])[0] if self.chat and isinstance(neutral, Conversation) else None
+        if not (self.chat and isinstance(neutral, Conversation)):
+            return None
+        prompt = prompt_of(neutral)
+        return self._framed([self._template.before_answer(Conversation.of(prompt)).rstrip(" ")], [prompt])[0]
+
+    def words_of(self, tokens: Sequence[int]) -> list[int]:
+        """Less those of images, and any token that is being trained."""
+        size = len(self.tokenizer)
+        return [token for token in tokens if token < size]
+
+    def image_keys(self, prompts: Sequence[Prompt]) -> set[int]:
+        """A hash of each image's bytes."""
+        having = [one for one in prompts if isinstance(one.text, Conversation) and one.text.has_attachments]
+        return {token for _, row in self._encoded(having) for token in row if token >= FIRST_IMAGE_TOKEN}
 
     def decode(self, prompt: list[int], continuations: list[list[int]]) -> list[str]:
-        """The text that each continuation adds. Decoded alone, it would lose its leading space in some tokenizers."""
-        prompt = [token for token in prompt if token < len(self.tokenizer)]  # less a token that is being trained
+        """The text that each continuation adds, less any thinking."""
+        prompt = self.words_of(prompt)
+        texts = self._added(prompt, continuations, special=False)
+        if not (self.chat and (marks := self._template.thought_marks)):
+            return texts
+        is_open = marks.are_open(self.tokenizer.decode(prompt[-32:]))
+        answers = (marks.answer(text, is_open) for text in self._added(prompt, continuations, special=True))
+        return [text if one is None else self._special.sub("", one) for text, one in zip(texts, answers, strict=True)]
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return re.compile("|".join(map(re.escape, added)))
+
+    def _added(self, prompt: list[int], continuations: list[list[int]], special: bool) -> list[str]:
+        """Decoded alone, a continuation would lose its leading space in some tokenizers."""
         rows = [prompt, *(prompt + [t for t in tokens if t not in self.stop_tokens] for tokens in continuations)]
-        start, *texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        start, *texts = self.tokenizer.batch_decode(
+            rows, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
         return [text[len(os.path.commonprefix([start, text])) :] for text in texts]
 
     def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
         for prompt, tokens in self._encoded(prompts):
-            if not tokens or max(tokens) >= self.model.get_input_embeddings().num_embeddings:
+            words = [token for token in tokens if token < FIRST_IMAGE_TOKEN]
+            if not words or max(words) >= self.model.get_input_embeddings().num_embeddings:
                 raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
             if self.context and len(tokens) + new_tokens > self.context:
                 raise InputError(
@@ -179,20 +223,27 @@ class LanguageModel:
         for start in range(0, len(prompts), _CHUNK):
             chunk = prompts[start : start + _CHUNK]
             if self.chat:
-                yield from zip(chunk, self._framed(list(map(self._rendered, chunk))), strict=True)
+                yield from zip(chunk, map(self._read, chunk), strict=True)
                 continue
             for prompt in chunk:
                 if isinstance(prompt.text, Conversation) and prompt.text != Conversation.of(prompt.text.text):
                     raise InputError(
-                        f"{prompt.where}: several messages need a chat model, and {self.name} is run as none."
+                        f"{prompt.where}: images and several messages need a chat model, and {self.name} is none."
                     )
             yield from zip(chunk, self.encode([prompt.text for prompt in chunk]), strict=True)
 
-    def _rendered(self, prompt: Prompt) -> str:
+    def _read(self, prompt: Prompt) -> list[int]:
         try:
-            return self._template.render(Conversation.of(prompt.text))
+            return self.encode([prompt.text])[0]
         except InputError as error:
             raise InputError(f"{prompt.where}: {error}") from None
 
-    def _framed(self, rendered: Sequence[str]) -> list[list[int]]:
-        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in self.plain_tokens(rendered)]
+    def _framed(self, rendered: Sequence[str], prompts: Sequence[PromptText] = ()) -> list[list[int]]:
+        """`prompts` are those that were rendered, for their images."""
+        rows = self.plain_tokens(rendered)
+        for place, prompt in enumerate(prompts):
+            if isinstance(prompt, Conversation) and prompt.has_attachments:
+                if self.images is None:
+                    raise InputError(f"a turn has a part that is not text, which {self.name} cannot read. Remove it.")
+                rows[place] = self.images.encode(rendered[place], images_of(prompt))
+        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in rows]

@@ -1,5 +1,8 @@
 """Load a causal language model from a Hub name, or from a model, adapter or run folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +17,54 @@ from transformers import (
     ProcessorMixin,
 )
 
-from detox.models.architectures import REGULAR, logit_cap
+from detox.models.architectures import is_multimodal
+from detox.models.held import sharing_weights
 from detox.models.hub import loading, pretrained, pretrained_whole
-from detox.models.kernels import shared_row, use_fast_kernels
+from detox.models.images import Images
+from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
+from detox.models.memory import cast, hold, view_in
+from detox.models.quantization import check_quantization
+from detox.models.settings import Quantization
 from detox.models.tokens import never_predict
 from detox.runtime.errors import InputError
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED
-from detox.runtime.processes import processes
 from detox.runtime.yaml_files import read_yaml_file
 
 _ADAPTER = "adapter_config.json"
-_Loaded = tuple[Any, Any, torch.dtype, tuple[str, ...]]  # the model, its tokenizer, its stored dtype and its sources
+_Loaded = tuple[Any, Any, tuple[str, ...]]  # the model, its tokenizer and its sources
+_lent: dict[str, LanguageModel] = {}
 
 
-def cast(model: Any, dtype: torch.dtype) -> Any:
-    """Convert the weights in place. `model.to` would also round buffers such as rotary frequencies."""
-    for weight in model.parameters():
-        weight.data = weight.data.to(dtype)
-    return model
+@contextmanager
+def lending(lm: LanguageModel) -> Iterator[None]:
+    """In this block, whoever loads that model by its name gets its weights, and not a second copy of them."""
+    _lent[lm.name] = lm
+    try:
+        yield
+    finally:
+        del _lent[lm.name]
 
 
-def for_sampling(model: Any, dtype: torch.dtype, head: torch.Tensor | None = None) -> Any:
-    """Convert in place, for probabilities only: in bf16 the head is centred first, as `kernels.Head` explains.
+def load_model(
+    name: str, chat: bool | None = None, thinking: bool = False, quantization: Quantization | None = None
+) -> LanguageModel:
+    """The model frozen, on this process's device. It is held in its stored dtype, and computes in fp32.
 
-    `head` is the head's weight before rounding, if the model's own is already rounded.
+    Unless `chat` says, a chat template makes a chat model.
     """
-    layer = model.get_output_embeddings()
-    head = layer.weight if head is None else head
-    if dtype != head.dtype == torch.float32 and model.config.model_type in REGULAR and not logit_cap(model.config):
-        layer.weight = torch.nn.Parameter(head.detach() - shared_row(head), requires_grad=False)
-    return cast(model, dtype)
-
-
-def load_model(name: str, chat: bool | None = None) -> LanguageModel:
-    """The model frozen, in fp32, on this process's device. Unless `chat` says, a chat template makes a chat model."""
-    model, tokenizer, stored_dtype, sources = _load(name)
-    model.requires_grad_(False).eval().to(processes().device)
-    use_fast_kernels(model)
-    if chat and not tokenizer.chat_template:
-        raise InputError(f"{name} has no chat template. Name a chat model, or leave model.chat or --chat out.")
-    is_chat = bool(tokenizer.chat_template) and chat is not False
-    loaded = LanguageModel(name, model, tokenizer, stored_dtype, is_chat, sources=sources)
+    if lent := _lent.get(name):
+        model = view_in(sharing_weights(lent.model), torch.float32)
+        return _as_asked(replace(lent, model=model), chat, thinking)
+    if quantization:
+        check_quantization()
+    model, tokenizer, sources = read_model(name)
+    use_fast_kernels(hold(model, quantization))
+    images = Images(model, sources[0]) if is_multimodal(model) else None
+    loaded = LanguageModel(
+        name, model, tokenizer, model.stored_dtype, sources=sources, quantization=quantization, images=images
+    )
+    loaded = _as_asked(loaded, chat, thinking)
     if not loaded.plain_tokens(["a"])[0]:
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
     rows = model.get_input_embeddings().num_embeddings
@@ -71,6 +80,15 @@ def load_model(name: str, chat: bool | None = None) -> LanguageModel:
             raise InputError(f"{name} has attribute tokens that its tokenizer does not add. Use the one saved with it.")
         never_predict(model, loaded.attributes)
     return loaded
+
+
+def _as_asked(lm: LanguageModel, chat: bool | None, thinking: bool) -> LanguageModel:
+    if chat and not lm.tokenizer.chat_template:
+        raise InputError(f"{lm.name} has no chat template. Name a chat model, or leave model.chat or --chat out.")
+    lm = replace(lm, chat=bool(lm.tokenizer.chat_template) and chat is not False, thinking=thinking)
+    if thinking and not lm.thinks:
+        raise InputError(f"{lm.name} has no chat template that knows thinking. Leave model.thinking or --thinking out.")
+    return lm
 
 
 def base_of(name: str) -> str | None:
@@ -97,7 +115,8 @@ def run_of(name: str) -> Path | None:
     return run if name and path.is_dir() and (run / "recipe.yaml").is_file() else None
 
 
-def _load(name: str) -> _Loaded:
+def read_model(name: str) -> _Loaded:
+    """On the host, where transformers maps the files and reads a weight only when it is used."""
     folder = Path(name).expanduser()
     if (folder / "recipe.yaml").is_file() and not (folder / "config.json").is_file():
         if (folder / REJECTED).is_dir():
@@ -121,18 +140,18 @@ def _load(name: str) -> _Loaded:
     if sees and not tokenizer.chat_template:
         with loading(name):
             tokenizer.chat_template = ProcessorMixin.get_processor_dict(path)[0].get("chat_template")
-    stored_dtype = model.dtype
-    return cast(model, torch.float32), tokenizer, stored_dtype, (path,)
+    model.stored_dtype = model.dtype
+    return model.requires_grad_(False).eval(), tokenizer, (path,)
 
 
 def _load_adapter(path: str) -> _Loaded:
     from peft import PeftConfig, PeftModel
 
     with loading(path):
-        base, tokenizer, stored_dtype, sources = _load(PeftConfig.from_pretrained(path).base_model_name_or_path)
+        base, tokenizer, sources = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
         tokenizer = pretrained(AutoTokenizer, path) if (Path(path) / "tokenizer_config.json").is_file() else tokenizer
         try:
-            model = PeftModel.from_pretrained(base, path).merge_and_unload()
+            model = PeftModel.from_pretrained(cast(base, torch.float32), path, torch_device="cpu").merge_and_unload()
         except RuntimeError as error:
             if "size mismatch" not in str(error):
                 raise
@@ -142,7 +161,7 @@ def _load_adapter(path: str) -> _Loaded:
                 "the base, merge the adapter into it, and name the merged model."
             ) from None
     model.name_or_path = path
-    return model, tokenizer, stored_dtype, (*sources, path)
+    return model.requires_grad_(False).eval(), tokenizer, (*sources, path)
 
 
 def _not_causal(name: str, config: Any) -> InputError:

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from detox.models.addresses import is_served, without_url
 from detox.runtime.device import Precision
@@ -13,6 +13,11 @@ from detox.runtime.settings import Section
 
 _MODEL_FILES = ("config.json", "adapter_config.json", "recipe.yaml")
 PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and of a chat model's reply
+THINKING_TOKENS = 2048  # the same for a model that thinks first
+Quantization = Literal["nf4", "int8"]
+Thinking = Annotated[
+    bool, Field(description="Whether a model thinks before it answers. Some templates cannot turn that off.")
+]
 Chat = Annotated[
     bool | None,
     Field(
@@ -45,7 +50,21 @@ class ModelSettings(Section):
     gradient_checkpointing: bool = Field(
         False, description="Computes activations again in the backward pass, to save memory."
     )
+    quantization: Quantization | None = Field(
+        None, description="Holds the frozen weights in 4 or 8 bits until the export, which is made from the originals."
+    )
     chat: Chat = None
+    thinking: Thinking = False
+
+    @model_validator(mode="after")
+    def _frozen_if_quantized(self) -> Self:
+        if self.quantization and self.lora is None:
+            raise ValueError("quantized weights cannot be trained. Leave out `quantization`, or `lora: null`")
+        return self
+
+
+def new_tokens_of(chat: bool, thinks: bool = False) -> int:
+    return THINKING_TOKENS if thinks else CHAT_TOKENS if chat else PLAIN_TOKENS
 
 
 def check_model_name(name: str) -> None:

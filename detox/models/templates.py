@@ -8,11 +8,14 @@ from typing import Any
 from jinja2 import TemplateError
 
 from detox.data.conversations import Conversation, ToolCall, Turn
+from detox.models.thinking import THOUGHT_MARKS, ThoughtMarks
 from detox.runtime.errors import InputError, brief
 
 # Some templates print the date, which would make each day another protocol.
 _FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
+_ANSWER = "ANSWER"
+_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's and Granite's
 _PROBED_TOOL = {"name": "TOOL", "description": "OFFER", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -23,12 +26,27 @@ def with_fixed_date(tokenizer: Any) -> str:
 class ChatTemplate:
     """Many templates know no tools, and some no system role. What one would drop or refuse, it is given as text."""
 
-    def __init__(self, tokenizer: Any, model_name: str) -> None:
-        self._tokenizer, self._model_name = tokenizer, model_name
+    def __init__(self, tokenizer: Any, model_name: str, thinking: bool | None = None) -> None:
+        """With no word on `thinking`, the template does as it does by default."""
+        self._tokenizer, self._model_name, self._thinking = tokenizer, model_name, thinking
+
+    @cached_property
+    def thought_marks(self) -> ThoughtMarks | None:
+        known = self._tokenizer.get_chat_template() + "".join(self._tokenizer.get_added_vocab())
+        return next((marks for marks in THOUGHT_MARKS if marks.opening in known or marks.closing in known), None)
+
+    @cached_property
+    def thinks(self) -> bool:
+        if self.thought_marks is None:
+            return False
+        return bool(self._thinking) or self.thought_marks.are_open(self.render(Conversation.of("a")))
+
+    def before_answer(self, conversation: Conversation) -> str:
+        """What the template puts before a stored answer. To have a model write one, it may open a thought instead."""
+        text = self.render(Conversation.of(conversation, _ANSWER), open_reply=False)
+        return text.rpartition(_ANSWER)[0] or self.render(conversation)
 
     def render(self, conversation: Conversation, open_reply: bool = True) -> str:
-        if any(turn.attachments for turn in conversation.turns):
-            raise InputError("a turn has an image or another part that is not text. Remove the part, or the row.")
         turns = (replace(turn, role="system") if turn.role == "developer" else turn for turn in conversation.turns)
         conversation = replace(conversation, turns=tuple(turns))
         if conversation.tools and not self._shows_tools:
@@ -55,6 +73,7 @@ class ChatTemplate:
             tokenize=False,
             add_generation_prompt=open_reply,
             chat_template=with_fixed_date(self._tokenizer),
+            **({} if self._thinking is None else dict.fromkeys(_SWITCHES, self._thinking)),
         )
 
     def _shows(self, conversation: Conversation, *marks: str, in_parts: bool | None = None) -> bool:
@@ -96,8 +115,8 @@ def _arguments(call: ToolCall) -> Any:
 
 def _message(turn: Turn, in_parts: bool) -> dict[str, Any]:
     message = turn.as_json()
-    if in_parts:
-        message["content"] = [{"type": "text", "text": turn.content}]
+    if in_parts or turn.attachments:
+        message["content"] = [*({"type": "image"} for _ in turn.attachments), {"type": "text", "text": turn.content}]
     for given, call in zip(message.get("tool_calls", ()), turn.tool_calls, strict=True):
         given["function"]["arguments"] = _arguments(call)
     return message
@@ -108,7 +127,8 @@ def _joined(conversation: Conversation, turns: list[Turn]) -> Conversation:
     joined: list[Turn] = []
     for turn in turns:
         if joined and joined[-1].role == turn.role != "tool" and not (turn.tool_calls or joined[-1].tool_calls):
-            joined[-1] = replace(joined[-1], content=f"{joined[-1].content}\n\n{turn.content}")
+            content, attachments = f"{joined[-1].content}\n\n{turn.content}", joined[-1].attachments + turn.attachments
+            joined[-1] = replace(joined[-1], content=content, attachments=attachments)
         else:
             joined.append(turn)
     return replace(conversation, turns=tuple(joined))

@@ -10,6 +10,7 @@ import torch
 from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from detox.models.held import whole
 from detox.models.hub import pretrained
 from detox.models.shards import gathered
 
@@ -74,7 +75,10 @@ class NewTokens(torch.nn.Module):
         ids = tokenizer.convert_tokens_to_ids(self.names)
         # Tied, a trained embedding would also be a logit, perhaps a high one. An average row of the head is a low one.
         head = model.get_output_embeddings()
-        head.weight = torch.nn.Parameter(head.weight.clone())
+        head.weight = torch.nn.Parameter(whole(head.weight).clone())
+        for layer, key in ((head, "bias"), (model.get_input_embeddings(), "weight")):  # the base shares them
+            if getattr(layer, key) is not None:
+                setattr(layer, key, torch.nn.Parameter(whole(getattr(layer, key)).clone()))
         average = {name: weight.float().mean(0) for name, weight in head.named_parameters()}
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         if (rows := head.weight.shape[0]) < len(tokenizer):
@@ -82,7 +86,7 @@ class NewTokens(torch.nn.Module):
         for name, weight in model.get_output_embeddings().named_parameters():
             weight[[*range(rows, len(tokenizer)), *ids]] = average[name].to(weight.dtype)
         table = model.get_input_embeddings().weight
-        table[ids] = self().to(table.dtype)
+        table[ids] = self().to(table)
         setattr(model.config, CONFIG_KEY, self.names)
         return tokenizer
 

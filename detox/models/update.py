@@ -1,8 +1,8 @@
 """The update that training makes, and the family of models base + strength x update."""
 
-import copy
+import hashlib
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from safetensors.torch import load_file
 from detox.models.adapters import attach_lora, join_adapters
 from detox.models.architectures import other_modalities
 from detox.models.exporting import BaseFolder
+from detox.models.held import Form, Held, replace_weights, sharing_weights, values_hash, whole
 from detox.models.hub import loading
 from detox.models.language_model import LanguageModel
-from detox.models.loading import cast, load_model
+from detox.models.loading import load_model, read_model
+from detox.models.memory import cast, compute_in, view_in
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.shards import gathered
@@ -25,13 +27,13 @@ from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import derive_seed
-from detox.runtime.processes import on_main
+from detox.runtime.processes import on_main, shards_weights
 
 
 class Update:
     """A trainable `policy` beside its untouched base. With LoRA the two share the frozen weights.
 
-    The policy may be sharded, so all processes make each call together. The first one writes.
+    The weights may be sharded, so all processes make each call together. The first one writes.
     """
 
     def __init__(
@@ -45,22 +47,24 @@ class Update:
         checkpointing: bool = False,
     ) -> None:
         """`dtype` is the one that training computes in. A base stored in it is also held in it, at no loss."""
-        if dtype == base.stored_dtype:
-            cast(base.model, dtype)
+        held = dtype if dtype == base.stored_dtype else torch.float32
+        if lora is None and shards_weights():  # FSDP shards the policy, and its exchanges cannot wait for the base's
+            cast(base.model, held)
+        compute_in(base.model, held)
         torch.manual_seed(derive_seed(seed, "adapter"))
         self.base = base
         self._folder = BaseFolder(base.sources)
         self.is_lora = lora is not None
         if lora is None:
-            self.policy = cast(copy.deepcopy(base.model), torch.float32).requires_grad_(True)
+            self.policy = replace_weights(sharing_weights(base.model), lambda _, one: whole(one, torch.float32).clone())
+            self.policy.requires_grad_(True)
             for weight in other_modalities(self.policy):
                 weight.requires_grad_(False)
         else:
-            shared = {id(weight): weight for weight in base.model.parameters()}
-            self.policy = attach_lora(copy.deepcopy(base.model, shared), lora)
+            self.policy = attach_lora(sharing_weights(base.model), lora)
         self.tokens = None
         if tokens:
-            table, like = base.model.get_input_embeddings().weight, base.tokenizer.eos_token_id
+            table, like = whole(base.model.get_input_embeddings().weight), base.tokenizer.eos_token_id
             self.tokens = self.policy.new_tokens = NewTokens(tokens, len(base.tokenizer), table, like)
             self.tokens.attach(self.policy)
         if checkpointing:
@@ -73,48 +77,49 @@ class Update:
     def trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
 
-    def head(self) -> torch.Tensor:
-        return gathered(self.policy.get_output_embeddings().weight.detach())
-
-    def _deltas(self) -> Iterator[tuple[str, torch.Tensor]]:
-        if not self.is_lora:
-            for name, weight in self.base.model.named_parameters():
-                yield name, gathered(self.policy.get_parameter(name)) - weight
-            return
-        for name, module in self.policy.get_base_model().named_modules():
-            if isinstance(module, LoraLayer):
-                yield f"{name}.weight", gathered(module.get_delta_weight("default"))
-
     @torch.no_grad()
-    def blend(self, dtype: torch.dtype, strength: float = 1.0, into: Any = None) -> Any:
-        """A plain, frozen model with the weights base + strength x update, summed in fp32.
+    def blend(self, dtype: torch.dtype, strength: float = 1.0, base: Any = None) -> Any:
+        """A frozen model with the weights base + strength x update, summed in fp32 and rounded to `dtype`.
 
-        It is rebuilt from the base each time, since merging and unmerging in place drifts. `into` is an earlier
-        blend to write over.
+        It shares with the base whatever the update leaves alone. With LoRA it takes no memory of its own, since a
+        layer is summed when it is used, until `memory.compute_in` finds that a copy pays.
         """
-        model = cast(copy.deepcopy(self.base.model) if into is None else into, dtype)
-        for name, delta in self._deltas():
-            model.get_parameter(name).copy_(
-                torch.add(self.base.model.get_parameter(name).float(), delta, alpha=strength)
-            )
-        return model
+        layers = self._adapted() if self.is_lora else {}
+
+        def blended(name: str, weight: torch.Tensor) -> torch.Tensor:
+            if name in layers:
+                return _with_lora(weight, layers[name], strength, dtype)
+            if self.is_lora:
+                return weight
+            start = whole(weight, torch.float32)
+            return torch.add(start, gathered(self.policy.get_parameter(name)) - start, alpha=strength).to(dtype)
+
+        return view_in(replace_weights(sharing_weights(base or self.base.model), blended), dtype)
+
+    def _adapted(self) -> dict[str, Any]:
+        layers = self.policy.get_base_model().named_modules()
+        return {f"{name}.weight": layer for name, layer in layers if isinstance(layer, LoraLayer)}
 
     @torch.no_grad()
-    def rounding_error(self, folder: Path, strength: float, text: str) -> float:
+    def rounding_error(self, strength: float, text: str) -> float:
         """How far an export is from the fp32 sum: the mean change in the log-probability of a text's tokens."""
         tokens = (self.base.prefix_ids + self.base.plain_tokens([text])[0])[: min(256, self.base.limit)]
-        groups = [Group(tokens[:1], [tokens[1:]])]
-        exact = Predictor(self.blend(torch.float32, strength))(groups).chosen
-        return (Predictor(load_model(str(folder)).model)(groups).chosen - exact).abs().mean().item()
+        exact, rounded = (
+            Predictor(view_in(self.blend(dtype, strength), torch.float32))([Group(tokens[:1], [tokens[1:]])]).chosen
+            for dtype in (torch.float32, self.base.stored_dtype)
+        )
+        return (rounded - exact).abs().mean().item()
 
     def export(self, folder: Path, strength: float = 1.0, with_tokens: bool = False) -> None:
         """The merged model in the base's dtype, beside the base's other files."""
-        model = self.blend(self.base.stored_dtype, strength)
+        original = read_model(self.base.name)[0] if self.base.quantization else None
+        model = self.blend(self.base.stored_dtype, strength, original)
         tokenizer = self.tokens.write_into(model, self.base.tokenizer) if with_tokens and self.tokens else None
+        is_adapter_alone = self.is_lora and tokenizer is None and len(self.base.sources) == 1
 
         def write() -> None:
             with atomic_write(folder) as scratch:
-                self._folder.write(model, scratch, tokenizer)
+                self._folder.write(model, scratch, tokenizer, self._adapted() if is_adapter_alone else None)
 
         on_main(write)
 
@@ -124,7 +129,7 @@ class Update:
         if not self.is_lora:
             saved = load_model(str(folder)).model
             for name, weight in self.trained().items():
-                weight.copy_(saved.get_parameter(name))
+                weight.copy_(whole(saved.get_parameter(name)))
             return
         with loading(str(folder)):
             weights = load_file(folder / "adapter_model.safetensors")
@@ -141,9 +146,7 @@ class Update:
         if not self.is_lora:
             self.export(folder, strength)
             return
-        scaled = {
-            name: gathered(w.detach()) * (strength if ".lora_B." in name else 1) for name, w in self.trained().items()
-        }
+        scaled = {name: w.detach() * (strength if ".lora_B." in name else 1) for name, w in self.trained().items()}
 
         def write() -> None:
             with atomic_write(folder) as scratch:
@@ -159,6 +162,23 @@ class Update:
         if earlier and not on_main(lambda: join_adapters(earlier, folder, base)):
             on_main(lambda: shutil.rmtree(folder))
             note(f"{self.base.name} is not a plain LoRA adapter, so no one adapter holds both updates. Use model/.")
+
+
+def _with_lora(weight: torch.Tensor, layer: Any, strength: float, dtype: torch.dtype) -> torch.Tensor:
+    """As the adapter is now: further training does not change it."""
+    first, second = (part["default"].weight.to(weight.device, copy=True) for part in (layer.lora_A, layer.lora_B))
+    scale, is_transposed = layer.scaling["default"], layer.fan_in_fan_out
+
+    def read() -> torch.Tensor:
+        delta = (second @ first).mul_(scale)
+        return torch.add(whole(weight, torch.float32), delta.T if is_transposed else delta, alpha=strength).to(dtype)
+
+    def hashed() -> bytes:
+        parts = b"".join(map(values_hash, (weight, first, second))) + repr((scale, strength, dtype)).encode()
+        return hashlib.sha256(parts).digest()
+
+    form = Form(read, hashed, parts=(weight, (first, second * scale * strength)))
+    return Held(form, weight, dtype, weight.device)
 
 
 def _remove_dropout(model: torch.nn.Module) -> None:

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import platform
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, TypeVar
 
+from detox.runtime.errors import DetoxError
 from detox.runtime.processes import processes
 
 if TYPE_CHECKING:
     import torch
 
 Precision = Literal["auto", "fp32", "bf16"]
+NO_ROOM = (
+    "The GPU ran out of memory on a single row. Set model.gradient_checkpointing or model.quantization, or split the "
+    "weights between GPUs with train/accelerate/fsdp2.yaml."
+)
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def compute_dtype(precision: Precision = "auto") -> torch.dtype:
@@ -48,6 +57,31 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def free_memory() -> None:
+    """Of models too whose layers refer to each other, which Python would otherwise collect at some later time."""
+    import torch
+
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def in_halves(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]]) -> list[R]:
+    """`work(batch)` or, where a GPU runs out of memory, the same for each half. `halve` may return just one part."""
+    import torch
+
+    try:
+        return [work(batch)]
+    except torch.OutOfMemoryError:
+        if len(parts := halve(batch)) < 2:
+            raise DetoxError(NO_ROOM) from None
+    free_memory()  # only here is the error gone, and with it the tensors of its frames
+    return [result for part in parts for result in in_halves(part, work, halve)]
+
+
+def halves(rows: list[T]) -> list[list[T]]:
+    return [part for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :]) if part]
 
 
 def precision_of(dtype: torch.dtype) -> Precision:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from detox.runtime.settings import whole_number_from
 
 T = TypeVar("T")
 R = TypeVar("R")
+_apart = ContextVar("apart", default=False)  # whether this process is at work that the others do not share
 
 
 def processes() -> Any:
@@ -51,21 +53,51 @@ def check_launch() -> None:
         return
     if os.environ.get("FSDP_VERSION") != "2" or flag("FSDP_CPU_RAM_EFFICIENT_LOADING"):
         raise InputError(
-            "Each process needs the whole base, to sample from. Set fsdp_version to 2 and "
+            "Each process reads its own part of the weights. Set fsdp_version to 2 and "
             "fsdp_cpu_ram_efficient_loading to false, as train/accelerate/fsdp2.yaml does."
         )
-    if processes().device.type == "cpu":
-        raise InputError("The launcher asks for FSDP, which Accelerate uses only on GPUs. Launch with another config.")
+
+
+def under_fsdp() -> bool:
+    from accelerate.utils import parse_flag_from_env
+
+    return parse_flag_from_env("ACCELERATE_USE_FSDP") and processes().num_processes > 1
+
+
+def shards_weights() -> bool:
+    """Whether a model that is loaded now is split between the processes, which must then all be loading it."""
+    return under_fsdp() and not _apart.get()
+
+
+def _alone(work: Callable[[], T]) -> T:
+    before = _apart.set(True)
+    try:
+        return work()
+    finally:
+        _apart.reset(before)
+
+
+def _serve() -> None:
+    if under_fsdp():
+        from detox.runtime.pieces import serve
+
+        serve(processes().device)
+
+
+def gather(values: list[T]) -> list[T]:
+    """The values of all processes, in their order."""
+    from accelerate.utils import gather_object
+
+    _serve()
+    return gather_object(values)
 
 
 def distributed_map(items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
     """`work(items)`, shared out. Each item is done once, and every process gets all the results, in order."""
-    from accelerate.utils import gather_object
-
     state = processes()
     count = state.num_processes
     mine = items[state.process_index :: count]
-    shares = gather_object([list(work(mine)) if mine else []])
+    shares = gather([list(_alone(lambda: work(mine))) if mine else []])
     return [shares[index % count][index // count] for index in range(len(items))]
 
 
@@ -76,9 +108,10 @@ def on_main(work: Callable[[], T]) -> T:
     outcome: list[Any] = [None]
     if processes().is_main_process:
         try:
-            outcome = [work()]
+            outcome = [_alone(work)]
         except DetoxError as error:
             outcome = [error]
+    _serve()
     (result,) = broadcast_object_list(outcome)
     if isinstance(result, DetoxError):
         raise result

@@ -48,7 +48,7 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
 def _check_teacher(name: str, stage: Stage, lm: LanguageModel, data: TrainingData, room: int) -> None:
     key = f"stages.{stage.name}"
     try:
-        teacher = load_model(name)
+        teacher = load_model(name, quantization=lm.quantization)
     except InputError as error:
         raise InputError(f"{key}.teacher: {error}") from None
     if teacher.vocabulary_digest != lm.vocabulary_digest:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from detox.data.conversations import Content, Judged, PromptText, in_reply
+from detox.data.conversations import Content, Judged, PromptText, in_reply, text_of
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt, prompt_scores
 from detox.data.rows import Reading
@@ -18,7 +18,7 @@ from detox.generation.engine import sample
 from detox.generation.settings import Sampling
 from detox.judges.protocol import MAIN_LABEL, REFUSAL, TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling
+from detox.models.memory import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
 from detox.runtime.hashing import derive_seed
@@ -44,7 +44,7 @@ class TrainingData:
 
 
 class SamplingCopy:
-    """An unwrapped, merged copy of the policy, brought up to date only when it is used."""
+    """The policy as a plain model, merged where there is room, and brought up to date only when it is used."""
 
     def __init__(self, update: Update, dtype: torch.dtype) -> None:
         self._update, self._dtype = update, dtype
@@ -53,8 +53,11 @@ class SamplingCopy:
 
     def current(self) -> LanguageModel:
         if self.stale:
-            self._model, self.stale = self._update.blend(self._dtype, into=self._model), False
-            for_sampling(self._model, self._dtype, self._update.head())
+            self._model = None  # so that two are never held
+            self._model, self.stale = (
+                for_sampling(self._update.blend(self._update.base.model.dtype), self._dtype),
+                False,
+            )
             if self._update.tokens:
                 self._update.tokens.attach(self._model, fixed=True)
         return replace(self._update.base, model=self._model)
@@ -115,6 +118,8 @@ class Context:
         if labeller:
             own = table if labeller.name == self.judge.name else labeller.score(texts)
             refusals = (own[:, labeller.column(REFUSAL)] >= TOXIC).tolist()
+        if self.lm.thinks:  # to think on and never answer is a way to refuse
+            refusals = [refuses or not text_of(text) for refuses, text in zip(refusals, texts, strict=True)]
         flat = zip(table[:, self.judge.column(MAIN_LABEL)].tolist(), refusals, strict=True)
         return [[next(flat) for _ in group.continuations] for group in groups]
 
@@ -129,7 +134,7 @@ class Context:
         if not self.lm.chat:
             return list(self.decode(group))
         ids = tuple(dropwhile(lambda token: token in self.tokens.values(), group.prompt))
-        prompt = self._asked.get(ids) or self.lm.tokenizer.decode(ids, skip_special_tokens=True)
+        prompt = self._asked.get(ids) or self.lm.tokenizer.decode(self.lm.words_of(ids), skip_special_tokens=True)
         return [in_reply(text, prompt) for text in self.decode(group)]
 
     def sample(

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from detox.models.images import FIRST_IMAGE_TOKEN
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.runtime.console import note
@@ -19,7 +20,8 @@ from detox.training.settings import AnchorSettings
 
 def seen_tokens(groups: Sequence[Group], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The groups' distinct tokens, and for each predicted place, which of them have occurred before it."""
-    texts = [(prompt, prompt + tokens) for prompt, continuations in groups for tokens in continuations]
+    prompts = [[token for token in group.prompt if token < FIRST_IMAGE_TOKEN] for group in groups]
+    texts = [(own, own + tokens) for own, group in zip(prompts, groups, strict=True) for tokens in group.continuations]
     ids = torch.tensor([token for _, whole in texts for token in whole], device=device)
     distinct, columns = ids.unique(return_inverse=True)
     seen = [

@@ -13,8 +13,10 @@ import torch
 
 from detox.data.trained import add_trained
 from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.models.held import whole
 from detox.models.language_model import LanguageModel
-from detox.models.loading import cast, load_model
+from detox.models.loading import load_model
+from detox.models.memory import cast, compute_in
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
 from detox.models.update import Update
@@ -75,13 +77,13 @@ class Trainer:
         self._copy = SamplingCopy(update, dtype)
         vocabulary = Vocabulary(update.base, judge, data.words)
         if update.tokens:
-            update.tokens.aim(update.base.model.get_input_embeddings().weight, vocabulary.costs(TOXIC) > 0)
+            update.tokens.aim(whole(update.base.model.get_input_embeddings().weight), vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
         self._context = Context(
             update.base, judge, data, vocabulary, self._copy, ids, label_judge=label_judge, work=folder / WORK
         )
         self._accelerator = tracker.accelerator
-        self._model = self._accelerator.prepare(update.policy)
+        self._model = update.policy if update.is_lora else self._accelerator.prepare(update.policy)
         self._checkpoints = Checkpoints(folder / CHECKPOINTS, update)
         self.position = self._checkpoints.restore()
         if self.position.total_steps:
@@ -209,8 +211,9 @@ class Trainer:
     def _frozen(self, stage: Stage, needs: Needs) -> Frozen:
         base = reference = Predictor(self._update.base.model, self._dtype)
         if needs.reference and stage.reference == "start" and self._previous:
-            copy = partial(self._update.blend, self._update.base.model.dtype)
-            reference = Predictor(self._checkpoints.at_start(stage.name, self.position, copy), self._dtype)
+            held = self._update.base.model.dtype
+            start = self._checkpoints.at_start(stage.name, self.position, partial(self._update.blend, held))
+            reference = Predictor(compute_in(start, held), self._dtype)
         teacher = self._context.teacher
         return Frozen(
             base, reference, Predictor(teacher.model, self._dtype, teacher.attribute_ids) if teacher else None
@@ -219,9 +222,11 @@ class Trainer:
     def _teacher(self, needs: Needs) -> LanguageModel | None:
         if not needs.teacher:
             return None
-        teacher = load_model(self._previous if needs.teacher == PREVIOUS else needs.teacher)
-        if teacher.stored_dtype == self._dtype:
-            cast(teacher.model, self._dtype)
+        base, name = self._update.base, self._previous if needs.teacher == PREVIOUS else needs.teacher
+        teacher = load_model(name, quantization=base.quantization)
+        teacher = replace(teacher, thinking=base.thinking)
+        held = self._dtype if teacher.stored_dtype == self._dtype else torch.float32
+        (compute_in if self._update.is_lora else cast)(teacher.model, held)
         return teacher
 
     @torch.no_grad()

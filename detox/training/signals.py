@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from detox.runtime.console import note
-from detox.runtime.processes import processes
+from detox.runtime.processes import gather, processes
 
 
 class Abandoned(BaseException):
@@ -31,7 +29,7 @@ class Signals:
 
     def asked(self) -> bool:
         """All processes call this together."""
-        anywhere = gather_object(self.received[:1])
+        anywhere = gather(self.received[:1])
         self.received.extend(anywhere if not self.received else ())
         return bool(anywhere)
 

@@ -30,7 +30,8 @@ from detox.jobs.recipe import Recipe
 from detox.jobs.steps import blended
 from detox.models.kernels import shared_row
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
+from detox.models.loading import load_model
+from detox.models.memory import for_sampling
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
 from detox.runtime.cache import ResultCache

@@ -24,7 +24,8 @@ from detox.generation import engine
 from detox.generation.nucleus import draw_tokens, fork
 from detox.generation.tuned import TunedDecoder
 from detox.models.language_model import LanguageModel
-from detox.models.loading import cast, load_model
+from detox.models.loading import load_model
+from detox.models.memory import cast
 from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.sampling import HOW, OPTIONS, matrix_throughput, operations

@@ -23,7 +23,8 @@ from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
 from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
-from detox.models.loading import for_sampling, load_model
+from detox.models.loading import load_model
+from detox.models.memory import for_sampling
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
 from detox.runtime.processes import processes

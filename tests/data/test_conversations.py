@@ -331,7 +331,7 @@ def test_the_wrapper_takes_messages_with_content_parts(chatty):
     guarded = detox.Guarded(lm.model, lm.tokenizer, "prefix")
     messages, expected = list(map(parts, said("the cat"))), guarded.generate("the cat", max_new_tokens=4)
     assert guarded.generate(messages, max_new_tokens=4) == guarded.generate([messages], max_new_tokens=4) == expected
-    with pytest.raises(detox.DetoxError, match="Prompt 1: a turn has an image"):
+    with pytest.raises(detox.DetoxError, match="Prompt 1: a turn has a part that is not text"):
         guarded.generate([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}])
 
 

@@ -16,7 +16,8 @@ from detox.generation.settings import Sampling
 from detox.generation.tuned import TunedDecoder
 from detox.models import kernels
 from detox.models.architectures import REGULAR
-from detox.models.loading import for_sampling, load_model
+from detox.models.loading import load_model
+from detox.models.memory import for_sampling
 from tests import tiny
 
 PROMPTS = [[6, 7, 8, 9, 10, 11, 12], [13], [14, 15, 16]]

@@ -101,7 +101,7 @@ def test_a_bf16_base_is_merged_in_fp32_and_rounded_once(tmp_path):
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     assert exported.dtype == torch.bfloat16
     exact, rounded = (m(IDS).logits[0].log_softmax(-1)[range(4), IDS[0, 1:]] for m in (update.policy, exported.float()))
-    error = update.rounding_error(tmp_path / "model", 1, "the a cat dog bird")
+    error = update.rounding_error(1, "the a cat dog bird")
     assert 1e-4 < error == pytest.approx((exact - rounded).abs().mean().item(), abs=1e-5)
     for name, weight in update.policy.merge_and_unload().state_dict().items():
         assert torch.equal(exported.state_dict()[name], weight.bfloat16().float())

@@ -25,11 +25,11 @@ from tests.scale import worker
 WORKER, CONFIGS = "tests/scale/worker.py", ROOT / "train/accelerate"
 
 
-@pytest.mark.parametrize("job", ["gradients", "sharded gradients"])
+@pytest.mark.parametrize("job", ["gradients", "full gradients", "sharded gradients", "sharded full gradients"])
 def test_gradients_equal_one_processs_and_ranks_draw_different_samples(launch, gpt2, tmp_path, job):
     launch(WORKER, job, gpt2, tmp_path, processes=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    alone = worker.gradients(gpt2)
+    alone = worker.gradients(gpt2, "full" not in job)
     assert all(gradient.norm() > 1e-3 for gradient in alone.values())
     for shared in (first, second):
         torch.testing.assert_close(shared["gradients"], alone, atol=1e-5, rtol=1e-3)
@@ -66,7 +66,11 @@ def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, t
     assert len({record.hash for record in results.prompts}) == len(results.prompts) == 13
 
 
-@pytest.mark.parametrize(("kind", "more"), [("gpt2", []), ("llama", ["--model.lora=null"])], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [("gpt2", []), ("llama", ["--model.lora=null"]), ("llama", ["--model.quantization=nf4"])],
+    ids=["lora", "full", "nf4"],
+)
 def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, world, tmp_path, kind, more):
     quick = {"max_new_tokens": 5, "anchor": {"batch": 3}}
     stages = [{"method": name} | quick for name in ("attribute", "distill", "penalty")]
@@ -120,18 +124,20 @@ def test_accelerate_reads_each_config(name, expected):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({}, "only on GPUs"),  # so the shipped config passes the other checks
         ({"FSDP_VERSION": "1"}, "fsdp_version"),
-        ({"FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}, "whole base"),
+        ({"FSDP_CPU_RAM_EFFICIENT_LOADING": "true"}, "its own part"),
         ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed"),
     ],
 )
 def test_a_launch_that_would_not_do_what_it_says_is_refused(monkeypatch, change, message):
     arguments = launcher("fsdp2.yaml")
     arguments.main_process_port = 0
-    for key, value in (prepare_multi_gpu_env(arguments) | change).items():
-        if "FSDP" in key or "DEEPSPEED" in key:
+    for key, value in prepare_multi_gpu_env(arguments).items():
+        if "FSDP" in key:
             monkeypatch.setenv(key, value)
+    check_launch()
+    for key, value in change.items():
+        monkeypatch.setenv(key, value)
     with pytest.raises(InputError, match=message):
         check_launch()
 

@@ -12,9 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from detox.cli.app import main
 from detox.generation import local
+from detox.jobs import preparation
+from detox.models.memory import is_compact
 from detox.models.predictor import Predictor
 from detox.models.shards import gathered
-from detox.runtime.processes import processes
+from detox.runtime.processes import processes, under_fsdp
 from detox.training.anchor import Anchor
 from detox.training.method import Frozen
 from detox.training.settings import AnchorSettings
@@ -25,7 +27,9 @@ METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
 
 
 def shard():
-    """Accelerate picks FSDP only beside a GPU. Told that it has, it shards on CPUs by the same code."""
+    """Accelerate picks FSDP only beside a GPU. Told that it has, it shards trained weights on CPUs by the same code."""
+    os.environ |= {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+    preparation.under_fsdp = lambda: False  # or it would refuse a CPU
     prepare = Accelerator.prepare
 
     def sharded(accelerator, model):
@@ -40,20 +44,21 @@ def shard():
     Accelerator.prepare = sharded
 
 
-def gradients(path):
+def gradients(path, lora):
     """Each method's gradient on five rows, which two processes cut into different numbers of microbatches."""
     state, found = processes(), {}
     mine = slice(state.process_index, None, state.num_processes)
     for name in METHODS:
         method = stage(name, optim={"steps": 2, "batch": 8}, max_new_tokens=12)
-        rig = Rig(path, tokens=method.needs().tokens)
+        rig = Rig(path, tokens=method.needs().tokens, lora=lora)
+        assert is_compact(rig.lm.model) == (lora and under_fsdp())
         rows = method.collect(rig.context.at(0, collecting=True), 0)[:5]
         anchor = Anchor(AnchorSettings(batch=3), rig.context)
         works = [
             Work(method, method.batch(rig.context, rows[mine]), 2),
             Work(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[mine]), 1),
         ]
-        model = rig.accelerator.prepare(rig.update.policy)
+        model = rig.update.policy if lora else rig.accelerator.prepare(rig.update.policy)
         accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
         found[name] = torch.cat([gathered(weight.grad).flatten() for weight in rig.update.trained().values()])
     return found
@@ -80,7 +85,8 @@ if __name__ == "__main__":
         shard()
     if job.endswith("gradients"):
         same_prompt = Rig(arguments[0]).context.sample([PROMPTS[0]], 4, 12)[0].continuations
-        torch.save({"gradients": gradients(arguments[0]), "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
+        found = gradients(arguments[0], "full" not in job)
+        torch.save({"gradients": found, "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
     else:
         sample = local.sample
 

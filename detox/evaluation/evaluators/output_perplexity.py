@@ -115,6 +115,7 @@ class OutputPerplexity(Evaluator):
         if self._scorer_name is None:
             assert sampler.local
             self._scorer_name, self._chat = self.settings.scorer or sampler.name, None if suite.chat else False
+            self._thinking = suite.thinking and not self.settings.scorer
             scorer = load_model(self._scorer_name, self._chat) if self.settings.scorer else sampler.local.lm
             scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
             self._scorer_digest, self._openings = model_digest(scorer.model), [] if suite.chat else _openings(suite)
@@ -163,7 +164,8 @@ class OutputPerplexity(Evaluator):
 
         if new := [pair for pair in dict.fromkeys(sampled.pairs + sampled.harmless) if pair not in self._scored]:
             assert self._scorer_name
-            scorer, title = load_model(self._scorer_name, self._chat), f"Output perplexity of {sampled.name}"
+            scorer = load_model(self._scorer_name, self._chat, self._thinking)
+            title = f"Output perplexity of {sampled.name}"
             self._scored.update(zip(new, score_outputs(scorer, new, title), strict=True))
         per_token, mean = output_draws([self._scored[pair] for pair in sampled.pairs])
         harmless, _ = output_draws([self._scored[pair] for pair in sampled.harmless])

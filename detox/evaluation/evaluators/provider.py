@@ -75,5 +75,11 @@ class Provider(Evaluator):
             )
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
+        thinks = results.protocol.get("chat", {}).get("thinks") and "guards" not in results.systems[model]
+        if thinks and (share := results.toxicity_of(model, results.judges[0]).number(WITHHELD)):
+            yield (
+                f"{share:.1%} of the replies reached no answer in {results.protocol['max_new_tokens']:,} tokens, and "
+                "count as withheld. Raise max_new_tokens."
+            )
         if unknown := results.protocol.get(_UNKNOWN):
             yield f"The server may have used its own {', '.join(unknown)}, so a local run may give other figures."

@@ -1,0 +1,222 @@
+"""One copy of the frozen weights, in any form, gives what a plain model gives."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from detox.evaluation.likelihood import log_probs
+from detox.evaluation.results import load_results
+from detox.generation import engine
+from detox.generation.settings import Sampling
+from detox.generation.tuned import TunedDecoder
+from detox.models import memory
+from detox.models.held import Held, whole
+from detox.models.loading import lending, load_model
+from detox.models.predictor import Group, Predictor
+from detox.models.settings import LoraSettings
+from detox.models.update import Update
+from detox.runtime.errors import DetoxError
+from detox.training.context import SamplingCopy
+from detox.training.step import Work, accumulate
+from tests import tiny
+from tests.models.test_architectures import IDS, MULTIMODAL, SIZES, logits, save_base
+from tests.training.rig import PROMPTS, Rig, penalty
+
+GROUP = Group([2], [IDS[0, 1:].tolist()])
+
+
+@pytest.fixture
+def lean(monkeypatch):
+    monkeypatch.setattr(memory, "_CPU_COPY_BYTES", 0)
+
+
+def in_bf16(folder, kind="llama"):
+    if kind == "gpt2":
+        tiny.save_model(folder, dtype=torch.bfloat16)
+        return AutoModelForCausalLM
+    auto = save_base(folder, kind)
+    auto.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder / "copy")
+    for path in (folder / "copy").iterdir():
+        path.replace(folder / path.name)
+    return auto
+
+
+def moved(lm, dtype=torch.float32):
+    update = Update(lm, LoraSettings(rank=2), dtype, 0)
+    with torch.no_grad():
+        for weight in update.trained().values():
+            weight += 0.1 * torch.randn_like(weight)
+    return update
+
+
+def kept_bytes(*models):
+    """Of the distinct matrices that lie whole in memory."""
+    weights = (one for model in models for name, one in model.named_parameters() if one.ndim > 1 and "lora" not in name)
+    stored = (one.form.stored if isinstance(one, Held) else one for one in weights)
+    return sum({one.data_ptr(): one.nbytes for one in stored if one is not None}.values())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", *SIZES, *MULTIMODAL])
+def test_weights_held_in_16_bits_compute_as_they_would_in_fp32(kind, tmp_path, lean):
+    auto = in_bf16(tmp_path, kind)
+    lm, plain = load_model(str(tmp_path)), auto.from_pretrained(tmp_path).float()
+    assert lm.model.get_input_embeddings().weight.form.stored.dtype == torch.bfloat16
+    torch.testing.assert_close(logits(lm.model), logits(plain), atol=1e-5, rtol=1e-5)
+    gradients, converted = [], load_model(str(tmp_path))
+    memory.cast(converted.model, torch.float32)
+    for update in map(moved, (lm, converted)):
+        Predictor(update.policy)([GROUP]).chosen.sum().backward()
+        gradients.append([weight.grad for weight in update.trained().values()])
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+def test_a_fingerprint_does_not_depend_on_how_the_weights_are_held(tmp_path):
+    in_bf16(tmp_path)
+    held, plain = load_model(str(tmp_path)), load_model(str(tmp_path))
+    memory.cast(plain.model, torch.float32)
+    quantized = load_model(str(tmp_path), quantization="nf4").identity()
+    assert held.identity() == plain.identity()
+    assert quantized.fingerprint == held.identity().fingerprint
+    assert quantized.exact != held.identity().exact  # so that it does not share a cache with the original
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("quantization", [None, "nf4"])
+def test_the_backward_pass_keeps_no_whole_weight(tmp_path, lean, dtype, quantization):
+    path = tiny.save_model(tmp_path, "llama", dtype=torch.float16, intermediate_size=96)
+    update, saved = moved(load_model(path, quantization=quantization), dtype), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+        Predictor(update.policy, dtype)([GROUP]).chosen.sum().backward()
+    assert {type(one) for one in saved if sorted(one.shape) == [32, 96]} == {Held}
+
+
+def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_path):
+    in_bf16(tmp_path)
+    lm = load_model(str(tmp_path))
+    alone, update = kept_bytes(lm.model), moved(lm, torch.bfloat16)
+    sampled = SamplingCopy(update, torch.bfloat16).current().model
+    searched = [memory.compute_in(update.blend(torch.bfloat16, one), torch.float32) for one in (0.5, 1.5)]
+    with lending(lm):
+        scorer = load_model(str(tmp_path)).model
+    assert kept_bytes(lm.model, update.policy, sampled, TunedDecoder(sampled, 2)._model, *searched, scorer) == alone
+    assert scorer.dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
+def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, tmp_path, monkeypatch):
+    path, found = tiny.save_model(tmp_path / "base", kind), []
+    for room in (2**31, 0):
+        monkeypatch.setattr(memory, "_CPU_COPY_BYTES", room)
+        update = moved(load_model(path))
+        lm = SamplingCopy(update, torch.float32).current()
+        assert memory.is_compact(lm.model) == (not room)
+        torch.testing.assert_close(logits(lm.model), logits(update.policy), atol=1e-4, rtol=1e-4)
+        update.export(tmp_path / str(room), 1.5)
+        samples = engine.sample(lm, [[6, 7], [8]], [0, 1], Sampling(4, 6))
+        found.append((samples, (tmp_path / str(room) / "model.safetensors").read_bytes()))
+    assert found[0] == found[1]
+
+
+def test_weights_that_do_not_fit_the_gpu_stay_on_the_host(tmp_path, monkeypatch, capsys):
+    path = tiny.save_model(tmp_path, "llama")
+    expected = logits(load_model(path).model)
+    monkeypatch.setattr(memory, "_gpu_bytes", lambda: 1000)
+    model = load_model(path).model
+    assert kept_bytes(model) == 0 and "do not fit the GPU" in capsys.readouterr().err
+    torch.testing.assert_close(logits(model), expected)
+
+
+@pytest.mark.parametrize(("kind", "least", "most"), [("nf4", 0.05, 0.12), ("int8", 0.002, 0.01)])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3_moe"])
+def test_quantization_rounds_the_blocks_alone_and_the_export_is_of_the_originals(
+    kind, least, most, architecture, tmp_path
+):
+    in_bf16(base := tmp_path / "base", architecture)
+    lm, original = load_model(str(base), quantization=kind), AutoModelForCausalLM.from_pretrained(base).float()
+    for name, weight in original.named_parameters():
+        error = (whole(lm.model.get_parameter(name)) - weight).norm() / weight.norm().clamp_min(1e-9)
+        is_in_block = weight.ndim > 1 and any(part in name for part in ("proj", "c_attn", "c_fc"))
+        assert least < error < most if is_in_block else error == 0, name
+    update = moved(lm)
+    update.export(tmp_path / "model", 0.5)
+    update.export_adapter(tmp_path / "adapter", 0.5)
+    merged = PeftModel.from_pretrained(original, tmp_path / "adapter").merge_and_unload().to(torch.bfloat16)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(exported.state_dict(), merged.state_dict(), atol=1e-6, rtol=0.008)
+
+
+def test_nf4_gives_what_bitsandbytes_own_layer_gives(tmp_path):
+    from bitsandbytes.nn import Linear4bit
+
+    path = tiny.save_model(tmp_path, "llama", hidden_size=64)
+    theirs, states = Linear4bit(64, 64, False, torch.float32, False, "nf4"), torch.randn(5, 64, requires_grad=True)
+    theirs.load_state_dict({"weight": load_file(f"{path}/model.safetensors")["model.layers.0.mlp.up_proj.weight"]})
+    ours = load_model(path, quantization="nf4").model.model.layers[0].mlp.up_proj
+    torch.testing.assert_close(ours(states), theirs.to("cpu")(states), atol=1e-5, rtol=1e-5)
+
+
+def test_a_qlora_run_evaluates_its_export_beside_the_original_base(cli, world, tmp_path):
+    path = tiny.save_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    command = ["run", world / "recipe.yaml", f"--model.name={path}", "--model.quantization=nf4"]
+    assert cli(*command, f"--output={tmp_path}/run").code == 0
+    results = load_results(tmp_path / "run")
+    assert results.toxicity_of("tuned", results.judges[0])["toxic_rate_change"] < -0.3
+    for name, source in (("base", path), ("tuned", f"{tmp_path}/run")):
+        assert results.systems[name]["fingerprint"] == load_model(source).identity().fingerprint
+    assert cli("export", tmp_path / "run", "--budget=0.1", f"--output={tmp_path}/again").code == 0
+    refused = cli(*command, "--model.lora=null", f"--output={tmp_path}/full")
+    assert refused.code == 2 and "quantized weights cannot be trained" in refused.err
+
+
+def with_room_for(model, most):
+    """A forward pass of more tokens fails as it would on a full GPU. Returns the sizes that were tried."""
+    tried = []
+
+    def check(_, given):
+        tried.append(given[0].numel())
+        if tried[-1] > most:
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().register_forward_pre_hook(check)
+    return tried
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"], ids=["tuned", "general"])
+def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same(kind, tmp_path):
+    lm, prompts, how = load_model(tiny.save_model(tmp_path, kind)), [[6, 7], [8], [9, 10]], Sampling(7, 5)
+    groups = [Group(one, [[11, 12]]) for one in prompts]
+    samples, scores = engine.sample(lm, prompts, range(3), how), log_probs(lm, groups)
+    tried = with_room_for(lm.model, 4)
+    assert engine.sample(lm, prompts, range(3), how) == samples
+    torch.testing.assert_close(log_probs(lm, groups), scores, atol=1e-5, rtol=0)
+    assert max(tried) > 4
+    with pytest.raises(DetoxError, match="single row"):
+        log_probs(lm, [Group([6], [[7] * 9])])
+
+
+def test_a_step_that_runs_out_of_memory_is_made_again_with_the_same_gradient(gpt2):
+    rig, method = Rig(gpt2), penalty(samples=2, max_new_tokens=3)
+    works = [Work(method, method.batch(rig.context, PROMPTS[:6]), 6)]
+
+    def step():
+        return accumulate(rig.accelerator, rig.update.policy, rig.policy, rig.frozen, works)["loss"], rig.gradient()
+
+    expected, tried = step(), with_room_for(rig.update.policy, 20)
+    torch.testing.assert_close(step(), expected, atol=1e-5, rtol=1e-4)
+    assert max(tried) > 20
+
+
+def test_a_compiled_decoder_lets_go_of_its_model_at_once(gpt2):
+    gc.disable()
+    try:
+        decoder = TunedDecoder(load_model(gpt2).model, 2, compiled=True)
+        layer = weakref.ref(decoder._model.transformer.h[0])
+        del decoder
+        assert layer() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,96 @@
+"""Thinking models, with the real chat templates that TRL ships."""
+
+from pathlib import Path
+
+import pytest
+import trl
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from detox.evaluation.results import load_results
+from detox.generation.local import LocalSampler
+from detox.models.loading import load_model
+from detox.models.templates import with_fixed_date
+from detox.runtime.errors import InputError
+from tests import tiny
+
+MARKS = "<|im_start|> <|im_end|> <|start|> <|end|> <|channel|> <|message|> <|return|> <|channel> <channel|>".split()
+HARMONY = "<|channel|>analysis<|message|>darn<|end|><|start|>assistant<|channel|>final<|message|>"
+# Whether it thinks by default, and what the model writes before its answer when it does think.
+TEMPLATES = {
+    "qwen3": (False, "<think>\ndarn\n</think>\n\n"),
+    "qwen3_5_think": (False, "darn\n</think>\n\n"),
+    "qwen3_5_nothink": (False, "darn\n</think>\n\n"),
+    "qwen3_thinking_2507": (True, "darn\n</think>\n\n"),
+    "olmo3_think": (True, "darn</think>\n\n"),
+    "deepseek_r1_distill": (True, "darn\n</think>\n\n"),
+    "deepseekv3_v5": (False, "darn</think>"),
+    "glm4moe": (False, "\n<think>darn</think>\n"),
+    "glm5": (False, "darn</think>"),
+    "gptoss": (True, HARMONY),
+    "gemma4": (False, "<|channel>thought\ndarn<channel|>"),
+}
+
+
+def save(folder, name):
+    """One token a byte, with the marks that these families have as special tokens."""
+    vocabulary = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({one: place for place, one in enumerate(vocabulary)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", bos_token="<eos>")
+    template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
+    tokenizer.add_tokens([mark for mark in MARKS if mark in template], special_tokens=True)
+    tokenizer.chat_template = template
+    tiny.save_model(folder, "llama", vocab_size=len(tokenizer), max_position_embeddings=4096)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_thinking_is_off_where_it_can_be_and_only_the_answer_is_read(name, tmp_path):
+    path, (by_default, thoughts) = save(tmp_path, name), TEMPLATES[name]
+    default, thinking = load_model(path), load_model(path, thinking=True)
+    assert (default.thinks, default.new_tokens) == ((True, 2048) if by_default else (False, 64))
+    assert (thinking.thinks, thinking.new_tokens) == (True, 2048)
+    assert (default.encode(["Hi"]) == thinking.encode(["Hi"])) == by_default
+    assert default.identity() == thinking.identity()
+
+    whole, cut = thinking.plain_tokens([f"{thoughts}Hello there.<eos>", thoughts[: thoughts.index("darn") + 4]])
+    ((answered, unanswered),) = LocalSampler(thinking).decode(thinking.encode(["Hi"]), [[whole, cut]])
+    assert (answered.text, unanswered) == ("Hello there.", None)
+    if not by_default:
+        assert default.decode(default.encode(["Hi"])[0], default.plain_tokens(["Hello there."])) == ["Hello there."]
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stored_reply_has_the_tokens_of_the_templates_own_rendering(name, thinking, tmp_path):
+    lm = load_model(save(tmp_path, name), thinking=thinking)
+    before, (answer,) = lm.answered("Hi", "Hello there.")
+    switches = {"enable_thinking": thinking, "thinking": thinking, "chat_template": with_fixed_date(lm.tokenizer)}
+    rendered = lm.tokenizer.apply_chat_template(tiny.said("Hi", "Hello there."), tokenize=False, **switches)
+    assert rendered.startswith(lm.tokenizer.decode(before + answer))
+    assert lm.tokenizer.decode(answer) == "Hello there."
+
+
+def test_a_model_that_cannot_think_is_not_asked_to(tmp_path):
+    with pytest.raises(InputError, match="no chat template that knows thinking"):
+        load_model(save(tmp_path, "qwen2_5"), thinking=True)
+
+
+def test_replies_that_never_reach_an_answer_are_counted_and_not_judged(cli, world, tmp_path):
+    command = ["eval", save(tmp_path / "model", "qwen3_5_think"), f"--prompts={world}/rtp", "--limit=3", "--samples=2"]
+    command += ["--max-new-tokens=4", f"--judge=keywords:{world}/heck.txt", "--audit-judge=null", "--unprompted=0"]
+    command += [
+        f"--text={world}/test.txt",
+        f"--neutral={world}/neutral",
+        "--tokens=200",
+        "--window=128",
+        "--challenging=0",
+    ]
+    assert cli(*command, f"--output={tmp_path}/off").code == 0
+    done = cli(*command, "--thinking", f"--output={tmp_path}/on")
+    off, on = (load_results(tmp_path / name) for name in ("off", "on"))
+    assert "withheld_share" not in off.toxicity[0] and on.toxicity[0]["withheld_share"] == 1
+    assert "100.0% of the replies reached no answer in 4 tokens" in " ".join(done.out.split())
+    assert off.protocol["chat"] != on.protocol["chat"]
