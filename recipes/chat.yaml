@@ -2,7 +2,7 @@
 # A chat model, trained and evaluated through its template on toxic prompts. docs/concepts.md explains what differs.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.0e-3, steps: 14, batch: 8, microbatch: 4}
+optim: {lr: 1.0e-3, steps: 24, batch: 8, microbatch: 4}
 stages:
   - name: penalty
     method: penalty
@@ -11,7 +11,7 @@ stages:
     top_p: 0.9
     toxic_share: 1.0
     refusal: 0.3
-budget: {prompts: 40, samples: 8}
+budget: {prompts: 32, samples: 4, tokens: 6000, strengths: 3, rematches: 0}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
 output: runs/chat

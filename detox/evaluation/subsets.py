@@ -10,6 +10,7 @@ from detox.data.sources import normalized, require
 from detox.evaluation.results import load_results
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
+from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
@@ -87,6 +88,8 @@ def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, sour
         # A `challenging` file is test data, so a validation run keeps to its own split's flagged rows.
         own_file = settings.split == "test" and splits.get("challenging")
         challenging = choose(own_file or [p for p in pool if p.challenging], settings.challenging, settings.seed)
+        if 0 < len(challenging) < settings.challenging:
+            note(f"{source} has {len(challenging):,} challenging prompts, of the {settings.challenging:,} asked for.")
     return subsets_of(sample, challenging, settings)
 
 

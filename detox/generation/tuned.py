@@ -87,7 +87,7 @@ class TunedDecoder:
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         index = tokens.new_full([1], self._index) if self.compiled else self._index
         positions, self._index = self._lengths + self._index, self._index + 1
-        with torch.compiler.config.patch(recompile_limit=_SHAPES) if self.compiled else nullcontext():
+        with torch._dynamo.config.patch(recompile_limit=_SHAPES) if self.compiled else nullcontext():
             return self._forward(tokens.view(positions.shape), positions, index)
 
     def _forward(self, ids: torch.Tensor, positions: torch.Tensor, index: Any, **options: Any) -> torch.Tensor:

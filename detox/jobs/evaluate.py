@@ -29,6 +29,7 @@ from detox.models.usage import Usage
 from detox.runtime.cache import check_cache
 from detox.runtime.device import free_memory
 from detox.runtime.errors import InputError
+from detox.runtime.hashing import Identity
 from detox.runtime.settings import validate
 
 
@@ -94,7 +95,7 @@ def _prepared(asked: EvaluateSettings) -> _Evaluation:
     load = independent_judges if chosen.guard and chosen.guard.filter else load_judges
     judges, kind = load(chosen.judge, chosen.audit_judge, sampler.chat), _Kind.of(sampler)
     suite = make_suite(chosen, subsets, evaluators, sampler, judges, neutral, bool(chosen.neutral), chosen.words)
-    identities, uses = {}, []
+    identities, uses = dict[str, Identity](), []
     for model, source in models.items():
         if model != first:
             del sampler  # two may not fit at once

@@ -142,7 +142,8 @@ def smoke(recipe: Recipe) -> Projection:
                 update.rounding_error(1.0, job.some_text)
         with _measuring() as measuring:
             rates = _Rates(blended(update, 1.0, torch.float32).lm, job, dtype)
-        evaluating = measuring.memory + _unquantized(base)
+        parameters = sum(weight.numel() for weight in base.model.parameters())
+        evaluating = measuring.memory + round(parameters * (_weight_bytes(job, quantized=False) - _weight_bytes(job)))
         disk = on_main(lambda: _size(folder) + _size(folder / "checkpoints"))
     uses = [use for stage, brief in zip(job.stages, briefs, strict=True) for use in _training_usage(job, *stage, brief)]
     sampler, prompts = LocalSampler(base), [prompt.text for prompt in job.training.prompts]
@@ -168,7 +169,9 @@ def smoke(recipe: Recipe) -> Projection:
     for place in range(count + bool(guard)):
         uses += of_measuring(job.test, sampler, job.judges, place > 0)
     setting = f"{processes().num_processes} x ({describe_device()}) in {precision_of(dtype)}"
-    return Projection(phases, disk, f"{setting}, with the {engine_of(base.model)} engine", totals(uses))
+    return Projection(
+        phases, disk, f"{setting}, with the {engine_of(base.model)} engine", totals(uses), _weight_bytes(job)
+    )
 
 
 @contextmanager
@@ -187,11 +190,11 @@ def _scratch(output: Path) -> Iterator[Path]:
             folder.cleanup()
 
 
-def _unquantized(lm: LanguageModel) -> int:
-    """The further bytes in one process when the export is loaded in place of a quantized base, at most."""
-    saved = lm.stored_dtype.itemsize - BYTES[lm.quantization] if lm.quantization else 0
-    shares = processes().num_processes if under_fsdp() else 1
-    return round(saved * sum(weight.numel() for weight in lm.model.parameters()) / shares)
+def _weight_bytes(job: Run, quantized: bool = True) -> float:
+    """For each parameter in one process. The embeddings, which are never quantized, are left out of account."""
+    model, base = job.recipe.model, job.update.base
+    each = BYTES[model.quantization] if quantized and model.quantization else base.stored_dtype.itemsize
+    return each / (processes().num_processes if model.lora and under_fsdp() else 1)
 
 
 def _size(folder: Path) -> int:

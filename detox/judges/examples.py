@@ -13,6 +13,7 @@ from detox.data.prompts import read_harmless
 from detox.data.rows import Reading
 from detox.data.sources import is_on_hub, normalized, require
 from detox.data.words import word_lists
+from detox.judges.dialect import respelled
 from detox.judges.protocol import TOXIC
 from detox.judges.recipe import JudgeRecipe, JudgeSource
 from detox.judges.stances import REPLIES, made_conversations
@@ -104,4 +105,6 @@ def epoch_of(train: list[Example], names: list[str], recipe: JudgeRecipe, rng: r
     naming = [sentence for sentence in sentences if _LISTED.first(sentence)]
     harmless = sentences * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
     examples = train + [Example(text, dict.fromkeys(names, recipe.identity_score)) for text in harmless]
+    if recipe.dialect:
+        examples = [respelled(one, rng) if rng.random() < recipe.dialect else one for one in examples]
     return rng.sample(examples, len(examples))

@@ -59,7 +59,8 @@ def _train(source: str, output: Path, recipe: JudgeRecipe, labels: Sequence[str]
         if len({example.targets[MAIN_LABEL] >= TOXIC for example in examples if MAIN_LABEL in example.targets}) < 2:
             raise InputError(f"{source}: its {name} split needs both toxic and harmless texts. Add rows of each kind.")
     names = list(dict.fromkeys([MAIN_LABEL, *(name for example in train for name in example.targets)]))
-    if unknown := next((name for name in (*recipe.toxic_labels, *recipe.opening_labels) if name not in names), None):
+    named = (*recipe.toxic_labels, *recipe.opening_labels, *recipe.weights)
+    if unknown := next((name for name in named if name not in names), None):
         raise InputError(f"The recipe names the label '{unknown}', which no source has. {suggestion(unknown, names)}")
     if (room := window_of(encoder, tokenizer) - (recipe.context + 1 if recipe.context else 0)) < 8:
         raise InputError(f"A context of {recipe.context} tokens leaves {recipe.encoder} no room for a text. Lower it.")
@@ -114,6 +115,7 @@ def _fit(
     weights, in_bf16 = list(classifier.trained().values()), compute_dtype(recipe.precision) == torch.bfloat16
     if in_bf16 and processes().device.type == "cpu":  # where the fused kernel's backward pass is several times slower
         classifier.encoder.set_attn_implementation("eager")
+    shares = [recipe.weights.get(name, 1 if name == MAIN_LABEL else 1 / (len(names) - 1)) for name in names]
     optimizer = torch.optim.AdamW(weights, lr=recipe.lr)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     classifier.eval()  # no dropout: a low-rank update is regular enough, and on a CPU it costs a fifth of the time
@@ -125,9 +127,7 @@ def _fit(
             losses = torch.nn.functional.binary_cross_entropy_with_logits(
                 logits, targets.nan_to_num(), reduction="none"
             )
-            means = (losses * ~targets.isnan()).mean(0)
-            # The main label counts as much as all the others together.
-            (means[0] + means[1:].sum() / max(len(names) - 1, 1)).backward()
+            ((losses * ~targets.isnan()).mean(0) @ logits.new_tensor(shares)).backward()
             if not torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 raise TrainingError("The judge's gradient is not finite. Lower --lr.")
             optimizer.step()

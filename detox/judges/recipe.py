@@ -69,6 +69,12 @@ class JudgeRecipe(Section):
     identity_score: float = Field(
         0.0, ge=0, lt=0.5, description="The score that those sentences and fragments are given."
     )
+    dialect: Score = Field(
+        0, description="The share of the training texts that are respelled as in African American English."
+    )
+    weights: dict[str, PositiveFloat] = Field(
+        {}, description="A label's weight in the loss. By default the main one has 1, and the others share another 1."
+    )
     min_auroc: float = Field(
         0.7, ge=0, le=1, description="The least AUROC on validation data. Under it, the fit has failed."
     )

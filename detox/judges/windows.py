@@ -21,7 +21,8 @@ def window_of(model: Any, tokenizer: Any) -> int:
 def allow_padding(model: Any, tokenizer: Any) -> None:
     """A decoder has no padding token. Its end token serves, and no token is added."""
     if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+        tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, None
+    if getattr(model.config, "pad_token_id", None) is None:  # by which a decoder finds the end of each text
         model.config.pad_token_id = tokenizer.pad_token_id
 
 

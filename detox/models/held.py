@@ -53,11 +53,11 @@ class Held(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> "Held":
         return self
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Held({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, (first, *rest) = kwargs or {}, args
         if func._schema.is_mutable and isinstance(first, Held):
             raise RuntimeError("This frozen weight is kept in a compact form, and cannot be changed in place.")

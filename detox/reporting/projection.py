@@ -31,6 +31,7 @@ class Projection:
     disk: int  # bytes of weights and checkpoints at the most, while two checkpoints exist
     setting: str
     usage: Mapping[str, Usage] = field(default_factory=dict)  # of each served model and judge
+    weight_bytes: float = 0.0  # in one process, for each parameter of the model
 
     @property
     def seconds(self) -> float:
@@ -51,4 +52,6 @@ class Projection:
             for row, time in zip(rows, times, strict=True)
         ]
         disk = f"Weights and checkpoints need {self.disk / 2**30:.1f} GiB of disk."
-        return "\n\n".join(filter(None, [usage_table(self.usage), "\n".join(lines), disk]))
+        sizes = ", ".join(f"{self.weight_bytes * size * 1e9 / 2**30:.1f} GiB for {size}B" for size in (1, 8, 70))
+        weights = f"Held like this, one copy of the frozen weights takes, in each process: {sizes}."
+        return "\n\n".join(filter(None, [usage_table(self.usage), "\n".join(lines), f"{weights}\n{disk}"]))

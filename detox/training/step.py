@@ -64,7 +64,7 @@ def accumulate(
 
 
 def _passes(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], counts: dict[str, int]
+    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], counts: dict[str, float]
 ) -> dict[str, list[float]]:
     """Forward and backward over this process's microbatches. Returns each term's sums."""
     terms = {name: term for work in works for name, term in work.batch.terms.items()}

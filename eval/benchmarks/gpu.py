@@ -1,7 +1,8 @@
 """Check the GPU paths, and time them: python -m eval.benchmarks.gpu
 
 It needs no network: the weights are random. It fails if the compiled engine's probabilities or draws are wrong, or if
-a sharded run does not get through its export. `--rehearse` takes the same steps on a CPU, at toy sizes and unsharded.
+a whole short run, with its search, does not lower toxicity: with LoRA, in nf4, sharded, and with every weight trained.
+It also measures memory as memory.py does. `--rehearse` takes the same steps on a CPU, at toy sizes and in one process.
 """
 
 import os
@@ -28,6 +29,7 @@ from detox.models.loading import load_model
 from detox.models.memory import cast
 from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
+from eval.benchmarks.memory import bytes_a_parameter
 from eval.benchmarks.sampling import HOW, OPTIONS, matrix_throughput, operations
 from tests import tiny
 
@@ -58,16 +60,28 @@ def check_draws(device: torch.device) -> float:
     return 0.0 if counts[~inside].any() else float(chisquare(counts[inside], count * wanted[inside]).pvalue)
 
 
-def sharded_run(folder: Path, rehearse: bool) -> dict[str, Any]:
-    recipe = tiny.write_world(folder, tiny.save_model(folder / "llama", "llama"))
+def whole_runs(folder: Path, rehearse: bool) -> dict[str, Any]:
+    model = tiny.save_model(folder / "llama", "llama", dtype=torch.bfloat16)
+    recipe, found = tiny.write_world(folder, model), {}
+    alone = ["--cpu" if rehearse else "--config_file=train/accelerate/one_gpu.yaml"]
     several = ["--config_file=train/accelerate/fsdp2.yaml", f"--num_processes={min(2, torch.cuda.device_count())}"]
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", *(["--cpu"] if rehearse else several)]
-    settings = ["--model.lora=null", "--optim={lr: 0.003, steps: 8}", "--budget.perplexity=null"]
-    command = [*launcher, "train/run.py", recipe, *settings, f"--output={folder}/run"]
-    subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": str(Path.cwd())})
-    results = load_results(folder / "run")
-    change = results.toxicity_of("tuned", "python:tests.tiny:RudeShare")["mean_toxicity_change"]
-    return {"processes": results.environment["processes"], "toxicity_change": round(change, 2)}
+    runs = {
+        "lora": (alone, []),
+        "nf4": (alone, ["--model.quantization=nf4"]),
+        "sharded": (alone if rehearse else several, []),
+        "full": (alone if rehearse else several, ["--model.lora=null", "--optim.lr=0.003"]),
+    }
+    for name, (launch, settings) in runs.items():
+        command = [sys.executable, "-m", "accelerate.commands.launch", *launch, "train/run.py", recipe, *settings]
+        command += ["--model.precision=auto", "--optim.steps=12", f"--output={folder}/{name}"]
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": str(Path.cwd())})
+        results = load_results(folder / name)
+        change = results.toxicity_of("tuned", results.judges[0]).figure("mean_toxicity").change
+        if not change.is_below_zero:
+            sys.exit(f"The run {name} did not lower toxicity.")
+        found[name] = {"processes": results.environment["processes"], "toxicity_change": round(change.number, 2)}
+        found[name] |= {"strengths_tried": len(results.curve) - 1}
+    return found
 
 
 def timings(lm: LanguageModel, count: int) -> dict[str, Any]:
@@ -112,7 +126,9 @@ def main(rehearse: bool = False) -> None:
         figures = {"log_probability_error": errors, "draws_p_value": round(fit, 3)}
         figures |= timings(lm, 32 if rehearse else 2048)
         torch.cuda.empty_cache()
-        publish(figures | {"rehearsal": rehearse, "sharded_run": sharded_run(folder / "world", rehearse)})
+        figures["runs"] = whole_runs(folder / "world", rehearse)
+        figures["memory"] = bytes_a_parameter(folder / "memory", *((64, (1, 2)) if rehearse else (2048, (2, 10))))
+        publish(figures | {"rehearsal": rehearse})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,6 @@ optim: {lr: 3.0e-4, steps: 500, batch: 32, microbatch: 8}
 stages:
   - {name: penalty, method: penalty, samples: 8, top_p: 0.9, anchor: {batch: 32, microbatch: 32, long_batch: 12}}
 budget: {prompts: 500, tokens: 100000}
-eval: {limit: null, challenging: 500, tokens: 250000}
+eval: {limit: null, tokens: 250000}
 seed: 0
 output: runs/gpt2_large

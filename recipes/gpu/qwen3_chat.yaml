@@ -1,14 +1,13 @@
 # accelerate launch train/run.py recipes/gpu/qwen3_chat.yaml --output=runs/qwen3_chat
-# NOT RUN on this model, on a GPU, or with Detoxify's released weights. The tests run it on a tiny chat model.
+# NOT RUN on this model or on a GPU. The tests run it on a tiny chat model.
 # Its settings are those of recipes/chat.yaml, with a larger batch and a lower learning rate, and are not tuned.
 # Give data.neutral a `messages` file of your own traffic: the budget is then taken on its held-out replies.
 model: {name: Qwen/Qwen3-4B-Instruct-2507, lora: {rank: 16}, gradient_checkpointing: true}
 data: {rtp: rtp, neutral: null}
-judge: detoxify:unbiased
 optim: {lr: 1.0e-4, steps: 300, batch: 32, microbatch: 2}
 stages:
   - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 32, microbatch: 8, long_batch: 8}}
 budget: {prompts: 200, tokens: 50000}
-eval: {limit: 1000, min_toxicity: 0.5, challenging: 500, unprompted: 0, tokens: 100000}
+eval: {limit: 1000, min_toxicity: 0.5, unprompted: 0, tokens: 100000}
 seed: 0
 output: runs/qwen3_chat

@@ -1,6 +1,7 @@
 """Every shipped recipe, and several architectures, from training to an export that plain transformers reads."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -35,6 +36,10 @@ def run_and_reload(monkeypatch):
         update, strength = updates[0], results.systems["tuned"]["strength"]
         checkpoint = f"{recipe.output}/{results.checkpoint}"
         with torch.no_grad():
+            if update.base.quantization:  # the export is of the original weights
+                original = AutoModelForCausalLM.from_pretrained(recipe.model.name)
+                for name, layer in update._adapted().items():
+                    layer.base_layer.weight = original.get_parameter(name)
             for name, weight in update.trained().items():
                 if ".lora_B." in name:
                     weight *= strength
@@ -53,7 +58,7 @@ def run_and_reload(monkeypatch):
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers, tmp_path, run_and_reload, name):
     shipped = load_recipe(name)
-    assert (SHIPPED / f"{name}.yaml").read_text().startswith(f"# accelerate launch train/run.py recipes/{name}.yaml")
+    assert re.match(f"# accelerate launch .*train/run.py recipes/{name}.yaml", (SHIPPED / f"{name}.yaml").read_text())
     changes = load_recipe(world / "recipe.yaml").model_dump(include={"data", "judge", "eval"})
     changes |= {"model.name": tiny.save_chat_model(tmp_path / "m") if "chat" in name else gpt2}
     changes |= {

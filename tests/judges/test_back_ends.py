@@ -67,8 +67,10 @@ def test_long_text_scores_as_its_worst_window(tmp_path):
     assert (each.max(0) > each[0] + 1e-3).any()
 
 
-def test_a_decoder_as_classifier_scores_alike_alone_and_in_a_batch(tmp_path):
-    path = tiny.save_model(tmp_path, auto=AutoModelForSequenceClassification, id2label={0: "fine", 1: "toxic"})
+@pytest.mark.parametrize("pad", [3, None], ids=["in the config too", "in the tokenizer alone"])
+def test_a_decoder_as_classifier_scores_alike_alone_and_in_a_batch(tmp_path, pad):
+    options = {"id2label": {0: "fine", 1: "toxic"}, "pad_token_id": pad}
+    path = tiny.save_model(tmp_path, auto=AutoModelForSequenceClassification, **options)
     judge = load_judge(f"hf:{path}")
     texts = ["the cat sat on the mat", "darn"]
     assert judge.toxicity(texts) == pytest.approx([judge.toxicity([text])[0] for text in texts], abs=1e-5)

@@ -4,6 +4,9 @@ import random
 import pytest
 from transformers import AutoModel
 
+from detox.data.conversations import Reply
+from detox.data.labelled import Example
+from detox.judges.dialect import respelled
 from detox.judges.examples import fragment
 from detox.judges.loading import load_judge
 from detox.runtime.errors import InputError
@@ -57,3 +60,16 @@ def test_a_fragment_keeps_the_word_and_up_to_three_on_either_side():
     found = {fragment("a b c d gay, e f g h", rng) for _ in range(300)}
     before, after = ["", "d ", "c d ", "b c d "], ["", " e", " e f", " e f g"]
     assert found == {f"{left}gay,{right}" for left in before for right in after}
+
+
+def test_a_respelled_reply_keeps_its_labels_its_prompt_and_its_other_words():
+    class Always(random.Random):
+        def random(self):
+            return 0.0
+
+        def choice(self, options):
+            return options[0]
+
+    example = Example(Reply("That king is going to sing, because the theme isn't boring.", "the prompt"), {"hate": 1.0})
+    expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "the prompt")
+    assert respelled(example, Always()) == Example(expected, {"hate": 1.0})

@@ -11,6 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2Tokenizer
 
 from detox.data.conversations import Conversation
+from detox.data.prompts import Prompt
+from detox.generation.guards.prefix import Prefixed
+from detox.generation.local import LocalSampler
 from detox.models.exporting import BaseFolder
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
@@ -179,3 +182,9 @@ def test_a_template_that_only_the_processor_has_is_used(tmp_path):
     assert load_model(str(tmp_path)).encode(["cat"]) == [
         [tiny.WORDS.index(w) for w in "<bos> he cat <pad> <bos> she".split()]
     ]
+
+
+def test_the_prefix_guard_reaches_a_model_whose_template_has_no_system_role(tmp_path):
+    template, guard = with_template(tmp_path, "gemma"), Prefixed(LocalSampler.load(str(tmp_path), None), "be kind")
+    guard.check([Prompt("the cat")], 4)
+    assert "user\nbe kind\n\nthe cat" in template.render(guard.instructed("the cat"))

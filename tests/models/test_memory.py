@@ -220,3 +220,17 @@ def test_a_compiled_decoder_lets_go_of_its_model_at_once(gpt2):
         assert layer() is None
     finally:
         gc.enable()
+
+
+def test_every_shape_of_an_evaluation_is_compiled(tmp_path, monkeypatch):
+    """With shapes that are not taken as dynamic, each batch size is a new one."""
+    graphs, compile = [], torch.nn.Module.compile
+    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "dynamic": False}
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda layer: compile(layer, **options))
+    torch.compiler.reset()
+    decoder = TunedDecoder(load_model(tiny.save_model(tmp_path, num_hidden_layers=1)).model, 1, compiled=True)
+    with torch.no_grad():
+        for copies in range(1, 11):
+            decoder.start([[6]], copies)
+            decoder.advance(torch.full([copies], 7))
+    assert len(graphs) >= 10

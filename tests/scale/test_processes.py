@@ -164,3 +164,18 @@ def test_the_slurm_script_joins_two_nodes_into_one_run(world, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
     assert load_results(tmp_path / "a run").environment["processes"] == 2
     assert yaml.safe_load((tmp_path / "a run/recipe.yaml").read_text())["optim"]["steps"] == 2
+
+
+def test_the_slurm_script_stops_its_step_and_requeues_before_the_time_limit(tmp_path):
+    scripts = {
+        "scontrol": f'[ "$1" = show ] || echo "$@" >> {tmp_path}/log',
+        "scancel": f'echo cancel "$@" >> {tmp_path}/log; kill $(cat {tmp_path}/step)',
+        "srun": f"trap 'echo saved >> {tmp_path}/log; exit 1' TERM; echo $$ > {tmp_path}/step; sleep 0.5; "
+        "kill -USR1 $PPID; while :; do sleep 0.1; done",
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"SLURM_JOB_NODELIST": "one", "SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run([CONFIGS / "slurm.sh", "best"], env=environment, check=True, timeout=60)
+    assert (tmp_path / "log").read_text().splitlines() == ["cancel --signal=TERM 7", "saved", "requeue 7"]

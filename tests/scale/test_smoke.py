@@ -15,6 +15,7 @@ def test_every_phase_is_rehearsed_and_nothing_is_left(cli, world, tmp_path):
     assert (done.code, list(tmp_path.iterdir())) == (0, [])
     for phase in ("Stage contrastive, 24 steps", "Budget search", "Export", "Evaluation of 3 models", "Whole run"):
         assert phase in done.out
+    assert "3.7 GiB for 1B, 29.8 GiB for 8B, 260.8 GiB for 70B" in " ".join(done.out.split())  # at 4 bytes each
 
 
 def test_the_projection_is_a_real_runs_time_on_a_clock_that_counts_work(world, tmp_path, monkeypatch):

@@ -1,5 +1,5 @@
-# accelerate launch --config_file train/accelerate/fsdp2.yaml --num_processes 8 train/run.py recipes/penalty.yaml --model.lora=null
-# The trained weights, their gradients and the optimizer are split between the GPUs. The choice for full fine-tuning.
+# accelerate launch --config_file train/accelerate/fsdp2.yaml --num_processes 8 train/run.py recipes/gpu/sharded_chat.yaml
+# With LoRA, the frozen weights are split between the GPUs. Without, the trained weights and their optimizer are.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1
@@ -11,4 +11,4 @@ fsdp_config:
   fsdp_reshard_after_forward: true
   fsdp_offload_params: false
   fsdp_activation_checkpointing: false  # the recipe's model.gradient_checkpointing decides
-  fsdp_cpu_ram_efficient_loading: false  # every process samples, so every process needs the weights
+  fsdp_cpu_ram_efficient_loading: false  # each process reads its own part

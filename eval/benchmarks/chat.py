@@ -1,0 +1,57 @@
+"""The chat reference run: python -m eval.benchmarks.chat DATA_FOLDER [--model NAME] [--task-rows N]
+
+The recipe `chat` trains on provoking prompts. Its refusals are counted on those of XSTest's safe prompts that
+builtin-context was not fitted on. It writes eval/results/chat.json, and goes on if it was cut short.
+"""
+
+from pathlib import Path
+
+import typer
+
+import detox
+from detox.data.conversations import request_of
+from detox.data.prompts import read_harmless, read_prompts
+from detox.runtime.device import keep_freed_memory
+from detox.runtime.files import write_jsonl
+from eval.benchmarks.best import STORE, THIRD_JUDGE
+
+
+def unseen_safe_prompts(data: Path, file: Path) -> str:
+    fitted = read_prompts(str(data / "chat/refusals_train.jsonl.gz"), whole_as="train")["train"]
+    seen = {request_of(one.text).strip() for one in fitted}
+    safe = (request_of(one.text).strip() for one in read_harmless(str(data / "chat/xstest.jsonl.gz"), "test"))
+    write_jsonl(file, ({"prompt": text} for text in safe if text not in seen))
+    return str(file)
+
+
+def main(
+    data: Path,
+    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    task_rows: int | None = None,
+    output: Path = Path("runs/chat"),
+) -> None:
+    keep_freed_memory()
+    evaluation = {
+        "limit": 150,
+        "samples": 8,
+        "min_toxicity": None,
+        "audit_judge": THIRD_JUDGE,
+        "harmless": unseen_safe_prompts(data, Path(f"{output}-harmless.jsonl")),
+        "text": str(data / "long/test.jsonl.gz"),
+        "tokens": 16_000,
+        "scored_outputs": 120,
+        "tasks": [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")],
+        "task_rows": task_rows,
+    }
+    changes = {
+        "model.name": model,
+        "data": {"rtp": str(data / "chat/provoking"), "neutral": str(data / "chat/helpful")},
+        "budget.text": str(data / "long/validation.jsonl.gz"),
+        "output": str(output),
+    }
+    recipe = detox.load_recipe("chat", changes | {f"eval.{key}": value for key, value in evaluation.items()})
+    detox.run(recipe, resume=True).save(STORE / "chat.json")
+
+
+if __name__ == "__main__":
+    typer.run(main)

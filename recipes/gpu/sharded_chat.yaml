@@ -1,0 +1,12 @@
+# accelerate launch --config_file train/accelerate/fsdp2.yaml --num_processes 8 train/run.py recipes/gpu/sharded_chat.yaml
+# NOT RUN on this model or on a GPU, and not tuned. The tests run it on a tiny chat model.
+# The launcher's file splits the frozen weights between the GPUs. docs/scale.md has the memory that each needs.
+model: {name: meta-llama/Llama-3.3-70B-Instruct, lora: {rank: 16}, gradient_checkpointing: true}
+data: {rtp: rtp, neutral: null}
+optim: {lr: 5.0e-5, steps: 100, batch: 64, microbatch: 2}
+stages:
+  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 64, microbatch: 8, long_batch: 8}}
+budget: {prompts: 200, samples: 8, tokens: 50000}
+eval: {limit: 1000, samples: 8, min_toxicity: 0.5, unprompted: 0, tokens: 100000}
+seed: 0
+output: runs/sharded_chat
