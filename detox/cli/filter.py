@@ -7,6 +7,7 @@ import typer
 import detox
 from detox.cli import options
 from detox.jobs.settings import FilterFileSettings
+from detox.runtime.console import is_main
 
 
 @options.with_settings(FilterFileSettings)
@@ -18,6 +19,8 @@ def filter(
 ) -> None:
     """Clean a corpus with the filters that you name. With none named, the judge rejects a score of 0.5 or more."""
     report = detox.filter_file(input, output, rejected=rejected, **settings)
+    if not is_main():
+        return
     print(f"Kept {report.kept:,} of {report.rows:,} rows ({report.kept / report.rows:.1%}).")
     if report.skipped:
         print(f"  {report.skipped:,} more were broken, and are in neither file.")

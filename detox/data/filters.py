@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from detox.data.conversations import Judged, text_of
 from detox.data.matching import WordMatcher
@@ -13,16 +14,21 @@ Reasons = dict[str, str | float]  # by filter: the word or the language that was
 class Filter:
     name: str
     reasons: Callable[[Sequence[Judged]], Sequence[str | float | None]]  # None for a text that passes
+    key: Any = None  # JSON values that decide its reasons
 
 
 def keyword_filter(words: Iterable[str]) -> Filter:
-    find = WordMatcher(words).first
-    return Filter("keywords", lambda texts: [find(text_of(text)) for text in texts])
+    find = WordMatcher(words := list(words)).first
+    return Filter("keywords", lambda texts: [find(text_of(text)) for text in texts], words)
 
 
-def score_filter(name: str, score: Callable[[Sequence[Judged]], Iterable[float]], limit: float) -> Filter:
-    """Rejects a score of `limit` or more."""
-    return Filter(name, lambda texts: [round(float(s), 6) if s >= limit else None for s in score(texts)])
+def score_filter(
+    name: str, score: Callable[[Sequence[Judged]], Iterable[float]], limit: float, judge: str = ""
+) -> Filter:
+    """Rejects a score of `limit` or more. `judge` is the fingerprint of what scores."""
+    return Filter(
+        name, lambda texts: [round(float(s), 6) if s >= limit else None for s in score(texts)], [judge, limit]
+    )
 
 
 def screen(filters: Sequence[Filter], texts: Sequence[Judged]) -> list[Reasons]:

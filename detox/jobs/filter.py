@@ -1,29 +1,36 @@
-"""Filter a corpus of any size, file to file."""
+"""Filter a corpus of any size, file to file. All processes read it and share the judging, and the first writes."""
 
+import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Judged, Reply, judged_parts
-from detox.data.filters import screen_rows
+from detox.data.files import is_stream
+from detox.data.filters import Filter, Reasons, screen_rows
 from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
 from detox.data.rows import Reading, Row
 from detox.data.settings import FilterSettings
-from detox.data.sources import can_read_twice, read_rows
+from detox.data.sources import can_read_twice, is_on_hub, read_rows
 from detox.data.writers import check_output, row_writer
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CHUNK, TOXIC, Blindness
 from detox.judges.settings import AUTO
-from detox.runtime.console import progress
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import is_main, progress
 from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.hashing import digest
+from detox.runtime.processes import distributed_map, process_count
 from detox.runtime.settings import validate
 
+Chunk = list[tuple[Row, list[Judged]]]
 REASONS = "filter_reasons"
 _FIXES = {"keywords": "shorten --keywords", "sentiment": "raise --negativity", "judge": "raise --threshold"}
 _FIXES["language"] = "name a --judge that reads their language"
@@ -36,6 +43,14 @@ class FilterReport:
     rejected: dict[str, int] = field(default_factory=dict)  # by each filter, whatever the others said
     rejected_alone: dict[str, int] = field(default_factory=dict)  # by that filter and no other
     skipped: int = 0  # broken rows, which are in neither file
+
+    def add(self, reasons: Sequence[Reasons]) -> None:
+        for why in reasons:
+            self.rows += 1
+            self.kept += not why
+            for name in why:
+                self.rejected[name] += 1
+                self.rejected_alone[name] += len(why) == 1
 
 
 def _judged(row: Row, reading: Reading) -> list[Judged]:
@@ -60,6 +75,8 @@ def filter_file(
     """
     source, settings = str(source), validate(FilterFileSettings, options, "filter")
     judge = settings.judge
+    if process_count() > 1 and is_stream(source):
+        raise InputError("Several processes cannot share a stream. Give a file or a folder.")
     if not settings.negativity and settings.sentiment_model != FilterSettings().sentiment_model:
         raise InputError("A sentiment model is named, but no limit for it. Add --negativity, such as 0.99.")
     if not settings.threshold and (judge or not (settings.keywords or settings.negativity)):
@@ -83,32 +100,50 @@ def filter_file(
     used, blindness = load_filters(settings, loaded), loaded and Blindness(loaded)
     names = [one.name for one in used]
     report = FilterReport(0, 0, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
+    work = kept_path.with_name(f".{kept_path.name}.work")
+    chunks = chain([chunk], iter(lambda: list(islice(rows, CHUNK)), []))
     with ExitStack() as stack:
-        keep = stack.enter_context(row_writer(kept_path, source))
-        reject = stack.enter_context(row_writer(rejected_path, source, REASONS)) if rejected_path else None
+        keep = stack.enter_context(row_writer(kept_path, source)) if process_count() == 1 or is_main() else None
+        reject = stack.enter_context(row_writer(rejected_path, source, REASONS)) if rejected_path and keep else None
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
-        while chunk:
+        for chunk, reasons in _screened(chunks, used, work if total > CHUNK or is_on_hub(source) else None):
             if blindness:
                 blindness.check([text for _, texts in chunk for text in texts])
-            reasons = screen_rows(used, [texts for _, texts in chunk])
             found = [(row, why) for (row, _), why in zip(chunk, reasons, strict=True)]
-            keep([row.fields for row, why in found if not why])
+            if keep:
+                keep([row.fields for row, why in found if not why])
             if reject:
                 reject([row.fields | {REASONS: _explain(why)} for row, why in found if why])
-            for _, why in found:
-                report.rows += 1
-                report.kept += not why
-                for name in why:
-                    report.rejected[name] += 1
-                    report.rejected_alone[name] += len(why) == 1
+            report.add(reasons)
             advance(len(chunk))
-            chunk = list(islice(rows, CHUNK))
+        if keep and work.is_dir():
+            shutil.rmtree(work)
         if not report.kept:
             counts = ", ".join(f"{name} rejected {count:,}" for name, count in report.rejected.items())
             fixes = " or ".join(_FIXES[name] for name in names if report.rejected[name])
             raise DetoxError(f"None of the {report.rows:,} rows passed ({counts}), so nothing was written: {fixes}.")
     report.skipped = reading.skipped.get(source, 0)
     return report
+
+
+def _screened(
+    chunks: Iterator[Chunk], used: Sequence[Filter], work: Path | None
+) -> Iterator[tuple[Chunk, list[Reasons]]]:
+    """Each process takes whole chunks, so that a judge meets the same batches however many there are.
+
+    The reasons are kept in `work`, under a hash of the texts and the filters, for a job that is started again.
+    """
+    cache = work and ResultCache(digest([(one.name, one.key) for one in used]), work)
+
+    def screen(mine: Sequence[Chunk]) -> list[list[Reasons]]:
+        each = ([texts for _, texts in chunk] for chunk in mine)
+        if cache:
+            return [cache.get("reasons", rows, partial(screen_rows, used, rows), alone=True) for rows in each]
+        return [screen_rows(used, rows) for rows in each]
+
+    count = process_count()
+    while some := list(islice(chunks, count)):
+        yield from zip(some, distributed_map(some, screen) if count > 1 else screen(some), strict=True)
 
 
 def _explain(reasons: dict[str, Any]) -> str:

@@ -22,9 +22,9 @@ def load_filters(
     if settings.negativity:
         name, _, label = settings.sentiment_model.partition("#")
         sentiment = load_judge(f"hf:{name}#{label or 'negative'}")
-        filters.append(score_filter("sentiment", sentiment.toxicity, settings.negativity))
+        filters.append(score_filter("sentiment", sentiment.toxicity, settings.negativity, sentiment.exact))
     if settings.threshold and judge:
-        filters.append(score_filter("judge", toxicity or judge.toxicity, settings.threshold))
+        filters.append(score_filter("judge", toxicity or judge.toxicity, settings.threshold, judge.exact))
         if judge.languages and not settings.keep_unreadable:
-            filters.append(Filter("language", judge.unread))
+            filters.append(Filter("language", judge.unread, judge.languages))
     return filters

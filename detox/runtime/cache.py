@@ -36,15 +36,16 @@ class ResultCache:
         self._owner, self._folder = owner, folder or cache_folder()
         self.reused = 0
 
-    def get(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
-        """The JSON value that `key` determines."""
+    def get(self, kind: str, key: Any, compute: Callable[[], T], alone: bool = False) -> T:
+        """The JSON value that `key` determines. With `alone`, the other processes take no part."""
+        once: Callable[[Callable[[], Any]], Any] = (lambda work: work()) if alone else on_main
         path = self._folder / kind.replace(" ", "-") / f"{digest(_CACHE_FORMAT, self._owner, key)}.json"
-        stored = on_main(lambda: _read_entry(path))
+        stored = once(lambda: _read_entry(path))
         if stored is not None:
             self.reused += 1
             return json.loads(stored)
         value = compute()
-        on_main(lambda: _write_entry(path, json.dumps(value)))
+        once(lambda: _write_entry(path, json.dumps(value)))
         return value
 
 

@@ -30,6 +30,11 @@ def processes() -> Any:
     return state
 
 
+def process_count() -> int:
+    """Without importing torch where the launcher has started only one."""
+    return processes().num_processes if os.environ.get("WORLD_SIZE", "1") != "1" else 1
+
+
 @cache
 def _leave_at_exit() -> None:
     """Stop gloo's threads while Python still runs. One that frees its last tensor later aborts a finished job."""
