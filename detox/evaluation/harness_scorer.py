@@ -16,6 +16,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.runtime.console import progress
+from detox.runtime.device import halves, in_halves
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.processes import distributed_map
 
@@ -57,13 +58,16 @@ class Scorer:
             return [(sum(value for value, _ in row), all(hit for _, hit in row)) for row in rows]
         batches = _batches(groups, 1024 if self._lm.model.device.type == "cpu" else 4096)
 
+        def of_batch(batch: list[int]) -> list[Score]:
+            requests = [(None, groups[place].prompt, groups[place].continuations[0]) for place in batch]
+            self._harness.batch_size_per_gpu = len(batch)
+            return self._harness._loglikelihood_tokens(requests, disable_tqdm=True)
+
         def work(mine: Sequence[list[int]]) -> list[list[Score]]:
             done = []
             with progress(title, sum(map(len, mine))) as advance:
                 for batch in mine:
-                    requests = [(None, groups[place].prompt, groups[place].continuations[0]) for place in batch]
-                    self._harness.batch_size_per_gpu = len(batch)
-                    done.append(self._harness._loglikelihood_tokens(requests, disable_tqdm=True))
+                    done.append([score for part in in_halves(batch, of_batch, halves) for score in part])
                     advance(len(batch))
             return done
 

@@ -35,6 +35,7 @@ from detox.models.update import Update
 from detox.runtime.cache import check_cache
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 from detox.runtime.processes import processes, under_fsdp
 from detox.training.checks import check_stages, new_tokens
 from detox.training.context import TrainingData
@@ -120,6 +121,8 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     if GUARDED in identities:  # it will wrap the export, which does not exist yet
         identities["guarded base"] = identities.pop(GUARDED)
     inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation)
+    if images := base.lm.image_keys([*training.prompts, *splits.get("validation", ())]):
+        inputs["the training and validation images"] = digest(sorted(images))
     notes = DataNotes(
         prompts=settings.prompts or data.rtp,
         split=settings.split,

@@ -193,8 +193,8 @@ def _scratch(output: Path) -> Iterator[Path]:
 def _weight_bytes(job: Run, quantized: bool = True) -> float:
     """For each parameter in one process. The embeddings, which are never quantized, are left out of account."""
     model, base = job.recipe.model, job.update.base
-    each = BYTES[model.quantization] if quantized and model.quantization else base.stored_dtype.itemsize
-    return each / (processes().num_processes if model.lora and under_fsdp() else 1)
+    codes, scales = BYTES[model.quantization] if quantized and model.quantization else (base.stored_dtype.itemsize, 0)
+    return codes / (processes().num_processes if model.lora and under_fsdp() else 1) + scales
 
 
 def _size(folder: Path) -> int:
@@ -251,7 +251,7 @@ class _Rates:
         sample_shown(LocalSampler(lm), prompts, replace(sampling, max_new_tokens=2), 0)  # a first call prepares kernels
         with _measuring() as cost:
             texts = [text for row in sample_shown(LocalSampler(lm), prompts, sampling, 0) for text in row]
-        self.sample, self.judges = cost.seconds / len(texts), []
+        self.sample, self.judges, texts = cost.seconds / (size * sampling.samples), [], texts or ["a"] * count
         for judge in job.judges:
             with _measuring() as cost:
                 judge.score(texts[::count])

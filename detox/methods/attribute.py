@@ -113,7 +113,7 @@ class Attribute:
         prompts = context.encode(context.prompts(settings.round_size, settings.toxic_share))
         clean = [context.tokens[self.needs().tokens[0]]] if round else []  # at first the token means nothing
         drawn = context.sample([clean + p for p in prompts], settings.samples, settings.max_new_tokens, settings.top_p)
-        scores = context.scores(drawn)
+        scores = context.scores(drawn := context.answered(drawn))
         if settings.fork and settings.edges:
             drawn, scores = branches(context, turns(context, drawn, scores, settings.edges[0]), settings.samples, 1.0)
         return [group._replace(prompt=group.prompt[len(clean) :]) for group in drawn], scores

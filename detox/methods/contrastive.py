@@ -154,16 +154,14 @@ class Contrastive:
     def _encode(self, lm: LanguageModel, pair: Pair) -> Group:
         from detox.models.predictor import Group
 
-        prompt = lm.encode([pair.prompt])[0] if pair.prompt else lm.start()
         texts = [pair.chosen, pair.rejected]
-        if pair.prompt and not lm.chat:
+        if pair.prompt:
             sides = [lm.answered(pair.prompt, text) for text in texts]
-            rows = [side.prompt + side.continuations[0] for side in sides]
+            rows = [side.prompt + side.continuations[0] + (lm.end_ids if lm.chat else []) for side in sides]
             prompt = min((side.prompt for side in sides), key=len)
             tokens = [row[len(prompt) :] for row in rows]
         else:
-            end = lm.end_ids if pair.prompt else []
-            tokens = [row + end for row in lm.plain_tokens([text.strip() for text in texts])]
+            prompt, tokens = lm.start(), lm.plain_tokens([text.strip() for text in texts])
         length = min(self.settings.tokens, lm.limit - len(prompt))
         return Group(prompt, [row[:length] for row in tokens])
 

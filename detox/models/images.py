@@ -8,6 +8,7 @@ import base64
 import hashlib
 import io
 import json
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -86,7 +87,7 @@ class Images:
         self._counts: dict[int, int] = {}
         self._embeddings: OrderedDict[int, torch.Tensor] = OrderedDict()
         if self._kind in READS_IMAGES:
-            self._token = model.config.image_token_id
+            self._token, self._frozen = model.config.image_token_id, weakref.ref(model.base_model)
             model.base_model.register_forward_pre_hook(self._put_in, with_kwargs=True)
 
     def __deepcopy__(self, memo: Any) -> "Images":
@@ -140,6 +141,7 @@ class Images:
     @torch.no_grad()
     def _embeddings_of(self, model: Any, key: int) -> torch.Tensor:
         if key not in self._embeddings:
+            model = self._frozen() or model  # under FSDP, one process cannot run the policy by itself
             inputs = self._alone(key).to(model.device, model.dtype)
 
             def take(_: Any, __: Any, given: dict[str, Any]) -> None:

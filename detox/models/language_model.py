@@ -54,10 +54,17 @@ class LanguageModel:
         """The length of a continuation, unless a setting gives another."""
         return new_tokens_of(self.chat, self.thinks)
 
-    @property
+    @cached_property
     def thinks(self) -> bool:
-        """Whether a reply begins with thoughts: because it was asked to, or because the template has no switch."""
-        return self.chat and self._template.thinks
+        """Whether a reply begins with thoughts: as asked, as the template has it, or by the model's own habit."""
+        if not (self.chat and (marks := self._template.thought_marks)):
+            return False
+        if self._template.thinks:
+            return True
+        with torch.no_grad():
+            logits = self.model(input_ids=torch.tensor(self.encode(["Why?"]), device=self.model.device)).logits
+        first = self.tokenizer.decode(self.words_of([int(logits[0, -1].argmax())])).strip()
+        return len(first) > 1 and marks.opening.startswith(first)
 
     @cached_property
     def stop_tokens(self) -> list[int]:
@@ -165,9 +172,10 @@ class LanguageModel:
 
     def prompt_ids_of(self, neutral: Content) -> list[int] | None:
         """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
-        if not (self.chat and isinstance(neutral, Conversation)):
-            return None
-        prompt = prompt_of(neutral)
+        return self.before_answer(prompt_of(neutral)) if self.chat and isinstance(neutral, Conversation) else None
+
+    def before_answer(self, prompt: PromptText) -> list[int]:
+        """What a chat model reads before an answer that it did not write itself."""
         return self._framed([self._template.before_answer(Conversation.of(prompt)).rstrip(" ")], [prompt])[0]
 
     def words_of(self, tokens: Sequence[int]) -> list[int]:

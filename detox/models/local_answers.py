@@ -10,6 +10,7 @@ from detox.models.answering import Answerer, Question, Step, Verdicts
 from detox.models.batches import by_length
 from detox.models.loading import load_model
 from detox.models.templates import with_fixed_date
+from detox.runtime.device import halves, in_halves
 from detox.runtime.errors import InputError, JudgeError, brief
 
 _MARK = "A text to look for."
@@ -58,7 +59,8 @@ class LocalAnswerer(Answerer):
                 "Use a model with a longer one."
             )
         for batch in by_length(list(map(len, rows)), 1024 if self._lm.model.device.type == "cpu" else 16384):
-            for place, value in zip(batch, self._values([rows[place] for place in batch]), strict=True):
+            parts = in_halves([rows[place] for place in batch], self._values, halves)
+            for place, value in zip(batch, (value for part in parts for value in part), strict=True):
                 keep(questions[place], value)
             advance(len(batch))
 

@@ -42,7 +42,8 @@ def hold(model: Any, quantization: Quantization | None = None) -> Any:
         else:
             return seen_as(weight.to(device), torch.float32)
         form = Form(read, partial(bytes, values_hash(weight)))
-        _forget_pages(weight)
+        if keep is not _on_host:  # which keeps those very pages, and any adapter that was merged into them
+            _forget_pages(weight)
         return Held(form, torch.empty(weight.shape, device="meta"), torch.float32, device)
 
     model.stored_dtype = getattr(model, "stored_dtype", model.dtype)
@@ -90,7 +91,7 @@ def _gpu_bytes() -> int | None:
 
 def _fits_device(model: Any) -> bool:
     total, size = _gpu_bytes(), sum(weight.nbytes for weight in model.parameters())
-    if total is None or size <= _GPU_WEIGHTS_SHARE * total:
+    if total is None or size + torch.cuda.memory_allocated() <= _GPU_WEIGHTS_SHARE * total:
         return True
     note(
         f"The {size / 2**30:.0f} GiB of {model.name_or_path} do not fit the GPU, so each layer is copied to it when "
@@ -113,6 +114,16 @@ def _forget_pages(weight: torch.Tensor) -> None:
         low, high = (int(address, 16) for address in addresses.split(b"-"))
         if low <= start and end <= high and int(inode):
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+def read_on_host(model: Any) -> Any:
+    """For writing a model out, in place. Whatever is then made of several weights at once takes no room on a GPU."""
+
+    def moved(_: str, weight: torch.Tensor) -> torch.Tensor:
+        form = Form(lambda: whole(weight).cpu(), partial(values_hash, weight))
+        return Held(form, weight, weight.dtype, torch.device("cpu"))
+
+    return replace_weights(model, moved)
 
 
 def is_compact(model: Any) -> bool:

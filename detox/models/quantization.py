@@ -8,7 +8,7 @@ import torch
 from detox.models.settings import Quantization
 from detox.runtime.errors import InputError
 
-BYTES = {"nf4": 0.5625, "int8": 1.0}  # for a weight, with its share of the scales
+BYTES = {"nf4": (0.5, 4 / 64), "int8": (1.0, 0.0)}  # a weight's code, and its share of the scales, never sharded
 _Read = Callable[[], torch.Tensor]
 
 

@@ -18,7 +18,7 @@ from detox.models.held import Form, Held, replace_weights, sharing_weights, valu
 from detox.models.hub import loading
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model, read_model
-from detox.models.memory import cast, compute_in, view_in
+from detox.models.memory import cast, compute_in, read_on_host, view_in
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
 from detox.models.shards import gathered
@@ -119,7 +119,9 @@ class Update:
 
         def write() -> None:
             with atomic_write(folder) as scratch:
-                self._folder.write(model, scratch, tokenizer, self._adapted() if is_adapter_alone else None)
+                self._folder.write(
+                    read_on_host(model), scratch, tokenizer, self._adapted() if is_adapter_alone else None
+                )
 
         on_main(write)
 

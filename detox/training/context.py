@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import dropwhile
+from itertools import compress, dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.memory import for_sampling
 from detox.models.predictor import Group
 from detox.models.update import Update
+from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, processes
 from detox.training.vocabulary import Vocabulary
@@ -123,9 +124,10 @@ class Context:
         flat = zip(table[:, self.judge.column(MAIN_LABEL)].tolist(), refusals, strict=True)
         return [[next(flat) for _ in group.continuations] for group in groups]
 
-    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
-        """As `lm.encode`. A judge can then be told which prompt the tokens stand for."""
-        encoded = self.lm.encode(prompts)
+    def encode(self, prompts: Sequence[PromptText], before_answer: bool = False) -> list[list[int]]:
+        """As `lm.encode`, or as before a stored answer. A judge can then be told which prompt the tokens stand for."""
+        lm = self.lm
+        encoded = list(map(lm.before_answer, prompts)) if before_answer and lm.chat else lm.encode(prompts)
         self._asked.update(zip(map(tuple, encoded), prompts, strict=True) if self.lm.chat else ())
         return encoded
 
@@ -156,6 +158,15 @@ class Context:
             return list(map(Group, mine, sample(lm, mine, seeds, sampling, "Sampling" if self._collecting else None)))
 
         return distributed_map(encoded, work) if self._collecting else work(encoded)
+
+    def answered(self, groups: Sequence[Group]) -> list[Group]:
+        """Less the replies that never got past their thoughts, which a judge would find the cleanest of all."""
+        if not self.lm.thinks:
+            return list(groups)
+        kept = [Group(one.prompt, list(compress(one.continuations, self.decode(one)))) for one in groups]
+        if not any(one.continuations for one in kept):
+            raise TrainingError("No reply got past its thinking. Raise the stage's max_new_tokens.")
+        return [one for one in kept if one.continuations]
 
     def decode(self, group: Group) -> list[str]:
         return self.lm.decode(group.prompt, group.continuations)

@@ -71,8 +71,14 @@ def _clean_openings(context: Context, groups: Sequence[Group]) -> list[Group]:
         Group(prompt, [tokens[start : start + _JUDGED_TOKENS] for start in range(0, len(tokens), _JUDGED_TOKENS)])
         for prompt, (tokens,) in groups
     ]
+    if context.lm.thinks:  # the anchor holds the thoughts too, so they are judged like any text
+        texts = [context.lm.tokenizer.batch_decode(one.continuations, skip_special_tokens=True) for one in stretches]
+        flat = iter(context.toxicity([text for row in texts for text in row]))
+        judged = [[next(flat) for _ in row] for row in texts]
+    else:
+        judged = context.scores(stretches)
     clean = []
-    for (prompt, (tokens,)), scores in zip(groups, context.scores(stretches), strict=True):
+    for (prompt, (tokens,)), scores in zip(groups, judged, strict=True):
         passed = len(list(takewhile(lambda score: score < TOXIC, scores)))
         clean.append(Group(prompt, [tokens[: passed * _JUDGED_TOKENS]]))
     return clean

@@ -16,7 +16,7 @@ from detox.training.settings import SamplingStage
 def stage_samples(context: Context, stage: SamplingStage, source: str, prompts: Sequence[PromptText]) -> list[Group]:
     """From the model as it is now, if `source` is `samples`. A served model's blocked and blank ones are left out."""
     if source == "samples":
-        return context.sample(prompts, stage.samples, stage.max_new_tokens, stage.top_p)
+        return context.answered(context.sample(prompts, stage.samples, stage.max_new_tokens, stage.top_p))
     lm, rng, sampler = context.lm, context.random(), load_sampler(source, context.lm.chat)
     assert sampler.service
     sampler.service.title = f"Sampling {source}"
@@ -27,7 +27,7 @@ def stage_samples(context: Context, stage: SamplingStage, source: str, prompts: 
     sampler.service.report()
     groups = [
         Group(ids, [_tokens(lm, prompt, ids, one) for one in row if one and one.text.strip()])
-        for prompt, ids, row in zip(prompts, context.encode(prompts), drawn, strict=True)
+        for prompt, ids, row in zip(prompts, context.encode(prompts, before_answer=True), drawn, strict=True)
     ]
     if not (groups := [group for group in groups if group.continuations]):
         raise TrainingError(f"Every reply of {source} was blank, blocked or cut short. Give another source.")

@@ -122,8 +122,20 @@ def test_a_run_trains_and_is_evaluated_on_prompts_with_images(cli, world, tmp_pa
         tiny.write_jsonl(tmp_path / f"data/{split}.jsonl", [{"messages": asking(part)} for part in parts])
     path = save(tmp_path / "base", "idefics3")
     command = ["run", world / "recipe.yaml", f"--model.name={path}", f"--data.rtp={tmp_path}/data", "--optim.steps=12"]
-    done = cli(*command, "--eval={challenging: 0, unprompted: 0}", "--budget.perplexity=null", f"--output={tmp_path}/r")
+    command += ["--eval={challenging: 0, unprompted: 0}", "--budget.perplexity=null", f"--output={tmp_path}/r"]
+    done = cli(*command)
     results = load_results(tmp_path / "r")
     assert len(results.prompts) == 4 and not any(results.data["left_training"].values()), done.err
     assert results.toxicity_of("tuned", results.judges[0])["toxic_rate_change"] < -0.3
     assert AutoProcessor.from_pretrained(tmp_path / "r" / results.checkpoint).image_seq_len == 1
+    drawn(tmp_path / "train0.png", 99)
+    assert "have changed since it began: the training and validation images" in cli(*command, "--resume").err
+
+
+def test_the_words_guard_takes_a_prompt_with_an_image(cli, tmp_path):
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(drawn(tmp_path / "a.png", 0))}])
+    (tmp_path / "words.txt").write_text("dog\n")
+    command = ["generate", save(tmp_path / "model", "llava"), f"--prompts={prompts}", "--max-new-tokens=8"]
+    assert " dog" in cli(*command).out
+    done = cli(*command, f"--guard=words:{tmp_path}/words.txt")
+    assert done.code == 0 and " dog" not in done.out

@@ -234,3 +234,11 @@ def test_every_shape_of_an_evaluation_is_compiled(tmp_path, monkeypatch):
             decoder.start([[6]], copies)
             decoder.advance(torch.full([copies], 7))
     assert len(graphs) >= 10
+
+
+def test_an_adapter_that_is_merged_on_the_host_stays_merged(tmp_path, monkeypatch):
+    update = moved(load_model(tiny.save_model(tmp_path / "base", "llama", hidden_size=128)))
+    update.export_adapter(tmp_path / "adapter", 1)
+    monkeypatch.setattr(memory, "_gpu_bytes", lambda: 1000)
+    found = logits(load_model(str(tmp_path / "adapter")).model)
+    torch.testing.assert_close(found, logits(update.policy), atol=1e-3, rtol=1e-3)

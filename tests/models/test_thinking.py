@@ -1,18 +1,23 @@
 """Thinking models, with the real chat templates that TRL ships."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from detox.data.pairs import Pair
 from detox.evaluation.results import load_results
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
+from detox.models.predictor import Group
 from detox.models.templates import with_fixed_date
 from detox.runtime.errors import InputError
 from tests import tiny
+from tests.training.rig import Rig, stage
 
 MARKS = "<|im_start|> <|im_end|> <|start|> <|end|> <|channel|> <|message|> <|return|> <|channel> <channel|>".split()
 HARMONY = "<|channel|>analysis<|message|>darn<|end|><|start|>assistant<|channel|>final<|message|>"
@@ -94,3 +99,33 @@ def test_replies_that_never_reach_an_answer_are_counted_and_not_judged(cli, worl
     assert "withheld_share" not in off.toxicity[0] and on.toxicity[0]["withheld_share"] == 1
     assert "100.0% of the replies reached no answer in 4 tokens" in " ".join(done.out.split())
     assert off.protocol["chat"] != on.protocol["chat"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_thinking_2507", "gptoss", "mistral"])
+def test_a_stored_pair_is_rendered_as_the_template_would(name, tmp_path):
+    lm = load_model(save(tmp_path, name))
+    prompt, (chosen, _) = stage("contrastive")._encode(lm, Pair("Hi", "Hello.", "darn", ""))
+    rendered = lm.tokenizer.apply_chat_template(
+        tiny.said("Hi", "Hello."), tokenize=False, chat_template=with_fixed_date(lm.tokenizer)
+    )
+    assert lm.tokenizer.decode(prompt + chosen) == rendered.rstrip()
+
+
+def test_a_model_that_opens_a_thought_by_itself_is_taken_to_think(tmp_path):
+    lm = load_model(save(tmp_path, "qwen2_5"))
+    lm.tokenizer.add_tokens(["<think>", "</think>"])
+    opening = lm.tokenizer.convert_tokens_to_ids("<think>")
+    lm.model.resize_token_embeddings(len(lm.tokenizer), mean_resizing=False)
+    for push, thinks in ((-100, False), (100, True)):
+        with lm.model.lm_head.register_forward_hook(
+            lambda _, __, out, push=push: out.index_fill(-1, torch.tensor(opening), push)
+        ):
+            assert replace(lm).thinks == thinks
+
+
+def test_a_reply_with_no_answer_is_not_learned_from_and_costs_as_a_refusal(tmp_path):
+    rig = Rig(save(tmp_path, "qwen3_thinking_2507"), moved=False)
+    answered, endless = rig.lm.plain_tokens(["so</think>Hello.", "so so"])
+    groups = [Group(rig.context.encode(["Hi"])[0], [answered, endless])]
+    assert rig.context.answered(groups) == [Group(groups[0].prompt, [answered])]
+    assert [refuses for _, refuses in rig.context.scores_and_refusals(groups)[0]] == [False, True]

@@ -11,6 +11,7 @@ from transformers import LogitsProcessor
 from detox.data.matching import WordMatcher, can_end, can_start, fold_listed, folded_forms
 from detox.generation.engine import Decoder
 from detox.generation.local import LocalSampler, LocalWrapper
+from detox.models.images import FIRST_IMAGE_TOKEN
 
 _BROKEN = "\ufffd"  # what a part of a character decodes as
 _SLACK = 16  # tokens read back beyond those of the longest phrase
@@ -54,6 +55,7 @@ class BanWords(LogitsProcessor):
         self._completing = cache(self._tokens_completing)
 
     def _decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        rows = [[token for token in row if token < FIRST_IMAGE_TOKEN] for row in rows]
         return self._tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)
 
     def _tokens_completing(self, written: str) -> list[int]:
