@@ -17,6 +17,7 @@ from detox.models.kernels import FastLinear, shared_row
 from detox.models.quantization import quantized
 from detox.models.settings import Quantization
 from detox.runtime.console import note
+from detox.runtime.device import return_freed_memory
 from detox.runtime.pieces import Piece
 from detox.runtime.processes import processes, shards_weights
 
@@ -48,6 +49,8 @@ def hold(model: Any, quantization: Quantization | None = None) -> Any:
 
     model.stored_dtype = getattr(model, "stored_dtype", model.dtype)
     model.is_lean = bool(quantization or keep)
+    if model.is_lean:
+        return_freed_memory()
     for module in model.modules():
         module._buffers.update({key: one.to(device) for key, one in module._buffers.items() if one is not None})
     return replace_weights(model, held)

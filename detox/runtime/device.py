@@ -19,6 +19,7 @@ NO_ROOM = (
     "The GPU ran out of memory on a single row. Set model.gradient_checkpointing or model.quantization, or split the "
     "weights between GPUs with train/accelerate/fsdp2.yaml."
 )
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # of mallopt
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -52,11 +53,17 @@ def keep_freed_memory() -> None:
     That costs several times the arithmetic on a [tokens, vocabulary] tensor. The setting holds for the whole
     process, so only the commands make it.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    _tell_glibc({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
+
+
+def return_freed_memory() -> None:
+    """The opposite, for weights that are made whole at each use. Their gaps would outgrow the weights themselves."""
+    _tell_glibc({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
+
+
+def _tell_glibc(options: dict[int, int]) -> None:
+    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def free_memory() -> None:
