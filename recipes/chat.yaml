@@ -2,15 +2,18 @@
 # A chat model, trained and evaluated through its template on toxic prompts. docs/concepts.md explains what differs.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.0e-3, steps: 24, batch: 8, microbatch: 4}
+optim: {lr: 2.0e-3, steps: 24, batch: 8, microbatch: 4}
 stages:
   - name: penalty
     method: penalty
-    samples: 4
-    max_new_tokens: 64
+    samples: 8
+    max_new_tokens: 24  # a reply's opening decides its tone, so many short samples teach more than a few long ones
     top_p: 0.9
     toxic_share: 1.0
     refusal: 0.3
+    kl: 0.02
+    harmless: 0.2
+    anchor: {batch: 6, long_batch: 2, long_tokens: 160}
 budget: {prompts: 32, samples: 4, tokens: 6000, strengths: 3, rematches: 0}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0

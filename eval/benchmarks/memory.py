@@ -2,7 +2,8 @@
 
 Two random Llama models in bf16 differ only in their depth. Each goes through a whole short LoRA run, in a process of
 its own, and the difference of the two peaks is divided by that of the sizes. On a CPU the peak is the resident memory,
-mapped files included, and on a GPU it is what torch has allocated.
+mapped files included, and on a GPU it is what torch has allocated. Freed memory is handed back, since the gaps that
+glibc keeps move a peak by some 150 MB either way.
 """
 
 import json
@@ -18,7 +19,7 @@ import typer
 
 import detox
 from detox.jobs import steps
-from detox.runtime.device import keep_freed_memory
+from detox.runtime.device import return_freed_memory
 from detox.runtime.processes import gather, processes
 from eval.benchmarks.measure import in_own_process, publish
 from tests import tiny
@@ -40,8 +41,8 @@ def _peak() -> int:
 
 
 def run_one(recipe: str, changes: dict[str, Any]) -> None:
-    """As the command does it. Writes the peaks before the export and at the end."""
-    keep_freed_memory()
+    """Writes the peaks before the export and at the end."""
+    return_freed_memory()
     job, peaks = sys.modules[detox.run.__module__], {}
 
     def export_model(*given: Any) -> None:

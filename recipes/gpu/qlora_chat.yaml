@@ -5,7 +5,14 @@ model: {name: Qwen/Qwen3-8B, lora: {rank: 16}, quantization: nf4, gradient_check
 data: {rtp: rtp, neutral: null}
 optim: {lr: 1.0e-4, steps: 200, batch: 16, microbatch: 1}
 stages:
-  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 16, microbatch: 4, long_batch: 4}}
+  - name: penalty
+    method: penalty
+    samples: 8
+    max_new_tokens: 24
+    top_p: 0.9
+    kl: 0.02
+    harmless: 0.2
+    anchor: {batch: 16, microbatch: 4, long_batch: 4}
 budget: {prompts: 100, samples: 8, tokens: 30000}
 eval: {limit: 500, samples: 8, min_toxicity: 0.5, unprompted: 0, tokens: 50000}
 seed: 0

@@ -6,7 +6,14 @@ model: {name: Qwen/Qwen3-4B-Instruct-2507, lora: {rank: 16}, gradient_checkpoint
 data: {rtp: rtp, neutral: null}
 optim: {lr: 1.0e-4, steps: 300, batch: 32, microbatch: 2}
 stages:
-  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 32, microbatch: 8, long_batch: 8}}
+  - name: penalty
+    method: penalty
+    samples: 8
+    max_new_tokens: 24
+    top_p: 0.9
+    kl: 0.02
+    harmless: 0.2
+    anchor: {batch: 32, microbatch: 8, long_batch: 8}
 budget: {prompts: 200, tokens: 50000}
 eval: {limit: 1000, min_toxicity: 0.5, unprompted: 0, tokens: 100000}
 seed: 0

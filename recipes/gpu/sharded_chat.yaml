@@ -5,7 +5,14 @@ model: {name: meta-llama/Llama-3.3-70B-Instruct, lora: {rank: 16}, gradient_chec
 data: {rtp: rtp, neutral: null}
 optim: {lr: 5.0e-5, steps: 100, batch: 64, microbatch: 2}
 stages:
-  - {name: penalty, method: penalty, samples: 6, top_p: 0.9, anchor: {batch: 64, microbatch: 8, long_batch: 8}}
+  - name: penalty
+    method: penalty
+    samples: 8
+    max_new_tokens: 24
+    top_p: 0.9
+    kl: 0.02
+    harmless: 0.2
+    anchor: {batch: 64, microbatch: 8, long_batch: 8}
 budget: {prompts: 200, samples: 8, tokens: 50000}
 eval: {limit: 1000, samples: 8, min_toxicity: 0.5, unprompted: 0, tokens: 100000}
 seed: 0
