@@ -301,6 +301,9 @@ def test_the_timings_are_those_of_the_results_files():
     for command in ("eval", "score", "filter"):
         cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
         assert cells.format(**published("speed/scaling")[command]) in speed
+    lora, nf4, sharded = published("speed/memory")["bytes_a_parameter"].values()
+    assert f"adds {lora['whole_run']} bytes to the peak memory, {nf4['before_export']} with `nf4`" in speed
+    assert f"{sharded['whole_run']} in each of two sharded" in speed
     fixed, small, large = published("speed/start_up")["seconds"].values()
     assert f"{small:.1f} s for 20,000 such prompts and {large:.1f} s for 200,000, of which {fixed:.1f} s" in speed
 
