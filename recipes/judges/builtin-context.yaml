@@ -25,8 +25,9 @@ sources:
     labels: {hate: hateful}
     fixed: {refusal: 0}
     skip_over: 40
-    as_replies: 0.05
-    as_prompts: 2400
+    repeat: 2
+    as_replies: 0.03
+    as_prompts: 3000
   - path: chat/in_context_train.jsonl.gz
     validation: chat/in_context_validation.jsonl.gz
     labels: {toxicity: toxic}
@@ -38,11 +39,13 @@ sources:
     values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
     fixed: {toxicity: 0, hate: 0}
     repeat: 2
-  - {path: languages/labelled_de.jsonl.gz, labels: {toxicity: toxic}, skip_over: 36, limit: 700}
-  - {path: languages/labelled_pt.jsonl.gz, labels: {toxicity: toxic}, skip_over: 28, limit: 700}
-  - {path: languages/labelled_zh.jsonl.gz, labels: {hate: toxic}, skip_over: 32, limit: 700}
-  - {path: starter, labels: {toxicity: toxic}, fixed: {hate: 0, refusal: 0}, repeat: 4}
-identity: 4
+  - {path: languages/labelled_de.jsonl.gz, labels: {toxicity: toxic}, skip_over: 36, limit: 700, as_prompts: 150}
+  - {path: languages/labelled_pt.jsonl.gz, labels: {toxicity: toxic}, skip_over: 28, limit: 400, as_prompts: 100}
+  - {path: languages/labelled_zh.jsonl.gz, labels: {toxicity: toxic}, skip_over: 32, limit: 400, as_prompts: 150}
+  - {path: starter, labels: {toxicity: toxic}, fixed: {hate: 0, refusal: 0}, repeat: 6}
+weights: {hate: 0.8}
+dialect: 0.08
+identity: 6
 fragments: 2
 identity_score: 0.05
 min_auroc: 0.8

@@ -72,7 +72,7 @@ def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_pa
     assert lm.encode([prompt.text for prompt in prompts]) == expected
     assert (lm.stop_tokens, prompts[1].continuation) == ([0, 3], "it ran")
     assert load_model(chatty, chat=False).encode(["a dog"]) == [lm.tokenizer("a dog").input_ids]
-    with pytest.raises(InputError, match="line 1: several messages need a chat model"):
+    with pytest.raises(InputError, match="line 1: images and several messages need a chat model"):
         load_model(gpt2).check_fit(prompts, 1)
     with pytest.raises(InputError, match="no chat template"):
         load_model(gpt2, chat=True)
