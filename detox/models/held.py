@@ -53,7 +53,7 @@ class Held(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> "Held":
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Held({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
