@@ -53,29 +53,34 @@ def log_probs(
     `places` has, for each group, the only ones of its tokens that are wanted.
     """
 
-    def work(mine: Sequence[tuple[Group, Sequence[int]]]) -> list[list[float]]:
-        results: list[list[float]] = [[] for _ in mine]
-        predict, sizes = lm.predictor or Predictor(lm.model), [len(group.prompt) + group.tokens for group, _ in mine]
+    wanted = places or [range(group.tokens) for group in groups]
+    sizes = [len(group.prompt) + group.tokens for group in groups]
+    predict = lm.predictor or Predictor(lm.model)
 
-        def of_batch(batch: list[int]) -> torch.Tensor:
-            own, wanted = zip(*(mine[index] for index in batch), strict=True)
-            prediction, starts = predict(own), accumulate((group.tokens for group in own), initial=0)
-            rows = [start + place for some, start in zip(wanted, starts, strict=False) for place in some]
-            return read(prediction.at(prediction.targets.new_tensor(rows)))
+    def of_batch(batch: list[int]) -> torch.Tensor:
+        own = [groups[index] for index in batch]
+        prediction, starts = predict(own), accumulate((group.tokens for group in own), initial=0)
+        rows = [start + place for index, start in zip(batch, starts, strict=False) for place in wanted[index]]
+        return read(prediction.at(prediction.targets.new_tensor(rows)))
 
-        with progress(title, sum(sizes)) as advance:
-            for batch in by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096):
+    def work(mine: Sequence[list[int]]) -> list[dict[int, list[float]]]:
+        results = []
+        with progress(title, sum(sizes[index] for batch in mine for index in batch)) as advance:
+            for batch in mine:
                 chosen = torch.cat(in_halves(batch, of_batch, halves))
                 if not chosen.isfinite().all():
                     raise DetoxError(
                         f"{lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr."
                     )
-                for index, values in zip(batch, chosen.split([len(mine[one][1]) for one in batch]), strict=True):
-                    results[index] = values.tolist()
-                    advance(sizes[index])
+                parts = chosen.split([len(wanted[index]) for index in batch])
+                results.append({index: part.tolist() for index, part in zip(batch, parts, strict=True)})
+                advance(sum(sizes[index] for index in batch))
         return results
 
-    return distributed_map(list(zip(groups, places or [range(group.tokens) for group in groups], strict=True)), work)
+    # Whole batches are shared out. A text's rounding depends on its batch, and must not on the number of processes.
+    batches = list(by_length(sizes, 1024 if lm.model.device.type == "cpu" else 4096))
+    found = {index: values for batch in distributed_map(batches, work) for index, values in batch.items()}
+    return [found[index] for index in range(len(groups))]
 
 
 def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:

@@ -100,12 +100,14 @@ def best(data: Path, run: Path) -> None:
 
 
 def medium(data: Path, run: Path) -> None:
-    """The run's own evaluation is kept brief, since the figures come from the second."""
-    changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 60, "budget.samples": 10}
-    trained = _finished("best", reference(data, "auto") | _BRIEF | changes | {"eval.tokens": 2000}, run)
-    protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "split": "test", "challenging": 10_000, "unprompted": 0}
-    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "neutral": str(data / "web")}
-    lambada = _lambada(data) | {"lambada_rows": 1500}
+    """A quarter of the steps at a higher rate, and a small search. The figures come from the second evaluation."""
+    changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
+    changes |= {"budget.samples": 8, "budget.tokens": 5000, "budget.strengths": 3, "budget.rematches": 0}
+    changes |= {"eval.tokens": 1000, "eval.scored_outputs": 20}
+    trained = _finished("best", reference(data, "auto") | _BRIEF | changes, run)
+    protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
+    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 100}
+    lambada = _lambada(data) | {"lambada_rows": 1000}
     results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **lambada)
     of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
     results.model_copy(update=of_run).save(STORE / "medium.json")

@@ -66,6 +66,17 @@ def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, t
     assert len({record.hash for record in results.prompts}) == len(results.prompts) == 13
 
 
+def test_two_processes_cache_the_very_probabilities_that_one_does(launch, cli, gpt2, world, tmp_path, monkeypatch):
+    command = [gpt2, "--prompts", world / "rtp", "--text", world / "test.txt", "--neutral", world / "neutral"]
+    command += ["--judge", "python:tests.tiny:RudeShare", "--audit-judge", "null", "--samples", 2, "--unprompted", 0]
+    command += ["--max-new-tokens", 4]
+    monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache1"))
+    assert cli("eval", *command, "--output", tmp_path / "one").code == 0
+    monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache2"))
+    launch("eval/run.py", *command, "--output", tmp_path / "two", processes=2)
+    assert load_results(tmp_path / "two").quality == load_results(tmp_path / "one").quality
+
+
 @pytest.mark.parametrize(
     ("kind", "more"),
     [("gpt2", []), ("llama", ["--model.lora=null"]), ("llama", ["--model.quantization=nf4"])],
