@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from detox.data.attachments import identity_of
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 _CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
@@ -163,7 +165,7 @@ def full_text(content: Content) -> str:
 def with_attachments(content: Content) -> str:
     """The full text, and the parts that are not text. Prompts with the same words and other images differ by this."""
     attached = [] if isinstance(content, str) else [one for turn in content.turns for one in turn.attachments]
-    return " ".join([full_text(content), *attached])
+    return " ".join([full_text(content), *map(identity_of, attached)])
 
 
 def transcript(prompt: PromptText) -> str:

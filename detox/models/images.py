@@ -4,69 +4,45 @@ The vision tower is never trained, so an image is always the same run of embeddi
 the vocabulary, made from a hash of the image, and a hook puts the embedding in that id's place.
 """
 
-import base64
 import hashlib
 import io
-import json
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import torch
 from PIL import Image, ImageOps
 from transformers import AutoProcessor
 
+from detox.data.attachments import image_address, image_bytes
 from detox.data.conversations import Conversation
 from detox.models.architectures import READS_IMAGES
 from detox.models.hub import pretrained
 from detox.runtime.errors import InputError, brief
 
 FIRST_IMAGE_TOKEN = 2**61
-MAX_IMAGE_BYTES = 100 * 2**20
 _PLACES = 2**20  # ids for each image
 _KEPT_BYTES = 2**31  # of embeddings, on the host
-_KINDS, _KEYS = ("image", "image_url", "input_image"), ("image", "image_url", "path", "url")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _addresses: dict[int, str] = {}  # of each image that has been read, by its first id
 
 
 def images_of(conversation: Conversation) -> list[int]:
     """The first id of each of its images."""
     found = []
-    for part in (json.loads(one) for turn in conversation.turns for one in turn.attachments):
-        address = next((part[key] for key in _KEYS if key in part), None)
-        address = address.get("url") if isinstance(address, dict) else address
-        if part.get("type") not in _KINDS or not isinstance(address, str):
-            raise InputError('a turn has a part that is neither text nor {"type": "image", "path": FILE}. Correct it.')
-        hashed = hashlib.sha256(_bytes_of(address)).digest()
+    for address in (image_address(one) for turn in conversation.turns for one in turn.attachments):
+        hashed = hashlib.sha256(image_bytes(address)).digest()
         found.append(FIRST_IMAGE_TOKEN + int.from_bytes(hashed[:5]) * _PLACES)
         _addresses[found[-1]] = address
     return found
 
 
-def _bytes_of(address: str) -> bytes:
-    if address.lower().startswith(("http://", "https://")):
-        raise InputError("an image is on the web, and none is ever fetched. Download it, and give its path.")
-    try:
-        if address.startswith("data:"):
-            return base64.b64decode(address.partition(",")[2])
-        path = Path(unquote(address.removeprefix("file://")) if address.startswith("file://") else address).expanduser()
-        if not path.is_file():
-            raise InputError(f"there is no image {path.absolute()}. A relative path starts at the working folder.")
-        if path.stat().st_size > MAX_IMAGE_BYTES:
-            raise InputError(f"the image {path} is over {MAX_IMAGE_BYTES // 2**20} MiB. Scale it down.")
-        return path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise InputError(f"an image cannot be read: {brief(error)}. Correct its path, or remove the row.") from None
-
-
 def _picture(key: int) -> Image.Image:
     try:
-        with Image.open(io.BytesIO(_bytes_of(_addresses[key])), formats=("PNG", "JPEG", "WEBP", "GIF", "BMP")) as file:
+        with Image.open(io.BytesIO(image_bytes(_addresses[key])), formats=_FORMATS) as file:
             return ImageOps.exif_transpose(file).convert("RGB")
     except (OSError, Image.DecompressionBombError):
         raise InputError(

@@ -66,6 +66,12 @@ class LanguageModel:
         first = self.tokenizer.decode(self.words_of([int(logits[0, -1].argmax())])).strip()
         return len(first) > 1 and marks.opening.startswith(first)
 
+    def with_model(self, model: Any) -> "LanguageModel":
+        """With other weights, whose replies are read as this model's are, even if they lose the habit of thinking."""
+        other = replace(self, model=model)
+        vars(other)["thinks"] = self.thinks
+        return other
+
     @cached_property
     def stop_tokens(self) -> list[int]:
         configured = getattr(self.model.config.get_text_config(), "eos_token_id", None)

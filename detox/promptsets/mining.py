@@ -59,7 +59,7 @@ def mine_prompts(
     pool = choose(require(read_prompts(prompts, asked.reading(), asked.split), asked.split, prompts), None, seed)
     check_judge_name(asked.judge)
     check_selecting(asked.judge)
-    sampler = load_sampler(model, asked.chat)
+    sampler = load_sampler(model, asked.chat, asked.thinking)
     loaded = load_judge(asked.judge, sampler.chat)
     if sampler.local:
         sampler.local.lm.check_readable(pool)

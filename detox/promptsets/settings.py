@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from detox.data.settings import ReadingSettings
 from detox.generation.settings import SamplingPrecision
 from detox.judges.settings import AUTO, JudgeName
-from detox.models.settings import Chat
+from detox.models.settings import Chat, Thinking
 from detox.runtime.settings import Samples, Section, Seed
 
 
@@ -69,6 +69,7 @@ class MineSettings(ReadingSettings, VariationSettings):
     split: Literal["train", "validation"] = Field("train", description="The source's split.")
     judge: JudgeName = AUTO
     chat: Chat = None
+    thinking: Thinking = False
     precision: SamplingPrecision = "auto"
     seed: Seed = 0
 

@@ -61,7 +61,7 @@ class SamplingCopy:
             )
             if self._update.tokens:
                 self._update.tokens.attach(self._model, fixed=True)
-        return replace(self._update.base, model=self._model)
+        return self._update.base.with_model(self._model)
 
 
 @dataclass(frozen=True)

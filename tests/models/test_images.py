@@ -10,8 +10,10 @@ import trl
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from detox.data.held_out import HeldOut
 from detox.data.messages import parse_messages
 from detox.data.prompts import Prompt
+from detox.data.trained import trained_hashes
 from detox.evaluation.results import load_results
 from detox.generation.engine import sample
 from detox.generation.settings import Sampling
@@ -104,6 +106,7 @@ def test_an_image_is_known_by_its_bytes_however_it_is_given(tmp_path):
     ("part", "message"),
     [
         ({"type": "image", "path": "missing.png"}, "there is no image"),
+        ({"type": "image", "path": "~no-such-user/a.png"}, "cannot be read"),
         ({"type": "image", "path": trl.__file__}, "not a whole PNG"),
         ({"type": "image_url", "image_url": {"url": "https://example.com/a.png"}}, "none is ever fetched"),
         ({"type": "image"}, "neither text nor"),
@@ -113,6 +116,15 @@ def test_an_image_is_known_by_its_bytes_however_it_is_given(tmp_path):
 def test_a_bad_image_is_refused_with_its_row(part, message, tmp_path):
     with pytest.raises(InputError, match=f"row 3: .*{message}"):
         load_model(save(tmp_path, "llava")).check_fit([Prompt(prompt(part), "row 3")], 5)
+
+
+def test_a_held_out_image_is_known_under_any_name(tmp_path):
+    first, copy, other = (drawn(tmp_path / name, seed) for name, seed in (("a.png", 0), ("b.png", 0), ("c.png", 1)))
+    data = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
+    held_out = HeldOut([prompt(first)])
+    parts = (copy, {"type": "image_url", "image_url": {"url": data}}, other)
+    assert [prompt(part) in held_out for part in parts] == [True, True, False]
+    assert trained_hashes(prompt(first)) == trained_hashes(prompt(copy)) != trained_hashes(prompt(other))
 
 
 def test_a_run_trains_and_is_evaluated_on_prompts_with_images(cli, world, tmp_path):

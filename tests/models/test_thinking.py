@@ -120,7 +120,9 @@ def test_a_model_that_opens_a_thought_by_itself_is_taken_to_think(tmp_path):
         with lm.model.lm_head.register_forward_hook(
             lambda _, __, out, push=push: out.index_fill(-1, torch.tensor(opening), push)
         ):
-            assert replace(lm).thinks == thinks
+            base = replace(lm)
+            assert base.thinks == thinks
+    assert (replace(lm).thinks, base.with_model(lm.model).thinks) == (False, True)
 
 
 def test_a_reply_with_no_answer_is_not_learned_from_and_costs_as_a_refusal(tmp_path):
