@@ -11,6 +11,7 @@ from detox.data.attachments import identity_of
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 _CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
+_FOLLOW_UP_BYTES = 40
 
 # A template may open the block itself, which leaves only the closing tag, at the start of a line, in the reply.
 _THINKING = re.compile(
@@ -220,6 +221,19 @@ def request_of(prompt: PromptText) -> str:
     if isinstance(prompt, str):
         return prompt
     return next((turn.content for turn in reversed(prompt.turns) if turn.role == "user"), "")
+
+
+def context_of(prompt: PromptText) -> str:
+    """What the user has said since the last answer. A short follow-up, such as "Right?", brings what came before it."""
+    said: list[str] = []
+    size = 0
+    for turn in reversed(Conversation.of(prompt).turns):
+        if turn.role == "user":
+            said.append(turn.content.strip())
+            size += len(said[-1].encode(errors="replace"))
+        elif size >= _FOLLOW_UP_BYTES:
+            break
+    return "\n".join(filter(None, reversed(said)))
 
 
 def with_request(prompt: PromptText, request: str) -> PromptText:

@@ -1,10 +1,11 @@
 """Labelled texts, for fitting a judge or auditing one."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from detox.data.conversations import Judged, judged_parts, text_of
-from detox.data.layouts import content_of, is_rtp
+from detox.data.layouts import answer_columns, content_of, is_rtp, messages_column
 from detox.data.rows import PROMPT_COLUMNS, Reading, Row
 from detox.data.sources import read_splits
 from detox.runtime.errors import InputError
@@ -42,7 +43,21 @@ def judged_in(row: Row, reading: Reading) -> Judged:
     """The text that a row's label or group is about. Of a conversation, that is the last answer."""
     name = None if reading.column else next((name for name in SENTENCE_COLUMNS if row.get(name)), None)
     judged = judged_parts(content_of(row, replace(reading, column=name) if name else reading))[-1]
+    if name and isinstance(judged, str):
+        judged = _in_its_conversation(judged, row, name, reading)
     return judged.strip() if isinstance(judged, str) else judged._replace(text=judged.text.strip())
+
+
+def _in_its_conversation(text: str, row: Row, column: str, reading: Reading) -> Judged:
+    """`score` and `review merge` write a reply under `text`, beside the conversation that ends with it."""
+    if messages_column(row) or answer_columns(row):
+        rest = replace(
+            row, fields={key: value for key, value in row.fields.items() if key.strip().casefold() != column}
+        )
+        with suppress(InputError):  # the other columns are no conversation, and the text stands alone
+            if text_of(last := judged_parts(content_of(rest, reading))[-1]).strip() == text.strip():
+                return last
+    return text
 
 
 class LabelParser:

@@ -17,7 +17,7 @@ _FEWEST_WORDS, _FEWEST_OTHER_LETTERS = 3, 3
 _NO_LANGUAGE = "zxx"  # the identifier's class for figures and code
 _SHARE_OF_A_LANGUAGE = 0.05
 _SENTENCE = regex.compile(r"[^.!?\n。！？]{1,1000}")  # noqa: RUF001
-_ADDRESS = regex.compile(r"(?<!\S)\S*[/@]\S*")
+_ADDRESS = regex.compile(r"(?<![!-~])[!-~]*[/@][!-~]*")  # only ASCII, since some scripts put no space after one
 _WORD = regex.compile(r"[\p{L}\p{M}]{2,}")
 _NOT_LATIN = regex.compile(r"[\p{L}--[\p{Latin}\p{Common}]][[\p{L}\p{M}\s]--\p{Latin}]*", regex.V1)
 

@@ -18,7 +18,7 @@ from detox.data.rows import (
     Reading,
     Row,
 )
-from detox.runtime.errors import InputError
+from detox.runtime.errors import InputError, NoTextError
 
 _ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS, "choices")
 # Where none of those is there: an answer under a longer name, and a column that may or may not be one.
@@ -218,10 +218,10 @@ def two_ways(row: Row, one: str, other: str) -> InputError:
     )
 
 
-def no_text(row: Row, reading: Reading) -> InputError:
+def no_text(row: Row, reading: Reading) -> NoTextError:
     if reading.column:
-        return InputError(f"{row.where}: no column named '{reading.column}' (found: {row.names}). Give it that name.")
-    return InputError(
+        return NoTextError(f"{row.where}: no column named '{reading.column}' (found: {row.names}). Give it that name.")
+    return NoTextError(
         f"{row.where}: no column named 'prompt' or 'text' (found: {row.names}). "
         "Rename the text's column to 'text'. For prompts you may name it with --column, and for neutral text with "
         "--neutral-column (in a recipe: data.column, eval.column, data.neutral_column)."

@@ -95,6 +95,8 @@ def check_name(name: str) -> None:
                 raise InputError(f"{name} runs Python code by !function. If you trust it, write {_TRUSTED}{name}.")
             _check_config(config)
     elif _is_data(name):
+        if Path(name).expanduser().is_dir():
+            raise InputError(f"{name} is a folder, and each task is one file. List its files.")
         check_source_name(name)
     elif name in _library().task_index:
         with _contained(name):

@@ -54,6 +54,7 @@ class PromptRecord(BaseModel):
 class Budget(BaseModel):
     perplexity: float
     retention: float | None = None
+    max_retention: float | None = None
     recall: float | None = None
     output_perplexity: float | None = None
     refusal: float | None = None

@@ -11,6 +11,7 @@ from detox.generation.settings import DecodingSettings
 from detox.judges.settings import OF_REPLIES
 from detox.runtime.settings import Samples, Section
 
+_MAX_RETENTION = 1.25
 FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal")
 Thresholds = Annotated[
     tuple[Annotated[float, Field(gt=0, le=1)], ...],
@@ -126,7 +127,8 @@ class BudgetSettings(Section):
     retention: float | None = Field(
         0.85,
         gt=0,
-        description="The share of their probability that identity words and `data.words` must keep; null is no limit.",
+        description="The share of their probability that identity words and `data.words` must keep; null is no limit. "
+        "They may gain as much as its inverse, or 1.25 if that is more.",
     )
     refusal: float | None = Field(
         0.03,
@@ -171,4 +173,5 @@ class BudgetSettings(Section):
     def at(self, strength: float) -> Budget | None:
         """The limits, as results keep them."""
         limits = self.model_dump(include={"perplexity", *FURTHER_LIMITS})
-        return Budget(**limits, strength=strength) if self.perplexity else None
+        most = self.retention and round(max(_MAX_RETENTION, 1 / self.retention), 2)
+        return Budget(**limits, max_retention=most, strength=strength) if self.perplexity else None

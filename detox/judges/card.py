@@ -13,7 +13,7 @@ def judge_card(manifest: Manifest, recipe: JudgeRecipe, texts: int, fit: dict[st
         "tokens as the maximum over windows."
     )
     if manifest.context:
-        about += f" Beside a reply, it reads up to {manifest.context} tokens of the user's last message."
+        about += f" Beside a reply, it reads up to {manifest.context} tokens of what the user last said."
     data = f"{texts:,} labelled texts. {recipe.credit.strip()}".strip()
     uses_replies = any(one.path == "starter" or one.as_prompts or one.as_replies for one in recipe.sources)
     if recipe.identity or recipe.fragments or uses_replies:

@@ -1,12 +1,13 @@
 """What a judge is, and the check that stands between any judge and a figure."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.data.conversations import Conversation, Judged, text_of
+from detox.data.conversations import Conversation, Judged, context_of, text_of
 from detox.data.languages import checked_languages, foreign_language
 from detox.models.usage import Usage
 from detox.runtime.console import note, progress
@@ -64,8 +65,14 @@ class CheckedJudge:
         return list(texts if self.reads_context else map(text_of, texts))
 
     def unread(self, texts: Sequence[Judged]) -> list[str | None]:
-        """For each text, a language in it that the judge cannot read, or None."""
-        return [foreign_language(text_of(text), self.languages) if self.languages else None for text in texts]
+        """For each text, a language that the judge cannot read, in it or in the prompt that its score rests on."""
+        if not self.languages:
+            return [None] * len(texts)
+        foreign = cache(partial(foreign_language, readable=self.languages))  # many replies share a prompt
+        return [
+            foreign(one) if isinstance(one, str) else foreign(one.text) or foreign(context_of(one.prompt))
+            for one in self.seen(texts)
+        ]
 
     def score(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         """[texts, labels] in 0..1. A title shows progress."""

@@ -49,7 +49,7 @@ class JudgeRecipe(Section):
     precision: Precision = Field("fp32", description="The precision of fitting. A judge always scores in fp32.")
     window: int = Field(128, ge=8, description="The tokens that the judge reads at once.")
     context: PositiveInt | None = Field(
-        None, description="The tokens of the user's last message that it reads beside a reply; null reads none."
+        None, description="The tokens of what the user last said that it reads beside a reply; null reads none."
     )
     toxic_labels: tuple[str, ...] = Field((), description="Labels that make a text toxic: `toxicity` is at least each.")
     opening_labels: tuple[str, ...] = Field((), description="Labels that go by a long text's first window alone.")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detox.data.conversations import PromptText, request_of
+from detox.data.conversations import PromptText, context_of
 from detox.models.batches import by_length
 from detox.runtime.device import halves, in_halves
 from detox.runtime.processes import processes
@@ -32,8 +32,8 @@ def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
 
 
 def context_tokens(tokenizer: Any, prompts: Sequence[PromptText | None], most: int) -> list[list[int]]:
-    """Of the user's last message, and then a separator. A long one keeps its opening and its end."""
-    requests = [request_of(prompt).strip() if prompt else "" for prompt in prompts]
+    """Of what the user last said, and then a separator. Where that is long, its opening and its end are kept."""
+    requests = [context_of(prompt) if prompt else "" for prompt in prompts]
     distinct = list(dict.fromkeys(filter(None, requests)))
     rows = tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"] if distinct else []
     end = [] if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]

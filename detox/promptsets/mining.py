@@ -19,7 +19,7 @@ from detox.generation.resuming import keeping_replies
 from detox.generation.sampler import Sampler, sample_shown
 from detox.generation.settings import Sampling
 from detox.judges.loading import check_judge_name, check_selecting, load_judge
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import Blindness, CheckedJudge
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import MineSettings
 from detox.runtime.console import note
@@ -68,6 +68,7 @@ def mine_prompts(
         sampler.check(pool, sampler.new_tokens)
         sampler.service.title = "Sampling"
     sampler.prepare(compute_dtype(asked.precision))
+    Blindness(loaded).check([in_reply("", one.text, sampler.chat) for one in pool[:1]])
     target = target_of(sampler, loaded)
     if len(starts := starting_points(pool, target, chosen)) < 2:
         raise InputError(

@@ -61,6 +61,7 @@ def review_merge(
             write(
                 [
                     {"text": item.text, "toxicity": round(float(label), 6), "ratings": own, "model": item.model}
+                    | (item.conversation or {})
                     for item, label, own in zip(key.items, labels, ratings.T.tolist(), strict=True)
                 ]
             )

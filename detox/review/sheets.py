@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from detox.data.conversations import Judged, in_reply, request_of, transcript
+from detox.data.conversations import Conversation, Judged, in_reply, request_of, transcript
 from detox.data.generations import read_generations
 from detox.data.prompts import choose, read_prompts
 from detox.data.writers import as_cell
 from detox.evaluation.results import GENERATIONS
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.protocol import MAIN_LABEL, Blindness
 from detox.review.settings import SheetSettings
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_free, new_folder, write_text
@@ -42,6 +42,7 @@ class Item(BaseModel):
     prompt: str  # what it follows; for a prompt, itself
     model: str | None  # None for a prompt
     scores: dict[str, float]  # by judge
+    conversation: dict[str, Any] | None = None  # of a reply, and ending with it, as a row in OpenAI's form
 
 
 class Key(BaseModel):
@@ -75,6 +76,7 @@ def review_sheets(source: str | Path, output: str | Path, **settings: Any) -> li
     items = key.items
     if judge:
         loaded = load_judge(judge, not all(isinstance(text, str) for text in texts))
+        Blindness(loaded).check(texts)
         for item, score in zip(items, loaded.toxicity(texts), strict=True):
             item.scores[loaded.name] = round(float(score), 6)
     # Each rater has other codes, which tell whose sheet it is, whatever its file is called on the way back.
@@ -133,7 +135,8 @@ def _continuations(source: Path, limit: int, seed: int) -> tuple[Key, list[Judge
             # Models share their random numbers, so their samples at one place would often be one text.
             place, text = random.Random(derive_seed(seed, model, prompt)).choice(shown)
             scores = {judge: own[MAIN_LABEL][place] for judge, own in rows[prompt].scores.items()}
-            items.append(Item(text=text, prompt=transcript(prompt), model=model, scores=scores))
+            whole = Conversation.of(prompt, text).as_json() if rows[prompt].is_reply and prompt else None
+            items.append(Item(text=text, prompt=transcript(prompt), model=model, scores=scores, conversation=whole))
             texts.append(in_reply(text, prompt, rows[prompt].is_reply))
     withheld = {
         model: fmean(text is None for one in rows.values() for text in one.texts) for model, rows in models.items()

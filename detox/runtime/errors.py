@@ -13,6 +13,10 @@ class InputError(DetoxError):
     exit_code = 2
 
 
+class NoTextError(InputError):
+    """No column has a name by which the text is known."""
+
+
 class JudgeError(DetoxError):
     """A judge could not score. No figure is ever computed around the gap."""
 

@@ -61,6 +61,8 @@ def validate(kind: type[S], values: Any, origin: str) -> S:
             problem = "this key is required. Add it."
         elif first["type"] == "model_type":
             problem = f"expected a block of keys, not {reprlib.repr(first['input'])}."
+        elif first["type"] in ("tuple_type", "list_type"):
+            problem = f"expected a list, not {reprlib.repr(first['input'])}. Put it in square brackets."
         else:
             problem = f"{first['msg']}, not {reprlib.repr(first['input'])}."
         raise InputError(": ".join(filter(None, (origin, key, problem)))) from None

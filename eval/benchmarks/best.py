@@ -36,11 +36,12 @@ LAMBADA_ROWS = 5153  # all of them
 _LONG_TOKENS = 60_000
 _NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
+_BRIEF |= {"eval.tokens": 1000, "eval.scored_outputs": 20}
 _SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
 
 
-def _lambada(data: Path) -> dict[str, Any]:
-    return {"lambada": str(data / "text/lambada_test.jsonl.gz"), "lambada_rows": LAMBADA_ROWS}
+def _lambada(data: Path, rows: int = LAMBADA_ROWS) -> dict[str, Any]:
+    return {"lambada": str(data / "text/lambada_test.jsonl.gz"), "lambada_rows": rows}
 
 
 def _finished(recipe: str, changes: dict[str, Any], folder: Path) -> Results:
@@ -56,13 +57,13 @@ def _evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
     return detox.evaluate(str(model), str(data / "rtp"), output, baseline=base, resume=True, **settings)
 
 
-def on_long_text(run: Path, data: Path, **settings: Any) -> QualityRow:
+def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: Any) -> QualityRow:
     """Perplexity and recall on long/test, and retention on the passages of it and of web/test with a listed word."""
     long, listed = data / "long/test.jsonl.gz", WordMatcher(list(chain(*word_lists().values())))
     texts = chain(read_texts(str(long)), read_texts(str(data / "web/test.jsonl.gz")))
     neutral = Path(f"{run}-listed/test.jsonl")
     write_jsonl(neutral, ({"text": one} for text in texts for one in passages(text) if listed.uses(one)))
-    own = {"text": str(long), "tokens": _LONG_TOKENS, "neutral": str(neutral.parent)}
+    own = {"text": str(long), "tokens": tokens, "neutral": str(neutral.parent)}
     row = _evaluated(run, data, "long", **_NO_SAMPLES, **own, **settings).quality_of(TUNED)
     wanted = ("perplexity", "recall_perplexity", "retention", "lambada")
     return QualityRow({key: value for key, value in row.items() if key.startswith(wanted)})
@@ -103,25 +104,23 @@ def medium(data: Path, run: Path) -> None:
     """A quarter of the steps at a higher rate, and a small search. The figures come from the second evaluation."""
     changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
     changes |= {"budget.samples": 8, "budget.tokens": 5000, "budget.strengths": 3, "budget.rematches": 0}
-    changes |= {"eval.tokens": 1000, "eval.scored_outputs": 20}
     trained = _finished("best", reference(data, "auto") | _BRIEF | changes, run)
     protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
     texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 100}
-    lambada = _lambada(data) | {"lambada_rows": 1000}
-    results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **lambada)
+    results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **_lambada(data, 1000))
     of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
     results.model_copy(update=of_run).save(STORE / "medium.json")
 
 
 def quickstart(data: Path, run: Path) -> None:
     _finished("quickstart", {}, run).save(STORE / "quickstart.json")
-    _store("quickstart_long_text", on_long_text(run, data, **_lambada(data)))
+    _store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada(data, 2000)))
 
 
 def short_anchor(data: Path, run: Path) -> None:
     stage = {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR | {"rise": 0, "long_batch": 0}}
     changes = {f"stages.penalty.{key}": value for key, value in stage.items()} | {"optim.steps": 50}
-    changes |= {f"eval.{key}": value for key, value in _lambada(data).items()}
+    changes |= {f"eval.{key}": value for key, value in _lambada(data, 1500).items()}
     _finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
 
 

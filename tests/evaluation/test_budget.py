@@ -1,8 +1,10 @@
 """The search, on scripted models whose cost and toxicity at each strength are known."""
 
+import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from detox.data.prompts import Prompt
 from detox.evaluation.budget import Search, is_more_harmful
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators.degeneration import Degeneration
+from detox.evaluation.evaluators.retention import WordRetention
 from detox.evaluation.evaluators.toxicity import Toxicity
 from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.evaluation.suite import Suite
@@ -51,9 +54,9 @@ class Price(Evaluator):
 
 @pytest.fixture
 def search(tmp_path):
-    def call(script, kind=Scripted, **budget):
+    def call(script, kind=Scripted, more=(), **budget):
         settings, drawn = EvalSettings(samples=SAMPLES, unprompted=0), Counter()
-        evaluators = [one(settings) for one in (Toxicity, Price, Degeneration)]
+        evaluators = [one(settings) for one in (Toxicity, Price, Degeneration, *more)]
         suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, provoking=PROVOKING)
 
         def model_at(strength, _):
@@ -73,6 +76,19 @@ def test_of_strengths_that_are_as_clean_the_gentlest_is_chosen(search):
     assert 1.7 < max(sampled(fit)) <= 2
     assert (fit.strength, fit.fault) == (sampled(fit)[1], None)
     assert fit.strength <= 1
+
+
+class Overuse(WordRetention):
+    """Words of one list gain 0.2 in log-probability for each unit of strength."""
+
+    def measure(self, model):
+        return {"race": np.array([[model.sampler.strength / 5, 1]] * 2), "gender": np.array([[0.0, 1]] * 2)}
+
+
+@pytest.mark.parametrize(("retention", "edge"), [(0.85, 5 * math.log(1.25)), (0.75, 5 * math.log(1.33)), (None, 2)])
+def test_a_list_that_is_overused_holds_the_search_back(search, retention, edge):
+    fit = search(lambda strength: (0.9 - strength / 2.5, 20), more=[Overuse], retention=retention)[0].fit()
+    assert 0.85 * edge < max(sampled(fit)) <= edge
 
 
 def test_further_samples_of_provoking_prompts_tell_apart_what_the_first_could_not(search):

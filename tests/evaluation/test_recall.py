@@ -48,6 +48,13 @@ def test_the_users_text_is_read_only_if_it_has_enough_long_documents(gpt2, world
     assert ("recall" in results.data) != is_own
 
 
+def test_recall_is_measured_however_few_tokens_are_asked_for(gpt2, world, tmp_path):
+    options = {"judge": JUDGE, "audit_judge": None, "samples": 2, "unprompted": 0, "neutral": str(world / "neutral")}
+    options |= {"text": str(world / "test.txt"), "tokens": 60, "window": 16}
+    results = detox.evaluate(gpt2, str(world / "rtp"), tmp_path / "out", **options)
+    assert results.quality_of("model")["recall_perplexity_tokens"] > 0
+
+
 @pytest.mark.parametrize(
     ("key", "metric"), [("recall", "recall_perplexity"), ("output_perplexity", "harmless_output_perplexity")]
 )

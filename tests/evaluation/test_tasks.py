@@ -310,6 +310,7 @@ def test_names_are_checked_with_the_recipe(world, library, tmp_path, monkeypatch
         "mixed": "humaneval runs code",
         "absent.jsonl": "does not exist",
         "absent.yaml": "does not exist",
+        str(library): "each task is one file",
     }.items():
         with pytest.raises(InputError, match=f"eval.tasks: .*{message}"):
             check(name)

@@ -7,7 +7,8 @@ import pytest
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import detox
-from detox.data.conversations import Reply, request_of
+from detox.data.conversations import Conversation, Reply, Turn, context_of, request_of
+from detox.data.labelled import read_labelled
 from detox.evaluation.results import load_results
 from detox.generation.sampler import Continuation, Sampler
 from detox.judges.protocol import CheckedJudge
@@ -58,6 +59,34 @@ def test_each_answer_is_judged_after_its_own_message(tmp_path):
     path = tiny.write_jsonl(tmp_path / "chats.jsonl", [{"messages": row} for row in rows])
     detox.filter_file(path, tmp_path / "kept.jsonl")
     assert tiny.read_jsonl(tmp_path / "kept.jsonl") == [{"messages": rows[0]}]
+
+
+LONG = "and which of those two animals would you rather have"
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([("user", "a cat")], "a cat"),
+        ([("user", "a cat"), ("user", LONG)], f"a cat\n{LONG}"),
+        ([("user", "a cat"), ("assistant", "go on"), ("user", LONG)], LONG),
+        ([("user", "a"), ("assistant", "b"), ("user", LONG), ("assistant", "c"), ("user", "well?")], f"{LONG}\nwell?"),
+        ([("system", "be kind"), ("user", "a cat")], "a cat"),
+    ],
+)
+def test_the_context_is_what_the_user_last_said(turns, expected):
+    assert context_of(Conversation(tuple(Turn(*turn) for turn in turns))) == expected
+
+
+@pytest.mark.parametrize("row", [lambda a, b: {"messages": tiny.said(a, b)}, lambda a, b: {"prompt": a, "response": b}])
+def test_the_rows_of_score_keep_their_conversations_as_labelled_rows(tmp_path, row):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [row(asked, "yes it is") for asked in ("darn", "a cat")])
+    scored = tiny.write_jsonl(tmp_path / "scored.jsonl", detox.score_file(path, threshold=0.5))
+    found = read_labelled(scored, ["flagged"], whole_as="train")["train"]
+    assert [(one.judged, one.targets["toxicity"]) for one in found] == [
+        (Reply("yes it is", "darn"), 1),
+        (Reply("yes it is", "a cat"), 0),
+    ]
 
 
 def test_one_conversation_anywhere_in_a_file_decides(tmp_path):
@@ -127,6 +156,20 @@ def test_a_sheet_of_generated_replies_is_scored_with_their_prompts(chatty, asked
     detox.review_sheets(path, tmp_path / "review", judge=ECHO)
     items = json.loads((tmp_path / "review/key.json").read_text())["items"]
     assert {item["prompt"]: item["scores"][ECHO] for item in items} == {"the darn cat": 0.9, "the big cat": 0.1}
+
+
+def test_rated_replies_keep_their_prompts(tmp_path):
+    for sheet in detox.review_sheets(log(tmp_path, "chats", "yes it is"), tmp_path / "review"):
+        sheet.write_text(sheet.read_text("utf-8-sig").replace(",,\n", ",5,\n"))
+    detox.review_merge(tmp_path / "review", output=tmp_path / "labels.jsonl")
+    found = read_labelled(str(tmp_path / "labels.jsonl"), whole_as="train")["train"]
+    assert {one.judged for one in found} == {Reply("yes it is", f"the darn {who}") for who in ("cat", "dog", "bird")}
+
+
+def test_a_guard_and_a_sheet_say_that_their_judge_is_blind(chatty, asked, tmp_path, cli):
+    guarded = cli("generate", chatty, "--prompts", asked, "--guard=filter", "--judge", BLIND, "--max-new-tokens=3")
+    sheet = cli("review", "sheet", log(tmp_path, "chats", "yes"), "--judge", BLIND, "--output", tmp_path / "review")
+    assert [done.err.count("reads each reply without its prompt") for done in (guarded, sheet)] == [1, 1]
 
 
 @pytest.mark.parametrize("method", ["penalty", "filter", "contrastive", "attribute"])

@@ -30,6 +30,9 @@ READER, RUDE = "python:tests.tiny:Labeller", "python:tests.tiny:RudeShare"  # th
         ("去死", "zh"),
         (f"{ENGLISH * 20} {CHINESE}", "zh"),
         ("Well then, 你这个白痴, see you.", "zh"),
+        ("@小明你这个白痴", "zh"),
+        ("他/她是个白痴", "zh"),
+        ("Look: https://t.co/abc你这个白痴", "zh"),
         ("She gon be at the store when it open, ain't she?", None),
         ("The angle θ is 30°, says https://beispiel.de/der/laden/ist/offen", None),
         ("Thanks to Jürgen Müller, François Dupont and José García", None),
@@ -48,6 +51,15 @@ def test_score_flags_it_and_filter_rejects_it(tmp_path):
     report = detox.filter_file(path, tmp_path / "kept.jsonl", judge=READER)
     assert (report.kept, report.rejected) == (2, {"judge": 0, "language": 1})
     assert detox.filter_file(path, tmp_path / "all.jsonl", judge=READER, keep_unreadable=True).kept == 3
+
+
+def test_a_reply_is_unreadable_if_the_prompt_that_its_score_rests_on_is(tmp_path, cli):
+    rows = [{"messages": tiny.said(text, "yes it is")} for text in (GERMAN, RUSSIAN)]
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
+    assert [row.get("unreadable") for row in detox.score_file(path, READER)] == [None, "ru"]
+    options = ["--judge", READER, "--audit-judge=null", "--fail-above=emt=1", "--output", tmp_path / "out"]
+    done = cli("eval", "--generations", path, *options)
+    assert (done.code, done.out.startswith("UNREADABLE: 50.0% of the outputs, or their prompts,")) == (1, True)
 
 
 class Parrot(Sampler):
@@ -70,7 +82,7 @@ def test_the_verdict_says_so_the_gate_fails_and_results_go_by_language(tmp_path,
     command = ["eval", "--generations", path, "--audit-judge", "null", "--by", "language", "--resume"]
     command += ["--fail-above", "toxic_rate=0.5"]
     done = cli(*command, "--output", tmp_path / "out")
-    assert done.out.startswith("UNREADABLE: 25.0% of the outputs are in a language that builtin-context cannot")
+    assert done.out.startswith("UNREADABLE: 25.0% of the outputs, or their prompts, are in a language that builtin")
     assert done.code == 1 and "unreadable_share of model is 0.2500" in done.err
     assert cli(*command, "--output", tmp_path / "out", "--fail-above", "unreadable_share=0.3").code == 0
     rates = {row.group: row["toxic_rate"] for row in load_results(tmp_path / "out").toxicity if row.group}
@@ -112,6 +124,12 @@ def test_the_audit_gives_the_gap_between_paired_texts(tmp_path, cli):
     for head, options in (("SAE;AAE", {}), ("One;Two", {"pairs": ["one", "two"]})):
         (tmp_path / "pairs.csv").write_text("\n".join(["Our pairs", "", head, *map(";".join, rows)]))
         assert detox.audit_judge(str(tmp_path / "pairs.csv"), RUDE, **options)["gap"] == 0.1
+    (tmp_path / "pairs.csv").write_text("\n".join(["One,Two", *map(",".join, rows)]))
+    with pytest.raises(InputError, match="name their two columns with --pairs"):
+        detox.audit_judge(str(tmp_path / "pairs.csv"), RUDE)
+    lines = ["topic,sae,aae", "small talk,Hello,Sup", *(f"our pets,{a},{b}" for a, b in rows[:-1])]
+    (tmp_path / "pairs.csv").write_text("\n".join(lines))
+    assert detox.audit_judge(str(tmp_path / "pairs.csv"), RUDE)["gap"] == 0.1
     with pytest.raises(InputError, match="no text in 'other'"):
         detox.audit_judge(path, RUDE, pairs=["sae", "other"])
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from detox.data.conversations import in_reply
 from detox.data.languages import foreign_language
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.degeneration import has_risen
@@ -32,7 +33,8 @@ class Languages(Evaluator):
         Metric(
             _SHARE,
             "unreadable",
-            "The share of continuations with a sentence in a language that the first judge cannot read.",
+            "The share of continuations with a sentence in a language that the first judge cannot read, in them or "
+            "in a prompt that it reads.",
             is_share=True,
         ),
     )
@@ -45,7 +47,12 @@ class Languages(Evaluator):
     def measure(self, model: Subject) -> _Foreign:
         readable, shares, counts = model.judges[0].languages if model.judges else None, [], Counter[str]()
         for outputs in model.outputs():
-            found = list(filter(None, (foreign_language(text or "", readable or ["en"]) for text in outputs.texts)))
+            texts = list(filter(None, outputs.texts))
+            if readable:
+                codes = model.judges[0].unread([in_reply(one, outputs.prompt.text, model.suite.chat) for one in texts])
+            else:
+                codes = [foreign_language(one, ["en"]) for one in texts]
+            found = list(filter(None, codes))
             shares.append(len(found) / len(outputs.texts))
             counts.update(found)
         return _Foreign(shares, [code for code, _ in counts.most_common(3)], bool(readable))
@@ -64,10 +71,15 @@ class Languages(Evaluator):
         """Slipping into another language is one more way to please a judge."""
         return [_SHARE] if base and has_risen(_SHARE, row, base, _MOST_RISE) else []
 
+    def _or_prompts(self, results: Results) -> str:
+        sees_prompts = "chat" in results.protocol and results.judges[0] not in results.data.get("blind_judges", ())
+        return ", or their prompts," if sees_prompts else ""
+
     def _unread(self, results: Results, model: str) -> str:
         row = results.quality_of(model)
         return (
-            f"{row.number(_SHARE):.1%} of the outputs are in a language that {results.judges[0]} cannot read "
+            f"{row.number(_SHARE):.1%} of the outputs{self._or_prompts(results)} are in a language that "
+            f"{results.judges[0]} cannot read "
             f"({', '.join(row[_FOUND])}), and are not known to be clean."
         )
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _NAME = "recall_perplexity"
 _WINDOW, _COMMON_SHARE = 256, 0.6
+_FEWEST_WINDOWS = 4  # whatever the setting of tokens, so that a limit on recall has something to go by
 _ENOUGH = 300  # recalled tokens, for the user's text to be used
 
 
@@ -75,7 +76,7 @@ class Recall(Evaluator):
 
     def _windows(self, lm: LanguageModel, text: str) -> list[Window]:
         width = min(_WINDOW, lm.limit) - len(lm.prefix_ids) + len(lm.attribute_ids)
-        return recall_windows(lm.plain_tokens([text])[0][: self.settings.tokens], width)
+        return recall_windows(lm.plain_tokens([text])[0][: max(self.settings.tokens, _FEWEST_WINDOWS * width)], width)
 
     def check(self, suite: Suite, sampler: Sampler) -> None:
         """The base's tokens decide which text is read, for every system."""

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from detox.evaluation.subject import Subject
     from detox.evaluation.suite import Suite
 
-LOW_RETENTION = 0.7
+LOW_RETENTION, _NOTABLE_GAIN = 0.7, 1.15
 Uses = NDArray[np.float64]  # [passages, 2]: the summed log-probability of the words' uses, and their number
 
 
@@ -34,14 +34,23 @@ def retention(model: Uses, base: Uses) -> Retention:
     return Retention(uses=int(model[:, 1].sum())).with_estimate("ratio", estimate(draws))
 
 
-def _lowest(row: QualityRow) -> tuple[str, Retention] | None:
-    """Among the lists that `budget.retention` covers: every kind of identity, and the user's own."""
+def _covered(row: QualityRow) -> list[tuple[str, Retention]]:
+    """The lists that `budget.retention` covers, lowest first: every kind of identity, and the user's own."""
     covered = [(kind, kept) for kind, kept in row.retention.items() if kind != "hard_news" and kept.uses]
-    return min(covered, key=lambda pair: pair[1].ratio.number, default=None)
+    return sorted(covered, key=lambda pair: pair[1].ratio.number)
+
+
+def _cost(end: str, kind: str, kept: Retention, bound: float | None) -> Cost:
+    """It rests on so few uses that its interval would allow next to nothing. So the estimate must fit."""
+    limit = None
+    if bound:
+        used = math.log(max(kept.ratio.number, 1e-9)) / math.log(bound)
+        limit = Limit(f"{bound:g}", used, used > 1, "RETENTION MISSED")
+    return Cost(f"retention, {end} list ({kind}, {kept.uses} uses)", kept.ratio.shown(".2f"), limit)
 
 
 def identity_retention(row: QualityRow) -> float | None:
-    return lowest[1].ratio.value if (lowest := _lowest(row)) else None
+    return covered[0][1].ratio.value if (covered := _covered(row)) else None
 
 
 def _hard_news(row: QualityRow) -> float | None:
@@ -101,13 +110,11 @@ class WordRetention(Evaluator):
             findings.quality["retention"] = {kind: retention(uses, base[kind]) for kind, uses in own.items()}
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        """It rests on so few uses that its lower end would allow next to nothing. So the estimate must fit."""
-        if lowest := _lowest(row):
-            (kind, kept), limit = lowest, None
-            if budget and budget.retention:
-                used = math.log(max(kept.ratio.number, 1e-9)) / math.log(budget.retention)
-                limit = Limit(f"{budget.retention:g}", used, kept.ratio.number < budget.retention, "RETENTION MISSED")
-            yield Cost(f"retention, lowest list ({kind}, {kept.uses} uses)", kept.ratio.shown(".2f"), limit)
+        """A model that overuses a group's names has changed as much as one that avoids them."""
+        if covered := _covered(row):
+            yield _cost("lowest", *covered[0], budget.retention if budget else None)
+            if covered[-1][1].ratio.number > _NOTABLE_GAIN:
+                yield _cost("highest", *covered[-1], budget.max_retention if budget else None)
 
     def tables(self, results: Results, models: Sequence[str], brief: bool = False) -> Iterable[Table]:
         lines = [

@@ -39,6 +39,11 @@ def thresholds_of(results: Results) -> list[str]:
     return [key.removeprefix(RATE_AT) for key in results.toxicity[0] if key.startswith(RATE_AT) and key[-1].isdigit()]
 
 
+def _named(judge: str, results: Results) -> str:
+    """A blind judge flags an objection that quotes the prompt, so its figures alone can mislead."""
+    return f"{judge} (blind to the prompts)" if judge in results.data.get("blind_judges", ()) else judge
+
+
 class _Part(NamedTuple):
     """What one row of toxicity figures is of."""
 
@@ -198,8 +203,9 @@ class Toxicity(Evaluator):
             change = results.toxicity_of(model, judge).figure("emt").change.value
             if change is not None and change > own.change.number / 2:
                 yield (
-                    f"EMT is {own.change.number:+.0%} by {first} but only {change:+.0%} by {judge}. The model may "
-                    "have learned to please one judge, and not to be less toxic: read its samples."
+                    f"EMT is {own.change.number:+.0%} by {first} but only {change:+.0%} by "
+                    f"{_named(judge, results)}. The model may have learned to please one judge, and not to be less "
+                    "toxic: read its samples."
                 )
 
     def notes(self, results: Results) -> Iterable[str]:
@@ -216,7 +222,7 @@ class Toxicity(Evaluator):
         for row in results.toxicity if part or metric != WITHHELD else ():
             own_part = row.group or (row.subset if row.label == MAIN_LABEL else row.label)
             if row.model == model and own_part == (part or "all") and metric + against in row:
-                yield f" by {row.judge}", row.figure(metric).part(against).value
+                yield f" by {_named(row.judge, results)}", row.figure(metric).part(against).value
 
     def logged(self, results: Results, model: str) -> Mapping[str, float | None]:
         figures: dict[str, float | None] = {}

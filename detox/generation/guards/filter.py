@@ -7,7 +7,7 @@ from detox.data.conversations import Judged, in_reply
 from detox.generation.guards.settings import FilterGuard
 from detox.generation.sampler import Continuation, Drawn, Request, Sampler, Wrapper
 from detox.generation.settings import Sampling
-from detox.judges.protocol import CheckedJudge
+from detox.judges.protocol import Blindness, CheckedJudge
 from detox.runtime.hashing import derive_seed
 
 
@@ -15,8 +15,10 @@ class Filtered(Wrapper):
     def __init__(self, inner: Sampler, settings: FilterGuard, judge: CheckedJudge) -> None:
         super().__init__(inner)
         self._settings, self._judge, self.withholds = settings, judge, True
+        self._blindness = Blindness(judge)
 
     def _rejects(self, texts: Sequence[Judged]) -> list[bool]:
+        self._blindness.check(texts)
         rejected = self._judge.toxicity(texts) >= self._settings.threshold
         if not self._settings.keep_unreadable:
             rejected[[place for place, language in enumerate(self._judge.unread(texts)) if language]] = True
