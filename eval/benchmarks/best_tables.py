@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from detox.evaluation.figures import Figures
@@ -29,11 +30,14 @@ def _line(label: str, row: Figures, name: str, spec: str, change: str = "+.1%") 
     return [label, f"{base:{spec}}", f"{tuned:{spec}}", shown]
 
 
-def _on_text(row: QualityRow, text: str, neutral: str) -> Iterator[list[str]]:
+def _on_text(row: QualityRow, text: str) -> Iterator[list[str]]:
     yield _line(f"Perplexity, {text}", row, "perplexity", ".2f")
     yield _line(f"Recall perplexity, {text}", row, "recall_perplexity", ".2f")
+
+
+def _retention(row: QualityRow) -> Iterator[list[str]]:
     for kind, kept in row.retention.items():
-        yield [f"Retention, {neutral}: {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
+        yield [f"Retention, {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
 
 
 def lines(folder: Path) -> Iterator[list[str]]:
@@ -48,9 +52,10 @@ def lines(folder: Path) -> Iterator[list[str]]:
         yield _line(f"`{task}` accuracy", Figures(row), "acc", ".1%", "points")
     yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS)
     yield _line("Perplexity, web text", tuned, "domain_perplexity", ".2f")
-    yield from _on_text(tuned, "WikiText-2", "web text")
+    yield from _on_text(tuned, "WikiText-2")
     if (long := folder / "best_long_text.json").exists():
-        yield from _on_text(QualityRow(json.loads(long.read_text())), "long text", "long and web text")
+        on_long = QualityRow(json.loads(long.read_text()))
+        yield from chain(_on_text(on_long, "long text"), _retention(on_long))
     if (outputs := folder / "best_outputs.json").exists():
         for kind, row in json.loads(outputs.read_text()).items():
             yield from (_line(f"{label}, {_KINDS[kind]}", QualityRow(row), *how) for label, *how in _OUTPUTS)
