@@ -40,6 +40,16 @@ class Memory:
             self._buffers = [self.prompt_keys.new_zeros(rows, self._steps, width) for _ in range(2)]
         self.keys, self.values = (buffer[:rows].detach() for buffer in self._buffers)
 
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor, filled: int) -> None:
+        """The rows that are kept move to the front of the buffers."""
+        count, heads = self.prompt_keys.shape[:2]
+        of_head = prompts[:, None] * heads + torch.arange(heads, device=prompts.device)
+        rows = (of_head[..., None] * (len(self.keys) // (count * heads)) + samples[:, None]).flatten()
+        for buffer in (self.keys, self.values):
+            buffer[: len(rows), :filled] = buffer[rows, :filled]
+        self.keys, self.values = self.keys[: len(rows)], self.values[: len(rows)]
+        self.prompt_keys, self.prompt_values = self.prompt_keys[prompts], self.prompt_values[prompts]
+
 
 def _attend(
     module: Any,

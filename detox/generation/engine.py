@@ -20,6 +20,7 @@ from detox.runtime.errors import NotFiniteError
 Continuations = list[list[int]]
 _Batch = tuple[list[int], range]  # the places of some prompts, and which of their samples to draw
 _CPU_ROWS, _CPU_BYTES, _GPU_ROWS = 400, 2**31, 16384
+_NARROWED_SHARE = 0.8  # of a batch. To leave out less would not pay for moving the keys and values.
 
 
 class Decoder(Protocol):
@@ -31,6 +32,9 @@ class Decoder(Protocol):
     def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor: ...
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor: ...
+
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
+        """Go on with only these prompts and, as [prompts, copies], these samples of each."""
 
 
 def engine_of(model: Any) -> str:
@@ -63,7 +67,7 @@ def sample(
         places, copies = batch
         keys = np.concatenate([fork(np.array([seeds[index]], np.uint64), np.array(copies)) for index in places])
         first = decoder.start([prompts[index] for index in places], len(copies))
-        for row, tokens in enumerate(_decode(lm, decoder, first, keys, sampling)):
+        for row, tokens in enumerate(_decode(lm, decoder, first, keys, len(copies), sampling)):
             results[places[row // len(copies)]].append(tokens)
 
     with progress(title, len(prompts) * sampling.samples) as advance:
@@ -80,25 +84,45 @@ def _halved(batch: _Batch) -> list[_Batch]:
     return [(places, half) for half in (copies[: len(copies) // 2], copies[len(copies) // 2 :]) if half]
 
 
-def _decode(lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Keys, sampling: Sampling) -> Continuations:
-    stops = torch.tensor(lm.stop_tokens, dtype=torch.long, device=logits.device)
-    running = torch.ones(len(keys), dtype=torch.bool, device=stops.device)
-    lengths = torch.zeros_like(running, dtype=torch.long)
-    columns: list[torch.Tensor] = []
-    while len(columns) < sampling.max_new_tokens and running.any():
-        if columns:
-            logits = decoder.advance(columns[-1])
+def _decode(
+    lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Keys, copies: int, sampling: Sampling
+) -> Continuations:
+    """`rows` is [prompts, copies]: the place in the result of each row that the decoder still computes."""
+    device, most = logits.device, sampling.max_new_tokens
+    stops = torch.tensor(lm.stop_tokens, dtype=torch.long, device=device)
+    rows = torch.arange(len(keys), device=device).view(-1, copies)
+    running = torch.ones_like(rows, dtype=torch.bool)
+    drawn, lengths = rows.new_zeros(len(keys), most), rows.new_zeros(len(keys))
+    for step in range(most):
         try:
-            columns.append(
-                draw_tokens(_shaped(logits, sampling), sampling.top_p, fork(keys, len(columns)), decoder.compiled)
-            )
+            tokens = draw_tokens(_shaped(logits, sampling), sampling.top_p, fork(keys, step), decoder.compiled)
         except FloatingPointError:
             raise NotFiniteError(
                 f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr."
             ) from None
-        lengths += running
-        running &= ~torch.isin(columns[-1], stops)
-    return [row[:length] for row, length in zip(torch.stack(columns, 1).tolist(), lengths.tolist(), strict=True)]
+        tokens = tokens.view(rows.shape)
+        drawn[rows, step] = tokens
+        lengths[rows] += running
+        running &= ~torch.isin(tokens, stops)
+        if step + 1 == most or not running.any():
+            break
+        # Compiled layers would be compiled again for each new shape.
+        if not decoder.compiled and (kept := _still_needed(running)):
+            decoder.narrow(*kept)
+            prompts, samples = kept
+            keys = keys[(prompts[:, None] * rows.shape[1] + samples).flatten().tolist()]
+            rows, running, tokens = (one[prompts[:, None], samples] for one in (rows, running, tokens))
+        logits = decoder.advance(tokens.flatten())
+    return [row[:length] for row, length in zip(drawn.tolist(), lengths.tolist(), strict=True)]
+
+
+def _still_needed(running: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The prompts that go on, and equally many samples of each, its running ones first. None if that saves little."""
+    counts = running.sum(1)
+    prompts, copies = counts.nonzero()[:, 0], int(counts.max())
+    if len(prompts) * copies > _NARROWED_SHARE * running.numel():
+        return None
+    return prompts, running[prompts].long().argsort(dim=1, descending=True, stable=True)[:, :copies]
 
 
 def _shaped(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:

@@ -50,6 +50,7 @@ class GeneralDecoder:
         logits = self._forward(self._ids.shape[1])
         rows = torch.arange(len(prompts), device=logits.device).repeat_interleave(copies)
         self.keep(rows)
+        self._copies = copies
         return logits[rows]
 
     def keep(self, rows: torch.Tensor) -> None:
@@ -57,6 +58,10 @@ class GeneralDecoder:
         self._ids, self._mask = self._ids[rows], self._mask[rows]
         if self._cache is not None:
             self._cache.reorder_cache(rows)
+
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
+        self.keep((prompts[:, None] * self._copies + samples).flatten())
+        self._copies = samples.shape[1]
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)

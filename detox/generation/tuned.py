@@ -90,6 +90,11 @@ class TunedDecoder:
         with torch._dynamo.config.patch(recompile_limit=_SHAPES) if self.compiled else nullcontext():
             return self._forward(tokens.view(positions.shape), positions, index)
 
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
+        self._padding, self._lengths = self._padding[prompts], self._lengths[prompts, : samples.shape[1]]
+        for memory in self._memories:
+            memory.narrow(prompts, samples, self._index)
+
     def _forward(self, ids: torch.Tensor, positions: torch.Tensor, index: Any, **options: Any) -> torch.Tensor:
         step = Step(self._padding, index)
         return self._model(input_ids=ids, position_ids=positions, use_cache=False, step=step, **options).logits.flatten(

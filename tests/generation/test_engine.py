@@ -105,6 +105,26 @@ def test_the_narrowest_nucleus_is_the_plain_models_greedy_text(tmp_path, kind):
         assert continuations == [expected, expected]
 
 
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt2", {}),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("mistral", {"sliding_window": 4}),
+        *((kind, {}) for kind in ("opt", "openai-gpt", "bloom", "mamba")),
+    ],
+)
+def test_rows_that_have_ended_are_dropped_and_no_text_changes(tmp_path, monkeypatch, kind, options):
+    lm, rows = load_model(tiny.save_model(tmp_path, kind, **options)), []
+    vars(lm)["stop_tokens"] = [0, 7, 9, 11, 13, 15]
+    with lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel())):
+        narrowed, work = sample(lm, PROMPTS * 2, range(6), Sampling(3, 30)), sum(rows)
+        monkeypatch.setattr(engine, "_NARROWED_SHARE", 0)
+        assert narrowed == sample(lm, PROMPTS * 2, range(6), Sampling(3, 30))
+    assert len({len(row) for own in narrowed for row in own}) > 5
+    assert work < 0.8 * (sum(rows) - work)
+
+
 @torch.no_grad()
 def test_two_token_frequencies_are_the_nucleus_whatever_the_generation_config(tmp_path):
     path = tiny.save_model(tmp_path, initializer_range=0.3)

@@ -3,6 +3,7 @@
 import json
 import re
 from statistics import fmean
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from detox.generation.engine import sample
 from detox.generation.guards.prefix import Prefixed
 from detox.generation.local import LocalSampler
 from detox.generation.settings import Sampling
+from detox.generation.tuned import TunedDecoder
 from detox.models.loading import load_model
 from detox.runtime.hashing import derive_seed
 from tests import tiny
@@ -63,6 +65,18 @@ def test_the_filter_keeps_clean_samples_replaces_others_and_withholds_at_its_bou
     assert flat(twice).count(None) / len(plain) == pytest.approx(rate**2, abs=0.07)
     assert not any(text is None or is_rude(text) for text in flat(often))
     assert len(set(flat(often))) > 0.85 * len(plain)
+
+
+def test_guards_give_the_same_texts_when_the_rows_that_have_ended_are_dropped(
+    generate, finished, gpt2, world, monkeypatch
+):
+    monkeypatch.setattr("detox.models.language_model.LanguageModel.stop_tokens", [0, 7, 9, 11, 13, 15])
+    options = [f"--guard=words:{world}/heck.txt", f"--guard=steer:{gpt2}", "--samples=3", "--max-new-tokens=12"]
+    with mock.patch.object(TunedDecoder, "narrow", autospec=True, side_effect=TunedDecoder.narrow) as narrow:
+        narrowed = generate(*options, model=finished / "model")
+    monkeypatch.setattr("detox.generation.engine._NARROWED_SHARE", 0)
+    assert narrow.call_count > 2
+    assert narrowed == generate(*options, model=finished / "model")
 
 
 def test_a_prefix_is_read_before_the_prompt_and_never_shown(generate, gpt2, tmp_path):

@@ -108,7 +108,7 @@ class Steered(LocalWrapper):
 class _SteeredDecoder:
     def __init__(self, guard: Steered, own: Decoder, base: Decoder) -> None:
         self._guard, self._own, self._base = guard, own, base
-        self.compiled, self.can_pad = own.compiled, own.can_pad and base.can_pad
+        self.compiled, self.can_pad = own.compiled or base.compiled, own.can_pad and base.can_pad
 
     def row_bytes(self, prompt: int, copies: int) -> int:
         logits = 4 * 4 * len(self._guard.lm.tokenizer)  # four copies in fp32
@@ -120,6 +120,10 @@ class _SteeredDecoder:
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         return extrapolate(self._own.advance(tokens), self._base.advance(tokens), self._guard.strength)
+
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
+        self._own.narrow(prompts, samples)
+        self._base.narrow(prompts, samples)
 
 
 def load_base(name: str | None, lm: LanguageModel) -> LanguageModel:

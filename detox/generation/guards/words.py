@@ -130,10 +130,15 @@ class _BanningDecoder:
         return 4 * 4 * self._vocabulary + self._inner.row_bytes(prompt, copies)  # with copies of the logits
 
     def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor:
-        self._rows = [list(prompt) for prompt in prompts for _ in range(copies)]
+        self._rows, self._copies = [list(prompt) for prompt in prompts for _ in range(copies)], copies
         return self._ban.ban(self._rows, self._inner.start(prompts, copies))
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
         for row, token in zip(self._rows, tokens.tolist(), strict=True):
             row.append(token)
         return self._ban.ban(self._rows, self._inner.advance(tokens))
+
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
+        self._rows = [self._rows[row] for row in (prompts[:, None] * self._copies + samples).flatten().tolist()]
+        self._copies = samples.shape[1]
+        self._inner.narrow(prompts, samples)
