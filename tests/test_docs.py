@@ -280,6 +280,11 @@ def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkey
     for judge in JUDGES:
         rates = (quickstart.toxicity_of(model, judge)["toxic_rate"] for model in ("base", "tuned"))
         assert "from {:.1%} to {:.1%}".format(*rates) in section("results.md", "The quickstart")
+    real, prose = published("quickstart_long_text"), " ".join(results.split())
+    assert all(
+        with_interval(real, f"{name}_change", "+.1%", "%") in prose for name in ("perplexity", "recall_perplexity")
+    )
+    assert with_interval(real, "lambada_accuracy_difference", "+.1%", " points") in prose
     for name in ("fall", "random_fall", "f1", "random_f1"):
         assert with_interval(published("explain")["builtin"], name, ".3f") in results
     built, mined = published("prompt_set"), published("mining")
