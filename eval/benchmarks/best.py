@@ -36,7 +36,7 @@ LAMBADA_ROWS = 5153  # all of them
 _LONG_TOKENS = 60_000
 _NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
-_BRIEF |= {"eval.tokens": 1000, "eval.scored_outputs": 20}
+_BRIEF |= {"eval.tokens": 1000}
 _SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
 
 
@@ -101,9 +101,9 @@ def best(data: Path, run: Path) -> None:
 
 
 def medium(data: Path, run: Path) -> None:
-    """A quarter of the steps at a higher rate, and a small search. The figures come from the second evaluation."""
+    """A quarter of the steps at a higher rate, exported as trained. The figures come from the second evaluation."""
     changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
-    changes |= {"budget.samples": 8, "budget.tokens": 5000, "budget.strengths": 3, "budget.rematches": 0}
+    changes |= {"budget.perplexity": None, "eval.scored_outputs": 20}
     trained = _finished("best", reference(data, "auto") | _BRIEF | changes, run)
     protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
     texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 100}
