@@ -25,6 +25,7 @@ from detox.evaluation.evaluators.output_perplexity import output_draws, score_ou
 from detox.evaluation.intervals import Draws, compare_all, mean_draws
 from detox.evaluation.results import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
 from detox.evaluation.rows import QualityRow
+from detox.evaluation.settings import BudgetSettings
 from detox.models.loading import load_model
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl, write_text
@@ -120,6 +121,7 @@ def quickstart(data: Path, run: Path) -> None:
 def short_anchor(data: Path, run: Path) -> None:
     stage = {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR | {"rise": 0, "long_batch": 0}}
     changes = {f"stages.penalty.{key}": value for key, value in stage.items()} | {"optim.steps": 50}
+    changes |= {"budget.recall": BudgetSettings().recall}
     changes |= {f"eval.{key}": value for key, value in _lambada(data, 1500).items()}
     _finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
 
