@@ -106,8 +106,8 @@ def medium(data: Path, run: Path) -> None:
     changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
     changes |= {"budget.perplexity": None, "eval.scored_outputs": 20}
     trained = _finished("best", reference(data, "auto") | _BRIEF | changes, run)
-    protocol = {"beams": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
-    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 100}
+    protocol = {"top_k": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
+    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 30}
     results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **_lambada(data, 1000))
     of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
     results.model_copy(update=of_run).save(STORE / "medium.json")
