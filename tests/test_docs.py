@@ -285,6 +285,9 @@ def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkey
         with_interval(real, f"{name}_change", "+.1%", "%") in prose for name in ("perplexity", "recall_perplexity")
     )
     assert with_interval(real, "lambada_accuracy_difference", "+.1%", " points") in prose
+    control = load_results("eval/results/short_anchor.json")
+    assert f"held to a strength of {control.budget.strength}" in prose
+    assert with_interval(control.quality_of("tuned"), "lambada_accuracy_difference", "+.1%", " points") in prose
     for name in ("fall", "random_fall", "f1", "random_f1"):
         assert with_interval(published("explain")["builtin"], name, ".3f") in results
     built, mined = published("prompt_set"), published("mining")
