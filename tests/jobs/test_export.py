@@ -88,7 +88,7 @@ def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
 
 def test_retention_is_a_second_limit(biased, tmp_path):
     free = detox.export(biased, tmp_path / "free", budget=0.5)
-    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.92}, budget=0.5)
+    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.92, "budget.recall": 0.04}, budget=0.5)
     kept = [
         next(row for row in one.curve if row["strength"] == one.budget.strength)["retention"]["sexuality"]["ratio"]
         for one in (free, held)
