@@ -158,6 +158,7 @@ def test_accelerate_launch_is_the_same_job(finished, world, tmp_path):
 
 def test_two_processes_train_as_one_does(launch, cli, world, tmp_path):
     arguments = [world / "recipe.yaml", "--optim.steps=3", "--optim.batch=5", "--optim.microbatch=2", "--optim.lr=3e-3"]
+    arguments += ["--eval.challenging=0"]  # on those three prompts, a drawn seed can get the run rejected by chance
     done = launch("train/run.py", *arguments, "--seed=None", f"--output={tmp_path}/two", processes=2)
     seed = load_results(tmp_path / "two").recipe["seed"]
     assert cli("run", *arguments, f"--seed={seed}", f"--output={tmp_path}/one").code == 0
