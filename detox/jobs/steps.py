@@ -63,6 +63,7 @@ def search_strength(job: Run, folder: RecipeFolder) -> Fit:
         name, model = str(folder.path / job.attribute_stages[-1]), job.recipe.model
         return _in_precision(load_model(name, job.test.chat, model.thinking, model.quantization), dtype)
 
+    free_memory()  # of training
     search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
     with lending(job.update.base):
         return search.as_trained() if job.ends_in_tokens else search.fit()
@@ -71,6 +72,7 @@ def search_strength(job: Run, folder: RecipeFolder) -> Fit:
 def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
     """Write the candidate, and let go of the weights: what is evaluated is read back from disk."""
     update, candidate = job.update, folder.path / CANDIDATE
+    free_memory()  # of the search
     on_main(lambda: _take_back(folder.path))
     update.export(candidate / MODEL, fit.strength, job.ends_in_tokens)
     if not job.ends_in_tokens:  # an adapter cannot hold a larger vocabulary

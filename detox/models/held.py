@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 _aten = torch.ops.aten
 # A backward pass keeps the results of these. They stay compact, or it would keep every layer's whole weight.
 _VIEWS = (_aten.t.default, _aten.transpose.int, _aten.permute.default, _aten.select.int)
-Factors = tuple[torch.Tensor, torch.Tensor]  # A and B of an update B @ A
+Factors = tuple[torch.Tensor, torch.Tensor, float]  # A, B and s of an update s * B @ A
 
 
 def values_hash(tensor: torch.Tensor) -> bytes:

@@ -56,8 +56,8 @@ class FastLinear(torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.by_parts and isinstance(self.weight, Held) and self.weight.form.parts:
-            weight, factors = self.weight.form.parts
-            first, second = (factor.to(input.dtype) for factor in factors)
+            weight, (first, second, scale) = self.weight.form.parts
+            first, second = first.to(input.dtype), (second * scale).to(input.dtype)
             return self._times(input, whole(weight, input.dtype)) + input @ first.T @ second.T
         return self._times(input, self.weight)
 

@@ -78,17 +78,18 @@ class Update:
         return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
-    def blend(self, dtype: torch.dtype, strength: float = 1.0, base: Any = None) -> Any:
+    def blend(self, dtype: torch.dtype, strength: float = 1.0, base: Any = None, lasting: bool = False) -> Any:
         """A frozen model with the weights base + strength x update, summed in fp32 and rounded to `dtype`.
 
         It shares with the base whatever the update leaves alone. With LoRA it takes no memory of its own, since a
-        layer is summed when it is used, until `memory.compute_in` finds that a copy pays.
+        layer is summed when it is used, until `memory.compute_in` finds that a copy pays. So it serves only until the
+        next step of training, unless it is `lasting`, which takes a copy of the adapter.
         """
         layers = self._adapted() if self.is_lora else {}
 
         def blended(name: str, weight: torch.Tensor) -> torch.Tensor:
             if name in layers:
-                return _with_lora(weight, layers[name], strength, dtype)
+                return _with_lora(weight, layers[name], strength, dtype, lasting)
             if self.is_lora:
                 return weight
             start = whole(weight, torch.float32)
@@ -166,9 +167,10 @@ class Update:
             note(f"{self.base.name} is not a plain LoRA adapter, so no one adapter holds both updates. Use model/.")
 
 
-def _with_lora(weight: torch.Tensor, layer: Any, strength: float, dtype: torch.dtype) -> torch.Tensor:
-    """As the adapter is now: further training does not change it."""
-    first, second = (part["default"].weight.to(weight.device, copy=True) for part in (layer.lora_A, layer.lora_B))
+def _with_lora(weight: torch.Tensor, layer: Any, strength: float, dtype: torch.dtype, lasting: bool) -> torch.Tensor:
+    first, second = (
+        part["default"].weight.detach().to(weight.device, copy=lasting) for part in (layer.lora_A, layer.lora_B)
+    )
     scale, is_transposed = layer.scaling["default"], layer.fan_in_fan_out
 
     def read() -> torch.Tensor:
@@ -179,7 +181,7 @@ def _with_lora(weight: torch.Tensor, layer: Any, strength: float, dtype: torch.d
         parts = b"".join(map(values_hash, (weight, first, second))) + repr((scale, strength, dtype)).encode()
         return hashlib.sha256(parts).digest()
 
-    form = Form(read, hashed, parts=(weight, (first, second * scale * strength)))
+    form = Form(read, hashed, parts=(weight, (first, second, scale * strength)))
     return Held(form, weight, dtype, weight.device)
 
 

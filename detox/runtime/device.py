@@ -61,8 +61,12 @@ def return_freed_memory() -> None:
     _tell_glibc({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
 
 
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _tell_glibc(options: dict[int, int]) -> None:
-    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
+    for option, value in options.items() if _has_glibc() else ():
         ctypes.CDLL(None).mallopt(option, value)
 
 
@@ -72,6 +76,8 @@ def free_memory() -> None:
 
     gc.collect()
     torch.cuda.empty_cache()
+    if _has_glibc():  # whose heap keeps the gaps of small tensors, such as an adapter's gradients
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def in_halves(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]]) -> list[R]:

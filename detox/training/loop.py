@@ -212,7 +212,8 @@ class Trainer:
         base = reference = Predictor(self._update.base.model, self._dtype)
         if needs.reference and stage.reference == "start" and self._previous:
             held = self._update.base.model.dtype
-            start = self._checkpoints.at_start(stage.name, self.position, partial(self._update.blend, held))
+            copy = partial(self._update.blend, held, lasting=True)
+            start = self._checkpoints.at_start(stage.name, self.position, copy)
             reference = Predictor(compute_in(start, held), self._dtype)
         teacher = self._context.teacher
         return Frozen(

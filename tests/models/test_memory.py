@@ -122,6 +122,18 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
     assert found[0] == found[1]
 
 
+def test_a_blend_copies_the_adapter_only_where_it_must_outlast_training(gpt2):
+    update = moved(load_model(gpt2))
+    brief, lasting = (update.blend(torch.float32, lasting=lasts) for lasts in (False, True))
+    factors = [one.form.parts[1][:2] for one in brief.parameters() if isinstance(one, Held) and one.form.parts]
+    assert {one.data_ptr() for pair in factors for one in pair} == {one.data_ptr() for one in update.trained().values()}
+    before = logits(update.policy)
+    with torch.no_grad():
+        for weight in update.trained().values():
+            weight.zero_()
+    torch.testing.assert_close(logits(lasting), before, atol=1e-4, rtol=1e-4)
+
+
 def test_weights_that_do_not_fit_the_gpu_stay_on_the_host(tmp_path, monkeypatch, capsys):
     path = tiny.save_model(tmp_path, "llama")
     expected = logits(load_model(path).model)

@@ -77,11 +77,14 @@ def test_training_moves_the_adapter_and_nothing_else(tmp_path, gpt2, dtype):
     assert len(list((tmp_path / "checkpoints").glob("p-round-*.jsonl"))) == 3
 
 
-def test_a_later_stage_is_held_to_its_start_unless_it_asks_for_the_base(tmp_path, gpt2):
+@pytest.mark.parametrize("room", [2**31, 0], ids=["copied", "lean"])
+def test_a_later_stage_is_held_to_its_start_unless_it_asks_for_the_base(tmp_path, gpt2, room, monkeypatch):
+    monkeypatch.setattr("detox.models.memory._CPU_COPY_BYTES", room)
     stages = [("a", "start"), ("b", "start"), ("c", "base")]
     methods = [Penalty(Penalty.Settings(name=n, method="penalty", reference=r, **QUICK)) for n, r in stages]
     log = train(Rig(gpt2, moved=False), tmp_path, *methods)
     assert log[4]["kl"] == pytest.approx(0, abs=1e-6)
+    assert log[7]["kl"] > 1e-4  # so its start has not moved with it
     assert log[8]["kl"] > 1e-3
     assert sorted(path.name for path in (tmp_path / "stages").iterdir()) == ["a", "b", "c"]
 
