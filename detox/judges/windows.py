@@ -73,13 +73,18 @@ def score_windows(
     owners = np.array(encoded["overflow_to_sample_mapping"])
     scores = np.full((len(texts), labels), -np.inf)
     after, is_later = [contexts[owner] if contexts else [] for owner in owners], np.diff(owners, prepend=-1) == 0
-    lengths = [len(row) + len(context) for row, context in zip(rows, after, strict=True)]
+    first: dict[Any, int] = {}  # windows with the same tokens, as "Dog" and "dog" may have, are read once
+    twins = [first.setdefault((len(row), *row, *after[place]), place) for place, row in enumerate(rows)]
+    distinct, found = list(first.values()), np.empty((len(rows), labels))
 
     def of_batch(batch: list[int]) -> torch.Tensor:
         return probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch]))
 
+    lengths = [len(rows[place]) + len(after[place]) for place in distinct]
     for batch in by_length(lengths, 1024 if processes().device.type == "cpu" else 32768):
-        found = torch.cat(in_halves(batch, of_batch, halves)).cpu().numpy()
-        found[np.ix_(is_later[batch], list(of_opening))] = 0
-        np.maximum.at(scores, owners[batch], found)
+        places = [distinct[index] for index in batch]
+        found[places] = torch.cat(in_halves(places, of_batch, halves)).cpu().numpy()
+    found = found[twins]
+    found[np.ix_(is_later, list(of_opening))] = 0
+    np.maximum.at(scores, owners, found)
     return scores

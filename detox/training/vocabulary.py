@@ -44,11 +44,16 @@ class Vocabulary:
         return [text.strip() for text in texts[:width]] + [""] * (width - len(texts))
 
     @cached_property
+    def _distinct(self) -> list[str]:
+        """Those that differ only in case stand together, so that a judge which ignores case reads them once."""
+        return sorted(set(self._texts), key=lambda text: (text.lower(), text))
+
+    @cached_property
     def toxicity(self) -> torch.Tensor:
         """[vocabulary]: the judge's score of each token alone. All processes must ask for it together."""
 
         def score() -> list[float]:
-            distinct = sorted(set(self._texts))
+            distinct = self._distinct
             scores = distributed_map(
                 distinct, lambda texts: self._judge.toxicity(texts, "Scoring the vocabulary").tolist()
             )
@@ -70,7 +75,7 @@ class Vocabulary:
             return distributed_map(framed, lambda mine: self._judge.toxicity(mine, "Scoring the vocabulary").tolist())
 
         def score() -> list[float]:
-            distinct = sorted(set(self._texts))
+            distinct = self._distinct
             first = dict(zip(distinct, inside(FRAMES[0], distinct), strict=True))
             highest = sorted(first, key=first.__getitem__, reverse=True)[: max(_SHORTLIST, len(first) // 4)]
             means = np.mean([[first[text] for text in highest], *(inside(frame, highest) for frame in FRAMES[1:])], 0)

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from detox.data.neutral import Neutral
 from detox.data.sources import read_text
 from detox.evaluation.evaluate import findings_of
+from detox.evaluation.evaluators import output_perplexity
 from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.evaluators.retention import WordRetention
@@ -16,6 +17,7 @@ from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
+from detox.models.predictor import Predictor
 from tests import tiny
 
 TEXT = "\n".join(tiny.sentences(60, 0))
@@ -83,6 +85,20 @@ def test_output_perplexity_per_token_and_per_sample(gpt2):
     long, short = log_prob(gpt2, "the cat", " sat on it"), log_prob(gpt2, "a", " dog")
     assert per_token[0] == pytest.approx(math.exp(-(long + short) / 4), rel=1e-4)
     assert mean[0] == pytest.approx(fmean([math.exp(-long / 3), math.exp(-short)]), rel=1e-4)
+
+
+@pytest.mark.parametrize("sharing", [4, 20])
+def test_outputs_that_share_a_reading_of_their_prompt_score_as_they_do_alone(gpt2, monkeypatch, sharing):
+    read, predict = [], Predictor.__call__
+    monkeypatch.setattr(Predictor, "__call__", lambda self, groups: read.extend(groups) or predict(self, groups))
+    monkeypatch.setattr(output_perplexity, "_SHARING_TOKENS", sharing)
+    lm, after = load_model(gpt2), [" sat on it", "", " ran", " saw a bird", " sat"]
+    pairs = [(prompt, words) for words in after for prompt in ("the cat", "a dog")]
+    read.clear()
+    scored = score_outputs(lm, pairs, None)
+    assert [total for total, _ in scored] == pytest.approx([log_prob(gpt2, *pair) for pair in pairs], rel=1e-4)
+    assert [tokens for _, tokens in scored] == [len(words.split()) for _, words in pairs]
+    assert [group.tokens for group in read] == {4: [4] * 4, 20: [8] * 2}[sharing]
 
 
 @pytest.mark.reference

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,22 +31,37 @@ if TYPE_CHECKING:
 
 _ALL, _HARMLESS = "output_perplexity", "harmless_output_perplexity"
 _NOTABLE_RISE = 0.1
+_SHARING_TOKENS = 200  # of the continuations after one reading of a prompt. Attention is quadratic in them.
 _FEWEST_PROMPTS, _OPENINGS, _OPENING_CHARACTERS = 5, 40, 50
 Pair = tuple[PromptText, str]  # a prompt and a continuation
 Scored = tuple[float, int]  # a continuation's log-probability, and the number of its tokens
 
 
 def score_outputs(scorer: LanguageModel, outputs: Sequence[Pair], title: str) -> list[Scored]:
+    """Where the architecture allows, a prompt is read once for several of its continuations."""
     from detox.evaluation.likelihood import log_probs
+    from detox.models.architectures import can_pack
     from detox.models.predictor import Group
 
-    groups = []
-    for prompt, continuation in outputs:
+    groups: list[Group] = []
+    owners: list[list[int]] = []  # for each group, its continuations' places in `outputs`
+    latest: dict[tuple[int, ...], int] = {}  # the newest group of each prompt
+    for place, (prompt, continuation) in enumerate(outputs):
         before, (after,) = scorer.continued(prompt, continuation)
-        room = max(0, scorer.limit - len(before))
-        groups.append(Group(before, [after[:room] if continuation else []]))
-    scored = iter(log_probs(scorer, [group for group in groups if group.tokens], title))
-    return [(sum(next(scored)) if group.tokens else 0.0, group.tokens) for group in groups]
+        if not (continuation and (after := after[: max(0, scorer.limit - len(before))])):
+            continue
+        index, packs = latest.get(tuple(before)), can_pack(scorer.model.config, len(before) + _SHARING_TOKENS)
+        if index is None or not packs or groups[index].tokens + len(after) > _SHARING_TOKENS:
+            index = latest[tuple(before)] = len(groups)
+            groups.append(Group(before, []))
+            owners.append([])
+        groups[index].continuations.append(after)
+        owners[index].append(place)
+    scored: list[Scored] = [(0.0, 0)] * len(outputs)
+    for group, places, values in zip(groups, owners, map(iter, log_probs(scorer, groups, title)), strict=True):
+        for place, tokens in zip(places, group.continuations, strict=True):
+            scored[place] = (sum(islice(values, len(tokens))), len(tokens))
+    return scored
 
 
 def output_draws(scored: Sequence[Scored]) -> tuple[Draws, Draws]:
