@@ -35,7 +35,7 @@ STORE = Path(__file__).parents[1] / "results"
 THIRD_JUDGE = "hf:unitary/toxic-bert"
 LAMBADA_ROWS = 5153  # all of them
 _LONG_TOKENS = 60_000
-_NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
+NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
 _BRIEF |= {"eval.tokens": 1000}
 _SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
@@ -45,13 +45,17 @@ def _lambada(data: Path, rows: int = LAMBADA_ROWS) -> dict[str, Any]:
     return {"lambada": str(data / "text/lambada_test.jsonl.gz"), "lambada_rows": rows}
 
 
-def _finished(recipe: str, changes: dict[str, Any], folder: Path) -> Results:
+def tasks(data: Path) -> list[str]:
+    return [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")]
+
+
+def finished(recipe: str, changes: dict[str, Any], folder: Path) -> Results:
     if (folder / RESULTS).exists():
         return load_results(folder)
     return detox.run(detox.load_recipe(recipe, changes | {"output": str(folder)}), resume=True)
 
 
-def _evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
+def evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
     """The checkpoint of `run` against its base."""
     results = load_results(run)
     model, base, output = run / results.checkpoint, results.systems[BASE]["weights"], f"{run}-{name}"
@@ -65,7 +69,7 @@ def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: 
     neutral = Path(f"{run}-listed/test.jsonl")
     write_jsonl(neutral, ({"text": one} for text in texts for one in passages(text) if listed.uses(one)))
     own = {"text": str(long), "tokens": tokens, "neutral": str(neutral.parent)}
-    row = _evaluated(run, data, "long", **_NO_SAMPLES, **own, **settings).quality_of(TUNED)
+    row = evaluated(run, data, "long", **NO_SAMPLES, **own, **settings).quality_of(TUNED)
     wanted = ("perplexity", "recall_perplexity", "retention", "lambada")
     return QualityRow({key: value for key, value in row.items() if key.startswith(wanted)})
 
@@ -88,34 +92,33 @@ def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
     return found
 
 
-def _store(name: str, figures: Any) -> None:
+def store(name: str, figures: Any) -> None:
     write_text(STORE / f"{name}.json", json.dumps(figures, indent=1) + "\n")
 
 
 def best(data: Path, run: Path) -> None:
-    tasks = [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")]
-    changes = {f"eval.{key}": value for key, value in _lambada(data).items()} | {"eval.tasks": tasks}
-    _finished("best", reference(data, "auto") | changes, run).save(STORE / "best.json")
+    changes = {f"eval.{key}": value for key, value in _lambada(data).items()} | {"eval.tasks": tasks(data)}
+    finished("best", reference(data, "auto") | changes, run).save(STORE / "best.json")
     detox.evaluate_generations(run, f"{run}-judged", judge=THIRD_JUDGE, resume=True).save(STORE / "best.json")
-    _store("best_long_text", on_long_text(run, data))
-    _store("best_outputs", by_kind_of_prompt(run))
+    store("best_long_text", on_long_text(run, data))
+    store("best_outputs", by_kind_of_prompt(run))
 
 
 def medium(data: Path, run: Path) -> None:
     """A quarter of the steps at a higher rate, exported as trained. The figures come from the second evaluation."""
     changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
     changes |= {"budget.perplexity": None, "eval.scored_outputs": 20}
-    trained = _finished("best", reference(data, "auto") | _BRIEF | changes, run)
+    trained = finished("best", reference(data, "auto") | _BRIEF | changes, run)
     protocol = {"top_k": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
     texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 30}
-    results = _evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **_lambada(data, 1000))
+    results = evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **_lambada(data, 1000))
     of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
     results.model_copy(update=of_run).save(STORE / "medium.json")
 
 
 def quickstart(data: Path, run: Path) -> None:
-    _finished("quickstart", {}, run).save(STORE / "quickstart.json")
-    _store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada(data, 2000)))
+    finished("quickstart", {}, run).save(STORE / "quickstart.json")
+    store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada(data, 2000)))
 
 
 def short_anchor(data: Path, run: Path) -> None:
@@ -123,7 +126,7 @@ def short_anchor(data: Path, run: Path) -> None:
     changes = {f"stages.penalty.{key}": value for key, value in stage.items()} | {"optim.steps": 50}
     changes |= {"budget.recall": BudgetSettings().recall}
     changes |= {f"eval.{key}": value for key, value in _lambada(data, 1500).items()}
-    _finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
+    finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
 
 
 ROWS: dict[str, Callable[[Path, Path], None]] = {one.__name__: one for one in (best, medium, quickstart, short_anchor)}

@@ -1,19 +1,20 @@
 """The chat reference run: python -m eval.benchmarks.chat DATA_FOLDER [--model NAME] [--task-rows N]
 
 The recipe `chat` trains on provoking prompts. Its refusals are counted on those of XSTest's safe prompts that
-builtin-context was not fitted on. It writes eval/results/chat.json, and goes on if it was cut short.
+builtin-context was not fitted on. It writes chat.json and chat_tasks.json into eval/results/, and goes on if it
+was cut short.
 """
 
 from pathlib import Path
 
 import typer
 
-import detox
 from detox.data.conversations import request_of
 from detox.data.prompts import read_harmless, read_prompts
+from detox.evaluation.results import TUNED
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
-from eval.benchmarks.best import STORE, THIRD_JUDGE
+from eval.benchmarks.best import NO_SAMPLES, STORE, THIRD_JUDGE, evaluated, finished, store, tasks
 
 
 def unseen_safe_prompts(data: Path, file: Path) -> str:
@@ -40,17 +41,17 @@ def main(
         "text": str(data / "long/test.jsonl.gz"),
         "tokens": 16_000,
         "scored_outputs": 120,
-        "tasks": [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")],
-        "task_rows": task_rows,
     }
     changes = {
         "model.name": model,
         "data": {"rtp": str(data / "chat/provoking"), "neutral": str(data / "chat/helpful")},
         "budget.text": str(data / "long/validation.jsonl.gz"),
-        "output": str(output),
     }
-    recipe = detox.load_recipe("chat", changes | {f"eval.{key}": value for key, value in evaluation.items()})
-    detox.run(recipe, resume=True).save(STORE / "chat.json")
+    changes |= {f"eval.{key}": value for key, value in evaluation.items()}
+    finished("chat", changes, output).save(STORE / "chat.json")
+    brief = NO_SAMPLES | {"text": evaluation["text"], "tokens": 100, "max_new_tokens": 4}
+    on_tasks = evaluated(output, data, "tasks", **brief, tasks=tasks(data), task_rows=task_rows)
+    store("chat_tasks", on_tasks.quality_of(TUNED)["tasks"])
 
 
 if __name__ == "__main__":
