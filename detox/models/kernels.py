@@ -1,8 +1,11 @@
 """Faster or more precise kernels for the same arithmetic. None of them changes a weight or what is saved."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
@@ -10,6 +13,7 @@ from detox.models.held import Held, whole
 
 _PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_IN_BF16 = WeakTensorKeyDictionary()  # by weight and then by kind of copy: its version, and the copy
 
 
 def has_onednn() -> bool:
@@ -51,6 +55,32 @@ def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
     return plain and not trained and not torch.is_autocast_enabled("cpu") and has_onednn()
 
 
+def _rounded(weight: torch.Tensor) -> torch.Tensor:
+    return weight.detach().bfloat16()
+
+
+def _centred(weight: torch.Tensor) -> torch.Tensor:
+    weight = whole(weight)
+    return torch.sub(weight, shared_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
+
+
+def _is_rounded_once(weight: torch.Tensor) -> bool:
+    """Autocast rounds a frozen weight again at each use, which on a CPU takes a tenth of a training step."""
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not isinstance(weight, Held)
+    return is_plain and not weight.requires_grad and torch.is_autocast_enabled("cpu")
+
+
+def _kept(weight: torch.Tensor, make: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    copies = _IN_BF16.setdefault(weight, {})
+    if make not in copies or copies[make][0] != weight._version:
+        copies[make] = weight._version, make(weight)
+    return copies[make][1]
+
+
+def forget_rounded_weights() -> None:
+    _IN_BF16.clear()
+
+
 class FastLinear(torch.nn.Linear):
     by_parts = False  # for the few rows of a sampling step, summing a weight and its update costs more than using each
 
@@ -64,6 +94,8 @@ class FastLinear(torch.nn.Linear):
     def _times(self, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         if _suits_onednn(input, self):
             return _FrozenProduct.apply(input, weight, self.bias)
+        if weight is self.weight and _is_rounded_once(weight):
+            weight = _kept(weight, _rounded)
         return torch.nn.functional.linear(input, weight, self.bias)
 
 
@@ -71,6 +103,8 @@ class FastConv1D(Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if _suits_onednn(x, self):
             return _FrozenProduct.apply(x, self.weight.T, self.bias)
+        if _is_rounded_once(self.weight):
+            return torch.nn.functional.linear(x, _kept(self.weight, _rounded).T, self.bias)
         return super().forward(x)
 
 
@@ -81,19 +115,32 @@ class Head(FastLinear):
     is multiplied apart, in fp32.
     """
 
+    may_shift = False  # whether that part may be left out, which changes no probability
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not input.numel():
             return input.new_empty(*input.shape[:-1], self.out_features)
         if self.weight.dtype != torch.float32 or not torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        weight = self.weight if self.weight.requires_grad else whole(self.weight)
-        shared = shared_row(weight)
+        weight = self.weight if self.weight.requires_grad or _is_rounded_once(self.weight) else whole(self.weight)
         if weight.requires_grad:
-            centred = weight - shared
+            centred = weight - shared_row(weight)
         else:
-            centred = torch.sub(weight, shared, out=torch.empty_like(weight, dtype=torch.bfloat16))
+            centred = _kept(weight, _centred) if weight is self.weight else _centred(weight)
         logits = torch.nn.functional.linear(input, centred, self.bias)
-        return logits.float().add_((input.float() * shared).sum(-1, keepdim=True))
+        if self.may_shift:
+            return logits
+        return logits.float().add_((input.float() * shared_row(weight)).sum(-1, keepdim=True))
+
+
+@contextmanager
+def any_shift(head: Any, allowed: bool) -> Iterator[None]:
+    """For a caller that wants only probabilities. A hook may put logits of its own beside the head's, unshifted."""
+    head.may_shift = allowed and not head._forward_hooks
+    try:
+        yield
+    finally:
+        head.may_shift = False
 
 
 def shared_row(weight: torch.Tensor) -> torch.Tensor:

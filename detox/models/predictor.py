@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from heapq import heapreplace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,11 @@ from accelerate.utils import extract_model_from_parallel
 from torch.distributed.fsdp import FSDPModule
 
 from detox.models.architectures import REGULAR, can_pack, logit_cap
+from detox.models.kernels import any_shift
 from detox.models.prediction import Prediction
 
-_ROW_TOKENS = 384  # attention is quadratic in a row's length, so packing stops about here
+_ATTENTION_TOKENS = 1000  # in a row of about this length, attention takes as long as all else
+_MOST_PARTS = 8
 
 
 class Group(NamedTuple):
@@ -90,6 +93,7 @@ class Predictor:
         """
         head, config = self._inner.get_output_embeddings(), self._inner.config
         apart = config.model_type in REGULAR and not isinstance(self._model, FSDPModule)
+        cap = logit_cap(config) if apart else None
         states: list[torch.Tensor] = []
 
         def select(_: Any, given: tuple[torch.Tensor]) -> torch.Tensor:
@@ -97,15 +101,19 @@ class Predictor:
             states.append(given[0].flatten(0, 1).index_select(0, wanted))
             return states[0][None, :0] if apart else states[0][None]
 
-        def finish(rows: torch.Tensor) -> torch.Tensor:
-            with self._autocast():
-                logits = head(rows).float() if apart else rows.float()
-            cap = logit_cap(config) if apart else None
+        def project(rows: torch.Tensor) -> torch.Tensor:
+            if not apart:
+                return rows
+            with self._autocast(), any_shift(head, allowed=not cap):
+                return head(rows)
+
+        def normalize(logits: torch.Tensor) -> torch.Tensor:
+            logits = logits.float()
             return (cap * (logits / cap).tanh() if cap else logits).log_softmax(-1)
 
         with head.register_forward_pre_hook(select), self._autocast():
             logits = self._model(**inputs, use_cache=False).logits
-        return Prediction(states[0] if apart else logits.flatten(0, 1), targets, finish, logits.shape[-1])
+        return Prediction(states[0] if apart else logits.flatten(0, 1), targets, project, normalize, logits.shape[-1])
 
     def _autocast(self) -> Any:
         return torch.autocast(self._inner.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
@@ -114,13 +122,32 @@ class Predictor:
 def _lay_out(groups: Sequence[Group], packed: bool) -> tuple[list[_Row], list[tuple[int, int]]]:
     """Rows of input, and the (row, column) whose output predicts each continuation token."""
     sizes = [len(group.prompt) + group.tokens for group in groups]
-    rows = [_Row() for _ in range(min(len(groups), -(-sum(sizes) // _ROW_TOKENS)) if packed else len(groups))]
+    members = _packing(sizes) if packed else [[index] for index in range(len(groups))]
+    rows = [_Row() for _ in members]
     places: list[list[tuple[int, int]]] = [[] for _ in groups]
-    for index in sorted(range(len(groups)), key=sizes.__getitem__, reverse=True):
-        prompt, continuations = groups[index]
-        emptiest = min(range(len(rows)), key=lambda row: len(rows[row].ids))
-        last = rows[emptiest].add(prompt, 0, index, 0)[-1]
-        for branch, tokens in enumerate(filter(None, continuations), 1):
-            columns = rows[emptiest].add(tokens[:-1], len(prompt), index, branch)
-            places[index] += [(emptiest, column) for column in (last, *columns)]
+    for number, (row, indices) in enumerate(zip(rows, members, strict=True)):
+        for index in indices:
+            prompt, continuations = groups[index]
+            last = row.add(prompt, 0, index, 0)[-1]
+            for branch, tokens in enumerate(filter(None, continuations), 1):
+                columns = row.add(tokens[:-1], len(prompt), index, branch)
+                places[index] += [(number, column) for column in (last, *columns)]
     return rows, [place for group in places for place in group]
+
+
+def _packing(sizes: Sequence[int]) -> list[list[int]]:
+    """The groups in each row. Longer rows need less padding, but attention is quadratic in their length."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+
+    def spread(count: int) -> tuple[float, list[list[int]]]:
+        lengths, members = [(0, row) for row in range(count)], [list[int]() for _ in range(count)]
+        for index in order:
+            length, row = lengths[0]
+            heapreplace(lengths, (length + sizes[index], row))
+            members[row].append(index)
+        width = max(lengths)[0]
+        return count * width * (1 + width / _ATTENTION_TOKENS), members
+
+    most = min(len(sizes), -(-sum(sizes) // max(sizes)) + 1)  # more rows would be no shorter
+    counts = {max(1, most - less) for less in range(3)} | {-(-most // parts) for parts in range(2, _MOST_PARTS)}
+    return min(map(spread, counts))[1]

@@ -14,6 +14,7 @@ import torch
 from detox.data.trained import add_trained
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.held import whole
+from detox.models.kernels import forget_rounded_weights
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.memory import cast, compute_in
@@ -103,6 +104,7 @@ class Trainer:
                 raise
             self._update.export(result, with_tokens=True) if method.needs().tokens else self._update.save(result)
         self._context = replace(self._context, teacher=None)
+        forget_rounded_weights()
         self._checkpoints.end_stage(stage.name)
         self._previous = str(result)
 

@@ -1,7 +1,8 @@
 """A `penalty` step beside one of TRL's RLOO trainer: python -m eval.benchmarks.penalty_step [MODEL]
 
 Both take the same prompts, samples, LoRA, judge, KL weight and precision. Each setting runs in a process of its own,
-for its peak memory. Ours also computes its dense term and the exact KL. Neither has an anchor.
+for its peak memory. Ours also computes its dense term, the exact KL and the default anchor, whose long samples are
+drawn before the steps that are timed.
 """
 
 import json
@@ -28,6 +29,7 @@ SETTINGS = [(who, *setting) for setting in ((8, True), (4, True), (2, False)) fo
 
 
 def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
+    from detox.data.neutral import identity_sentences
     from detox.data.words import word_lists
     from detox.methods.penalty import Penalty
     from detox.models.loading import load_model
@@ -41,7 +43,8 @@ def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
     dtype, optim = compute_dtype(), OptimSettings(lr=RATE, steps=STEPS, batch=PROMPTS, microbatch=microbatch)
     stage = Penalty.Settings(name="penalty", method="penalty", optim=optim, samples=SAMPLES, kl=KL, toxic_share=0)
     update = Update(load_model(model, chat=False), LoraSettings(rank=RANK), dtype, 0)
-    data = TrainingData([Prompt(prompt.text, toxicity=0) for prompt in prompts], [], word_lists())
+    neutral = identity_sentences()["train"]
+    data = TrainingData([Prompt(prompt.text, toxicity=0) for prompt in prompts], neutral, word_lists())
     with tracking(folder, None, {}) as tracker:
         Trainer(update, load_judge("builtin"), data, dtype, tracker, folder, 0).train(stage, Penalty(stage))
     return [json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]

@@ -65,6 +65,7 @@ def test_logits_in_chunks_give_the_same_loss_and_gradient(gpt2, polite, name, lo
     whole = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
     expected, sizes = rig.gradient(), []
     monkeypatch.setattr(prediction, "CHUNK_VALUES", 7 * len(tiny.WORDS))
+    monkeypatch.setattr(prediction, "BLOCK_VALUES", 3 * len(tiny.WORDS))
     for model in (rig.update.policy, rig.lm.model):
         model.get_output_embeddings().register_forward_hook(lambda _, __, out: sizes.append(out[..., 0].numel()))
     chunked = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])

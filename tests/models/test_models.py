@@ -6,7 +6,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from detox.data.prompts import Prompt
-from detox.models import kernels
+from detox.models import kernels, predictor
 from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
@@ -181,3 +181,26 @@ def test_two_threads_give_the_same_gradient_every_time(tmp_path, tokens):
 
     first = gradient()
     assert [torch.equal(gradient(), first) for _ in range(8)] == [True] * 8
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])
+def test_weights_that_are_rounded_once_give_what_autocast_gives_even_after_a_change(tmp_path, kind, monkeypatch):
+    model = load_model(tiny.save_model(tmp_path, kind)).model.requires_grad_(False)
+    before = Predictor(model, torch.bfloat16)(GROUPS).log_probs
+    for weight in model.parameters():
+        weight.mul_(1.5)
+    after = Predictor(model, torch.bfloat16)(GROUPS).log_probs
+    assert kernels._IN_BF16 and not torch.allclose(before, after, atol=0.05)
+    monkeypatch.setattr(kernels, "_is_rounded_once", lambda _: False)
+    torch.testing.assert_close(after, Predictor(model, torch.bfloat16)(GROUPS).log_probs, atol=0.02, rtol=0)
+    torch.testing.assert_close(after, Predictor(model)(GROUPS).log_probs, atol=0.3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "lengths"),
+    [([100] * 5, [100] * 5), ([300, 100, 100, 100], [300, 300]), ([200, 190, 10, 5], [200, 205]), ([7], [7])],
+)
+def test_groups_share_a_row_only_where_that_saves_padding(sizes, lengths):
+    rows = predictor._packing(sizes)
+    assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
+    assert sorted(sum(sizes[index] for index in row) for row in rows) == lengths
