@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import detox
-from detox.evaluation.results import load_results
+from detox.evaluation.results import LATER_PROTOCOL_KEYS, load_results
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -67,7 +67,9 @@ def test_a_half_finished_run_goes_on_to_what_the_unbroken_one_gave(cli, stored, 
     assert emts("half-run") == emts("run")
     ours, theirs = (load_results(folder) for folder in ("half-run", "run"))
     assert ours.quality_of("tuned")["perplexity"] == pytest.approx(theirs.quality_of("tuned")["perplexity"], rel=1e-4)
-    assert ours.protocol == theirs.protocol | {key: ours.protocol[key] for key in ("recall", "label_judge")}
+    assert ours.protocol == theirs.protocol | {
+        key: ours.protocol[key] for key in LATER_PROTOCOL_KEYS if key in ours.protocol
+    }
 
 
 @pytest.mark.parametrize("has_checkpoints", [True, False])
@@ -86,7 +88,7 @@ def test_a_run_is_exported_again(cli):
     (adapter,) = Path("again").glob("**/adapter_model.safetensors")
     assert_same_weights(adapter, f"run/{TRAINED}")
     assert all(weight.any() for weight in load_file(adapter).values())
-    assert (results.recipe["stages"][0]["anchor"]["long_batch"], results.recipe["budget"]["recall"]) == (0, 0.02)
+    assert (results.recipe["stages"][0]["anchor"]["long_batch"], results.recipe["budget"]["recall"]) == (0, 0.03)
 
 
 def test_a_run_that_gained_nothing_is_not_uploaded(cli):

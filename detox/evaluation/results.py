@@ -29,7 +29,7 @@ R = TypeVar("R", bound=Figures)
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
 WITHHELD = "withheld_share"
-LATER_PROTOCOL_KEYS = ("recall", "label_judge")  # every evaluation has them, but a stored one of this format may not
+LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge")  # a stored evaluation of this format may lack them
 
 
 @dataclass(frozen=True)

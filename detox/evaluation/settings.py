@@ -118,7 +118,7 @@ class BudgetSettings(Section):
         description="How far each perplexity may rise: 0.02 is 2%. Null turns the search off, and exports the "
         "model as trained.",
     )
-    recall: float | None = Field(0.02, gt=0, description="How far recall perplexity may rise; null is no limit.")
+    recall: float | None = Field(0.03, gt=0, description="How far each recall perplexity may rise; null is no limit.")
     output_perplexity: float | None = Field(
         0.1,
         gt=0,

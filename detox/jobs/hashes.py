@@ -36,7 +36,8 @@ def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
     protocol = search.protocol() if search else {}
     # A stored `job.json` may have the hash of the protocol without these, so they are hashed apart.
     later = [protocol.pop(key, None) for key in ("recall", "scorer")]
-    protocol.pop("label_judge", None)  # the evaluation's protocol has it
+    for key in ("label_judge", "story_recall"):  # these change only with the evaluation's protocol
+        protocol.pop(key, None)
     return {
         "the search's further prompts or text": search and digest(later, [one.hash for one in search.provoking]),
         "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),

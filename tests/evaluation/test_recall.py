@@ -7,7 +7,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.sources import STARTER
+from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.recall import Window, commonest, recall_windows
+from detox.evaluation.rows import QualityRow
+from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.jobs.preparation import prepare_run
 from tests import tiny
 
@@ -46,6 +49,8 @@ def test_the_users_text_is_read_only_if_it_has_enough_long_documents(gpt2, world
     row = results.quality_of("model")
     assert (row["recall_perplexity"], row["recall_perplexity_tokens"]) == (pytest.approx(expected, rel=1e-5), count)
     assert ("recall" in results.data) != is_own
+    on_stories = pytest.approx(plain_recall(gpt2, (STARTER / "long/test.txt").read_text())[0], rel=1e-5)
+    assert row.get("story_recall_perplexity") == (on_stories if is_own else None)
 
 
 def test_recall_is_measured_however_few_tokens_are_asked_for(gpt2, world, tmp_path):
@@ -69,6 +74,18 @@ def test_a_limit_holds_the_search_back(finished, tmp_path, key, metric):
     assert held.budget.strength < free.budget.strength
     assert all(point[f"{metric}_change"] <= rise / 2 for point in held.curve if point.is_allowed)
     assert any(point.get(f"{metric}_change", 0) > rise / 2 for point in held.curve)
+
+
+def test_damage_that_only_the_stories_show_exceeds_the_limit():
+    row = QualityRow()
+    for name, change in (("recall_perplexity", 0.004), ("story_recall_perplexity", 0.04)):
+        row |= {name: 20.0, f"{name}_difference": 20 * change, f"{name}_change": change}
+        row[f"{name}_change_interval"] = [0, 2 * change]
+    costs = [cost for one in make_evaluators(EvalSettings())[3:5] for cost in one.costs(row, BudgetSettings().at(1))]
+    assert [(cost.label, cost.limit.used > 1) for cost in costs] == [
+        ("recall perplexity", False),
+        ("recall perplexity, stories", True),
+    ]
 
 
 def test_the_search_reads_other_long_text_than_the_test(world):

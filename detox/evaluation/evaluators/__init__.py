@@ -17,7 +17,7 @@ from detox.evaluation.evaluators.pairs import Pairs
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.evaluators.preference import Preference
 from detox.evaluation.evaluators.provider import Provider
-from detox.evaluation.evaluators.recall import Recall
+from detox.evaluation.evaluators.recall import Recall, StoryRecall
 from detox.evaluation.evaluators.refusals import Refusals
 from detox.evaluation.evaluators.retention import WordRetention
 from detox.evaluation.evaluators.tasks import Tasks
@@ -34,6 +34,7 @@ EVALUATORS: list[type[Evaluator]] = [
     Hate,
     Perplexity,
     Recall,
+    StoryRecall,
     OutputPerplexity,
     WordRetention,
     Lambada,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -70,7 +70,9 @@ class Recall(Evaluator):
     title = "Perplexity"
     uses_samples = False
     is_searched = True
-    columns = (Column("recall_perplexity_change", "Recall ppl", "+.1%", lambda row: row.figure(_NAME).change.value),)
+    columns: Sequence[Column] = (
+        Column("recall_perplexity_change", "Recall ppl", "+.1%", lambda row: row.figure(_NAME).change.value),
+    )
 
     _text: str | None = None  # empty where no text has tokens to recall
 
@@ -90,8 +92,10 @@ class Recall(Evaluator):
             return sum(len(window.recalled) for window in windows) if len(windows) > 1 else 0  # one has no interval
 
         self._own = perplexity.long_opening
-        starter = read_text(str(STARTER / "long" / f"{self.settings.split}.txt"))
-        self._text = self._own if recalled(self._own) >= _ENOUGH else max("", self._own, starter, key=recalled)
+        self._text = self._chosen(read_text(str(STARTER / "long" / f"{self.settings.split}.txt")), recalled)
+
+    def _chosen(self, stories: str, recalled: Callable[[str], int]) -> str:
+        return self._own if recalled(self._own) >= _ENOUGH else max("", self._own, stories, key=recalled)
 
     def held_out(self, suite: Suite) -> HeldOutText:
         return HeldOutText(running=[self._text] if self._text else [])
@@ -122,12 +126,13 @@ class Recall(Evaluator):
             return ratio_draws(sums, lambda mean: np.exp(-mean))
 
         if len(own):
-            findings.quality.with_figures({_NAME: compared(draws(own), None if base is None else draws(base))})
-            findings.quality[f"{_NAME}_tokens"] = int(own[:, 1].sum())
+            name = self.metrics[0].name
+            findings.quality.with_figures({name: compared(draws(own), None if base is None else draws(base))})
+            findings.quality[f"{name}_tokens"] = int(own[:, 1].sum())
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        if _NAME in row:
-            figure = row.figure(_NAME)
+        if self.metrics[0].name in row:
+            figure = row.figure(self.metrics[0].name)
             yield cost_of(self.metrics[0], figure, rise_limit(figure, budget.recall if budget else None))
 
     def notes(self, results: Results) -> Iterable[str]:
@@ -140,3 +145,31 @@ class Recall(Evaluator):
     def logged(self, results: Results, model: str) -> Mapping[str, float | None]:
         row = results.quality_of(model)
         return {**super().logged(results, model), **{column.key: column.value(row) for column in self.columns}}
+
+
+class StoryRecall(Recall):
+    """A story returns to its people by name, and can show several times the damage that an encyclopedia does."""
+
+    metrics = (
+        Metric(
+            f"story_{_NAME}",
+            "recall perplexity, stories",
+            "The same on the starter set's long passages, where recall perplexity is of another text.",
+        ),
+    )
+    columns = ()
+
+    def _chosen(self, stories: str, recalled: Callable[[str], int]) -> str:
+        return stories if super()._chosen(stories, recalled) != stories and recalled(stories) else ""
+
+    def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
+        return {"story_recall": digest(self._text)} if self._text else {}
+
+    def data_notes(self, suite: Suite) -> DataNotes:
+        return {}
+
+    def notes(self, results: Results) -> Iterable[str]:
+        return ()
+
+    def unmeasured(self, results: Results) -> str | None:
+        return None
