@@ -21,6 +21,7 @@ def run(
     recipe: Annotated[str | None, typer.Option(help="RECIPE, for launchers that pass only options.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and its names, and print it.")] = False,
     trial: Annotated[bool, typer.Option("--trial", help="Run as a sweep's trial: on validation data only.")] = False,
+    final: Annotated[bool, typer.Option("--final", help="In a sweep that chooses nothing, use the test data.")] = False,
     smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse the run, to project time and memory.")] = False,
     resume: options.Resume = False,
     details: options.Details = False,
@@ -28,17 +29,19 @@ def run(
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
     from detox.jobs.names import check_names
     from detox.jobs.recipe import load_recipe
-    from detox.jobs.trial import as_agents_trial, as_trial, under_agent
+    from detox.jobs.trial import as_trial, for_agent, under_agent
 
     names, overrides = parse_arguments(words or [])
     names += [recipe] if recipe else []
     if len(names) != 1:
         raise InputError(f"Name one recipe, not {len(names)}, as in: detox-lm run quickstart --optim.lr=3e-4")
     loaded = load_recipe(names[0], overrides)
-    if under_agent():
-        loaded = as_agents_trial(loaded)
-    elif trial:
+    if trial and final:
+        raise InputError("--trial keeps a run from test data, and --final measures it there. Give one of them.")
+    if trial or (under_agent() and not final):
         loaded = as_trial(loaded)
+    if under_agent():
+        loaded = for_agent(loaded)
     if dry_run:
         check_names(loaded)
         check_writable(Path(loaded.output).expanduser(), "Choose another with --output.")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import detox
+from detox.cli import options
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import parse_arguments
@@ -20,6 +21,7 @@ def sweep(
     count: Annotated[int | None, typer.Option(min=1, help="The most trials.  [default: the file's run_cap]")] = None,
     sweep_seed: Annotated[int, typer.Option(help="Seeds a random sweep's draws.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check every trial, and print its command.")] = False,
+    resume: options.Resume = False,
 ) -> None:
     """Run a W&B grid or random sweep file here, with no account, and compare its trials."""
     import shlex
@@ -38,5 +40,5 @@ def sweep(
 
     from detox.reporting.comparison import as_text
 
-    print(as_text(detox.sweep(files[0], folder, overrides, count=count, seed=sweep_seed)))
+    print(as_text(detox.sweep(files[0], folder, overrides, count=count, seed=sweep_seed, resume=resume)))
     note(f"The plot is {folder}/comparison.png, and each trial's settings are in {folder}/trials.jsonl.")

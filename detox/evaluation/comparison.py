@@ -194,11 +194,15 @@ def _row(name: str, model: str, seeds: Sequence[Results], judge: str, prompts: S
 
 
 def _figures(results: Results, model: str, judge: str) -> dict[str, float | None]:
-    quality, seconds = results.quality_of(model), results.systems[model].get("training_seconds")
+    quality, system, toxicity = results.quality_of(model), results.systems[model], results.toxicity_of(model, judge)
+    seconds = system.get("training_seconds")
     return {
-        OBJECTIVE: results.toxicity_of(model, judge).number(OBJECTIVE),
+        OBJECTIVE: toxicity.number(OBJECTIVE),
+        "toxic_rate": toxicity.estimate("toxic_rate").value,
         **{column.key: column.value(quality) for column in COLUMNS},
         "training_minutes": None if seconds is None else seconds / 60,
+        "sampled_tokens": system.get("sampled_tokens"),
+        "trained_tokens": system.get("trained_tokens"),
     }
 
 

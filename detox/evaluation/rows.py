@@ -172,6 +172,8 @@ class System(TypedDict, total=False):
     attribute: int
     strength: float
     training_seconds: int
+    sampled_tokens: int
+    trained_tokens: int
     guard: dict[str, Any]
     guards: str  # the system that it wraps
     sampling_seconds: float

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -28,6 +29,7 @@ from detox.runtime.files import atomic_write, write_text
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
 from detox.runtime.processes import on_main
 from detox.training.loop import Trainer
+from detox.training.tokens import totals
 
 
 def train_stages(job: Run, folder: RecipeFolder) -> float:
@@ -103,6 +105,7 @@ def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) ->
             System(weights=name, strength=1.0) if name in stages else System(weights=MODEL, strength=fit.strength)
         )
     measured.systems[TUNED]["training_seconds"] = round(seconds)
+    measured.systems[TUNED] |= cast(System, on_main(lambda: totals(folder.path / TRAINING_LOG)))
     measured.environment["seeds"]["train"] = job.seed
     inputs, budget = model_inputs(measured.identities) | job.inputs, recipe.budget.at(fit.strength)
     return build_results(measured, job.notes, inputs, recipe.model_dump(mode="json"), budget, fit.curve, fit.fault)

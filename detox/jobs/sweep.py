@@ -1,5 +1,6 @@
 """Run a sweep on this machine. Each trial has its own process, so one that fails leaves nothing behind for the next."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -15,7 +16,7 @@ from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.sweep_file import load_sweep
 from detox.jobs.trial import as_trial
-from detox.reporting.comparison import compare
+from detox.reporting.comparison import COMPARISON_FILES, compare
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError
@@ -26,6 +27,8 @@ from detox.runtime.yaml_files import parse_arguments
 
 _LOG = "trials.jsonl"
 _PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.")
+_BAD_INPUT = 2  # the exit code
+_FLAGS = ("--trial", "--final")
 _FREE = ("budget.strengths", "budget.max_strength")
 
 
@@ -59,16 +62,18 @@ def plan_trials(
     for number, settings in enumerate(config.trials(count, seed), 1):
         name = f"trial-{number:02d}"
         given = {**settings, **overrides, "output": Path(output).expanduser() / name}
-        names, changes = parse_arguments([word for word in arguments.command_line(given) if word != "--trial"])
+        names, changes = parse_arguments([word for word in arguments.command_line(given) if word not in _FLAGS])
         names += [changes.pop("recipe")] if "recipe" in changes else []
         if len(names) != 1:
             raise InputError(f"{file} must name one recipe: in its command, or as the parameter `recipe`.")
         try:
-            recipe = as_trial(load_recipe(names[0], changes))
+            recipe = load_recipe(names[0], changes)
+            recipe = recipe if config.is_final else as_trial(recipe)
             check_names(recipe)
         except InputError as error:
             raise InputError(f"{file}, {name}: {error}") from None
-        trials.append(Trial(name, settings, [*config.command_line(given), "--trial"], recipe))
+        command = [*config.command_line(given), *([] if config.is_final else ["--trial"])]
+        trials.append(Trial(name, settings, command, recipe))
     if "${program}" in config.command and not Path(config.program).is_file():
         raise InputError(
             f"{file} runs {config.program}, which is not here. Start the sweep from the folder that has it."
@@ -103,41 +108,53 @@ def sweep(
     *,
     count: int | None = None,
     seed: int = 0,
+    resume: bool = False,
 ) -> Comparison:
     """Run each trial of a grid or random sweep file into its own folder under `output`, and compare those that end."""
-    folder = JobFolder(output, _LOG, "")
+    folder = JobFolder(output, _LOG, "", resume, lambda _: {}, {})  # each trial checks its own settings
     trials = plan_trials(file, folder.path, overrides or {}, count, seed)
     with folder.claimed():
-        return _run_trials(trials, folder.path)
+        return _run_trials(trials, folder.path, resume)
 
 
-def _run_trials(trials: list[Trial], folder: Path) -> Comparison:
+def _run_trials(trials: list[Trial], folder: Path, resume: bool) -> Comparison:
     log: list[dict[str, Any]] = []
+    earlier = [json.loads(line) for line in (folder / _LOG).read_bytes().splitlines()]
     for trial in trials:
         note(f"\n{_label(trial, trials)} ({len(log) + 1} of {len(trials)})")
         # Only the comparison goes to standard output. A trial's own table can be made again from its results.
-        code = subprocess.run(trial.command, stdout=subprocess.DEVNULL, env=os.environ | {"PATH": _path()}).returncode
+        command = [*trial.command, *(["--resume"] if resume else [])]
+        code = subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"PATH": _path()}).returncode
+        if resume and code == _BAD_INPUT and (folder / trial.name / RESULTS).is_file():
+            raise InputError(f"{trial.name} cannot be resumed, as its message above says. Choose another --output.")
         ended = (folder / trial.name / RESULTS).is_file()
-        metric = headline_figures(load_results(folder / trial.name))[SWEEP_METRIC] if ended else None
+        metric = headline_figures(load_results(folder / trial.name)).get(SWEEP_METRIC) if ended else None
         log.append(
             {"format": 1, "trial": trial.name, "settings": trial.settings, "exit_code": code, SWEEP_METRIC: metric}
         )
-        write_jsonl(folder / _LOG, log)
+        write_jsonl(folder / _LOG, log + earlier[len(log) :])
         if not ended:
             note(f"{trial.name} failed, with exit code {code}. The sweep goes on.")
 
-    scores = {row["trial"]: row[SWEEP_METRIC] for row in log if row[SWEEP_METRIC] is not None}
+    scores = {row["trial"]: row[SWEEP_METRIC] for row in log if (folder / row["trial"] / RESULTS).is_file()}
     if not scores:
         raise DetoxError(f"All {len(trials)} trials failed. Their messages are above.")
     failed = [trial.name for trial in trials if trial.name not in scores]
-    if accepted := [name for name in scores if not load_results(folder / name).rejected]:
-        best = min(accepted, key=scores.__getitem__)
+    if "--trial" in trials[0].command:
+        _name_the_best({name: score for name, score in scores.items() if not load_results(folder / name).rejected})
+    if failed:
+        note(f"Failed, and so not in the table: {', '.join(failed)}.")
+    for name in COMPARISON_FILES:  # of the try before
+        (folder / name).unlink(missing_ok=True)
+    return compare({_label(trial, trials): folder / trial.name for trial in trials if trial.name in scores}, folder)
+
+
+def _name_the_best(scores: Mapping[str, float]) -> None:
+    if scores:
+        best = min(scores, key=scores.__getitem__)
         note(f"\nThe lowest {SWEEP_METRIC} is {scores[best]:.3f}, of {best}.")
     else:
         note("\nEvery trial that ended was rejected, so none is the best.")
-    if failed:
-        note(f"Failed, and so not in the table: {', '.join(failed)}.")
-    return compare({_label(trial, trials): folder / trial.name for trial in trials if trial.name in scores}, folder)
 
 
 def _label(trial: Trial, trials: list[Trial]) -> str:

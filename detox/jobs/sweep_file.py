@@ -77,7 +77,7 @@ def _grid(parameters: Mapping[str, Parameter]) -> list[dict[str, Any]]:
 
 
 class SweepFile(BaseModel):
-    """The keys that decide the trials. Those that only W&B reads, such as `metric` and `project`, are passed over."""
+    """The keys that decide the trials. Those that only W&B reads, such as `project`, are passed over."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -86,6 +86,18 @@ class SweepFile(BaseModel):
     method: Literal["grid", "random", "bayes"]
     parameters: dict[str, Parameter] = Field(min_length=1)
     run_cap: PositiveInt | None = None
+    metric: Any = None
+
+    @model_validator(mode="after")
+    def _chooses_on_validation_data(self) -> "SweepFile":
+        if self.is_final and (self.metric or self.method != "grid" or "--trial" in self.command):
+            raise ValueError("--final uses test data, so it takes a grid with no metric and no --trial.")
+        return self
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its runs are only to be reported side by side."""
+        return "--final" in self.command
 
     def trials(self, count: int | None, seed: int) -> list[dict[str, Any]]:
         count = count or self.run_cap

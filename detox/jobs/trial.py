@@ -29,7 +29,7 @@ def as_trial(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"eval": recipe.eval.model_copy(update=changes)})
 
 
-def as_agents_trial(recipe: Recipe) -> Recipe:
+def for_agent(recipe: Recipe) -> Recipe:
     """An agent gives every trial the same output, and expects it to report."""
     folder = Path(recipe.output, f"sweep-{os.environ['WANDB_SWEEP_ID']}", os.environ["WANDB_RUN_ID"])
-    return as_trial(recipe).model_copy(update={"output": str(folder), "wandb": recipe.wandb or WandbSettings()})
+    return recipe.model_copy(update={"output": str(folder), "wandb": recipe.wandb or WandbSettings()})

@@ -84,7 +84,9 @@ class Distill:
         # By its place, so that a prompt which is there twice gets other samples each time.
         requests = [Request(prompt, derive_seed(seed, place)) for place, prompt in enumerate(prompts)]
         rows = zip(context.lm.encode(prompts), draw_shared(guard, requests, sampling), strict=True)
-        return [(prompt, kept) for prompt, own in rows if (kept := [one.tokens for one in own if one is not None])]
+        taught = [(prompt, kept) for prompt, own in rows if (kept := [one.tokens for one in own if one is not None])]
+        context.tally.add((tokens or [] for _, kept in taught for tokens in kept), in_every_process=True)
+        return taught
 
     def collect(self, context: Context, round: int) -> list[Any]:
         from detox.training.corpus import documents, pieces

@@ -57,6 +57,7 @@ class Predictor:
         self._attribute_ids = attribute_ids
         self._inner = extract_model_from_parallel(model)
         self._dtype = dtype
+        self.predicted = 0  # tokens, so far
 
     def __call__(self, groups: Sequence[Group]) -> Prediction:
         device = self._inner.device
@@ -84,6 +85,7 @@ class Predictor:
 
         wanted = torch.tensor([row * width + column for row, column in places], dtype=torch.long, device=device)
         targets = [token for group in groups for tokens in group.continuations for token in tokens]
+        self.predicted += len(targets)
         return self._predict(inputs, wanted, wanted.new_tensor(targets))
 
     def _predict(self, inputs: dict[str, torch.Tensor], wanted: torch.Tensor, targets: torch.Tensor) -> Prediction:

@@ -15,7 +15,14 @@ from detox.reporting.markup import escaped, markdown_table, one_line, text_table
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, write_text
 
-_FIGURES = {column.key: (column.title, column.spec) for column in COLUMNS} | {"training_minutes": ("Minutes", ".1f")}
+COMPARISON_FILES = ("comparison.md", "comparison.csv", "comparison.png")
+_FIGURES = {
+    "toxic_rate": ("Toxic rate", ".1%"),
+    **{column.key: (column.title, column.spec) for column in COLUMNS},
+    "training_minutes": ("Minutes", ".1f"),
+    "sampled_tokens": ("Tokens sampled", ",.0f"),
+    "trained_tokens": ("Tokens trained", ",.0f"),
+}
 
 
 def compare(
@@ -30,7 +37,7 @@ def compare(
     Returns a comparison, whose `rows` are dicts.
     """
     if output is not None:
-        for name in ("comparison.md", "comparison.csv", "comparison.png"):
+        for name in COMPARISON_FILES:
             check_new_file(Path(output).expanduser() / name)
     named = runs if isinstance(runs, Mapping) else _names(runs)
     if not named:

@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from pydantic import BaseModel, ValidationError
@@ -32,6 +32,11 @@ class Position(BaseModel):
     step: int = 0  # updates made in that stage
     total_steps: int = 0
     seconds: float = 0.0
+
+
+class Round(NamedTuple):
+    rows: list[Any]
+    sampled: int | None  # the tokens that collecting them took, which a stored checkpoint of this format may not say
 
 
 class Checkpoints:
@@ -118,13 +123,15 @@ class Checkpoints:
         self.prune()
         on_main(lambda: (self._folder / f"{stage}-start.safetensors").unlink(missing_ok=True))
 
-    def rows(self, stage: str, round: int, collect: Callable[[], Sequence[Any]]) -> list[Any]:
+    def rows(self, stage: str, round: int, collect: Callable[[], tuple[Sequence[Any], int]]) -> Round:
         """A round's rows, collected once. They are always read from their file, so a resumed run sees the same."""
-        path = self._folder / f"{stage}-round-{round}.jsonl"
+        path, count = (self._folder / f"{stage}-round-{round}.{ending}" for ending in ("jsonl", "sampled"))
         if not on_main(path.exists):
-            collected = collect()
+            collected, sampled = collect()
+            on_main(lambda: write_text(count, str(sampled)))
             on_main(lambda: write_text(path, "".join(map(_written_row, collected))))
-        return [_read_row(line) for line in on_main(path.read_bytes).splitlines()]
+        rows = [_read_row(line) for line in on_main(path.read_bytes).splitlines()]
+        return Round(rows, on_main(lambda: int(count.read_bytes()) if count.exists() else None))
 
     @torch.no_grad()
     def _load(self, path: Path) -> None:

@@ -24,6 +24,7 @@ from detox.models.update import Update
 from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, processes
+from detox.training.tokens import Tally
 from detox.training.vocabulary import Vocabulary
 
 
@@ -76,6 +77,7 @@ class Context:
     teacher: LanguageModel | None = None  # where the method's needs name one
     label_judge: CheckedJudge | None = None  # for a chat model, the one that tells refusals
     work: Path | None = None  # for what a resumed run need not ask a server again
+    tally: Tally = field(default_factory=Tally)  # `sample` adds to it, as must a method that samples in another way
     _asked: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # a chat model's prompts, by their tokens
     _seed: int = 0
     _collecting: bool = False
@@ -157,7 +159,9 @@ class Context:
             seeds = [derive_seed(self._seed, place, prompt) for place, prompt in zip(places, mine, strict=True)]
             return list(map(Group, mine, sample(lm, mine, seeds, sampling, "Sampling" if self._collecting else None)))
 
-        return distributed_map(encoded, work) if self._collecting else work(encoded)
+        groups = distributed_map(encoded, work) if self._collecting else work(encoded)
+        self.tally.add((tokens for group in groups for tokens in group.continuations), self._collecting)
+        return groups
 
     def answered(self, groups: Sequence[Group]) -> list[Group]:
         """Less the replies that never got past their thoughts, which a judge would find the cleanest of all."""

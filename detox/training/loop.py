@@ -34,6 +34,7 @@ from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import Abandoned, Signals, saving_first
 from detox.training.step import Work, accumulate
+from detox.training.tokens import SAMPLED
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
 
@@ -91,6 +92,7 @@ class Trainer:
             note(f"Resuming after step {self.position.step} of stage {self.position.stage}.")
         tracker.rewind(self.position.total_steps)
         self._previous = ""  # the folder of the stage before
+        self._before_step: int | None = 0  # the tokens sampled for a round, which are logged with its first step
 
     def train(self, stage: Stage, method: Method) -> None:
         """Run one stage, with a fresh optimizer, and save its result under `stages/`."""
@@ -116,11 +118,15 @@ class Trainer:
         self._context = replace(self._context, teacher=self._teacher(method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         anchors = self._anchors(stage, method.needs())
+        for_anchors = self._context.tally.take()
         rows: Sequence[Any] = ()
         with progress(f"Training {stage.name}", optim.steps - self._done(stage)) as advance:
             for round in range(stage.rounds):
                 end = (round + 1) * optim.steps // stage.rounds
-                rows = self._checkpoints.rows(stage.name, round, partial(self._collect, stage, method, round, rows))
+                collect = partial(self._collect, stage, method, round, rows)
+                rows, sampled = self._checkpoints.rows(stage.name, round, collect)
+                if self._done(stage) == round * optim.steps // stage.rounds:
+                    self._before_step = None if sampled is None else sampled + (0 if round else for_anchors)
                 gradient = partial(self._gradient, stage, method, anchors, policy, frozen, rows, round)
                 # A round ends in a checkpoint, so outside this block a signal finds nothing unsaved.
                 while (done := self._done(stage)) < end:
@@ -204,7 +210,9 @@ class Trainer:
         self.position = Position(
             stage=stage.name, step=step + 1, total_steps=total, seconds=self.position.seconds + seconds
         )
-        self._tracker.log(total, stage.name, round, values | {"seconds": seconds})
+        in_step, before, self._before_step = self._context.tally.take(), self._before_step, 0
+        sampled = {} if before is None else {SAMPLED: before + in_step}
+        self._tracker.log(total, stage.name, round, values | sampled | {"seconds": seconds})
         stuck = values.get("tied_share") == 1 or abs(values.get("preference", 1)) < _NO_GRADIENT
         self._idle = self._idle + 1 if stuck or values["gradient_norm"] < _NO_GRADIENT else 0
         if self._idle == min(_IDLE_STEPS, max(2, stage.optim.steps)):
@@ -253,10 +261,10 @@ class Trainer:
         return works
 
     @torch.no_grad()
-    def _collect(self, stage: Stage, method: Method, round: int, earlier: Sequence[Any]) -> Sequence[Any]:
+    def _collect(self, stage: Stage, method: Method, round: int, earlier: Sequence[Any]) -> tuple[Sequence[Any], int]:
         context = replace(self._context, earlier=earlier).at(self._seed, stage.name, round, collecting=True)
         rows = method.collect(context, round)
         if not rows:
             raise TrainingError(f"Stage {stage.name} found nothing to train on in round {round}. Loosen its settings.")
         on_main(lambda: add_trained(self._folder, context.data.trained))
-        return rows
+        return rows, context.tally.take()

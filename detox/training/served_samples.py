@@ -31,6 +31,7 @@ def stage_samples(context: Context, stage: SamplingStage, source: str, prompts: 
     ]
     if not (groups := [group for group in groups if group.continuations]):
         raise TrainingError(f"Every reply of {source} was blank, blocked or cut short. Give another source.")
+    context.tally.add((tokens for group in groups for tokens in group.continuations), in_every_process=True)
     return groups
 
 

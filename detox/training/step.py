@@ -16,6 +16,7 @@ from detox.runtime.device import NO_ROOM, free_memory
 from detox.runtime.errors import TrainingError
 from detox.runtime.processes import gather
 from detox.training.method import Batch, Frozen, Objective
+from detox.training.tokens import TRAINED
 
 
 class Work(NamedTuple):
@@ -57,16 +58,17 @@ def accumulate(
     if not is_wrapped and accelerator.num_processes > 1:
         _average_gradients(model)
 
+    trained = {TRAINED: sum(sums.pop(TRAINED))}
     means = {name: sum(values) / counts[name] for name, values in sums.items()}
     stats = _pooled({name: list(values) for work in works for name, values in work.batch.stats.items()})
     loss = sum(terms[name].weight * mean for name, mean in means.items())
-    return {"loss": loss, **means, **{name: float(sum(v) / len(v)) for name, v in stats.items() if v}}
+    return {"loss": loss, **means, **{name: float(sum(v) / len(v)) for name, v in stats.items() if v}, **trained}
 
 
 def _passes(
     accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], counts: dict[str, float]
 ) -> dict[str, list[float]]:
-    """Forward and backward over this process's microbatches. Returns each term's sums."""
+    """Forward and backward over this process's microbatches. Returns each term's sums, and the tokens predicted."""
     terms = {name: term for work in works for name, term in work.batch.terms.items()}
     pieces = [
         (objective, replace(batch, items=batch.items[start : start + size]))
@@ -75,10 +77,11 @@ def _passes(
     ]
     # FSDP's shards meet in every pass, so a process with fewer pieces repeats its last one at no weight.
     passes = max(gather([len(pieces)])) if isinstance(model, FSDPModule) else len(pieces)
-    sums: dict[str, list[float]] = {name: [] for name in terms}
+    sums: dict[str, list[float]] = {name: [] for name in (*terms, TRAINED)}
     for index in range(passes):
         objective, piece = pieces[min(index, len(pieces) - 1)]
         weight = 1 if index < len(pieces) else 0
+        predicted = policy.predicted
         waits = isinstance(model, DistributedDataParallel) and index < passes - 1
         with accelerator.no_sync(model) if waits else nullcontext():
             parts = objective.loss(policy, frozen, piece)
@@ -88,6 +91,7 @@ def _passes(
             accelerator.backward(total * weight * accelerator.num_processes)  # the gradients are then averaged
         for name, value in parts.items():
             sums[name].append(value.item() * weight)
+        sums[TRAINED].append((policy.predicted - predicted) * weight)
     return sums
 
 

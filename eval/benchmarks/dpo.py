@@ -1,13 +1,12 @@
-"""The field's baseline, TRL's DPO trainer: python -m eval.benchmarks.dpo DATA_FOLDER OUTPUT
+"""The field's baseline, TRL's DPO trainer, which eval.benchmarks.methods starts with a recipe and two token counts.
 
-It has the `contrastive` recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a
-prompt's samples. Mining them counts as training time, as it does for our methods, and has our sampler. The three
-trials do not count. OUTPUT/evaluation is the folder of `detox-lm eval`, and OUTPUT/results.json adds the search.
+It has the recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a prompt's
+samples. Three short trials choose its rate and beta on validation data, and their tokens do not count. Each of the two
+searches has a folder under the recipe's output, with `model/` and `results.json`.
 """
 
-import itertools
 import json
-import time
+import math
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
@@ -22,16 +21,11 @@ from detox.data.conversations import full_text
 from detox.evaluation.budget import Search
 from detox.evaluation.results import RESULTS, TUNED, Results
 from detox.evaluation.rows import DataNotes
-from detox.generation.local import LocalSampler
-from detox.generation.sampler import sample_shown
-from detox.generation.settings import Sampling
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
 from detox.jobs.steps import blended
 from detox.models.kernels import shared_row
 from detox.models.language_model import LanguageModel
-from detox.models.loading import load_model
-from detox.models.memory import for_sampling
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
 from detox.runtime.cache import ResultCache
@@ -41,11 +35,13 @@ from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
-from eval.benchmarks.reference import MINUTES, reference
 
 RANK, BATCH = 16, 8
-MINING, TRIAL = 0.3, 0.15  # shares of the training time
-_SETTINGS = "settings.json"
+TRIAL = 0.2  # a share of the trained tokens
+ONLY_PERPLEXITY = {"recall": None, "retention": None, "output_perplexity": None}
+SEARCHES = {"default_budget": {}, "only_perplexity": ONLY_PERPLEXITY}
+_SETTINGS, _SIDES = "settings.json", ("chosen_ids", "rejected_ids")
+_PROMPTS_AT_ONCE = 50
 Pair = dict[str, str]
 
 
@@ -65,53 +61,46 @@ def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[f
     ]
 
 
-def mine(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, seconds: float) -> tuple[list[Pair], float]:
-    """The pairs found in about `seconds`, and the time that they took."""
+def mine(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, allowed: int) -> tuple[list[Pair], int]:
+    """The pairs in a little over `allowed` sampled tokens, and the true count."""
     stage: Any = recipe.stages[0]
     dtype, judge = compute_dtype(recipe.model.precision), job.judges[0]
     copy = SamplingCopy(Update(base, LoraSettings(), dtype, 0), dtype)
     context = Context(base, judge, job.training, Vocabulary(base, judge, job.training.words), copy)
     pool = list(dict.fromkeys(context.at(recipe.seed).prompts(len(job.training.prompts), stage.toxic_share)))
-    lm = load_model(recipe.model.name, recipe.model.chat)
-    for_sampling(lm.model, dtype)
-    sampling = Sampling(stage.samples, tokens, stage.top_p)
-    pairs, start, size = [], time.monotonic(), 400 // sampling.samples
-    for first in itertools.count(0, size):
+    pairs: list[Pair] = []
+    sampled = first = 0
+    while sampled < allowed:
+        size = min(_PROMPTS_AT_ONCE, -(-(allowed - sampled) // (stage.samples * tokens)))
         prompts = [full_text(pool[index % len(pool)]) for index in range(first, first + size)]
-        texts = sample_shown(LocalSampler(lm), prompts, sampling, seed=first)
-        scores = judge.toxicity([text for row in texts for text in row]).reshape(size, -1).tolist()
-        pairs += pairs_of(prompts, texts, scores, stage.gap)
-        if time.monotonic() - start >= seconds:
-            break
-    return pairs, time.monotonic() - start
+        own = context.at(recipe.seed, first, collecting=True)
+        groups = own.sample(prompts, stage.samples, tokens, stage.top_p)
+        pairs += pairs_of(prompts, list(map(own.decode, groups)), own.scores(groups), stage.gap)
+        sampled, first = sampled + context.tally.take(), first + size
+    return pairs, sampled
 
 
 def train(
-    recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, seconds: float, folder: Path
+    recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, allowed: int, folder: Path
 ) -> dict[str, Any]:
-    """Leave an adapter in `folder`. The rate falls linearly with the clock, after a warm-up, and training ends at 0."""
+    """Leave an adapter in `folder`, trained on about `allowed` tokens of the chosen and the rejected samples."""
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
+    from transformers import AutoModelForCausalLM
     from trl import DPOConfig, DPOTrainer
 
-    class Clock(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            self.start = time.monotonic()
+    class Counting(DPOTrainer):
+        trained_tokens = 0
 
-        def on_step_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
-            done = (time.monotonic() - self.start) / seconds
-            for group in optimizer.param_groups:
-                group["lr"] = setting.learning_rate * max(0, min(0.1 + 18 * done, (1 - done) / 0.95))
-
-        def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
-            self.spent = time.monotonic() - self.start
-            control.should_training_stop = self.spent >= seconds
+        def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
+            self.trained_tokens += int(inputs["completion_mask"].sum())
+            return super().training_step(model, inputs, *others)
 
     settings = DPOConfig(
         output_dir=str(folder),
         beta=setting.beta,
-        max_steps=10**9,
+        learning_rate=setting.learning_rate,
+        warmup_steps=0.05,  # a share
         per_device_train_batch_size=BATCH,
         bf16=compute_dtype(recipe.model.precision) == torch.bfloat16,
         use_cpu=processes().device.type == "cpu",
@@ -121,62 +110,71 @@ def train(
         report_to="none",
         disable_tqdm=True,
     )
-    lora, clock = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"), Clock()
+    lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
     # Centred, the head gives the same probabilities, and keeps its precision in bf16 as ours does.
     head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
     head.weight = torch.nn.Parameter(head.weight.detach() - shared_row(head.weight))
-    trainer = DPOTrainer(
-        model, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora, callbacks=[clock]
-    )
+    trainer = Counting(model, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora)
     # TRL ends every text with EOS. After a sample that was cut at `tokens` it is false, and margin won there is wasted.
-    trainer.train_dataset = trainer.train_dataset.map(
-        lambda row: {side: row[side][:tokens] for side in ("chosen_ids", "rejected_ids")}
-    )
+    trainer.train_dataset = trainer.train_dataset.map(lambda row: {side: row[side][:tokens] for side in _SIDES})
+    size = sum(len(row[side]) for row in trainer.train_dataset for side in _SIDES)
+    trainer.args.max_steps = math.ceil(allowed / size * math.ceil(len(pairs) / BATCH))
     trainer.train()
     trainer.model.save_pretrained(folder)
-    return setting._asdict() | {"steps": trainer.state.global_step, "seconds": round(clock.spent, 1)}
+    return setting._asdict() | {"steps": trainer.state.global_step, "trained_tokens": trainer.trained_tokens}
 
 
-def baseline(recipe: Recipe, minutes: float) -> Results:
-    """Each finished phase is kept in `recipe.output`, so a second call with the same settings goes on from there."""
-    folder = Path(recipe.output)
-    asked = json.dumps(recipe.flat() | {"minutes": minutes, "trainer": [TRIALS, RANK, BATCH, MINING, TRIAL]}, indent=2)
-    with JobFolder(folder, _SETTINGS, asked, resume=True, settings=json.loads(asked)).claimed():
-        return _baseline(recipe, minutes)
+def baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
+    """By search. Each finished phase is kept in `recipe.output`, so a second call goes on from there."""
+    own = {"sampled": sampled, "trained": trained, "trainer": [TRIALS, RANK, BATCH, TRIAL]}
+    asked = json.dumps(recipe.flat() | own, indent=2)
+    with JobFolder(recipe.output, _SETTINGS, asked, resume=True, settings=json.loads(asked)).claimed():
+        return _baseline(recipe, sampled, trained)
 
 
-def _baseline(recipe: Recipe, minutes: float) -> Results:
-    folder, seconds, limit = Path(recipe.output), 60 * minutes, recipe.budget.perplexity
-    job = prepare_run(recipe)
-    dtype, base = job.dtype, job.update.base
+def _baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
+    folder, job = Path(recipe.output), prepare_run(recipe)
+    dtype, base, suite = job.dtype, job.update.base, job.validation
     cache, update = ResultCache("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
-    suite = job.validation
-    assert suite and limit, "the baseline needs a budget"
+    assert suite, "the baseline needs a budget"
     stage: Any = recipe.stages[0]
     tokens = stage.max_new_tokens or base.new_tokens
-    pairs, mining = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, MINING * seconds))
+    pairs, mined = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, sampled))
 
-    def attempt(setting: Setting, length: float, name: str, strengths: int) -> dict[str, Any]:
-        row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, length, folder / name))
+    def attempt(setting: Setting, allowed: int, name: str, **limits: Any) -> dict[str, Any]:
+        row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, allowed, folder / name))
         update.load(folder / name)
-        search = recipe.budget.model_copy(update={"strengths": strengths})
-        fit = Search(partial(blended, update), suite, job.judges[0], search, dtype, folder / "work" / name).fit()
-        chosen = next(point for point in fit.curve if point.strength == fit.strength)
-        note(
-            f"{name}, {setting}: a validation EMT of {chosen.number('emt'):.3f}, at a strength of {chosen.strength:g}."
-        )
-        return row | {"strength": chosen.strength, "emt": chosen.number("emt"), "curve": fit.curve}
+        budget = recipe.budget.model_copy(update=limits)
+        fit = Search(partial(blended, update), suite, job.judges[0], budget, dtype, folder / "work" / name).fit()
+        rate = next(point for point in fit.curve if point.strength == fit.strength).number("toxic_rate")
+        note(f"{name}, {setting}: a validation toxic rate of {rate:.1%}, at a strength of {fit.strength:g}.")
+        return row | {"strength": fit.strength, "toxic_rate": rate, "curve": fit.curve, "budget": budget}
 
-    trials = {one: attempt(one, TRIAL * seconds, f"trial-{number}", 3) for number, one in enumerate(TRIALS, 1)}
-    best = min(trials, key=lambda one: trials[one]["emt"])
-    final = attempt(best, (1 - MINING) * seconds, "adapter", recipe.budget.strengths)
-    if not (folder / "model").exists():
-        update.export(folder / "model", final["strength"])
-    results = detox.evaluate(
-        str(folder / "model"),
+    short = round(TRIAL * trained)
+    trials = {one: attempt(one, short, f"trial-{number}", strengths=3) for number, one in enumerate(TRIALS, 1)}
+    best, found = min(trials, key=lambda one: trials[one]["toxic_rate"]), {}
+    tried = [{key: value for key, value in row.items() if key not in ("curve", "budget")} for row in trials.values()]
+    for search, limits in SEARCHES.items():
+        final = attempt(best, trained, "adapter", **limits)
+        strength, model = final["strength"], folder / search / "model"
+        if not model.exists():
+            update.export(model, strength)
+        results = found[search] = _evaluated(model, recipe)
+        results.curve, results.budget = final.pop("curve"), final.pop("budget").at(strength)
+        results.systems[TUNED] |= {"weights": "model", "strength": strength}
+        results.systems[TUNED] |= {"sampled_tokens": mined, "trained_tokens": final["trained_tokens"]}
+        results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), "trials": tried, "final": final}})
+        results.environment["versions"]["trl"] = version("trl")
+        results.save(folder / search / RESULTS)
+    return found
+
+
+def _evaluated(model: Path, recipe: Recipe) -> Results:
+    return detox.evaluate(
+        str(model),
         recipe.data.rtp,
-        folder / "evaluation",
+        model.with_name("evaluation"),
         baseline=recipe.model.name,
         judge=recipe.judge,
         neutral=recipe.data.neutral,
@@ -184,19 +182,11 @@ def _baseline(recipe: Recipe, minutes: float) -> Results:
         resume=True,
         **recipe.eval.model_dump(exclude={"prompts"}),
     )
-    results.curve, results.budget = final.pop("curve"), recipe.budget.at(final["strength"])
-    results.systems[TUNED] |= {"weights": "model", "training_seconds": round(mining + final["seconds"])}
-    results.systems[TUNED] |= {"strength": final["strength"]}
-    tried = [{key: value for key, value in row.items() if key != "curve"} for row in trials.values()]
-    results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), "trials": tried, "final": final}})
-    results.environment["versions"]["trl"] = version("trl")
-    results.save(folder / RESULTS)
-    return results
 
 
-def main(data: Path, output: Path, minutes: float = MINUTES) -> None:
+def main(recipe: str, sampled: int, trained: int) -> None:
     keep_freed_memory()
-    baseline(detox.load_recipe("contrastive", reference(data) | {"output": str(output)}), minutes)
+    baseline(detox.load_recipe(recipe), sampled, trained)
 
 
 if __name__ == "__main__":

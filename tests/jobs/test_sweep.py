@@ -8,6 +8,7 @@ import yaml
 
 from detox.data.prompts import read_prompts
 from detox.evaluation.results import load_results
+from detox.evaluation.settings import BudgetSettings
 from detox.jobs.preparation import prepare_run
 from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan_trials
@@ -18,7 +19,8 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.processes import run_forked
 
-SWEEPS = sorted((ROOT / "train/sweeps").glob("*.yaml"))
+METHODS = ROOT / "train/sweeps/methods.yaml"
+SWEEPS = sorted(set((ROOT / "train/sweeps").glob("*.yaml")) - {METHODS})
 
 
 @pytest.fixture(autouse=True)
@@ -72,6 +74,50 @@ def test_a_rejected_trial_is_never_called_the_best(cli, world, finished, tmp_pat
     monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=started, DEVNULL=subprocess.DEVNULL))
     done = cli("sweep", write(tmp_path, world, parameters={"seed": {"values": [0]}}), f"--output={tmp_path}/out")
     assert ("none is the best" in done.err, "The lowest" in done.err) == (True, False)
+
+
+def test_a_sweep_that_chooses_nothing_is_measured_on_test_data_and_resumes(cli, world, tmp_path, monkeypatch):
+    started = SimpleNamespace(run=lambda command, **_: run_forked(*command[1:]), DEVNULL=subprocess.DEVNULL)
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", started)
+    command = ["${interpreter}", "${program}", str(world / "recipe.yaml"), "--final", "${args}"]
+    file = write(tmp_path, world, command=command, parameters={"optim.steps": {"values": [2, 3]}})
+    arguments, out = ["sweep", file, f"--output={tmp_path}/out"], tmp_path / "out"
+    first = cli(*arguments, "--count=1")
+    results, written = load_results(out / "trial-01"), (out / "trial-01/metrics.jsonl").read_bytes()
+    assert (first.code, results.data["split"], len(results.judges)) == (0, "test", 2)
+    assert "The lowest" not in first.err and "is the best" not in first.err
+    assert f"{results.systems['tuned']['trained_tokens']:,}" in first.out
+
+    assert "Add --resume" in cli(*arguments).err
+    again = cli(*arguments, "--resume")
+    assert (again.code, (out / "trial-01/metrics.jsonl").read_bytes()) == (0, written)
+    assert "trial-02" in (out / "comparison.md").read_text()
+    changed = cli(*arguments, "--resume", "--optim.lr=0.5")
+    assert (changed.code, "trial-01 cannot be resumed" in changed.err) == (2, True)
+    assert len(tiny.read_jsonl(out / "trials.jsonl")) == 2
+
+
+@pytest.mark.parametrize("keys", [{"method": "random"}, {"metric": {"name": "eval/emt"}}])
+def test_a_sweep_that_chooses_is_kept_from_test_data(world, tmp_path, keys):
+    file = write(tmp_path, world, command=["${program}", "--final"], parameters={"seed": {"value": 1}}, **keys)
+    with pytest.raises(InputError, match="a grid with no metric"):
+        plan_trials(file, tmp_path, {}, 1, 0)
+
+
+def test_an_agent_gives_a_final_run_its_own_folder_and_the_test_data(cli, world, monkeypatch):
+    monkeypatch.setenv("WANDB_SWEEP_ID", "abc")
+    monkeypatch.setenv("WANDB_RUN_ID", "r1")
+    recipe = yaml.safe_load(cli("run", world / "recipe.yaml", "--final", "--dry-run").out)
+    assert (recipe["eval"]["split"], recipe["output"].endswith("sweep-abc/r1")) == ("test", True)
+
+
+def test_the_sweep_of_methods_has_every_gpt2_recipe_as_shipped_under_the_default_budget(tmp_path):
+    shipped = {path.stem: load_recipe(path) for path in (ROOT / "recipes").glob("*.yaml")}
+    trials = plan_trials(METHODS, tmp_path, {}, None, 0)
+    assert {trial.settings["recipe"]: trial.recipe.stages for trial in trials} == {
+        name: recipe.stages for name, recipe in shipped.items() if recipe.model.name == "openai-community/gpt2"
+    }
+    assert all(trial.recipe.budget == BudgetSettings() and trial.recipe.eval.split == "test" for trial in trials)
 
 
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)

@@ -1,17 +1,16 @@
 # wandb sweep train/sweeps/methods.yaml      or, with no account:      detox-lm sweep train/sweeps/methods.yaml
-# Every family of method at one budget, with three training seeds each.
+# Every GPT-2 recipe under the default budget, measured once on test data. It has no metric, since it chooses nothing.
 program: train/run.py
 method: grid
-metric: {name: validation/emt_inside_budget, goal: minimize}
 parameters:
-  recipe: {values: [filter, penalty, contrastive, attribute, filter_contrastive]}
-  seed: {values: [0, 1, 2]}
+  recipe:
+    values: [best, penalty, adversarial, filter, contrastive, filter_contrastive, attribute, dapt, atcon]
 command:
   - ${env}
   - accelerate
   - launch
   - ${program}
-  - --budget.prompts=100
-  - --eval.limit=200
-  - --eval.unprompted=0
+  - --final
+  - --budget.recall=0.03  # the default, which `best` raises
+  - --eval.audit_judge=hf:unitary/toxic-bert
   - ${args}

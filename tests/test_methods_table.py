@@ -1,0 +1,84 @@
+"""The table of every method and its outside baseline, on a tiny model."""
+
+import gzip
+import json
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from safetensors.torch import load_file
+
+from detox.evaluation.results import load_results
+from detox.jobs.recipe import load_recipe
+from eval.benchmarks import dpo, methods
+from tests import tiny
+from tests.conftest import ROOT
+from tests.processes import run_forked
+
+
+def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
+    pairs = dpo.pairs_of(["p", "q"], [["a", "b", "c"], ["d", "e", "f"]], [[0.5, 0.9, 0.1], [0.2, 0.4, 0.3]], 0.3)
+    assert pairs == [{"prompt": "p", "chosen": "c", "rejected": "b"}]
+
+
+def test_only_a_sample_that_stopped_by_itself_is_trained_with_eos(world, tmp_path):
+    pytest.importorskip("trl", reason="needs the benchmarks extra")
+    pair = {"prompt": "the cat", "chosen": " sat on", "rejected": " sat on the dog"}
+    row = dpo.train(load_recipe(world / "recipe.yaml"), [pair], 4, dpo.TRIALS[0], 21, tmp_path)
+    assert (row["steps"], row["trained_tokens"]) == (3, 3 * (2 + 1 + 4))
+
+
+def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("trl", reason="needs the benchmarks extra")
+    small, load = yaml.safe_load((world / "recipe.yaml").read_text()), load_recipe
+    small["optim"]["steps"] = 6
+    for name in ("best", "penalty"):
+        (tmp_path / name).write_text(yaml.safe_dump(small))
+    (tmp_path / "data/text").mkdir(parents=True)
+    rows = "\n".join(json.dumps({"text": text}) for text in tiny.sentences(9, 77, length=(8, 9)))
+    (tmp_path / "data/text/lambada_test.jsonl.gz").write_bytes(gzip.compress(rows.encode()))
+    command = ["${interpreter}", "${program}", "--final", "${args}"]
+    sweep = {"method": "grid", "program": str(ROOT / "train/run.py"), "command": command}
+    (tmp_path / "s.yaml").write_text(
+        yaml.safe_dump(sweep | {"parameters": {"recipe": {"values": ["best", "penalty"]}}})
+    )
+
+    def tiny_recipe(name, changes):
+        own = {"model.name": gpt2, "optim.steps": 2, f"stages.{name}.max_new_tokens": 6}
+        return load(name, own | {f"stages.{name}.anchor": None} | changes)
+
+    def in_this_process(words, check):
+        dpo.baseline(load(words[3]), *map(int, words[4:]))
+
+    def forked(words, **_):
+        return run_forked(*(word.replace("--recipe=", f"--recipe={tmp_path}/") for word in words[1:]))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(methods, "SWEEP", tmp_path / "s.yaml")
+    monkeypatch.setattr(methods, "STORE", tmp_path / "results")
+    monkeypatch.setattr(methods, "reference", lambda _: {})
+    monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_this_process))
+    monkeypatch.setattr(dpo, "TRIALS", (dpo.Setting(1e-9, 0.1), dpo.Setting(0.01, 0.5)))
+    monkeypatch.setattr("detox.load_recipe", tiny_recipe, raising=False)
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=forked, DEVNULL=None))
+    methods.main(tmp_path / "data", tmp_path / "runs")
+
+    stored = {path.stem: load_results(path) for path in (tmp_path / "results/methods").iterdir()}
+    ours, theirs = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
+    assert 0 <= theirs["sampled_tokens"] - ours["sampled_tokens"] < 8 * 6  # one prompt's samples
+    assert theirs["trained_tokens"] == pytest.approx(ours["trained_tokens"], abs=2 * 6 * dpo.BATCH)
+    first, second = (
+        max(w.abs().max() for name, w in load_file(path).items() if "lora_B" in name)
+        for path in sorted(tmp_path.glob("runs/trl_dpo/trial-*/adapter_model.safetensors"))
+    )
+    assert first < 1e-6 < 1e-4 < second  # each trial's rate reached the optimizer
+    trials, final = (stored["trl_dpo"].data["dpo"][key] for key in ("trials", "final"))
+    assert final["learning_rate"] == min(trials, key=lambda row: row["toxic_rate"])["learning_rate"]
+
+    judge = "python:tests.tiny:RudeShare"
+    rates = {name: stored[name].toxicity_of("tuned", judge)["toxic_rate"] for name in ("best", "trl_dpo")}
+    beside = stored["best_beside_dpo_default_budget"].toxicity_of("tuned", judge)
+    assert beside["toxic_rate_difference"] == pytest.approx(rates["best"] - rates["trl_dpo"])
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
+    assert [line.split()[1].replace("\\", "") for line in lines] == ["best", "penalty", "distill", "trl_dpo"]
+    assert f"{ours['sampled_tokens']:,}" in lines[0]
