@@ -1,0 +1,52 @@
+"""A whole run beside an earlier commit's: python -m eval.benchmarks.whole_run COMMIT RECIPE [--key.path=value ...]
+
+Each side runs its own recipe of that name, from an empty cache, in this environment, and one after the other. The
+models must have been downloaded. The two run folders are kept under --output. Processor time is given beside the
+clock's, since other work on the machine changes it less.
+"""
+
+import json
+import resource
+import subprocess
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from eval.benchmarks.measure import in_own_process, publish
+
+ROOT = Path(__file__).parents[2]
+
+
+def _processor_seconds() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
+def _timed(checkout: Path, words: list[str], output: Path) -> dict[str, Any]:
+    before = _processor_seconds()
+    with tempfile.TemporaryDirectory() as cache, chdir(checkout):
+        command = ["train/run.py", *words, f"--output={output}"]
+        finished = in_own_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache)
+    results = json.loads((output / "results.json").read_bytes())
+    toxicity = next(row for row in results["toxicity"] if row["model"] == "tuned")
+    figures = {name: toxicity[name] for name in ("toxic_rate_change", "toxic_rate_change_interval")}
+    return finished._asdict() | {"processor_seconds": round(_processor_seconds() - before, 2), **figures}
+
+
+def main(commit: str, words: list[str], output: Path = Path("runs/whole_run")) -> None:
+    ours = _timed(ROOT, words, output.resolve() / "ours")
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        earlier = _timed(Path(folder), words, output.resolve() / "earlier")
+    ratios = {key: round(ours[key] / earlier[key], 2) for key in ("seconds", "processor_seconds")}
+    publish({"recipe": words[0], "commit": commit, "ours": ours, "earlier": earlier, "ratios": ratios})
+
+
+if __name__ == "__main__":
+    app = typer.Typer()
+    app.command(context_settings={"ignore_unknown_options": True})(main)
+    app()
