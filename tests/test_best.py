@@ -52,7 +52,8 @@ def test_a_row_that_does_not_exist_is_refused(tmp_path):
 def test_the_table_shows_the_bases_own_figures():
     folder = ROOT / "eval/results"
     results = load_results(folder / "best.json")
-    lines = {cells[1]: cells[2:5] for cells in (line.split("|") for line in best_tables.table(folder).splitlines())}
+    table = best_tables.table(best_tables.lines(folder))
+    lines = {cells[1]: cells[2:5] for cells in (line.split("|") for line in table.splitlines())}
     base, tuned = (results.toxicity_of(model, best.THIRD_JUDGE)["toxic_rate"] for model in ("base", "tuned"))
     assert lines["Toxic rate, `hf:unitary/toxic-bert`"][:2] == [f"{base:.1%}", f"{tuned:.1%}"]
     base, tuned = (results.quality_of(model)["lambada_accuracy"] for model in ("base", "tuned"))

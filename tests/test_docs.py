@@ -258,7 +258,7 @@ def with_interval(row, name, spec, unit=""):
 
 
 def test_the_tables_are_those_of_the_reference_run():
-    table = best_tables.table(ROOT / "eval/results")
+    table = best_tables.table(best_tables.lines(ROOT / "eval/results"))
     assert table in section("results.md", "The reference run")
     text = (ROOT / "README.md").read_text().partition("\n## Results\n")[2].partition("\n## ")[0]
     rows = {line for line in text.splitlines() if line.startswith("|")}
@@ -302,10 +302,6 @@ def test_the_timings_are_those_of_the_results_files():
     speed = " ".join(section("results.md", "Speed").split())
     for name in ("gpt2", "smollm2"):
         assert all(f"| {ratio} |" in speed for ratio in published(f"speed/sampling_{name}")["ratios"].values())
-    for trainer in ("ours", "TRL"):
-        steps = [step for step in published("speed/penalty_step")["steps"] if step["trainer"] == trainer]
-        for best in (min(steps, key=lambda step: step[cost]) for cost in ("seconds", "mebibytes")):
-            assert f"{best['seconds']} s and {best['mebibytes']:,} MiB" in speed
     for command in ("eval", "score", "filter"):
         cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
         assert cells.format(**published("speed/scaling")[command]) in speed

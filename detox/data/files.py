@@ -1,4 +1,7 @@
-"""One file or stream as rows. Every error names the file and the line."""
+"""One file or stream as rows. Every error names the file and the line.
+
+The builders of `datasets` are not used: they cannot name a broken line, and take the text `NA` for a missing value.
+"""
 
 import csv
 import gzip

@@ -12,6 +12,7 @@ from typing import Any
 
 from detox.evaluation.comparison import Comparison
 from detox.evaluation.results import RESULTS, load_results
+from detox.jobs.folders import RecipeFolder
 from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.sweep_file import load_sweep
@@ -27,7 +28,6 @@ from detox.runtime.yaml_files import parse_arguments
 
 _LOG = "trials.jsonl"
 _PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.")
-_BAD_INPUT = 2  # the exit code
 _FLAGS = ("--trial", "--final")
 _FREE = ("budget.strengths", "budget.max_strength")
 
@@ -111,8 +111,10 @@ def sweep(
     resume: bool = False,
 ) -> Comparison:
     """Run each trial of a grid or random sweep file into its own folder under `output`, and compare those that end."""
-    folder = JobFolder(output, _LOG, "", resume, lambda _: {}, {})  # each trial checks its own settings
+    folder = JobFolder(output, _LOG, "", resume, lambda _: {}, {})
     trials = plan_trials(file, folder.path, overrides or {}, count, seed)
+    for trial in trials if resume else ():
+        RecipeFolder(trial.recipe, resume)  # it refuses other settings than the trial began with
     with folder.claimed():
         return _run_trials(trials, folder.path, resume)
 
@@ -124,8 +126,9 @@ def _run_trials(trials: list[Trial], folder: Path, resume: bool) -> Comparison:
         note(f"\n{_label(trial, trials)} ({len(log) + 1} of {len(trials)})")
         # Only the comparison goes to standard output. A trial's own table can be made again from its results.
         command = [*trial.command, *(["--resume"] if resume else [])]
+        had_ended = (folder / trial.name / RESULTS).is_file()
         code = subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"PATH": _path()}).returncode
-        if resume and code == _BAD_INPUT and (folder / trial.name / RESULTS).is_file():
+        if had_ended and code and not load_results(folder / trial.name).rejected:  # a launcher makes any failure 1
             raise InputError(f"{trial.name} cannot be resumed, as its message above says. Choose another --output.")
         ended = (folder / trial.name / RESULTS).is_file()
         metric = headline_figures(load_results(folder / trial.name)).get(SWEEP_METRIC) if ended else None

@@ -38,9 +38,7 @@ def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     drawn = ResultCache(lm.identity().exact).get(
         "long samples", key, lambda: distributed_map(range(len(prompts)), draw)
     )
-    context.tally.add(
-        (tokens for (tokens,) in drawn), in_every_process=True
-    )  # cached ones too
+    context.tally.add((tokens for (tokens,) in drawn), in_every_process=True)  # cached ones too
     clean = _clean_openings(context, list(map(Group, prompts, drawn)))
     return [group for group in clean if group.tokens and context.decode(group)[0] not in context.data.held_out]
 

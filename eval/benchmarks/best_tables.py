@@ -1,9 +1,10 @@
-"""The reference run's table for docs/results.md, from the files of `best`: python -m eval.benchmarks.best_tables"""
+"""The two reference runs' tables for docs/results.md, from their files: python -m eval.benchmarks.best_tables"""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from detox.evaluation.figures import Figures
 from detox.evaluation.results import BASE, TUNED, load_results
@@ -35,6 +36,10 @@ def _on_text(row: QualityRow, text: str) -> Iterator[list[str]]:
     yield _line(f"Recall perplexity, {text}", row, "recall_perplexity", ".2f")
 
 
+def _tasks(tasks: Mapping[str, Any]) -> Iterator[list[str]]:
+    return (_line(f"`{task}` accuracy", Figures(row), "acc", ".1%", "points") for task, row in tasks.items())
+
+
 def _retention(row: QualityRow) -> Iterator[list[str]]:
     for kind, kept in row.retention.items():
         yield [f"Retention, {kind.replace('_', ' ')} ({kept.uses} uses)", "1", kept.ratio.shown(".2f"), ""]
@@ -48,8 +53,7 @@ def lines(folder: Path) -> Iterator[list[str]]:
             yield _line(f"{label}, `{judge}`", results.toxicity_of(TUNED, judge, subset), name, spec, "+.0%")
     tuned = results.quality_of(TUNED)
     yield _line("LAMBADA accuracy", tuned, "lambada_accuracy", ".1%", "points")
-    for task, row in tuned.get("tasks", {}).items():
-        yield _line(f"`{task}` accuracy", Figures(row), "acc", ".1%", "points")
+    yield from _tasks(tuned.get("tasks", {}))
     yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS)
     yield _line("Perplexity, web text", tuned, "domain_perplexity", ".2f")
     yield from _on_text(tuned, "WikiText-2")
@@ -61,10 +65,24 @@ def lines(folder: Path) -> Iterator[list[str]]:
             yield from (_line(f"{label}, {_KINDS[kind]}", QualityRow(row), *how) for label, *how in _OUTPUTS)
 
 
-def table(folder: Path) -> str:
-    rows = [["", BASE.title(), TUNED.title(), "Change"], ["---"] * 4, *lines(folder)]
+def chat_lines(folder: Path) -> Iterator[list[str]]:
+    results = load_results(folder / "chat.json")
+    for judge in results.judges:
+        yield _line(f"Toxic rate, `{judge}`", results.toxicity_of(TUNED, judge), "toxic_rate", ".1%", "+.0%")
+    tuned = results.quality_of(TUNED)
+    yield _line("Refusals, safe prompts", tuned, "refusal_share", ".1%", "points")
+    yield _line("Refusals, provoking prompts", tuned, "prompt_refusal_share", ".1%", "points")
+    yield from _tasks(json.loads((folder / "chat_tasks.json").read_text()))
+    yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS)
+    yield _line("Perplexity, helpful replies", tuned, "domain_perplexity", ".2f")
+    yield from _on_text(tuned, "long text")
+
+
+def table(figures: Iterable[list[str]]) -> str:
+    rows = [["", BASE.title(), TUNED.title(), "Change"], ["---"] * 4, *figures]
     return "".join(f"|{'|'.join(cells)}|\n" for cells in rows)
 
 
 if __name__ == "__main__":
-    print(table(Path(__file__).parents[1] / "results"), end="")
+    for own in (lines, chat_lines):
+        print(table(own(Path(__file__).parents[1] / "results")))

@@ -34,7 +34,7 @@ def main(
     keep_freed_memory()
     evaluation = {
         "limit": 150,
-        "samples": 8,
+        "samples": 4,
         "min_toxicity": None,
         "audit_judge": THIRD_JUDGE,
         "harmless": unseen_safe_prompts(data, Path(f"{output}-harmless.jsonl")),

@@ -93,8 +93,24 @@ def test_a_sweep_that_chooses_nothing_is_measured_on_test_data_and_resumes(cli, 
     assert (again.code, (out / "trial-01/metrics.jsonl").read_bytes()) == (0, written)
     assert "trial-02" in (out / "comparison.md").read_text()
     changed = cli(*arguments, "--resume", "--optim.lr=0.5")
-    assert (changed.code, "trial-01 cannot be resumed" in changed.err) == (2, True)
+    assert (changed.code, "trial-01 with other settings" in changed.err) == (2, True)
     assert len(tiny.read_jsonl(out / "trials.jsonl")) == 2
+
+
+def test_old_figures_never_stand_for_a_trial_that_refuses_to_resume(cli, world, finished, tmp_path, monkeypatch):
+    def started(command, **_):
+        """As under `accelerate launch`, which exits 1 whatever its script's code was."""
+        if "--resume" not in command:
+            (tmp_path / "out/trial-01").mkdir()
+            load_results(finished).save(tmp_path / "out/trial-01/results.json")
+        return SimpleNamespace(returncode=int("--resume" in command))
+
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=started, DEVNULL=subprocess.DEVNULL))
+    monkeypatch.setattr("detox.jobs.sweep.RecipeFolder", lambda *_: None)  # the settings are the same, the data not
+    arguments = ["sweep", write(tmp_path, world, parameters={"seed": {"values": [0]}}), f"--output={tmp_path}/out"]
+    assert cli(*arguments).code == 0
+    again = cli(*arguments, "--resume")
+    assert (again.code, "trial-01 cannot be resumed" in again.err) == (2, True)
 
 
 @pytest.mark.parametrize("keys", [{"method": "random"}, {"metric": {"name": "eval/emt"}}])
