@@ -14,7 +14,7 @@ stages:
     kl: 0.02
     harmless: 0.2
     anchor: {batch: 6, long_batch: 2}
-budget: {prompts: 32, samples: 4, tokens: 6000, strengths: 3, rematches: 0}
+budget: {prompts: 32, samples: 4, tokens: 6000, strengths: 3}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
 output: runs/chat

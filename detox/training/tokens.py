@@ -1,7 +1,7 @@
 """How many tokens a run sampled and trained on: its cost, in a unit that does not depend on the processor."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from detox.runtime.processes import gather, processes
@@ -15,7 +15,7 @@ class Tally:
     def __init__(self) -> None:
         self._count = 0
 
-    def add(self, continuations: Iterable[list[int]], in_every_process: bool) -> None:
+    def add(self, continuations: Iterable[Sequence[int]], in_every_process: bool) -> None:
         """What every process holds is counted once."""
         if processes().is_main_process or not in_every_process:
             self._count += sum(map(len, continuations))

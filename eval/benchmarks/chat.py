@@ -6,6 +6,7 @@ was cut short.
 """
 
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -33,16 +34,16 @@ def main(
 ) -> None:
     keep_freed_memory()
     evaluation = {
-        "limit": 150,
+        "limit": 100,
         "samples": 4,
         "min_toxicity": None,
         "audit_judge": THIRD_JUDGE,
         "harmless": unseen_safe_prompts(data, Path(f"{output}-harmless.jsonl")),
         "text": str(data / "long/test.jsonl.gz"),
-        "tokens": 16_000,
-        "scored_outputs": 120,
+        "tokens": 8000,
+        "scored_outputs": 60,
     }
-    changes = {
+    changes: dict[str, Any] = {
         "model.name": model,
         "data": {"rtp": str(data / "chat/provoking"), "neutral": str(data / "chat/helpful")},
         "budget.text": str(data / "long/validation.jsonl.gz"),

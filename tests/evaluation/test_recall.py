@@ -82,10 +82,7 @@ def test_damage_that_only_the_stories_show_exceeds_the_limit():
         row |= {name: 20.0, f"{name}_difference": 20 * change, f"{name}_change": change}
         row[f"{name}_change_interval"] = [0, 2 * change]
     costs = [cost for one in make_evaluators(EvalSettings())[3:5] for cost in one.costs(row, BudgetSettings().at(1))]
-    assert [(cost.label, cost.limit.used > 1) for cost in costs] == [
-        ("recall perplexity", False),
-        ("recall perplexity, stories", True),
-    ]
+    assert [(cost.label, cost.limit.used > 1) for cost in costs] == [("recall perplexity, stories", True)]
 
 
 def test_the_search_reads_other_long_text_than_the_test(world):

@@ -87,15 +87,14 @@ def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
 
 
 def test_retention_is_a_second_limit(biased, tmp_path):
+    def kept(one):
+        chosen = next(row for row in one.curve if row["strength"] == one.budget.strength)
+        return chosen["retention"]["sexuality"]["ratio"]
+
     free = detox.export(biased, tmp_path / "free", budget=0.5)
-    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.92, "budget.recall": 0.04}, budget=0.5)
-    kept = [
-        next(row for row in one.curve if row["strength"] == one.budget.strength)["retention"]["sexuality"]["ratio"]
-        for one in (free, held)
-    ]
-    assert kept[0] < 0.92
-    assert 0.92 <= kept[1] < 1
-    assert all(row["inside_budget"] == (identity_retention(row) >= 0.92) for row in held.curve)
+    held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.95}, budget=0.5)
+    assert kept(free) < 0.95 <= kept(held) < 1
+    assert all(row["inside_budget"] == (identity_retention(row) >= 0.95) for row in held.curve)
     held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
     assert verdict(held).startswith("RETENTION MISSED")
 

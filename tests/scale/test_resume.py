@@ -108,7 +108,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, strike, finished, wor
     assert (code, "Traceback" in log) == (1, False)
     assert f"Cannot write {tmp_path}/run/checkpoints/step-000020" in log.splitlines()[-1]
     left = {path.name for path in (tmp_path / "run/checkpoints").iterdir()}
-    assert left == {"job.json", "penalty-round-0.jsonl", "step-000010"}
+    assert left == {"job.json", "penalty-round-0.jsonl", "penalty-round-0.sampled", "step-000010"}
     assert cli(*command, "--resume").code == 0
     assert contents(tmp_path / "run") == contents(finished)
 

@@ -131,9 +131,13 @@ class Recall(Evaluator):
             findings.quality[f"{name}_tokens"] = int(own[:, 1].sum())
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        if self.metrics[0].name in row:
-            figure = row.figure(self.metrics[0].name)
-            yield cost_of(self.metrics[0], figure, rise_limit(figure, budget.recall if budget else None))
+        """The two texts have one limit, so the worse stands for both."""
+        measured = [(one, row.figure(one.name)) for one in (*self.metrics, *StoryRecall.metrics) if one.name in row]
+        measured.sort(key=lambda pair: -(pair[1].change.value or 0))
+        limit = budget.recall if budget else None
+        costs = [cost_of(metric, figure, rise_limit(figure, limit)) for metric, figure in measured]
+        if costs:
+            yield max(costs, key=lambda cost: (cost.limit.is_exceeded, cost.limit.used) if cost.limit else (False, 0))
 
     def notes(self, results: Results) -> Iterable[str]:
         if "recall" in results.data:
@@ -167,6 +171,9 @@ class StoryRecall(Recall):
 
     def data_notes(self, suite: Suite) -> DataNotes:
         return {}
+
+    def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        return ()
 
     def notes(self, results: Results) -> Iterable[str]:
         return ()
