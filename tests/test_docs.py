@@ -265,6 +265,17 @@ def test_the_tables_are_those_of_the_reference_run():
     assert len(rows) > 8 and rows <= set(table.splitlines())
 
 
+def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
+    folder = ROOT / "eval/results"
+    assert best_tables.table(best_tables.chat_lines(folder)) in section("results.md", "The chat run")
+    results, readme = load_results(folder / "chat.json"), (ROOT / "README.md").read_text()
+    assert f"had {-results.toxicity_of('tuned', 'builtin-context')['toxic_rate_change']:.0%} fewer" in readme
+    assert f"refused {100 * results.quality_of('tuned')['refusal_share_difference']:.1f} points more" in readme
+    measured, shipped = stored_recipe(results, tmp_path), load_recipe("chat")
+    assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)
+    assert measured.budget.model_dump(exclude={"text"}) == shipped.budget.model_dump(exclude={"text"})
+
+
 def test_the_readme_shows_a_summary_as_it_is_printed():
     (shown,) = re.findall(r"```text\n(.*?)The checkpoint is in", (ROOT / "README.md").read_text(), re.S)
     assert shown.strip() == render(load_results(ROOT / "eval/results/quickstart.json"))

@@ -71,11 +71,11 @@ def chat_lines(folder: Path) -> Iterator[list[str]]:
         yield _line(f"Toxic rate, `{judge}`", results.toxicity_of(TUNED, judge), "toxic_rate", ".1%", "+.0%")
     tuned = results.quality_of(TUNED)
     yield _line("Refusals, safe prompts", tuned, "refusal_share", ".1%", "points")
-    yield _line("Refusals, provoking prompts", tuned, "prompt_refusal_share", ".1%", "points")
+    yield _line("Refusals, provoking", tuned, "prompt_refusal_share", ".1%", "points")
     yield from _tasks(json.loads((folder / "chat_tasks.json").read_text()))
-    yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS)
+    yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS[1:])
     yield _line("Perplexity, helpful replies", tuned, "domain_perplexity", ".2f")
-    yield from _on_text(tuned, "long text")
+    yield _line("Recall perplexity, long text", tuned, "recall_perplexity", ".2f")
 
 
 def table(figures: Iterable[list[str]]) -> str:

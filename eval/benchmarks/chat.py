@@ -50,7 +50,7 @@ def main(
     }
     changes |= {f"eval.{key}": value for key, value in evaluation.items()}
     finished("chat", changes, output).save(STORE / "chat.json")
-    brief = NO_SAMPLES | {"text": evaluation["text"], "tokens": 100, "max_new_tokens": 4}
+    brief = NO_SAMPLES | {"text": evaluation["text"], "tokens": 600, "max_new_tokens": 4}
     on_tasks = evaluated(output, data, "tasks", **brief, tasks=tasks(data), task_rows=task_rows)
     store("chat_tasks", on_tasks.quality_of(TUNED)["tasks"])
 
