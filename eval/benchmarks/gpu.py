@@ -122,7 +122,8 @@ def main(rehearse: bool = False) -> None:
         if max(errors.values()) > 1e-3 or fit < 1e-4:
             sys.exit(f"The compiled engine is wrong: log-probabilities differ by {errors}, and draws have p = {fit}.")
         model = AutoModelForCausalLM.from_config(tiny.config("gpt2") if rehearse else AutoConfig.for_model("gpt2"))
-        lm = replace(small["gpt2"], model=cast(model.requires_grad_(False).eval().to(device), torch.bfloat16))
+        dtype = torch.float32 if rehearse else torch.bfloat16  # which not every processor has
+        lm = replace(small["gpt2"], model=cast(model.requires_grad_(False).eval().to(device), dtype))
         figures = {"log_probability_error": errors, "draws_p_value": round(fit, 3)}
         figures |= timings(lm, 32 if rehearse else 2048)
         torch.cuda.empty_cache()
