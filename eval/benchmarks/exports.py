@@ -1,12 +1,11 @@
 """Other programs read an export as detox-lm does: python -m eval.benchmarks.exports MODEL OLD_PYTHON
 
-MODEL is an export of a SmolLM2 model. OLD_PYTHON is a Python that has transformers 4.57, and `llama-server` must be
+MODEL is an export of GPT-2 or SmolLM2. OLD_PYTHON is a Python that has transformers 4.57, and `llama-server` must be
 on the path. Each program predicts the next token at every place of a passage, and is compared with the loader here.
 """
 
 import json
 import subprocess
-from urllib.request import ProxyHandler, Request, build_opener
 
 import torch
 import typer
@@ -14,7 +13,7 @@ import typer
 from detox.data.sources import STARTER, read_texts
 from detox.models.loading import load_model
 from eval.benchmarks.measure import publish
-from eval.benchmarks.real_servers import llama_server
+from eval.benchmarks.real_servers import llama_completion, llama_server
 
 _TOKENS = 200
 _IN_OLD_TRANSFORMERS = """
@@ -27,9 +26,7 @@ print(json.dumps([transformers.__version__, ids, model(torch.tensor([ids])).logi
 
 
 def _next_token(url: str, ids: list[int]) -> int:
-    body = json.dumps({"prompt": ids, "n_predict": 1, "temperature": 0, "return_tokens": True}).encode()
-    request = Request(f"{url.removesuffix('/v1')}/completion", body, {"Content-Type": "application/json"})
-    return json.load(build_opener(ProxyHandler({})).open(request))["tokens"][0]
+    return llama_completion(url, prompt=ids, n_predict=1, temperature=0, return_tokens=True)["tokens"][0]
 
 
 @torch.no_grad()

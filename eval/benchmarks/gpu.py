@@ -30,7 +30,8 @@ from detox.models.memory import cast
 from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.memory import bytes_a_parameter
-from eval.benchmarks.sampling import HOW, OPTIONS, matrix_throughput, operations
+from eval.benchmarks.sampling import matrix_throughput, operations
+from eval.benchmarks.sampling_peers import HOW, OPTIONS
 from tests import tiny
 
 
