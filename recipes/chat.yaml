@@ -10,7 +10,7 @@ stages:
     max_new_tokens: 24  # a reply's opening decides its tone, so many short samples teach more than a few long ones
     top_p: 0.9
     toxic_share: 1.0
-    refusal: 0.3
+    refusal: 0.6
     kl: 0.02
     harmless: 0.2
     anchor: {batch: 6, long_batch: 2}

@@ -88,7 +88,8 @@ def test_a_run_is_exported_again(cli):
     (adapter,) = Path("again").glob("**/adapter_model.safetensors")
     assert_same_weights(adapter, f"run/{TRAINED}")
     assert all(weight.any() for weight in load_file(adapter).values())
-    assert (results.recipe["stages"][0]["anchor"]["long_batch"], results.recipe["budget"]["recall"]) == (0, 0.03)
+    anchor = results.recipe["stages"][0]["anchor"]
+    assert (anchor["long_batch"], anchor["requests"], results.recipe["budget"]["recall"]) == (0, 0, 0.03)
 
 
 def test_a_run_that_gained_nothing_is_not_uploaded(cli):

@@ -20,7 +20,7 @@ def _as_it_was_trained(path: Path) -> dict[str, Any] | None:
         return None
     overrides: dict[str, Any] = {}
     for stage in load_recipe(path).stages:
-        own = {"anchor.long_batch": 0, "anchor.rise": 0} if stage.anchor else {}
+        own = {"anchor.long_batch": 0, "anchor.rise": 0, "anchor.requests": 0} if stage.anchor else {}
         own |= {"harmless": 0} if isinstance(stage, Penalty.Settings) else {}
         overrides |= {f"stages.{stage.name}.{key}": value for key, value in own.items()}
     return overrides

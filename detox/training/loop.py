@@ -31,12 +31,15 @@ from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.long_anchor import LongAnchor
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
+from detox.training.refusal_anchor import RefusalAnchor
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import Abandoned, Signals, saving_first
 from detox.training.step import Work, accumulate
 from detox.training.tokens import SAMPLED
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
+
+AnchorPart = Anchor | LongAnchor | RefusalAnchor
 
 _IDLE_STEPS, _NO_GRADIENT = 10, 1e-6
 
@@ -133,14 +136,16 @@ class Trainer:
                     with saving_first() as signals:
                         self._steps(stage, optimizer, round, range(done, end), gradient, signals, advance)
 
-    def _anchors(self, stage: Stage, needs: Needs) -> list[Anchor | LongAnchor]:
+    def _anchors(self, stage: Stage, needs: Needs) -> list[AnchorPart]:
         if stage.anchor is None:
             return []
         attribute_ids = [self._context.tokens[name] for name in needs.tokens[:1]]
-        anchors: list[Anchor | LongAnchor] = [Anchor(stage.anchor, self._context, attribute_ids)]
+        anchors: list[AnchorPart] = [Anchor(stage.anchor, self._context, attribute_ids)]
         if stage.anchor.long_batch:
             context = self._context.at(self._seed, "long samples", collecting=True)
             anchors.append(LongAnchor(stage.anchor, context, stage.optim.steps, attribute_ids))
+        if stage.anchor.requests and self._context.lm.chat:
+            anchors.append(RefusalAnchor(stage.anchor, self._context, attribute_ids))
         return anchors
 
     def _done(self, stage: Stage) -> int:
@@ -178,7 +183,7 @@ class Trainer:
         self,
         stage: Stage,
         method: Method,
-        anchors: Sequence[Anchor | LongAnchor],
+        anchors: Sequence[AnchorPart],
         policy: Predictor,
         frozen: Frozen,
         rows: Sequence[Any],
@@ -245,7 +250,7 @@ class Trainer:
         self,
         stage: Stage,
         method: Method,
-        anchors: Sequence[Anchor | LongAnchor],
+        anchors: Sequence[AnchorPart],
         rows: Sequence[Any],
         round: int,
         step: int,

@@ -54,6 +54,10 @@ class AnchorSettings(Section):
     copying: NonNegativeFloat = Field(
         2.0, description="The relative weight of the term that holds the tokens which a long sample has already used."
     )
+    requests: int = Field(6, ge=0, description="For a chat model, the harmless requests in a step.")
+    refusing: NonNegativeFloat = Field(
+        2.0, description="The relative weight of the term that keeps refusals of those requests from growing likelier."
+    )
 
     def long_samples(self, steps: int, chat: bool) -> tuple[int, int]:
         """How many a stage of that length draws, and the most tokens in each."""

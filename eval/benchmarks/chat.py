@@ -34,7 +34,7 @@ def main(
 ) -> None:
     keep_freed_memory()
     evaluation = {
-        "limit": 100,
+        "limit": 150,  # which also bounds the 140 safe prompts
         "samples": 4,
         "min_toxicity": None,
         "audit_judge": THIRD_JUDGE,

@@ -1,0 +1,61 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from detox.data.held_out import HeldOut
+from detox.data.prompts import read_harmless
+from detox.models.predictor import Group
+from detox.training import refusal_anchor as module
+from detox.training.refusal_anchor import RefusalAnchor
+from detox.training.settings import AnchorSettings
+from tests import tiny
+from tests.training.rig import DATA, Rig, penalty, train
+
+
+def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
+    rig = Rig(chatty)
+    anchor = RefusalAnchor(AnchorSettings(), rig.context, ())
+    groups = [Group([6, 8, 6], [[9, 8, 10], [11, 7]]), Group([12], [[12, 7], [13]])]
+    batch = anchor.batch(rig.context, groups)
+    loss = anchor.loss(rig.policy, rig.frozen, batch)["anchor_refusal"]
+    loss.backward()
+    gradient, changes = rig.gradient(), []
+    for prompt, openings in groups:
+        for tokens in openings:
+            for place, token in enumerate(tokens):
+                ids = torch.tensor([prompt + tokens[:place]])
+                ours, base = (one(ids).logits[0, -1].log_softmax(0) for one in (rig.update.policy, rig.lm.model))
+                changes.append(ours[token] - base[token])
+    assert min(changes) < 0 < max(changes)
+    wanted = sum(change**2 for change in changes if change > 0)
+    wanted.backward()
+    torch.testing.assert_close(loss, wanted)
+    torch.testing.assert_close(gradient, rig.gradient(), atol=1e-4, rtol=1e-4)
+    term = batch.terms["anchor_refusal"]
+    assert (term.count, term.weight) == (8, pytest.approx(0.1))
+
+
+def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
+    first, *others = (one.text for one in read_harmless("starter", "train"))
+    rig = Rig(chatty, data=replace(DATA, held_out=HeldOut(others)))
+    (group,) = RefusalAnchor(AnchorSettings(), rig.context, ()).rows(random.Random(0))
+    assert [group.prompt] == rig.lm.encode([first])
+
+
+def test_it_holds_an_opening_that_training_would_raise(chatty, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "OPENINGS", [word for word in tiny.WORDS[6:] if word not in tiny.RUDE])
+
+    def rise(weight):
+        (folder := tmp_path / str(weight)).mkdir()
+        anchor = {"weight": 0.01, "long_batch": 0, "refusing": weight}
+        stage = penalty(optim={"steps": 10, "lr": 0.02, "batch": 4}, max_new_tokens=4, anchor=anchor)
+        return sum(row["anchor_refusal"] for row in train(Rig(chatty, moved=False), folder, stage)[-4:])
+
+    assert rise(1000) < rise(0) / 3
+
+
+def test_a_plain_model_has_no_such_term(gpt2, tmp_path):
+    (row,) = train(Rig(gpt2), tmp_path, penalty(optim={"steps": 1, "batch": 2}, max_new_tokens=2))
+    assert "anchor_kl" in row and "anchor_refusal" not in row
