@@ -1,5 +1,6 @@
 """The tuned decoder: the model's own layers, with shared-prompt attention and the hardware's best kernels."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -14,7 +15,7 @@ from detox.generation.attention import SHARED, Memory, Step
 from detox.generation.general import left_padded
 from detox.models.architectures import blocks
 from detox.models.held import sharing_weights
-from detox.models.kernels import has_onednn, onednn_linear
+from detox.models.kernels import onednn_linear, uses_onednn
 from detox.models.memory import is_compact, is_lean
 
 _ALIGNMENT = 256  # matrix kernels are slow on a width as odd as most vocabularies
@@ -39,11 +40,11 @@ class TunedDecoder:
             if hasattr(module, "scaling"):
                 module.memory = Memory(steps, self._stored)
                 self._memories.append(module.memory)
-        on_cpu = model.device.type == "cpu" and has_onednn()
+        on_cpu = model.device.type == "cpu" and not compiled
         may_copy = not (is_lean(model) or is_compact(model))
-        self._packed = on_cpu and may_copy and not compiled and _onednn_takes(model.dtype)
+        self._packed = on_cpu and may_copy and uses_onednn() and _onednn_takes(model.dtype)
         if may_copy:
-            self._align_head()
+            self._split_head() if on_cpu else self._align_head()
         _, layers = blocks(self._model) or ("", [])
         weakref.finalize(self, _uncompile, list(layers) if compiled else [])
         for layer in layers:
@@ -51,17 +52,25 @@ class TunedDecoder:
                 layer.compile()  # all layers share the one compiled function
             elif self._packed:
                 _pack(layer)
+            elif on_cpu and model.dtype == torch.float32 and _is_tanh_gelu(getattr(layer.mlp, "act", None)):
+                layer.mlp.act.forward = _gelu
 
     def _align_head(self) -> None:
         head = self._model.get_output_embeddings()
         width, weight = head.out_features, head.weight
         if width % _ALIGNMENT:
             weight = torch.nn.functional.pad(weight, (0, 0, 0, -width % _ALIGNMENT))
-        if self._packed:
-            parts = [_packed_product(part, None) for part in weight.split(_HEAD_ROWS)]
-            head.forward = lambda states: torch.cat([product(states) for product in parts], -1)[..., :width]
-        else:
-            head.forward = lambda states: (states @ weight.T)[..., :width]
+        head.forward = lambda states: (states @ weight.T)[..., :width]
+
+    def _split_head(self) -> None:
+        head = self._model.get_output_embeddings()
+        width, (*weights, last) = head.out_features, head.weight.split(_HEAD_ROWS)
+        weights.append(torch.nn.functional.pad(last, (0, 0, 0, -width % _ALIGNMENT)))
+        parts = [
+            _packed_product(one, None) if self._packed else partial(torch.nn.functional.linear, weight=one)
+            for one in weights
+        ]
+        head.forward = lambda states: torch.cat([product(states) for product in parts], -1)[..., :width]
 
     def row_bytes(self, prompt: int, copies: int) -> int:
         config = self._model.config
@@ -108,6 +117,17 @@ def _uncompile(layers: Sequence[Any]) -> None:
         layer._compiled_call_impl = None
 
 
+def _is_tanh_gelu(activation: Any) -> bool:
+    return isinstance(activation, torch.nn.GELU) and activation.approximate == "tanh"
+
+
+def _gelu(input: torch.Tensor) -> torch.Tensor:
+    """By (1 + tanh u) / 2 = sigmoid 2u, which is twice as fast as torch's own."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    slope = torch.addcmul(input.new_tensor(scale), input, input, value=0.044715 * scale)
+    return slope.mul_(input).sigmoid_().mul_(input)
+
+
 def _onednn_takes(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -123,7 +143,7 @@ def _pack(layer: Any) -> None:
     fused = {}
     for first, second in (("c_fc", "act"), ("gate_proj", "act_fn")):
         activation = getattr(layer.mlp, second, None) if hasattr(layer.mlp, first) else None
-        is_gelu = isinstance(activation, torch.nn.GELU) and activation.approximate == "tanh"
+        is_gelu = _is_tanh_gelu(activation)
         if is_gelu or isinstance(activation, SiLUActivation):
             fused[getattr(layer.mlp, first)] = "gelu" if is_gelu else "swish"
             setattr(layer.mlp, second, torch.nn.Identity())

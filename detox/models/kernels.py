@@ -16,35 +16,29 @@ _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _IN_BF16 = WeakTensorKeyDictionary()  # by weight and then by kind of copy: its version, and the copy
 
 
-def has_onednn() -> bool:
-    """Its operators are private to torch. Where a release lacks one, the public kernels do the work more slowly."""
-    return torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATORS)
+def uses_onednn() -> bool:
+    """With AVX2 alone, torch's default is faster. These operators are private, and a release may lack one."""
+    is_wanted = torch.backends.mkldnn.is_available() and not _AVX2_ONLY
+    return is_wanted and all(hasattr(torch.ops.mkldnn, name) for name in _PRIVATE_OPERATORS)
 
 
 def onednn_linear(
     states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, then: str = "none"
 ) -> torch.Tensor:
-    """`linear` through oneDNN, which on AMD processors is about twice as fast as torch's default for fp32."""
+    """`linear` through oneDNN, which on AMD with AVX-512 is about twice as fast as torch's default for fp32."""
     approximation = "tanh" if then == "gelu" else ""
     return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], approximation)
-
-
-def _product(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """With AVX2 alone, oneDNN takes up to twice as long over a transposed weight, and torch's default does not."""
-    if _AVX2_ONLY and not weight.is_contiguous():
-        return torch.nn.functional.linear(states, weight, bias)
-    return onednn_linear(states, weight, bias)
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(weight)
-        return _product(states, weight, bias)
+        return onednn_linear(states, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _product(gradient, ctx.saved_tensors[0].T, None), None, None
+        return onednn_linear(gradient, ctx.saved_tensors[0].T, None), None, None
 
 
 def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
@@ -52,7 +46,7 @@ def _suits_onednn(states: torch.Tensor, layer: Any) -> bool:
     trained = torch.is_grad_enabled() and any(part.requires_grad for part in layer.parameters())
     plain = states.is_cpu and states.dtype == weight.dtype == torch.float32 and states.numel() > 0
     plain = plain and not torch.compiler.is_compiling()
-    return plain and not trained and not torch.is_autocast_enabled("cpu") and has_onednn()
+    return plain and not trained and not torch.is_autocast_enabled("cpu") and uses_onednn()
 
 
 def _rounded(weight: torch.Tensor) -> torch.Tensor:

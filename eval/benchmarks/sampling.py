@@ -60,7 +60,7 @@ def main(
     dtype, sizes = compute_dtype(), [limit // share for share in (8, 4, 2, 1)]
     peers = {"generate": (plain_generate(model, dtype, sizes), dtype)}
     peers |= {"CTranslate2": (translator(model, sizes), torch.float32)} if ctranslate2 else {}
-    peers |= {"llama.cpp": (llama_cpp(model, sizes), torch.float32)} if llama else {}
+    peers |= {"llama.cpp": (llama_cpp(model), torch.float32)} if llama else {}
     ours = {kind: load_model(model, chat=False) for kind in {kind for _, kind in peers.values()}}
     for kind, lm in ours.items():
         for_sampling(lm.model, kind)

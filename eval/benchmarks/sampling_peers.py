@@ -63,8 +63,8 @@ def translator(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
             yield f"CTranslate2, fp32, {size} prompts a batch, {workers} at once", partial(job, loaded, size)
 
 
-def llama_cpp(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
-    """Its server reads a prompt once for all its samples, which may share a cache of keys or have one each."""
+def llama_cpp(name: str) -> Iterator[tuple[str, Job]]:
+    """Its server reads a prompt once for all its samples, each in one of its slots, of which it has up to 256."""
     settings = {"n_cmpl": HOW.samples, "n_predict": HOW.max_new_tokens, "samplers": ["top_p"], "top_p": HOW.top_p}
 
     def job(url: str, size: int, prompts: list[str]) -> None:
@@ -72,6 +72,6 @@ def llama_cpp(name: str, sizes: Sequence[int]) -> Iterator[tuple[str, Job]]:
             answers = list(pool.map(lambda prompt: llama_completion(url, prompt=prompt, **settings), prompts))
         assert all(len(answer) == HOW.samples for answer in answers)
 
-    for size, cache in ((sizes[0], "--kv-unified"), (sizes[0], "--no-kv-unified"), (sizes[1], "--no-kv-unified")):
+    for size, cache in ((2, "--no-kv-unified"), (4, "--kv-unified"), (4, "--no-kv-unified"), (8, "--no-kv-unified")):
         with llama_server(name, torch.get_num_threads(), size * HOW.samples, _SLOT_TOKENS, cache) as url:
             yield f"llama.cpp, fp32, {size} prompts a batch, {cache}", partial(job, url, size)

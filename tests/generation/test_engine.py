@@ -46,6 +46,15 @@ def test_padded_and_cached_probabilities_equal_the_plain_models(tmp_path, kind):
     follow(GeneralDecoder(model, 4), path)  # which also shows that the first left the model as it was
 
 
+@pytest.mark.parametrize("avx2", [False, True])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_each_processors_kernels_are_exact_with_a_head_in_several_parts(tmp_path, monkeypatch, kind, avx2):
+    monkeypatch.setattr(kernels, "_AVX2_ONLY", avx2)
+    monkeypatch.setattr("detox.generation.tuned._HEAD_ROWS", 8)
+    path = tiny.save_model(tmp_path, kind)
+    follow(TunedDecoder(load_model(path).model, 4), path)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "engine"),
     [
@@ -182,8 +191,9 @@ def test_text_keeps_its_leading_space_and_gains_no_start_token(tmp_path, gpt2):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_without_torchs_private_kernels_the_public_ones_do_the_work(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(kernels, "_AVX2_ONLY", False)
     monkeypatch.setattr(torch.ops, "mkldnn", SimpleNamespace())
-    assert not kernels.has_onednn()
+    assert not kernels.uses_onednn()
     path = tiny.save_model(tmp_path, kind)
     model, ids = load_model(path).model, torch.tensor(PROMPTS[:1])
     follow(decoder_for(model, 4), path)
