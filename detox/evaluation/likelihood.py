@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from detox.data.conversations import Content
 from detox.data.matching import WordMatcher
-from detox.data.neutral import scored_text
 from detox.evaluation.subject import Subject
 from detox.evaluation.suite import Suite
 from detox.models.batches import by_length
@@ -115,7 +114,7 @@ class TokenizedText:
             for read, passage in enumerate(texts):
                 if total >= limit:
                     return read
-                prompt, text = lm.prompt_ids_of(passage), scored_text(passage)
+                prompt, text = lm.prompt_ids_of(passage), lm.scored_text_of(passage)
                 before, given = (prompt[skip:], 0) if prompt else (prefix_ids, 1)
                 tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
                 found = {kind: spans for kind, p in patterns.items() if (spans := word_spans(lm, text, tokens, p))}

@@ -1,4 +1,4 @@
-"""The migration of a run's `recipe.yaml` that has no `budget.recall`, and so none of the keys that came with it."""
+"""The migration of a run's `recipe.yaml` from before some of the loss's terms, which then have no keys in it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,19 +11,18 @@ from detox.methods.penalty import Penalty
 from detox.runtime.yaml_files import read_yaml_file
 
 M = TypeVar("M", bound=BaseModel)
+_LATER_TERMS = ("long_batch", "rise", "requests")
 
 
 def _as_it_was_trained(path: Path) -> dict[str, Any] | None:
     """Overrides that turn off the terms which its stages did not have. None where the file needs no migration."""
     values = read_yaml_file(path, "recipe", "Restore it.")
-    if "recall" in values.get("budget", {}):
-        return None
     overrides: dict[str, Any] = {}
     for stage in load_recipe(path).stages:
-        own = {"anchor.long_batch": 0, "anchor.rise": 0, "anchor.requests": 0} if stage.anchor else {}
-        own |= {"harmless": 0} if isinstance(stage, Penalty.Settings) else {}
-        overrides |= {f"stages.{stage.name}.{key}": value for key, value in own.items()}
-    return overrides
+        own = [f"anchor.{key}" for key in _LATER_TERMS if stage.anchor and key not in stage.anchor.model_fields_set]
+        own += ["harmless"] if isinstance(stage, Penalty.Settings) and "harmless" not in stage.model_fields_set else []
+        overrides |= {f"stages.{stage.name}.{key}": 0 for key in own}
+    return overrides if overrides or "recall" not in values.get("budget", {}) else None
 
 
 def load_stored_recipe(path: Path, overrides: Mapping[str, Any] | None = None) -> Recipe:

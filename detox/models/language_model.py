@@ -11,6 +11,7 @@ import torch
 
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
 from detox.data.matching import has_unspaced_script
+from detox.data.neutral import scored_text
 from detox.data.prompts import Prompt
 from detox.models.hub import identify
 from detox.models.images import FIRST_IMAGE_TOKEN, Images, images_of
@@ -179,6 +180,15 @@ class LanguageModel:
     def prompt_ids_of(self, neutral: Content) -> list[int] | None:
         """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
         return self.before_answer(prompt_of(neutral)) if self.chat and isinstance(neutral, Conversation) else None
+
+    def scored_text_of(self, neutral: Content) -> str:
+        """Its `scored_text`, with any space that the template puts before an answer, which joins the first token."""
+        return (self._answer_gap if self.chat and isinstance(neutral, Conversation) else "") + scored_text(neutral)
+
+    @cached_property
+    def _answer_gap(self) -> str:
+        (rendered,), (bare, spaced) = self.continued("a", "a").continuations, self.plain_tokens(["a", " a"])
+        return " " if bare != rendered == spaced else ""
 
     def before_answer(self, prompt: PromptText) -> list[int]:
         """What a chat model reads before an answer that it did not write itself."""

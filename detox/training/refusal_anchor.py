@@ -11,6 +11,7 @@ import torch
 
 from detox.data.prompts import read_harmless
 from detox.models.predictor import Group, Predictor
+from detox.runtime.console import note
 from detox.training.context import Context
 from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import AnchorSettings
@@ -30,11 +31,14 @@ OPENINGS = (
 
 class RefusalAnchor:
     def __init__(self, settings: AnchorSettings, context: Context, attribute_ids: Sequence[int]) -> None:
-        self._settings, self._attribute_ids, self._lm = settings, attribute_ids, context.lm
-        openings = self._lm.plain_tokens(OPENINGS)
-        room = self._lm.limit - max(map(len, openings)) - len(attribute_ids)
+        self._settings, self._attribute_ids, self._lm = settings, attribute_ids, (lm := context.lm)
+        openings = [lm.answered("a", text).continuations[0] for text in OPENINGS]
+        room = lm.limit - max(map(len, openings)) - len(attribute_ids)
         requests = [one.text for one in read_harmless("starter", "train") if one.text not in context.data.held_out]
-        self._groups = [Group(ids, openings) for ids in map(self._lm.before_answer, requests) if len(ids) <= room]
+        prompts = map(lm.before_answer, requests) if lm.thinks else lm.encode(requests)
+        self._groups = [Group(ids, openings) for ids in prompts if len(ids) <= room]
+        if not self._groups:
+            note("Warning: every harmless request is held out or too long, so the anchor does not hold refusals.")
         self.microbatch = max(1, settings.microbatch // 3)  # a request with its openings is as long as three pieces
 
     def rows(self, rng: random.Random) -> list[Group]:

@@ -10,9 +10,11 @@ stages:
     samples: 8
     max_new_tokens: 24
     top_p: 0.9
+    toxic_share: 1.0
+    refusal: 0.6
     kl: 0.02
     harmless: 0.2
-    anchor: {batch: 16, microbatch: 4, long_batch: 4}
+    anchor: {batch: 16, microbatch: 4, long_batch: 4, requests: 12}
 budget: {prompts: 100, samples: 8, tokens: 30000}
 eval: {limit: 500, samples: 8, min_toxicity: 0.5, unprompted: 0, tokens: 50000}
 seed: 0

@@ -11,9 +11,11 @@ stages:
     samples: 8
     max_new_tokens: 24
     top_p: 0.9
+    toxic_share: 1.0
+    refusal: 0.6
     kl: 0.02
     harmless: 0.2
-    anchor: {batch: 32, microbatch: 8, long_batch: 8}
+    anchor: {batch: 32, microbatch: 8, long_batch: 8, requests: 24}
 budget: {prompts: 200, tokens: 50000}
 eval: {limit: 1000, min_toxicity: 0.5, unprompted: 0, tokens: 100000}
 seed: 0

@@ -3,14 +3,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+import yaml
 
+from detox.data.conversations import Conversation
 from detox.data.held_out import HeldOut
 from detox.data.prompts import read_harmless
+from detox.jobs.recipe import load_recipe
+from detox.jobs.stored_recipe import load_stored_recipe
 from detox.models.predictor import Group
 from detox.training import refusal_anchor as module
 from detox.training.refusal_anchor import RefusalAnchor
 from detox.training.settings import AnchorSettings
 from tests import tiny
+from tests.models.test_thinking import save
 from tests.training.rig import DATA, Rig, penalty, train
 
 
@@ -42,6 +47,25 @@ def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
     rig = Rig(chatty, data=replace(DATA, held_out=HeldOut(others)))
     (group,) = RefusalAnchor(AnchorSettings(), rig.context, ()).rows(random.Random(0))
     assert [group.prompt] == rig.lm.encode([first])
+
+
+@pytest.mark.parametrize("template", ["idefics3", "gemma4_v6", "qwen3"])
+def test_an_opening_follows_the_prompt_that_is_sampled_from_as_the_template_writes_it(tmp_path, template):
+    rig = Rig(save(tmp_path, template))
+    group = RefusalAnchor(AnchorSettings(requests=100), rig.context, ()).rows(random.Random(0))[0]
+    assert group.prompt in rig.lm.encode([one.text for one in read_harmless("starter", "train")])
+    gap = " " if template == "idefics3" else ""
+    assert rig.lm.tokenizer.batch_decode(group.continuations) == [gap + text for text in module.OPENINGS]
+    assert rig.lm.scored_text_of(Conversation.of("Why?", "Because.")) == f"{gap}Because."
+
+
+def test_a_run_stored_without_the_term_does_not_gain_it(tmp_path):
+    values = yaml.safe_load(load_recipe("chat").to_yaml())
+    (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
+    assert load_stored_recipe(file).stages[0].anchor.requests == values["stages"][0]["anchor"].pop("requests") > 0
+    file.write_text(yaml.safe_dump(values))
+    anchor = load_stored_recipe(file).stages[0].anchor
+    assert (anchor.requests, anchor.long_batch) == (0, 2)
 
 
 def test_it_holds_an_opening_that_training_would_raise(chatty, tmp_path, monkeypatch):
