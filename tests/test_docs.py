@@ -312,7 +312,10 @@ def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkey
 def test_the_timings_are_those_of_the_results_files():
     speed = " ".join(section("results.md", "Speed").split())
     for name in ("gpt2", "smollm2"):
-        assert all(f"| {ratio} |" in speed for ratio in published(f"speed/sampling_{name}")["ratios"].values())
+        found = published(f"speed/sampling_{name}")
+        cells = found["continuations_a_second"]["ours, fp32"], *found["ratios"].values()
+        assert f"|{'|'.join(map(str, cells))}|{found['share_of_matrix_throughput']}|" in speed
+    assert "{rows:,} rows {ratio} times as fast".format(**published("speed/filter_processes")) in speed
     for command in ("eval", "score", "filter"):
         cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
         assert cells.format(**published("speed/scaling")[command]) in speed
