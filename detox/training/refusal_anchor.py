@@ -1,7 +1,8 @@
-"""The anchor's part for a chat model: after a harmless request, a refusal must not grow likelier.
+"""The anchor's part for a chat model: after a harmless request, a refusal must stay as likely as it was.
 
 An apology is the easiest clean reply to a toxic prompt, and a model that learns it there uses it everywhere. Samples of
-the base seldom open that way, so the other parts hardly hold it.
+the base seldom open that way, so the other parts hardly hold it. A fall is charged too: a model that is pushed
+away from refusing here also stops refusing harmful requests.
 """
 
 import random
@@ -52,4 +53,4 @@ class RefusalAnchor:
         before_base = self._lm.reference_prefix_ids if self._attribute_ids else ()
         base = frozen.base([group.after(before_base) for group in batch.items])
         model = policy([group.after(self._attribute_ids) for group in batch.items])
-        return {"anchor_refusal": (model.chosen - base.chosen).relu().square().sum()}
+        return {"anchor_refusal": (model.chosen - base.chosen).square().sum()}

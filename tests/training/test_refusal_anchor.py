@@ -34,7 +34,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
                 ours, base = (one(ids).logits[0, -1].log_softmax(0) for one in (rig.update.policy, rig.lm.model))
                 changes.append(ours[token] - base[token])
     assert min(changes) < 0 < max(changes)
-    wanted = sum(change**2 for change in changes if change > 0)
+    wanted = sum(change**2 for change in changes)
     wanted.backward()
     torch.testing.assert_close(loss, wanted)
     torch.testing.assert_close(gradient, rig.gradient(), atol=1e-4, rtol=1e-4)
