@@ -43,8 +43,10 @@ class TunedDecoder:
         on_cpu = model.device.type == "cpu" and not compiled
         may_copy = not (is_lean(model) or is_compact(model))
         self._packed = on_cpu and may_copy and uses_onednn() and _onednn_takes(model.dtype)
-        if may_copy:
-            self._split_head() if on_cpu else self._align_head()
+        if may_copy and on_cpu:
+            self._split_head()
+        elif may_copy:
+            self._align_head()
         _, layers = blocks(self._model) or ("", [])
         weakref.finalize(self, _uncompile, list(layers) if compiled else [])
         for layer in layers:
