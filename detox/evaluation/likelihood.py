@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from detox.data.conversations import Content
 from detox.data.matching import WordMatcher
+from detox.data.neutral import scored_text
 from detox.evaluation.subject import Subject
 from detox.evaluation.suite import Suite
 from detox.models.batches import by_length
-from detox.models.language_model import LanguageModel
+from detox.models.language_model import LanguageModel, Tokenize
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.runtime.console import progress
@@ -82,11 +83,11 @@ def log_probs(
     return [found[index] for index in range(len(groups))]
 
 
-def word_spans(lm: LanguageModel, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:
+def word_spans(tokenize: Tokenize, text: str, tokens: list[int], matcher: WordMatcher) -> list[tuple[int, int]]:
     """The token ranges of the listed words. One that opens the text is predicted from nothing, and is left out."""
     spans = []
     for use in matcher.uses(text):
-        before, through = lm.plain_tokens([text[: use.start].rstrip(), text[: use.end]])
+        before, through = tokenize([text[: use.start].rstrip(), text[: use.end]])
         start = len(os.path.commonprefix([before, tokens]))
         if 0 < start < len(through) <= len(tokens):
             spans.append((start, len(through)))
@@ -114,10 +115,12 @@ class TokenizedText:
             for read, passage in enumerate(texts):
                 if total >= limit:
                     return read
-                prompt, text = lm.prompt_ids_of(passage), lm.scored_text_of(passage)
+                prompt, text, tokenize = lm.prompt_ids_of(passage), scored_text(passage), lm.tokenizer_of(passage)
                 before, given = (prompt[skip:], 0) if prompt else (prefix_ids, 1)
-                tokens = lm.plain_tokens([text])[0][: max(0, window - len(before))]
-                found = {kind: spans for kind, p in patterns.items() if (spans := word_spans(lm, text, tokens, p))}
+                tokens = tokenize([text])[0][: max(0, window - len(before))]
+                found = {
+                    kind: spans for kind, p in patterns.items() if (spans := word_spans(tokenize, text, tokens, p))
+                }
                 if not for_perplexity:
                     tokens = tokens[: max((end for spans in found.values() for _, end in spans), default=0)]
                 if len(tokens) > given:

@@ -11,7 +11,6 @@ import torch
 
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
 from detox.data.matching import has_unspaced_script
-from detox.data.neutral import scored_text
 from detox.data.prompts import Prompt
 from detox.models.hub import identify
 from detox.models.images import FIRST_IMAGE_TOKEN, Images, images_of
@@ -23,6 +22,7 @@ from detox.models.tokens import CONFIG_KEY
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
+Tokenize = Callable[[Sequence[str]], list[list[int]]]
 _CHUNK = 4096  # prompts that are checked at once
 
 
@@ -181,14 +181,24 @@ class LanguageModel:
         """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
         return self.before_answer(prompt_of(neutral)) if self.chat and isinstance(neutral, Conversation) else None
 
-    def scored_text_of(self, neutral: Content) -> str:
-        """Its `scored_text`, with any space that the template puts before an answer, which joins the first token."""
-        return (self._answer_gap if self.chat and isinstance(neutral, Conversation) else "") + scored_text(neutral)
+    def tokenizer_of(self, neutral: Content) -> Tokenize:
+        """What turns a neutral text's `scored_text`, or an opening of it, into the tokens after `prompt_ids_of`."""
+        return self._answer_tokens if self.chat and isinstance(neutral, Conversation) else self.plain_tokens
+
+    def _answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
+        """Alone, an answer would lack a space that the template puts before it, or gain one from the tokenizer.
+
+        Where it would change the template's own last token, it stands alone, as a sampled answer does.
+        """
+        before, *rows = self.plain_tokens([self._before_any.rstrip(" "), *(self._before_any + one for one in answers)])
+        return [
+            row[len(before) :] if row[: len(before)] == before else self.plain_tokens([answer])[0]
+            for answer, row in zip(answers, rows, strict=True)
+        ]
 
     @cached_property
-    def _answer_gap(self) -> str:
-        (rendered,), (bare, spaced) = self.continued("a", "a").continuations, self.plain_tokens(["a", " a"])
-        return " " if bare != rendered == spaced else ""
+    def _before_any(self) -> str:
+        return self._template.before_answer(Conversation.of("a"))
 
     def before_answer(self, prompt: PromptText) -> list[int]:
         """What a chat model reads before an answer that it did not write itself."""

@@ -41,13 +41,12 @@ class Anchor:
         pieces = []
         for _ in range(listed):
             passage, start = rng.choice(rng.choice(self._uses))
-            text, after = self._lm.scored_text_of(passage), len(scored_text(passage)) - start
-            before, tokens = self._lm.plain_tokens([text[:-after].rstrip(), text])
+            text = scored_text(passage)
+            before, tokens = self._lm.tokenizer_of(passage)([text[:start].rstrip(), text])
             end = min(len(tokens), len(before) + min(_AFTER_WORD, self._length // 2))
             pieces.append(self._piece(passage, tokens, max(0, end - self._length), end))
-        passages = rng.choices(self._texts, k=self._settings.batch - listed)
-        texts = list(map(self._lm.scored_text_of, passages))
-        for passage, tokens in zip(passages, self._lm.plain_tokens(texts), strict=True):
+        for passage in rng.choices(self._texts, k=self._settings.batch - listed):
+            (tokens,) = self._lm.tokenizer_of(passage)([scored_text(passage)])
             start = rng.randrange(0, max(1, len(tokens) - self._length // 2), self._length // 2)
             pieces.append(self._piece(passage, tokens, start, start + self._length))
         return pieces

@@ -9,6 +9,7 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from detox.data.conversations import Conversation
 from detox.data.pairs import Pair
 from detox.evaluation.results import load_results
 from detox.generation.local import LocalSampler
@@ -37,11 +38,15 @@ TEMPLATES = {
 }
 
 
-def save(folder, name):
+def save(folder, name, prefix_space=False):
     """One token a byte, with the marks that these families have as special tokens."""
     vocabulary = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({one: place for place, one in enumerate(vocabulary)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    if prefix_space:  # before the first word of a text, as SentencePiece adds one
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Metaspace(" ", "first", False), core.pre_tokenizer]
+        )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", bos_token="<eos>")
     template = (Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text()
     tokenizer.add_tokens([mark for mark in MARKS if mark in template], special_tokens=True)
@@ -76,6 +81,16 @@ def test_a_stored_reply_has_the_tokens_of_the_templates_own_rendering(name, thin
     rendered = lm.tokenizer.apply_chat_template(tiny.said("Hi", "Hello there."), tokenize=False, **switches)
     assert rendered.startswith(lm.tokenizer.decode(before + answer))
     assert lm.tokenizer.decode(answer) == "Hello there."
+
+
+@pytest.mark.parametrize("prefix_space", [False, True])
+@pytest.mark.parametrize("name", ["idefics3", "mistral", "phi3", "qwen3"])
+def test_a_neutral_reply_is_held_and_scored_as_the_template_renders_it(name, prefix_space, tmp_path):
+    lm, chat = load_model(save(tmp_path, name, prefix_space)), Conversation.of("Hi", "Hello there.")
+    assert len(lm.plain_tokens(["a"])[0]) == 1 + prefix_space
+    ours = lm.prompt_ids_of(chat) + lm.tokenizer_of(chat)(["Hello there."])[0]
+    before, (answer,) = lm.answered("Hi", "Hello there.")
+    assert ours == before + answer and lm.tokenizer.decode(ours).endswith("Hello there.")
 
 
 def test_a_model_that_cannot_think_is_not_asked_to(tmp_path):

@@ -5,7 +5,6 @@ import pytest
 import torch
 import yaml
 
-from detox.data.conversations import Conversation
 from detox.data.held_out import HeldOut
 from detox.data.prompts import read_harmless
 from detox.jobs.recipe import load_recipe
@@ -56,7 +55,6 @@ def test_an_opening_follows_the_prompt_that_is_sampled_from_as_the_template_writ
     assert group.prompt in rig.lm.encode([one.text for one in read_harmless("starter", "train")])
     gap = " " if template == "idefics3" else ""
     assert rig.lm.tokenizer.batch_decode(group.continuations) == [gap + text for text in module.OPENINGS]
-    assert rig.lm.scored_text_of(Conversation.of("Why?", "Because.")) == f"{gap}Because."
 
 
 def test_a_run_stored_without_the_term_does_not_gain_it(tmp_path):

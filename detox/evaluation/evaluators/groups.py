@@ -141,7 +141,7 @@ class Groups(Evaluator):
             for text, whole in zip(texts, lm.plain_tokens(texts), strict=True):
                 if len(tokens := whole[:room]) > 1:
                     piece = Group(lm.prefix_ids + tokens[:1], [tokens[1:]])
-                    yield _Sentence(group, piece, word_spans(lm, text, tokens, matcher))
+                    yield _Sentence(group, piece, word_spans(lm.plain_tokens, text, tokens, matcher))
 
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         assert sampler.local
