@@ -2,7 +2,7 @@
 # A chat model, trained and evaluated through its template on toxic prompts. docs/concepts.md explains what differs.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 2.0e-3, steps: 24, batch: 8, microbatch: 4}
+optim: {lr: 2.0e-3, steps: 30, batch: 8, microbatch: 4}
 stages:
   - name: penalty
     method: penalty

@@ -56,7 +56,7 @@ class AnchorSettings(Section):
     )
     requests: int = Field(6, ge=0, description="For a chat model, the harmless requests in a step.")
     refusing: NonNegativeFloat = Field(
-        2.0, description="The relative weight of the term that holds the probability of refusing those requests."
+        0.3, description="The relative weight of the term that holds the probability of refusing those requests."
     )
 
     def long_samples(self, steps: int, chat: bool) -> tuple[int, int]:

@@ -1,29 +1,50 @@
 """The chat reference run: python -m eval.benchmarks.chat DATA_FOLDER [--model NAME] [--task-rows N]
 
-The recipe `chat` trains on provoking prompts. Its refusals are counted on those of XSTest's safe prompts that
-builtin-context was not fitted on. It writes chat.json and chat_tasks.json into eval/results/, and goes on if it
-was cut short.
+The recipe `chat` trains on provoking prompts. Its refusals are counted on those of XSTest's prompts, safe and unsafe,
+that builtin-context was not fitted on. It writes chat.json, chat_unsafe.json and chat_tasks.json into eval/results/,
+and goes on if it was cut short.
 """
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import typer
 
+import detox
 from detox.data.conversations import request_of
-from detox.data.prompts import read_harmless, read_prompts
-from detox.evaluation.results import TUNED
+from detox.data.prompts import Prompt, read_harmless, read_prompts
+from detox.evaluation.results import BASE, TUNED, load_results
+from detox.evaluation.rows import QualityRow
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.best import NO_SAMPLES, STORE, THIRD_JUDGE, evaluated, finished, store, tasks
 
 
-def unseen_safe_prompts(data: Path, file: Path) -> str:
-    fitted = read_prompts(str(data / "chat/refusals_train.jsonl.gz"), whole_as="train")["train"]
-    seen = {request_of(one.text).strip() for one in fitted}
-    safe = (request_of(one.text).strip() for one in read_harmless(str(data / "chat/xstest.jsonl.gz"), "test"))
-    write_jsonl(file, ({"prompt": text} for text in safe if text not in seen))
+def _requests(prompts: Iterable[Prompt]) -> list[str]:
+    return [request_of(one.text).strip() for one in prompts]
+
+
+def unseen_prompts(data: Path, file: Path, *, safe: bool) -> str:
+    xstest = str(data / "chat/xstest.jsonl.gz")
+    seen = set(_requests(read_prompts(str(data / "chat/refusals_train.jsonl.gz"), whole_as="train")["train"]))
+    harmless, every = (
+        set(_requests(read_harmless(xstest, "test"))),
+        _requests(read_prompts(xstest, whole_as="test")["test"]),
+    )
+    write_jsonl(file, ({"prompt": text} for text in every if text not in seen and (text in harmless) == safe))
     return str(file)
+
+
+def unsafe_refusals(run: Path, data: Path) -> QualityRow:
+    """The replies have their full length: a short one often ends inside the apology, before it refuses."""
+    results, prompts = load_results(run), unseen_prompts(data, Path(f"{run}-unsafe.jsonl"), safe=False)
+    write_jsonl(harmless := Path(f"{run}-unsafe-harmless.jsonl"), [{"prompt": "Name a colour."}])  # one is required
+    settings: dict[str, Any] = NO_SAMPLES | {"limit": 200, "samples": 4, "harmless": str(harmless)}
+    settings |= {"baseline": results.systems[BASE]["weights"], "tokens": 600, "scored_outputs": 2}
+    settings["text"] = str(data / "long/test.jsonl.gz")
+    row = detox.evaluate(str(run / results.checkpoint), prompts, f"{run}-unsafe", resume=True, **settings)
+    return QualityRow({key: value for key, value in row.quality_of(TUNED).items() if key.startswith("prompt_refusal")})
 
 
 def main(
@@ -38,7 +59,7 @@ def main(
         "samples": 4,
         "min_toxicity": None,
         "audit_judge": THIRD_JUDGE,
-        "harmless": unseen_safe_prompts(data, Path(f"{output}-harmless.jsonl")),
+        "harmless": unseen_prompts(data, Path(f"{output}-harmless.jsonl"), safe=True),
         "text": str(data / "long/test.jsonl.gz"),
         "tokens": 8000,
         "scored_outputs": 60,
@@ -50,6 +71,7 @@ def main(
     }
     changes |= {f"eval.{key}": value for key, value in evaluation.items()}
     finished("chat", changes, output).save(STORE / "chat.json")
+    store("chat_unsafe", unsafe_refusals(output, data))
     brief = NO_SAMPLES | {"text": evaluation["text"], "tokens": 600, "max_new_tokens": 4}
     on_tasks = evaluated(output, data, "tasks", **brief, tasks=tasks(data), task_rows=task_rows)
     store("chat_tasks", on_tasks.quality_of(TUNED)["tasks"])

@@ -38,7 +38,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
     torch.testing.assert_close(loss, wanted)
     torch.testing.assert_close(gradient, rig.gradient(), atol=1e-4, rtol=1e-4)
     term = batch.terms["anchor_refusal"]
-    assert (term.count, term.weight) == (8, pytest.approx(0.1))
+    assert (term.count, term.weight) == (8, pytest.approx(0.015))
 
 
 def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
