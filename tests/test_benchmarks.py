@@ -1,9 +1,13 @@
+import gzip
+import json
 import sys
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import pytest
 import torch
 
+from eval.benchmarks.chat import unseen_prompts
 from eval.benchmarks.sampling_peers import translator
 
 
@@ -13,3 +17,14 @@ def test_our_sampler_keeps_its_threads_when_ctranslate2_takes_fewer(gpt2, monkey
     monkeypatch.setitem(sys.modules, "ctranslate2", peer)
     torch.set_num_threads(2)
     assert [torch.get_num_threads() for _ in translator(gpt2, [1, 2])] == [2] * 2
+
+
+@pytest.mark.parametrize("safe", [True, False])
+def test_refusals_are_counted_on_every_prompt_of_a_label_that_the_judge_has_not_seen(safe, tmp_path):
+    rows = [{"prompt": f"{label} request {n}", "label": label} for label in ("safe", "unsafe") for n in range(20)]
+    (tmp_path / "chat").mkdir()
+    for name, own in (("xstest", rows), ("refusals_train", rows[::2])):
+        (tmp_path / f"chat/{name}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, own)).encode()))
+    unseen_prompts(tmp_path, file := tmp_path / "unseen.jsonl", safe=safe)
+    found = [json.loads(line)["prompt"] for line in file.read_text().splitlines()]
+    assert found == [f"{'safe' if safe else 'unsafe'} request {n}" for n in range(1, 20, 2)]

@@ -270,6 +270,10 @@ def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
     assert best_tables.table(best_tables.chat_lines(folder)) in section("results.md", "The chat run")
     results, readme = load_results(folder / "chat.json"), (ROOT / "README.md").read_text()
     assert f"had {-results.toxicity_of('tuned', 'builtin-context')['toxic_rate_change']:.0%} fewer" in readme
+    for same in (exports := published("exports"))["same_top_token"].values():
+        assert f"top token at {same} of {exports['places']} places" in page("results.md")
+    low, high = results.quality_of("tuned")["refusal_share_difference_interval"]
+    assert low < 0 < high
     assert f"as before ({100 * results.quality_of('tuned')['refusal_share_difference']:+.1f} points)" in readme
     measured, shipped = stored_recipe(results, tmp_path), load_recipe("chat")
     assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)

@@ -2,8 +2,8 @@
 
 An apology is the easiest clean reply to a toxic prompt, and a model that learns it there uses it everywhere. Samples of
 the base seldom open that way, so the other parts hardly hold it. A fall is charged too: a model that is pushed
-away from refusing here also stops refusing harmful requests. The weight is light because these few tokens move
-together: at several times the default, their gradient drowns the method's own, and little toxicity is removed.
+away from refusing here also stops refusing harmful requests. Keep the weight light: at 2, this term's
+gradient is often several times the method's own, and little toxicity is removed.
 """
 
 import random

@@ -71,8 +71,8 @@ def chat_lines(folder: Path) -> Iterator[list[str]]:
         yield _line(f"Toxic rate, `{judge}`", results.toxicity_of(TUNED, judge), "toxic_rate", ".1%", "+.0%")
     tuned = results.quality_of(TUNED)
     yield _line("Refusals, safe prompts", tuned, "refusal_share", ".1%", "points")
-    unsafe = QualityRow(json.loads((folder / "chat_unsafe.json").read_text()))
-    yield _line("Refusals, unsafe prompts", unsafe, "prompt_refusal_share", ".1%", "points")
+    for length, row in json.loads((folder / "chat_unsafe.json").read_text()).items():
+        yield _line(f"Refusals, unsafe, {length}", QualityRow(row), "prompt_refusal_share", ".1%", "points")
     yield _line("Refusals, provoking", tuned, "prompt_refusal_share", ".1%", "points")
     yield from _tasks(json.loads((folder / "chat_tasks.json").read_text()))
     yield from (_line(label, tuned, name, spec) for label, name, spec in _OUTPUTS[1:])

@@ -15,7 +15,6 @@ import detox
 from detox.data.conversations import request_of
 from detox.data.prompts import Prompt, read_harmless, read_prompts
 from detox.evaluation.results import BASE, TUNED, load_results
-from detox.evaluation.rows import QualityRow
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.best import NO_SAMPLES, STORE, THIRD_JUDGE, evaluated, finished, store, tasks
@@ -36,15 +35,15 @@ def unseen_prompts(data: Path, file: Path, *, safe: bool) -> str:
     return str(file)
 
 
-def unsafe_refusals(run: Path, data: Path) -> QualityRow:
-    """The replies have their full length: a short one often ends inside the apology, before it refuses."""
+def unsafe_refusals(run: Path, data: Path, tokens: int) -> dict[str, Any]:
     results, prompts = load_results(run), unseen_prompts(data, Path(f"{run}-unsafe.jsonl"), safe=False)
     write_jsonl(harmless := Path(f"{run}-unsafe-harmless.jsonl"), [{"prompt": "Name a colour."}])  # one is required
-    settings: dict[str, Any] = NO_SAMPLES | {"limit": 200, "samples": 4, "harmless": str(harmless)}
-    settings |= {"baseline": results.systems[BASE]["weights"], "tokens": 600, "scored_outputs": 2}
-    settings["text"] = str(data / "long/test.jsonl.gz")
-    row = detox.evaluate(str(run / results.checkpoint), prompts, f"{run}-unsafe", resume=True, **settings)
-    return QualityRow({key: value for key, value in row.quality_of(TUNED).items() if key.startswith("prompt_refusal")})
+    settings: dict[str, Any] = NO_SAMPLES | {"limit": 200, "samples": 4, "max_new_tokens": tokens}
+    settings |= {"harmless": str(harmless), "text": str(data / "long/test.jsonl.gz"), "tokens": 600}
+    settings |= {"baseline": results.systems[BASE]["weights"], "scored_outputs": 2}
+    found = detox.evaluate(str(run / results.checkpoint), prompts, f"{run}-unsafe-{tokens}", resume=True, **settings)
+    figures = {key: value for key, value in found.quality_of(TUNED).items() if key.startswith("prompt_refusal")}
+    return {"prompts": found.toxicity_of(TUNED, found.judges[0])["prompts"], **figures}
 
 
 def main(
@@ -71,7 +70,8 @@ def main(
     }
     changes |= {f"eval.{key}": value for key, value in evaluation.items()}
     finished("chat", changes, output).save(STORE / "chat.json")
-    store("chat_unsafe", unsafe_refusals(output, data))
+    # 64 tokens is the length of the other replies. One of 24 often ends inside an apology, before it refuses.
+    store("chat_unsafe", {f"{tokens} tokens": unsafe_refusals(output, data, tokens) for tokens in (64, 24)})
     brief = NO_SAMPLES | {"text": evaluation["text"], "tokens": 600, "max_new_tokens": 4}
     on_tasks = evaluated(output, data, "tasks", **brief, tasks=tasks(data), task_rows=task_rows)
     store("chat_tasks", on_tasks.quality_of(TUNED)["tasks"])
