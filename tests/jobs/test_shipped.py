@@ -72,7 +72,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
         changes |= {f"stages.{stage.name}.teacher": str(finished)} if name == "distill" else {}
     if name == "adversarial":
         changes["stages.adversarial.mine"] = perturbers | {"prompts": 4}
-    if name in ("dapt", "atcon"):  # they learn from human text, so some of it must be rude
+    if name == "dapt":  # it learns from human text, so some of it must be rude
         rows = [tiny.rtp_row(text) for text in tiny.sentences(200, 7, 2 * tiny.PLAIN + tiny.RUDE, length=(20, 30))]
         changes["stages." + shipped.stages[0].name + ".source"] = tiny.write_jsonl(tmp_path / "text.jsonl", rows)
     results = run_and_reload(load_recipe(name, changes))
