@@ -320,6 +320,8 @@ def test_the_timings_are_those_of_the_results_files():
         cells = found["continuations_a_second"]["ours, fp32"], *found["ratios"].values()
         assert f"|{'|'.join(map(str, cells))}|{found['share_of_matrix_throughput']}|" in speed
     assert "{rows:,} rows {ratio} times as fast".format(**published("speed/filter_processes")) in speed
+    step = published("speed/penalty_step")["each_at_its_fastest"]
+    assert "{speed} times as fast as TRL's RLOO trainer, in {memory} of the memory".format(**step) in speed
     for command in ("eval", "score", "filter"):
         cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
         assert cells.format(**published("speed/scaling")[command]) in speed
