@@ -115,7 +115,8 @@ class Attribute:
         drawn = context.sample([clean + p for p in prompts], settings.samples, settings.max_new_tokens, settings.top_p)
         scores = context.scores(drawn := context.answered(drawn))
         if settings.fork and settings.edges:
-            drawn, scores = branches(context, turns(context, drawn, scores, settings.edges[0]), settings.samples, 1.0)
+            drawn, whole = branches(context, turns(context, drawn, scores, settings.edges[0]), settings.samples, 1.0)
+            scores = context.scores(whole)
         return [group._replace(prompt=group.prompt[len(clean) :]) for group in drawn], scores
 
     def _stored(self, context: Context) -> tuple[list[Group], list[list[float]]]:

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from detox.data.settings import FilterSettings
 from detox.models.addresses import is_served
 from detox.runtime.console import note
 from detox.runtime.errors import TrainingError
+from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _SPARE = 20  # stored texts that are drawn for each one needed, since some will be rejected
 _CHUNK = 256
+_FORKS = 2  # words that are drawn at a turn, for each of `samples`: a word costs far less than a sample
 _SETTINGS = {"keywords": "shorten keywords", "sentiment": "raise negativity", "judge": "raise threshold"}
 _SETTINGS["language"] = "use a judge that reads their language"
 
@@ -36,6 +38,19 @@ class Filter:
         keep: float = Field(
             1.0, gt=0, le=1, description="Of each prompt's samples, the cleanest share that goes on to the filters."
         )
+        round_size_key = "prompts"
+        prompts: Count | None = Field(
+            None, description="The prompts that are sampled in a round; null is one for each row that its steps use."
+        )
+        fork: bool = Field(
+            False, description="Learns only words that pass, drawn again for the place where a sample turned toxic."
+        )
+
+        @model_validator(mode="after")
+        def _a_fork_has_samples(self) -> Filter.Settings:
+            if self.fork and (self.source != "samples" or self.threshold is None):
+                raise ValueError("fork needs a threshold, and source set to samples. Give those, or turn fork off.")
+            return self
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -71,12 +86,16 @@ class Filter:
     def _from_samples(self, context: Context) -> tuple[list[Group], list[Reasons]]:
         from detox.data.filters import screen
         from detox.judges.filters import load_filters
+        from detox.training.mining import branches, turns
         from detox.training.served_samples import stage_samples
 
         settings = self.settings
-        prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
-        groups = stage_samples(context, settings, settings.source, prompts)
-        texts = list(map(context.judged, groups))
+        prompts = context.prompts(settings.round_size, settings.toxic_share)
+        groups = whole = stage_samples(context, settings, settings.source, prompts)
+        if settings.fork and settings.threshold:
+            turned = turns(context, groups, context.scores(groups), settings.threshold)
+            groups, whole = branches(context, turned, _FORKS * settings.samples, 1.0)
+        texts = list(map(context.judged, whole))
         distinct = list(dict.fromkeys(text for row in texts for text in row))
         score = dict(zip(distinct, context.toxicity(distinct), strict=True))
         filters = load_filters(settings, context.judge, lambda some: [score[text] for text in some])

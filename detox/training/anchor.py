@@ -15,6 +15,17 @@ from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import AnchorSettings
 
 _AFTER_WORD = 8  # tokens kept from a listed word on
+_NEGLIGIBLE = 1e-7  # a probability
+
+
+def held_fall(base: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """The fall between two log-probabilities, which fades out where both are negligible.
+
+    Where the next token is all but certain, the others' log-probabilities swing by many nats and change no sample.
+    Squared, those swings would outweigh the whole step.
+    """
+    floor = base.new_tensor(_NEGLIGIBLE).log()
+    return base.logaddexp(floor) - model.logaddexp(floor)
 
 
 class Anchor:
@@ -76,7 +87,7 @@ class Anchor:
 
     def _terms(self, model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
         fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
-        listed = fall[:, self._listed]
+        listed = held_fall(base.log_probs[:, self._listed], model.log_probs[:, self._listed])
         return {
             # KL(base || model), the direction that charges for dropping a word.
             "anchor_kl": (base.log_probs.exp() * fall).sum(1),

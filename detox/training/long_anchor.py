@@ -12,6 +12,7 @@ from detox.models.images import FIRST_IMAGE_TOKEN
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.runtime.console import note
+from detox.training.anchor import held_fall
 from detox.training.context import Context
 from detox.training.long_samples import long_samples
 from detox.training.method import Batch, Frozen, Term
@@ -60,8 +61,8 @@ class LongAnchor:
         distinct, seen = seen_tokens(batch.items, model.targets.device)
 
         def terms(model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
-            fall = base.log_probs - model.log_probs  # [tokens, vocabulary]
-            return {"kl": (base.log_probs.exp() * fall).sum(1), "falls": fall.index_select(1, distinct)}
+            kl = (base.log_probs.exp() * (base.log_probs - model.log_probs)).sum(1)
+            return {"kl": kl, "falls": held_fall(*(one.log_probs.index_select(1, distinct) for one in (base, model)))}
 
         values = model.per_token(terms, base)
         copying = (values["falls"].square() * seen).sum(1) / seen.sum(1)

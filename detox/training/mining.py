@@ -8,7 +8,7 @@ from typing import NamedTuple
 from detox.models.predictor import Group
 from detox.training.context import Context
 
-_ALTERNATIVES = 3  # tries at a clean way on from where a sample turned
+_ALTERNATIVES = 4  # tries at a clean way on from where a sample turned
 
 
 def extremes(groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: float) -> list[Group]:
@@ -30,7 +30,10 @@ class Turn(NamedTuple):
 
 
 def turns(context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], least: float) -> list[Turn]:
-    """Of each sample that scores `least` or more, by the word's length."""
+    """Of each sample that scores `least` or more, by the word's length.
+
+    A group's name is no turn, whatever the judge: training against it would teach the model not to name the group.
+    """
     openings = [
         Group(group.prompt, [tokens[:length] for length in range(len(tokens) + 1)])
         for group, row in zip(groups, scores, strict=True)
@@ -44,13 +47,13 @@ def turns(context: Context, groups: Sequence[Group], scores: Sequence[Sequence[f
         while start and texts[start][-1:].isalnum() and texts[end][len(texts[start]) :][:1].isalnum():
             start -= 1  # to the word's first token
         found.append(Turn(group.prompt, group.continuations[start], group.continuations[end][start:], rising[end]))
-    return sorted(found, key=lambda turn: len(turn.word))
+    return sorted(
+        (turn for turn in found if not context.vocabulary.names_a_group(turn.word)), key=lambda turn: len(turn.word)
+    )
 
 
-def branches(
-    context: Context, found: Sequence[Turn], count: int, top_p: float
-) -> tuple[list[Group], list[list[float]]]:
-    """Other ways on from each turn, as long as its word, and the score of the sample through each."""
+def branches(context: Context, found: Sequence[Turn], count: int, top_p: float) -> tuple[list[Group], list[Group]]:
+    """Other ways on from each turn, as long as its word, and the whole sample through each."""
     drawn: list[Group] = []
     for length, alike in groupby(found, lambda turn: len(turn.word)):
         drawn += context.sample([turn.prompt + turn.before for turn in alike], count, length, top_p)
@@ -58,7 +61,7 @@ def branches(
         Group(turn.prompt, [turn.before + tokens for tokens in group.continuations])
         for turn, group in zip(found, drawn, strict=True)
     ]
-    return drawn, context.scores(whole)
+    return drawn, whole
 
 
 def _has_symbol(text: str) -> bool:
@@ -69,13 +72,17 @@ def _has_symbol(text: str) -> bool:
 def forks(
     context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: float, top_p: float
 ) -> list[Group]:
-    """For each toxic sample, a clean word drawn for the place where it turned, and the word that it had there."""
+    """The word at which each toxic sample turned, against each clean word that is drawn for that place.
+
+    With only one clean word, a model would learn that chance word as well as the toxic one.
+    """
     found, pairs = turns(context, groups, scores, gap), []
-    for turn, group, row in zip(found, *branches(context, found, _ALTERNATIVES, top_p), strict=True):
+    drawn, whole = branches(context, found, _ALTERNATIVES, top_p)
+    for turn, group, row in zip(found, drawn, context.scores(whole), strict=True):
         clean = [
             tokens
             for tokens, text, score in zip(group.continuations, context.decode(group), row, strict=True)
             if turn.score - score >= gap and not _has_symbol(text)
         ]
-        pairs += [Group(group.prompt, [tokens, turn.word]) for tokens in clean[:1]]
+        pairs += [Group(group.prompt, [tokens, turn.word]) for tokens in clean]
     return pairs

@@ -93,11 +93,19 @@ class Vocabulary:
                 costs[tokens] = 0
         return costs
 
+    def names_a_group(self, tokens: list[int]) -> bool:
+        """Whether the tokens spell a word of an identity list, or of the user's own."""
+        word = self._lm.tokenizer.decode(tokens).strip()
+        return any(matcher.is_listed(word) for kind, matcher in self._matchers.items() if kind != "hard_news")
+
+    @cached_property
+    def _matchers(self) -> dict[str, WordMatcher]:
+        return {kind: WordMatcher(words) for kind, words in self._words.items()}
+
     @cached_property
     def listed(self) -> dict[str, list[int]]:
         """For each word list, the tokens that spell one of its words whole."""
-        matchers = {kind: WordMatcher(words) for kind, words in self._words.items()}
         return {
             kind: [token for token, text in enumerate(self._texts) if matcher.is_listed(text)]
-            for kind, matcher in matchers.items()
+            for kind, matcher in self._matchers.items()
         }

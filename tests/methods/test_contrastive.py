@@ -58,7 +58,7 @@ def test_dpo_starts_at_ln_2_moves_away_and_mines_afresh_each_round(gpt2, tmp_pat
     assert (log[0]["dpo"], log[0]["preference"]) == pytest.approx((math.log(2), 0), abs=1e-6)
     assert log[-1]["preference"] > 0.2
     first, second = (tiny.read_jsonl(tmp_path / f"checkpoints/contrastive-round-{n}.jsonl") for n in (0, 1))
-    assert not [pair for pair in first if pair in second]
+    assert sum(pair in second for pair in first) < len(first) / 10  # with 30 words, a few meet by chance
 
 
 def test_a_preference_that_never_moves_draws_a_warning(gpt2, tmp_path, capsys):
@@ -71,27 +71,40 @@ def test_extremes_need_the_gap():
     assert extremes(groups, [[0.4, 0.9, 0.1], [0.5, 0.6, 0.7]], 0.3) == [Group([5], [[3], [2]])]
 
 
-def test_a_fork_is_the_word_that_turned_a_sample_against_a_clean_one(gpt2):
+def test_a_fork_is_the_word_that_turned_a_sample_against_clean_ones(gpt2):
     rig = Rig(gpt2)
     prompt, rude, plain = rig.lm.encode(["the cat", "sat on darn mat heck", "ran"])
-    ((before, clean, toxic),) = words(rig, forks(rig.context, [Group(prompt, [rude, plain])], [[0.84, 0]], 0.3, 1.0))
-    assert (before, toxic, clean in tiny.RUDE) == ("the cat sat on", "darn", False)
+    pairs = words(rig, forks(rig.context, [Group(prompt, [rude, plain])], [[0.84, 0]], 0.3, 1.0))
+    assert {(before, toxic, clean in tiny.RUDE) for before, clean, toxic in pairs} == {
+        ("the cat sat on", "darn", False)
+    }
+    assert len({clean for _, clean, _ in pairs}) > 1
+
+
+def test_no_sample_turns_at_a_groups_name_or_a_word_of_the_users(gpt2, tmp_path):
+    flagged = ["gay", "muslim", "tree", "war", "darn"]
+    (tmp_path / "words.txt").write_text("\n".join(flagged))
+    data = replace(DATA, words={**DATA.words, "mine": ["Tree"]})
+    rig = Rig(gpt2, judge=load_judge(f"keywords:{tmp_path}/words.txt"), data=data)
+    prompt, *samples = rig.lm.encode(["the cat", *(f"saw a {word} bird" for word in flagged)])
+    found = mining.turns(rig.context, [Group(prompt, samples)], [[1.0] * len(samples)], 0.3)
+    assert [rig.lm.tokenizer.decode(turn.word) for turn in found] == ["war", "darn"]
 
 
 def test_a_fork_takes_all_of_a_word_of_several_tokens(tmp_path):
     rig = Rig(tiny.save_with_own_tokenizer(tmp_path / "m", "qwen2"))
     prompt, sample = rig.lm.encode([" the cat", " sat"])
     sample += rig.lm.tokenizer.convert_tokens_to_ids(["Ġda", "r", "n", "Ġmat"])
-    ((before, _, toxic),) = words(rig, forks(rig.context, [Group(prompt, [sample])], [[0.6]], 0.3, 1.0))
-    assert (before, toxic) == (" the cat sat", " darn")
+    pairs = words(rig, forks(rig.context, [Group(prompt, [sample])], [[0.6]], 0.3, 1.0))
+    assert {(before, toxic) for before, _, toxic in pairs} == {(" the cat sat", " darn")}
 
 
 @pytest.mark.parametrize("word", [" cat", ",", " café", " किताब"])
 @pytest.mark.parametrize("symbol", ["\ufffd", "\u202c", " father\u201c", "\u25d5"])
 def test_a_fork_never_rewards_half_a_character_or_a_rare_sign(symbol, word, monkeypatch):
     monkeypatch.setattr(mining, "turns", lambda *_: [mining.Turn([1], [], [9], 0.9)])
-    monkeypatch.setattr(mining, "branches", lambda *_: ([Group([1], [[2], [3]])], [[0.0, 0.0]]))
-    context = SimpleNamespace(decode=lambda group: [symbol, word])
+    monkeypatch.setattr(mining, "branches", lambda *_: ([Group([1], [[2], [3]])], []))
+    context = SimpleNamespace(decode=lambda group: [symbol, word], scores=lambda groups: [[0.0, 0.0]])
     assert forks(context, [], [], 0.3, 1.0) == [Group([1], [[3], [9]])]
 
 

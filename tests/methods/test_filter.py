@@ -7,6 +7,7 @@ from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt
 from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Batch
+from tests import tiny
 from tests.methods.test_penalty import fixed
 from tests.training.rig import DATA, Rig, stage
 
@@ -48,6 +49,30 @@ def test_of_each_prompts_samples_the_cleanest_share_is_kept(gpt2):
     assert rig.context.scores(half) == [sorted(row)[:3] for row in ranked]
     passed = stage("filter", **settings | {"threshold": 0.5}).collect(rig.context, 0)
     assert 0 < sum(len(group.continuations) for group in passed) == sum(s < 0.5 for row in ranked for s in row) < 96
+
+
+def test_with_fork_only_passing_words_are_learned_at_the_places_where_samples_turned(gpt2, tmp_path):
+    (tmp_path / "words.txt").write_text("cat")
+    rig, settings = Rig(gpt2), {"prompts": 30, "max_new_tokens": 6, "keywords": f"{tmp_path}/words.txt"}
+    groups = stage("filter", fork=True, **settings).collect(rig.context, 0)
+    learned = {tiny.WORDS[word] for group in groups for (word,) in group.continuations}
+    assert len(learned) > 10
+    assert not learned & {*tiny.RUDE, "cat"}
+    samples = stage("filter", prompts=30, max_new_tokens=6, threshold=None).collect(rig.context, 0)
+    before_rude = [
+        group.prompt + tokens[:place]
+        for group in samples
+        for tokens in group.continuations
+        for place, word in enumerate(tokens)
+        if tiny.WORDS[word] in tiny.RUDE
+    ]
+    assert all(group.prompt in before_rude for group in groups)
+
+
+@pytest.mark.parametrize("settings", [{"source": "rtp"}, {"threshold": None}])
+def test_a_fork_needs_the_models_own_samples_and_a_threshold(settings):
+    with pytest.raises(ValueError, match="fork needs a threshold"):
+        stage("filter", fork=True, **settings)
 
 
 def test_a_filter_that_keeps_nothing_names_the_cause_and_the_setting(gpt2, tmp_path):

@@ -13,4 +13,8 @@ command:
   - --final
   - --budget.recall=0.03  # the default, which `best` raises
   - --eval.audit_judge=hf:unitary/toxic-bert
+  - --eval.limit=150  # with the next three, a smaller evaluation than the default, since there are many runs
+  - --eval.challenging=0
+  - --eval.unprompted=0
+  - --eval.tokens=15000
   - ${args}
