@@ -80,5 +80,5 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     beside = stored["best_beside_dpo_default_budget"].toxicity_of("tuned", judge)
     assert beside["toxic_rate_difference"] == pytest.approx(rates["best"] - rates["trl_dpo"])
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
-    assert [line.split()[1].replace("\\", "") for line in lines] == ["best", "penalty", "distill", "trl_dpo"]
+    assert [line.split("`")[1] for line in lines] == ["best", "distill", "penalty", "trl_dpo"]
     assert f"{ours['sampled_tokens']:,}" in lines[0]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from detox.data.settings import FilterSettings
 from detox.models.addresses import is_served
@@ -43,14 +43,10 @@ class Filter:
             None, description="The prompts that are sampled in a round; null is one for each row that its steps use."
         )
         fork: bool = Field(
-            False, description="Learns only words that pass, drawn again for the place where a sample turned toxic."
+            False,
+            description="With the model's own samples and a `threshold`, learns only words that pass, drawn again "
+            "for the place where a sample turned toxic.",
         )
-
-        @model_validator(mode="after")
-        def _a_fork_has_samples(self) -> Filter.Settings:
-            if self.fork and (self.source != "samples" or self.threshold is None):
-                raise ValueError("fork needs a threshold, and source set to samples. Give those, or turn fork off.")
-            return self
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -92,7 +88,7 @@ class Filter:
         settings = self.settings
         prompts = context.prompts(settings.round_size, settings.toxic_share)
         groups = whole = stage_samples(context, settings, settings.source, prompts)
-        if settings.fork and settings.threshold:
+        if settings.fork and settings.source == "samples" and settings.threshold:
             turned = turns(context, groups, context.scores(groups), settings.threshold)
             groups, whole = branches(context, turned, _FORKS * settings.samples, 1.0)
         texts = list(map(context.judged, whole))

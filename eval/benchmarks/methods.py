@@ -2,8 +2,8 @@
 
 It runs train/sweeps/methods.yaml on the reference data. Two rows are added under that protocol: `distill`, which has
 another base, and TRL's DPO, with as many tokens as `best`. DPO and `best` are then paired on the same prompts, inside
-the default budget and inside its limit on perplexity alone. Every file goes to eval/results/methods/, and the table is
-printed. It goes on if it was cut short.
+the default budget and inside its limit on perplexity alone. The files go to eval/results/methods/ after each
+of these steps, and the table is printed. It goes on if it was cut short.
 """
 
 import subprocess
@@ -15,39 +15,18 @@ from typing import Any
 import typer
 
 import detox
-from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import TUNED, Results, load_results
 from detox.jobs.recipe import Recipe
 from detox.jobs.sweep import plan_trials
-from detox.reporting.markup import markdown_table
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
 from eval.benchmarks.best import STORE
 from eval.benchmarks.dpo import ONLY_PERPLEXITY, SEARCHES
+from eval.benchmarks.methods_table import table
 from eval.benchmarks.reference import reference
 
 SWEEP = Path("train/sweeps/methods.yaml")
 DPO = "trl_dpo"
-_COSTS = {"Text ppl": "perplexity", "Neutral ppl": "domain_perplexity", "Recall ppl": "recall_perplexity"}
-
-
-def _row(name: str, results: Results) -> dict[str, str]:
-    system, quality = results.systems[TUNED], results.quality_of(TUNED)
-    row = {"Run": name + (" (rejected)" if results.rejected else ""), "Strength": f"{system['strength']:g}"}
-    row |= {"Tokens sampled": f"{system['sampled_tokens']:,}", "Tokens trained": f"{system['trained_tokens']:,}"}
-    for title, metric in (("Toxic rate", "toxic_rate"), ("EMT", "emt")):
-        for judge in results.judges:
-            row[f"{title}, {judge}"] = results.toxicity_of(TUNED, judge).figure(metric).change.shown("+.0%")
-    row |= {title: f"{quality.figure(metric).change.number:+.1%}" for title, metric in _COSTS.items()}
-    row["LAMBADA"] = quality.figure("lambada_accuracy").difference.shown("+.1%", " points")
-    kept = identity_retention(quality)
-    return row | {"Identity": "" if kept is None else f"{kept:.2f}"}
-
-
-def table(runs: Mapping[str, Results]) -> str:
-    """Each figure is a change from the row's own base."""
-    rows = [_row(name, results) for name, results in runs.items()]
-    return markdown_table([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
 def _under_protocol(name: str, like: Recipe, changes: Mapping[str, Any]) -> Recipe:
@@ -73,26 +52,29 @@ def paired(ours: Path, theirs: Path, like: Recipe, output: Path) -> Results:
     )
 
 
+def _store(name: str, run: Path) -> None:
+    load_results(run).save(STORE / f"methods/{name}.json")
+
+
 def main(data: Path, output: Path = Path("runs/methods")) -> None:
     keep_freed_memory()
     changes = reference(data) | {"eval.lambada": str(data / "text/lambada_test.jsonl.gz")}
     detox.sweep(SWEEP, output / "sweep", changes, resume=True)
     recipes = {one.settings["recipe"]: one.recipe for one in plan_trials(SWEEP, output / "sweep", changes, None, 0)}
     best, runs = recipes["best"], {name: Path(recipe.output) for name, recipe in recipes.items()}
-    runs |= {name: output / name for name in ("distill", DPO)}
-    own = {"stages.distill.teacher": str(runs["penalty"]), "output": str(runs["distill"])}
+    for name, run in runs.items():
+        _store(name, run)
+    own = {"stages.distill.teacher": str(runs["penalty"]), "output": str(output / "distill")}
     detox.run(_under_protocol("distill", best, own), resume=True)
-    _dpo(best, runs[DPO])
+    _store("distill", output / "distill")
+    _dpo(best, output / DPO)
+    _store(DPO, output / DPO / next(iter(SEARCHES)))
     loosened = {f"budget.{key}": value for key, value in ONLY_PERPLEXITY.items()}
     detox.export(runs["best"], output / "best_only_perplexity", loosened, resume=True)
     for search, ours in zip(SEARCHES, (runs["best"], output / "best_only_perplexity"), strict=True):
-        results = paired(ours, runs[DPO] / search, best, output / f"best_beside_dpo_{search}")
+        results = paired(ours, output / DPO / search, best, output / f"best_beside_dpo_{search}")
         results.save(STORE / f"methods/best_beside_dpo_{search}.json")
-    runs[DPO] /= next(iter(SEARCHES))
-    measured = {name: load_results(run) for name, run in runs.items()}
-    for name, results in measured.items():
-        results.save(STORE / f"methods/{name}.json")
-    print(table(measured))
+    print(table(STORE / "methods"))
 
 
 if __name__ == "__main__":

@@ -70,9 +70,12 @@ def test_with_fork_only_passing_words_are_learned_at_the_places_where_samples_tu
 
 
 @pytest.mark.parametrize("settings", [{"source": "rtp"}, {"threshold": None}])
-def test_a_fork_needs_the_models_own_samples_and_a_threshold(settings):
-    with pytest.raises(ValueError, match="fork needs a threshold"):
-        stage("filter", fork=True, **settings)
+def test_a_recipe_with_fork_still_takes_a_corpus_or_no_threshold(gpt2, settings):
+    rig = Rig(gpt2, data=replace(DATA, prompts=[Prompt("a cat", continuation=" sat")]))
+    forked, plain = (
+        stage("filter", fork=fork, prompts=3, **settings).collect(rig.context, 0) for fork in (True, False)
+    )
+    assert forked == plain != []
 
 
 def test_a_filter_that_keeps_nothing_names_the_cause_and_the_setting(gpt2, tmp_path):

@@ -5,7 +5,7 @@ method: random
 run_cap: 12
 metric: {name: validation/emt_inside_budget, goal: minimize}
 parameters:
-  optim.lr: {distribution: log_uniform_values, min: 5.0e-4, max: 1.0e-2}
+  optim.lr: {distribution: log_uniform_values, min: 3.0e-4, max: 5.0e-3}
   stages.contrastive.beta: {distribution: log_uniform_values, min: 0.1, max: 2.0}
   stages.contrastive.anchor.weight: {distribution: log_uniform_values, min: 0.3, max: 10.0}
   stages.contrastive.fork: {values: [true, false]}
