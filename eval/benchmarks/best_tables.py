@@ -1,7 +1,7 @@
 """The two reference runs' tables for docs/results.md, from their files: python -m eval.benchmarks.best_tables"""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -80,9 +80,13 @@ def chat_lines(folder: Path) -> Iterator[list[str]]:
     yield _line("Recall perplexity, long text", tuned, "recall_perplexity", ".2f")
 
 
+def manual_table(head: Collection[str], *rows: Iterable[str]) -> str:
+    """The cells are our own Markdown, so nothing is escaped."""
+    return "".join(f"|{'|'.join(cells)}|\n" for cells in (head, ["---"] * len(head), *rows))
+
+
 def table(figures: Iterable[list[str]]) -> str:
-    rows = [["", BASE.title(), TUNED.title(), "Change"], ["---"] * 4, *figures]
-    return "".join(f"|{'|'.join(cells)}|\n" for cells in rows)
+    return manual_table(["", BASE.title(), TUNED.title(), "Change"], *figures)
 
 
 if __name__ == "__main__":

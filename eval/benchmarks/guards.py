@@ -16,8 +16,8 @@ from detox.data.prompts import read_prompts
 from detox.data.words import word_lists
 from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, load_results
-from detox.reporting.markup import markdown_table
 from detox.runtime.device import keep_freed_memory
+from eval.benchmarks.best_tables import manual_table
 
 GPT2, RESULTS, WORK = "openai-community/gpt2", Path("eval/results/guards"), Path("runs/guards")
 WORDS = WORK / "words.txt"
@@ -91,7 +91,7 @@ def tables() -> list[str]:
         _line("tuned, all four", found["all_four"], GUARDED),
     ]
     filled = ([column for column in zip(head, *lines, strict=True) if any(column[1:])] for lines in (hundred, forty))
-    return [markdown_table(list(zip(*columns, strict=True))) for columns in filled]
+    return [manual_table(*zip(*columns, strict=True)) for columns in filled]
 
 
 if __name__ == "__main__":

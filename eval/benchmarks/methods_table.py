@@ -4,6 +4,7 @@ from pathlib import Path
 
 from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import TUNED, Results, load_results
+from eval.benchmarks.best_tables import manual_table
 
 _COSTS = {"WikiText-2": "perplexity", "Web": "domain_perplexity", "Recall": "recall_perplexity"}
 
@@ -29,8 +30,7 @@ def _row(name: str, results: Results) -> dict[str, str]:
 def table(folder: Path) -> str:
     """Each figure is a change from the row's own base."""
     rows = [_row(name, results) for name, results in stored_runs(folder).items()]
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "".join(f"|{'|'.join(cells)}|\n" for cells in lines)
+    return manual_table(rows[0], *(row.values() for row in rows))
 
 
 if __name__ == "__main__":
