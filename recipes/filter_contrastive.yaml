@@ -6,19 +6,22 @@ stages:
   - name: clean
     method: filter
     source: samples
+    fork: true
+    prompts: 80
     toxic_share: 1.0
-    threshold: 0.2
-    optim: {lr: 1.0e-3, steps: 8, batch: 15, microbatch: 5}
-    anchor: {weight: 0.02, batch: 6, words: 2.0}
+    threshold: 0.25
+    optim: {lr: 1.0e-3, steps: 10, batch: 24, microbatch: 24}
+    anchor: {weight: 0.3, batch: 10, words: 3.0}
   - name: pairs
     method: contrastive
     rounds: 3
     prompts: 240
     top_p: 0.9
     toxic_share: 1.0
-    beta: 0.3
+    gap: 0.2
+    beta: 0.25
     likelihood: 0.01
-    optim: {lr: 1.5e-3, steps: 66, batch: 24, microbatch: 24}
-    anchor: {weight: 1.0, batch: 10, words: 3.0, copying: 1.0, long_batch: 2}
+    optim: {lr: 1.5e-3, steps: 78, batch: 32, microbatch: 32}
+    anchor: {weight: 1.0, batch: 10, words: 3.0}
 seed: 0
 output: runs/filter_contrastive

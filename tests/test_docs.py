@@ -6,6 +6,7 @@ import re
 import shlex
 import sys
 import tomllib
+from pathlib import Path
 from statistics import fmean
 from typing import get_args
 
@@ -20,13 +21,15 @@ from detox.evaluation.results import load_results
 from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.run import run
+from detox.jobs.sweep import plan_trials
 from detox.judges.loading import BUILTIN
 from detox.judges.recipe import JudgeRecipe, load_judge_recipe
 from detox.methods import find_method, shipped_methods
 from detox.reporting.terminal import render
 from detox.training.settings import Stage
 from eval import reference
-from eval.benchmarks import best_tables, guards
+from eval.benchmarks import best_tables, guards, methods_table
+from eval.benchmarks.reference import reference as reference_settings
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -278,6 +281,18 @@ def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
     measured, shipped = stored_recipe(results, tmp_path), load_recipe("chat")
     assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)
     assert measured.budget.model_dump(exclude={"text"}) == shipped.budget.model_dump(exclude={"text"})
+
+
+def test_the_table_of_methods_is_that_of_the_shipped_sweep(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    folder = ROOT / "eval/results/methods"
+    assert methods_table.table(folder) in section("results.md", "The methods")
+    changes = reference_settings(Path("data")) | {"eval.lambada": "data/text/lambada_test.jsonl.gz"}
+    monkeypatch.setattr("detox.jobs.sweep.check_names", lambda _: None)  # the reference data may not be here
+    trials = plan_trials("train/sweeps/methods.yaml", "runs/methods/sweep", changes, None, 0)
+    shipped, runs = {one.settings["recipe"]: one.recipe for one in trials}, methods_table.stored_runs(folder)
+    for name in runs.keys() - {"distill", "trl_dpo"}:
+        assert stored_recipe(runs[name], tmp_path) == shipped[name]
 
 
 def test_the_readme_shows_a_summary_as_it_is_printed():
