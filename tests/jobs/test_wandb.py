@@ -92,7 +92,7 @@ def test_the_command_that_an_agent_builds(world, gpt2, tmp_path, monkeypatch):
     config = yaml.safe_load(path.read_text())
     settings = load_sweep(path).trials(1, 0)[0] | {"seed": None, "model.gradient_checkpointing": False}
     small = load_recipe(world / "recipe.yaml").model_dump(mode="json", include={"data", "judge"})
-    settings |= small | {"model.name": gpt2, "optim.steps": 2, "stages.contrastive.prompts": 8, "data.words": ["cat"]}
+    settings |= small | {"model.name": gpt2, "optim.steps": 3, "stages.contrastive.prompts": 8, "data.words": ["cat"]}
     settings |= {"data": {key: small["data"][key] for key in ("rtp", "neutral")}, "output": str(tmp_path / "runs")}
     settings |= {"budget.text": f"{world}/validation.txt", "eval.samples": 4, "eval.split": "test"}
     arguments = {key: {"value": value} for key, value in settings.items()}
