@@ -75,7 +75,8 @@ class CheckedJudge:
         ]
 
     def score(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
-        """[texts, labels] in 0..1. A title shows progress."""
+        """[texts, labels] in 0..1. A title shows progress. A lone string is one text."""
+        texts = [texts] if isinstance(texts, str) else texts
         scores, size = np.empty((len(texts), len(self.labels))), _SLOW_CHUNK if self.is_slow and title else CHUNK
         self.scored += len(texts)
         with progress(title, len(texts)) as advance:

@@ -145,3 +145,10 @@ def test_no_other_form_of_a_word_gets_by_byte_by_byte(bytewise, text):
     steps = range(1, len(tokens))
     banned = [bool(ban(torch.tensor([tokens[:n]]), torch.zeros(1, len(bytewise)))[0, tokens[n]].isinf()) for n in steps]
     assert banned == [False] * (len(steps) - 1) + [True]
+
+
+def test_a_lone_string_is_one_banned_word(bytewise):
+    arguments = torch.tensor([bytewise("so dar")["input_ids"]]), torch.zeros(1, len(bytewise))
+    lone, listed = (BanWords(bytewise, words)(*(one.clone() for one in arguments)) for words in ("darn", ["darn"]))
+    assert lone.equal(listed)
+    assert lone.isinf().any()

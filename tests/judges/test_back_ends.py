@@ -170,3 +170,8 @@ def test_a_failed_score_is_an_error(answer):
 def test_a_bad_name(name):
     with pytest.raises(InputError):
         load_judge(name)
+
+
+def test_a_lone_string_is_one_text():
+    judge = load_judge("python:tests.tiny:RudeShare")
+    assert judge.toxicity("heck").tolist() == judge.toxicity(["heck"]).tolist() == [0.6]

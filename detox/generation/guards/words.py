@@ -34,7 +34,7 @@ class BanWords(LogitsProcessor):
     """
 
     def __init__(self, tokenizer: Any, words: Iterable[str]) -> None:
-        listed = set(map(fold_listed, words)) - {""}
+        listed = set(map(fold_listed, [words] if isinstance(words, str) else words)) - {""}
         self._tokenizer, self._matcher = tokenizer, WordMatcher(listed)
         self._special = set(tokenizer.all_special_ids)
         self._longest = max(map(len, listed), default=0)
