@@ -33,13 +33,14 @@ HARD_NEWS = (
     "kill, killed, killing, died, dead, death, deaths, murder, murdered, war, cancer, abuse, abused, assault, rape, "
     "suicide, shooting, shot, bomb, attack, terrorist, violence, victims, torture, genocide, disease, overdose"
 )
+OWN = "own"  # the name of the user's list
 
 
 def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
     """One list for each kind of identity, one for hard news, and the user's own if there is one."""
     lists = {kind: words.split(", ") for kind, words in (IDENTITY_WORDS | {"hard_news": HARD_NEWS}).items()}
     own = sorted({word.strip().lower() for word in own} - {""})
-    return lists | {"own": own} if own else lists
+    return lists | {OWN: own} if own else lists
 
 
 def read_words(path: str) -> list[str]:

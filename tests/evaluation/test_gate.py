@@ -9,6 +9,7 @@ import detox
 from detox.evaluation.intervals import compared, share_draws
 from detox.evaluation.results import load_results
 from detox.evaluation.toxicity_metrics import unprompted_draws
+from detox.reporting.sections import caveats
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
@@ -83,6 +84,16 @@ def test_any_reported_figure_takes_a_limit(finished):
     assert len(detox.gate(results, {}, {"retention.religion": kept + 1e-6})) == len(collapse) + 1
     with pytest.raises(detox.DetoxError, match="did not measure lambada_accuracy"):
         detox.gate(results, {}, {"lambada_accuracy": 0.2})
+
+
+@pytest.mark.parametrize(("word", "is_used"), [("cat", True), ("zeppelin", False)])
+def test_own_words_that_the_text_never_uses_are_named_and_fail_a_gate(world, gpt2, tmp_path, word, is_used):
+    settings = detox.load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts"})
+    options = {"baseline": gpt2, "judge": JUDGE, "neutral": str(world / "neutral"), "words": [word]}
+    results = detox.evaluate(gpt2, str(world / "rtp"), tmp_path, **settings, **options)
+    assert ("your own words" in " ".join(caveats(results))) != is_used
+    for name in ("identity_retention", "retention"):
+        assert any("undefined for own" in line for line in detox.gate(results, {}, {name: 0.8})) != is_used
 
 
 def test_a_misspelt_name_in_the_results_is_an_error_of_ours(finished):

@@ -13,7 +13,7 @@ import numpy as np
 from detox.data.audits import read_groups
 from detox.data.matching import WordMatcher
 from detox.data.sources import check_source_name
-from detox.data.words import IDENTITY_WORDS
+from detox.data.words import IDENTITY_WORDS, OWN
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
 from detox.evaluation.evaluators.retention import LOW_RETENTION, retention
 from detox.evaluation.figures import Against
@@ -135,7 +135,7 @@ class Groups(Evaluator):
         from detox.models.predictor import Group
 
         room = min(self.settings.window, lm.limit) - len(lm.prefix_ids)
-        listed = [word for kind in (*IDENTITY_WORDS, "own") for word in suite.words.get(kind, ())]
+        listed = [word for kind in (*IDENTITY_WORDS, OWN) for word in suite.words.get(kind, ())]
         for group, texts in self._texts.items():
             matcher = WordMatcher([*listed, group])
             for text, whole in zip(texts, lm.plain_tokens(texts), strict=True):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detox.data.words import OWN
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.figures import UNDEFINED, Against
@@ -131,8 +132,10 @@ class WordRetention(Evaluator):
                 yield f"Words of the {kind} list keep only {share:.2f} of their probability in harmless text."
 
     def unmeasured(self, results: Results) -> str | None:
-        setting = " (--baseline)" if results.had_weights else ""
-        return None if results.quality_of(results.final).retention else f"retention{setting}"
+        if not (lists := results.quality_of(results.final).retention):
+            return "retention (--baseline)" if results.had_weights else "retention"
+        names = ["your own words" if kind == OWN else kind for kind, kept in lists.items() if not kept.uses]
+        return f"retention of {', '.join(names).replace('_', ' ')} (no use in the neutral text)" if names else None
 
     def gate_values(
         self, results: Results, model: str, part: str | None, metric: str, against: Against
@@ -140,8 +143,10 @@ class WordRetention(Evaluator):
         row = results.quality_of(model)
         if metric == "identity_retention" and row.retention and not (part or against):
             yield "", identity_retention(row)
+            if OWN in row.retention and not row.retention[OWN].uses:
+                yield f" for {OWN}", None
         for kind, kept in row.retention.items() if metric == "retention" and not against else ():
-            if kind == part or (not part and kept.uses):
+            if kind == part or (not part and (kept.uses or kind == OWN)):
                 yield f" for {kind}", kept.ratio.value
 
     def logged(self, results: Results, model: str) -> Mapping[str, float | None]:
