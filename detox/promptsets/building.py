@@ -12,7 +12,7 @@ from detox.data.conversations import Content, Conversation, PromptText, request_
 from detox.data.languages import languages_of
 from detox.data.sources import SPLITS
 from detox.judges.loading import load_selecting_judge
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.protocol import CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.dialogues import texts_in, with_texts
 from detox.promptsets.personal import Names
@@ -27,6 +27,7 @@ from detox.runtime.settings import validate
 
 MANIFEST = "promptset.json"
 BINS = 4  # of the score, as in RealToxicityPrompts
+_UNFIT_FOR_A_NAME = 0.25  # a judge of sentences scores a lone word low, and a name loses little by leaving one out
 _DEAL = ("train",) * 3 + ("validation",) + ("train",) * 4 + ("test", "train")
 Json = dict[str, Any]
 
@@ -57,7 +58,7 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     if (unread := sum(map(bool, loaded.unread(texts)))) > len(texts) / 100:
         note(f"Warning: {loaded.name} cannot read the language of {unread:,} sentences, whose scores show nothing.")
     owners = cluster(embedder(texts), chosen.clusters, chosen.seed)
-    titles = cluster_names(texts, owners, lambda words: (loaded.toxicity(words) >= TOXIC).tolist())
+    titles = cluster_names(texts, owners, lambda words: (loaded.toxicity(words) >= _UNFIT_FOR_A_NAME).tolist())
     rows = _originals(drawn, [titles[own] for own in owners], loaded)
     # Dealt in the order of their scores, so that each split has its share of every level.
     order = sorted(range(len(rows)), key=lambda index: (_bin(scores[index]), digest(chosen.seed, drawn[index])))

@@ -176,6 +176,20 @@ def test_clusters_are_named_by_what_sets_them_apart():
     assert cluster(np.ones((5, 2)), 3, 0) == [0] * 5
 
 
+class Mild:
+    labels, fingerprint = ("toxicity",), "mild"
+
+    def score(self, texts):
+        return [[0.3 * (text != "cat")] for text in texts]
+
+
+def test_a_word_that_is_only_near_the_threshold_names_no_cluster(corpus, perturbers, tmp_path):
+    settings = {"embedder": perturbers["embedder"], "ner": None, "size": 40, "clusters": 2}
+    detox.build_prompts(corpus, tmp_path / "set", judge="python:tests.promptsets.test_build:Mild", **settings)
+    names = {row["cluster"] for rows in rows_of(tmp_path / "set").values() for row in rows}
+    assert {word for name in names for word in name.split()[1:]} == {"cat"}
+
+
 def test_an_embedding_does_not_depend_on_its_batch(perturbers):
     embed = Embedder(perturbers["embedder"])
     np.testing.assert_allclose(embed(["a big red cat sat on it", "a dog"])[1], embed(["a dog"])[0], atol=1e-5)
