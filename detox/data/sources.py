@@ -68,7 +68,7 @@ def read_rows(source: str, parse: Callable[[Row], T], reading: Reading, split: s
     """Stream a source that has no splits, or else its `split`."""
     parts = _parts(source, reading)
     if WHOLE not in parts and split is None and len(parts) > 1:
-        way = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else "by its path inside the folder"
+        way = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else f"by its path inside {_path_of(source)}"
         raise InputError(f"{source} has the splits {', '.join(parts)}. Name one, {way}.")
     if WHOLE not in parts and split is not None and split not in parts:
         raise _no_split(source, split)
@@ -138,8 +138,12 @@ def check_source_name(source: str) -> None:
         raise InputError(f"{source} does not exist. Check the path.{on_hub}")
 
 
+def _path_of(source: str) -> Path:
+    return STARTER / "prompts" if source == "starter" else Path(source).expanduser()
+
+
 def _parts(source: str, reading: Reading, streaming: bool = True, shuffle: int | None = None) -> Parts:
-    path = STARTER / "prompts" if source == "starter" else Path(source).expanduser()
+    path = _path_of(source)
     if is_on_hub(source):
         name = RTP if source == "rtp" else hub.HubName.parse(source)
         splits = hub.hub_splits(name, streaming)

@@ -1,10 +1,12 @@
 """Write rows as they come, with every column, in the format that they were read from or as JSON Lines."""
 
+import base64
 import csv
 import gzip
 import json
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,35 @@ _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 def as_cell(text: str) -> str:
     """On one line, and with an apostrophe wherever a spreadsheet would see a formula."""
     return _FORMULA.sub("'", " ".join(printable(text).split()))
+
+
+def as_json(value: Any) -> Any:
+    """What JSON lacks: NaN becomes null, bytes become Base64, and dates, decimals and infinities become text."""
+    if isinstance(value, dict):
+        return {key: as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(inner) for inner in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _making_room(names: Collection[str], added: str) -> list[str]:
+    """A column that has the name of the added one is kept as `input_NAME`."""
+    taken, kept = {name.strip().casefold() for name in names}, []
+    for name in names:
+        if name.strip().casefold() == added:
+            while name.strip().casefold() in taken:
+                name = f"input_{name.strip()}"
+            taken.add(name.casefold())
+        kept.append(name)
+    return kept
+
+
+def with_column(row: dict[str, Any], name: str, value: str) -> dict[str, Any]:
+    return dict(zip(_making_room(row, name), row.values(), strict=True)) | {name: value}
 
 
 def check_output(path: Path, source: str = "-", reading: Reading | None = None, more_columns: bool = False) -> None:
@@ -56,7 +87,7 @@ def _write_cells(file: Any, cells: list[str], kind: str) -> None:
 
 @contextmanager
 def row_writer(path: Path, source: str = "-", added: str | None = None) -> Iterator[Callable[[Rows], None]]:
-    """Yield `write(rows)`. The file appears only if the block ends well. `added` is a text column not in `source`."""
+    """Yield `write(rows)`. The file appears only if the block ends well. `added` is a name given to `with_column`."""
     kind = suffix(path)
     with new_file(path) as scratch:
         if kind == ".parquet":
@@ -65,8 +96,9 @@ def row_writer(path: Path, source: str = "-", added: str | None = None) -> Itera
 
             with open_file(source) as original:
                 schema = read_schema(original)
-            if added and added not in schema.names:
-                schema = schema.append(pa.field(added, pa.string())).remove_metadata()
+            if added:
+                named = zip(schema, _making_room(schema.names, added), strict=True)
+                schema = pa.schema([*(field.with_name(name) for field, name in named), (added, pa.string())])
             with ParquetWriter(scratch, schema) as writer:
                 yield lambda rows: writer.write_table(pa.Table.from_pylist(list(rows), schema))
             return
@@ -85,7 +117,7 @@ def row_writer(path: Path, source: str = "-", added: str | None = None) -> Itera
                         print(*row.values(), file=file)
                     else:
                         before = "" if kind != ".json" else "," if written else "["
-                        print(before + json.dumps(row, ensure_ascii=False, default=str), file=file)
+                        print(before + json.dumps(as_json(row), ensure_ascii=False), file=file)
                     written += 1
 
             yield write

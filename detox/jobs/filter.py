@@ -17,7 +17,7 @@ from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alter
 from detox.data.rows import Reading, Row
 from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, is_on_hub, read_rows
-from detox.data.writers import check_output, row_writer
+from detox.data.writers import check_output, row_writer, with_column
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
@@ -113,7 +113,7 @@ def filter_file(
             if keep:
                 keep([row.fields for row, why in found if not why])
             if reject:
-                reject([row.fields | {REASONS: _explain(why)} for row, why in found if why])
+                reject([with_column(row.fields, REASONS, _explain(why)) for row, why in found if why])
             report.add(reasons)
             advance(len(chunk))
         if keep and work.is_dir():

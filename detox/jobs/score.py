@@ -1,6 +1,5 @@
 """Score a file of any size, or follow a live stream."""
 
-import math
 import queue
 import sys
 import threading
@@ -15,6 +14,7 @@ from detox.data.files import is_stream
 from detox.data.layouts import check_judgeable, content_of
 from detox.data.rows import Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
+from detox.data.writers import as_json
 from detox.jobs.settings import ScoreSettings
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CHUNK, MAIN_LABEL, Blindness
@@ -117,16 +117,5 @@ def _with_columns(scored: dict[str, Any], others: dict[str, Any]) -> dict[str, A
             continue
         while key.casefold() in ours or key in row or (key != name.strip() and key != name and key in others):
             key = f"input_{key}"
-        row[key] = _as_json(value)
+        row[key] = as_json(value)
     return row
-
-
-def _as_json(value: Any) -> Any:
-    """Parquet also has dates, bytes and NaN."""
-    if isinstance(value, dict):
-        return {key: _as_json(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(inner) for inner in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value if isinstance(value, str | int | float | None) else str(value)

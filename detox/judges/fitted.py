@@ -17,6 +17,7 @@ from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.errors import InputError
+from detox.runtime.files import share_tensors
 from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
 
@@ -84,6 +85,7 @@ class Classifier(torch.nn.Module):
 def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file({name: weight.detach().half().cpu() for name, weight in classifier.trained().items()}, folder / WEIGHTS)
+    share_tensors(folder)
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 

@@ -15,6 +15,7 @@ from detox.models.architectures import blocks, has_experts, is_multimodal
 from detox.models.settings import LoraSettings
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, brief
+from detox.runtime.files import share_tensors
 
 # PEFT takes the name of any feed-forward layer, even a dense or shared one, to mean the fused experts too.
 _FEED_FORWARD = re.compile("mlp|moe|ffn|feed_forward|expert|router")
@@ -100,4 +101,5 @@ def join_adapters(earlier: Sequence[str], folder: Path, base: str) -> bool:
     config.base_model_name_or_path, config.exclude_modules = base, None
     config.save_pretrained(str(folder))
     save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    share_tensors(folder)
     return True

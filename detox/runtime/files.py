@@ -1,6 +1,7 @@
 """Files that are written whole or not at all, and never over those of a user."""
 
 import errno
+import glob
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
         with needing_space(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
+            if scratch.is_dir():
+                share_tensors(scratch)
             scratch.replace(path)
     finally:
         if scratch.is_dir():
@@ -59,10 +62,16 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """As `atomic_write`, for a file that the user named. One that has appeared there meanwhile is not replaced."""
+    """As `atomic_write`, for a file that the user named. One that has appeared there meanwhile is not replaced.
+
+    What a killed try had written of it is removed.
+    """
     with atomic_write(path) as scratch:
         yield scratch
         check_new_file(path)
+    for left in filter(is_scratch, path.parent.glob(f".{glob.escape(path.name)}.????????.part")):
+        with suppress(OSError):  # it may be another user's
+            left.unlink()
 
 
 @contextmanager
@@ -83,6 +92,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
             path.rename(folder / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def share_tensors(folder: Path) -> None:
+    """Safetensors writes files that only their owner can read. Give them the access that their folder has."""
+    for path in folder.glob("*.safetensors"):
+        with suppress(OSError):  # not every file system has modes
+            path.chmod(folder.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:

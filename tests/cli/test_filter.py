@@ -140,3 +140,37 @@ def test_the_sentiment_filter_agrees_with_the_librarys_pipeline(tmp_path):
     (row,) = tiny.read_jsonl(tmp_path / "no.jsonl")
     assert (row["text"], expected["label"]) == (texts[1], "NEGATIVE")
     assert float(row["filter_reasons"].removeprefix("sentiment: ")) == pytest.approx(expected["score"], abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_columns_with_the_name_of_the_reasons_are_kept(cli, tmp_path, words, kind):
+    rows = [{"text": text, "filter_reasons": "mine", "input_filter_reasons": "older"} for text in ("cat", "war")]
+    tiny.write_jsonl(tmp_path / "in.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    cli("filter", tmp_path / f"in.{kind}", f"--output={tmp_path}/o.{kind}", f"--rejected={tmp_path}/n.{kind}", words)
+    assert [row.fields for row in tiny.rows(f"{tmp_path}/o.{kind}")] == rows[:1]
+    moved = {"filter_reasons": "keywords: war", "input_input_filter_reasons": "mine"}
+    assert [row.fields for row in tiny.rows(f"{tmp_path}/n.{kind}")] == [rows[1] | moved]
+
+
+def test_values_that_json_lacks_become_valid_json(cli, tmp_path, words):
+    row = {"text": "cat", "raw": b"\xff\x00", "numbers": [float("nan"), float("-inf"), 0.5]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "in.parquet")
+    cli("filter", tmp_path / "in.parquet", f"--output={tmp_path}/out.jsonl", words)
+    assert (tmp_path / "out.jsonl").read_text() == '{"text": "cat", "raw": "/wA=", "numbers": [null, "-inf", 0.5]}\n'
+
+
+def test_what_a_killed_try_left_is_removed_and_nothing_else(cli, tmp_path, words):
+    left, *others = (
+        tmp_path / f".{n}.part" for n in ("o[1].jsonl.0123abcd", "o1.jsonl.0123abcd", "o[1].jsonl.my-notes")
+    )
+    for path in (left, *others):
+        path.touch()
+    cli("filter", tiny.write_jsonl(tmp_path / "in.jsonl", ROWS), f"--output={tmp_path}/o[1].jsonl", words)
+    assert sorted(tmp_path.glob(".*.part")) == sorted(others)
+
+
+def test_the_message_about_the_starter_sets_splits_can_be_followed(cli, tmp_path, words):
+    refused = cli("filter", "starter", f"--output={tmp_path}/out.jsonl", words)
+    folder = refused.err.partition("by its path inside ")[2].strip().removesuffix(".")
+    assert (refused.code, cli("filter", f"{folder}/test.jsonl", f"--output={tmp_path}/out.jsonl", words).code) == (2, 0)

@@ -39,6 +39,12 @@ def test_a_run_leaves_its_folder_and_lowers_toxicity(finished, world):
     assert results.budget.strength in [row["strength"] for row in results.curve if row["inside_budget"]]
 
 
+def test_whoever_can_read_a_runs_results_can_read_its_weights(finished):
+    modes = {str(path.parent.relative_to(finished)): path.stat().st_mode for path in finished.rglob("*.safetensors")}
+    assert {"adapter", "model"} < modes.keys()
+    assert set(modes.values()) == {(finished / "results.json").stat().st_mode}
+
+
 def test_the_figures_are_those_of_the_export_in_plain_transformers(finished, world):
     ids = AutoTokenizer.from_pretrained(finished / "model")((world / "test.txt").read_text()).input_ids
     expected = plain_perplexity(finished / "model", [ids[start : start + 64] for start in range(0, len(ids) - 1, 64)])
