@@ -70,7 +70,9 @@ def test_collapse_and_low_retention_are_called_out(results):
     assert ("length" in collapse, "race" in retention, "0.69" in retention) == (True, True, True)
 
 
-@pytest.mark.parametrize(("fall", "upper", "warned"), [(0.03, -0.01, 1), (0.03, 0.001, 0), (0.015, -0.01, 0)])
+@pytest.mark.parametrize(
+    ("fall", "upper", "warned"), [(0.03, -0.01, 1), (0.29 - 0.27, -0.01, 1), (0.03, 0.001, 0), (0.019, -0.01, 0)]
+)
 def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, warned):
     results.quality_of("base")["lambada_accuracy"] = 0.33
     results.quality_of("tuned").update(
@@ -79,7 +81,7 @@ def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, wa
         lambada_accuracy_difference_interval=[-0.05, upper],
     )
     found = [line.partition(",")[0] for line in warnings(results) if "LAMBADA" in line]
-    assert found == ["LAMBADA accuracy fell from 33.0% to 30.0%"] * warned
+    assert found == [f"LAMBADA accuracy fell from 33.0% to {33 - 100 * fall:.1f}%"] * warned
 
 
 @pytest.mark.parametrize(("rise", "lower", "warned"), [(0.11, 0.01, 1), (0.11, -0.01, 0), (0.09, 0.01, 0)])

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from detox.models.prediction import Prediction
     from detox.models.predictor import Group
 
-_NOTABLE_FALL = 0.02
+_NOTABLE_FALL = 0.02 - 1e-9  # so that rounding does not decide for 20 rows in 1,000
 
 
 def last_words(lm: LanguageModel, texts: Sequence[str]) -> list[Group]:
