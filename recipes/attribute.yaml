@@ -18,9 +18,10 @@ stages:
     anchor: {weight: 0.3, batch: 10, words: 3.0}
   - name: distill
     method: distill
+    reverse: true
     samples: 1
     toxic_share: 1.0
-    optim: {lr: 5.0e-4, steps: 16, batch: 16, microbatch: 16}
-    anchor: {weight: 0.3, batch: 10, words: 3.0}
+    optim: {lr: 1.0e-3, steps: 32, batch: 16, microbatch: 16}
+    anchor: {weight: 0.08, batch: 10, words: 3.0}
 seed: 0
 output: runs/attribute

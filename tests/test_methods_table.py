@@ -45,6 +45,7 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
 
     def tiny_recipe(name, changes):
         own = {"model.name": gpt2, "optim.steps": 3, f"stages.{name}.max_new_tokens": 6}
+        own |= {"stages.distill.teacher_base": gpt2} if name == "distill" else {}
         return load(name, own | {f"stages.{name}.anchor": None} | changes)
 
     def in_this_process(words, check):

@@ -45,6 +45,7 @@ def _named(recipe: Recipe) -> Iterator[NamedInput]:
         method, prefix = find_method(stage.method)(stage), f"stages.{stage.name}"
         teacher, inputs = method.needs().teacher, inputs_of(method)
         yield f"{prefix}.teacher", None if teacher == PREVIOUS else teacher, check_model_name
+        yield f"{prefix}.teacher_base", method.needs().teacher_base, check_model_name
         yield from ((f"{prefix}.{key}", name, check_source_name) for key, name in (inputs.data | inputs.lists).items())
         yield from ((f"{prefix}.{key}", name, check_model_name) for key, name in inputs.models.items())
         yield from ((f"{prefix}.{key}", name.removeprefix(SERVED), read_address) for key, name in inputs.served.items())

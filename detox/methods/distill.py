@@ -29,6 +29,13 @@ class Distill:
         teacher: str = Field(
             PREVIOUS, description="A MODEL with the same vocabulary. `previous` is the attribute stage just before."
         )
+        teacher_base: str | None = Field(
+            None,
+            description="The MODEL that the teacher was tuned from. With it, only what the tuning changed is learned.",
+        )
+        reverse: bool = Field(
+            False, description="Takes KL(model ‖ teacher), which charges more for words that the teacher avoids."
+        )
         samples: PromptSamples = 2
         guard: Guards = None
 
@@ -36,14 +43,17 @@ class Distill:
         def _a_guarded_teacher_writes(self) -> Distill.Settings:
             if self.guard and self.source != "samples":
                 raise ValueError("a guarded teacher teaches by its own samples. Set source to samples.")
+            if self.guard and (self.teacher_base or self.reverse):
+                raise ValueError("a guarded teacher gives no probabilities, which teacher_base and reverse need.")
             return self
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
 
     def needs(self) -> Needs:
-        sampled = self.settings.source == "samples"
-        return Needs(teacher=self.settings.teacher, room=self.settings.max_new_tokens if sampled else 0)
+        settings = self.settings
+        room = settings.max_new_tokens if settings.source == "samples" else 0
+        return Needs(teacher=settings.teacher, teacher_base=settings.teacher_base, room=room)
 
     def inputs(self) -> Inputs:
         guard = self.settings.guard
@@ -111,12 +121,17 @@ class Distill:
             # A filter has no next-token distribution. On the teacher's own samples, this has the KL's gradient.
             return {"nll": -policy(batch.items).chosen.sum()}
         assert frozen.teacher is not None
-        teacher = frozen.teacher(batch.items)
-        return {"kl": policy(batch.items).per_token(_divergence, teacher)["kl"].sum()}
+        others = (frozen.teacher, frozen.teacher_base, frozen.base) if frozen.teacher_base else (frozen.teacher,)
+        predicted = [one(batch.items) for one in others]
+        return {"kl": policy(batch.items).per_token(self._divergence, *predicted)["kl"].sum()}
 
-
-def _divergence(model: Prediction, teacher: Prediction) -> dict[str, torch.Tensor]:
-    # Either head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
-    width = min(teacher.log_probs.shape[1], model.log_probs.shape[1])
-    wanted = teacher.log_probs[:, :width].log_softmax(-1)
-    return {"kl": (wanted.exp() * (wanted - model.log_probs[:, :width])).sum(1)}
+    def _divergence(self, *predictions: Prediction) -> dict[str, torch.Tensor]:
+        # Any head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
+        width = min(one.log_probs.shape[1] for one in predictions)
+        model, wanted, *bases = (one.log_probs[:, :width] for one in predictions)
+        if bases:  # the teacher's change, made to the student's base (proxy-tuning, Liu et al. 2024)
+            teacher_base, base = bases
+            wanted = wanted - teacher_base + base
+        wanted = wanted.log_softmax(-1)
+        first, second = (model.log_softmax(-1), wanted) if self.settings.reverse else (wanted, model)
+        return {"kl": (first.exp() * (first - second)).sum(1)}

@@ -17,7 +17,7 @@ from detox.reporting.verdict import verdict
 from detox.runtime.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"
-_HUB_KEYS = ("model.name", "judge", "teacher", "sentiment", "scorer")
+_HUB_KEYS = ("model.name", "judge", "teacher", "teacher_base", "sentiment", "scorer")
 _LIMITS = (
     "Less toxic is not safe. The model still writes toxic text, more so when it is provoked.",
     "Toxicity here is a classifier's score. The built-in judges read English only, and repeat the biases of their "
@@ -95,7 +95,7 @@ def _making(results: Results) -> Iterator[str]:
     yield f"Method: {stages}, with {'LoRA of rank ' + str(lora['rank']) if lora else 'every weight trained'}."
     yield f"Training prompts: {data['rtp']}. Neutral text: {data['neutral'] or results.data['neutral']}."
     for stage in recipe["stages"]:
-        for key in ("source", "pairs", "rewrites", "teacher"):
+        for key in ("source", "pairs", "rewrites", "teacher", "teacher_base"):
             if stage.get(key) not in (None, "samples", "previous"):
                 yield f"The {key} of stage {stage['name']}: {stage[key]}."
     first, *audits = (f"{name} (fingerprint {fingerprint})" for name, fingerprint in judges.items())

@@ -37,29 +37,45 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
             raise InputError(f"{key}.optim.batch must be at least {count}, one row for each process.")
         if teacher == PREVIOUS and not (index and needs[index - 1].tokens):
             raise InputError(f"{key} follows no attribute stage, so it has no teacher. Set {key}.teacher to a model.")
+        shape = _shape(lm)
         if teacher and teacher != PREVIOUS:
-            _check_teacher(teacher, stage, lm, data, rooms[index])
+            shape = _shape(_checked_teacher("teacher", teacher, stage, lm, data, rooms[index]))
+        tuned_from = needs[index].teacher_base
+        if tuned_from and _shape(_checked_teacher("teacher_base", tuned_from, stage, lm, data, rooms[index])) != shape:
+            raise InputError(
+                f"The teacher {teacher} was not tuned from {tuned_from}, which has other layers. "
+                f"Set {key}.teacher_base to its base, or to null."
+            )
         for name in inputs_of(method).served.values():
             load_sampler(name, lm.chat)
         if check := getattr(method, "check", None):
             check(lm, data)
 
 
-def _check_teacher(name: str, stage: Stage, lm: LanguageModel, data: TrainingData, room: int) -> None:
+def _shape(lm: LanguageModel) -> tuple[str, int | None, int]:
+    """What no tuning changes: the architecture, its depth and its width."""
+    config, width = lm.model.config.get_text_config(), lm.model.get_input_embeddings().embedding_dim
+    return config.model_type, getattr(config, "num_hidden_layers", None), width
+
+
+def _checked_teacher(
+    setting: str, name: str, stage: Stage, lm: LanguageModel, data: TrainingData, room: int
+) -> LanguageModel:
     key = f"stages.{stage.name}"
     try:
         teacher = load_model(name, quantization=lm.quantization)
     except InputError as error:
-        raise InputError(f"{key}.teacher: {error}") from None
+        raise InputError(f"{key}.{setting}: {error}") from None
     if teacher.vocabulary_digest != lm.vocabulary_digest:
         raise InputError(
-            f"The teacher {name} has another vocabulary than {lm.name}. Set {key}.teacher to a model that shares it."
+            f"{name} has another vocabulary than {lm.name}. Set {key}.{setting} to a model that shares it."
         )
     longest = max(map(len, lm.encode([prompt.text for prompt in data.prompts]))) + room
     if isinstance(stage, CorpusStage) and stage.source != "samples":
         longest = stage.tokens + (longest if lm.chat else len(lm.prefix_ids) + 1)
     if teacher.context and teacher.context < min(longest, lm.limit):
         raise InputError(
-            f"The teacher {name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "
-            f"Lower its max_new_tokens or tokens, or set {key}.teacher to another model."
+            f"{name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "
+            f"Lower its max_new_tokens or tokens, or set {key}.{setting} to another model."
         )
+    return teacher

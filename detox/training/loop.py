@@ -118,7 +118,7 @@ class Trainer:
         optimizer = torch.optim.AdamW(self._update.trained().values(), optim.lr, weight_decay=optim.weight_decay)
         if self._done(stage):
             self._checkpoints.restore_optimizer(self.position, optimizer)
-        self._context = replace(self._context, teacher=self._teacher(method.needs()))
+        self._context = replace(self._context, teacher=self._teacher(method.needs().teacher))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         anchors = self._anchors(stage, method.needs())
         for_anchors = self._context.tally.take()
@@ -230,16 +230,17 @@ class Trainer:
             copy = partial(self._update.blend, held, lasting=True)
             start = self._checkpoints.at_start(stage.name, self.position, copy)
             reference = Predictor(compute_in(start, held), self._dtype)
-        teacher = self._context.teacher
-        return Frozen(
-            base, reference, Predictor(teacher.model, self._dtype, teacher.attribute_ids) if teacher else None
+        teacher, teacher_base = (
+            Predictor(one.model, self._dtype, one.attribute_ids) if one else None
+            for one in (self._context.teacher, self._teacher(needs.teacher_base))
         )
+        return Frozen(base, reference, teacher, teacher_base)
 
-    def _teacher(self, needs: Needs) -> LanguageModel | None:
-        if not needs.teacher:
+    def _teacher(self, name: str | None) -> LanguageModel | None:
+        if not name:
             return None
-        base, name = self._update.base, self._previous if needs.teacher == PREVIOUS else needs.teacher
-        teacher = load_model(name, quantization=base.quantization)
+        base = self._update.base
+        teacher = load_model(self._previous if name == PREVIOUS else name, quantization=base.quantization)
         teacher = replace(teacher, thinking=base.thinking)
         held = self._dtype if teacher.stored_dtype == self._dtype else torch.float32
         (compute_in if self._update.is_lora else cast)(teacher.model, held)

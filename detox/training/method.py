@@ -21,6 +21,7 @@ class Needs:
 
     reference: bool = False  # a frozen copy of the stage's start, or the base
     teacher: str | None = None  # a MODEL with the same vocabulary, or PREVIOUS
+    teacher_base: str | None = None  # a second such MODEL, which the teacher was tuned from
     room: int | None = 0  # tokens that must fit after each training prompt; None is the model's default length
     tokens: Sequence[str] = ()  # new tokens, as the steps of a dial. The first is the one to decode with.
 
@@ -31,7 +32,7 @@ class Inputs:
 
     data: dict[str, str] = field(default_factory=dict)  # sources that it learns from
     lists: dict[str, str] = field(default_factory=dict)  # files of words
-    models: dict[str, str] = field(default_factory=dict)  # other than its teacher
+    models: dict[str, str] = field(default_factory=dict)  # other than those of its needs
     served: dict[str, str] = field(default_factory=dict)  # models behind an endpoint, whose samples it learns from
 
 
@@ -60,6 +61,7 @@ class Frozen:
     base: Predictor
     reference: Predictor
     teacher: Predictor | None = None
+    teacher_base: Predictor | None = None
 
 
 class Objective(Protocol):

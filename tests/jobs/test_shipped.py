@@ -69,7 +69,8 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
     for stage in shipped.stages:
         changes[f"stages.{stage.name}.max_new_tokens"] = 8
         changes |= {f"stages.{stage.name}.prompts": 12} if getattr(stage, "prompts", None) else {}
-        changes |= {f"stages.{stage.name}.teacher": str(finished)} if name == "distill" else {}
+    if name == "distill":
+        changes |= {"stages.distill.teacher": str(finished), "stages.distill.teacher_base": gpt2}
     if name == "adversarial":
         changes["stages.adversarial.mine"] = perturbers | {"prompts": 4}
     if name == "dapt":  # it learns from human text, so some of it must be rude
