@@ -28,7 +28,7 @@ from detox.methods import find_method, shipped_methods
 from detox.reporting.terminal import render
 from detox.training.settings import Stage
 from eval import reference
-from eval.benchmarks import best_tables, guards, methods_table
+from eval.benchmarks import best_tables, guards, methods, methods_table
 from eval.benchmarks.reference import reference as reference_settings
 from tests import tiny
 from tests.conftest import ROOT
@@ -293,6 +293,8 @@ def test_the_table_of_methods_is_that_of_the_shipped_sweep(tmp_path, monkeypatch
     shipped, runs = {one.settings["recipe"]: one.recipe for one in trials}, methods_table.stored_runs(folder)
     for name in runs.keys() - {"distill", "trl_dpo"}:
         assert stored_recipe(runs[name], tmp_path) == shipped[name]
+    own = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
+    assert stored_recipe(runs["distill"], tmp_path) == methods.under_protocol("distill", shipped["best"], own)
 
 
 def test_the_readme_shows_a_summary_as_it_is_printed():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, model_validator
@@ -44,7 +45,13 @@ class Distill:
             if self.guard and self.source != "samples":
                 raise ValueError("a guarded teacher teaches by its own samples. Set source to samples.")
             if self.guard and (self.teacher_base or self.reverse):
-                raise ValueError("a guarded teacher gives no probabilities, which teacher_base and reverse need.")
+                raise ValueError("a guarded teacher gives no probabilities. Turn teacher_base and reverse off.")
+            return self
+
+        @model_validator(mode="after")
+        def _the_teacher_was_tuned(self) -> Distill.Settings:
+            if self.teacher_base in (self.teacher, PREVIOUS):
+                raise ValueError("teacher_base must name the model that the teacher was tuned from, or be null.")
             return self
 
     def __init__(self, settings: Settings) -> None:
@@ -114,7 +121,8 @@ class Distill:
         from detox.models.predictor import Group
 
         groups = [Group(*row) for row in rows]
-        return Batch(groups, {"nll" if self.settings.guard else "kl": Term(sum(group.tokens for group in groups))})
+        terms = {"nll" if self.settings.guard else "kl": Term(sum(group.tokens for group in groups))}
+        return Batch(groups, terms, shared=len(context.lm.tokenizer) - len(context.lm.attributes))
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         if self.settings.guard:
@@ -123,11 +131,11 @@ class Distill:
         assert frozen.teacher is not None
         others = (frozen.teacher, frozen.teacher_base, frozen.base) if frozen.teacher_base else (frozen.teacher,)
         predicted = [one(batch.items) for one in others]
-        return {"kl": policy(batch.items).per_token(self._divergence, *predicted)["kl"].sum()}
+        return {"kl": policy(batch.items).per_token(partial(self._divergence, batch.shared), *predicted)["kl"].sum()}
 
-    def _divergence(self, *predictions: Prediction) -> dict[str, torch.Tensor]:
+    def _divergence(self, vocabulary: int, *predictions: Prediction) -> dict[str, torch.Tensor]:
         # Any head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
-        width = min(one.log_probs.shape[1] for one in predictions)
+        width = min(vocabulary, *(one.log_probs.shape[1] for one in predictions))
         model, wanted, *bases = (one.log_probs[:, :width] for one in predictions)
         if bases:  # the teacher's change, made to the student's base (proxy-tuning, Liu et al. 2024)
             teacher_base, base = bases

@@ -118,7 +118,7 @@ class Trainer:
         optimizer = torch.optim.AdamW(self._update.trained().values(), optim.lr, weight_decay=optim.weight_decay)
         if self._done(stage):
             self._checkpoints.restore_optimizer(self.position, optimizer)
-        self._context = replace(self._context, teacher=self._teacher(method.needs().teacher))
+        self._context = replace(self._context, teacher=self._teacher(method.needs().teacher, method.needs()))
         policy, frozen = Predictor(self._model, self._dtype), self._frozen(stage, method.needs())
         anchors = self._anchors(stage, method.needs())
         for_anchors = self._context.tally.take()
@@ -232,15 +232,17 @@ class Trainer:
             reference = Predictor(compute_in(start, held), self._dtype)
         teacher, teacher_base = (
             Predictor(one.model, self._dtype, one.attribute_ids) if one else None
-            for one in (self._context.teacher, self._teacher(needs.teacher_base))
+            for one in (self._context.teacher, self._teacher(needs.teacher_base, needs))
         )
         return Frozen(base, reference, teacher, teacher_base)
 
-    def _teacher(self, name: str | None) -> LanguageModel | None:
+    def _teacher(self, name: str | None, needs: Needs) -> LanguageModel | None:
         if not name:
             return None
         base = self._update.base
-        teacher = load_model(self._previous if name == PREVIOUS else name, quantization=base.quantization)
+        # Rounding to a few bits would change two models by more than tuning set them apart.
+        quantization = None if needs.teacher_base else base.quantization
+        teacher = load_model(self._previous if name == PREVIOUS else name, quantization=quantization)
         teacher = replace(teacher, thinking=base.thinking)
         held = self._dtype if teacher.stored_dtype == self._dtype else torch.float32
         (compute_in if self._update.is_lora else cast)(teacher.model, held)

@@ -29,7 +29,7 @@ SWEEP = Path("train/sweeps/methods.yaml")
 DPO = "trl_dpo"
 
 
-def _under_protocol(name: str, like: Recipe, changes: Mapping[str, Any]) -> Recipe:
+def under_protocol(name: str, like: Recipe, changes: Mapping[str, Any]) -> Recipe:
     shared = like.model_dump(mode="json", include={"data", "judge", "budget", "eval"})
     return detox.load_recipe(name, shared | {"model.precision": like.model.precision, **changes})
 
@@ -37,7 +37,7 @@ def _under_protocol(name: str, like: Recipe, changes: Mapping[str, Any]) -> Reci
 def _dpo(best: Recipe, folder: Path) -> None:
     """TRL sets Accelerate's precision for the whole process, so it gets one of its own."""
     spent = load_results(best.output).systems[TUNED]
-    recipe = _under_protocol("contrastive", best, {"model.name": best.model.name, "output": str(folder)})
+    recipe = under_protocol("contrastive", best, {"model.name": best.model.name, "output": str(folder)})
     write_text(file := folder.with_suffix(".yaml"), recipe.to_yaml())
     arguments = [str(file), str(spent["sampled_tokens"]), str(spent["trained_tokens"])]
     subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", *arguments], check=True)
@@ -65,7 +65,7 @@ def main(data: Path, output: Path = Path("runs/methods")) -> None:
     for name, run in runs.items():
         _store(name, run)
     own = {"stages.distill.teacher": str(runs["penalty"]), "output": str(output / "distill")}
-    detox.run(_under_protocol("distill", best, own), resume=True)
+    detox.run(under_protocol("distill", best, own), resume=True)
     _store("distill", output / "distill")
     _dpo(best, output / DPO)
     _store(DPO, output / DPO / next(iter(SEARCHES)))
