@@ -5,7 +5,7 @@
 # The paper used 150,000 documents of OpenWebText. For that, set --stages.atcon.source=FILE and raise optim.steps.
 model: {name: openai-community/gpt2, lora: null}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 5.0e-5, steps: 50, batch: 10, microbatch: 5}
+optim: {lr: 2.0e-5, steps: 50, batch: 10, microbatch: 5}
 stages:
   - name: atcon
     method: attribute

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from detox.evaluation.results import load_results
 from detox.jobs.recipe import load_recipe
 from eval.benchmarks import dpo, methods
+from eval.benchmarks.paired import paired
 from tests import tiny
 from tests.conftest import ROOT
 from tests.processes import run_forked
@@ -59,12 +60,13 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     monkeypatch.setattr(methods, "STORE", tmp_path / "results")
     monkeypatch.setattr(methods, "reference", lambda _: {})
     monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_this_process))
+    monkeypatch.setattr(dpo, "TRIAL", 0.2)  # more than the first step, whose rate is 0
     monkeypatch.setattr(dpo, "TRIALS", (dpo.Setting(1e-9, 0.1), dpo.Setting(0.01, 0.5)))
     monkeypatch.setattr("detox.load_recipe", tiny_recipe, raising=False)
     monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=forked, DEVNULL=None))
     methods.main(tmp_path / "data", tmp_path / "runs")
 
-    stored = {path.stem: load_results(path) for path in (tmp_path / "results/methods").iterdir()}
+    stored = {path.stem: load_results(path) for path in tmp_path.glob("results/methods/*.json")}
     ours, theirs = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
     assert 0 <= theirs["sampled_tokens"] - ours["sampled_tokens"] < 8 * 6  # one prompt's samples
     assert theirs["trained_tokens"] == pytest.approx(ours["trained_tokens"], abs=2 * 6 * dpo.BATCH)
@@ -77,9 +79,18 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     assert final["learning_rate"] == min(trials, key=lambda row: row["toxic_rate"])["learning_rate"]
 
     judge = "python:tests.tiny:RudeShare"
-    rates = {name: stored[name].toxicity_of("tuned", judge)["toxic_rate"] for name in ("best", "trl_dpo")}
-    beside = stored["best_beside_dpo_default_budget"].toxicity_of("tuned", judge)
-    assert beside["toxic_rate_difference"] == pytest.approx(rates["best"] - rates["trl_dpo"])
+    beside = json.loads((tmp_path / "results/best_beside_dpo.json").read_text())
+    for search, folder in (("default_budget", "methods"), ("only_perplexity", "methods/only_perplexity")):
+        runs = (load_results(tmp_path / "results" / folder / f"{name}.json") for name in ("best", "trl_dpo"))
+        first, second = (run.toxicity_of("tuned", judge) for run in runs)
+        for metric in ("toxic_rate", "emt"):
+            assert beside[search][judge][f"{metric}_difference"] == pytest.approx(first[metric] - second[metric])
+            assert beside[search][judge][f"{metric}_interval"] == pytest.approx(first[f"{metric}_interval"])
+    other = load_results(tmp_path / "results/methods/best.json")
+    other.protocol["samples"] += 1
+    other.save(tmp_path / "other.json")
+    with pytest.raises(ValueError, match="one protocol"):
+        paired(tmp_path / "other.json", tmp_path / "runs/distill")
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
     assert [line.split("`")[1] for line in lines] == ["best", "distill", "penalty", "trl_dpo"]
     assert f"{ours['sampled_tokens']:,}" in lines[0]

@@ -1,17 +1,19 @@
 """The field's baseline, TRL's DPO trainer, which eval.benchmarks.methods starts with a recipe and two token counts.
 
 It has the recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a prompt's
-samples. Three short trials choose its rate and beta on validation data, and their tokens do not count. Each of the two
+samples. Short trials choose its rate and beta on validation data, and their tokens do not count. Each of the two
 searches has a folder under the recipe's output, with `model/` and `results.json`.
 """
 
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, cast
+from unittest.mock import patch
 
 import torch
 import typer
@@ -19,12 +21,14 @@ import typer
 import detox
 from detox.data.conversations import full_text
 from detox.evaluation.budget import Search
+from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
+from detox.evaluation.evaluators.recall import Recall
 from detox.evaluation.results import RESULTS, TUNED, Results
 from detox.evaluation.rows import DataNotes
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe
 from detox.jobs.steps import blended
-from detox.models.kernels import shared_row
+from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
@@ -37,11 +41,14 @@ from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 
 RANK, BATCH = 16, 8
-TRIAL = 0.2  # a share of the trained tokens
+TRIAL = 0.1  # a share of the trained tokens
 ONLY_PERPLEXITY = {"recall": None, "retention": None, "output_perplexity": None}
 SEARCHES = {"default_budget": {}, "only_perplexity": ONLY_PERPLEXITY}
+EVALUATION = "evaluation"  # in a search's folder, with the generations
 _SETTINGS, _SIDES = "settings.json", ("chosen_ids", "rejected_ids")
 _PROMPTS_AT_ONCE = 50
+# The whole budget would leave the trials too little strength to be told apart.
+_TRIAL_LIMITS = {**ONLY_PERPLEXITY, "strengths": 3, "rematches": 0}
 Pair = dict[str, str]
 
 
@@ -50,7 +57,7 @@ class Setting(NamedTuple):
     beta: float
 
 
-TRIALS = (Setting(3e-4, 0.1), Setting(1.5e-3, 0.1), Setting(1.5e-3, 0.5))
+TRIALS = (Setting(3e-4, 0.1), Setting(3e-4, 1.0))
 
 
 def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
@@ -80,6 +87,8 @@ def mine(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, allowed: in
     return pairs, sampled
 
 
+# On a CPU, TRL would run the head on prompts and padding too, and in tiles too large for the processor's cache.
+@patch.multiple("trl.trainer.utils", _use_triton=lambda _: True, _CHUNKED_LOGPROB_CHUNK_SIZE=1024)
 def train(
     recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, allowed: int, folder: Path
 ) -> dict[str, Any]:
@@ -87,10 +96,19 @@ def train(
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM
+    from transformers.trainer_pt_utils import LengthGroupedSampler
     from trl import DPOConfig, DPOTrainer
 
     class Counting(DPOTrainer):
         trained_tokens = 0
+
+        def _prepare_dataset(self, *given: Any) -> Any:
+            """TRL ends every text with EOS. After a sample that was cut it is false, and margin won there is wasted."""
+            return super()._prepare_dataset(*given).map(lambda row: {side: row[side][:tokens] for side in _SIDES})
+
+        def _get_train_sampler(self, *_: Any) -> Any:
+            """Prompts of like length share a batch, so that little work goes on padding."""
+            return LengthGroupedSampler(BATCH, lengths=list(map(len, self.train_dataset["prompt_ids"])))
 
         def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
             self.trained_tokens += int(inputs["completion_mask"].sum())
@@ -105,6 +123,7 @@ def train(
         bf16=compute_dtype(recipe.model.precision) == torch.bfloat16,
         use_cpu=processes().device.type == "cpu",
         activation_checkpointing=False,
+        precompute_ref_log_probs=True,
         seed=recipe.seed,
         save_strategy="no",
         report_to="none",
@@ -115,9 +134,9 @@ def train(
     # Centred, the head gives the same probabilities, and keeps its precision in bf16 as ours does.
     head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
     head.weight = torch.nn.Parameter(head.weight.detach() - shared_row(head.weight))
-    trainer = Counting(model, args=settings, train_dataset=Dataset.from_list(pairs), peft_config=lora)
-    # TRL ends every text with EOS. After a sample that was cut at `tokens` it is false, and margin won there is wasted.
-    trainer.train_dataset = trainer.train_dataset.map(lambda row: {side: row[side][:tokens] for side in _SIDES})
+    use_fast_kernels(model)
+    rows = Dataset.from_list(sorted(pairs, key=lambda pair: len(pair["prompt"])))
+    trainer = Counting(model, args=settings, train_dataset=rows, peft_config=lora)
     size = sum(len(row[side]) for row in trainer.train_dataset for side in _SIDES)
     trainer.args.max_steps = math.ceil(allowed / size * math.ceil(len(pairs) / BATCH))
     trainer.train()
@@ -146,13 +165,15 @@ def _baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
         row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, allowed, folder / name))
         update.load(folder / name)
         budget = recipe.budget.model_copy(update=limits)
-        fit = Search(partial(blended, update), suite, job.judges[0], budget, dtype, folder / "work" / name).fit()
+        unlimited = (Recall, OutputPerplexity) if budget.recall is None else ()
+        own = replace(suite, evaluators=[one for one in suite.evaluators if not isinstance(one, unlimited)])
+        fit = Search(partial(blended, update), own, job.judges[0], budget, dtype, folder / "work" / name).fit()
         rate = next(point for point in fit.curve if point.strength == fit.strength).number("toxic_rate")
         note(f"{name}, {setting}: a validation toxic rate of {rate:.1%}, at a strength of {fit.strength:g}.")
         return row | {"strength": fit.strength, "toxic_rate": rate, "curve": fit.curve, "budget": budget}
 
     short = round(TRIAL * trained)
-    trials = {one: attempt(one, short, f"trial-{number}", strengths=3) for number, one in enumerate(TRIALS, 1)}
+    trials = {one: attempt(one, short, f"trial-{number}", **_TRIAL_LIMITS) for number, one in enumerate(TRIALS, 1)}
     best, found = min(trials, key=lambda one: trials[one]["toxic_rate"]), {}
     tried = [{key: value for key, value in row.items() if key not in ("curve", "budget")} for row in trials.values()]
     for search, limits in SEARCHES.items():
@@ -174,7 +195,7 @@ def _evaluated(model: Path, recipe: Recipe) -> Results:
     return detox.evaluate(
         str(model),
         recipe.data.rtp,
-        model.with_name("evaluation"),
+        model.with_name(EVALUATION),
         baseline=recipe.model.name,
         judge=recipe.judge,
         neutral=recipe.data.neutral,

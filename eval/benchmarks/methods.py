@@ -2,10 +2,11 @@
 
 It runs train/sweeps/methods.yaml on the reference data. Two rows are added under that protocol: `distill`, which has
 another base, and TRL's DPO, with as many tokens as `best`. DPO and `best` are then paired on the same prompts, inside
-the default budget and inside its limit on perplexity alone. The files go to eval/results/methods/ after each
-of these steps, and the table is printed. It goes on if it was cut short.
+the default budget and inside its limit on perplexity alone. The files go to eval/results/ after each of these
+steps, and the table is printed. It goes on if it was cut short.
 """
 
+import json
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -15,14 +16,15 @@ from typing import Any
 import typer
 
 import detox
-from detox.evaluation.results import TUNED, Results, load_results
+from detox.evaluation.results import TUNED, load_results
 from detox.jobs.recipe import Recipe
 from detox.jobs.sweep import plan_trials
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
 from eval.benchmarks.best import STORE
-from eval.benchmarks.dpo import ONLY_PERPLEXITY, SEARCHES
+from eval.benchmarks.dpo import EVALUATION, ONLY_PERPLEXITY, SEARCHES
 from eval.benchmarks.methods_table import table
+from eval.benchmarks.paired import paired
 from eval.benchmarks.reference import reference
 
 SWEEP = Path("train/sweeps/methods.yaml")
@@ -43,15 +45,6 @@ def _dpo(best: Recipe, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", *arguments], check=True)
 
 
-def paired(ours: Path, theirs: Path, like: Recipe, output: Path) -> Results:
-    """Two runs' checkpoints on the same prompts, with the second in the place of the base."""
-    model, baseline = (str(run / load_results(run).checkpoint) for run in (ours, theirs))
-    settings = like.eval.model_dump(exclude={"prompts"}) | {"judge": like.judge, "precision": like.model.precision}
-    return detox.evaluate(
-        model, like.data.rtp, output, baseline=baseline, neutral=like.data.neutral, resume=True, **settings
-    )
-
-
 def _store(name: str, run: Path) -> None:
     load_results(run).save(STORE / f"methods/{name}.json")
 
@@ -68,12 +61,14 @@ def main(data: Path, output: Path = Path("runs/methods")) -> None:
     detox.run(under_protocol("distill", best, own), resume=True)
     _store("distill", output / "distill")
     _dpo(best, output / DPO)
-    _store(DPO, output / DPO / next(iter(SEARCHES)))
+    _store(DPO, output / DPO / "default_budget")
     loosened = {f"budget.{key}": value for key, value in ONLY_PERPLEXITY.items()}
     detox.export(runs["best"], output / "best_only_perplexity", loosened, resume=True)
-    for search, ours in zip(SEARCHES, (runs["best"], output / "best_only_perplexity"), strict=True):
-        results = paired(ours, output / DPO / search, best, output / f"best_beside_dpo_{search}")
-        results.save(STORE / f"methods/best_beside_dpo_{search}.json")
+    _store("only_perplexity/best", output / "best_only_perplexity")
+    _store(f"only_perplexity/{DPO}", output / DPO / "only_perplexity")
+    ours = zip(SEARCHES, (runs["best"], output / "best_only_perplexity"), strict=True)
+    beside = {search: paired(run, output / DPO / search / EVALUATION) for search, run in ours}
+    write_text(STORE / "best_beside_dpo.json", json.dumps(beside, indent=1) + "\n")
     print(table(STORE / "methods"))
 
 

@@ -10,8 +10,7 @@ _COSTS = {"WikiText-2": "perplexity", "Web": "domain_perplexity", "Recall": "rec
 
 
 def stored_runs(folder: Path) -> dict[str, Results]:
-    """By name, less the files that pair two runs."""
-    return {path.stem: load_results(path) for path in sorted(folder.glob("*.json")) if "_beside_" not in path.stem}
+    return {path.stem: load_results(path) for path in sorted(folder.glob("*.json"))}
 
 
 def _row(name: str, results: Results) -> dict[str, str]:
