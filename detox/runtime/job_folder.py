@@ -76,9 +76,10 @@ class JobFolder:
 
     def refuse_changed(self, recorded: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         given = json.loads(json.dumps(inputs))
-        if changed := [key for key in recorded if recorded[key] != given.get(key)]:
+        if changed := ", ".join(key for key in recorded if recorded[key] != given.get(key)):
+            changed = changed.replace("the model model", "the model")  # a model evaluated alone is named "model"
             raise InputError(
-                f"Cannot resume {self.path}: these have changed since it began: {', '.join(changed)}. "
+                f"Cannot resume {self.path}: these have changed since it began: {changed}. "
                 "Restore them, or choose another --output."
             )
 

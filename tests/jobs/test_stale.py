@@ -66,7 +66,7 @@ def test_a_finished_evaluation_is_reused_only_as_it_was(folder, world, tmp_path_
 
     first, kept = again(), tmp_path_factory.mktemp("kept") / "copy"
     shutil.copytree(folder, kept)
-    changes = {other_weights: "model", swapped_layers: "model", other_normalizer: "tokenizer"}
+    changes = dict.fromkeys((other_weights, swapped_layers, other_normalizer), "the model with its tokenizer")
     for change, cause in (changes | {other_prompts: "prompts", other_words: "judge"}).items():
         change(folder)
         with pytest.raises(InputError, match=f"have changed since it began: .*{cause}"):
