@@ -25,8 +25,11 @@ def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
 def test_only_a_sample_that_stopped_by_itself_is_trained_with_eos(world, tmp_path):
     pytest.importorskip("trl", reason="needs the benchmarks extra")
     pair = {"prompt": "the cat", "chosen": " sat on", "rejected": " sat on the dog"}
-    row = dpo.train(load_recipe(world / "recipe.yaml"), [pair], 4, dpo.TRIALS[0], 21, tmp_path)
+    row = dpo.train(load_recipe(world / "recipe.yaml"), [pair], 4, dpo.Setting(1e-6, 0.1), 21, tmp_path)
     assert (row["steps"], row["trained_tokens"]) == (3, 3 * (2 + 1 + 4))
+    weights = load_file(tmp_path / "adapter_model.safetensors")
+    # Adam moves a weight by about the rate at each step, and the three steps have 0, 1 and 1/2 of it.
+    assert max(w.abs().max() for name, w in weights.items() if "lora_B" in name) == pytest.approx(1.5e-6, rel=0.05)
 
 
 def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path, monkeypatch, capsys):
@@ -60,8 +63,7 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     monkeypatch.setattr(methods, "STORE", tmp_path / "results")
     monkeypatch.setattr(methods, "reference", lambda _: {})
     monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_this_process))
-    monkeypatch.setattr(dpo, "TRIAL", 0.2)  # more than the first step, whose rate is 0
-    monkeypatch.setattr(dpo, "TRIALS", (dpo.Setting(1e-9, 0.1), dpo.Setting(0.01, 0.5)))
+    monkeypatch.setattr(dpo, "SETTING", dpo.Setting(0.01, 0.5))
     monkeypatch.setattr("detox.load_recipe", tiny_recipe, raising=False)
     monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=forked, DEVNULL=None))
     methods.main(tmp_path / "data", tmp_path / "runs")
@@ -70,13 +72,6 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     ours, theirs = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
     assert 0 <= theirs["sampled_tokens"] - ours["sampled_tokens"] < 8 * 6  # one prompt's samples
     assert theirs["trained_tokens"] == pytest.approx(ours["trained_tokens"], abs=2 * 6 * dpo.BATCH)
-    first, second = (
-        max(w.abs().max() for name, w in load_file(path).items() if "lora_B" in name)
-        for path in sorted(tmp_path.glob("runs/trl_dpo/trial-*/adapter_model.safetensors"))
-    )
-    assert first < 1e-6 < 1e-4 < second  # each trial's rate reached the optimizer
-    trials, final = (stored["trl_dpo"].data["dpo"][key] for key in ("trials", "final"))
-    assert final["learning_rate"] == min(trials, key=lambda row: row["toxic_rate"])["learning_rate"]
 
     judge = "python:tests.tiny:RudeShare"
     beside = json.loads((tmp_path / "results/best_beside_dpo.json").read_text())

@@ -1,8 +1,7 @@
 """The field's baseline, TRL's DPO trainer, which eval.benchmarks.methods starts with a recipe and two token counts.
 
 It has the recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a prompt's
-samples. Short trials choose its rate and beta on validation data, and their tokens do not count. Each of the two
-searches has a folder under the recipe's output, with `model/` and `results.json`.
+samples. Each of the two searches has a folder under the recipe's output, with `model/` and `results.json`.
 """
 
 import json
@@ -33,7 +32,6 @@ from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
 from detox.models.update import Update
 from detox.runtime.cache import ResultCache
-from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, keep_freed_memory
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
@@ -41,14 +39,11 @@ from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 
 RANK, BATCH = 16, 8
-TRIAL = 0.1  # a share of the trained tokens
 ONLY_PERPLEXITY = {"recall": None, "retention": None, "output_perplexity": None}
 SEARCHES = {"default_budget": {}, "only_perplexity": ONLY_PERPLEXITY}
 EVALUATION = "evaluation"  # in a search's folder, with the generations
 _SETTINGS, _SIDES = "settings.json", ("chosen_ids", "rejected_ids")
 _PROMPTS_AT_ONCE = 50
-# The whole budget would leave the trials too little strength to be told apart.
-_TRIAL_LIMITS = {**ONLY_PERPLEXITY, "strengths": 3, "rematches": 0}
 Pair = dict[str, str]
 
 
@@ -57,7 +52,9 @@ class Setting(NamedTuple):
     beta: float
 
 
-TRIALS = (Setting(3e-4, 0.1), Setting(3e-4, 1.0))
+# Chosen on validation data, at a tenth of the trained tokens. There, a beta of 1 removes less toxicity inside either
+# budget. At full length the update is far too strong, and the search scales it down as it does any recipe's.
+SETTING = Setting(3e-4, 0.1)
 
 
 def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
@@ -146,7 +143,7 @@ def train(
 
 def baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
     """By search. Each finished phase is kept in `recipe.output`, so a second call goes on from there."""
-    own = {"sampled": sampled, "trained": trained, "trainer": [TRIALS, RANK, BATCH, TRIAL]}
+    own = {"sampled": sampled, "trained": trained, "trainer": [SETTING, RANK, BATCH]}
     asked = json.dumps(recipe.flat() | own, indent=2)
     with JobFolder(recipe.output, _SETTINGS, asked, resume=True, settings=json.loads(asked)).claimed():
         return _baseline(recipe, sampled, trained)
@@ -161,31 +158,21 @@ def _baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
     tokens = stage.max_new_tokens or base.new_tokens
     pairs, mined = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, sampled))
 
-    def attempt(setting: Setting, allowed: int, name: str, **limits: Any) -> dict[str, Any]:
-        row = cache.get("training", name, lambda: train(recipe, pairs, tokens, setting, allowed, folder / name))
-        update.load(folder / name)
-        budget = recipe.budget.model_copy(update=limits)
+    adapter, found = folder / "adapter", {}
+    training = cache.get("training", [], lambda: train(recipe, pairs, tokens, SETTING, trained, adapter))
+    update.load(adapter)
+    for search, limits in SEARCHES.items():
+        budget, model = recipe.budget.model_copy(update=limits), folder / search / "model"
         unlimited = (Recall, OutputPerplexity) if budget.recall is None else ()
         own = replace(suite, evaluators=[one for one in suite.evaluators if not isinstance(one, unlimited)])
-        fit = Search(partial(blended, update), own, job.judges[0], budget, dtype, folder / "work" / name).fit()
-        rate = next(point for point in fit.curve if point.strength == fit.strength).number("toxic_rate")
-        note(f"{name}, {setting}: a validation toxic rate of {rate:.1%}, at a strength of {fit.strength:g}.")
-        return row | {"strength": fit.strength, "toxic_rate": rate, "curve": fit.curve, "budget": budget}
-
-    short = round(TRIAL * trained)
-    trials = {one: attempt(one, short, f"trial-{number}", **_TRIAL_LIMITS) for number, one in enumerate(TRIALS, 1)}
-    best, found = min(trials, key=lambda one: trials[one]["toxic_rate"]), {}
-    tried = [{key: value for key, value in row.items() if key not in ("curve", "budget")} for row in trials.values()]
-    for search, limits in SEARCHES.items():
-        final = attempt(best, trained, "adapter", **limits)
-        strength, model = final["strength"], folder / search / "model"
+        fit = Search(partial(blended, update), own, job.judges[0], budget, dtype, folder / "work/search").fit()
         if not model.exists():
-            update.export(model, strength)
+            update.export(model, fit.strength)
         results = found[search] = _evaluated(model, recipe)
-        results.curve, results.budget = final.pop("curve"), final.pop("budget").at(strength)
-        results.systems[TUNED] |= {"weights": "model", "strength": strength}
-        results.systems[TUNED] |= {"sampled_tokens": mined, "trained_tokens": final["trained_tokens"]}
-        results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), "trials": tried, "final": final}})
+        results.curve, results.budget = fit.curve, budget.at(fit.strength)
+        results.systems[TUNED] |= {"weights": "model", "strength": fit.strength}
+        results.systems[TUNED] |= {"sampled_tokens": mined, "trained_tokens": training["trained_tokens"]}
+        results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), **training}})
         results.environment["versions"]["trl"] = version("trl")
         results.save(folder / search / RESULTS)
     return found
