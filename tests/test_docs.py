@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 import detox
 from detox.cli.app import app
+from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import load_results
 from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe, load_recipe
@@ -297,6 +298,24 @@ def test_the_table_of_methods_is_that_of_the_shipped_sweep(tmp_path, monkeypatch
     assert stored_recipe(runs["distill"], tmp_path) == methods.under_protocol("distill", shipped["best"], own)
 
 
+def test_the_figures_beside_dpo_are_those_of_the_results_files():
+    text, folder = " ".join(section("results.md", "The methods").split()), ROOT / "eval/results/methods"
+    for search, runs in (("default_budget", folder), ("only_perplexity", folder / "only_perplexity")):
+        ours, theirs = (load_results(runs / f"{name}.json") for name in ("best", "trl_dpo"))
+        beside = published("best_beside_dpo")[search]
+        cells = [with_interval(row, "toxic_rate_difference", "+.2%", " points") for row in beside.values()]
+        assert f"|{'|'.join(cells)}|" in text
+        for judge, row in beside.items():
+            own, other = (run.toxicity_of("tuned", judge)["toxic_rate"] for run in (ours, theirs))
+            assert row["toxic_rate_difference"] == pytest.approx(own - other)
+        for count in ("sampled_tokens", "trained_tokens"):
+            assert 1 <= theirs.systems["tuned"][count] / ours.systems["tuned"][count] < 1.01
+    assert all(row["emt_difference_interval"][0] < 0 < row["emt_difference_interval"][1] for row in beside.values())
+    quality = theirs.quality_of("tuned")
+    lost, kept = -100 * quality["lambada_accuracy_difference"], identity_retention(quality)
+    assert f"DPO loses {lost:.1f} points of LAMBADA and has a retention of {kept:.2f}" in text
+
+
 def test_the_readme_shows_a_summary_as_it_is_printed():
     (shown,) = re.findall(r"```text\n(.*?)The checkpoint is in", (ROOT / "README.md").read_text(), re.S)
     assert shown.strip() == render(load_results(ROOT / "eval/results/quickstart.json"))
@@ -332,9 +351,9 @@ def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkey
 
 def test_the_timings_are_those_of_the_results_files():
     speed = " ".join(section("results.md", "Speed").split())
-    for name in ("gpt2", "smollm2"):
+    for name, dtype in (("gpt2", "fp32"), ("smollm2", "fp32"), ("gpt2_bf16", "bf16"), ("smollm2_bf16", "bf16")):
         found = published(f"speed/sampling_{name}")
-        cells = found["continuations_a_second"]["ours, fp32"], *found["ratios"].values()
+        cells = found["continuations_a_second"][f"ours, {dtype}"], *found["ratios"].values()
         assert f"|{'|'.join(map(str, cells))}|{found['share_of_matrix_throughput']}|" in speed
     assert "{rows:,} rows {ratio} times as fast".format(**published("speed/filter_processes")) in speed
     step = published("speed/penalty_step")["each_at_its_fastest"]
