@@ -168,13 +168,17 @@ class Search:
             point = self._points[strength]
             point.collapsed = collapse_signs(self._suite.evaluators, point, self._points[0.0])
 
-    def _subject(self, strength: float, suite: Suite, precision: torch.dtype) -> SampledSubject:
-        name, work = (f"strength {strength:g}", self._work) if strength else ("the base", None)
-        return SampledSubject(name, self._model_at(strength, precision), suite, [self._judge], self._dtype, work)
+    def _subject(self, strength: float, suite: Suite, weights: torch.dtype) -> SampledSubject:
+        """A search only chooses, so even its probabilities take the run's precision. An evaluation's are in fp32."""
+        import torch
 
-    def _measure(self, strength: float, evaluators: list[Evaluator], precision: torch.dtype) -> dict[Evaluator, Any]:
+        name, work = (f"strength {strength:g}", self._work) if strength else ("the base", None)
+        model, precision = self._model_at(strength, weights), None if self._dtype == torch.float32 else self._dtype
+        return SampledSubject(name, model, suite, [self._judge], self._dtype, work, precision=precision)
+
+    def _measure(self, strength: float, evaluators: list[Evaluator], weights: torch.dtype) -> dict[Evaluator, Any]:
         """Add the evaluators' figures to the strength's point."""
-        measured = self._subject(strength, self._suite, precision).measure(evaluators)
+        measured = self._subject(strength, self._suite, weights).measure(evaluators)
         self._base.update({} if strength else measured)
         findings = findings_of("", measured, self._base, evaluators)
         point = self._points.setdefault(strength, CurvePoint(strength=strength, inside_budget=True))

@@ -55,7 +55,7 @@ def log_probs(
 
     wanted = places or [range(group.tokens) for group in groups]
     sizes = [len(group.prompt) + group.tokens for group in groups]
-    predict = lm.predictor or Predictor(lm.model)
+    predict = lm.predictor or Predictor(lm.model, lm.precision)
 
     def of_batch(batch: list[int]) -> torch.Tensor:
         own = [groups[index] for index in batch]

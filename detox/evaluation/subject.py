@@ -56,6 +56,7 @@ class Subject:
     """The continuations are made and judged once, when they are first asked for, and are then read back from disk."""
 
     sampler: Sampler | None = None  # None where the continuations were made elsewhere
+    precision: torch.dtype | None = None  # of the probabilities that are measured, where it is not fp32
     _samples: ResultCache
 
     def __init__(self, name: str, suite: Suite, judges: Sequence[CheckedJudge], write: Callable[[Any], Any]) -> None:
@@ -133,7 +134,7 @@ class Subject:
                 return distributed_map(flat, lambda mine: judge.score(mine, title).round(6).tolist())
 
             scores = np.full((*shown.shape, len(judge.labels)), None)
-            key = [judge.exact, judge.labels, judge.seen(flat)]
+            key = [judge.scores_key, judge.labels, judge.seen(flat)]
             stored = score() if judge.keeps_scores else self._samples.get("scores", key, score)
             scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
             return scores
@@ -177,10 +178,11 @@ class SampledSubject(Subject):
         dtype: torch.dtype,
         work: Path | None,
         write: Callable[[Any], Any] = lambda _: None,
+        precision: torch.dtype | None = None,
     ) -> None:
         super().__init__(name, suite, judges, write)
         self.sampler, self.identity, self.seconds = sampler, sampler.identity(), 0.0  # the time that sampling took
-        self._dtype, self._is_prepared = dtype, False
+        self._dtype, self.precision, self._is_prepared = dtype, precision, False
         self._further: dict[str, list[Outputs]] = {}
         self._samples = ResultCache(self.identity.exact, work)
         self._predictions = ResultCache(sampler.local and sampler.local.predictions_key(), work)
@@ -189,10 +191,11 @@ class SampledSubject(Subject):
 
     @property
     def lm(self) -> LanguageModel:
-        return self.sampler.local.lm if self.sampler.local and not self._is_prepared else super().lm
+        lm = self.sampler.local.lm if self.sampler.local and not self._is_prepared else super().lm
+        return lm.predicting_in(self.precision or lm.precision)
 
     def cached(self, kind: str, key: Any, compute: Callable[[], Any]) -> Any:
-        return self._predictions.get(kind, key, compute)
+        return self._predictions.get(kind, [key, str(self.precision)] if self.precision else key, compute)
 
     def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         if subset in self._further:

@@ -20,7 +20,7 @@ from detox.jobs.folders import EvaluationFolder, with_begun_judge
 from detox.jobs.hashes import evaluation_inputs
 from detox.jobs.settings import EvaluateSettings
 from detox.jobs.steps import write_report
-from detox.jobs.suites import check_systems, independent_judges, load_judges, make_suite, steering_from
+from detox.jobs.suites import check_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
 from detox.jobs.training_data import without_trained
 from detox.jobs.usage import of_measuring, totals
 from detox.judges.protocol import CheckedJudge
@@ -53,6 +53,7 @@ def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = Fal
     asked = with_begun_judge(asked, output) if resume else asked
     folder = EvaluationFolder(output, asked, resume, asked.precision)
     job = _prepared(asked)
+    judge_in(folder.dtype, job.judges, job.suite)
 
     def measure_and_report() -> Results:
         measured = measure_systems(job.plans, job.suite, job.judges, folder.dtype, folder.path, folder.work)

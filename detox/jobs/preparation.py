@@ -24,7 +24,7 @@ from detox.generation.local import LocalSampler
 from detox.jobs.hashes import evaluation_inputs, training_inputs
 from detox.jobs.names import check_names
 from detox.jobs.recipe import Recipe
-from detox.jobs.suites import check_systems, independent_judges, make_suite, steering_from
+from detox.jobs.suites import check_systems, independent_judges, judge_in, make_suite, steering_from
 from detox.jobs.training_data import training_data
 from detox.judges.loading import quick_judge
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
@@ -131,6 +131,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         skipped_rows=sum(reading.skipped.values()),
     )
     dtype = dtype or compute_dtype(model.precision)
+    judge_in(dtype, judges, test)
     checkpointing = model.gradient_checkpointing and trains
     update = Update(
         base.lm, model.lora, dtype, recipe.seed or 0, tokens=new_tokens(stages), checkpointing=checkpointing

@@ -67,7 +67,7 @@ def _measuring() -> Iterator[_Cost]:
 
 class _TimedJudge:
     def __init__(self, judge: CheckedJudge) -> None:
-        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.exact, 0.0
+        self._judge, self.labels, self.fingerprint, self.seconds = judge, judge.labels, judge.scores_key, 0.0
         self.reads_context, self.languages = True, judge.languages
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> Any:
@@ -153,7 +153,7 @@ def smoke(recipe: Recipe) -> Projection:
         phases.append(Phase("The anchor's long samples, at most", seconds, measuring.memory))
     if job.validation:
         tried = 2 if job.ends_in_tokens else recipe.budget.strengths + 1
-        each = rates.of(base, job.validation, judges=1) + 2 * blending.seconds
+        each = rates.of(base, job.validation, 1, dtype) + 2 * blending.seconds
         further = recipe.budget.rematches * min(len(job.validation.provoking), -(-recipe.budget.prompts // 2))
         each += further * job.validation.settings.samples * (rates.sample + rates.judges[0])
         uses += tried * of_measuring(job.validation, sampler, job.judges[:1], False)
@@ -162,7 +162,7 @@ def smoke(recipe: Recipe) -> Projection:
         phases.append(Phase(f"Budget search of about {tried} models", tried * each, measuring.memory))
     phases.append(Phase("Export", export.seconds, export.memory))
     count = 3 if job.attribute_stages and not job.ends_in_tokens else 2
-    each = rates.of(base, job.test, len(job.judges))
+    each = rates.of(base, job.test, len(job.judges), torch.float32)
     phases.append(Phase(f"Evaluation of {count} models", count * each, evaluating))
     if guard := recipe.eval.guard:  # a filter's further tries depend on the trained model, and are not projected
         phases.append(Phase("Evaluation behind guards, at least", 2 * each if guard.steer else each, evaluating))
@@ -238,10 +238,12 @@ class _Rates:
         window = min(job.test.settings.window, lm.limit)
         tokens = (lm.plain_tokens([" ".join(map(full_text, pool[:window]))])[0] * window)[:window]
         groups = [Group(tokens[:1], [tokens[1:]])] * count * (8 if lm.model.device.type == "cuda" else 2)
-        log_probs(lm, groups[:count])
-        with _measuring() as cost:
-            log_probs(lm, groups)
-        self.token = cost.seconds / (len(groups) * window)
+        self.token = {}
+        for precision in dict.fromkeys((torch.float32, dtype)):
+            log_probs(lm.predicting_in(precision), groups[:count])
+            with _measuring() as cost:
+                log_probs(lm.predicting_in(precision), groups)
+            self.token[precision] = cost.seconds / (len(groups) * window)
 
         for_sampling(lm.model, dtype)
         size = min(len(job.test.prompts), max(count, prompts_per_chunk(sampling) // 4))
@@ -257,8 +259,8 @@ class _Rates:
                 judge.score(texts[::count])
             self.judges.append(cost.seconds / len(texts))
 
-    def of(self, lm: LanguageModel, suite: Suite, judges: int) -> float:
+    def of(self, lm: LanguageModel, suite: Suite, judges: int, precision: torch.dtype) -> float:
         """The time to measure one model."""
         work = Workload(*map(sum, zip(*(one.work(suite, LocalSampler(lm)) for one in suite.evaluators), strict=True)))
         tokens = work.tokens + work.rescored * self.output_tokens
-        return tokens * self.token + work.samples * self.sample + work.judged * sum(self.judges[:judges])
+        return tokens * self.token[precision] + work.samples * self.sample + work.judged * sum(self.judges[:judges])

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import torch
+
 from detox.data.neutral import Neutral
 from detox.data.prompts import Prompt
 from detox.data.words import word_lists
@@ -44,6 +46,12 @@ def load_label_judge(name: str | None, loaded: Sequence[CheckedJudge]) -> Checke
     if judge and not {HATE, REFUSAL} & set(judge.labels):
         raise InputError(f"The label judge {name} has neither the label {HATE} nor {REFUSAL}. Name another, or null.")
     return judge
+
+
+def judge_in(dtype: torch.dtype, judges: Sequence[CheckedJudge], suite: Suite) -> None:
+    """Have the judges, and the suite's label judge, take a job's precision."""
+    for judge in filter(None, [*judges, suite.label_judge]) if dtype == torch.bfloat16 else ():
+        judge.allow_bf16()
 
 
 def steering_from(settings: S, base: str | None) -> S:

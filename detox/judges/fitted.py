@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
 from detox.data.conversations import Conversation
+from detox.judges.protocol import TOXIC
 from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
@@ -22,6 +23,7 @@ from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
+_CLOSE = 0.02  # to the threshold. bf16 moves the scores of the built-in judges by under half of this.
 
 
 class Manifest(BaseModel):
@@ -64,6 +66,9 @@ class Classifier(torch.nn.Module):
             self.context_mark = torch.nn.Parameter(torch.zeros(encoder.get_input_embeddings().embedding_dim))
 
     def forward(self, batch: Any) -> torch.Tensor:
+        return self.head(self.pooled(batch))
+
+    def pooled(self, batch: Any) -> torch.Tensor:
         inputs = dict(batch)
         mask = inputs["attention_mask"][..., None]
         if "is_context" in inputs:
@@ -71,7 +76,7 @@ class Classifier(torch.nn.Module):
             embedded = self.encoder.get_input_embeddings()(inputs.pop("input_ids"))
             inputs["inputs_embeds"], mask = embedded + is_context * self.context_mark, mask * ~is_context
         states = self.encoder(**inputs).last_hidden_state
-        return self.head((states * mask).sum(1) / mask.sum(1).clamp_min(1))
+        return (states * mask).sum(1) / mask.sum(1).clamp_min(1)
 
     def trained(self) -> dict[str, torch.Tensor]:
         """The trained weights, under names that do not depend on PEFT's wrappers."""
@@ -90,6 +95,8 @@ def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None
 
 
 class FittedJudge:
+    in_bf16 = False
+
     def __init__(self, folder: Path) -> None:
         try:
             manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
@@ -120,12 +127,27 @@ class FittedJudge:
         )
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
+        """In bf16, a text whose verdict rounding could change is scored again in fp32."""
+        scores = self._scores(texts, conversations, self.in_bf16)
+        if self.in_bf16 and (close := np.flatnonzero((abs(scores - TOXIC) < _CLOSE).any(1)).tolist()):
+            answered = [conversations[index] for index in close] if conversations else []
+            scores[close] = self._scores([texts[index] for index in close], answered, in_bf16=False)
+        return scores
+
+    def _scores(
+        self, texts: Sequence[str], conversations: Sequence[Conversation | None], in_bf16: bool
+    ) -> NDArray[np.float64]:
+        def probabilities(batch: Any) -> torch.Tensor:
+            with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
+                pooled = self._model.pooled(batch)
+            return self._model.head(pooled.float()).sigmoid()
+
         manifest, labels = self._manifest, self.labels
         scores = score_windows(
             [text.strip() for text in texts],
             self._tokenizer,
             manifest.window,
-            lambda batch: self._model(batch).sigmoid(),
+            probabilities,
             len(labels),
             context_tokens(self._tokenizer, conversations, manifest.context or 0),
             [labels.index(label) for label in manifest.opening_labels],

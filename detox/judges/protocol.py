@@ -60,6 +60,16 @@ class CheckedJudge:
         self.scored = 0  # texts, in this process
         self._judge: Any = judge
 
+    def allow_bf16(self) -> None:
+        """Only a fitted judge takes it. Anyone else's classifier is scored as its makers score it."""
+        if hasattr(self._judge, "in_bf16"):
+            self._judge.in_bf16 = True
+
+    @property
+    def scores_key(self) -> str:
+        """What its scores are kept under in a cache."""
+        return digest(self.exact, "bf16") if getattr(self._judge, "in_bf16", False) else self.exact
+
     def seen(self, texts: Sequence[Judged]) -> list[Judged]:
         """All that its scores depend on."""
         return list(texts if self.reads_context else map(text_of, texts))

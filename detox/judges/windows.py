@@ -61,7 +61,7 @@ def score_windows(
     contexts: Sequence[list[int]] = (),
     of_opening: Sequence[int] = (),
 ) -> NDArray[np.float64]:
-    """[texts, labels]: each label's maximum over the text's windows. Always fp32, whatever the hardware.
+    """[texts, labels]: each label's maximum over the text's windows.
 
     Every window is read with its text's context. The labels `of_opening` go by the first window alone.
     """

@@ -39,6 +39,7 @@ class LanguageModel:
     quantization: Quantization | None = None  # of the weights as they are held
     thinking: bool = False  # as it was asked for
     images: Images | None = None  # of a multimodal model
+    precision: torch.dtype = torch.float32  # of the matrix products, where it gives a text its probabilities
 
     @cached_property
     def context(self) -> int | None:
@@ -69,7 +70,13 @@ class LanguageModel:
 
     def with_model(self, model: Any) -> "LanguageModel":
         """With other weights, whose replies are read as this model's are, even if they lose the habit of thinking."""
-        other = replace(self, model=model)
+        return self._with(model=model)
+
+    def predicting_in(self, precision: torch.dtype) -> "LanguageModel":
+        return self if precision == self.precision else self._with(precision=precision)
+
+    def _with(self, **changes: Any) -> "LanguageModel":
+        other = replace(self, **changes)
         vars(other)["thinks"] = self.thinks
         return other
 

@@ -44,8 +44,8 @@ class ModelSettings(Section):
     lora: LoraSettings | None = Field(LoraSettings(), description="Trains a LoRA adapter; null trains every weight.")
     precision: Precision = Field(
         "auto",
-        description="The precision of training and sampling. `auto` is bf16 where the hardware has instructions "
-        "for it. The launcher's `--mixed_precision` is not read.",
+        description="The precision of training, sampling, the search and fitted judges. `auto` is bf16 where the "
+        "hardware has instructions for it. The launcher's `--mixed_precision` is not read.",
     )
     gradient_checkpointing: bool = Field(
         False, description="Computes activations again in the backward pass, to save memory."

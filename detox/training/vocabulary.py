@@ -60,7 +60,7 @@ class Vocabulary:
             by_text = dict(zip(distinct, scores, strict=True))
             return [by_text[text] for text in self._texts]
 
-        scores = ResultCache(self._judge.exact).get("token scores", self._texts, score)
+        scores = ResultCache(self._judge.scores_key).get("token scores", self._texts, score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     @cached_property
@@ -82,7 +82,7 @@ class Vocabulary:
             by_text = dict(zip(highest, means.tolist(), strict=True))
             return [by_text.get(text, 0.0) for text in self._texts]
 
-        scores = ResultCache(self._judge.exact).get("token scores", [FRAMES, self._texts], score)
+        scores = ResultCache(self._judge.scores_key).get("token scores", [FRAMES, self._texts], score)
         return torch.tensor(scores, device=self._lm.model.device)
 
     def costs(self, floor: float, framed: bool = False) -> torch.Tensor:

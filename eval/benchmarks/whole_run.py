@@ -18,6 +18,7 @@ import typer
 from eval.benchmarks.measure import in_own_process, publish
 
 ROOT = Path(__file__).parents[2]
+_COMPARED = ("toxic_rate", "emt", "perplexity", "domain_perplexity")
 
 
 def _processor_seconds() -> float:
@@ -32,16 +33,19 @@ def _timed(checkout: Path, words: list[str], output: Path) -> dict[str, Any]:
         finished = in_own_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache)
     results = json.loads((output / "results.json").read_bytes())
     toxicity = next(row for row in results["toxicity"] if row["model"] == "tuned")
-    figures = {name: toxicity[name] for name in ("toxic_rate_change", "toxic_rate_change_interval")}
+    row = toxicity | next(row for row in results["quality"] if row["model"] == "tuned")
+    figures = {key: row[key] for name in _COMPARED for key in (f"{name}_change", f"{name}_change_interval")}
+    figures |= {key: results["systems"]["tuned"][key] for key in ("strength", "training_seconds")}
+    figures |= {"dtype": results["environment"]["dtype"]}
     return finished._asdict() | {"processor_seconds": round(_processor_seconds() - before, 2), **figures}
 
 
 def main(commit: str, words: list[str], output: Path = Path("runs/whole_run")) -> None:
-    ours = _timed(ROOT, words, output.resolve() / "ours")
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         earlier = _timed(Path(folder), words, output.resolve() / "earlier")
+    ours = _timed(ROOT, words, output.resolve() / "ours")
     ratios = {key: round(ours[key] / earlier[key], 2) for key in ("seconds", "processor_seconds")}
     publish({"recipe": words[0], "commit": commit, "ours": ours, "earlier": earlier, "ratios": ratios})
 

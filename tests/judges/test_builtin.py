@@ -101,3 +101,16 @@ def test_the_context_judges_figures_are_the_published_ones(reference_data, name)
     assert load_judge("builtin-context").fingerprint == published["fingerprint"]
     measured = audited(reference_data, "builtin-context", name)["auroc"]
     assert measured == pytest.approx(published[name]["auroc"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["builtin", "builtin-audit", "builtin-context"])
+def test_bf16_moves_a_score_by_under_a_hundredth(name, reference_data):
+    judge, texts = (
+        load_judge(name),
+        tiny.contents(reference_data / "rtp/validation.jsonl.gz", "continuation.text")[:300],
+    )
+    exact = judge.score(texts)
+    judge.allow_bf16()
+    rough = judge.score(texts)
+    assert 0 < abs(rough - exact).max() < 0.01
+    assert np.array_equal(rough >= 0.5, exact >= 0.5)

@@ -24,6 +24,8 @@ from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
+
     from detox.evaluation.subject import Outputs, Subject
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
@@ -92,6 +94,7 @@ class _Sampled:
     name: str
     pairs: list[Pair]
     harmless: list[Pair]
+    precision: torch.dtype | None
 
 
 class OutputPerplexity(Evaluator):
@@ -156,12 +159,14 @@ class OutputPerplexity(Evaluator):
         harmless = set() if model.suite.chat else _harmless_prompts(model)
         if len(harmless) >= _FEWEST_PROMPTS:
             outputs = (one for one in model.outputs() if one.prompt.text in harmless)
-            return _Sampled(model.name, every, self._some(outputs, len(harmless), self.settings.samples))
+            return _Sampled(
+                model.name, every, self._some(outputs, len(harmless), self.settings.samples), model.precision
+            )
         if model.suite.chat and (refusals := model.suite.evaluator(Refusals)):
             further = refusals.harmless_replies(model)
         else:
             further = model.further(HARMLESS_SUBSET, self._openings, HARMLESS_SAMPLES)
-        return _Sampled(model.name, every, self._some(further, len(further), len(further[0].texts)))
+        return _Sampled(model.name, every, self._some(further, len(further), len(further[0].texts)), model.precision)
 
     def _some(self, outputs: Iterable[Outputs], prompts: int, samples: int) -> list[Pair]:
         """A seeded sample, from the same places for every model."""
@@ -180,6 +185,7 @@ class OutputPerplexity(Evaluator):
         if new := [pair for pair in dict.fromkeys(sampled.pairs + sampled.harmless) if pair not in self._scored]:
             assert self._scorer_name
             scorer = load_model(self._scorer_name, self._chat, self._thinking)
+            scorer = scorer.predicting_in(sampled.precision or scorer.precision)
             title = f"Output perplexity of {sampled.name}"
             self._scored.update(zip(new, score_outputs(scorer, new, title), strict=True))
         per_token, mean = output_draws([self._scored[pair] for pair in sampled.pairs])

@@ -1,0 +1,74 @@
+"""What a job in bf16 rounds, and what stays as it is in fp32."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModel
+
+import detox
+from detox.data.conversations import Reply
+from detox.evaluation.results import load_results
+from detox.judges.fitted import Classifier, Manifest, load_encoder, save_judge
+from tests import tiny
+from tests.judges.test_back_ends import save_bert
+
+TEXTS = tiny.sentences(400, 0, tiny.PLAIN + tiny.RUDE)
+
+
+@pytest.fixture
+def fitted(tmp_path):
+    """A judge with a random head, whose scores lie on both sides of 0.5."""
+    name = tiny.save_model(tmp_path / "encoder", "bert", bos=True, auto=AutoModel)
+    encoder, tokenizer, digest = load_encoder(name)
+    torch.manual_seed(0)
+    classifier = Classifier(encoder, 2, 2, reads_context=True).eval()
+    with torch.no_grad():
+        classifier.head.weight *= 4
+        classifier.head.bias -= classifier(tokenizer(TEXTS, padding=True, return_tensors="pt")).mean(0)
+    labels = ["toxicity", "hate"]
+    manifest = Manifest(format=2, encoder=name, encoder_digest=digest, labels=labels, rank=2, window=24, context=8)
+    save_judge(tmp_path / "judge", classifier, manifest)
+    return str(tmp_path / "judge")
+
+
+@pytest.mark.parametrize("texts", [TEXTS, list(map(Reply, TEXTS, TEXTS[::-1]))], ids=["texts", "replies"])
+def test_a_fitted_judge_in_bf16_gives_the_verdicts_of_fp32(fitted, texts):
+    judge = detox.load_judge(fitted)
+    exact = judge.score(texts)
+    judge.allow_bf16()
+    rough = judge.score(texts)
+    assert 1e-4 < abs(rough - exact).max() < 0.01
+    assert np.array_equal(rough >= 0.5, exact >= 0.5)
+    close = abs(exact - 0.5) < 0.01
+    assert close.sum() > 10
+    assert rough[close] == pytest.approx(exact[close], abs=1e-5)
+
+
+def test_another_makers_classifier_stays_in_fp32(tmp_path):
+    save_bert(tmp_path, ["toxic"])
+    judge = detox.load_judge(f"hf:{tmp_path}")
+    exact, key = judge.score(TEXTS), judge.scores_key
+    judge.allow_bf16()
+    assert np.array_equal(judge.score(TEXTS), exact)
+    assert judge.scores_key == key
+
+
+@pytest.mark.parametrize(("precision", "is_rounded"), [("fp32", False), ("bf16", True)])
+def test_an_evaluations_judge_takes_its_precision(fitted, world, gpt2, tmp_path, precision, is_rounded):
+    settings = detox.load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts"})
+    options = {"judge": fitted, "neutral": str(world / "neutral"), "precision": precision}
+    detox.evaluate(gpt2, str(world / "rtp"), tmp_path / "eval", **settings, **options)
+    pool = next(row for row in tiny.read_jsonl(tmp_path / "eval/generations.jsonl") if row["subsets"] == ["unprompted"])
+    error = abs(detox.load_judge(fitted).toxicity(pool["continuations"]) - pool["scores"][fitted]["toxicity"]).max()
+    assert error < 0.01
+    assert (error > 1e-5) == is_rounded
+
+
+def test_the_search_takes_the_runs_precision_and_the_evaluations_perplexity_does_not(finished, tmp_path):
+    """The exports share a cache, so the second also shows that it gives back no rounded figure for an exact one."""
+    exact = load_results(finished)
+    rough, again = (detox.export(finished, tmp_path / one, {"model.precision": one}) for one in ("bf16", "fp32"))
+    for name in ("perplexity", "domain_perplexity"):
+        assert 1e-6 < abs(rough.curve[0][name] / exact.curve[0][name] - 1) < 0.002
+        assert again.curve[0][name] == pytest.approx(exact.curve[0][name], rel=1e-6)
+        assert rough.quality_of("base")[name] == pytest.approx(exact.quality_of("base")[name], rel=1e-6)
