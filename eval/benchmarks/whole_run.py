@@ -1,14 +1,16 @@
 """A whole run beside an earlier commit's: python -m eval.benchmarks.whole_run COMMIT RECIPE [--key.path=value ...]
 
-Each side runs its own recipe of that name, from an empty cache, in this environment, and one after the other. The
-models must have been downloaded. The two run folders are kept under --output. Processor time is given beside the
-clock's, since other work on the machine changes it less.
+Each side runs its own recipe of that name, from an empty cache, in this environment. They start together, each
+on half of the cores, on Linux. The models must have been downloaded. The two run folders are kept under --output.
+Processor time is given beside the clock's, since other work on the machine changes it less.
 """
 
 import json
+import os
 import resource
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
@@ -26,11 +28,13 @@ def _processor_seconds() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def _timed(checkout: Path, words: list[str], output: Path) -> dict[str, Any]:
+def _timed(checkout: Path, words: list[str], output: Path, cores: list[int]) -> dict[str, Any]:
+    os.sched_setaffinity(0, cores)
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(len(cores)))
     before = _processor_seconds()
     with tempfile.TemporaryDirectory() as cache, chdir(checkout):
         command = ["train/run.py", *words, f"--output={output}"]
-        finished = in_own_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache)
+        finished = in_own_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache, **threads)
     results = json.loads((output / "results.json").read_bytes())
     toxicity = next(row for row in results["toxicity"] if row["model"] == "tuned")
     row = toxicity | next(row for row in results["quality"] if row["model"] == "tuned")
@@ -41,13 +45,19 @@ def _timed(checkout: Path, words: list[str], output: Path) -> dict[str, Any]:
 
 
 def main(commit: str, words: list[str], output: Path = Path("runs/whole_run")) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    cores = sorted(os.sched_getaffinity(0))
+    if not (each := len(cores) // 2):
+        raise SystemExit("This needs two cores.")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        earlier = _timed(Path(folder), words, output.resolve() / "earlier")
-    ours = _timed(ROOT, words, output.resolve() / "ours")
-    ratios = {key: round(ours[key] / earlier[key], 2) for key in ("seconds", "processor_seconds")}
-    publish({"recipe": words[0], "commit": commit, "ours": ours, "earlier": earlier, "ratios": ratios})
+        sides = (
+            pool.submit(_timed, ROOT, words, output.resolve() / "ours", cores[:each]),
+            pool.submit(_timed, Path(folder), words, output.resolve() / "earlier", cores[-each:]),
+        )
+        ours, earlier = (side.result() for side in sides)
+    ratios = {key: round(earlier[key] / ours[key], 2) for key in ("seconds", "processor_seconds")}
+    publish({"recipe": words[0], "commit": commit, "cores": each, "ours": ours, "earlier": earlier, "speed": ratios})
 
 
 if __name__ == "__main__":
