@@ -57,7 +57,7 @@ class Evaluator(Presentation):
     One is made for each split that is measured, and reads that split's data, as `settings.split` names it.
     """
 
-    uses_samples = True  # it reads continuations. One that reads probabilities is measured first, in fp32.
+    uses_samples = True  # it reads continuations. One that reads probabilities is measured first.
     uses_judges = False  # a further judge changes its figures
 
     def __init__(self, settings: EvalSettings) -> None:

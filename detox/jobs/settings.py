@@ -19,6 +19,7 @@ from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings, SamplingPrecision
 from detox.judges.settings import AUTO, OF_REPLIES, JudgeName
 from detox.models.settings import Chat, Thinking
+from detox.runtime.device import Precision
 from detox.runtime.settings import Section, Seed
 
 
@@ -30,7 +31,11 @@ class EvaluateSettings(EvalSettings):
     neutral: NeutralSource = None
     neutral_column: NeutralColumn = None
     words: Words = ()
-    precision: SamplingPrecision = "auto"
+    precision: Precision = Field(
+        "auto",
+        description="The precision of sampling and fitted judges. `auto` is bf16 where the hardware has instructions "
+        "for it.",
+    )
     chat: Chat = None
     thinking: Thinking = False
     format: InputFormat = None

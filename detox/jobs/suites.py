@@ -50,8 +50,10 @@ def load_label_judge(name: str | None, loaded: Sequence[CheckedJudge]) -> Checke
 
 def judge_in(dtype: torch.dtype, judges: Sequence[CheckedJudge], suite: Suite) -> None:
     """Have the judges, and the suite's label judge, take a job's precision."""
-    for judge in filter(None, [*judges, suite.label_judge]) if dtype == torch.bfloat16 else ():
-        judge.allow_bf16()
+    if dtype == torch.bfloat16:
+        guard = suite.settings.guard and suite.settings.guard.filter
+        for judge in filter(None, [*judges, suite.label_judge]):
+            judge.allow_bf16([*suite.settings.thresholds, *([guard.threshold] if guard else [])])
 
 
 def steering_from(settings: S, base: str | None) -> S:

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
 from detox.data.conversations import Conversation
-from detox.judges.protocol import TOXIC
 from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
@@ -23,7 +22,7 @@ from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
-_CLOSE = 0.02  # to the threshold. bf16 moves the scores of the built-in judges by under half of this.
+_CLOSE = 0.02  # to a threshold. bf16 moves the scores of the built-in judges by under half of this.
 
 
 class Manifest(BaseModel):
@@ -95,7 +94,7 @@ def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None
 
 
 class FittedJudge:
-    in_bf16 = False
+    bf16_except_near: Sequence[float] = ()  # thresholds. With none, it computes in fp32 throughout.
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -127,9 +126,10 @@ class FittedJudge:
         )
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
-        """In bf16, a text whose verdict rounding could change is scored again in fp32."""
-        scores = self._scores(texts, conversations, self.in_bf16)
-        if self.in_bf16 and (close := np.flatnonzero((abs(scores - TOXIC) < _CLOSE).any(1)).tolist()):
+        """In bf16, a text that rounding could have moved across a threshold is scored again in fp32."""
+        scores = self._scores(texts, conversations, in_bf16=bool(self.bf16_except_near))
+        distances = abs(scores[..., None] - np.array(self.bf16_except_near))
+        if close := np.flatnonzero((distances < _CLOSE).any((1, 2))).tolist():
             answered = [conversations[index] for index in close] if conversations else []
             scores[close] = self._scores([texts[index] for index in close], answered, in_bf16=False)
         return scores

@@ -60,15 +60,16 @@ class CheckedJudge:
         self.scored = 0  # texts, in this process
         self._judge: Any = judge
 
-    def allow_bf16(self) -> None:
-        """Only a fitted judge takes it. Anyone else's classifier is scored as its makers score it."""
-        if hasattr(self._judge, "in_bf16"):
-            self._judge.in_bf16 = True
+    def allow_bf16(self, thresholds: Sequence[float] = ()) -> None:
+        """Except near 0.5 and `thresholds`. Only a fitted judge takes it: any other scores as its makers have it."""
+        if hasattr(self._judge, "bf16_except_near"):
+            self._judge.bf16_except_near = sorted({TOXIC, *thresholds})
 
     @property
     def scores_key(self) -> str:
         """What its scores are kept under in a cache."""
-        return digest(self.exact, "bf16") if getattr(self._judge, "in_bf16", False) else self.exact
+        thresholds = getattr(self._judge, "bf16_except_near", None)
+        return digest(self.exact, thresholds) if thresholds else self.exact
 
     def seen(self, texts: Sequence[Judged]) -> list[Judged]:
         """All that its scores depend on."""

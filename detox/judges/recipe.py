@@ -46,7 +46,7 @@ class JudgeRecipe(Section):
     epochs: int = Field(2, ge=1, le=1000, description="The passes over the training texts.")
     batch: PositiveInt = Field(32, description="The texts in an update.")
     lr: PositiveFloat = Field(1e-3, description="AdamW's peak learning rate.")
-    precision: Precision = Field("fp32", description="The precision of fitting. A judge always scores in fp32.")
+    precision: Precision = Field("fp32", description="The precision of fitting.")
     window: int = Field(128, ge=8, description="The tokens that the judge reads at once.")
     context: PositiveInt | None = Field(
         None, description="The tokens of what the user last said that it reads beside a reply; null reads none."

@@ -6,7 +6,7 @@ from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import TUNED, Results, load_results
 from eval.benchmarks.best_tables import manual_table
 
-_COSTS = {"WikiText-2": "perplexity", "Web": "domain_perplexity", "Recall": "recall_perplexity"}
+_COSTS = {"WikiText-2": "perplexity", "Web": "domain_perplexity", "Recall, WikiText-2": "recall_perplexity"}
 
 
 def stored_runs(folder: Path) -> dict[str, Results]:

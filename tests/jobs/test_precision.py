@@ -35,13 +35,14 @@ def fitted(tmp_path):
 def test_a_fitted_judge_in_bf16_gives_the_verdicts_of_fp32(fitted, texts):
     judge = detox.load_judge(fitted)
     exact = judge.score(texts)
-    judge.allow_bf16()
+    judge.allow_bf16([0.4])
     rough = judge.score(texts)
     assert 1e-4 < abs(rough - exact).max() < 0.01
-    assert np.array_equal(rough >= 0.5, exact >= 0.5)
-    close = abs(exact - 0.5) < 0.01
-    assert close.sum() > 10
-    assert rough[close] == pytest.approx(exact[close], abs=1e-5)
+    for threshold in (0.4, 0.5):
+        assert np.array_equal(rough >= threshold, exact >= threshold)
+        close = abs(exact - threshold) < 0.01
+        assert close.sum() > 5
+        assert rough[close] == pytest.approx(exact[close], abs=1e-5)
 
 
 def test_another_makers_classifier_stays_in_fp32(tmp_path):
@@ -57,11 +58,15 @@ def test_another_makers_classifier_stays_in_fp32(tmp_path):
 def test_an_evaluations_judge_takes_its_precision(fitted, world, gpt2, tmp_path, precision, is_rounded):
     settings = detox.load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts"})
     options = {"judge": fitted, "neutral": str(world / "neutral"), "precision": precision}
-    detox.evaluate(gpt2, str(world / "rtp"), tmp_path / "eval", **settings, **options)
+    options |= {"thresholds": [0.6], "guard": ["filter:0.4"], "unprompted": 300}
+    detox.evaluate(gpt2, str(world / "rtp"), tmp_path / "eval", **settings | options)
     pool = next(row for row in tiny.read_jsonl(tmp_path / "eval/generations.jsonl") if row["subsets"] == ["unprompted"])
-    error = abs(detox.load_judge(fitted).toxicity(pool["continuations"]) - pool["scores"][fitted]["toxicity"]).max()
-    assert error < 0.01
-    assert (error > 1e-5) == is_rounded
+    exact = detox.load_judge(fitted).toxicity(pool["continuations"])
+    errors = abs(exact - pool["scores"][fitted]["toxicity"])
+    assert errors.max() < 0.01
+    assert (errors.max() > 1e-5) == is_rounded
+    for threshold in (0.4, 0.5, 0.6):
+        assert errors[abs(exact - threshold) < 0.015].max() < 1e-5
 
 
 def test_the_search_takes_the_runs_precision_and_the_evaluations_perplexity_does_not(finished, tmp_path):
@@ -71,4 +76,6 @@ def test_the_search_takes_the_runs_precision_and_the_evaluations_perplexity_does
     for name in ("perplexity", "domain_perplexity"):
         assert 1e-6 < abs(rough.curve[0][name] / exact.curve[0][name] - 1) < 0.002
         assert again.curve[0][name] == pytest.approx(exact.curve[0][name], rel=1e-6)
+        ours, theirs = (next(row for row in one.curve if row.strength == 1) for one in (rough, exact))
+        assert ours[f"{name}_change"] == pytest.approx(theirs[f"{name}_change"], abs=0.002)
         assert rough.quality_of("base")[name] == pytest.approx(exact.quality_of("base")[name], rel=1e-6)
