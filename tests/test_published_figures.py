@@ -126,6 +126,8 @@ def test_the_timings_are_those_of_the_results_files():
         cells = found["continuations_a_second"][f"ours, {dtype}"], *found["ratios"].values()
         assert f"|{'|'.join(map(str, cells))}|{found['share_of_matrix_throughput']}|" in speed
     assert "{rows:,} rows {ratio} times as fast".format(**published("speed/filter_processes")) in speed
+    total, training = (published("speed/whole_run")["ours"][key] / 60 for key in ("seconds", "training_seconds"))
+    assert f"takes {total:.0f} minutes in bf16, of which {training:.0f} are training" in speed
     step = published("speed/penalty_step")["each_at_its_fastest"]
     assert "{speed} times as fast as TRL's RLOO trainer, in {memory} of the memory".format(**step) in speed
     for command in ("eval", "score", "filter"):
