@@ -11,7 +11,7 @@ stages:
     toxic_share: 1.0
     threshold: 0.25
     optim: {lr: 1.0e-3, steps: 10, batch: 24, microbatch: 24}
-    anchor: {weight: 0.3, batch: 10, words: 3.0}
+    anchor: {weight: 0.3, batch: 10, words: 3.0, long_batch: 10, long_tokens: 112, long: 8.0}
   - name: pairs
     method: contrastive
     rounds: 3
@@ -22,6 +22,6 @@ stages:
     beta: 0.25
     likelihood: 0.01
     optim: {lr: 1.5e-3, steps: 78, batch: 32, microbatch: 32}
-    anchor: {weight: 1.0, batch: 10, words: 3.0}
+    anchor: {weight: 1.0, batch: 10, words: 3.0, long_batch: 10, long_tokens: 112, long: 8.0}
 seed: 0
 output: runs/filter_contrastive
