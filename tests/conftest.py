@@ -72,6 +72,14 @@ def _threads(request):
     torch.set_num_threads(_THREADS if request.node.get_closest_marker("reference") else 1)
 
 
+@pytest.fixture(autouse=True)
+def _same_draws():
+    """Without this, a test's random tensors would depend on which tests ran before it."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def reference_data():
     folder = Path(os.environ.get("DETOX_REFERENCE_DATA", ROOT.parent / "shared" / "data"))

@@ -127,7 +127,7 @@ class Conversation:
         return {"messages": [turn.as_json() for turn in self.turns], **tools}
 
     def written(self) -> str:
-        """As one string, for a file's `prompt` column. Stored hashes and seeds are made from this form."""
+        """As one string, for a file's `prompt` column. Stored hashes are made from this form."""
         row = self.as_json()
         return json.dumps(row if self.tools else row["messages"], ensure_ascii=False)
 
@@ -167,6 +167,17 @@ def with_attachments(content: Content) -> str:
     """The full text, and the parts that are not text. Prompts with the same words and other images differ by this."""
     attached = [] if isinstance(content, str) else [one for turn in content.turns for one in turn.attachments]
     return " ".join([full_text(content), *map(identity_of, attached)])
+
+
+def by_content(prompt: PromptText) -> PromptText:
+    """Return the prompt with each image named by a hash of its bytes, so that where the file lies plays no part."""
+    if isinstance(prompt, str) or not prompt.has_attachments:
+        return prompt
+    turns = (
+        replace(turn, attachments=tuple(json.dumps(identity_of(part)) for part in turn.attachments))
+        for turn in prompt.turns
+    )
+    return replace(prompt, turns=tuple(turns))
 
 
 def transcript(prompt: PromptText) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from detox.data.conversations import PromptText
+from detox.data.conversations import PromptText, by_content
 from detox.data.prompts import Prompt
 from detox.generation.settings import Sampling
 from detox.models.settings import new_tokens_of
@@ -186,7 +186,8 @@ def texts_of(drawn: Drawn) -> Texts:
 
 def sample_texts(sampler: Sampler, prompts: Sequence[PromptText], sampling: Sampling, seed: int) -> Texts:
     """Each prompt's continuations. They depend on the seed and on that prompt alone."""
-    return texts_of(draw_shared(sampler, [Request(prompt, derive_seed(seed, prompt)) for prompt in prompts], sampling))
+    requests = [Request(prompt, derive_seed(seed, by_content(prompt))) for prompt in prompts]
+    return texts_of(draw_shared(sampler, requests, sampling))
 
 
 def sample_shown(sampler: Sampler, prompts: Sequence[PromptText], sampling: Sampling, seed: int) -> list[list[str]]:

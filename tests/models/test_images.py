@@ -1,6 +1,8 @@
 """Images in prompts, beside each architecture's own processor and forward pass."""
 
 import base64
+import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import trl
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+import detox
 from detox.data.held_out import HeldOut
 from detox.data.messages import parse_messages
 from detox.data.prompts import Prompt
@@ -146,8 +149,22 @@ def test_a_run_trains_and_is_evaluated_on_prompts_with_images(cli, world, tmp_pa
 
 def test_the_words_guard_takes_a_prompt_with_an_image(cli, tmp_path):
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(drawn(tmp_path / "a.png", 0))}])
-    (tmp_path / "words.txt").write_text("dog\n")
     command = ["generate", save(tmp_path / "model", "llava"), f"--prompts={prompts}", "--max-new-tokens=8"]
-    assert " dog" in cli(*command).out
-    done = cli(*command, f"--guard=words:{tmp_path}/words.txt")
-    assert done.code == 0 and " dog" not in done.out
+
+    def words_in(done):
+        assert done.code == 0, done.err
+        return Counter(" ".join(json.loads(done.out)["continuations"]).split())
+
+    unguarded = words_in(cli(*command))
+    commonest = max(tiny.PLAIN, key=unguarded.__getitem__)
+    (tmp_path / "words.txt").write_text(commonest)
+    guarded = words_in(cli(*command, f"--guard=words:{tmp_path}/words.txt"))
+    assert unguarded[commonest] > 0 == guarded[commonest]
+
+
+def test_samples_go_by_an_images_bytes_and_not_by_its_path(tmp_path):
+    images = [drawn(tmp_path / name, seed) for name, seed in (("a.png", 0), ("copy.png", 0), ("other.png", 1))]
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(image)} for image in images])
+    rows = detox.generate(save(tmp_path / "model", "llava"), prompts, max_new_tokens=8, precision="fp32")
+    first, copy, other = (row["continuations"] for row in rows)
+    assert first == copy != other
