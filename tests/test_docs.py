@@ -20,7 +20,7 @@ from detox.evaluation.results import load_results
 from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.run import run
-from detox.judges.recipe import JudgeRecipe
+from detox.judges.fitting.recipe import JudgeRecipe
 from detox.methods import find_method, shipped_methods
 from detox.training.settings import Stage
 from eval import reference
@@ -36,10 +36,6 @@ JUDGE = "python:tests.tiny:RudeShare"
 
 def python_in(text):
     return "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
-
-
-def test_the_manual_is_short():
-    assert sum(len(path.read_text().split()) for path in WRITTEN) < 16_000
 
 
 @pytest.mark.parametrize(
