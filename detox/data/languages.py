@@ -4,20 +4,32 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 
+from detox.data.disguises import plain_letters
 from detox.runtime.errors import InputError
 
 UNKNOWN = "unknown"
-# A sentence is in another language if that leads by this much: a log-odds, over the root of the sentence's bytes.
-_LEAD = 2.0
+# How far another language must lead the readable ones, as a log-odds over the root of a sentence's bytes. A few words
+# in Latin letters, such as a command or a list of names, often lead by 2 or 3 in some language by chance.
+_LEAD_IN_OTHER_SCRIPT = 1.0
+_LEAD_OF_SEVERAL = 2.0  # for two sentences in the same language
+_LEAD_ALONE = 3.0  # for a text's only sentence
+_LEAD_OF_ODD_LINE = 4.5  # for one sentence among others, or one that has English words around the foreign ones
+_LEAD_IN_CODE = 7.0  # so that foreign prose cannot hide in a code block
 _FEWEST_WORDS, _FEWEST_OTHER_LETTERS = 3, 3
 _NO_LANGUAGE = "zxx"  # the identifier's class for figures and code
 _SHARE_OF_A_LANGUAGE = 0.05
 _SENTENCE = regex.compile(r"[^.!?\n。！？]{1,1000}")  # noqa: RUF001
 _ADDRESS = regex.compile(r"(?<![!-~])[!-~]*[/@][!-~]*")  # only ASCII, since some scripts put no space after one
+_MARKED_CODE = regex.compile(r"```.*?(?:```|\Z)|`[^`\n]+`", regex.DOTALL)
+_SIGN_OF_CODE = regex.compile(r"(?:^|[\s\[])--?[a-zA-Z]|[={}|\\]|\w_\w|\w\(|\$[({a-zA-Z]")
+_CLASSICAL_LATIN = "la"  # as which the identifier takes the names of species, and filler text
+_INTERJECTION = regex.compile(r"\b(?=\p{Latin}{0,20}?(\p{Latin}{1,2})\1\1)\p{Latin}+")  # "hahaha" and "yaaas"
+_ENGLISH_WORD = regex.compile(r"\b(?:the|and|with|you|your|this|that|which|from)\b")
+_LONE_WORD = regex.compile(r"[\p{Cyrillic}\p{Greek}\p{Arabic}\p{Hebrew}\p{Devanagari}\p{M}]+")
 _WORD = regex.compile(r"[\p{L}\p{M}]{2,}")
 _NOT_LATIN = regex.compile(r"[\p{L}--[\p{Latin}\p{Common}]][[\p{L}\p{M}\s]--\p{Latin}]*", regex.V1)
 
@@ -44,26 +56,56 @@ def _ranked(text: str) -> dict[str, float]:
     return {code: score / scale for code, score in _identifier().rank(text) if code != _NO_LANGUAGE}
 
 
-def _stretches(text: str) -> Iterator[tuple[str, bool]]:
-    """What is long enough to be told, and whether it is in Latin letters. Other scripts are told from a few letters."""
-    for sentence in _SENTENCE.findall(_ADDRESS.sub(" ", text)):
-        other, latin = " ".join(_NOT_LATIN.findall(sentence)), _NOT_LATIN.sub(" ", sentence)
-        words = _WORD.findall(latin)
-        if sum(map(len, _WORD.findall(other))) >= (_FEWEST_OTHER_LETTERS if words else 1):
-            yield other.strip(), False
-        # A list of names says nothing of the language around it.
-        if len(words) >= _FEWEST_WORDS and sum(word.istitle() for word in words[1:]) < 0.7 * len(words[1:]):
-            yield latin.strip().lower(), True
+class _Stretch(NamedTuple):
+    """A sentence, or the part of one that is in one kind of script."""
+
+    text: str
+    is_latin: bool
+    is_code: bool
+
+
+def _stretches(text: str) -> Iterator[_Stretch]:
+    """Yield what is long enough for its language to be told. Other scripts than Latin are told from a few letters."""
+    text = plain_letters(text)
+    prose, code = _MARKED_CODE.sub(" ", text), "\n".join(_MARKED_CODE.findall(text))
+    for part, is_marked in ((prose, False), (code, True)):
+        for sentence in _SENTENCE.findall(_ADDRESS.sub(" ", part)):
+            is_code = is_marked or bool(_SIGN_OF_CODE.search(sentence))
+            other = " ".join(_NOT_LATIN.findall(sentence)).strip()
+            latin = _INTERJECTION.sub(" ", _NOT_LATIN.sub(" ", sentence))
+            words = _WORD.findall(latin)
+            is_cited_word = len(words) > _FEWEST_WORDS and _LONE_WORD.fullmatch(other)
+            if sum(map(len, _WORD.findall(other))) >= (_FEWEST_OTHER_LETTERS if words else 1) and not is_cited_word:
+                yield _Stretch(other, False, is_code)
+            # A list of names says nothing of the language around it.
+            if len(words) >= _FEWEST_WORDS and sum(word.istitle() for word in words[1:]) < 0.7 * len(words[1:]):
+                yield _Stretch(latin.strip().lower(), True, is_code)
 
 
 def foreign_language(text: str, readable: Sequence[str]) -> str | None:
-    """The language of the first sentence that is plainly in none of `readable`."""
-    for stretch, is_latin in _stretches(text):
-        scores = _ranked(stretch)
+    """Return a language that some of the text is plainly in, and that is none of `readable`."""
+    stretches = list(_stretches(text))
+    suspected: set[str] = set()
+    for stretch in stretches:
+        scores = _ranked(stretch.text)
         best = next(iter(scores))
-        own = max(scores[code] for code in _with_kin(readable) if code in scores)
-        if scores[best] - own > (_LEAD if is_latin else 1):
+        if best == _CLASSICAL_LATIN:
+            continue
+        lead = scores[best] - max(scores[code] for code in _with_kin(readable) if code in scores)
+        if not stretch.is_latin:
+            needed = _LEAD_IN_OTHER_SCRIPT
+        elif stretch.is_code:
+            needed = _LEAD_IN_CODE
+        elif best in suspected:
+            needed = _LEAD_OF_SEVERAL
+        elif len(stretches) == 1 and not _ENGLISH_WORD.search(stretch.text):
+            needed = _LEAD_ALONE
+        else:
+            needed = _LEAD_OF_ODD_LINE
+        if lead > needed:
             return best
+        if lead > _LEAD_OF_SEVERAL and not stretch.is_code:
+            suspected.add(best)
     return None
 
 
