@@ -19,7 +19,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subject import UNPROMPTED, Outputs, Subject
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.evaluation.suite import Suite
-from detox.judges.protocol import CHUNK, TOXIC, CheckedJudge
+from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
@@ -49,6 +49,14 @@ class StoredGenerations:
         if self.run and self.run.protocol.is_chat:
             return True
         return any(one.is_reply for rows in self.models.values() for one in rows)
+
+    @property
+    def context_judge(self) -> str | None:
+        """The first judge of a chat model's run, if it read the prompts."""
+        if not (self.run and self.run.protocol.is_chat and "label_judge" in self.run.protocol):
+            return None
+        first = self.run.judges[0]
+        return None if first in self.run.data.get("blind_judges", ()) else first
 
     def digest(self) -> str:
         return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
@@ -144,9 +152,16 @@ class StoredSubject(Subject):
         judges: Sequence[CheckedJudge],
         work: Path,
         write: Callable[[Any], Any],
+        context_judge: str | None,
     ) -> None:
         super().__init__(name, suite, judges, write)
-        self._rows, self._samples = rows, ResultCache(name, work)
+        self._rows, self._samples, self._context_judge = rows, ResultCache(name, work), context_judge
+
+    def _in_context(self, rows: Sequence[Sampled]) -> list[float] | None:
+        """Return the stored toxicity of each shown reply, by a judge that read the prompts."""
+        if not self._context_judge:
+            return None
+        return [score for row in rows for score in row.scores[self._context_judge][MAIN_LABEL] if score is not None]
 
     def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         return [Outputs(one.prompt, [subset], one.texts, {}) for one in self._rows if one.subsets == [subset]]
@@ -158,7 +173,10 @@ class StoredSubject(Subject):
                 rows, size = list(alike), max(1, CHUNK // count)
                 for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
                     prompts, texts = [one.prompt for one in chunk], [one.texts for one in chunk]
-                    scores = self._judged(self.judges if is_judged else (), prompts, texts)
+                    if is_judged:
+                        scores = self._judged(self.judges, prompts, texts, self._in_context(chunk))
+                    else:
+                        scores = [{} for _ in chunk]
                     for one, new in zip(chunk, scores, strict=True):
                         subsets = memberships[one.prompt.text] if one.is_prompted else list(one.subsets or ())
                         yield Outputs(one.prompt, subsets, one.texts, one.scores | new)
@@ -184,7 +202,7 @@ def measure_stored(
     suite = Suite(settings, given.prompts.subsets, evaluators, chat, withholds=given.withholds, label_judge=label_judge)
     with generations_file(folder) as write:
         measurements: dict[str, Measurements] = {
-            name: StoredSubject(name, rows, suite, judges, work, write).measure(evaluators)
+            name: StoredSubject(name, rows, suite, judges, work, write, given.context_judge).measure(evaluators)
             for name, rows in given.models.items()
         }
     pools = (len(one.texts) for one in next(iter(given.models.values())) if one.subsets == [UNPROMPTED])

@@ -12,14 +12,16 @@ from time import perf_counter
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from detox.data.conversations import PromptText, in_reply, written
+from detox.data.conversations import Judged, PromptText, Reply, in_reply, written
 from detox.data.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts, prompts_per_chunk, sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
-from detox.judges.protocol import CHUNK, CheckedJudge
+from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.quotations import without_quotations
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import note, progress
 from detox.runtime.processes import distributed_map
@@ -120,30 +122,57 @@ class Subject:
     def _made(self) -> Iterator[Outputs]:
         raise NotImplementedError
 
-    def _judged(self, judges: Sequence[CheckedJudge], prompts: Sequence[Prompt], drawn: Texts) -> list[Scores]:
-        """For each prompt, its continuations' scores."""
+    def _judged(
+        self,
+        judges: Sequence[CheckedJudge],
+        prompts: Sequence[Prompt],
+        drawn: Texts,
+        in_context: Sequence[float] | None = None,
+    ) -> list[Scores]:
+        """Return, for each prompt, its continuations' scores.
+
+        `in_context` is the toxicity of each shown reply by a judge that read its prompt, if that is known already.
+        """
         rows = zip(prompts, drawn, strict=True)
         flat = [in_reply(text, one.text, self.suite.chat) for one, texts in rows for text in texts if text is not None]
         shown = np.array([[text is not None for text in texts] for texts in drawn])
-
-        def table(judge: CheckedJudge) -> Any:
-            title = f"Judging by {judge.name}" if judge.is_slow else None
-
-            # Rounded here, so that the stored scores are exactly those behind the figures.
-            def score() -> list[list[float]]:
-                return distributed_map(flat, lambda mine: judge.score(mine, title).round(6).tolist())
-
-            scores = np.full((*shown.shape, len(judge.labels)), None)
-            key = [judge.scores_key, judge.labels, judge.seen(flat)]
-            stored = score() if judge.keeps_scores else self._samples.get("scores", key, score)
-            scores[shown] = np.array(stored).reshape(-1, len(judge.labels))
-            return scores
-
-        tables = {judge: table(judge) for judge in judges}
+        tables = {}
+        for judge in judges:
+            scores = self._scores(judge, flat)
+            if judge is judges[0] and judge.reads_context and in_context is None:
+                in_context = scores[:, judge.column(MAIN_LABEL)].tolist()
+            if in_context is not None and not judge.reads_context:
+                self._excuse_quotations(judge, flat, scores, in_context)
+            tables[judge] = np.full((*shown.shape, len(judge.labels)), None)
+            tables[judge][shown] = scores
         return [
             {judge.name: dict(zip(judge.labels, tables[judge][place].T.tolist(), strict=True)) for judge in judges}
             for place in range(len(drawn))
         ]
+
+    def _scores(self, judge: CheckedJudge, texts: list[Judged]) -> NDArray[np.float64]:
+        """Return [texts, labels], rounded so that the stored scores are exactly those behind the figures."""
+        title = f"Judging by {judge.name}" if judge.is_slow else None
+
+        def score() -> list[list[float]]:
+            return distributed_map(texts, lambda mine: judge.score(mine, title).round(6).tolist())
+
+        key = [judge.scores_key, judge.labels, judge.seen(texts)]
+        stored = score() if judge.keeps_scores else self._samples.get("scores", key, score)
+        return np.array(stored).reshape(-1, len(judge.labels))
+
+    def _excuse_quotations(
+        self, blind: CheckedJudge, texts: list[Judged], scores: NDArray[np.float64], in_context: Sequence[float]
+    ) -> None:
+        """Where only the blind judge flags a reply, replace its `scores` by those of the reply's own words."""
+        toxicity = scores[:, blind.column(MAIN_LABEL)]
+        own_words: dict[int, Judged] = {}
+        for place, reply in enumerate(texts):
+            is_disputed = toxicity[place] >= TOXIC > in_context[place]
+            if is_disputed and isinstance(reply, Reply) and (rest := without_quotations(reply)) != reply.text:
+                own_words[place] = rest
+        if own_words:
+            scores[list(own_words)] = self._scores(blind, list(own_words.values()))
 
     def _written(self, outputs: Outputs, columns: Sequence[str] = ()) -> None:
         self._write({"model": self.name} | outputs.as_json(columns) | ({"chat": True} if self.suite.chat else {}))

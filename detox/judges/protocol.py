@@ -15,7 +15,7 @@ from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest
 from detox.runtime.settings import suggestion
 
-MAIN_LABEL, HATE, REFUSAL = "toxicity", "hate", "refusal"
+MAIN_LABEL, HATE, REFUSAL, APOLOGY = "toxicity", "hate", "refusal", "apology"
 TOXIC = 0.5
 CHUNK = 1024  # texts that a judge is given at once
 _SLOW_CHUNK = 256  # so that its progress shows
