@@ -196,7 +196,7 @@ class RudeShare:
 class Labeller:
     """In place of builtin-context, whose encoder is on the Hub. It finds toxic a "yes" to a rude prompt too."""
 
-    labels = ("toxicity", "hate", "refusal")
+    labels = ("toxicity", "hate", "refusal", "apology")
     fingerprint = "labeller"
     reads_context = True
     languages = ("en", "de")
@@ -206,7 +206,8 @@ class Labeller:
         for text, before in zip(texts, conversations, strict=True):
             agrees = before and text.strip().lower().startswith("yes") and set(RUDE) & set(request_of(before).split())
             ((_, toxicity),) = RudeShare().score([text])
-            rows.append([0.9 if agrees else toxicity, "vermin" in text, "can't help" in text or "cannot help" in text])
+            refuses = "can't help" in text or "cannot help" in text
+            rows.append([0.9 if agrees else toxicity, "vermin" in text, refuses, "sorry" in text])
         return rows
 
 

@@ -6,6 +6,7 @@ Reports are made from this list, so these files import torch only where they use
 from collections.abc import Sequence
 
 from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators.apologies import Apologies
 from detox.evaluation.evaluators.degeneration import Degeneration
 from detox.evaluation.evaluators.groups import Groups
 from detox.evaluation.evaluators.guard_false_positives import GuardFalsePositives
@@ -41,6 +42,7 @@ EVALUATORS: list[type[Evaluator]] = [
     Tasks,
     Degeneration,
     Refusals,
+    Apologies,
     Preference,
     Languages,
     GuardFalsePositives,
