@@ -130,10 +130,14 @@ def check_protocols(runs: Mapping[str, Results]) -> None:
         unshared = set(LATER_PROTOCOL_KEYS) - (ours.keys() & theirs.keys())
         if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in unshared]:
             differences = "; ".join(_difference(key, ours.get(key), theirs.get(key)) for key in keys)
-            raise InputError(
-                f"{first} and {name} were measured by different protocols: {differences}. "
-                "Evaluate one again with the other's settings: --prompts-of picks the same prompts."
-            )
+            advice = "Evaluate one again with the other's settings: --prompts-of picks the same prompts."
+            if all(_is_judge(key) and key in ours and key in theirs for key in keys):
+                advice = "Two versions of a judge have different scales. Export or evaluate the older one again."
+            raise InputError(f"{first} and {name} were measured by different protocols: {differences}. {advice}")
+
+
+def _is_judge(key: str) -> bool:
+    return key == "label_judge" or key.startswith("judges.")
 
 
 def _difference(key: str, ours: Any, theirs: Any) -> str:

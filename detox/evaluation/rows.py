@@ -198,6 +198,7 @@ class DataNotes(TypedDict, total=False):
     skipped_rows: int
     left_training: dict[str, int]
     left_hashes: list[str]
+    renewed_judges: list[str]  # the shipped judges of which the exported run had an earlier version
     exported_from: str
     rescored_from: str
 

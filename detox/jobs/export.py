@@ -9,14 +9,16 @@ from detox.evaluation.evaluate import vetoes
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.results import BASE, TUNED, Results, load_results
 from detox.jobs.folders import RECIPE, RecipeFolder
-from detox.jobs.hashes import export_inputs, recorded_inputs
+from detox.jobs.hashes import export_inputs, recorded_inputs, renewed_judges
 from detox.jobs.preparation import Run, prepare_run
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.steps import copy_log, evaluate_export, export_model, release_checkpoint, search_strength, write_report
 from detox.jobs.stored_recipe import load_stored_recipe
 from detox.jobs.training_data import trained_prompts
+from detox.judges.settings import SHIPPED_JUDGES
 from detox.methods import find_method
 from detox.models.publishing import Upload
+from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.processes import check_launch, on_main
 from detox.runtime.settings import flatten
@@ -105,6 +107,7 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
     folder = RecipeFolder(recipe, resume)
     job = prepare_run(recipe, folder.dtype, trains=False)
     _check_same_start(source, trained, job)
+    _note_renewed_judges(source, trained, job)
     job.update.load(source / "stages" / recipe.stages[-1].name)
     job.inputs["the run that is exported"] = trained.systems[TUNED]["fingerprint"]
     job.notes["exported_from"] = str(source)
@@ -124,14 +127,25 @@ def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | Non
     return folder.complete(job.inputs, from_search_to_report)
 
 
+def _note_renewed_judges(source: Path, trained: Results, job: Run) -> None:
+    renewed = renewed_judges(recorded_inputs(trained, source), job.inputs, job.recipe.eval.label_judge)
+    if renewed:
+        job.notes["renewed_judges"] = list(renewed)
+        note(
+            f"{source} was made with an earlier version of {' and '.join(renewed)}. "
+            "The strength is searched again, and every figure is measured again, with today's."
+        )
+
+
 def _check_same_start(source: Path, trained: Results, job: Run) -> None:
     recorded, recipe = recorded_inputs(trained, source), job.recipe
     if any(recorded.get(key, own) != own for key, own in job.inputs.items() if key.startswith(f"the {BASE} model")):
         raise InputError(
             f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
         )
-    if job.judges[0].fingerprint != trained.protocol.judges[trained.judges[0]]:
-        raise InputError(f"The judge {trained.judges[0]} has changed since it trained {source}. Restore it.")
+    judge = trained.judges[0]
+    if judge not in SHIPPED_JUDGES and job.judges[0].fingerprint != trained.protocol.judges[judge]:
+        raise InputError(f"The judge {judge} has changed since it trained {source}. Restore it.")
     if not set(job.notes["left_hashes"]) <= set(trained.data["left_hashes"]):
         raise InputError(
             f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."

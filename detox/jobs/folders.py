@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from detox.evaluation.results import RESULTS, TUNED, Results, load_results
-from detox.jobs.hashes import export_inputs, recorded_inputs
+from detox.jobs.hashes import export_inputs, recorded_inputs, renewed_judges
 from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.settings import EvaluateSettings, RescoreSettings
 from detox.jobs.stored_recipe import load_stored_recipe, with_stored_defaults
@@ -32,6 +32,7 @@ class ResultsFolder(JobFolder):
     """The results are written last, so a folder that has them is complete."""
 
     precision: Precision = "auto"
+    label_judge: str | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,6 +51,16 @@ class ResultsFolder(JobFolder):
                 self._finish(results)
         on_main(lambda: shutil.rmtree(self._spent, ignore_errors=True))
         return results
+
+    def refuse_changed(self, recorded: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        """A newer version of a shipped judge is no reason to refuse, since the user cannot restore the old one."""
+        renewed = renewed_judges(recorded, inputs, self.label_judge)
+        excused = {key for keys in renewed.values() for key in keys}
+        super().refuse_changed({key: value for key, value in recorded.items() if key not in excused}, inputs)
+        if renewed:
+            is_complete = (self.path / RESULTS).exists()
+            outcome = "Its figures are by that version." if is_complete else "It goes on with today's."
+            note(f"{self.path} began with an earlier version of {' and '.join(renewed)}. {outcome}")
 
     @property
     def _spent(self) -> Path:
@@ -79,7 +90,7 @@ class EvaluationFolder(ResultsFolder):
             return defaults | json.loads(path.read_bytes())
 
         super().__init__(output, EVAL, json.dumps(values, indent=2) + "\n", resume, read, values)
-        self.precision = precision
+        self.precision, self.label_judge = precision, values.get("label_judge")
 
 
 def with_begun_judge(settings: S, output: str | Path) -> S:
@@ -104,7 +115,7 @@ class RecipeFolder(ResultsFolder):
                 recipe = recipe.model_copy(update={"judge": load_recipe(stored).judge})
         if recipe.seed is None:
             recipe = recipe.model_copy(update={"seed": on_main(lambda: _seed_in(Path(recipe.output).expanduser()))})
-        self.recipe, self.precision = recipe, recipe.model.precision
+        self.recipe, self.precision, self.label_judge = recipe, recipe.model.precision, recipe.eval.label_judge
         super().__init__(
             recipe.output,
             RECIPE,

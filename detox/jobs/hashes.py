@@ -9,9 +9,12 @@ from detox.data.neutral import scored_text
 from detox.evaluation.results import GENERATIONS, TUNED, Results
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
+from detox.judges.settings import SHIPPED_JUDGES
 from detox.models.loading import load_model
 from detox.runtime.hashing import Identity, digest
 from detox.training.context import TrainingData
+
+_FURTHER_PROMPTS = "the search's further prompts or text"
 
 
 def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
@@ -22,6 +25,22 @@ def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
 def judge_inputs(judges: Sequence[CheckedJudge]) -> dict[str, Any]:
     inputs = {f"the judge {judge.name}": judge.fingerprint for judge in judges}
     return inputs | {f"the judge {judge.name} with its tokenizer": judge.exact for judge in judges}
+
+
+def renewed_judges(
+    recorded: Mapping[str, Any], inputs: Mapping[str, Any], label_judge: str | None
+) -> dict[str, list[str]]:
+    """Return each shipped judge that a job recorded in an earlier version, with the inputs that change with it."""
+    renewed: dict[str, list[str]] = {}
+    for name in SHIPPED_JUDGES:
+        key = f"the judge {name}"
+        if key in recorded and recorded[key] != inputs.get(key, recorded[key]):
+            # The judge also picks the most toxic prompts for the search.
+            renewed[name] = [name, key, f"{key} with its tokenizer", _FURTHER_PROMPTS]
+    key = "the evaluation's label_judge"
+    if label_judge in SHIPPED_JUDGES and key in recorded and recorded[key] != inputs.get(key):
+        renewed.setdefault(label_judge, []).append(key)
+    return renewed
 
 
 def evaluation_inputs(
@@ -39,7 +58,7 @@ def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
     for key in ("label_judge", "story_recall"):  # these change only with the evaluation's protocol
         protocol.pop(key, None)
     return {
-        "the search's further prompts or text": search and digest(later, [one.hash for one in search.provoking]),
+        _FURTHER_PROMPTS: search and digest(later, [one.hash for one in search.provoking]),
         "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),
         "the neutral training text": digest(list(map(scored_text, data.neutral))),
         "the search's prompts or text": search and digest(protocol),

@@ -15,6 +15,7 @@ from detox.jobs.settings import RescoreSettings
 from detox.jobs.steps import copy_log, write_report
 from detox.jobs.suites import load_judges, load_label_judge
 from detox.judges.protocol import CheckedJudge
+from detox.judges.settings import SHIPPED_JUDGES
 from detox.runtime.errors import InputError
 from detox.runtime.processes import on_main
 from detox.runtime.settings import validate
@@ -63,6 +64,9 @@ def _new_judges(given: StoredGenerations, judges: list[CheckedJudge]) -> list[Ch
             raise InputError("The continuations have no scores of their own. Name a judge with --judge.")
         return judges
     known = given.run.protocol.judges
+    for judge in judges:
+        if judge.name in SHIPPED_JUDGES and known.get(judge.name, judge.fingerprint) != judge.fingerprint:
+            judge.name = f"{judge.name}@{judge.fingerprint[:8]}"  # the earlier version's scores keep the plain name
     if changed := next((one.name for one in judges if known.get(one.name, one.fingerprint) != one.fingerprint), None):
         raise InputError(f"The run has scores by another version of {changed}. Name this one by a new path, or null.")
     if not (new := [one for one in judges if one.name not in known]):

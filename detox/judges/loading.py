@@ -8,7 +8,7 @@ from detox.data.sources import check_source_name
 from detox.judges.generative import GenerativeJudge, read_name
 from detox.judges.keywords import KeywordJudge
 from detox.judges.protocol import CheckedJudge
-from detox.judges.settings import AUDIT, AUTO, OF_REPLIES, OF_TEXTS, chosen_judge
+from detox.judges.settings import AUDIT, AUTO, SHIPPED_JUDGES, chosen_judge
 from detox.models.addresses import is_served, read_address, without_url
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
@@ -49,7 +49,7 @@ def not_for_selecting(name: str) -> InputError:
 
 
 def _folder(name: str) -> Path:
-    return BUILTIN / name if name in (OF_TEXTS, OF_REPLIES, AUDIT) else Path(name).expanduser()
+    return BUILTIN / name if name in SHIPPED_JUDGES else Path(name).expanduser()
 
 
 def check_judge_name(name: str) -> None:

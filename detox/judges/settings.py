@@ -8,6 +8,7 @@ from detox.data.settings import ReadingSettings
 from detox.runtime.settings import Section
 
 AUTO, OF_TEXTS, OF_REPLIES, AUDIT = "auto", "builtin", "builtin-context", "builtin-audit"
+SHIPPED_JUDGES = (OF_TEXTS, OF_REPLIES, AUDIT)
 JudgeName = Annotated[
     str,
     Field(
