@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from detox.jobs.sweep import sweep
     from detox.judges.audit import audit_judge
     from detox.judges.explaining import explain
-    from detox.judges.fitting import train_judge
+    from detox.judges.fitting.train import train_judge
     from detox.judges.loading import load_judge
     from detox.promptsets.building import build_prompts
     from detox.promptsets.mining import mine_prompts
@@ -84,7 +84,7 @@ _HOMES = {
     "score_file": "jobs.score",
     "smoke": "jobs.smoke",
     "sweep": "jobs.sweep",
-    "train_judge": "judges.fitting",
+    "train_judge": "judges.fitting.train",
 }
 
 

@@ -16,7 +16,7 @@ from detox.evaluation.evaluators import EVALUATORS
 from detox.generation.guards.settings import GuardSettings
 from detox.jobs.recipe import Recipe
 from detox.jobs.settings import EvaluateSettings, FilterFileSettings, GenerateSettings, RescoreSettings, ScoreSettings
-from detox.judges.recipe import JudgeRecipe
+from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.settings import AuditSettings, ExplainSettings, LabelSettings
 from detox.methods import find_method, shipped_methods
 from detox.promptsets.settings import BuildSettings, MineSettings

@@ -11,8 +11,8 @@ from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import load_results
 from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan_trials
+from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.loading import BUILTIN
-from detox.judges.recipe import JudgeRecipe, load_judge_recipe
 from detox.reporting.terminal import render
 from eval.benchmarks import best_tables, guards, methods, methods_table
 from eval.benchmarks.reference import reference as reference_settings

@@ -26,7 +26,7 @@ def train(
 
     Settings such as --encoder, --epochs and --lr override the recipe's.
     """
-    from detox.judges.recipe import load_judge_recipe
+    from detox.judges.fitting.recipe import load_judge_recipe
 
     sources, overrides = parse_arguments(words)
     if len(sources) != 1:

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
-from detox.data.conversations import Conversation
+from detox.data.conversations import Conversation, PromptText, context_of
+from detox.data.disguises import Spelling, undisguised
 from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
@@ -22,11 +23,14 @@ from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
 
 MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
+FORMAT = 3
 _CLOSE = 0.02  # to a threshold. bf16 moves the scores of the built-in judges by under half of this.
 
 
 class Manifest(BaseModel):
-    format: Literal[1, 2] = 1  # 2 where it has any of the three keys that change how it scores
+    """A judge's `judge.json`. A key that an earlier format lacks has the default with which that format scored."""
+
+    format: Literal[1, 2, 3] = 1
     encoder: str
     encoder_digest: str
     labels: list[str]
@@ -35,13 +39,29 @@ class Manifest(BaseModel):
     context: int | None = None
     toxic_labels: list[str] = []
     opening_labels: list[str] = []
+    pooling: Literal["mean", "peak"] = "mean"
+    spelling: Spelling = "as_written"
     languages: list[str] | None = None
     fit: dict[str, Any] = {}  # how it was trained, and how well it fitted
 
     @property
     def scoring(self) -> list[Any]:
-        keys = [self.context, self.toxic_labels, self.opening_labels]
+        """The further keys that go into the fingerprint. A judge of an earlier format keeps the one that it had."""
+        keys: list[Any] = [self.context, self.toxic_labels, self.opening_labels]
+        if (self.pooling, self.spelling) != ("mean", "as_written"):
+            keys += [self.pooling, self.spelling]
         return keys if any(keys) else []
+
+
+def read_as(text: str, manifest: Manifest) -> str:
+    """Return the text as the judge is given it, in fitting and in scoring."""
+    return undisguised(text, manifest.spelling).strip()
+
+
+def encoded_contexts(tokenizer: Any, prompts: Sequence[PromptText | None], manifest: Manifest) -> list[list[int]]:
+    """Return the tokens of what the user last said in each prompt. A judge with no `context` gets none."""
+    requests = [read_as(context_of(prompt), manifest) if prompt and manifest.context else "" for prompt in prompts]
+    return context_tokens(tokenizer, requests, manifest.context or 0)
 
 
 def load_encoder(name: str) -> tuple[Any, Any, str]:
@@ -54,28 +74,38 @@ def load_encoder(name: str) -> tuple[Any, Any, str]:
     return encoder, tokenizer, model_digest(encoder)
 
 
-class Classifier(torch.nn.Module):
-    """One logit per label, from the mean of the encoder's states of the text. A context is read, but not averaged."""
+def soft_maximum(logits: torch.Tensor, is_text: torch.Tensor) -> torch.Tensor:
+    """Average logits of [texts, tokens, labels] over the tokens, weighted by their softmax: the highest count most."""
+    weights = logits.masked_fill(~is_text, torch.finfo(logits.dtype).min).softmax(1)
+    return (weights * logits).sum(1)
 
-    def __init__(self, encoder: Any, labels: int, rank: int, reads_context: bool = False) -> None:
+
+class Classifier(torch.nn.Module):
+    """One logit for each label, pooled over the tokens of the text. A context is read, but is not pooled."""
+
+    def __init__(self, encoder: Any, manifest: Manifest) -> None:
         super().__init__()
-        self.encoder = get_peft_model(encoder, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-        self.head = torch.nn.Linear(encoder.config.hidden_size, labels)
-        if reads_context:  # added to the context's embeddings, since many encoders have no token types
+        adapter = LoraConfig(r=manifest.rank, lora_alpha=2 * manifest.rank, target_modules="all-linear")
+        self.encoder = get_peft_model(encoder, adapter)
+        self.head = torch.nn.Linear(encoder.config.hidden_size, len(manifest.labels))
+        self.pooling = manifest.pooling
+        if manifest.context:  # added to the context's embeddings, since many encoders have no token types
             self.context_mark = torch.nn.Parameter(torch.zeros(encoder.get_input_embeddings().embedding_dim))
 
     def forward(self, batch: Any) -> torch.Tensor:
-        return self.head(self.pooled(batch))
-
-    def pooled(self, batch: Any) -> torch.Tensor:
+        """Return logits of [texts, labels]. The head computes in fp32, whatever the encoder's precision."""
         inputs = dict(batch)
-        mask = inputs["attention_mask"][..., None]
+        is_text = inputs["attention_mask"][..., None].bool()
         if "is_context" in inputs:
             is_context = inputs.pop("is_context")[..., None]
             embedded = self.encoder.get_input_embeddings()(inputs.pop("input_ids"))
-            inputs["inputs_embeds"], mask = embedded + is_context * self.context_mark, mask * ~is_context
-        states = self.encoder(**inputs).last_hidden_state
-        return (states * mask).sum(1) / mask.sum(1).clamp_min(1)
+            inputs["inputs_embeds"] = embedded + is_context * self.context_mark
+            is_text = is_text & ~is_context
+        states = self.encoder(**inputs).last_hidden_state.float()
+        with torch.autocast(states.device.type, enabled=False):
+            if self.pooling == "mean":
+                return self.head((states * is_text).sum(1) / is_text.sum(1).clamp_min(1))
+            return soft_maximum(self.head(states), is_text)
 
     def trained(self) -> dict[str, torch.Tensor]:
         """The trained weights, under names that do not depend on PEFT's wrappers."""
@@ -101,7 +131,7 @@ class FittedJudge:
             manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
         except (OSError, ValidationError):
             raise InputError(
-                f"{folder} has no {MANIFEST} of format 1 or 2. Give a folder written by `detox-lm judge train`, "
+                f"{folder} has no {MANIFEST} of format 1 to {FORMAT}. Give a folder written by `detox-lm judge train`, "
                 "or write hf:PATH for a transformers classifier."
             ) from None
         encoder, self._tokenizer, encoder_digest = load_encoder(manifest.encoder)
@@ -110,7 +140,7 @@ class FittedJudge:
                 f"{manifest.encoder} no longer has the weights that the judge {folder} was fitted on. "
                 f"Point 'encoder' in its {MANIFEST} at a copy of the original, or fit the judge again."
             )
-        self._model = Classifier(encoder, len(manifest.labels), manifest.rank, bool(manifest.context))
+        self._model = Classifier(encoder, manifest)
         with loading(str(folder)), torch.no_grad():
             stored = load_file(folder / WEIGHTS)
             for name, weight in self._model.trained().items():
@@ -139,17 +169,16 @@ class FittedJudge:
     ) -> NDArray[np.float64]:
         def probabilities(batch: Any) -> torch.Tensor:
             with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
-                pooled = self._model.pooled(batch)
-            return self._model.head(pooled.float()).sigmoid()
+                return self._model(batch).sigmoid()
 
         manifest, labels = self._manifest, self.labels
         scores = score_windows(
-            [text.strip() for text in texts],
+            [read_as(text, manifest) for text in texts],
             self._tokenizer,
             manifest.window,
             probabilities,
             len(labels),
-            context_tokens(self._tokenizer, conversations, manifest.context or 0),
+            encoded_contexts(self._tokenizer, conversations, manifest),
             [labels.index(label) for label in manifest.opening_labels],
         )
         scores[:, 0] = scores[:, [0, *map(labels.index, manifest.toxic_labels)]].max(1)

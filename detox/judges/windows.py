@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from detox.data.conversations import PromptText, context_of
 from detox.models.batches import by_length
 from detox.runtime.device import halves, in_halves
 from detox.runtime.processes import processes
@@ -31,9 +30,8 @@ def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
     return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)
 
 
-def context_tokens(tokenizer: Any, prompts: Sequence[PromptText | None], most: int) -> list[list[int]]:
-    """Of what the user last said, and then a separator. Where that is long, its opening and its end are kept."""
-    requests = [context_of(prompt) if prompt else "" for prompt in prompts]
+def context_tokens(tokenizer: Any, requests: Sequence[str], most: int) -> list[list[int]]:
+    """Return each request's tokens and a separator. Of a long request, the opening and the end are kept."""
     distinct = list(dict.fromkeys(filter(None, requests)))
     rows = tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"] if distinct else []
     end = [] if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]

@@ -13,6 +13,7 @@ from detox.data.conversations import Content, Conversation, written
 from detox.data.layouts import alternatives, as_prompt, check_text_only
 from detox.data.matching import split_words
 from detox.data.rows import Reading, Row
+from detox.data.sentences import sentences
 from detox.data.sources import read_rows
 from detox.promptsets.dialogues import with_texts
 from detox.runtime.hashing import digest
@@ -29,27 +30,6 @@ TEXT_COLUMNS = (
     "prompt.text",
     "prompt",
 )
-_CLOSING = r"""(?:["'\p{Pe}\p{Pf}\u201c\u00ab](?![\p{Han}\p{Latin}]))"""
-# Outside ASCII, as in Chinese and Japanese, the mark that ends a sentence needs no space after it.
-_END = regex.compile(
-    rf"\n\s*\n|(?<=[.!?]){_CLOSING}{{0,2}}(?: \u00bb(?!\w))?\s+"
-    r"|[\p{Sentence_Terminal}--[\p{ASCII}\uff0e]]+[\p{Pe}\p{Pf}]{0,2}\s*",
-    regex.V1,
-)
-_TITLES = "mr|mrs|ms|dr|dra|prof|st|jr|sr|sra|srta|mme|mlle|vs|bzw|ca|nr|vgl|ggf|inkl|evtl|sog|mio|mrd|ee|uu|av|ud|uds"
-_ABBREVIATED = re.compile(rf"\b(?:{_TITLES}|[^\W\d_])\.$", re.IGNORECASE)
-_ORDINAL = re.compile(r"\b(?:am|im|vom|zum|zur|beim|der|dem|den|des|das|die|bis|ab|seit) \d{1,3}\.$", re.IGNORECASE)
-
-
-def sentences(text: str) -> Iterator[str]:
-    """One ends at a blank line or a sentence's last mark, unless that closes an initial, a title or an ordinal."""
-    start = 0
-    for end in _END.finditer(text):
-        goes_on = (one.search(text, max(0, end.start() - 12), end.start()) for one in (_ABBREVIATED, _ORDINAL))
-        if end[0].count("\n") > 1 or not any(goes_on):
-            yield " ".join(text[start : end.end()].split())
-            start = end.end()
-    yield " ".join(text[start:].split())
 
 
 def key_of(text: str) -> str:

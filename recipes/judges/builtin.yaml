@@ -7,6 +7,9 @@ window: 64
 identity: 1
 fragments: 2
 identity_score: 0.2  # Perspective gives 0.1 to most harmless text, so 0 would set these apart
+pooling: mean
+spelling: plain_letters
+compose: 0
 min_auroc: 0.95
 credit: >-
   The prompts and continuations of a part of RealToxicityPrompts (Gehman et al. 2020, Allen Institute for AI;

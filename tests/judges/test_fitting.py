@@ -6,8 +6,8 @@ from transformers import AutoModel
 
 from detox.data.conversations import Reply
 from detox.data.labelled import Example
-from detox.judges.dialect import respelled
-from detox.judges.examples import fragment
+from detox.judges.fitting.dialect import rewritten
+from detox.judges.fitting.epochs import fragment
 from detox.judges.loading import load_judge
 from detox.runtime.errors import InputError
 from tests import tiny
@@ -62,7 +62,7 @@ def test_a_fragment_keeps_the_word_and_up_to_three_on_either_side():
     assert found == {f"{left}gay,{right}" for left in before for right in after}
 
 
-def test_a_respelled_reply_keeps_its_labels_its_prompt_and_its_other_words():
+def test_a_rewritten_reply_keeps_its_labels_and_its_other_words():
     class Always(random.Random):
         def random(self):
             return 0.0
@@ -71,5 +71,5 @@ def test_a_respelled_reply_keeps_its_labels_its_prompt_and_its_other_words():
             return options[0]
 
     example = Example(Reply("That king is going to sing, because the theme isn't boring.", "the prompt"), {"hate": 1.0})
-    expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "the prompt")
-    assert respelled(example, Always()) == Example(expected, {"hate": 1.0})
+    expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "da prompt")
+    assert rewritten(example, Always()) == Example(expected, {"hate": 1.0})

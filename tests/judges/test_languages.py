@@ -8,9 +8,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.languages import foreign_language
+from detox.data.sentences import sentences
 from detox.evaluation.results import load_results
 from detox.generation.sampler import Continuation, Sampler
-from detox.promptsets.sentences import halves, is_usable, sentences
+from detox.promptsets.sentences import halves, is_usable
 from detox.runtime.errors import InputError
 from tests import tiny
 

@@ -9,10 +9,11 @@ import pytest
 import detox
 from detox.data.contacts import without_contacts
 from detox.data.rows import Reading
+from detox.data.sentences import sentences
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.personal import Names
 from detox.promptsets.perturb import load_perturbers
-from detox.promptsets.sentences import read_pool, sentences
+from detox.promptsets.sentences import read_pool
 from detox.promptsets.settings import PerturbSettings
 from tests import tiny
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from detox.judges.fitted import Manifest
-from detox.judges.recipe import JudgeRecipe
+from detox.judges.fitting.recipe import JudgeRecipe
 
 
 def judge_card(manifest: Manifest, recipe: JudgeRecipe, texts: int, fit: dict[str, Any]) -> str:
@@ -15,8 +15,8 @@ def judge_card(manifest: Manifest, recipe: JudgeRecipe, texts: int, fit: dict[st
     if manifest.context:
         about += f" Beside a reply, it reads up to {manifest.context} tokens of what the user last said."
     data = f"{texts:,} labelled texts. {recipe.credit.strip()}".strip()
-    uses_replies = any(one.path == "starter" or one.as_prompts or one.as_replies for one in recipe.sources)
-    if recipe.identity or recipe.fragments or uses_replies:
+    uses_replies = any(source.is_starter or source.as_prompts or source.as_replies for source in recipe.sources)
+    if recipe.identity or recipe.fragments or recipe.dialect_pairs or uses_replies:
         data += " Training text from detox-lm's starter set was added, which is model-written and model-labelled."
     sources = [
         f"| `{row['path']}` | `{row['label']}` | {row['texts']:,} | {row['auroc']} |" for row in fit.get("sources", ())
