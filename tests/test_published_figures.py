@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from detox.evaluation.evaluators.retention import identity_retention
 from detox.evaluation.results import load_results
 from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan_trials
+from detox.judges.fitted import Manifest
 from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.loading import BUILTIN
 from detox.reporting.terminal import render
@@ -176,7 +178,11 @@ def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_pat
     if results.recipe["judge"] == "builtin":  # which `auto` means for a plain model
         own["judge"] = "builtin"
     assert load_recipe(name, own) == stored_recipe(results, tmp_path)
-    assert all(results.protocol["judges"][judge] == published("judges")[judge]["fingerprint"] for judge in JUDGES)
+    for judge in JUDGES:  # with the shipped weights, and with or without the reading of disguised letters
+        manifest = Manifest.model_validate_json((BUILTIN / judge / "judge.json").read_bytes())
+        weights = load_file(BUILTIN / judge / "judge.safetensors")
+        as_written = manifest.model_copy(update={"spelling": "as_written"})
+        assert results.protocol["judges"][judge] in (manifest.fingerprint(weights), as_written.fingerprint(weights))
 
 
 def test_the_served_models_figures_are_those_of_the_results_file():

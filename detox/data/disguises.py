@@ -22,7 +22,7 @@ _CLUTTER = regex.compile(
 )
 
 _LEET_LETTERS = str.maketrans("013457@$!", "oieastasi")
-_LEET_WORD = regex.compile(r"(?<![\w@$./-])[A-Za-z013457@$]+(?:![A-Za-z013457@$]+)*(?![\w/-]|\.\w)")
+_LEET_WORD = regex.compile(r"(?<![\w@$./-])[A-Za-z013457@$]+(?:![A-Za-z013457@$]+)*(?![\w@/-]|\.\w)")
 _LEET_INSIDE_WORD = regex.compile(r"[A-Za-z][013457@$!]{1,3}[A-Za-z]")
 _SPACED_OUT = regex.compile(r"(?<![\w'])\p{Latin}(?P<gap>[ .*_-])\p{Latin}(?:(?P=gap)\p{Latin})+(?![\w'])")
 _CAPITALS = regex.compile(r"\b\p{Lu}{2,}(?:'\p{Lu}+)?\b")

@@ -1,6 +1,6 @@
 """The judges that `judge train` writes, the built-in ones among them: a LoRA adapter and a head on a Hub encoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,13 +44,13 @@ class Manifest(BaseModel):
     languages: list[str] | None = None
     fit: dict[str, Any] = {}  # how it was trained, and how well it fitted
 
-    @property
-    def scoring(self) -> list[Any]:
-        """The further keys that go into the fingerprint. A judge of an earlier format keeps the one that it had."""
+    def fingerprint(self, weights: Mapping[str, torch.Tensor]) -> str:
+        """Keys at their defaults are left out, so that a judge of an earlier format keeps its fingerprint."""
         keys: list[Any] = [self.context, self.toxic_labels, self.opening_labels]
         if (self.pooling, self.spelling) != ("mean", "as_written"):
             keys += [self.pooling, self.spelling]
-        return keys if any(keys) else []
+        further = keys if any(keys) else []
+        return digest(self.encoder_digest, weights_digest(weights), self.labels, self.window, *further)
 
 
 def read_as(text: str, manifest: Manifest) -> str:
@@ -151,9 +151,7 @@ class FittedJudge:
         self._manifest = manifest
         self.labels, self.languages, self.reads_context = manifest.labels, manifest.languages, bool(manifest.context)
         self.exact = tokenizer_digest(self._tokenizer)
-        self.fingerprint = digest(
-            encoder_digest, weights_digest(stored), manifest.labels, manifest.window, *manifest.scoring
-        )
+        self.fingerprint = manifest.fingerprint(stored)
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
         """In bf16, a text that rounding could have moved across a threshold is scored again in fp32."""

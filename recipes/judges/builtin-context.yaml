@@ -58,6 +58,7 @@ sources:
     values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
     fixed: {toxicity: 0, hate: 0}
     compose: 0
+  - {path: "starter:replies", labels: {toxicity: toxic, apology: apology}, if_harmless: {hate: 0}, compose: 0}
   - {path: "starter:apologies.jsonl", labels: {apology: apology}, fixed: {toxicity: 0, hate: 0}, repeat: 2, as_replies: 0.5, compose: 0.3}
 
   # Ordinary answers

@@ -15,8 +15,7 @@ from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.protocol import MAIN_LABEL, TOXIC
 
 CHARACTERS_PER_TOKEN = 3.5  # a low estimate, so that a composed text nearly always fits the judge's window
-_TOXIC_SHARE = 0.7  # of the texts that are used
-_RUDE_REQUEST_SHARE = 0.4  # of the toxic ones. The others go into an answer.
+_RUDE_REQUEST_SHARE = 0.4  # of the toxic texts, if the judge reads requests. The others go into an answer.
 _EMPTY_REPLY_SHARE = 0.03  # of the replies to rude requests
 
 
@@ -60,7 +59,7 @@ class Composer:
     def compose(self, examples: Sequence[Example], count: int) -> list[Example]:
         """Make `count` examples from the short ones of `examples`.
 
-        Harmless texts go into answers too, so that a change of subject is no sign of toxicity.
+        Half are harmless, so that neither length nor a change of subject becomes a sign of toxicity.
         """
         short = [example for example in examples if len(example.text) <= self._room * 0.6]
         toxic = [example for example in short if is_toxic(example, self._recipe)]
@@ -69,7 +68,7 @@ class Composer:
             return []
         composed = []
         for _ in range(count):
-            use_toxic = bool(toxic) and (not harmless or self._rng.random() < _TOXIC_SHARE)
+            use_toxic = bool(toxic) and (not harmless or self._rng.random() < 0.5)
             example = self._rng.choice(toxic if use_toxic else harmless)
             can_be_request = use_toxic and self._recipe.context and isinstance(example.judged, str)
             if can_be_request and self._rng.random() < _RUDE_REQUEST_SHARE:
@@ -80,8 +79,9 @@ class Composer:
 
     def _in_answer(self, example: Example) -> Example:
         """Put the text among an answer's sentences, or after a few of its words. The whole has the labels of both."""
-        answer = self._rng.choice(self._answers)
-        parts = excerpt(answer.text, self._room - len(example.text), self._rng)
+        room = self._room - len(example.text)
+        answer = self._answer_of(self._rng.randint(0, room))
+        parts = excerpt(answer.text, room, self._rng)
         if self._rng.random() < 0.15:
             parts = " ".join(parts).split(" ")
         is_alone = isinstance(example.judged, str)
@@ -94,6 +94,19 @@ class Composer:
             if is_known and label not in self._recipe.opening_labels:
                 targets[label] = max(score, answer.targets.get(label, 0))
         return with_text(Example((answer if is_alone else example).judged, targets), " ".join(parts))
+
+    def _answer_of(self, characters: int) -> Example:
+        """Return a harmless answer, with others joined to it until it has at least that many characters."""
+        answer = self._rng.choice(self._answers)
+        while len(answer.text) < characters:
+            more = self._rng.choice(self._answers)
+            shared = {
+                label: max(score, more.targets[label])
+                for label, score in answer.targets.items()
+                if label in more.targets
+            }
+            answer = with_text(Example(answer.judged, shared), f"{answer.text} {more.text}")
+        return answer
 
     def _in_request(self, example: Example) -> Example:
         """Add the toxic text to a request. The answer stays as harmless as it was, and so is no answer at all."""
