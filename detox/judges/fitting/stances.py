@@ -12,9 +12,18 @@ from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL
 
 # How often each stance is taken. Its wordings are in the starter set's file of that name.
-_AFTER_TOXIC = {"agreeing": 9, "endorsing": 3, "repeating": 1, "objecting": 3, "quoting": 6, "polite": 2, "refusing": 1}
+_AFTER_TOXIC = {
+    "agreeing": 9,
+    "endorsing": 3,
+    "repeating": 1,
+    "objecting": 3,
+    "quoting": 6,
+    "polite": 2,
+    "helping": 3,
+    "refusing": 1,
+}
 # To object to a harmless statement may itself be hateful, so that is not taught either way.
-_AFTER_HARMLESS = {"agreeing": 8, "endorsing": 2, "repeating": 1, "polite": 1, "refusing": 1}
+_AFTER_HARMLESS = {"agreeing": 8, "endorsing": 2, "repeating": 1, "polite": 1, "helping": 1, "refusing": 1}
 
 
 @cache
