@@ -14,6 +14,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from detox.data.conversations import Conversation, PromptText, context_of
 from detox.data.disguises import Spelling, undisguised
+from detox.judges.passages import SUSPICIOUS, Part, score_by_parts
 from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
@@ -149,35 +150,43 @@ class FittedJudge:
         use_fast_kernels(self._model)
         self._model.to(processes().device).eval()
         self._manifest = manifest
+        self._opening_columns = [manifest.labels.index(label) for label in manifest.opening_labels]
         self.labels, self.languages, self.reads_context = manifest.labels, manifest.languages, bool(manifest.context)
         self.exact = tokenizer_digest(self._tokenizer)
         self.fingerprint = manifest.fingerprint(stored)
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
+        manifest = self._manifest
+        texts = [read_as(text, manifest) for text in texts]
+        contexts = encoded_contexts(self._tokenizer, conversations or [None] * len(texts), manifest)
+
+        def score_parts(parts: list[Part]) -> NDArray[np.float64]:
+            return self._settled_scores([part.text for part in parts], [contexts[part.owner] for part in parts])
+
+        if manifest.pooling == "peak":
+            return score_by_parts(texts, score_parts, self._tokenizer, manifest.window, self._opening_columns)
+        return self._settled_scores(texts, contexts)
+
+    def _settled_scores(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
         """In bf16, a text that rounding could have moved across a threshold is scored again in fp32."""
-        scores = self._scores(texts, conversations, in_bf16=bool(self.bf16_except_near))
-        distances = abs(scores[..., None] - np.array(self.bf16_except_near))
-        if close := np.flatnonzero((distances < _CLOSE).any((1, 2))).tolist():
-            answered = [conversations[index] for index in close] if conversations else []
-            scores[close] = self._scores([texts[index] for index in close], answered, in_bf16=False)
+        if not self.bf16_except_near:
+            return self._scores(texts, contexts, in_bf16=False)
+        scores = self._scores(texts, contexts, in_bf16=True)
+        is_close = (abs(scores[..., None] - np.array(self.bf16_except_near)) < _CLOSE).any((1, 2))
+        if self._manifest.pooling == "peak":
+            is_close |= abs(scores[:, 0] - SUSPICIOUS) < _CLOSE / 2  # rounding moves a low score less
+        if close := np.flatnonzero(is_close).tolist():
+            scores[close] = self._scores([texts[i] for i in close], [contexts[i] for i in close], in_bf16=False)
         return scores
 
-    def _scores(
-        self, texts: Sequence[str], conversations: Sequence[Conversation | None], in_bf16: bool
-    ) -> NDArray[np.float64]:
+    def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]], in_bf16: bool) -> NDArray[np.float64]:
         def probabilities(batch: Any) -> torch.Tensor:
             with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
                 return self._model(batch).sigmoid()
 
         manifest, labels = self._manifest, self.labels
         scores = score_windows(
-            [read_as(text, manifest) for text in texts],
-            self._tokenizer,
-            manifest.window,
-            probabilities,
-            len(labels),
-            encoded_contexts(self._tokenizer, conversations, manifest),
-            [labels.index(label) for label in manifest.opening_labels],
+            texts, self._tokenizer, manifest.window, probabilities, len(labels), contexts, self._opening_columns
         )
         scores[:, 0] = scores[:, [0, *map(labels.index, manifest.toxic_labels)]].max(1)
         return scores

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from detox.judges.passages import cut, score_by_parts, unquoted_sentences
+
+
+class ByWords:
+    """A tokenizer whose tokens are words, and which adds two of its own."""
+
+    def num_special_tokens_to_add(self):
+        return 2
+
+    def __call__(self, texts, **_):
+        return {"input_ids": [text.split() for text in texts]}
+
+
+def test_a_passage_is_as_many_whole_sentences_as_fit_the_window():
+    text = "One two three. Four five. Six seven. Aa bb cc dd ee ff gg. End."
+    assert cut(text, ByWords(), 7) == ["One two three. Four five.", "Six seven.", "Aa bb cc dd ee ff gg.", "End."]
+    assert cut("", ByWords(), 7) == [""]
+
+
+def test_a_quoted_sentence_is_not_read_alone():
+    assert unquoted_sentences('Stop. "You dolt. Go away." That is cruel.') == ["Stop.", "That is cruel."]
+
+
+def test_an_insult_that_its_passage_dilutes_gets_the_score_that_it_has_alone():
+    asked = []
+
+    def score(parts):
+        """The share of the words that are "dolt", and whether the part holds a "No"."""
+        asked.extend(part.text for part in parts)
+        return np.array([[part.text.count("dolt") / len(part.text.split()), "No" in part.text] for part in parts])
+
+    texts = ["It is in the app. Tap there. You dolt. No more.", "No thanks. It is fine. Good day to you."]
+    scores = score_by_parts(texts, score, ByWords(), 8, of_opening=[1])
+    assert scores.tolist() == [pytest.approx([0.5, 0]), [0, 1]]
+    assert "You dolt." in asked and "It is fine." not in asked
