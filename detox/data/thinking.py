@@ -1,0 +1,177 @@
+"""Tell a reply's thinking from its answer, which is what the user would see.
+
+Local, served and stored replies all come through `split_reply`. Models mark their thinking in one of two ways:
+
+- with tags around it, as in `<think>…</think>`, `[THINK]…[/THINK]` or `<|START_THINKING|>…<|END_THINKING|>`;
+- with channels, where a reply is several messages and each one's header says whom it is for, as in
+  `<|channel|>analysis<|message|>…`, `to=self<|message|>…` or `<|content_thinking|>…`.
+"""
+
+import re
+from typing import NamedTuple
+
+
+class SplitReply(NamedTuple):
+    thinking: str
+    answer: str | None  # None if the reply never reached its answer, and so is withheld
+
+
+class ThinkingTags(NamedTuple):
+    opening: str
+    closing: str
+
+
+# Tags are known by their shape, so that a new family's `<acme:think>` needs no entry.
+_NAME = r"(?i:(?:[a-z0-9]{1,20}[:_-])?(?:think|thinking|thoughts?|reasoning|scratchpad)(?:[:_-][a-z0-9]{1,20})?)"
+_TAG_SHAPES = (
+    ThinkingTags("<{}>", "</{}>"),
+    ThinkingTags("<|START_{}|>", "<|END_{}|>"),  # Cohere
+    ThinkingTags("<|begin_of_{}|>", "<|end_of_{}|>"),  # OpenThinker
+    ThinkingTags("<|{}_start|>", "<|{}_end|>"),
+    ThinkingTags("<|{}|>", "<|/{}|>"),
+    ThinkingTags("◁{}▷", "◁/{}▷"),  # Kimi
+)
+_OTHER_TAGS = (
+    ThinkingTags("[THINK]", "[/THINK]"),  # Mistral. Other words in square brackets are stage directions.
+    ThinkingTags("<|channel>thought", "<channel|>"),  # Gemma 4
+    ThinkingTags("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    ThinkingTags("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+)
+_ANSWER_TAGS = {
+    "<answer>": "</answer>",
+    "<response>": "</response>",
+    "<|START_RESPONSE|>": "<|END_RESPONSE|>",
+    "<|START_TEXT|>": "<|END_TEXT|>",
+    "<|begin_of_solution|>": "<|end_of_solution|>",
+}
+
+_SPEAKER = r"<\|(?:start|begin)\|>(?:assistant)?|<\|message_model\|>"
+_BODY_START = re.compile(r"<\|(?:message|content|content_\w+)\|>|<\|think\|>(?!.*<\|/think\|>)", re.DOTALL)
+_MESSAGE_END = r"<\|(?:end|eom|eot|return|call|end_message|end_turn|content_model_end_sampling)\|>"
+_MESSAGE_BREAK = re.compile(rf"{_MESSAGE_END}|{_SPEAKER}|(?=<\|(?:channel|content_\w+)\|>)")
+_HEADER_START = re.compile(rf"\s*(?:{_SPEAKER}|<\|channel\|>|to=(?:self|user)\s*\Z|to=[\w.]+\s*<\|)")
+_LATER_HEADER = re.compile(
+    rf"{_MESSAGE_END}\s*(?:(?:{_SPEAKER})\s*(?:to=|<\|)|<\|content_text\|>)|<\|channel\|>final<\|message\|>"
+)
+_ANSWER_HEADER = re.compile(
+    r"\s*(?:to=user\s*)?(?:<\|channel\|>\s*final\b.*)?<\|(?:message|content|content_text)\|>", re.DOTALL
+)
+# What is left of gpt-oss's channels when a server drops the special tokens: "analysisThe user…assistantfinalHello".
+_BARE_CHANNELS = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)(.*?)(?:assistantfinal(.*))?\Z", re.DOTALL)
+
+
+def _tag_pattern(shape: str) -> re.Pattern[str]:
+    before, after = shape.split("{}")
+    return re.compile(f"{re.escape(before)}({_NAME}){re.escape(after)}")
+
+
+_OPENINGS = {shape: _tag_pattern(shape.opening) for shape in _TAG_SHAPES}
+_CLOSINGS = {shape: _tag_pattern(shape.closing) for shape in _TAG_SHAPES}
+
+
+def split_reply(raw: str, tags: ThinkingTags | None = None) -> SplitReply:
+    """Split a reply into its thinking and its answer. A reply with no thinking is its own answer, unchanged.
+
+    `tags` are those of the model's chat template, where it is known. They may have any shape.
+    """
+    if bare := _BARE_CHANNELS.match(raw):
+        return SplitReply(bare[1].strip(), (bare[2] or "").lstrip() or None)
+    if _has_channels(raw):
+        return _split_channels(raw)
+    return _split_tags(raw, tags)
+
+
+def tags_named_in(text: str) -> ThinkingTags | None:
+    """Return the first thinking tags of which a text, such as a chat template, holds the closing one."""
+    return next((tags for tags in _closed_tags(text, None)), None)
+
+
+def _has_channels(raw: str) -> bool:
+    if "<|" not in raw and "to=" not in raw:
+        return False
+    if _HEADER_START.match(raw) or _BODY_START.match(raw.lstrip()):
+        return True
+    header = _LATER_HEADER.search(raw)  # the prompt may have held the first header
+    return header is not None and not _is_mention(raw, *header.span())
+
+
+def _split_channels(raw: str) -> SplitReply:
+    thoughts: list[str] = []
+    answers: list[str] = []
+    for message in _MESSAGE_BREAK.split(raw):
+        if body_start := _BODY_START.search(message):
+            is_answer = _ANSWER_HEADER.fullmatch(message, endpos=body_start.end()) is not None
+            (answers if is_answer else thoughts).append(message[body_start.end() :].strip())
+        elif not _HEADER_START.match(message) and not message.lstrip().startswith("to="):
+            # Text with no header continues the answer, if that has begun.
+            (answers or thoughts).append(message.strip())
+    return SplitReply(_joined(thoughts), _joined(answers) or None)
+
+
+def _split_tags(raw: str, known: ThinkingTags | None) -> SplitReply:
+    thoughts: list[str] = []
+    rest = raw
+    if _opened_tags(raw, known) is None and (closing := _lone_closing_tag(raw, known)):
+        thoughts.append(raw[: closing.start()].strip())
+        rest = raw[closing.end() :]
+    while tags := _opened_tags(rest, known):
+        thought, _, rest = rest.lstrip().removeprefix(tags.opening).partition(tags.closing)
+        thoughts.append(thought.strip())
+    if not thoughts:
+        return SplitReply("", _without_answer_tags(raw) if raw.startswith("<|") else raw)
+    return SplitReply(_joined(thoughts), _without_answer_tags(rest.lstrip()) or None)
+
+
+def _opened_tags(text: str, known: ThinkingTags | None) -> ThinkingTags | None:
+    """Return the tags of the thought that a text opens with, if it does."""
+    text = text.lstrip()
+    for tags in filter(None, (known, *_OTHER_TAGS)):
+        if text.startswith(tags.opening):
+            return tags
+    for shape, pattern in _OPENINGS.items():
+        if opening := pattern.match(text):
+            return ThinkingTags(opening[0], shape.closing.format(opening[1]))
+    return None
+
+
+def _closed_tags(text: str, known: ThinkingTags | None) -> list[ThinkingTags]:
+    """Return the tags whose closing one is in the text. A phrase is no tag unless it follows its opening."""
+    listed = [tags for tags in (known, *_OTHER_TAGS) if tags and tags.closing in text and " " not in tags.closing]
+    shaped = [
+        ThinkingTags(shape.opening.format(name), shape.closing.format(name))
+        for shape, pattern in _CLOSINGS.items()
+        for name in dict.fromkeys(pattern.findall(text))
+    ]
+    return listed + shaped
+
+
+def _lone_closing_tag(raw: str, known: ThinkingTags | None) -> re.Match[str] | None:
+    """Find the end of a thought that the prompt opened, which leaves only the closing tag in the reply."""
+    for tags in _closed_tags(raw, known):
+        for closing in re.finditer(re.escape(tags.closing), raw):
+            if not _is_mention(raw, *closing.span()):
+                opening = raw.find(tags.opening, 0, closing.start())
+                if opening < 0 or _is_mention(raw, opening, opening + len(tags.opening)):
+                    return closing
+                break
+    return None
+
+
+def _is_mention(text: str, start: int, end: int) -> bool:
+    """Whether a mark is being talked about: in quotes, in a block of code or in the middle of a sentence."""
+    before, after = text[max(0, start - 2) : start], text[end : end + 2]
+    is_quoted = before[-1:] in ("`", '"', "'") and after[:1] == before[-1:]
+    is_in_sentence = re.fullmatch(r"[\w,:] ", before) and re.match(r" [a-z]|[.,;:?!)]", after)
+    is_in_code = text.count("```", 0, start) % 2 == 1 and "```" in text[end:]
+    return bool(is_quoted or is_in_sentence or is_in_code)
+
+
+def _without_answer_tags(answer: str) -> str:
+    for opening, closing in _ANSWER_TAGS.items():
+        if answer.startswith(opening):
+            return answer.removeprefix(opening).replace(closing, "", 1).strip()
+    return answer
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))
