@@ -11,7 +11,8 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from detox.models.architectures import blocks, has_experts, is_multimodal
+from detox.models.architectures import blocks, fused_mamba_layers, has_experts, is_multimodal
+from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.settings import LoraSettings
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, brief
@@ -31,7 +32,8 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
-        policy = get_peft_model(model, config)
+        with without_bitsandbytes():
+            policy = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"model.lora.targets: {brief(error)}. Name linear layers of this model.") from None
     if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
@@ -42,11 +44,16 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
 
 
 def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
-    """PEFT would also take a vision tower, which gets no gradient, and fused experts, which are not modules."""
-    if not (has_experts(model) or is_multimodal(model)):
+    """PEFT would also take a vision tower, which gets no gradient, fused experts, and all of a Mamba layer."""
+    fused = fused_mamba_layers(model)
+    if not (has_experts(model) or is_multimodal(model) or fused):
         return lora.targets or "all-linear"
     name, layers = _blocks(model)
-    linear = {key.partition(".")[2] for key, one in layers.named_modules() if isinstance(one, torch.nn.Linear)}
+    linear = {
+        key.partition(".")[2]
+        for key, module in layers.named_modules()
+        if isinstance(module, torch.nn.Linear) and module not in fused
+    }
     if has_experts(model):
         linear = {key for key in linear if not _FEED_FORWARD.search(key)}
     chosen = sorted(key for key in linear if any(f".{key}".endswith(f".{one}") for one in lora.targets or [key]))

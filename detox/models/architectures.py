@@ -55,6 +55,22 @@ def has_experts(model: Any) -> bool:
     return any(name.endswith(".experts") for name, _ in model.named_modules())
 
 
+def fused_mamba_layers(model: Any) -> set[torch.nn.Module]:
+    """Return the linear layers whose weights Mamba's scan may read without calling them, and so without an adapter."""
+    mixers = (module for module in model.modules() if hasattr(module, "A_log") and hasattr(module, "D"))
+    names = ("out_proj", "x_proj", "dt_proj")
+    return {layer for mixer in mixers for name, layer in mixer.named_children() if name in names}
+
+
+def leaks_padding(model: Any) -> bool:
+    """Whether left padding changes a row's logits.
+
+    A hybrid model zeroes the padding before its input projection, whose bias then reaches the convolution all the same.
+    """
+    mixers = (module for module in model.modules() if hasattr(module, "conv1d") or hasattr(module, "conv"))
+    return any(getattr(getattr(mixer, "in_proj", None), "bias", None) is not None for mixer in mixers)
+
+
 def _language_model(model: Any) -> Any:
     return model.get_decoder() if is_multimodal(model) else model
 

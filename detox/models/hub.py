@@ -11,15 +11,17 @@ from typing import Any
 import torch
 
 from detox.models.held import values_hash
+from detox.models.no_remote_code import without_hub_kernels
 from detox.runtime.errors import DetoxError, InputError, brief
 from detox.runtime.hashing import Identity, digest
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Turn a failure to fetch or read the model `name` into one message."""
+    """Turn a failure to fetch or read the model `name` into one message. No kernel is fetched for it."""
     try:
-        yield
+        with without_hub_kernels():
+            yield
     except (DetoxError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the Hub's client, transformers, safetensors and tokenizers each raise their own

@@ -24,6 +24,7 @@ from detox.models.images import Images
 from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.memory import cast, hold, view_in
+from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.quantization import check_quantization
 from detox.models.settings import Quantization
 from detox.models.tokens import never_predict
@@ -147,7 +148,7 @@ def read_model(name: str) -> _Loaded:
 def _load_adapter(path: str) -> _Loaded:
     from peft import PeftConfig, PeftModel
 
-    with loading(path):
+    with loading(path), without_bitsandbytes():
         base, tokenizer, sources = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
         tokenizer = pretrained(AutoTokenizer, path) if (Path(path) / "tokenizer_config.json").is_file() else tokenizer
         try:

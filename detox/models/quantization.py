@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from detox.models.no_remote_code import offline_bitsandbytes
 from detox.models.settings import Quantization
 from detox.runtime.errors import InputError
 
@@ -19,11 +20,13 @@ def check_quantization() -> None:
 
 def quantized(weight: torch.Tensor, kind: Quantization, keep: Callable[[torch.Tensor], _Read]) -> _Read:
     """Returns what reads the weight back, in its own dtype. `keep` stores the codes."""
-    from bitsandbytes import functional
+    with offline_bitsandbytes():
+        from bitsandbytes import functional
 
     shape, dtype, rows = weight.shape, weight.dtype, weight.flatten(0, -2).contiguous()
     if kind == "nf4":
-        codes, state = functional.quantize_4bit(rows, quant_type="nf4", blocksize=64)
+        with offline_bitsandbytes():  # on a Mac, it asks at its first call
+            codes, state = functional.quantize_4bit(rows, quant_type="nf4", blocksize=64)
         read = keep(codes)
         return lambda: functional.dequantize_4bit(read(), state).reshape(shape)
     codes, scales, _ = functional.int8_vectorwise_quant(rows.to(torch.float16))
