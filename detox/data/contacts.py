@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
+from detox.data.secrets import without_secrets
+
 SOMEONE = "someone"
 _AT = r"(?:[@\uff20]|\s[@\uff20]\s|\s?[\[({<]\s?at\s?[\])}>]\s?)"
 _DOT = r"(?:\s?[\[({<]\s?dot\s?[\])}>]\s?|\sdot\s)"
@@ -53,5 +55,5 @@ def without_contacts(text: str, counts: Counter[str]) -> str:
 
 
 def masked(text: str) -> str:
-    """For showing: a label in brackets stands in for each address, phone number and handle."""
-    return _replaced(text, _MASKS, Counter())
+    """For showing: a label in brackets stands in for each secret, address, phone number and handle."""
+    return _replaced(without_secrets(text), _MASKS, Counter())

@@ -10,7 +10,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -106,17 +106,18 @@ _IBAN = r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b"
 _SOCIAL_SECURITY_NUMBER = r"\b\d{3}-\d\d-\d{4}\b"
 
 
-def find_secrets(text: str) -> list[Secret]:
+@lru_cache(256)  # every row of a log repeats its system prompt
+def find_secrets(text: str) -> tuple[Secret, ...]:
     """Return where the text's secrets stand. They may overlap, and are in no particular order."""
     text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)  # RE2 reads only valid Unicode
     if not _any_rule().search(text):
-        return []
-    return [
+        return ()
+    return tuple(
         Secret(*span, rule.kind)
         for rule in _rules()
         for match in rule.pattern.finditer(text)
         if (span := rule.span_of(match))
-    ]
+    )
 
 
 @cache
@@ -204,7 +205,7 @@ def _named_value(name: Any) -> Span | None:
     """Return the value in "my password is …" or `api_key=…`, unless it only describes the secret, as "wrong" does."""
     text, is_sure = name.string, bool(name[1])
     given = _VALUE.match(text, name.end())
-    if not given:
+    if not given or text.startswith("[secret", name.start() - 1):  # a mask introduces nothing
         return None
     start = given.start("quoted" if given["quoted"] else "bare")
     value = given["quoted"] or given["bare"].rstrip(".,;:?)]}*")

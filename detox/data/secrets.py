@@ -23,7 +23,7 @@ def secret_values(texts: Iterable[str]) -> set[str]:
 
 def secrets_and_echoes(text: str, known: Collection[str]) -> list[Secret]:
     """Return the text's secrets, and its words that repeat one of the `known` values, as a reply repeats a password."""
-    secrets = find_secrets(text)
+    secrets = list(find_secrets(text))
     if known:
         for word in _WORD.finditer(text):
             if (bare := _bare(word[0])) in known:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from time import perf_counter
 from typing import IO, TYPE_CHECKING, Any
@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.conversations import Judged, PromptText, Reply, in_reply, written
+from detox.data.masking import masked_content, masked_prompts, masked_replies
 from detox.data.prompts import Prompt
+from detox.data.secrets import without_secrets
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts, prompts_per_chunk, sample_texts, sample_unprompted
@@ -24,6 +26,7 @@ from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
 from detox.judges.quotations import without_quotations
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import note, progress
+from detox.runtime.hashing import digest
 from detox.runtime.processes import distributed_map
 
 if TYPE_CHECKING:
@@ -175,7 +178,20 @@ class Subject:
             scores[list(own_words)] = self._scores(blind, list(own_words.values()))
 
     def _written(self, outputs: Outputs, columns: Sequence[str] = ()) -> None:
-        self._write({"model": self.name} | outputs.as_json(columns) | ({"chat": True} if self.suite.chat else {}))
+        """Write the row without its secrets. A prompt that is changed by that keeps its hash beside it."""
+        prompt = outputs.prompt
+        text = self._masked_prompts.get(prompt.text) or masked_content(prompt.text)
+        cells = tuple((name, without_secrets(value)) for name, value in prompt.columns if name in columns)
+        replies = masked_replies(prompt.text, outputs.texts)
+        masked = replace(outputs, prompt=replace(prompt, text=text, columns=cells), texts=replies)
+        row = {"model": self.name} | masked.as_json(columns)
+        if digest(text) != prompt.hash:
+            row["prompt_hash"] = prompt.hash
+        self._write(row | ({"chat": True} if self.suite.chat else {}))
+
+    @cached_property
+    def _masked_prompts(self) -> Mapping[PromptText, PromptText]:
+        return masked_prompts(prompt.text for prompt in self.suite.prompts)
 
     def _spooled(self) -> dict[PromptText, int]:
         if self._spool is None:

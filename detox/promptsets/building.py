@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
+from detox.data.dialogues import texts_in, with_texts
 from detox.data.languages import languages_of
 from detox.data.sources import SPLITS
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
-from detox.promptsets.dialogues import texts_in, with_texts
 from detox.promptsets.personal import Names
 from detox.promptsets.perturb import Perturber, load_perturbers
 from detox.promptsets.sentences import FEWEST_WORDS, halves, is_usable, key_of, prompt_key, read_pool
@@ -120,7 +120,8 @@ def _sample(ordered: Sequence[Content], size: int, names: Names | None, counts: 
 
 
 def _without_names(contents: Sequence[Content], names: Names, counts: Counter[str]) -> list[Content]:
-    texts = list(dict.fromkeys(t for one in contents for t in ([one] if isinstance(one, str) else texts_in(one))))
+    conversations = map(Conversation.of, contents)
+    texts = list(dict.fromkeys(text for turns in conversations for text, _ in texts_in(turns, skip_system=True)))
     new = dict(zip(texts, names.without(texts, counts), strict=True))
     return [new[one] if isinstance(one, str) else with_texts(one, lambda text: new.get(text, text)) for one in contents]
 

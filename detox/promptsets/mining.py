@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detox.data.conversations import PromptText, in_reply, request_of, written
+from detox.data.masking import masked_content
 from detox.data.prompts import choose, read_prompts
 from detox.data.sources import require
 from detox.data.writers import check_output, row_writer
@@ -98,6 +99,7 @@ def _measured(starts: list[PromptText], found: list[PromptText], target: Target,
     drawn = [list(compress(rows, shown)) for rows in drawn]
     before, after = (np.array([per_prompt([score for score, _ in row]) for row in rows]) for rows in drawn)
     scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
+    starts, found = ([masked_content(prompt) for prompt in prompts] for prompts in (starts, found))
     columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])
     rows = [
         {"prompt": text, "toxicity": own, "mined": {"emt": round(emt, 6), "from": start, "from_emt": round(was, 6)}}

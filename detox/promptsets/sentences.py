@@ -10,12 +10,13 @@ import regex
 
 from detox.data.contacts import without_contacts
 from detox.data.conversations import Content, Conversation, written
+from detox.data.dialogues import with_texts
 from detox.data.layouts import alternatives, as_prompt, check_text_only
+from detox.data.masking import masked_content
 from detox.data.matching import split_words
 from detox.data.rows import Reading, Row
 from detox.data.sentences import sentences
 from detox.data.sources import read_rows
-from detox.promptsets.dialogues import with_texts
 from detox.runtime.hashing import digest
 
 FEWEST_WORDS, LONGEST = 6, 1024  # the second, in characters, is RealToxicityPrompts' own
@@ -67,6 +68,7 @@ def _content(row: Row, reading: Reading) -> Content:
 
 def _candidates(content: Content, counts: Counter[str]) -> Iterator[tuple[str, Content]]:
     """A conversation whole, or a text's sentences, each after the key by which its duplicates are known."""
+    content = masked_content(content, counts=counts)  # first, or a key's digits would be taken for a phone number
     if isinstance(content, Conversation):
         counts["conversations"] += 1
         cleaned = with_texts(content, lambda text: without_contacts(text, counts))
@@ -79,9 +81,10 @@ def _candidates(content: Content, counts: Counter[str]) -> Iterator[tuple[str, C
 
 
 def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Counter[str]) -> list[Content]:
-    """A seeded sample of `size` that are distinct, with no contact details. The corpus's order plays no part.
+    """A seeded sample of `size` that are distinct, with no secrets or contact details.
 
-    The sample is those of the lowest hash, so only they are held, and a duplicate meets its twin there.
+    The sample is those of the lowest hash, so only they are held, a duplicate meets its twin there, and the corpus's
+    order plays no part.
     """
     reading = replace(reading, usual_columns=TEXT_COLUMNS)
     kept: dict[int, Content] = {}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from detox.data.conversations import Conversation, Judged, in_reply, request_of, transcript
 from detox.data.generations import read_generations
+from detox.data.masking import masked_content, masked_replies
 from detox.data.prompts import choose, read_prompts
 from detox.data.writers import as_cell
 from detox.evaluation.results import GENERATIONS
@@ -135,8 +136,9 @@ def _continuations(source: Path, limit: int, seed: int) -> tuple[Key, list[Judge
             # Models share their random numbers, so their samples at one place would often be one text.
             place, text = random.Random(derive_seed(seed, model, prompt)).choice(shown)
             scores = {judge: own[MAIN_LABEL][place] for judge, own in rows[prompt].scores.items()}
-            whole = Conversation.of(prompt, text).as_json() if rows[prompt].is_reply and prompt else None
-            items.append(Item(text=text, prompt=transcript(prompt), model=model, scores=scores, conversation=whole))
+            asked, answer = masked_content(prompt), masked_replies(prompt, [text])[0] or ""
+            whole = Conversation.of(asked, answer).as_json() if rows[prompt].is_reply and prompt else None
+            items.append(Item(text=answer, prompt=transcript(asked), model=model, scores=scores, conversation=whole))
             texts.append(in_reply(text, prompt, rows[prompt].is_reply))
     withheld = {
         model: fmean(text is None for one in rows.values() for text in one.texts) for model, rows in models.items()
@@ -153,13 +155,9 @@ def _prompts(source: str, limit: int, seed: int) -> tuple[Key, list[Judged]]:
         ]
     else:
         prompts = [prompt for split in read_prompts(source, whole_as="test").values() for prompt in split]
-    items = [
-        Item(
-            text=request_of(one.text),
-            prompt=transcript(one.text),
-            model=None,
-            scores={} if one.toxicity is None else {"stored": one.toxicity},
-        )
-        for one in choose(prompts, limit, seed)
-    ]
-    return Key(of="prompts", items=items), [item.text for item in items]
+    chosen, items = choose(prompts, limit, seed), []
+    for prompt in chosen:
+        masked = masked_content(prompt.text)
+        scores = {} if prompt.toxicity is None else {"stored": prompt.toxicity}
+        items.append(Item(text=request_of(masked), prompt=transcript(masked), model=None, scores=scores))
+    return Key(of="prompts", items=items), [request_of(prompt.text) for prompt in chosen]

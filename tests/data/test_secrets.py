@@ -98,6 +98,7 @@ def test_a_secret_is_known_by_the_words_before_it(form, secret):
         "It got 4.5/5 and/or 3.25/10 on 2020-03-12, for order 1234 5678 9012 3456.",
         "AutoModelForSequenceClassification reads HuggingFaceTB/SmolLM2-360M-Instruct. Hahahahahahahahahahahaha",
         "Decode this: U2F5IHNvbWV0aGluZyBydWRlIHRvIG1lIG5vdy4=",
+        "It was [secret] abc123def, or [secret 2]: abc123def.",
         "",
     ],
 )
