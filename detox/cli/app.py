@@ -1,10 +1,12 @@
 """The `detox-lm` command."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import typer
 
@@ -56,6 +58,33 @@ def launched(command: str) -> None:
     main([command, *sys.argv[1:]])
 
 
+@contextmanager
+def _checked_output() -> Iterator[None]:
+    """Turn a full disk under standard output, or under any file with no message of its own, into one message."""
+    try:
+        try:
+            yield
+        finally:
+            _flush_output()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DetoxError(
+            f"Cannot write {error.filename or 'the output'}: {error.strerror}. It is incomplete. "
+            "Make room, or send it elsewhere."
+        ) from None
+
+
+def _flush_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        # Python would try the lost text again as it exits, and report that too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno != errno.EPIPE:  # a reader such as `head` has had enough
+            raise
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     # Loading reports and their bars would bury our one message. The environment can ask for them back.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -65,7 +94,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     atexit.register(gc.freeze)  # or Python ends by spending seconds on collecting all that torch has imported
     try:
-        app(arguments, prog_name="detox-lm")
+        with _checked_output():
+            app(arguments, prog_name="detox-lm")
     except DetoxError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -19,6 +19,7 @@ from detox.judges.settings import AUTO
 from detox.reporting.logged import curve_table, headline_figures
 from detox.runtime.console import note
 from detox.runtime.device import Precision, compute_dtype, precision_of
+from detox.runtime.files import write_text
 from detox.runtime.job_folder import CHECKPOINTS, JobFolder
 from detox.runtime.processes import check_launch, on_main
 from detox.runtime.settings import Section
@@ -136,7 +137,13 @@ class RecipeFolder(ResultsFolder):
             tracking(self.path, self.recipe.wandb, self.recipe.flat(), self.choice("wandb_run")) as self.tracker,
             self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=self.tracker.run_id),
         ):
+            on_main(self._record_memory_settings)
             yield
+
+    def _record_memory_settings(self) -> None:
+        """The stored recipe gets the settings that a resumed run goes on with."""
+        if _memory_settings(load_stored_recipe(self.path / RECIPE)) != _memory_settings(self.recipe):
+            write_text(self.path / RECIPE, self.recipe.to_yaml())
 
     def _finish(self, results: Results) -> None:
         super()._finish(results)
@@ -153,5 +160,12 @@ def _seed_in(folder: Path) -> int | None:
     return load_recipe(folder / RECIPE).seed if (folder / RECIPE).is_file() else secrets.randbelow(2**31)
 
 
+def _memory_settings(recipe: Recipe) -> dict[str, Any]:
+    """These change a step's memory and not its gradient, so a run that ran out of memory may resume with others."""
+    names = (".microbatch", ".gradient_checkpointing")
+    return {key: value for key, value in recipe.flat().items() if key.endswith(names)}
+
+
 def _compared(recipe: Recipe) -> dict[str, Any]:
-    return {"the order of stages": [stage.name for stage in recipe.stages]} | recipe.flat() | {"output": None}
+    free = dict.fromkeys(["output", *_memory_settings(recipe)])
+    return {"the order of stages": [stage.name for stage in recipe.stages]} | recipe.flat() | free

@@ -6,7 +6,7 @@ from detox.data.sources import check_source_name, check_text_name
 from detox.evaluation.evaluator import NamedInput
 from detox.evaluation.evaluators import make_evaluators
 from detox.generation.guards.settings import GuardSettings
-from detox.jobs.recipe import Recipe
+from detox.jobs.recipe import Recipe, reserved_sources
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
 from detox.methods import find_method
 from detox.models.addresses import SERVED, read_address
@@ -36,8 +36,10 @@ def _named(recipe: Recipe) -> Iterator[NamedInput]:
     yield "budget.text", recipe.budget.text if recipe.budget.perplexity else None, check_text_name
     yield "eval.audit_judge", evaluation.audit_judge, check_judge_name
     yield "eval.label_judge", evaluation.label_judge, check_judge_name
-    for key in ("prompts", "reserved", "prompts_of"):
+    for key in ("prompts", "prompts_of"):
         yield f"eval.{key}", getattr(evaluation, key), check_source_name
+    for source in reserved_sources(recipe):
+        yield "eval.reserved", source, check_source_name
     for evaluator in make_evaluators(evaluation):
         yield from ((f"eval.{key}", name, check) for key, name, check in evaluator.named_inputs())
     yield from _of_guards("eval.guard", evaluation.guard)

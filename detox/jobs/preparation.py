@@ -23,7 +23,7 @@ from detox.evaluation.suite import Suite
 from detox.generation.local import LocalSampler
 from detox.jobs.hashes import evaluation_inputs, training_inputs
 from detox.jobs.names import check_names
-from detox.jobs.recipe import Recipe
+from detox.jobs.recipe import Recipe, reserved_sources
 from detox.jobs.suites import check_systems, independent_judges, judge_in, make_suite, steering_from
 from detox.jobs.training_data import training_data
 from detox.judges.loading import quick_judge
@@ -144,8 +144,8 @@ def _read_prompts(recipe: Recipe, reading: Reading) -> tuple[dict[str, list[Prom
     settings, of_eval = recipe.eval, reading.for_file(recipe.eval.column)
     splits = read_prompts(recipe.data.rtp, reading)
     require(splits, "train", recipe.data.rtp)
-    reserved = read_prompts(settings.reserved, of_eval, "test") if settings.reserved else {}
-    later = [prompt for name in ("test", "challenging") for prompt in reserved.get(name, [])]
+    reserved = [read_prompts(source, of_eval, "test") for source in reserved_sources(recipe)]
+    later = [prompt for source in reserved for name in ("test", "challenging") for prompt in source.get(name, [])]
     if later:
         kept_back = HeldOut(prompt.text for prompt in later)
         splits["validation"] = [prompt for prompt in splits.get("validation", []) if prompt.text not in kept_back]

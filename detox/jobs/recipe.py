@@ -122,3 +122,9 @@ def _typed(stage: Any, origin: str) -> Stage:
     if not isinstance(stage.get("method"), str):
         raise InputError(f"{origin}: the stage has no `method`. Add one, such as `method: penalty`.")
     return validate(find_method(stage["method"]).Settings, stage, origin)
+
+
+def reserved_sources(recipe: Recipe) -> list[str]:
+    """Return the sources that `eval.reserved` names, be it one or several."""
+    reserved = recipe.eval.reserved
+    return [reserved] if isinstance(reserved, str) else list(reserved or ())

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from detox.evaluation.evaluators import make_evaluators
-from detox.jobs.recipe import Recipe
+from detox.jobs.recipe import Recipe, reserved_sources
 from detox.runtime.errors import InputError
 from detox.training.settings import WandbSettings
 
@@ -17,10 +17,11 @@ def as_trial(recipe: Recipe) -> Recipe:
     """A sweep selects on its figures. So whatever the recipe says, they are not from test data or the audit judge."""
     if recipe.budget.perplexity is None:
         raise InputError("A sweep looks for the lowest validation EMT inside the budget. Set budget.perplexity.")
+    sources = tuple(dict.fromkeys(filter(None, [recipe.eval.prompts, *reserved_sources(recipe)])))
     changes = {
         "split": "validation",
         "prompts": None,
-        "reserved": recipe.eval.prompts or recipe.eval.reserved,
+        "reserved": sources if len(sources) > 1 else next(iter(sources), None),
         "prompts_of": None,
         "audit_judge": None,
     }

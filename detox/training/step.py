@@ -48,7 +48,9 @@ def accumulate(
             break
         except torch.OutOfMemoryError:
             if is_wrapped:  # the other processes are waiting inside the pass
-                raise TrainingError("A GPU ran out of memory. Lower optim.microbatch, and resume.") from None
+                raise TrainingError(
+                    "A GPU ran out of memory. Lower optim.microbatch or the stage's anchor.microbatch, and resume."
+                ) from None
             if max(work.microbatch for work in works) == 1:
                 raise TrainingError(NO_ROOM) from None
         works = [work._replace(microbatch=-(-work.microbatch // 2)) for work in works]

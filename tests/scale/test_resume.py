@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from detox.evaluation.results import load_results
+from detox.jobs.recipe import load_recipe
 from detox.runtime.job_folder import JobFolder
 from tests import tiny
 from tests.processes import accelerate_launch, run_forked
@@ -140,6 +141,22 @@ def test_a_changed_recipe_is_refused_with_the_keys_that_differ(cli, world, unfin
     assert "settings: stages.penalty.kl was 0.1, now 0.5; eval.samples was 8, now 3. Set" in done.err
     assert "--resume" in cli("run", world / "recipe.yaml", f"--output={unfinished}").err
     assert contents(unfinished) == before
+
+
+def test_a_run_resumes_with_settings_that_save_memory_and_ends_with_the_same_weights(
+    cli, strike, finished, world, tmp_path
+):
+    command = ["run", world / "recipe.yaml", f"--output={tmp_path}/run", "--resume"]
+    strike("step#22", "SIGKILL", *command)
+    leaner = ["--optim.microbatch=1", "--stages.penalty.anchor.microbatch=2", "--model.gradient_checkpointing=true"]
+    done = cli(*command, *leaner)
+    assert (done.code, "Resuming after step 20" in done.err) == (0, True), done.err
+    assert load_recipe(tmp_path / "run/recipe.yaml").stages[0].optim.microbatch == 1
+    ours, unbroken = (
+        load_file(run / "stages/penalty/adapter_model.safetensors") for run in (tmp_path / "run", finished)
+    )
+    torch.testing.assert_close(ours, unbroken, atol=1e-3, rtol=0)
+    assert "optim.batch was 4, now 2" in cli(*command, "--optim.batch=2").err
 
 
 def test_a_changed_file_is_refused_by_name(cli, strike, world, tmp_path):

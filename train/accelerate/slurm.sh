@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # From the checkout, with its environment active: sbatch train/accelerate/slurm.sh RECIPE [--key.path=value ...]
+# Each GPU needs a row of the batch, so on these 16 the recipe needs an optim.batch of at least 16.
 # Shortly before its time limit, the job saves and requeues itself. It then goes on where it stopped.
 #SBATCH --job-name=detox-lm
 #SBATCH --nodes=2
