@@ -30,6 +30,14 @@ def onednn_linear(
     return torch.ops.mkldnn._linear_pointwise(states.contiguous(), weight, bias, then, [], approximation)
 
 
+def _linear(states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Given a slice, such as each prompt's last state, torch repeats a frozen weight for each row of the batch.
+
+    In bf16 on a CPU it really copies it, and 200 copies of a small model's head take 19 GB.
+    """
+    return torch.nn.functional.linear(states.contiguous(), weight, bias)
+
+
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -90,7 +98,7 @@ class FastLinear(torch.nn.Linear):
             return _FrozenProduct.apply(input, weight, self.bias)
         if weight is self.weight and _is_rounded_once(weight):
             weight = _kept(weight, _rounded)
-        return torch.nn.functional.linear(input, weight, self.bias)
+        return _linear(input, weight, self.bias)
 
 
 class FastConv1D(Conv1D):
@@ -121,7 +129,7 @@ class Head(FastLinear):
             centred = weight - shared_row(weight)
         else:
             centred = _kept(weight, _centred) if weight is self.weight else _centred(weight)
-        logits = torch.nn.functional.linear(input, centred, self.bias)
+        logits = _linear(input, centred, self.bias)
         if self.may_shift:
             return logits
         return logits.float().add_((input.float() * shared_row(weight)).sum(-1, keepdim=True))
