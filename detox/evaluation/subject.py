@@ -138,20 +138,20 @@ class Subject:
         """
         rows = zip(prompts, drawn, strict=True)
         flat = [in_reply(text, one.text, self.suite.chat) for one, texts in rows for text in texts if text is not None]
-        shown = np.array([[text is not None for text in texts] for texts in drawn])
-        tables = {}
+        by_prompt: list[Scores] = [{} for _ in drawn]
         for judge in judges:
             scores = self._scores(judge, flat)
             if judge is judges[0] and judge.reads_context and in_context is None:
                 in_context = scores[:, judge.column(MAIN_LABEL)].tolist()
             if in_context is not None and not judge.reads_context:
                 self._excuse_quotations(judge, flat, scores, in_context)
-            tables[judge] = np.full((*shown.shape, len(judge.labels)), None)
-            tables[judge][shown] = scores
-        return [
-            {judge.name: dict(zip(judge.labels, tables[judge][place].T.tolist(), strict=True)) for judge in judges}
-            for place in range(len(drawn))
-        ]
+            shown, withheld = iter(scores.tolist()), [None] * len(judge.labels)
+            for by_judge, texts in zip(by_prompt, drawn, strict=True):
+                table = [withheld if text is None else next(shown) for text in texts]
+                by_judge[judge.name] = {
+                    label: [row[column] for row in table] for column, label in enumerate(judge.labels)
+                }
+        return by_prompt
 
     def _scores(self, judge: CheckedJudge, texts: list[Judged]) -> NDArray[np.float64]:
         """Return [texts, labels], rounded so that the stored scores are exactly those behind the figures."""

@@ -15,7 +15,7 @@ from detox.runtime.processes import on_main
 T = TypeVar("T")
 
 
-_CACHE_FORMAT = 4
+_CACHE_FORMAT = 5
 
 
 def cache_folder() -> Path:
