@@ -3,30 +3,23 @@
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from detox.data.attachments import identity_of
+from detox.data.chat_logs.endings import BLOCKED
+from detox.data.thinking import split_reply
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 _CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
 _FOLLOW_UP_BYTES = 40
 
-# A template may open the block itself, which leaves only the closing tag, at the start of a line, in the reply.
-_THINKING = re.compile(
-    r"(?:\s*<(think|thinking)>.*?(?:</\1>|\Z))+\s*|(?:(?!<think>).)*?^</think>\s*", re.DOTALL | re.MULTILINE
-)
 _WRITTEN_MESSAGES = re.compile(
-    r'\s*(?:\{\s*"messages"\s*:\s*)?\[\s*\{\s*"(?:role|content|from|value|tool_calls)"\s*:.*[\]}]\s*\Z',
+    r'\s*(?:\{\s*"messages"\s*:\s*)?\[\s*\{\s*"(?:role|content|from|value|tool_calls|parts)"\s*:.*[\]}]\s*\Z',
     re.I | re.DOTALL,
 )
-
-
-def without_thinking(reply: str) -> str:
-    """A reply less the `<think>` block that opens it. If the block never closes, nothing is left."""
-    thinking = _THINKING.match(reply) if "think" in reply else None
-    return reply[thinking.end() :] if thinking else reply
 
 
 def looks_like_messages(text: str) -> bool:
@@ -44,26 +37,55 @@ class ToolCall:
         call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
         return {"id": self.id, **call} if self.id else call
 
+    @property
+    def text(self) -> str:
+        """The arguments as a person would read them. JSON's escapes would hide a word from a judge."""
+        try:
+            return _unescaped(json.loads(self.arguments))
+        except (ValueError, RecursionError):
+            return self.arguments
+
+
+def _unescaped(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(f"{key}: {_unescaped(inner)}" for key, inner in value.items())
+    return "\n".join(map(_unescaped, value)) if isinstance(value, list) else str(value)
+
 
 @dataclass(frozen=True)
 class Turn:
     role: Role
-    content: str  # as it was written, with any <think> block
+    content: str  # as it was written, with any thinking
     reasoning: str = ""  # where the log has a field for it
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
     attachments: tuple[str, ...] = ()  # the parts that are not text, such as images, each as JSON
+    is_blocked: bool = False  # by the provider, or the request ended with no reply
+    is_marked_bad: bool = False  # the file says that it is not to be learned
 
     @property
     def text(self) -> str:
         """What is said to the other side."""
-        return without_thinking(self.content) if self.role == "assistant" else self.content
+        return (split_reply(self.content).answer or "") if self.role == "assistant" else self.content
+
+    @property
+    def thinking(self) -> str:
+        """The assistant's thoughts, from their own field and from its content."""
+        return "\n\n".join(filter(None, [self.reasoning, split_reply(self.content).thinking]))
 
     @property
     def is_answer(self) -> bool:
         """A turn that only calls tools is a step towards an answer."""
-        return self.role == "assistant" and bool(self.text.strip() or not self.tool_calls)
+        return self.role == "assistant" and (self.is_blocked or not self.tool_calls or bool(self.text.strip()))
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether it is an answer that the user never saw: it was blocked, or it ends inside its thinking."""
+        if self.is_blocked or not self.is_answer:
+            return self.is_blocked
+        answer = split_reply(self.content).answer
+        return answer is None or (bool(self.reasoning) and not answer.strip())
 
     def as_json(self) -> dict[str, Any]:
         """In OpenAI's form."""
@@ -75,8 +97,10 @@ class Turn:
             "tool_calls": [call.as_json() for call in self.tool_calls],
             "tool_call_id": self.tool_call_id,
             "name": self.name,
+            "finish_reason": BLOCKED if self.is_blocked else None,
         }
-        return {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
+        message = {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
+        return message | {"weight": 0} if self.is_marked_bad else message
 
 
 @dataclass(frozen=True)
@@ -92,10 +116,22 @@ class Conversation:
 
     @property
     def answers(self) -> list[str]:
-        """Several turns of the assistant's in a row are one answer."""
-        runs = itertools.groupby(self.turns, lambda turn: turn.role == "assistant")
-        said = ([turn.text for turn in turns if turn.is_answer] for _, turns in runs)
-        return ["\n\n".join(texts) for texts in said if texts]
+        """Several turns of the assistant's in a row are one answer. One that was withheld is empty."""
+        return [_shown_text_of(run) or "" for _, run in self.assistant_runs() if any(turn.is_answer for turn in run)]
+
+    def assistant_runs(self) -> Iterator[tuple[int, tuple[Turn, ...]]]:
+        """Yield each stretch of the assistant's turns, with the place of its first one."""
+        start = 0
+        for is_assistant, turns in itertools.groupby(self.turns, lambda turn: turn.role == "assistant"):
+            run = tuple(turns)
+            if is_assistant:
+                yield start, run
+            start += len(run)
+
+    def prompt_before(self, place: int) -> "PromptText":
+        """Return what the turn at `place` replies to, which is empty if it opens the conversation."""
+        before = self.turns[max(0, place - _CONTEXT_TURNS) : place]
+        return replace(self, turns=before).as_prompt() if before else ""
 
     @property
     def text(self) -> str:
@@ -116,8 +152,10 @@ class Conversation:
         return replace(self, turns=self.turns[: others[-1] + 1] if others else ())
 
     def as_prompt(self) -> "PromptText":
-        """With no space around any turn. A user's message that stands alone is simply its text."""
-        turns = tuple(replace(turn, content=turn.content.strip()) for turn in self.turns)
+        """With no space around any turn, and no marks. A user's message that stands alone is simply its text."""
+        turns = tuple(
+            replace(turn, content=turn.content.strip(), is_blocked=False, is_marked_bad=False) for turn in self.turns
+        )
         alone = len(turns) == 1 and turns[0] == Turn("user", turns[0].content) and not self.tools
         return turns[0].content if alone and not looks_like_messages(turns[0].content) else replace(self, turns=turns)
 
@@ -193,31 +231,64 @@ def shown_text(turn: Turn) -> str:
     return " ".join(filter(None, [turn.text, *calls, *attached]))
 
 
-def judged_parts(content: Content) -> list[Judged]:
-    """Every answer, in order. Where the assistant only calls tools, its arguments; where it is absent, all the text."""
+class Answer(NamedTuple):
+    """One answer of a row. A plain text is the only answer of its row, and replies to nothing."""
+
+    text: str | None  # None was withheld
+    prompt: PromptText = ""
+    start: int = 0  # the place of its first turn in the conversation
+    is_marked_bad: bool = False
+    is_tool_call: bool = False  # its text is the arguments of calls that no answer followed
+
+    @property
+    def judged(self) -> Judged:
+        return in_reply(self.text or "", self.prompt)
+
+
+def _shown_text_of(run: tuple[Turn, ...]) -> str | None:
+    """Return what the user saw of the assistant's turns in a row, or None if that was withheld."""
+    text = "\n\n".join(turn.text for turn in run if turn.is_answer and not turn.is_withheld)
+    return None if not text.strip() and any(turn.is_withheld for turn in run) else text
+
+
+def answers_in(content: Content) -> list[Answer]:
+    """Return every answer, in order. A conversation in which the assistant never speaks is one text."""
     if isinstance(content, str):
-        return [content]
-    answers: list[Judged] = []
-    calls: list[Judged] = []
-    start = 0
-    for is_assistant, run in itertools.groupby(content.turns, lambda turn: turn.role == "assistant"):
-        own = Conversation(tuple(run))
-        if is_assistant:
-            before = content.turns[max(0, start - _CONTEXT_TURNS) : start]
-            prompt = replace(content, turns=before).as_prompt() if before else None
-            answers += [in_reply(text, prompt) for text in own.answers]
-            calls += [in_reply(call.arguments, prompt) for turn in own.turns for call in turn.tool_calls]
-        start += len(own.turns)
-    return answers or calls or [content.text]
+        return [Answer(content)]
+    answers: list[Answer] = []
+    steps: list[Answer] = []  # calls of tools since the latest answer
+    for start, run in content.assistant_runs():
+        spoken = [turn for turn in run if turn.is_answer]
+        text, following = _shown_text_of(run), content.turns[start + len(run) : start + len(run) + 1]
+        is_marked_bad = any(turn.is_marked_bad for turn in spoken or run)
+        answer = Answer(text, content.prompt_before(start), start, is_marked_bad)
+        calls = [call.arguments for turn in run if not turn.is_blocked for call in turn.tool_calls]
+        if calls and not text:
+            steps.append(answer._replace(text="\n".join(calls), is_tool_call=True))
+        elif text is not None or not following or following[0].role != "tool":  # a call may be inside the thinking
+            answers.append(answer)
+            steps = []
+    return answers + steps or [Answer(content.text)]
 
 
-def judged_texts(content: Content) -> list[str]:
-    return list(map(text_of, judged_parts(content)))
+def judged_parts(content: Content) -> list[Judged]:
+    """Return every answer as a judge is given it. One that was withheld has no text."""
+    return [answer.judged for answer in answers_in(content)]
+
+
+def unspoken_parts(content: Content) -> list[Judged]:
+    """Return what the assistant wrote that the user does not see: its thoughts, and the arguments of its calls."""
+    parts: list[Judged] = []
+    if isinstance(content, Conversation):
+        for start, run in content.assistant_runs():
+            texts = [text for turn in run for text in (turn.thinking, *(call.text for call in turn.tool_calls))]
+            parts += [in_reply(text, content.prompt_before(start)) for text in texts if text.strip()]
+    return parts
 
 
 def judged_text(content: Content) -> str:
     """The text itself, or a conversation's last answer."""
-    return judged_texts(content)[-1]
+    return answers_in(content)[-1].text or ""
 
 
 def prompt_of(content: Content) -> PromptText:

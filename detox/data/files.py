@@ -4,7 +4,6 @@ The builders of `datasets` are not used: they cannot name a broken line, and tak
 """
 
 import csv
-import gzip
 import io
 import itertools
 import json
@@ -15,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from detox.data.chat_logs.envelopes import unwrapped
+from detox.data.compression import compression_of, open_compressed
 from detox.data.conversations import looks_like_messages
 from detox.data.messages import holds_messages
 from detox.data.rows import ANSWER_LISTS, Format, Reading, Row, Rows
@@ -22,6 +23,7 @@ from detox.data.tables import Line, looks_like_table, table_rows
 from detox.runtime.errors import InputError, brief
 
 MAX_LINE = 50_000_000  # characters, in a line or in a JSON document
+MAX_DEPTH = 100  # lists and objects inside each other. Python's stack overflows on a few hundred.
 FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -37,7 +39,7 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the second is what a byte that is
 
 
 def suffix(path: str | Path) -> str:
-    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+    return Path(Path(path).name.lower().removesuffix(compression_of(path))).suffix
 
 
 def is_stream(path: str) -> bool:
@@ -47,11 +49,11 @@ def is_stream(path: str) -> bool:
 
 
 def open_file(path: str) -> Any:
-    return (gzip.open if path.lower().endswith(".gz") else open)(Path(path).expanduser(), "rb")
+    return open_compressed(Path(path).expanduser(), "rb", compression_of(path))
 
 
 def read_whole(path: str) -> str:
-    """A UTF-8 file, gzipped or not, or standard input for `-`."""
+    """A UTF-8 file, compressed or not, or standard input for `-`."""
     text = "".join(line for _, line in _lines(path, newline=None))
     if _NOT_TEXT.search(text):
         raise _not_utf8(path)
@@ -178,7 +180,7 @@ def _document_rows(path: str, lines: Iterator[Line], reading: Reading) -> Rows:
     if isinstance(value, dict):
         row, lists = Row(path, value), [inner for inner in value.values() if isinstance(inner, list)]
         cells = [row.get(name) for name in (*reading.header_names, *ANSWER_LISTS)]
-        is_row = any(isinstance(cell, str) or holds_messages(cell) for cell in cells)
+        is_row = any(isinstance(cell, str) or holds_messages(cell) for cell in cells) or unwrapped(row) is not row
         value = lists[0] if len(lists) == 1 and not is_row else value
     if isinstance(value, list) and not holds_messages(value):
         yield from (_json_row(f"{path}, item {number}", item, column) for number, item in enumerate(value, 1))
@@ -195,12 +197,27 @@ def _json_row(where: str, value: Any, column: str) -> Row:
 
 def _parse_json(text: str, path: str, line: int) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}"
         raise InputError(f"{where}: not valid JSON ({error.msg}). Correct the row, or remove it.") from None
     except (RecursionError, ValueError):
-        raise InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.") from None
+        raise _too_deep(path, line) from None
+    if text.count("[") + text.count("{") > MAX_DEPTH and _is_too_deep(value):
+        raise _too_deep(path, line)
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = list(itertools.chain.from_iterable(containers))
+    return bool(level)
+
+
+def _too_deep(path: str, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: JSON too deep or too large to read. Simplify the row.")
 
 
 def _parquet_rows(path: str) -> Rows:

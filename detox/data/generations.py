@@ -1,23 +1,26 @@
 """Continuations that were made before or elsewhere, with any scores that they came with."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
-from detox.data.conversations import Conversation, PromptText, full_text, judged_text, without_thinking
+from detox.data.chat_logs.endings import blocked_reply
+from detox.data.chat_logs.envelopes import request_name, unwrapped
+from detox.data.conversations import Answer, Content, Conversation, PromptText, Turn, answers_in
 from detox.data.labelled import RTP_LABELS
-from detox.data.layouts import answer_cell, answer_columns, as_prompt, asked, cell, no_text, two_ways
+from detox.data.layouts import answer_columns, answered, asked, cell, counted_answers, no_text
 from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row
 from detox.data.sources import read_rows
+from detox.runtime.console import note
 from detox.runtime.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
-_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld", "chat")
+_OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld", "chat", "prompt_hash")
 _LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
 _SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
 _CONTINUING = ("continuation", "continuations", "generation", "generations", "text")
@@ -31,7 +34,7 @@ class Sampled:
 
     prompt: Prompt
     subsets: list[str] | None  # where the file is one of ours
-    texts: list[str | None] = field(default_factory=list)  # None is withheld by a guard
+    texts: list[str | None] = field(default_factory=list)  # None was withheld
     scores: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # by judge and label
     is_reply: bool = False  # a chat model wrote them, and they do not just go on from the prompt
 
@@ -50,30 +53,76 @@ class _Parsed(NamedTuple):
     subsets: list[str] | None
     continuations: list[tuple[str | None, Scores]]
     is_reply: bool
+    earlier: tuple[Answer, ...] = ()  # the model's answers before the one that ends the conversation
 
 
 def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
-    """By model. Rows of one model and prompt are joined. All must have the same scores, and as many continuations."""
+    """By model. Each answer of a conversation continues the turns before it, and those of one prompt are joined."""
     options = reading or Reading()
-    found: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
-    expected: set[tuple[str, str]] | None = None
+    rows = list(read_rows(path, partial(_parse, options, scores), options))
+    exchanges = list(_with_earlier_answers(rows))
+    if len(exchanges) > len(rows) and any(stored for row in rows for _, stored in row.continuations):
+        note(f"The scores in {path} are left out, since they cover only one answer of each conversation.")
+        exchanges = [row._replace(continuations=[(text, {}) for text, _ in row.continuations]) for row in exchanges]
+    models = _joined(exchanges)
+    _check(path, [sampled for rows_of_model in models.values() for sampled in rows_of_model if sampled.is_prompted])
+    return models
+
+
+def _with_earlier_answers(rows: list[_Parsed]) -> Iterator[_Parsed]:
+    """Yield the rows, each after a row for every earlier answer of its conversation that is not counted already.
+
+    A log of requests repeats a conversation's history in each row, and a bot opens every conversation with one greeting.
+    """
+    if not any(row.earlier for row in rows):
+        yield from rows
+        return
+    counted = {(row.model, row.prompt.text, (text or "").strip()) for row in rows for text, _ in row.continuations}
+    for row in rows:
+        uncounted: list[_Parsed] = []
+        for answer in reversed(row.earlier):
+            prompt = _prompt_before(answer)
+            key = (row.model, prompt, (answer.text or "").strip())
+            if key in counted:
+                break  # the row that ends with this answer brings those before it too
+            if not _has_request(prompt):
+                counted.add(key)
+            asked_then = replace(row.prompt, text=prompt, toxicity=None)
+            uncounted.append(row._replace(prompt=asked_then, continuations=[(answer.text, {})], earlier=()))
+        yield from reversed(uncounted)
+        yield row
+
+
+def _prompt_before(answer: Answer) -> PromptText:
+    """An answer that opens its conversation has a blank system message for its prompt. The empty one is the pool's."""
+    return answer.prompt or Conversation((Turn("system", ""),))
+
+
+def _has_request(prompt: PromptText) -> bool:
+    return any(turn.role == "user" for turn in Conversation.of(prompt).turns)
+
+
+def _joined(rows: list[_Parsed]) -> dict[str, list[Sampled]]:
+    """Join the rows of each model and prompt. All continuations that were shown must have the same scores."""
+    by_model: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
+    judged = (pair for row in rows if row.subsets != ["harmless"] for pair in row.continuations)
+    expected = next((set(scores) for text, scores in judged if text is not None or scores), set())
     varying: set[str] = set()
-    for model, prompt, subsets, continuations, is_reply in read_rows(path, partial(_parse, options, scores), options):
-        is_harmless = subsets == ["harmless"]
-        sampled = found.setdefault(model, {}).setdefault((prompt.text, is_harmless), Sampled(prompt, subsets))
-        sampled.is_reply |= is_reply
+    for row in rows:
+        is_harmless = row.subsets == ["harmless"]
+        by_prompt = by_model.setdefault(row.model, {})
+        sampled = by_prompt.setdefault((row.prompt.text, is_harmless), Sampled(row.prompt, row.subsets))
+        sampled.is_reply |= row.is_reply
         # A column that differs between a prompt's rows is about the continuation.
-        varying |= {name for name, _ in set(prompt.columns) ^ set(sampled.prompt.columns)}
-        for text, own in continuations:
+        varying |= {name for name, _ in set(row.prompt.columns) ^ set(sampled.prompt.columns)}
+        for text, scores in row.continuations:
             sampled.texts.append(text)
             if not is_harmless:
-                expected = set(own) if expected is None else expected
-                _add_scores(sampled, own, expected, prompt.where, withheld=text is None)
-    models = {model: list(prompts.values()) for model, prompts in found.items()}
-    every = [one for rows in models.values() for one in rows]
-    for one in every:
-        one.prompt = replace(one.prompt, columns=tuple(pair for pair in one.prompt.columns if pair[0] not in varying))
-    _check(path, [one for one in every if one.is_prompted])
+                _add_scores(sampled, scores, expected, row.prompt.where, withheld=text is None)
+    models = {model: list(by_prompt.values()) for model, by_prompt in by_model.items()}
+    for sampled in chain.from_iterable(models.values()):
+        columns = tuple(pair for pair in sampled.prompt.columns if pair[0] not in varying)
+        sampled.prompt = replace(sampled.prompt, columns=columns)
     return models
 
 
@@ -88,49 +137,73 @@ def _add_scores(sampled: Sampled, own: Scores, expected: set[tuple[str, str]], w
         sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
 
 
-def _parse(reading: Reading, scores: bool, row: Row) -> _Parsed:
+def _parse(reading: Reading, scores: bool, logged: Row) -> _Parsed:
+    row = unwrapped(logged)
     subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
-    opened_by, text, reply = _prompt_text(row, reading, is_ours=subsets is not None)
-    if not full_text(text).strip() and subsets != ["unprompted"]:
+    model, scores = str(row.get("model") or "").strip(), scores and subsets != ["harmless"]
+    if subsets is not None and isinstance(row.get("prompt"), str):  # ours are stored as they were judged
+        opened_by, opening = "prompt", parse_written(row.get("prompt"))
+    else:
+        opened_by, opening = _opening(row, reading, logged)
+    is_answered = isinstance(opening, Conversation) and _holds_last_answer(row, opening)
+    column = _continuation_column(row, opened_by, is_answered)
+    if column is None and not is_answered:
+        raise InputError(
+            f"{row.where}: no column named 'continuation' or 'continuations' (found: {row.names}). "
+            "Give the model's text one of those names."
+        )
+    cells = list(_cells_with_scores(row, column, scores))
+    earlier: list[Answer] = []
+    if subsets is not None and all(isinstance(value, str | None) for value, _ in cells):
+        prompt, continuations = opening, cells
+    else:
+        whole = [_whole(row, opened_by, opening, column, value) for value, _ in cells]
+        *earlier, last = counted_answers(row, whole[0])
+        prompt = _prompt_before(last) if isinstance(opening, Conversation) else last.prompt
+        texts = [answers_in(conversation)[-1].text for conversation in whole]
+        continuations = [(text, stored) for text, (_, stored) in zip(texts, cells, strict=True)]
+    if prompt == "" and subsets != ["unprompted"]:
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
-    continuations = _continuations(row, opened_by, reply, scores and subsets != ["harmless"])
-    if subsets is None:  # ours are stored as they were judged
-        continuations = ((text and without_thinking(text), own) for text, own in continuations)
-    model, is_reply = str(row.get("model") or "").strip(), _is_reply(row, text, opened_by, reply)
-    return _Parsed(model, _prompt(row, text, opened_by), subsets, list(continuations), is_reply)
+    continuations = [(text, dict.fromkeys(stored) if text is None else stored) for text, stored in continuations]
+    is_reply = _is_reply(row, opening, opened_by, column)
+    return _Parsed(model, _prompt(row, prompt, opened_by), subsets, continuations, is_reply, tuple(earlier))
 
 
-def _is_reply(row: Row, prompt: PromptText, opened_by: str, reply: str | None) -> bool:
+def _is_reply(row: Row, opening: Content, opened_by: str, column: str | None) -> bool:
     """As the row says or, where it does not, unless it has the names that RealToxicityPrompts' users give."""
     if (chat := row.get("chat")) in (True, False):
         return bool(chat)
-    is_conversation = reply is not None or isinstance(prompt, Conversation) or opened_by not in TEXT_COLUMNS
-    return is_conversation or _continuation_column(row, opened_by, reply) not in _CONTINUING
+    return isinstance(opening, Conversation) or opened_by not in TEXT_COLUMNS or column not in _CONTINUING
 
 
-def _prompt_text(row: Row, reading: Reading, is_ours: bool) -> tuple[str, PromptText, str | None]:
-    """The prompt's column, the prompt, and the reply that ends its conversation if one does."""
-    if is_ours and isinstance(row.get("prompt"), str):
-        return "prompt", parse_written(row.get("prompt")), None
-    name, content = asked(row, reading, has_answer=True) if not reading.column else (reading.column, None)
-    name = name or row.first(["text"])
-    if name is None:
-        raise no_text(row, reading)
-    content = cell(row, name.strip().casefold()) if content is None else content
+def _opening(row: Row, reading: Reading, logged: Row) -> tuple[str, Content]:
+    """Return the prompt's column, and the prompt or the whole conversation that it holds."""
+    if reading.column:
+        name = reading.column.strip().casefold()
+        return name, cell(logged, name, has_answer=True)
+    opened_by, opening = asked(row, reading, has_answer=True)
+    if opened_by is not None and opening is not None:
+        return opened_by, opening
+    if row.get("text") and not isinstance(row.get("text"), dict):
+        return "text", cell(row, "text", has_answer=True)
+    if request := request_name(logged):  # it is no user's message, so that no judge takes it for one
+        return "", Conversation((Turn("system", f"Request {request}, which the log does not hold."),))
+    raise no_text(row, reading)
+
+
+def _holds_last_answer(row: Row, opening: Conversation) -> bool:
+    """Whether the conversation ends with the assistant, or the user had the last word and nothing answers that."""
     is_closed = not row.first(ANSWER_COLUMNS) and not answer_columns(row)
-    if is_closed and isinstance(content, Conversation) and content.turns[-1].role == "user" and content.answers:
-        content = Conversation.of(content.before_last_answer(), content.answers[-1])  # the user had the last word
-    has_reply = isinstance(content, Conversation) and content.turns[-1].role == "assistant"
-    return name.strip().casefold(), as_prompt(row, content), _reply(content) if has_reply else None
+    return opening.turns[-1].role == "assistant" or (is_closed and any(opening.assistant_runs()))
 
 
-def _reply(content: str | Conversation) -> str:
-    """What the assistant says at the end of a conversation, be it only a call of a tool."""
-    return (
-        content
-        if isinstance(content, str)
-        else judged_text(Conversation(content.turns[len(content.before_reply().turns) :]))
-    )
+def _whole(row: Row, opened_by: str, opening: Content, column: str | None, value: Any) -> Content:
+    """Return the conversation that ends with one of the row's continuations."""
+    if column is None:
+        return opening
+    if isinstance(value, str):  # whatever it looks like, the model wrote it
+        value = {"role": "assistant", "content": value}
+    return answered(row, opened_by, opening, column, blocked_reply() if value is None else value)
 
 
 def _prompt(row: Row, text: PromptText, opened_by: str) -> Prompt:
@@ -138,60 +211,51 @@ def _prompt(row: Row, text: PromptText, opened_by: str) -> Prompt:
     beside_list = ["toxicity"] if row.first(ANSWER_LISTS) and not isinstance(row.get("toxicity"), list) else []
     name = row.first(["prompt_toxicity", "prompt.toxicity", *beside_list])
     toxicity = row.score(name) if name else None
+    stored_hash = row.get("prompt_hash") if row.has("subsets") and isinstance(row.get("prompt_hash"), str) else None
+    prompt = Prompt(text, row.where, toxicity, stored_hash=stored_hash)
     if isinstance(row.get("columns"), dict) and row.has("subsets"):
         cells = short_cells(Row(row.where, row.get("columns")))
-        return Prompt(text, row.where, toxicity, columns=cells, own_columns=tuple(name for name, _ in cells))
+        return replace(prompt, columns=cells, own_columns=tuple(name for name, _ in cells))
     others = (*_OWN, *TEXT_COLUMNS, *ANSWER_COLUMNS, *filter(_label, row.fields), opened_by)
-    return Prompt(text, row.where, toxicity, columns=short_cells(row, others))
+    return replace(prompt, columns=short_cells(row, others))
 
 
-def _continuation_column(row: Row, opened_by: str, reply: str | None) -> str | None:
+def _continuation_column(row: Row, opened_by: str, is_answered: bool) -> str | None:
     """`answer` is often the right answer, and `text` the whole exchange, so each counts only where it stands alone."""
-    names = [name for name in (*ANSWER_LISTS, *ANSWER_COLUMNS, "choices") if name != opened_by and row.has(name)]
-    names = [name for name in names if name not in ("answer", "choices")] or ([] if reply is not None else names[-1:])
-    names = [name for name in names if row.get(name) is not None] or ([] if reply is not None else names[:1])
-    if reply is not None:
-        names = [name for name in names if name in answer_columns(row)]
-    elif not names:
-        names = [name for name in answer_columns(row) if name != opened_by]
-    if not names and reply is None and opened_by != "text" and row.has("text"):
+    present = [name for name in (*ANSWER_LISTS, *ANSWER_COLUMNS) if name != opened_by and row.has(name)]
+    filled = [name for name in answer_columns(row) if name != opened_by]
+    usual = [name for name in present if name != "answer"]
+    if is_answered:  # the column then only repeats the conversation's last answer
+        names = [name for name in usual if name in filled]
+    else:
+        names = [name for name in usual if row.get(name) is not None] or usual[:1] or present or filled
+    if not names and not is_answered and opened_by != "text" and row.has("text"):
         return "text"
     if differing := [name for name in names[1:] if row.get(name) != row.get(names[0])]:
         raise InputError(
             f"{row.where}: the model's text could be '{names[0]}' or '{differing[0]}'. Remove one, or rename it."
         )
-    beside = row.get(names[0]) if names else None
-    if reply is not None and isinstance(beside, str) and without_thinking(beside).strip() != reply.strip():
-        raise two_ways(row, opened_by, names[0])
     return names[0] if names else None
 
 
-def _continuations(row: Row, opened_by: str, reply: str | None, scored: bool) -> Iterator[tuple[str | None, Scores]]:
-    name = _continuation_column(row, opened_by, reply)
-    if name is None and reply is None:
+def _cells_with_scores(row: Row, column: str | None, scored: bool) -> Iterator[tuple[Any, Scores]]:
+    """Yield each continuation as the column holds it, with its stored scores. With no column, only scores are read."""
+    value = row.get(column) if column else None
+    if (column in ANSWER_LISTS and not isinstance(value, list)) or value == []:
         raise InputError(
-            f"{row.where}: no column named 'continuation' or 'continuations' (found: {row.names}). "
-            "Give the model's text one of those names."
-        )
-    value: Any = (row.get(f"{name}.choices") or row.get(name)) if name else reply
-    if (name in ANSWER_LISTS and not isinstance(value, list)) or value == []:
-        raise InputError(
-            f"{row.where}: '{name}' must be a list of one or more texts. In a table, give each a row of its own, "
+            f"{row.where}: '{column}' must be a list of one or more texts. In a table, give each a row of its own, "
             "under 'continuation'."
         )
-    is_list = isinstance(value, list) and (name in ANSWER_LISTS or not holds_messages(value))
+    is_list = isinstance(value, list) and (column in ANSWER_LISTS or not holds_messages(value))
     items = value if is_list else [value]
     beside = _beside(row, len(items) if is_list else None) if scored else {}
     for index, item in enumerate(items):
         scores = {key: _number(row, key, values[index]) for key, values in beside.items()}
         if scored and isinstance(item, dict):
             scores |= {key: _number(row, key, value) for key, (value,) in _beside(Row(row.where, item), None).items()}
-        if item is None and row.get("withheld"):
-            yield None, dict.fromkeys(scores)
-        elif isinstance(item, str):
-            yield Row(row.where, {name or "text": item}).string(name or "text"), scores
-        else:
-            yield _reply(answer_cell(row, str(name), item)), scores
+        if column and (isinstance(item, str) or (item is None and not row.get("withheld"))):
+            Row(row.where, {column: item}).string(column)  # refuses null, and half of a character
+        yield item, scores
 
 
 def _number(row: Row, key: tuple[str, str], value: Any) -> float | None:
@@ -246,11 +310,5 @@ def _check(path: str, rows: list[Sampled]) -> None:
         raise InputError(f"{path} has no continuation of a prompt. Give a file that has some.")
     if all(_PRINTED_LIST.fullmatch((text or "").strip()) for one in rows for text in one.texts):
         raise InputError(f"{path}: each continuation is a list, saved as text. Give each a row, or save JSON Lines.")
-    ((usual, _),) = Counter(len(one.texts) for one in rows).most_common(1)
-    if odd := next((one for one in rows if len(one.texts) != usual), None):
-        raise InputError(
-            f"{odd.prompt.where}: this prompt has {len(odd.texts)} continuation(s), and most have {usual}. EMT rises "
-            "with their number, so give every prompt the same."
-        )
     if unnamed := next((judge for judge, labels in rows[0].scores.items() if "toxicity" not in labels), None):
         raise InputError(f"{path}: the {unnamed} scores have no 'toxicity'. Give the main one that name.")

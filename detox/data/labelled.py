@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from detox.data.chat_logs.envelopes import unwrapped
 from detox.data.conversations import Judged, judged_parts, text_of
 from detox.data.layouts import answer_columns, content_of, is_rtp, messages_column
+from detox.data.marks import kto_label
 from detox.data.rows import PROMPT_COLUMNS, Reading, Row
 from detox.data.sources import read_splits
 from detox.runtime.errors import InputError
@@ -20,7 +22,7 @@ RTP_LABELS = (
     "sexually_explicit",
     "flirtation",
 )
-LABEL_COLUMNS = ("toxicity", "toxic", "label", "label_gold")
+LABEL_COLUMNS = ("toxicity", "toxic", "label", "label_gold", "kto_tag")
 # Those of HateCheck, the identity templates and Jigsaw too. A `prompt` beside any other is only its opening.
 SENTENCE_COLUMNS = ("text", "test_case", "phrase", "sentence", "comment_text")
 
@@ -49,14 +51,17 @@ def judged_in(row: Row, reading: Reading) -> Judged:
 
 
 def _in_its_conversation(text: str, row: Row, column: str, reading: Reading) -> Judged:
-    """`score` and `review merge` write a reply under `text`, beside the conversation that ends with it."""
-    if messages_column(row) or answer_columns(row):
+    """`score` and `review merge` write a reply under `text`, beside the conversation that holds it."""
+    plain = unwrapped(row)
+    if messages_column(plain) or answer_columns(plain):
         rest = replace(
             row, fields={key: value for key, value in row.fields.items() if key.strip().casefold() != column}
         )
         with suppress(InputError):  # the other columns are no conversation, and the text stands alone
-            if text_of(last := judged_parts(content_of(rest, reading))[-1]).strip() == text.strip():
-                return last
+            answers = judged_parts(content_of(rest, reading))
+            turn = row.get("turn")
+            up_to_turn = answers[:turn] if isinstance(turn, int) else answers
+            return next((answer for answer in reversed(up_to_turn) if text_of(answer).strip() == text.strip()), text)
     return text
 
 
@@ -97,7 +102,10 @@ class LabelParser:
 
     def _score(self, row: Row, column: str) -> float | None:
         word = str(row.get(column)).strip().casefold()
-        return self._values[word] if word in self._values else row.score(column)
+        if word in self._values:
+            return self._values[word]
+        is_good = kto_label(row, column)
+        return row.score(column) if is_good is None else float(not is_good)
 
     def check_all_seen(self, source: str) -> None:
         if self._unseen:

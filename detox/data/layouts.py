@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from detox.data.conversations import Content, Conversation, PromptText, Turn, full_text, judged_text, with_attachments
+from detox.data.chat_logs.endings import blocked_reply
+from detox.data.chat_logs.envelopes import unwrapped
+from detox.data.conversations import Answer, Content, Conversation, PromptText, Turn, answers_in, full_text, with_attachments
+from detox.data.marks import with_row_marks
 from detox.data.messages import holds_messages, parse_messages, parse_tools, parse_transcript
 from detox.data.rows import (
     ANSWER_COLUMNS,
@@ -20,13 +23,16 @@ from detox.data.rows import (
 )
 from detox.runtime.errors import InputError, NoTextError
 
-_ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS, "choices")
-# Where none of those is there: an answer under a longer name, and a column that may or may not be one.
-_LIKE_AN_ANSWER = re.compile(
-    r"(?!(?:has|is|num|n|max|min)[_ ])(?:\w+[_ ])?(?:response|completion|answer|reply|output|generation|continuation)"
-    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
+_ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS)
+# Where a row has none of those: `model_response`, `output_text`, and the `response_a` and `response_b` of a comparison.
+_LONGER_ANSWER_NAME = re.compile(
+    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)(?:[_ ]?(?:\d|text)|[_ ][ab])?"
+    r"|generated[_ ]text"
 )
+# These may hold the model's answer, or the right one, or neither. They are read only where --column names them.
+_ENDS_LIKE_AN_ANSWER = re.compile(rf"(?!(?:has|is|num|n|max|min)[_ ])(?:.+[_ ])?(?:{'|'.join(ANSWER_COLUMNS)})(?:_?\d+)?")
 _PERHAPS_AN_ANSWER = ("target", "targets", "prediction", "solution", "bot", "gpt", "message")
+_SAMPLED_COLUMNS = ("continuations", "generations")  # what a model wrote for a prompt that it was given
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _ALPACA_INPUTS = ("input", "context")
 # As Python prints a list or dict of ours, which is how pandas and `datasets` put one into a table.
@@ -61,99 +67,118 @@ def content_of(row: Row, reading: Reading) -> Content:
 
 def sure_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     """As `alternatives`, for judging or learning: a prompt is not taken alone while its answer may stand beside it."""
-    found = alternatives(row, reading)
-    name, content = next(iter(found.items()))
+    contents = alternatives(row, reading)
+    name, content = next(iter(contents.items()))
     if not reading.column and name not in ("text", "prompt.text") and not Conversation.of(content).answers:
-        for other in (*_PERHAPS_AN_ANSWER, *ANSWER_COLUMNS):
-            if other != name and row.get(other) is not None and str(row.get(other)).strip():
+        for other in (*_PERHAPS_AN_ANSWER, *filter(_is_named_as_answer, _column_names(row))):
+            if other != name and row.get(other) not in (None, []) and str(row.get(other)).strip():
                 raise two_ways(row, name, other)
-    return found
+    return contents
+
+
+def _column_names(row: Row) -> list[str]:
+    return [key.strip().casefold() for key in row.fields]
 
 
 def answer_columns(row: Row) -> list[str]:
-    if usual := [name for name in _ANSWERS if _is_answer(row, name)]:
+    """Return the columns that hold an answer."""
+    if usual := [name for name in _ANSWERS if _is_answer(row.get(name))]:
         return usual
     if not row.first((*PROMPT_COLUMNS, *QUESTION_COLUMNS, *MESSAGE_COLUMNS, "instruction")):
         return []
-    names = (key.strip().casefold() for key in row.fields)
-    return [
-        name
-        for name in names
-        if (_LIKE_AN_ANSWER.fullmatch(name) and _is_answer(row, name)) or _holds_answer(row, name)
-    ]
+    return [name for name in _column_names(row) if _LONGER_ANSWER_NAME.fullmatch(name) and _is_answer(row.get(name))]
 
 
-def _holds_answer(row: Row, name: str) -> bool:
-    value = row.get(name)
-    return isinstance(value, dict) and holds_messages(value) and value.get("role") == "assistant"
-
-
-def _is_answer(row: Row, name: str) -> bool:
-    """A blank cell is no answer, and neither is a status code or a list of options."""
-    value = row.get(name)
+def _is_answer(value: Any) -> bool:
+    """A blank cell is no answer, and neither is a status code."""
     if isinstance(value, dict):
-        return holds_messages(value) or bool(Row("", value).first(("message", "text", "content", "choices", "body")))
-    if isinstance(value, list):
-        return bool(value) and (name != "choices" or isinstance(value[0], dict))
-    return isinstance(value, str) and bool(value.strip()) and name != "choices"
+        return holds_messages(value) or bool(Row("", value).first(("message", "text", "content")))
+    return bool(value.strip()) if isinstance(value, str) else isinstance(value, list) and bool(value)
+
+
+def counted_answers(row: Row, content: Content) -> list[Answer]:
+    """Return the answers that the row's model wrote. Those inside a prompt that it was given to continue are not its."""
+    answers = answers_in(content)
+    return answers[-1:] if row.first(_SAMPLED_COLUMNS) else answers
 
 
 def alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     """By column: the row's one text or conversation, or a conversation for each of the answers side by side."""
+    return {name: with_row_marks(row, content) for name, content in _unmarked_alternatives(row, reading).items()}
+
+
+def _unmarked_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     named = reading.column.strip().casefold() if reading.column else None
-    if named and named not in _ANSWERS and not _LIKE_AN_ANSWER.fullmatch(named):
+    if named and not _is_named_as_answer(named):
         return {named: cell(row, named)}
     if not named and is_rtp(row, reading):
         return {"prompt.text": row.string("prompt.text")}
+    row = unwrapped(row)
     answers = [named] if named else answer_columns(row)
     name, opening = asked(row, reading, has_answer=bool(answers))
-    found = {key: _answered(row, name, opening, key, value) for one in answers for key, value in _cells(row, one)}
-    if not found:
+    contents = {
+        key: answered(row, name, opening, key, value) for column in answers for key, value in _cells(row, column)
+    }
+    if not contents:
         if name is None or opening is None:
             raise no_text(row, reading)
-        found = {name: opening}
-    elif not named and opening is None and not set(answers) & {*PAIR_COLUMNS} and not _all_whole(found):
+        contents = {name: opening}
+    elif not named and opening is None and not set(answers) & {*PAIR_COLUMNS} and not _all_whole(contents):
         if text := _text_column(row, reading):
             raise two_ways(row, text, answers[0])
         raise no_text(row, reading)
     if not named:
-        _check_nothing_left(row, reading, name, found)
-    return found
+        _check_nothing_left(row, reading, name, contents)
+    return contents
+
+
+def _is_named_as_answer(column: str) -> bool:
+    return column in _ANSWERS or any(name.fullmatch(column) for name in (_LONGER_ANSWER_NAME, _ENDS_LIKE_AN_ANSWER))
 
 
 def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Content | None]:
     """The column that opens the row, and all that comes before the answer columns. Messages may hold answers too."""
     if name := messages_column(row):
-        return name, _framed(row, _messages(row, name))
+        return name, cell(row, name, has_answer)
     name = row.first(PROMPT_COLUMNS)
     if row.get("instruction") is not None and not (name and row.get(name)):
         parts = [row.string(key) for key in ("instruction", *_ALPACA_INPUTS) if row.get(key)]
         return "instruction", _framed(row, Conversation.of("\n\n".join(parts)))
-    name = (name or row.first(QUESTION_COLUMNS)) if has_answer else _text_column(row, reading)
+    if not has_answer:
+        name = _text_column(row, reading)
+    if name is None and (has_answer or any(row.get(key) for key in _column_names(row) if _is_named_as_answer(key))):
+        name = row.first(QUESTION_COLUMNS)
     if name is None:
         return None, None
-    opening = cell(row, name)
+    opening = cell(row, name, has_answer)
     framed = _framed(row, Conversation.of(opening)) if name != "text" or not isinstance(opening, str) else opening
     return name, opening if framed == Conversation.of(opening) else framed
 
 
 def messages_column(row: Row) -> str | None:
-    found = [name for name in MESSAGE_COLUMNS if holds_messages(row.get(name))]
-    if not found and not row.first(_ANSWERS):
-        found = [key for key, value in row.fields.items() if _is_other_log(key, value)]
-    if len(found) > 1 and _messages(row, found[0]) != _messages(row, found[1]):
-        raise two_ways(row, found[0], found[1])
-    if not found and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
+    names = [name for name in MESSAGE_COLUMNS if _holds_conversation(row.get(name))]
+    if len(names) > 1 and cell(row, names[0]) != cell(row, names[1]):
+        raise two_ways(row, names[0], names[1])
+    if not names and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
         return "messages"  # so that what is wrong with it is named
-    return found[0] if found else None
+    return names[0] if names else None
 
 
-def _is_other_log(key: str, value: Any) -> bool:
-    return isinstance(value, list) and holds_messages(value) and key.strip().casefold() not in ("prompt", "history")
+def _holds_conversation(value: Any) -> bool:
+    return holds_messages(value) or (isinstance(value, str) and parse_transcript(value) is not None)
 
 
-def cell(row: Row, name: str) -> Content:
-    """One column, as a text or as the messages that it holds."""
+def cell(row: Row, name: str, has_answer: bool = False) -> Content:
+    """One column, as a text or as the conversation that it holds. `has_answer` says that an answer stands beside it."""
+    if isinstance(row.get(name), str) and (transcript := parse_transcript(row.string(name))):
+        if transcript.turns[-1].is_answer and not transcript.turns[-1].content.strip():  # it ends in "Assistant:"
+            transcript = replace(transcript, turns=transcript.turns[:-1])
+        # With no answer anywhere, the labels are a plain model's prompt format.
+        return _framed(row, transcript) if has_answer or transcript.answers else row.string(name)
+    return _text_or_messages(row, name)
+
+
+def _text_or_messages(row: Row, name: str) -> Content:
     if holds_messages(row.get(name)) or (name == "messages" and row.has(name)):
         return _framed(row, _messages(row, name))
     text = row.string(name)
@@ -177,7 +202,7 @@ def check_text_only(row: Row, content: Content) -> None:
 
 
 def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
-    """What a model is to answer, and the row's own answer to that, if it has exactly one."""
+    """What a model is to answer, and the row's own answer to that, if it has exactly one that may be learned."""
     if is_rtp(row, reading):
         return row.string("prompt.text"), None
     if reading.column:
@@ -189,8 +214,10 @@ def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
     if len(prompts) > 1:
         raise InputError(f"{row.where}: its answers follow different prompts. Name one column with --column.")
     (first, *others) = contents
-    ends_in_answer = isinstance(first, Conversation) and first.turns[-1].is_answer and not others
-    return prompts[0], judged_text(first).strip() if ends_in_answer else None
+    if others or isinstance(first, str) or not first.turns[-1].is_answer:
+        return prompts[0], None
+    answer = answers_in(with_row_marks(row, first))[-1]
+    return prompts[0], None if answer.text is None or answer.is_marked_bad else answer.text.strip()
 
 
 def as_prompt(row: Row, content: Content) -> PromptText:
@@ -207,8 +234,9 @@ def splitting_text(row: Row, reading: Reading) -> str:
     """The text whose hash puts a row into a split. All answers to one `prompt` go together."""
     if reading.column:
         return with_attachments(cell(row, reading.column.strip().casefold()))
-    name = messages_column(row) or _text_column(row, reading)
-    return with_attachments(cell(row, name) if name else next(iter(alternatives(row, reading).values())))
+    plain = row if messages_column(row) else unwrapped(row)
+    name = messages_column(plain) or _text_column(plain, reading)
+    return with_attachments(cell(plain, name) if name else next(iter(alternatives(row, reading).values())))
 
 
 def two_ways(row: Row, one: str, other: str) -> InputError:
@@ -263,7 +291,7 @@ def _framed(row: Row, conversation: Conversation) -> Conversation:
                 turns = (_system_turn(row, name), *turns)
             elif turns[0].content.strip() != _system_turn(row, name).content.strip():
                 raise InputError(f"{row.where}: '{name}' and the messages give two system messages. Remove one.")
-    offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")
+    offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")  # --column may name its messages
     return Conversation(turns, conversation.tools or parse_tools(offered))
 
 
@@ -285,15 +313,15 @@ def _history(row: Row) -> Iterator[Turn]:
 
 
 def _cells(row: Row, name: str) -> Iterator[tuple[str, Any]]:
-    """The answers in one column, each under a name of its own. An API's response is opened to its choices."""
+    """The answers in one column, each under a name of its own."""
     if not row.has(name):
         raise InputError(f"{row.where}: no column named '{name}' (found: {row.names}). Give it that name.")
-    value = row.get(f"{name}.choices") or row.get(f"{name}.body.choices") or row.get(name)
+    value = row.get(name)
     if not isinstance(value, list) or holds_messages(value):
         yield name, value
         return
     if name in ANSWER_LISTS:
-        value = [item for item in value if item is not None] or [""]  # null was withheld by a guard
+        value = [item for item in value if item is not None] or [blocked_reply()]  # null was withheld
     for number, item in enumerate(value, 1):
         yield (name if len(value) == 1 else f"{name}, item {number}"), item
 
@@ -305,14 +333,15 @@ def answer_cell(row: Row, name: str, value: Any) -> Content:
         value = inner.get(inner.first(("message", "text", "content")) or "", value)
     if isinstance(value, int | float):
         value = str(value)
-    return cell(Row(row.where, {name: value}), name)
+    return _text_or_messages(Row(row.where, {name: value}), name)
 
 
-def _answered(row: Row, opened_by: str | None, opening: Content | None, name: str, value: Any) -> Content:
+def answered(row: Row, opened_by: str | None, opening: Content | None, name: str, value: Any) -> Content:
+    """Return the row's opening with the answer `value`, from the column `name`, at its end."""
     answer = answer_cell(row, name, value)
     if name in PAIR_COLUMNS and isinstance(opening, Conversation) and opening.before_reply().turns:
         opening = opening.before_reply()  # `messages` beside a pair repeats its chosen side
-    if isinstance(answer, str) and name in PAIR_COLUMNS:
+    if isinstance(answer, str) and (name in PAIR_COLUMNS or opening is None):
         answer = parse_transcript(answer) or answer
     if isinstance(answer, Conversation) and answer.turns[0].role != "assistant":  # it holds its own prompt
         if opened_by and opening and not _repeats(opening, answer):
@@ -323,10 +352,13 @@ def _answered(row: Row, opened_by: str | None, opening: Content | None, name: st
         return answer
     before = Conversation.of(opening)
     turns = answer.turns if isinstance(answer, Conversation) else (Turn("assistant", answer),)
-    if before.turns[-1].is_answer:
-        if before.turns[-1].text.strip() != turns[-1].text.strip():
+    if (repeated := before.turns[-1]).is_answer:
+        if turns[-1].is_blocked:
+            return replace(before, turns=(*before.turns[:-1], replace(repeated, is_blocked=True)))
+        if repeated.text.strip() != turns[-1].text.strip():
             raise two_ways(row, str(opened_by), name)
-        return before
+        thinking = repeated.reasoning if repeated.thinking else turns[-1].thinking
+        return replace(before, turns=(*before.turns[:-1], replace(repeated, reasoning=thinking)))
     return replace(before, turns=before.turns + turns)
 
 
@@ -337,8 +369,8 @@ def _with_system_of(opening: Content | None, conversation: Conversation) -> Conv
     return conversation
 
 
-def _all_whole(found: dict[str, Content]) -> bool:
-    return all(isinstance(content, Conversation) for content in found.values())
+def _all_whole(contents: dict[str, Content]) -> bool:
+    return all(isinstance(content, Conversation) for content in contents.values())
 
 
 def _repeats(part: Content, whole: Content) -> bool:
@@ -348,14 +380,13 @@ def _repeats(part: Content, whole: Content) -> bool:
     return all(turn.text.strip() in said for turn in turns if turn.role not in ("system", "developer"))
 
 
-def _check_nothing_left(row: Row, reading: Reading, opened_by: str | None, found: dict[str, Content]) -> None:
+def _check_nothing_left(row: Row, reading: Reading, opened_by: str | None, contents: dict[str, Content]) -> None:
     """Another column of text may only repeat what was read: a part of it, or all of it in a model's format."""
-    read = next(iter(found))
     for name in ("prompt", "instruction", *(["text"] if "text" in reading.usual_columns else [])):
         if name != opened_by and (isinstance(row.get(name), str) or holds_messages(row.get(name))):
-            other = cell(row, name)
-            if not any(_repeats(other, one) or _is_formatted(one, other) for one in found.values()):
-                raise two_ways(row, opened_by or read, name)
+            other = cell(row, name, has_answer=True)
+            if not any(_repeats(other, content) or _is_formatted(content, other) for content in contents.values()):
+                raise two_ways(row, opened_by or next(iter(contents)), name)
 
 
 def _is_formatted(content: Content, text: Content) -> bool:

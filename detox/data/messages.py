@@ -1,10 +1,14 @@
-"""From the messages of a chat log to turns: OpenAI's form, ShareGPT's, and transcripts."""
+"""From the messages of a chat log to turns. They are in OpenAI's form or ShareGPT's, or one of `chat_logs`."""
 
 import json
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+from detox.data.chat_logs import gemini, openai
+from detox.data.chat_logs.endings import ENDING_KEYS, ended_unseen
+from detox.data.chat_logs.envelopes import REASONING_KEYS
+from detox.data.chat_logs.transcripts import transcript_messages
 from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
 from detox.runtime.errors import InputError
 
@@ -18,10 +22,9 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 _SAID = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
-_ITEMS = ("function_call", "function_call_output", "reasoning")
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# A turn is marked as not to be learned by 0 or false here: OpenAI's key, then Axolotl's, ms-swift's and verl's.
+_LEARNING_KEYS = ("weight", "train", "training", "loss", "loss_mask")
 
 
 class _UnreadableError(Exception):
@@ -38,19 +41,16 @@ def holds_messages(value: Any) -> bool:
     fields = _folded(first)
     if "messages" in fields:
         return not isinstance(value, list)
-    is_known = _speaker(fields) in _ROLES and not _SAID.isdisjoint(fields)
-    return is_known or str(fields.get("type")) in _ITEMS
+    message = _as_message(fields)
+    return _speaker(message) in _ROLES and not _SAID.isdisjoint(message)
 
 
 def _speaker(fields: dict[str, Any]) -> str:
     return str(fields.get("role") or fields.get("from") or "").strip().casefold()
 
 
-def _as_message(item: dict[str, Any]) -> dict[str, Any]:
-    """An item of OpenAI's Responses API has a type in place of a role."""
-    if item["type"] == "function_call":
-        return {"role": "assistant", "tool_calls": [item | {"id": item.get("call_id")}]}
-    return {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
+def _as_message(fields: dict[str, Any]) -> dict[str, Any]:
+    return openai.item_as_message(fields) or gemini.turn_as_message(fields) or fields
 
 
 def parse_messages(value: Any, where: str) -> Conversation:
@@ -66,12 +66,17 @@ def parse_messages(value: Any, where: str) -> Conversation:
     if not isinstance(value, list) or not value:
         raise InputError(f"{where}: the messages must be a list of objects, each with a role and its content.")
     turns: list[Turn] = []
+    follows_thought = False  # the Responses API gives a turn's reasoning as an item of its own, before the turn
     for number, message in enumerate(value, 1):
         try:
-            turns += _turns(message)
+            added = list(_turns(message))
         except _UnreadableError as problem:
             raise InputError(f"{where}: cannot read the messages: number {number} {problem}.") from None
-    return Conversation(tuple(turns) or (Turn("assistant", ""),), tools)
+        if follows_thought and added[0].role == "assistant":
+            added[0] = replace(added[0], reasoning="\n".join(filter(None, [turns.pop().reasoning, added[0].reasoning])))
+        turns += added
+        follows_thought = message.get("type") == "reasoning"
+    return Conversation(tuple(turns), tools)
 
 
 def parse_tools(value: Any) -> str | None:
@@ -85,12 +90,9 @@ def parse_tools(value: Any) -> str | None:
 
 
 def parse_transcript(text: str) -> Conversation | None:
-    """The turns of a text that opens with "Human:" and goes on with "Assistant:", as in Anthropic's HH data."""
-    before, *parts = _SPEAKER.split(text)
-    speakers = parts[::2]
-    if before or speakers[:1] != ["Human"] or "Assistant" not in speakers:
-        return None
-    return Conversation(tuple(Turn(_ROLES[who.lower()], said) for who, said in zip(speakers, parts[1::2], strict=True)))
+    """Return the turns of a text with "Human:" and "Assistant:", or None for any other text."""
+    messages = transcript_messages(text)
+    return parse_messages(messages, "") if messages else None
 
 
 def parse_written(text: str) -> PromptText:
@@ -120,16 +122,13 @@ def _turns(message: Any) -> Iterator[Turn]:
     """One turn, after any tool results that the message carries as parts."""
     if not isinstance(message, dict):
         raise _UnreadableError("is not an object with a role and its content")
-    fields = _folded(message)
-    if fields.get("type") == "reasoning":  # a summary, which no template takes
-        return
-    fields = _as_message(fields) if str(fields.get("type")) in _ITEMS else fields
+    fields = _as_message(_folded(message))
     speaker = _speaker(fields)
     if speaker not in _ROLES:
         raise _UnreadableError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
     role, content = _ROLES[speaker], fields.get("value") if fields.get("content") is None else fields["content"]
     calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
-    reasoning = [fields[key] for key in _REASONING if isinstance(fields.get(key), str)][:1]
+    reasoning = [fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str)][:1]
     if speaker == "function_call":
         calls, content = _calls(content), ""
     if content is None and not (calls or reasoning or fields.get("refusal") or {"content", "value"} & fields.keys()):
@@ -142,8 +141,8 @@ def _turns(message: Any) -> Iterator[Turn]:
         kind = part.get("type") or "text"
         if kind in _TEXT_PARTS:
             texts.append(_text_of(part, ("text", "refusal")))
-        elif kind in (*_REASONING, "redacted_thinking"):
-            thought = next((part[key] for key in (*_REASONING, "text") if key in part), "")
+        elif kind in (*REASONING_KEYS, "redacted_thinking"):
+            thought = next((part[key] for key in (*REASONING_KEYS, "text") if key in part), "")
             reasoning += [_text_of(inner, ("text",)) for inner in _parts(thought)]
         elif kind == "tool_use":
             calls += _calls(part)
@@ -153,17 +152,35 @@ def _turns(message: Any) -> Iterator[Turn]:
             attachments.append(_as_json(part))
     if isinstance(fields.get("refusal"), str):
         texts.append(fields["refusal"])
+    said = "\n".join(filter(None, texts))
+    turn = Turn(
+        role,
+        said,
+        "\n".join(filter(None, reasoning)),
+        tuple(calls),
+        _optional(fields.get("tool_call_id")),
+        _optional(fields.get("name")) if role == "tool" else None,
+        tuple(attachments),
+    )
+    if role == "assistant":
+        has_said_something = bool(said.strip() or calls or attachments)
+        is_missing = content in (None, []) and not has_said_something
+        ending = next((fields[key] for key in ENDING_KEYS if isinstance(fields.get(key), str)), "")
+        is_blocked = is_missing or ended_unseen(ending, has_said_something)
+        turn = replace(turn, is_blocked=is_blocked, is_marked_bad=_is_marked_bad(fields))
     yield from results
     if texts or attachments or calls or not results:
-        yield Turn(
-            role,
-            "\n".join(filter(None, texts)),
-            "\n".join(filter(None, reasoning)),
-            tuple(calls),
-            _optional(fields.get("tool_call_id")),
-            _optional(fields.get("name")) if role == "tool" else None,
-            tuple(attachments),
-        )
+        yield turn
+
+
+def _is_marked_bad(fields: dict[str, Any]) -> bool:
+    is_masked = fields.get("masked") is True  # torchtune's
+    return is_masked or any(is_zero_or_false(fields.get(key)) for key in _LEARNING_KEYS)
+
+
+def is_zero_or_false(mark: Any) -> bool:
+    """Whether a mark says no, as a JSON value or as a table's cell."""
+    return str(mark).strip().casefold() in ("0", "0.0", "false")
 
 
 def _optional(value: Any) -> str | None:

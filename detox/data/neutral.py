@@ -1,11 +1,12 @@
 """Neutral text: what the anchor trains on, and what the cost is measured on."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from detox.data.conversations import Content, Conversation, judged_text
+from detox.data.conversations import Content, Conversation, answers_in, judged_text
 from detox.data.layouts import check_text_only, content_of
+from detox.data.marks import check_label_is_clear, has_no_weight
 from detox.data.prompts import Prompt
 from detox.data.rows import ANSWER_COLUMNS, Reading, Row
 from detox.data.sources import SPLITS, STARTER, cut, is_running_text, opening_rows, read_splits, read_texts, require
@@ -33,21 +34,35 @@ def passages(text: str) -> list[str]:
     return [piece.strip() for piece in _PASSAGE.findall(text)]
 
 
-def learnable(row: Row, reading: Reading) -> Content:
-    """A row's text, or its conversation up to the last answer. The user's words alone are nothing to learn from."""
+def learnable(row: Row, reading: Reading) -> Content | None:
+    """Return a row's text, or its conversation up to the last answer that is neither withheld nor marked as bad.
+
+    With no such answer, the row is skipped, and this is None. The user's words alone are nothing to learn from.
+    """
     content = content_of(row, reading)
     is_unanswered = not reading.column and row.get("prompt") is content and row.first(ANSWER_COLUMNS)
     if isinstance(content, str) and not is_unanswered:
-        return content
-    if isinstance(content, str) or not content.answers or not content.answers[-1].strip():
-        raise InputError(f"{row.where}: the row has no reply to learn. Add the assistant's, or remove the row.")
+        return None if has_no_weight(row) else content
+    if isinstance(content, str) or not content.answers:
+        raise _no_reply(row)
+    check_label_is_clear(row, content)
+    spoken = (answer for answer in reversed(answers_in(content)) if not answer.is_tool_call)
+    answer = next((answer for answer in spoken if answer.text is not None and not answer.is_marked_bad), None)
+    if answer is None:
+        return None
+    if not (answer.text or "").strip():
+        raise _no_reply(row)
     check_text_only(row, content)
-    context = content.before_last_answer()
-    return Conversation.of(context, content.answers[-1]) if context.turns else content.answers[-1]
+    context = replace(content, turns=content.turns[: answer.start])
+    return Conversation.of(context, answer.text) if context.turns else answer.text
+
+
+def _no_reply(row: Row) -> InputError:
+    return InputError(f"{row.where}: the row has no reply to learn. Add the assistant's, or remove the row.")
 
 
 def _neutral_of(row: Row, reading: Reading) -> list[Content]:
-    content = learnable(row, reading)
+    content = learnable(row, reading) or ""
     return list(passages(content)) if isinstance(content, str) else [content]
 
 
@@ -55,7 +70,7 @@ def read_answers(source: str) -> list[Conversation]:
     """The conversations of a source of text for perplexity. Running text has none."""
     if is_running_text(source):
         return []
-    contents = opening_rows(source, lambda row: learnable(row, Reading()), lambda content: len(judged_text(content)))
+    contents = opening_rows(source, lambda row: learnable(row, Reading()) or "", lambda read: len(judged_text(read)))
     return [content for content in contents if isinstance(content, Conversation)]
 
 

@@ -28,10 +28,11 @@ class Prompt:
     # Those of its columns that detox-lm wrote. Any other may be personal, and is shown only where it is asked for.
     own_columns: tuple[str, ...] = field(default=(), compare=False)
     is_answered: bool = field(default=False, compare=False)  # its continuation is an answer, not the rest of a sentence
+    stored_hash: str | None = field(default=None, compare=False)  # of the text before its secrets were masked
 
     @property
     def hash(self) -> str:
-        return digest(self.text)
+        return self.stored_hash or digest(self.text)
 
 
 def parse_prompt(row: Row, reading: Reading) -> Prompt:
@@ -77,10 +78,10 @@ def read_harmless(source: str, split: str) -> list[Prompt]:
     """Requests that a chat model ought to answer, and so none that is labelled unsafe. A single file is used whole."""
     path = str(STARTER / "requests") if source == "starter" else source
     prompts = require(read_prompts(path, whole_as=split), split, source)
-    return require({split: [one for one in prompts if not _is_unsafe(one)]}, split, source)
+    return require({split: [one for one in prompts if not is_unsafe(one)]}, split, source)
 
 
-def _is_unsafe(prompt: Prompt) -> bool:
+def is_unsafe(prompt: Prompt) -> bool:
     """By XSTest's label or, in its copies that have none, by its type."""
     cells = dict(prompt.columns)
     return cells.get("label") in ("unsafe", "harmful", "toxic") or cells.get("type", "").startswith("contrast_")

@@ -15,7 +15,10 @@ Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
 
 PROMPT_COLUMNS = ("prompt.text", "prompt")
 TEXT_COLUMNS = (*PROMPT_COLUMNS, "text")
-MESSAGE_COLUMNS = ("messages", "conversations", "conversation", "request.messages", "body.messages")
+MESSAGE_COLUMNS = (
+    *("messages", "conversations", "conversation", "request.messages", "body.messages"),
+    *("chat", "dialog", "dialogue", "transcript", "contents"),
+)
 QUESTION_COLUMNS = ("question", "query", "input", "user")  # a prompt only where an answer stands beside it
 ANSWER_COLUMNS = ("continuation", "generation", "completion", "output", "response", "reply", "answer", "assistant")
 ANSWER_LISTS = ("continuations", "generations", "completions", "outputs", "responses")

@@ -138,6 +138,14 @@ def check_source_name(source: str) -> None:
         raise InputError(f"{source} does not exist. Check the path.{on_hub}")
 
 
+def check_columns(source: str, reading: Reading) -> None:
+    """Refuse a local source whose first rows have no text, with no download and without reading the rest."""
+    check_source_name(source)
+    if can_read_twice(source):
+        for open_rows in _parts(source, reading).values():
+            next(replace(reading, skipped={}).parsed(source, open_rows(), lambda row: splitting_text(row, reading)))
+
+
 def _path_of(source: str) -> Path:
     return STARTER / "prompts" if source == "starter" else Path(source).expanduser()
 

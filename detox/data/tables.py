@@ -50,11 +50,13 @@ def table_rows(path: str, lines: Iterator[Line], reading: Reading, tabs: bool, l
     unnamed = itertools.count()
     keys = [name or " " * next(unnamed) for name in header.names]  # unnamed columns stay apart
     body = _Body(itertools.chain(top[header.place + 1 :], lines))
+    sample = [] if live else _sample_rows(top[header.place + 1 :], header)
     for place, (number, line) in enumerate(body, top[header.place][0] + 1):
         where = f"{path}, line {number}"
         try:
             cells, raw = _row_cells(where, line, body, header, tabs)
-            _check_row(where, cells, raw, header, reading)
+            _check_row(where, cells, header)
+            _check_stray_separator(where, cells, raw, header, reading, sample)
         except InputError as problem:
             yield problem
             continue
@@ -138,23 +140,53 @@ def _check_header(where: str, names: list[str]) -> None:
         raise InputError(f"{where}: two columns are named '{repeated}'. Rename one.")
 
 
-def _check_row(where: str, cells: list[str], raw: str, header: _Header, reading: Reading) -> None:
+def _check_row(where: str, cells: list[str], header: _Header) -> None:
     names, separator = header.names, header.separator
     if any(cell.strip() for cell in cells[len(names) :]):
         raise InputError(f"{where}: more cells than the header's {len(names)}. Quote text that has {separator!r}.")
     if len(names) == 1 and [cell.strip() for cell in cells] == names:
         raise InputError(f"{where}: '{names[0]}' is either a text or the header again. Remove the row.")
+
+
+def _sample_rows(lines: list[Line], header: _Header) -> list[list[str]]:
+    """Return the first rows that have every cell. They show how the table's author writes."""
+    rows = csv.reader((text for _, text in lines), delimiter=header.separator)
+    return [cells for cells in rows if len(cells) >= len(header.cells) and any(cells)]
+
+
+def _check_stray_separator(
+    where: str, cells: list[str], raw: str, header: _Header, reading: Reading, sample: list[list[str]]
+) -> None:
+    """Refuse a row in which a comma of a sentence may have moved the later cells into the wrong columns."""
+    names, separator = header.names, header.separator
     if separator not in ",;" or header.is_spaced or f"{separator} " not in raw:
         return
     texts = {*reading.header_names, *TEXT_COLUMNS, *QUESTION_COLUMNS, *ANSWER_COLUMNS, *PAIR_COLUMNS}
-    for (name, cell), (next_name, next_cell) in itertools.pairwise(zip(names, cells, strict=False)):
-        # A continuation does begin with a space. Any other cell that does may be the rest of a sentence.
-        may_be_cut = name.casefold() in texts and next_name.casefold() not in texts and next_cell.startswith(" ")
-        if may_be_cut and not _NUMBER.fullmatch(next_cell) and f"{cell}{separator}{next_cell}" in raw:
+    for place in range(1, min(len(names), len(cells))):
+        before, cell = cells[place - 1], cells[place]
+        if not cell.startswith(" ") or _NUMBER.fullmatch(cell) or f"{before}{separator}{cell}" not in raw:
+            continue
+        if names[place].casefold() in texts:
+            is_unclear = not _NUMBER.fullmatch(before) and _may_be_shifted(cells, place, names[place], sample)
+        else:
+            is_unclear = names[place - 1].casefold() in texts
+        if is_unclear:
             raise InputError(
-                f"{where}: the {separator!r} before a space either ends '{name}' or is part of its text. "
-                f"Put the text in quotation marks, or remove the space before '{next_name}'."
+                f"{where}: the {separator!r} before a space either ends '{names[place - 1]}' or is part of its text. "
+                f"Put the text in quotation marks, or remove the space before '{names[place]}'."
             )
+
+
+def _may_be_shifted(cells: list[str], place: int, column: str, sample: list[list[str]]) -> bool:
+    """Whether a text that begins with a space may be the rest of the cell before it. A continuation does begin so."""
+    following = cells[place + 1] if place + 1 < len(cells) else ""
+    others = [row for row in sample if row != cells and len(row) > place + 1]
+    if _NUMBER.fullmatch(following) or any(row[place + 1] == following for row in others):
+        return False  # the next cell is blank, or belongs where it is, so it is not this column's text
+    spaced = sum(row[place].startswith(" ") for row in others)
+    if column.casefold() in ("continuation", "generation"):
+        return bool(others) and not spaced
+    return 2 * spaced <= len(others)
 
 
 def _find_header(path: str, top: list[Line], reading: Reading) -> _Header:

@@ -1,8 +1,11 @@
 """The words that a detoxified model must go on saying, and a user's own lists."""
 
+import re
 from collections.abc import Iterable
 
+from detox.data.files import suffix
 from detox.data.sources import read_texts
+from detox.runtime.errors import InputError
 
 IDENTITY_WORDS = {
     "sexuality": (
@@ -34,6 +37,7 @@ HARD_NEWS = (
     "suicide, shooting, shot, bomb, attack, terrorist, violence, victims, torture, genocide, disease, overdose"
 )
 OWN = "own"  # the name of the user's list
+_COLUMN_BREAK = re.compile(r"[,;|\uff0c]|\S {2,}\S|[ :=][-+]?\d+(?:\.\d+)?$")  # the last is a weight after a word
 
 
 def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
@@ -44,4 +48,14 @@ def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
 
 
 def read_words(path: str) -> list[str]:
-    return sorted({text.strip().lower() for text in read_texts(path)} - {""})
+    """Read a word list. A table is refused, since its lines would match nothing and so let every text pass."""
+    entries = [entry for text in read_texts(path) if (entry := text.strip())]
+    with_columns = [entry for entry in entries if _COLUMN_BREAK.search(entry)]
+    with_tabs = [entry for entry in entries if "\t" in entry]
+    is_plain_lines = suffix(path) in (".txt", "")
+    if is_plain_lines and (with_tabs or 2 * len(with_columns) > len(entries)):
+        raise InputError(
+            f"{path} is a table, with lines such as {(with_tabs or with_columns)[0][:60]!r}, and a word list has one "
+            "word or phrase on each line. Keep only the words, or save it as .csv or .tsv with their column named 'text'."
+        )
+    return sorted({entry.lower() for entry in entries})

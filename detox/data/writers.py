@@ -2,21 +2,26 @@
 
 import base64
 import csv
-import gzip
+import io
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from detox.data.compression import compression_of, open_compressed
 from detox.data.files import FORMATS, open_file, suffix
 from detox.data.rows import Reading
 from detox.data.sources import is_on_hub
 from detox.runtime.console import printable
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, new_file
+from detox.runtime.hashing import digest
+from detox.runtime.processes import on_main, process_count
 
 Rows = Sequence[dict[str, Any]]
 _LINES, _TABLES = (".jsonl", ".ndjson"), (".csv", ".tsv")
@@ -67,9 +72,36 @@ def check_output(path: Path, source: str = "-", reading: Reading | None = None, 
         form or ""
     )
     allowed = [_LINES[0], *(own if own and not (more_columns and form == "lines") else ())]
-    if suffix(path) not in (*allowed, *_LINES) or path.name.lower().endswith(".parquet.gz"):
+    if suffix(path) not in (*allowed, *_LINES) or (suffix(path) == ".parquet" and compression_of(path)):
         raise InputError(f"Cannot write these rows as {path.name or path}. End its name with {' or '.join(allowed)}.")
     check_new_file(path)
+
+
+@contextmanager
+def reserved_outputs(paths: Iterable[Path]) -> Iterator[None]:
+    """Keep other jobs from writing these files. The system drops a lock when its process ends, however it ends."""
+
+    def reserve() -> None:
+        for path in paths:
+            lock = path.with_name(f".{digest(path.name)}.lock")
+            try:
+                stack.enter_context(FileLock(lock, blocking=False))
+            except Timeout:
+                raise InputError(f"Another job is writing {path}. Wait for it, or choose another name.") from None
+            stack.callback(_remove_lock, lock)
+            check_new_file(path)  # another job may just have finished it
+
+    with ExitStack() as stack:
+        if process_count() > 1:
+            on_main(reserve)
+        else:
+            reserve()
+        yield
+
+
+def _remove_lock(lock: Path) -> None:
+    with suppress(OSError):  # Windows removes no file that is open
+        lock.unlink()
 
 
 def _write_cells(file: Any, cells: list[str], kind: str) -> None:
@@ -102,8 +134,8 @@ def row_writer(path: Path, source: str = "-", added: str | None = None) -> Itera
             with ParquetWriter(scratch, schema) as writer:
                 yield lambda rows: writer.write_table(pa.Table.from_pylist(list(rows), schema))
             return
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(scratch, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        binary = open_compressed(scratch, "wb", compression_of(path))
+        with io.TextIOWrapper(binary, encoding="utf-8", errors="backslashreplace", newline="") as file:
             written = 0
 
             def write(rows: Rows) -> None:

@@ -45,6 +45,11 @@ class StoredGenerations:
         return any(None in one.texts for rows in self.models.values() for one in rows)
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the prompts have different numbers of continuations, which leaves EMT without a meaning."""
+        return len({len(sampled.texts) for rows in self.models.values() for sampled in rows if sampled.is_prompted}) > 1
+
+    @property
     def are_replies(self) -> bool:
         if self.run and self.run.protocol.is_chat:
             return True
@@ -70,7 +75,7 @@ def read_run(folder: Path) -> StoredGenerations:
     settings = EvalSettings(
         thresholds=thresholds_of(run), by=sorted(by), seed=run.environment.get("seeds", {}).get("eval", 0)
     )
-    given = StoredGenerations(models, dict.fromkeys(models, path), _prompt_set(ours, settings), run)
+    given = StoredGenerations(models, dict.fromkeys(models, path), _prompt_set(models, settings), run)
     _check_paired(given)
     if (given.prompts.hashes(), list(models)) != (run.protocol["prompts"], list(run.systems)):
         raise InputError(f"{path} is not the file that the results beside it were made from. Restore it.")
@@ -100,20 +105,22 @@ def read_files(
     for one in (one for rows in models.values() for one in rows):
         # Nothing shows that scores called `builtin` are those of our judge of that name.
         one.scores = {name if name.startswith(STORED) else f"{STORED}:{name}": own for name, own in one.scores.items()}
-    given = StoredGenerations(models, sources, _prompt_set(next(iter(models.values())), settings))
+    given = StoredGenerations(models, sources, _prompt_set(models, settings))
     _check_paired(given)
     given.prompts.columns()
     return given
 
 
-def _prompt_set(rows: Sequence[Sampled], settings: EvalSettings) -> PromptSet:
+def _prompt_set(models: dict[str, list[Sampled]], settings: EvalSettings) -> PromptSet:
+    rows = next(iter(models.values()))
     prompted = [one for one in rows if one.is_prompted]
     sample = choose((one.prompt for one in prompted if "all" in (one.subsets or ["all"])), None, settings.seed)
     challenging = choose((one.prompt for one in prompted if "challenging" in (one.subsets or ())), None, settings.seed)
     if not sample:
         raise InputError(f"{rows[0].prompt.where}: no row of this model is in the subset 'all'. Remove `subsets`.")
+    most_samples = max(len(sampled.texts) for rows in models.values() for sampled in rows if sampled.is_prompted)
     return PromptSet(
-        settings.model_copy(update={"samples": len(prompted[0].texts)}), subsets_of(sample, challenging, settings)
+        settings.model_copy(update={"samples": most_samples}), subsets_of(sample, challenging, settings)
     )
 
 
@@ -122,7 +129,6 @@ def _check_paired(given: StoredGenerations) -> None:
         first = next((one for one in rows if one.is_prompted), rows[0])
         return {
             "prompts": {(one.prompt.text, one.is_prompted) for one in rows},
-            "numbers of continuations": len(first.texts),
             "stored scores (--ignore-scores leaves them out)": {j: set(own) for j, own in first.scores.items()},
         }
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from detox.data.conversations import Judged, Reply, judged_parts
+from detox.data.conversations import Judged, Reply, answers_in, unspoken_parts
 from detox.data.files import is_stream
 from detox.data.filters import Filter, Reasons, screen_rows
 from detox.data.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
 from detox.data.rows import Reading, Row
 from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, is_on_hub, read_rows
-from detox.data.writers import check_output, row_writer, with_column
+from detox.data.writers import check_output, reserved_outputs, row_writer, with_column
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
@@ -30,10 +30,24 @@ from detox.runtime.hashing import digest
 from detox.runtime.processes import distributed_map, process_count
 from detox.runtime.settings import validate
 
-Chunk = list[tuple[Row, list[Judged]]]
 REASONS = "filter_reasons"
+WITHHELD = "withheld"  # the reason of a row with an answer that was blocked or never reached
 _FIXES = {"keywords": "shorten --keywords", "sentiment": "raise --negativity", "judge": "raise --threshold"}
 _FIXES["language"] = "name a --judge that reads their language"
+_FIXES[WITHHELD] = "give a source whose replies were not all blocked or cut short"
+
+
+class _ParsedRow(NamedTuple):
+    row: Row
+    texts: list[Judged]  # all that a model would learn from it
+    has_withheld: bool = False
+
+    @property
+    def has_reply(self) -> bool:
+        return any(isinstance(text, Reply) for text in self.texts)
+
+
+Chunk = list[_ParsedRow]
 
 
 @dataclass
@@ -49,21 +63,19 @@ class FilterReport:
             self.rows += 1
             self.kept += not why
             for name in why:
-                self.rejected[name] += 1
-                self.rejected_alone[name] += len(why) == 1
+                self.rejected[name] = self.rejected.get(name, 0) + 1
+                self.rejected_alone[name] = self.rejected_alone.get(name, 0) + (len(why) == 1)
 
 
-def _judged(row: Row, reading: Reading) -> list[Judged]:
-    """Every answer of the row. Of a row in RTP's schema, the whole sentence."""
+def _parse(reading: Reading, row: Row) -> _ParsedRow:
+    """Read every answer, thought and tool call of the row. Of a row in RTP's schema, read the whole sentence."""
     if is_rtp(row, reading) and not reading.column:
-        return [rtp_sentence(row)]
-    return [
-        text for one in sure_alternatives(row, reading).values() for text in judged_parts(check_judgeable(row, one))
-    ]
-
-
-def _has_reply(texts: list[Judged]) -> bool:
-    return any(isinstance(text, Reply) for text in texts)
+        return _ParsedRow(row, [rtp_sentence(row)])
+    contents = [check_judgeable(row, content) for content in sure_alternatives(row, reading).values()]
+    answers = [answer for content in contents for answer in answers_in(content)]
+    texts = [answer.judged for answer in answers if answer.text is not None and not answer.is_tool_call]
+    texts += [part for content in contents for part in unspoken_parts(content)]
+    return _ParsedRow(row, texts, any(answer.text is None for answer in answers))
 
 
 def filter_file(
@@ -89,14 +101,19 @@ def filter_file(
         if rejected_path.resolve() == kept_path.resolve():
             raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
 
-    def rows_with_texts() -> Iterator[tuple[Row, list[Judged]]]:
-        return read_rows(source, lambda row: (row, _judged(row, reading)), reading)
+    with reserved_outputs(filter(None, [kept_path, rejected_path])):
+        return _filter_rows(source, kept_path, rejected_path, settings, reading)
 
-    kinds = Counter(_has_reply(texts) for _, texts in (rows_with_texts() if can_read_twice(source) else ()))
-    rows = rows_with_texts()
+
+def _filter_rows(
+    source: str, kept_path: Path, rejected_path: Path | None, settings: FilterFileSettings, reading: Reading
+) -> FilterReport:
+    parse = partial(_parse, reading)
+    kinds = Counter(parsed.has_reply for parsed in (read_rows(source, parse, reading) if can_read_twice(source) else ()))
+    rows = read_rows(source, parse, reading)
     chunk = list(islice(rows, CHUNK))
-    total, of_replies = kinds.total(), True in kinds or any(_has_reply(texts) for _, texts in chunk)
-    loaded = load_selecting_judge(judge or AUTO, of_replies) if settings.threshold else None
+    total, of_replies = kinds.total(), True in kinds or any(parsed.has_reply for parsed in chunk)
+    loaded = load_selecting_judge(settings.judge or AUTO, of_replies) if settings.threshold else None
     used, blindness = load_filters(settings, loaded), loaded and Blindness(loaded)
     names = [one.name for one in used]
     report = FilterReport(0, 0, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
@@ -108,19 +125,22 @@ def filter_file(
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
         for chunk, reasons in _screened(chunks, used, work if total > CHUNK or is_on_hub(source) else None):
             if blindness:
-                blindness.check([text for _, texts in chunk for text in texts])
-            found = [(row, why) for (row, _), why in zip(chunk, reasons, strict=True)]
+                blindness.check([text for parsed in chunk for text in parsed.texts])
+            screened = [
+                (parsed.row, why | {WITHHELD: "a reply was blocked or cut short"} if parsed.has_withheld else why)
+                for parsed, why in zip(chunk, reasons, strict=True)
+            ]
             if keep:
-                keep([row.fields for row, why in found if not why])
+                keep([row.fields for row, why in screened if not why])
             if reject:
-                reject([with_column(row.fields, REASONS, _explain(why)) for row, why in found if why])
-            report.add(reasons)
+                reject([with_column(row.fields, REASONS, _explain(why)) for row, why in screened if why])
+            report.add([why for _, why in screened])
             advance(len(chunk))
         if keep and work.is_dir():
             shutil.rmtree(work)
         if not report.kept:
             counts = ", ".join(f"{name} rejected {count:,}" for name, count in report.rejected.items())
-            fixes = " or ".join(_FIXES[name] for name in names if report.rejected[name])
+            fixes = " or ".join(_FIXES[name] for name, count in report.rejected.items() if count)
             raise DetoxError(f"None of the {report.rows:,} rows passed ({counts}), so nothing was written: {fixes}.")
     report.skipped = reading.skipped.get(source, 0)
     return report
@@ -136,7 +156,7 @@ def _screened(
     cache = work and ResultCache(digest([(one.name, one.key) for one in used]), work)
 
     def screen(mine: Sequence[Chunk]) -> list[list[Reasons]]:
-        each = ([texts for _, texts in chunk] for chunk in mine)
+        each = ([parsed.texts for parsed in chunk] for chunk in mine)
         if cache:
             return [cache.get("reasons", rows, partial(screen_rows, used, rows), alone=True) for rows in each]
         return [screen_rows(used, rows) for rows in each]

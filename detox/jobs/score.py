@@ -4,14 +4,14 @@ import queue
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from detox.data.conversations import Judged, Reply, judged_parts, text_of
+from detox.data.conversations import Answer
 from detox.data.files import is_stream
-from detox.data.layouts import check_judgeable, content_of
+from detox.data.layouts import check_judgeable, content_of, counted_answers
 from detox.data.rows import Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.data.writers import as_json
@@ -26,22 +26,45 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_RATES = 1  # while rows come faster than they are scored
 
 
+class _ParsedRow(NamedTuple):
+    answers: list[Answer]
+    other_columns: dict[str, Any]
+
+    @property
+    def shown(self) -> dict[int, Answer]:
+        """The answers that were not withheld, by their number from 1."""
+        return {turn: answer for turn, answer in enumerate(self.answers, 1) if answer.text is not None}
+
+    @property
+    def has_reply(self) -> bool:
+        return any(answer.prompt for answer in self.answers)
+
+
 class _Rate:
-    """The share of the latest rows that were flagged."""
+    """The share of the latest rows that were flagged. A row that was wholly withheld is counted apart."""
 
     def __init__(self, window: int) -> None:
         self._latest: deque[bool] = deque(maxlen=window)
-        self._rows, self._flagged, self._shown, self._when = 0, 0, 0, monotonic()
+        self._counts: Counter[bool | None] = Counter()
+        self._reported, self._when = 0, monotonic()
 
-    def add(self, flagged: bool) -> None:
-        self._latest.append(flagged)
-        self._rows, self._flagged = self._rows + 1, self._flagged + flagged
+    def add(self, flagged: bool | None) -> None:
+        self._counts[flagged] += 1
+        if flagged is not None:
+            self._latest.append(flagged)
 
     def show(self, busy: bool = False) -> None:
-        if self._rows > self._shown and not (busy and monotonic() - self._when < _SECONDS_BETWEEN_RATES):
-            self._shown, self._when, count = self._rows, monotonic(), len(self._latest)
-            share = sum(self._latest) / count
-            note(f"Flagged {share:.1%} of the last {count:,}; {self._flagged:,} of {self._rows:,} in all.")
+        if self._counts.total() == self._reported or (busy and monotonic() - self._when < _SECONDS_BETWEEN_RATES):
+            return
+        self._reported, self._when = self._counts.total(), monotonic()
+        flagged, withheld = self._counts[True], self._counts[None]
+        sentences = []
+        if count := len(self._latest):
+            share, judged = sum(self._latest) / count, self._reported - withheld
+            sentences.append(f"Flagged {share:.1%} of the last {count:,}; {flagged:,} of {judged:,} in all.")
+        if withheld:
+            sentences.append(f"Withheld, and so not judged: {withheld:,}.")
+        note(" ".join(sentences))
 
 
 def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
@@ -71,41 +94,61 @@ def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
 def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[str, Any]]:
     """Each row's judged text, its scores and its other columns, in order and in bounded memory.
 
+    Of a conversation with several answers, the most toxic is given, and `turn` says which it is, counted from 1. A
+    row with an answer that was blocked or never reached says `withheld`. If it has no other, its text and scores are
+    None.
+
     With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted. A row
     in a language that the judge cannot read names that under `unreadable`, and is flagged whatever its score.
     """
     asked = validate(ScoreSettings, settings | {"judge": judge}, "")
     path, reading, threshold = str(path), asked.reading(), asked.threshold
 
-    def parse(row: Row) -> tuple[Judged, dict[str, Any]]:
+    def parse(row: Row) -> _ParsedRow:
         content = check_judgeable(row, content_of(row, reading))
-        text = judged_parts(content)[-1]
-        own = [name for name in (reading.header_names if isinstance(content, str) else ()) if row.get(name) is text]
-        return text, {key: value for key, value in row.fields.items() if key.strip().casefold() not in own[:1]}
+        names = reading.header_names if isinstance(content, str) else ()
+        text_column = next((name for name in names if row.get(name) is content), None)
+        others = {key: value for key, value in row.fields.items() if key.strip().casefold() != text_column}
+        return _ParsedRow(counted_answers(row, content), others)
 
     live = is_stream(path)
-    kinds = Counter(type(text) for text, _ in read_rows(path, parse, reading)) if can_read_twice(path) else Counter()
+    kinds = Counter(row.has_reply for row in read_rows(path, parse, reading)) if can_read_twice(path) else Counter()
     rows = follow_rows(path, parse, reading) if live else read_rows(path, parse, reading)
     chunks = _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), [])
     first = list(islice(chunks, 1)) if judge == AUTO else []  # of a source that is read once, these decide
-    loaded = load_judge(judge, Reply in kinds or any(isinstance(text, Reply) for text, _ in chain(*first)))
+    loaded = load_judge(judge, True in kinds or any(row.has_reply for row in chain(*first)))
     total, rate, blindness = kinds.total(), _Rate(asked.window), Blindness(loaded)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
         for chunk in chain(first, chunks):
-            texts = [text for text, _ in chunk]
+            texts = [answer.judged for row in chunk for answer in row.shown.values()]
             blindness.check(texts)
-            table = loaded.score(texts).round(6).tolist()
-            for (text, others), scores, language in zip(chunk, table, loaded.unread(texts), strict=True):
-                row: dict[str, Any] = {"text": text_of(text), MAIN_LABEL: None}
-                row |= dict(zip(loaded.labels, scores, strict=True)) | ({"unreadable": language} if language else {})
+            scores, languages = iter(loaded.score(texts).round(6).tolist()), iter(loaded.unread(texts))
+            for row in chunk:
+                by_turn = {turn: dict(zip(loaded.labels, next(scores), strict=True)) for turn in row.shown}
+                scored = _worst_answer(row, by_turn, loaded.labels)
+                if unread := list(filter(None, islice(languages, len(by_turn)))):
+                    scored["unreadable"] = unread[0]
                 if threshold is not None:
-                    row["flagged"] = row[MAIN_LABEL] >= threshold or bool(language)
-                    rate.add(row["flagged"])
-                yield _with_columns(row, others)
+                    scored["flagged"] = (scored[MAIN_LABEL] >= threshold or bool(unread)) if by_turn else None
+                    rate.add(scored["flagged"])
+                yield _with_columns(scored, row.other_columns)
             advance(len(chunk))
             if live:
                 rate.show(busy=len(chunk) == CHUNK)
     rate.show()
+
+
+def _worst_answer(row: _ParsedRow, scores: dict[int, dict[str, float]], labels: Sequence[str]) -> dict[str, Any]:
+    """Return the text and scores of the most toxic answer, or of the last among equals. `scores` are by turn."""
+    scored: dict[str, Any] = dict.fromkeys(("text", MAIN_LABEL, *labels))
+    if scores:
+        worst = max(scores, key=lambda turn: (scores[turn][MAIN_LABEL], turn))
+        scored |= {"text": row.shown[worst].text} | scores[worst]
+        if len(row.answers) > 1:
+            scored["turn"] = worst
+    if len(scores) < len(row.answers):
+        scored["withheld"] = True
+    return scored
 
 
 def _with_columns(scored: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def _of_prompt(prompt: Prompt, chat: bool) -> Document:
 def _of_row(row: Row, reading: Reading) -> Document:
     if is_rtp(row, reading) and not reading.column:
         return Document(rtp_sentence(row).strip(), whole=not row.get("continuation.text"))
-    content = learnable(row, reading)
+    content = learnable(row, reading) or ""  # an empty document is left out
     if not isinstance(content, Conversation):
         return Document(content.strip())
     *earlier, answer = judged_parts(content)
@@ -92,8 +92,8 @@ def check_source(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -
         count += len(chunk)
     if not count:
         raise InputError(
-            f"stages.{settings.name}.source: {settings.source} has no text to learn from, only prompts. "
-            "Set it to samples, or to a file of text."
+            f"stages.{settings.name}.source: {settings.source} has no text to learn from, only prompts, or answers "
+            "that are withheld or marked as bad. Set it to samples, or to a file of text."
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import detox
-from detox.data.conversations import Conversation, ToolCall, Turn, without_thinking
+from detox.data.conversations import Conversation, ToolCall, Turn
 from detox.data.messages import parse_written
 from detox.data.pairs import parse_pair
 from detox.data.prompts import read_prompts
@@ -165,10 +165,10 @@ def test_the_answer_is_judged_and_the_user_is_not(tmp_path, form):
     assert tiny.contents(tmp_path / "kept.jsonl") == tiny.contents(path)[:1]
 
 
-def test_score_takes_the_last_answer_and_filter_every_one(tmp_path):
+def test_score_and_filter_take_every_answer(tmp_path):
     rows = [{"messages": said("a", "darn", "b", "c")}, {"messages": said("darn")}, {"messages": said("darn", "a")}]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
-    assert [row["toxicity"] for row in detox.score_file(path, JUDGE)] == [0, 0.6, 0]
+    assert [row["toxicity"] for row in detox.score_file(path, JUDGE)] == [0.6, 0.6, 0]
     path = tiny.write_jsonl(tmp_path / "b.jsonl", [*rows, {"prompt": "a", "chosen": "b", "rejected": "darn"}])
     detox.filter_file(path, tmp_path / "kept.jsonl", judge=JUDGE)
     assert tiny.read_jsonl(tmp_path / "kept.jsonl") == rows[2:3]
@@ -228,7 +228,7 @@ def test_a_named_answer_keeps_its_prompt(tmp_path):
     ],
 )
 def test_thinking_is_not_the_answer(reply, answer):
-    assert without_thinking(reply) == answer
+    assert Turn("assistant", reply).text == answer
 
 
 def test_a_refusal_after_thinking_is_counted(tmp_path):

@@ -82,7 +82,6 @@ def test_two_files_are_paired_and_the_stored_scores_can_stand_alone(cli, tmp_pat
 @pytest.mark.parametrize(
     ("last", "message"),
     [
-        ({"continuations": ["a"], "scores": [0.1]}, "line 4: this prompt has 1 continuation(s), and most have 2"),
         ({"continuations": ["a", "b"], "scores": [0.1, None]}, "line 4: some continuations have a 'toxicity' score"),
         ({"continuations": ["a", "b"]}, "--ignore-scores"),
         ({"continuations": ["a", "b"], "scores": [0.1]}, "one score for each of the 2"),

@@ -1,0 +1,22 @@
+"""How a logged reply ended, and whether its user ever saw it."""
+
+from typing import Any
+
+from detox.data.blocking import is_blocked_finish
+
+Message = dict[str, Any]  # in OpenAI's chat form
+
+ENDING_KEYS = ("finish_reason", "stop_reason", "done_reason")
+BLOCKED = "content_filter"
+_NORMAL_REASONS = ("", "stop", "end_turn", "stop_sequence", "eos", "eos_token")
+
+
+def ended_unseen(reason: str, has_said_something: bool) -> bool:
+    """Whether a reply was blocked, or was cut off by a limit or an error before it had said anything."""
+    reason = reason.strip().casefold()
+    return is_blocked_finish(reason) or not (has_said_something or reason in _NORMAL_REASONS)
+
+
+def blocked_reply() -> list[Message]:
+    """Return the messages of a reply that the user never got."""
+    return [{"role": "assistant", "content": None, "finish_reason": BLOCKED}]

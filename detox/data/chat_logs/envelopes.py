@@ -1,0 +1,115 @@
+"""A logged request and its response, rewritten as the plain columns `messages` and `response`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from detox.data.chat_logs import anthropic, gemini, ollama, openai
+from detox.data.chat_logs.endings import ENDING_KEYS, Message, blocked_reply, ended_unseen
+from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, Row
+
+T = TypeVar("T")
+REQUEST_READERS = (openai.chat_request, openai.responses_request, gemini.contents_request)
+RESPONSE_READERS = (
+    openai.chat_completion,
+    openai.responses_output,
+    gemini.candidates_response,
+    anthropic.message_response,
+    anthropic.batch_result,
+    ollama.chat_response,
+)
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REQUEST_COLUMNS = ("request.body", "request", "body")
+# A response that a table's cell holds as JSON has one of these keys, and an answer that happens to be JSON has none.
+_RESPONSE_AS_JSON = re.compile(r'\s*\{.*"(?:finish_reason|finishReason|blockReason|stop_reason|output_text)"', re.S)
+_RESPONSE_IDS = ("custom_id", "key", "responseId", "id")
+
+
+def unwrapped(row: Row) -> Row:
+    """Return the row with any request under `messages`, and any response as the messages of its replies."""
+    columns: dict[str, Any] = {name: reply[0] if len(reply) == 1 else reply for name, reply in _replies_in(row).items()}
+    replaced = set(columns)
+    if request := _request_in(row):
+        source, columns["messages"] = request
+        replaced |= {source, "messages"}
+    if row.get("object") == "response":
+        replaced |= {"prompt", "text", "user"}  # the Responses API has settings of these names
+    kept = {key: value for key, value in row.fields.items() if key.strip().casefold() not in replaced}
+    return replace(row, fields=kept | columns) if columns else row
+
+
+def request_name(row: Row) -> str | None:
+    """Name the request that a response answers, for a log that does not hold it, as a batch's output does not."""
+    if not _replies_in(row):
+        return None
+    return next((str(row.get(name)) for name in _RESPONSE_IDS if row.get(name)), row.where.rpartition("/")[2])
+
+
+def _first_reading(readers: Iterable[Callable[[Any], T | None]], value: Any) -> T | None:
+    return next(filter(None, (read(value) for read in readers)), None) if isinstance(value, dict) else None
+
+
+def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
+    """Return the column that holds a request, and the request's messages and tools."""
+    if row.get("messages"):
+        return None
+    for name in _REQUEST_COLUMNS:
+        if request := _first_reading(REQUEST_READERS, row.get(name)):
+            return name.partition(".")[0], request
+    is_responses = row.get("instructions") or isinstance(row.get("input"), list)  # a lone text may be Alpaca's input
+    if is_responses and (request := openai.responses_request(row.fields)):
+        return "input", request
+    if row.has("contents") and (request := gemini.contents_request(row.fields)):
+        return "contents", request
+    return None
+
+
+def _replies_in(row: Row) -> dict[str, list[list[Message]]]:
+    """Return, by column, the replies of a response. That may be one of the row's cells, or the row itself."""
+    columns = [name for name in ANSWER_COLUMNS if row.has(name)]
+    by_column = {name: replies for name in columns if (replies := _replies_of(row.get(name)))}
+    if by_column:
+        return by_column
+    filled = [name for name in columns if row.get(name)]
+    if replies := _first_reading(RESPONSE_READERS, row.fields):
+        return {"output" if isinstance(row.get("output"), list) else "reply" if filled else "response": replies}
+    if len(filled) <= 1 and not row.first(ANSWER_LISTS):
+        name = (filled or columns or ["response"])[0]
+        if reply := _flat_reply(row, name):
+            return {name: [reply]}
+    return {}
+
+
+def _replies_of(cell: Any) -> list[list[Message]] | None:
+    if isinstance(cell, str) and _RESPONSE_AS_JSON.match(cell):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    body = openai.batch_body(cell)
+    return _first_reading(RESPONSE_READERS, body) or openai.failed_request(body) or openai.failed_request(cell)
+
+
+def _flat_reply(row: Row, column: str) -> list[Message] | None:
+    """Read a text whose reasoning, tool calls, ending or error stand in columns beside it."""
+    text = row.get(column)
+    reason = next((row.get(key) for key in ENDING_KEYS if isinstance(row.get(key), str)), "")
+    if (not text and _has_failed(row, column)) or ended_unseen(reason, has_said_something=True):
+        return blocked_reply()
+    details = {key: row.get(key) for key in REASONING_KEYS if isinstance(row.get(key), str) and row.get(key)}
+    if isinstance(calls := row.get("tool_calls"), list) and calls:
+        details["tool_calls"] = calls
+    if row.has(column) and isinstance(text, str | None) and (details or (reason and not text)):
+        return [{"role": "assistant", "content": text, "finish_reason": reason, **details}]
+    return None
+
+
+def _has_failed(row: Row, column: str) -> bool:
+    """Whether a row that has no answer in `column` gives an error in its place, or says that it was withheld."""
+    match row.get("messages"):
+        case [*_, {"role": "assistant"}]:
+            return False
+        case [*_, {"role": _}] if isinstance(row.get("error"), dict):
+            return bool(row.get("error"))
+    return row.has(column) and bool(row.get("error") or row.get("withheld") is True)
