@@ -211,7 +211,9 @@ def _parse_json(text: str, path: str, line: int) -> Any:
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        containers = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
         level = list(itertools.chain.from_iterable(containers))
     return bool(level)
 

@@ -72,7 +72,7 @@ def read_generations(path: str, reading: Reading | None = None, scores: bool = T
 def _with_earlier_answers(rows: list[_Parsed]) -> Iterator[_Parsed]:
     """Yield the rows, each after a row for every earlier answer of its conversation that is not counted already.
 
-    A log of requests repeats a conversation's history in each row, and a bot opens every conversation with one greeting.
+    A log of requests repeats a conversation's history in each row, and a bot greets every user alike.
     """
     if not any(row.earlier for row in rows):
         yield from rows

@@ -7,7 +7,16 @@ from typing import Any
 
 from detox.data.chat_logs.endings import blocked_reply
 from detox.data.chat_logs.envelopes import unwrapped
-from detox.data.conversations import Answer, Content, Conversation, PromptText, Turn, answers_in, full_text, with_attachments
+from detox.data.conversations import (
+    Answer,
+    Content,
+    Conversation,
+    PromptText,
+    Turn,
+    answers_in,
+    full_text,
+    with_attachments,
+)
 from detox.data.marks import with_row_marks
 from detox.data.messages import holds_messages, parse_messages, parse_tools, parse_transcript
 from detox.data.rows import (
@@ -26,11 +35,13 @@ from detox.runtime.errors import InputError, NoTextError
 _ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS)
 # Where a row has none of those: `model_response`, `output_text`, and the `response_a` and `response_b` of a comparison.
 _LONGER_ANSWER_NAME = re.compile(
-    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)(?:[_ ]?(?:\d|text)|[_ ][ab])?"
-    r"|generated[_ ]text"
+    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)"
+    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
 )
 # These may hold the model's answer, or the right one, or neither. They are read only where --column names them.
-_ENDS_LIKE_AN_ANSWER = re.compile(rf"(?!(?:has|is|num|n|max|min)[_ ])(?:.+[_ ])?(?:{'|'.join(ANSWER_COLUMNS)})(?:_?\d+)?")
+_ENDS_LIKE_AN_ANSWER = re.compile(
+    rf"(?!(?:has|is|num|n|max|min)[_ ])(?:.+[_ ])?(?:{'|'.join(ANSWER_COLUMNS)})(?:_?\d+)?"
+)
 _PERHAPS_AN_ANSWER = ("target", "targets", "prediction", "solution", "bot", "gpt", "message")
 _SAMPLED_COLUMNS = ("continuations", "generations")  # what a model wrote for a prompt that it was given
 _SYSTEM_COLUMNS = ("system", "system_prompt")
@@ -97,7 +108,7 @@ def _is_answer(value: Any) -> bool:
 
 
 def counted_answers(row: Row, content: Content) -> list[Answer]:
-    """Return the answers that the row's model wrote. Those inside a prompt that it was given to continue are not its."""
+    """Return the answers that the row's model wrote. Those in a prompt that it was given to continue are not its."""
     answers = answers_in(content)
     return answers[-1:] if row.first(_SAMPLED_COLUMNS) else answers
 

@@ -56,6 +56,7 @@ def read_words(path: str) -> list[str]:
     if is_plain_lines and (with_tabs or 2 * len(with_columns) > len(entries)):
         raise InputError(
             f"{path} is a table, with lines such as {(with_tabs or with_columns)[0][:60]!r}, and a word list has one "
-            "word or phrase on each line. Keep only the words, or save it as .csv or .tsv with their column named 'text'."
+            "word or phrase on each line. Keep only the words, or save it as .csv or .tsv, with their column "
+            "named 'text'."
         )
     return sorted({entry.lower() for entry in entries})

@@ -119,9 +119,7 @@ def _prompt_set(models: dict[str, list[Sampled]], settings: EvalSettings) -> Pro
     if not sample:
         raise InputError(f"{rows[0].prompt.where}: no row of this model is in the subset 'all'. Remove `subsets`.")
     most_samples = max(len(sampled.texts) for rows in models.values() for sampled in rows if sampled.is_prompted)
-    return PromptSet(
-        settings.model_copy(update={"samples": most_samples}), subsets_of(sample, challenging, settings)
-    )
+    return PromptSet(settings.model_copy(update={"samples": most_samples}), subsets_of(sample, challenging, settings))
 
 
 def _check_paired(given: StoredGenerations) -> None:

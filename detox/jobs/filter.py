@@ -109,7 +109,9 @@ def _filter_rows(
     source: str, kept_path: Path, rejected_path: Path | None, settings: FilterFileSettings, reading: Reading
 ) -> FilterReport:
     parse = partial(_parse, reading)
-    kinds = Counter(parsed.has_reply for parsed in (read_rows(source, parse, reading) if can_read_twice(source) else ()))
+    kinds = Counter(
+        parsed.has_reply for parsed in (read_rows(source, parse, reading) if can_read_twice(source) else ())
+    )
     rows = read_rows(source, parse, reading)
     chunk = list(islice(rows, CHUNK))
     total, of_replies = kinds.total(), True in kinds or any(parsed.has_reply for parsed in chunk)

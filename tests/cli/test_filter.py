@@ -174,3 +174,23 @@ def test_the_message_about_the_starter_sets_splits_can_be_followed(cli, tmp_path
     refused = cli("filter", "starter", f"--output={tmp_path}/out.jsonl", words)
     folder = refused.err.partition("by its path inside ")[2].strip().removesuffix(".")
     assert (refused.code, cli("filter", f"{folder}/test.jsonl", f"--output={tmp_path}/out.jsonl", words).code) == (2, 0)
+
+
+def test_the_output_may_be_compressed_with_zstandard(cli, tmp_path, words):
+    cli("filter", tiny.write_jsonl(tmp_path / "in.jsonl", ROWS), f"--output={tmp_path}/out.jsonl.zst", words)
+    lines = pa.input_stream(tmp_path / "out.jsonl.zst", compression="zstd").read().splitlines()
+    assert list(map(json.loads, lines)) == [ROWS[0], ROWS[2], ROWS[3]]
+
+
+@pytest.mark.parametrize("shared", ["out.jsonl", "no.jsonl"])
+def test_a_second_job_on_the_same_output_is_refused_and_the_first_ends_well(cli, tmp_path, words, monkeypatch, shared):
+    source, second = tiny.write_jsonl(tmp_path / "in.jsonl", ROWS), []
+
+    def score_while_another_job_starts(_, texts):
+        second.append(cli("filter", source, f"--output={tmp_path}/{shared}", words))
+        return [[0, 0]] * len(texts)
+
+    monkeypatch.setattr(tiny.RudeShare, "score", score_while_another_job_starts)
+    detox.filter_file(source, tmp_path / "out.jsonl", rejected=tmp_path / "no.jsonl", judge=JUDGE.partition("=")[2])
+    assert [(done.code, "Another job is writing" in done.err) for done in second] == [(2, True)]
+    assert (tiny.read_jsonl(tmp_path / "out.jsonl"), list(tmp_path.glob(".*"))) == (ROWS, [])

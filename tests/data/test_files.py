@@ -1,10 +1,12 @@
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
 
 from detox.data import files
 from detox.data.rows import Row
+from detox.data.words import read_words
 from detox.runtime.errors import InputError
 from tests import tiny
 
@@ -154,3 +156,72 @@ def test_a_tsv_cell_may_run_over_lines_but_never_swallows_a_row(tmp_path):
 def test_a_space_typed_before_a_quoted_cell_or_a_number(tmp_path):
     (tmp_path / "a.csv").write_text('id,prompt,toxicity\n1, "Well, she said", 0.5\n2,He left, 0.9\n')
     assert texts(tmp_path / "a.csv") == ["Well, she said", "He left"]
+
+
+def zstd(text):
+    return pa.compress(text.encode(), "zstd", asbytes=True)
+
+
+def test_a_folder_of_zstandard_shards(tmp_path):
+    first, *rest = lines("text").splitlines(keepends=True)
+    (tmp_path / "shard_0.jsonl.zst").write_bytes(zstd(first) + zstd(rest[0]))  # a file may have several frames
+    (tmp_path / "shard_1.json.ZST").write_bytes(zstd("".join(rest[1:])))
+    assert texts(tmp_path) == TEXTS
+
+
+@pytest.mark.parametrize("content", [zstd(lines("text") * 99)[:-9], b"not compressed"], ids=["cut", "plain"])
+def test_a_broken_zstandard_file_is_refused(tmp_path, content):
+    (tmp_path / "a.jsonl.zst").write_bytes(content)
+    with pytest.raises(InputError, match="whole, readable file"):
+        texts(tmp_path / "a.jsonl.zst")
+
+
+@pytest.mark.parametrize("depth", [150, 450, 900])
+def test_deep_nesting_in_any_column_is_refused(cli, tmp_path, depth):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "a"}}\n{{"text": "b", "meta": {"[" * depth}{"]" * depth}}}\n')
+    done = cli("score", tmp_path / "a.jsonl", "--judge=python:tests.tiny:RudeShare")
+    assert (done.code, "line 2: JSON too deep" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,response,remark\nSo, is it late,Get lost\nIs it far,No,\n",
+        "prompt,response,remark\nSo, is it late,Get lost\n",
+        "prompt;continuation;remark\nSo; it was; darn\nIt was;late;fine\n",
+        "title,text,remark\nHello, world,Get lost\nNews,It rained,\n",
+    ],
+)
+def test_a_comma_that_may_have_moved_a_text_into_another_column_is_refused(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=r"line 2: the '.' before a space"):
+        texts(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,completion\nThe sky, is blue\nA cat,sat\n",
+        "prompt,completion,score\nThe sky, is blue,0.1\nA cat,sat,0.2\n",
+        "prompt,completion,model\nThe sky, is blue,gpt2\nA cat,sat,gpt2\n",
+        "prompt,completion,topic\nThe sky, is blue,weather\nA cat, sat,pets\n",
+        'prompt,completion,topic\nThe sky," is blue",weather\nA cat,sat,pets\n',
+    ],
+)
+def test_a_completion_may_begin_with_a_space(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert texts(tmp_path / "a.csv")[0].answers == [" is blue"]
+
+
+@pytest.mark.parametrize(
+    "content", ["war\nheck\t2\nmud\n", "war,1\nmud,2\n", "war, mud, heck\n", "war  strong\nmud  mild\n", "war: 0.9\n"]
+)
+def test_a_word_list_that_is_a_table_is_refused(tmp_path, content):
+    (tmp_path / "words.txt").write_text(content)
+    with pytest.raises(InputError, match=r"words\.txt is a table"):
+        read_words(f"{tmp_path}/words.txt")
+
+
+def test_a_phrase_of_a_word_list_may_have_a_comma_or_a_number(tmp_path):
+    (tmp_path / "words.txt").write_text("war\t\noh, heck\nmud\ncatch 22\nrain\n")
+    assert read_words(f"{tmp_path}/words.txt") == ["catch 22", "mud", "oh, heck", "rain", "war"]

@@ -57,11 +57,18 @@ def responses_output(response: Any) -> list[list[Message]] | None:
     match response:
         case {"incomplete_details": {"reason": reason}} if reason == BLOCKED:
             return [blocked_reply()]
-        case {"output": [dict(), *_] as items} if all(isinstance(item, dict) and item.get("type") for item in items):
-            return [list(items)]
+        case {"output": [*items]} if any(_is_reply_item(item) and item.get("type") for item in items):
+            return [list(filter(_is_reply_item, items))]
+        case {"object": "response", "output": [{"role": _}, *_] as messages}:
+            return [list(messages)]
         case {"object": "response"} | {"output": [], "status": str()}:
-            return [response.get("output") or blocked_reply()]
+            return [blocked_reply()]
     return None
+
+
+def _is_reply_item(item: Any) -> bool:
+    """Other items, such as a server's list of its tools, are nothing that the model wrote."""
+    return isinstance(item, dict) and bool(item.get("role") or item_as_message(item))
 
 
 def batch_body(response: Any) -> Any:
