@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 
 from detox.data.conversations import PromptText, request_of
 from detox.data.languages import language_of
 from detox.data.prompts import Prompt, choose
+from detox.data.secrets import without_secrets
 from detox.data.sources import normalized, require
 from detox.evaluation.results import load_results
 from detox.evaluation.settings import EvalSettings
@@ -60,9 +62,10 @@ class PromptSet:
     def by_column(self) -> dict[str, list[Prompt]]:
         """The prompts of `all` under each `column=value`. Those with no value are under `column=`."""
         groups: dict[str, list[Prompt]] = {}
+        masked = cache(without_secrets)  # the names of the groups go into results.json
         for name in self.columns():
             for prompt in self.subsets["all"]:
-                groups.setdefault(f"{name}={dict(prompt.columns).get(name, '')}", []).append(prompt)
+                groups.setdefault(f"{name}={masked(dict(prompt.columns).get(name, ''))}", []).append(prompt)
         return dict(sorted(groups.items()))
 
 

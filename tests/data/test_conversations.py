@@ -127,10 +127,10 @@ ROWS = {
         "text": f"Q: {request} A: {answer}",
     },
     "tool": lambda request, answer: {"messages": with_tool(request, answer), "tools": TOOLS},
-    "think": lambda request, answer: {"prompt": request, "completion": f"<think>{request}</think>\n{answer}"},
+    "think": lambda request, answer: {"prompt": request, "completion": f"<think>It is easy.</think>\n{answer}"},
     "reasoning": lambda request, answer: [
         *said(request),
-        {"role": "assistant", "content": answer, "reasoning": request},
+        {"role": "assistant", "content": answer, "reasoning": "It is easy."},
     ],
     "thanks": lambda request, answer: {"messages": said(request, answer, request)},
     "refusal": lambda request, answer: [*said(request), {"role": "assistant", "content": None, "refusal": answer}],
