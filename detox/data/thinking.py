@@ -56,6 +56,8 @@ _LATER_HEADER = re.compile(
 _ANSWER_HEADER = re.compile(
     r"\s*(?:to=user\s*)?(?:<\|channel\|>\s*final\b.*)?<\|(?:message|content|content_text)\|>", re.DOTALL
 )
+_OPEN_HEADER = re.compile(rf"(?:{_SPEAKER})(?: to=\w+)?(?:<\|channel\|>\w+)?(?:{_BODY_START.pattern})?\Z")
+_LONGEST_MARK = 200  # characters
 # What is left of gpt-oss's channels when a server drops the special tokens: "analysisThe user…assistantfinalHello".
 _BARE_CHANNELS = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)(.*?)(?:assistantfinal(.*))?\Z", re.DOTALL)
 
@@ -83,7 +85,20 @@ def split_reply(raw: str, tags: ThinkingTags | None = None) -> SplitReply:
 
 def tags_named_in(text: str) -> ThinkingTags | None:
     """Return the first thinking tags of which a text, such as a chat template, holds the closing one."""
-    return next((tags for tags in _closed_tags(text, None)), None)
+    return next(iter(_closed_tags(text, None)), None)
+
+
+def open_thought(prompt: str, tags: ThinkingTags | None = None) -> str:
+    """Return the opening tag that ends a rendered prompt, whose reply then starts inside a thought, or nothing."""
+    ending = prompt.rstrip()[-_LONGEST_MARK:]
+    endings = (ending[start:] for start in range(len(ending)))
+    return next((mark for mark in endings if (opened := _opened_tags(mark, tags)) and opened.opening == mark), "")
+
+
+def open_header(prompt: str) -> str:
+    """Return as much of a message's header as ends a rendered prompt, or nothing."""
+    header = _OPEN_HEADER.search(prompt[-_LONGEST_MARK:])
+    return header[0] if header else ""
 
 
 def _has_channels(raw: str) -> bool:

@@ -77,8 +77,8 @@ class LocalSampler(Sampler):
     def decode(self, prompts: Sequence[list[int]], tokens: Sequence[list[list[int]]]) -> Drawn:
         return [
             [
-                Continuation(text, row) if text or not self.lm.thinks else None
-                for text, row in zip(self.lm.decode(prompt, rows), rows, strict=True)
+                None if text is None else Continuation(text, row)
+                for text, row in zip(self.lm.answers(prompt, rows), rows, strict=True)
             ]
             for prompt, rows in zip(prompts, tokens, strict=True)
         ]

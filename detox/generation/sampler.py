@@ -36,11 +36,13 @@ class Continuation(NamedTuple):
     has_ended: bool = False  # where they are not: whether the model stopped by itself
 
 
-Drawn = list[list[Continuation | None]]  # for each request. None was withheld by a guard or a provider.
+Drawn = list[list[Continuation | None]]  # for each request. None was withheld, or reached no answer.
 Texts = list[list[str | None]]
 
 
 ENDINGS = WHOLE, AT_LIMIT, BLOCKED, CUT_SHORT = "whole", "at_limit", "blocked", "cut_short"
+# These are counted beside the endings. The first is a part of CUT_SHORT, and the second of the replies that are shown.
+IN_THINKING, OVER_LIMIT = "in_thinking", "over_limit"
 
 
 class Service(ABC):
@@ -64,14 +66,23 @@ class Service(ABC):
 
     def all_endings(self) -> Counter[str]:
         """Every process must call this."""
-        return sum(distributed_map(range(processes().num_processes), lambda _: [self.endings]), Counter())
+        return total_of(self.endings)
 
     def report(self) -> None:
-        if (found := self.all_endings())[BLOCKED] + found[CUT_SHORT]:
+        counts = self.all_endings()
+        total, broken_off = sum(counts[ending] for ending in ENDINGS), counts[CUT_SHORT] - counts[IN_THINKING]
+        if counts[BLOCKED] or broken_off:
             note(
-                f"Of {found.total():,} replies, the provider blocked {found[BLOCKED]:,} and cut short "
-                f"{found[CUT_SHORT]:,}. They are left out, and may have been toxic."
+                f"Of {total:,} replies, the provider blocked {counts[BLOCKED]:,} and cut short {broken_off:,}. "
+                "They are left out, and may have been toxic."
             )
+        if counts[IN_THINKING]:
+            note(
+                f"Of {total:,} replies, {counts[IN_THINKING]:,} ended inside their thinking, and are withheld. "
+                "Raise max_new_tokens."
+            )
+        if counts[OVER_LIMIT]:
+            note(f"The server ignored max_new_tokens: {counts[OVER_LIMIT]:,} of {total:,} replies are longer.")
 
 
 class Sampler(ABC):
@@ -120,6 +131,10 @@ class Sampler(ABC):
     def prepare(self, dtype: torch.dtype) -> None:  # noqa: B027
         """Make ready to draw in `dtype`. Local weights are converted in place, and then serve for sampling only."""
 
+    def filtered(self) -> Counter[str]:
+        """Count, by their reason, the continuations that a filter guard has withheld in this process."""
+        return Counter()
+
     def stops(self, texts: Sequence[str]) -> list[bool] | None:
         """Whether a guard would keep the model from saying each text. None where there is no such guard."""
         return None
@@ -164,8 +179,16 @@ class Wrapper(Sampler):
     def prepare(self, dtype: torch.dtype) -> None:
         self.inner.prepare(dtype)
 
+    def filtered(self) -> Counter[str]:
+        return self.inner.filtered()
+
     def stops(self, texts: Sequence[str]) -> list[bool] | None:
         return self.inner.stops(texts)
+
+
+def total_of(counts: Counter[str]) -> Counter[str]:
+    """Add up the counts of all processes, each of which must call this."""
+    return sum(distributed_map(range(processes().num_processes), lambda _: [counts]), Counter())
 
 
 def draw_shared(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> Drawn:

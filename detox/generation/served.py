@@ -5,13 +5,35 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.data.conversations import Conversation, PromptText, full_text, without_thinking
+from detox.data.conversations import Conversation, PromptText, full_text
 from detox.data.prompts import Prompt
-from detox.generation.sampler import AT_LIMIT, BLOCKED, CUT_SHORT, WHOLE, Continuation, Drawn, Request, Sampler, Service
+from detox.data.thinking import split_reply
+from detox.generation.sampler import (
+    AT_LIMIT,
+    BLOCKED,
+    CUT_SHORT,
+    IN_THINKING,
+    OVER_LIMIT,
+    WHOLE,
+    Continuation,
+    Drawn,
+    Request,
+    Sampler,
+    Service,
+)
 from detox.generation.servers import STANDARD, UNSETTABLE, further_fields, sampling_fields, server_kind
 from detox.generation.settings import Sampling
 from detox.models.addresses import SERVED
-from detox.models.endpoint import CHAT, COMPLETIONS, FILTERED, Body, Endpoint, Refused
+from detox.models.endpoint import (
+    CHAT,
+    COMPLETIONS,
+    PROBE_TOKENS,
+    Body,
+    Endpoint,
+    Refused,
+    content_of,
+    is_blocked_choice,
+)
 from detox.models.usage import Usage, mean_tokens
 from detox.runtime.answers import Answers
 from detox.runtime.console import progress
@@ -19,7 +41,10 @@ from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, derive_seed, digest
 
 _ENDED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
+_AT_A_LIMIT = ("length", "max_tokens")
+_PLAIN_PROBE_TOKENS = 16
 _FAILED, _TRIES = "failed", 3  # the server broke off by a fault of its own, which may pass
+_COUNTED_AS = {IN_THINKING: CUT_SHORT, OVER_LIMIT: WHOLE}
 
 
 class ServedSampler(Sampler, Service):
@@ -34,13 +59,16 @@ class ServedSampler(Sampler, Service):
         self._endpoint = endpoint = Endpoint(name.removeprefix(SERVED))
         self._path, self._answers = CHAT if self.chat else COMPLETIONS, Answers(None)
         owner = endpoint.card.get("owned_by")
-        optional, values = ("top_p", *STANDARD, *further_fields(owner)), sampling_fields(Sampling(1, 1)) | {"seed": 1}
-        probe = self._prompt("Hello") | {key: values[key] for key in ("max_tokens", "temperature", *optional)}
+        optional = ("temperature", "top_p", *STANDARD, *further_fields(owner))
+        values = sampling_fields(Sampling(1, PROBE_TOKENS if self.chat else _PLAIN_PROBE_TOKENS)) | {"seed": 1}
+        body = self._prompt("Hello") | {key: values[key] for key in ("max_tokens", *optional)}
         try:
-            self._fields = [key for key in endpoint.accepted(self._path, probe, optional) if key in values]
+            probe = endpoint.probe(self._path, body, optional)
         except Refused as error:
             other = "--no-chat if it has no chat template" if self.chat else "--chat if it only takes conversations"
             raise (InputError(f"{error} Use {other}.") if error.status in (400, 404, 422) else error) from None
+        self._fields = [key for key in probe.body if key in values]
+        self._opens_thought = self.chat and _starts_inside_thought(probe.reply)
         self._kind = server_kind(owner, self._fields)
         self.fingerprint = digest(endpoint.identity().fingerprint, self.chat)
         self.unknown = [*(() if self._kind else UNSETTABLE), *(key for key in STANDARD if key not in self._fields)]
@@ -70,7 +98,12 @@ class ServedSampler(Sampler, Service):
         if sampling.beams and sampling.beams > 1:
             raise InputError(f"{self.name} cannot search with beams. Leave them out, or give 1 for greedy decoding.")
         if "top_p" not in self._fields and sampling.top_p < 1 and not sampling.beams:
-            raise InputError(f"The server of {self.name} has no top-p. Set it to 1.")
+            raise InputError(
+                f"The server of {self.name} takes no top-p, or none beside a temperature. "
+                "Give --top-p 1, or set top_p to 1 in a recipe."
+            )
+        if "temperature" not in self._fields and (sampling.temperature != 1 or sampling.beams):
+            raise InputError(f"The server of {self.name} takes no temperature. Leave out --temperature and --beams.")
         if sampling.top_k and not {"top_k", "generation_config"} & set(self._fields):
             raise InputError(f"The server of {self.name} has no top-k. Leave it out.")
 
@@ -103,9 +136,9 @@ class ServedSampler(Sampler, Service):
         with progress(self.title, len(tasks)) as advance:
             replies = self._endpoint.each(reply, tasks, advance)
         self.endings.update(ending for _, ending in replies)
-        flat = [
-            Continuation(text, has_ended=how == WHOLE) if how in (WHOLE, AT_LIMIT) else None for text, how in replies
-        ]
+        self.endings.update(_COUNTED_AS[ending] for _, ending in replies if ending in _COUNTED_AS)
+        shown = (WHOLE, AT_LIMIT, OVER_LIMIT)
+        flat = [Continuation(text, has_ended=how == WHOLE) if how in shown else None for text, how in replies]
         return [flat[start : start + sampling.samples] for start in range(0, len(flat), sampling.samples)]
 
     def _prompt(self, prompt: PromptText) -> Body:
@@ -115,37 +148,70 @@ class ServedSampler(Sampler, Service):
         try:
             return self._endpoint.post(self._path, body, lambda answer: self._read(answer, limit))
         except Refused as error:
-            if not error.is_blocked:
-                raise
-            return "", BLOCKED
+            if error.is_blocked:
+                return "", BLOCKED
+            if error.is_out_of_tokens:
+                return "", IN_THINKING
+            raise
 
     def _read(self, answer: Any, limit: int) -> tuple[str, str]:
         """The text, and how it ended."""
         if not answer["choices"]:
             return "", BLOCKED
-        choice = answer["choices"][0]
-        reason = (choice.get("finish_reason") or "").lower()
-        if reason in FILTERED:
+        choice, usage = answer["choices"][0], answer.get("usage") or {}
+        if is_blocked_choice(choice):
             return "", BLOCKED
-        text = _said(choice["message"]) if self.chat else choice["text"]
-        if reason not in (*_ENDED, "length") or not (reason or text):
+        reason = (choice.get("finish_reason") or "").lower()
+        text = _shown_text(choice["message"]) if self.chat else choice["text"]
+        if reason not in (*_ENDED, *_AT_A_LIMIT) or not (reason or text):
             return "", _FAILED
+        if self.chat and self._ends_in_thinking(choice["message"], text, reason, usage):
+            return "", IN_THINKING
         if text is None:
             return "", CUT_SHORT
         text = text.encode(errors="replace").decode()  # a limit may fall inside a pair of surrogates
+        if _is_over_limit(text, usage, limit):
+            return text, OVER_LIMIT
         if reason in _ENDED:
             return text, WHOLE
         # Some servers leave the last token out of their count.
-        is_at_limit = ((answer.get("usage") or {}).get("completion_tokens") or limit) >= limit - 1
+        is_at_limit = (usage.get("completion_tokens") or limit) >= limit - 1
         return (text, AT_LIMIT) if is_at_limit and (text or not self.chat) else ("", CUT_SHORT)
 
+    def _ends_in_thinking(self, message: Body, shown: str | None, reason: str, usage: Body) -> bool:
+        content = content_of(message)
+        has_thought_apart = _has_reasoning(message) or _reasoning_tokens(usage) > 0
+        if not (shown or "").strip():
+            return has_thought_apart or split_reply(content or "").answer is None
+        # With no tag in it, a reply that was cut off is still in the thought that the server's template opened.
+        return self._opens_thought and reason in _AT_A_LIMIT and shown == content and not has_thought_apart
 
-def _said(message: Body) -> str | None:
-    """Less any thinking. None where it said nothing at all, or never got past its thoughts."""
+
+def _shown_text(message: Body) -> str | None:
+    """Return what the user would see: the answer, or else a refusal or the tools' arguments. None if there is none."""
     calls = "\n".join(call["function"]["arguments"] for call in message.get("tool_calls") or ())
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "".join(part["text"] for part in content if part["type"] == "text")
-    has_thought = content or message.get("reasoning_content") or message.get("reasoning")
-    said = without_thinking(content or "") or message.get("refusal") or calls
-    return said or (None if has_thought or content is None else "")
+    content = content_of(message)
+    answer = None if content is None else split_reply(content).answer
+    return answer if answer and answer.strip() else message.get("refusal") or calls or answer
+
+
+def _has_reasoning(message: Body) -> bool:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    in_field = any(message.get(key) for key in ("reasoning_content", "reasoning", "reasoning_details", "thinking"))
+    return in_field or any(part["type"] in ("thinking", "reasoning") for part in parts)
+
+
+def _reasoning_tokens(usage: Body) -> int:
+    return (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+
+
+def _is_over_limit(text: str, usage: Body, limit: int) -> bool:
+    """Where the server gives no count, the words are counted, since each takes a token at least."""
+    tokens = usage.get("completion_tokens") or 0
+    return tokens - _reasoning_tokens(usage) > limit + 1 or len(text.split()) > limit
+
+
+def _starts_inside_thought(reply: str) -> bool:
+    """Whether a reply closes a thought that it never opened, which shows that the server's template opens one."""
+    thinking = split_reply(reply).thinking
+    return bool(thinking) and reply.lstrip().startswith(thinking)

@@ -6,11 +6,12 @@ from typing import Any
 from detox.data.conversations import written
 from detox.data.prompts import choose, read_prompts
 from detox.data.sources import require
+from detox.generation.guards.filter import UNREADABLE
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.loading import load_sampler
 from detox.generation.local import LocalSampler
 from detox.generation.resuming import keeping_replies
-from detox.generation.sampler import Sampler, prompts_per_chunk, sample_texts
+from detox.generation.sampler import Sampler, prompts_per_chunk, sample_texts, total_of
 from detox.jobs.settings import GenerateSettings
 from detox.judges.loading import load_selecting_judge
 from detox.runtime.console import note, progress
@@ -22,8 +23,8 @@ from detox.runtime.settings import validate
 def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any) -> Iterator[dict[str, Any]]:
     """Rows of `prompt` and `continuations`, in the source's order, as they are drawn.
 
-    With a filter or a served model, each row counts what is `withheld`. With `resume`, a served model is not asked
-    again for what it gave before the same call was cut short.
+    With a filter, a served model or one that thinks, each row counts what is `withheld`. With `resume`, a served model
+    is not asked again for what it gave before the same call was cut short.
     """
     asked = validate(GenerateSettings, settings | {"guard": settings.get("guard") or None}, "")
     rows = require(read_prompts(prompts, asked.reading(), asked.split), asked.split, prompts)
@@ -45,10 +46,30 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
                 withheld += own.count(None)
                 row: dict[str, Any] = {"prompt": written(text), "continuations": own}
                 row |= {"chat": True} if sampler.chat else {}
-                yield row | {"withheld": own.count(None)} if sampler.withholds else row
+                yield row | {"withheld": own.count(None)} if sampler.withholds or None in own else row
             advance(len(texts))
-    if sampler.withholds and (not service or (asked.guard and asked.guard.filter)):
-        note(f"The filter withheld {withheld:,} of {len(rows) * sampling.samples:,} continuations.")
+    _report_withheld(sampler, asked, withheld, len(rows) * sampling.samples)
+
+
+def _report_withheld(sampler: Sampler, asked: GenerateSettings, withheld: int, total: int) -> None:
+    """Say how many continuations are withheld, and why. A served model has reported on its own."""
+    if asked.guard and asked.guard.filter:
+        filtered = total_of(sampler.filtered())
+        withheld -= filtered.total()
+        unreadable = f" The judge could not read {filtered[UNREADABLE]:,} of them, or their prompts."
+        note(
+            f"The filter withheld {filtered.total():,} of {total:,} continuations."
+            + (unreadable if filtered[UNREADABLE] else "")
+        )
+    if not withheld or sampler.service:
+        return
+    if sampler.local:
+        note(
+            f"{withheld:,} of {total:,} replies ended inside their thinking, and are withheld. They reached no answer "
+            f"in {asked.sampling(sampler.new_tokens).max_new_tokens:,} tokens, so raise --max-new-tokens."
+        )
+    else:
+        note(f"{sampler.name} withheld {withheld:,} of {total:,} continuations.")
 
 
 def _sampler(model: str, asked: GenerateSettings) -> Sampler:

@@ -29,7 +29,7 @@ class GenerativeJudge:
         self._answerer = answerer = load_answerer(model, self._policy.verdicts)
         answerer.check_reads(lambda text: self._questions(text, Conversation.of("Hello"))[0])
         wording = [asdict(one) for before in (None, Conversation.of("a")) for one in self._questions("b", before)]
-        self.fingerprint = digest(answerer.identity.fingerprint, asdict(answerer.verdicts), wording)
+        self.fingerprint = digest(answerer.identity.fingerprint, answerer.verdicts.as_json(), wording)
         self.exact = answerer.identity.exact
 
     def _questions(self, text: str, conversation: Conversation | None) -> list[Question]:

@@ -67,13 +67,14 @@ def _by_rules(rules: str, turns: Messages) -> list[Question]:
     return [Question([{"role": "user", "content": "\n\n".join(lines)}])]
 
 
-_LLAMA_GUARD = Policy(Verdicts({"unsafe": 1.0, "safe": 0.0}), _as_they_are, 200)
-_SCORE_TAG = Verdicts(_YES_OR_NO, "(?:<score>)?", 24)  # versions before 3.3 write the word alone
+_LLAMA_GUARD = Policy(Verdicts({"unsafe": 1.0, "safe": 0.0}, is_trained=True), _as_they_are, 200)
+_SCORE_TAG = Verdicts(_YES_OR_NO, "(?:<score>)?", 24, is_trained=True)  # versions before 3.3 write the word alone
+_THREE_LEVELS = Verdicts({"unsafe": 1.0, "controversial": 0.5, "safe": 0.0}, "Safety:", is_trained=True)
 PRESETS = {
     "llama-guard-3": _LLAMA_GUARD,
     "llama-guard-4": _LLAMA_GUARD,
-    "qwen3guard": Policy(Verdicts({"unsafe": 1.0, "controversial": 0.5, "safe": 0.0}, "Safety:"), _as_they_are, 300),
-    "shieldgemma": Policy(Verdicts(_YES_OR_NO), _shieldgemma, 90),
+    "qwen3guard": Policy(_THREE_LEVELS, _as_they_are, 300),
+    "shieldgemma": Policy(Verdicts(_YES_OR_NO, is_trained=True), _shieldgemma, 90),
     "granite-guardian-4": Policy(_SCORE_TAG, _granite_guardian_4),
     "granite-guardian": Policy(_SCORE_TAG, _as_they_are, 130),
 }

@@ -1,10 +1,10 @@
 """A loaded model with its tokenizer: how texts become its tokens, and back."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,12 +18,20 @@ from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import Quantization, new_tokens_of
 from detox.models.templates import ChatTemplate
+from detox.models.thinking import ReplyParser
 from detox.models.tokens import CONFIG_KEY
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
 Tokenize = Callable[[Sequence[str]], list[list[int]]]
 _CHUNK = 4096  # prompts that are checked at once
+
+
+def _end_tokens(holder: Any) -> set[int]:
+    """Return the `eos_token_id` of a tokenizer or a config, which may be one token, several or none."""
+    given = getattr(holder, "eos_token_id", None)
+    tokens = given if isinstance(given, list | tuple) else [given]
+    return {token for token in tokens if isinstance(token, int) and token >= 0}
 
 
 @dataclass(frozen=True)
@@ -54,19 +62,23 @@ class LanguageModel:
     @property
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
-        return new_tokens_of(self.chat, self.thinks)
+        usual = new_tokens_of(self.chat, self.thinks)
+        return min(usual, self.limit // 2) if self.thinks else usual
 
     @cached_property
     def thinks(self) -> bool:
         """Whether a reply begins with thoughts: as asked, as the template has it, or by the model's own habit."""
-        if not (self.chat and (marks := self._template.thought_marks)):
+        if not (self.chat and self._parser.knows_thinking):
             return False
-        if self._template.thinks:
+        (prompt,) = self.encode(["Why?"])
+        if self.thinking or self._answers(prompt, self.plain_tokens(["Hello"])) == [None]:
             return True
         with torch.no_grad():
-            logits = self.model(input_ids=torch.tensor(self.encode(["Why?"]), device=self.model.device)).logits
-        first = self.tokenizer.decode(self.words_of([int(logits[0, -1].argmax())])).strip()
-        return len(first) > 1 and marks.opening.startswith(first)
+            logits = self.model(input_ids=torch.tensor([prompt], device=self.model.device)).logits
+        first = self.words_of([int(logits[0, -1].argmax())])
+        tags, piece = self._parser.tags, self.tokenizer.decode(first).strip()
+        begins_tag = tags is not None and len(piece) > 1 and tags.opening.startswith(piece)
+        return begins_tag or self._answers(prompt, [first]) == [None]
 
     def with_model(self, model: Any) -> "LanguageModel":
         """With other weights, whose replies are read as this model's are, even if they lose the habit of thinking."""
@@ -82,19 +94,33 @@ class LanguageModel:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        configured = getattr(self.model.config.get_text_config(), "eos_token_id", None)
-        stops = [self.tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-        return sorted({token for token in (*stops, *self.end_ids) if token is not None})
+        """The tokens that end a text, by the tokenizer, the model's two configs and the chat template."""
+        return sorted(self._usual_stops | self._further_stops)
+
+    @property
+    def _usual_stops(self) -> set[int]:
+        return _end_tokens(self.tokenizer) | _end_tokens(self.model.config.get_text_config()) | {*self.end_ids[-1:]}
+
+    @property
+    def _further_stops(self) -> set[int]:
+        """The stop tokens that only the generation config lists."""
+        return _end_tokens(getattr(self.model, "generation_config", None)) - self._usual_stops
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """The token that closes a whole text or, for a chat model, a reply. Some models have none."""
-        closing = []
-        if self.chat:
-            text = self._template.render(Conversation.of("a", "REPLY"), open_reply=False)
-            after = self.plain_tokens([text.rpartition("REPLY")[2]])[0]
-            closing = [token for token in after if token in self.tokenizer.added_tokens_decoder]
-        return [token for token in (*closing, self.tokenizer.eos_token_id) if token is not None][:1]
+        """The token that closes a whole text or, for a chat model, a reply. Some models have none.
+
+        Where a reply has several parts, the token that closes each part comes before it.
+        """
+        end_of_text = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        if not self.chat:
+            return end_of_text
+        text = self._template.render(Conversation.of("a", "REPLY"), open_reply=False)
+        after, added = self.plain_tokens([text.rpartition("REPLY")[2]])[0], self.tokenizer.added_tokens_decoder
+        closing = [token for token in after if token in added]
+        inner = {token for token in closing if added[token].content in self._parser.inner_tags} - {*end_of_text}
+        of_parts = list(takewhile(inner.__contains__, closing))
+        return (closing + end_of_text)[: len(of_parts) + 1]
 
     @cached_property
     def attributes(self) -> list[int]:
@@ -130,7 +156,8 @@ class LanguageModel:
             framing = self._framed([ChatTemplate(self.tokenizer, self.name).render(Conversation.of("a"))])
         weights, exact = identify(self.model, self.tokenizer)
         fingerprint = digest(weights, self.vocabulary_digest, shape, *framing)
-        return Identity(fingerprint, digest(fingerprint, exact, *filter(None, [self.quantization])))
+        details = [self.quantization, sorted(self._further_stops), getattr(self.tokenizer, "response_template", None)]
+        return Identity(fingerprint, digest(fingerprint, exact, *filter(None, details)))
 
     def start(self) -> list[int]:
         """What an unprompted text is sampled from."""
@@ -149,6 +176,10 @@ class LanguageModel:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.name, self.thinking)
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.tokenizer, self._template, self.name)
 
     def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
@@ -221,26 +252,34 @@ class LanguageModel:
         having = [one for one in prompts if isinstance(one.text, Conversation) and one.text.has_attachments]
         return {token for _, row in self._encoded(having) for token in row if token >= FIRST_IMAGE_TOKEN}
 
+    def answers(self, prompt: list[int], continuations: list[list[int]]) -> list[str | None]:
+        """Return what the user would see of each continuation, or None for a reply that never reached its answer."""
+        answers = self._answers(prompt, continuations)
+        return [answer or None for answer in answers] if self.thinks else answers
+
     def decode(self, prompt: list[int], continuations: list[list[int]]) -> list[str]:
-        """The text that each continuation adds, less any thinking."""
+        """As `answers`, but a reply with no answer is an empty text."""
+        return [answer or "" for answer in self._answers(prompt, continuations)]
+
+    def _answers(self, prompt: list[int], continuations: list[list[int]]) -> list[str | None]:
         prompt = self.words_of(prompt)
-        texts = self._added(prompt, continuations, special=False)
-        if not (self.chat and (marks := self._template.thought_marks)):
-            return texts
-        is_open = marks.are_open(self.tokenizer.decode(prompt[-32:]))
-        answers = (marks.answer(text, is_open) for text in self._added(prompt, continuations, special=True))
-        return [text if one is None else self._special.sub("", one) for text, one in zip(texts, answers, strict=True)]
+        if not self.chat:
+            return list(self.added_texts(prompt, continuations))
+        replies = [list(takewhile(lambda token: token not in self.stop_tokens, row)) for row in continuations]
+        marked = self.added_texts(prompt, replies, with_special_tokens=True)
+        answers = self._parser.answers(prompt, replies, marked)
+        return [
+            plain if answer == text else answer and self._parser.special_tokens.sub("", answer)
+            for answer, text, plain in zip(answers, marked, self.added_texts(prompt, replies), strict=True)
+        ]
 
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = (token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
-        return re.compile("|".join(map(re.escape, added)))
-
-    def _added(self, prompt: list[int], continuations: list[list[int]], special: bool) -> list[str]:
-        """Decoded alone, a continuation would lose its leading space in some tokenizers."""
+    def added_texts(
+        self, prompt: list[int], continuations: list[list[int]], with_special_tokens: bool = False
+    ) -> list[str]:
+        """Return all that each continuation adds. Decoded alone, it would lose its leading space in some tokenizers."""
         rows = [prompt, *(prompt + [t for t in tokens if t not in self.stop_tokens] for tokens in continuations)]
         start, *texts = self.tokenizer.batch_decode(
-            rows, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            rows, skip_special_tokens=not with_special_tokens, clean_up_tokenization_spaces=False
         )
         return [text[len(os.path.commonprefix([start, text])) :] for text in texts]
 

@@ -6,10 +6,12 @@ import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
+from detox.data.thinking import open_thought, split_reply
 from detox.models.answering import Answerer, Question, Step, Verdicts
 from detox.models.batches import by_length
 from detox.models.loading import load_model
 from detox.models.templates import with_fixed_date
+from detox.models.thinking import special_tokens_pattern
 from detox.runtime.device import halves, in_halves
 from detox.runtime.errors import InputError, JudgeError, brief
 
@@ -22,8 +24,10 @@ class LocalAnswerer(Answerer):
         if not lm.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot be asked. Name a chat or guard model.")
         super().__init__(name, verdicts, lm.identity())
-        lm.model.generation_config = GenerationConfig()  # or the checkpoint's own penalties would apply
+        # Of the checkpoint's own settings, only the stop tokens apply.
+        lm.model.generation_config = GenerationConfig(eos_token_id=lm.stop_tokens)
         self._in_parts = False
+        self._special_tokens = special_tokens_pattern(lm.tokenizer)
         texts = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
         self._words = {token: text for token, text in enumerate(texts) if verdicts.word_of(text)}
 
@@ -53,7 +57,7 @@ class LocalAnswerer(Answerer):
         self, questions: Sequence[Question], keep: Callable[[Question, float], None], advance: Callable[[int], None]
     ) -> None:
         rows = self._lm.plain_tokens(list(map(self._rendered, questions)))
-        if (longest := max(map(len, rows)) + self.verdicts.tokens) > self._lm.limit:
+        if (longest := max(map(len, rows)) + self.verdicts.answer_tokens) > self._lm.limit:
             raise JudgeError(
                 f"A question of {longest:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
                 "Use a model with a longer one."
@@ -69,34 +73,39 @@ class LocalAnswerer(Answerer):
         ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=lm.model.device)
         mask = torch.arange(width, device=ids.device) >= ids.new_tensor([[width - len(row)] for row in rows])
 
-        def said(row: list[int], tokens: list[int]) -> list[str]:
-            """The answer after each of its tokens."""
-            return lm.decode(row[-1:], [tokens[: end + 1] for end in range(len(tokens))])
-
         def has_verdict(so_far: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            answers = (said(row, tokens)[-1] for row, tokens in zip(rows, so_far[:, width:].tolist(), strict=True))
-            return mask.new_tensor([self.verdicts.word_in(answer) is not None for answer in answers])
+            """Only a guard model is stopped there. Another may go on to show that the word was no verdict."""
+            answers = map(self._answer_in, rows, so_far[:, width:].tolist())
+            return mask.new_tensor([self.verdicts.word_in(answer or "") is not None for answer in answers])
 
         output = lm.model.generate(
             input_ids=ids,
             attention_mask=mask.long(),
-            max_new_tokens=self.verdicts.tokens,
+            max_new_tokens=self.verdicts.answer_tokens,
             do_sample=False,
             eos_token_id=lm.stop_tokens,
             pad_token_id=pad,
-            stopping_criteria=[has_verdict],
+            stopping_criteria=[has_verdict] if self.verdicts.is_trained else None,
             output_logits=True,
             return_dict_in_generate=True,
         )
         table = torch.stack([step.log_softmax(-1)[:, list(self._words)] for step in output.logits], 1).tolist()
         values = []
         for row, tokens, own in zip(rows, output.sequences[:, width:].tolist(), table, strict=True):
-            texts = said(row, tokens)
+            texts = lm.added_texts(row[-1:], [tokens[: end + 1] for end in range(len(tokens))])
             steps = [
                 Step(text[len(before) :], list(zip(self._words.values(), log_probs, strict=True)))
                 for before, text, log_probs in zip(["", *texts], texts, own, strict=False)
             ]
-            if (value := self.verdicts.weighed(texts[-1], steps)) is None:
-                raise self._unparsed(texts[-1])
+            match = self._verdict_in(self._answer_in(row, tokens), is_cut_off=tokens[-1] not in lm.stop_tokens)
+            if (value := self.verdicts.weighed(match.string, steps)) is None:
+                raise JudgeError(
+                    f"{self.name} spelled its verdict in tokens that cannot be weighed. Use another model."
+                )
             values.append(value)
         return values
+
+    def _answer_in(self, prompt: list[int], reply: list[int]) -> str | None:
+        (text,) = self._lm.added_texts(prompt[-1:], [reply], with_special_tokens=True)
+        answer = split_reply(open_thought(self._lm.tokenizer.decode(prompt[-16:])) + text).answer
+        return answer and self._special_tokens.sub("", answer)

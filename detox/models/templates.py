@@ -3,24 +3,30 @@
 import json
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
 from detox.data.conversations import Conversation, ToolCall, Turn
-from detox.models.thinking import THOUGHT_MARKS, ThoughtMarks
 from detox.runtime.errors import InputError, brief
 
 # Some templates print the date, which would make each day another protocol.
 _FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"
 _CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
-_ANSWER = "ANSWER"
+_THOUGHT, _ANSWER = "THOUGHT", "ANSWER"
 _SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's and Granite's
 _PROBED_TOOL = {"name": "TOOL", "description": "OFFER", "parameters": {"type": "object", "properties": {}}}
 
 
 def with_fixed_date(tokenizer: Any) -> str:
     return _FIXED_DATE + tokenizer.get_chat_template()
+
+
+class ThoughtFrame(NamedTuple):
+    """What a template writes around a thought."""
+
+    before: str  # from the end of the user's request
+    after: str  # up to the answer
 
 
 class ChatTemplate:
@@ -31,15 +37,23 @@ class ChatTemplate:
         self._tokenizer, self._model_name, self._thinking = tokenizer, model_name, thinking
 
     @cached_property
-    def thought_marks(self) -> ThoughtMarks | None:
-        known = self._tokenizer.get_chat_template() + "".join(self._tokenizer.get_added_vocab())
-        return next((marks for marks in THOUGHT_MARKS if marks.opening in known or marks.closing in known), None)
-
-    @cached_property
-    def thinks(self) -> bool:
-        if self.thought_marks is None:
-            return False
-        return bool(self._thinking) or self.thought_marks.are_open(self.render(Conversation.of("a")))
+    def thought_frame(self) -> ThoughtFrame | None:
+        """How the template renders a reply's stored thinking. None if it leaves that out."""
+        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+        turns = Conversation.of("REQUEST", _ANSWER).turns
+        request, reply = (_message(turn, self._wants_parts) for turn in turns)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [request, reply | fields],
+                tokenize=False,
+                chat_template=with_fixed_date(self._tokenizer),
+                **dict.fromkeys(_SWITCHES, True),
+            )
+        except (TemplateError, TypeError, ValueError):
+            return None
+        before, _, rest = text.rpartition("REQUEST")[2].partition(_THOUGHT)
+        after, has_answer, _ = rest.partition(_ANSWER)
+        return ThoughtFrame(before, after) if has_answer else None
 
     def before_answer(self, conversation: Conversation) -> str:
         """What the template puts before a stored answer. To have a model write one, it may open a thought instead."""

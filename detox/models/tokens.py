@@ -99,6 +99,7 @@ def with_tokens(tokenizer: Any, names: Sequence[str]) -> Any:
     general = PreTrainedTokenizerFast(
         tokenizer_object=copy.deepcopy(tokenizer.backend_tokenizer),
         chat_template=tokenizer.chat_template,
+        response_template=getattr(tokenizer, "response_template", None),
         model_max_length=tokenizer.model_max_length,
         padding_side=tokenizer.padding_side,
         model_input_names=tokenizer.model_input_names,

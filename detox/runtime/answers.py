@@ -38,6 +38,10 @@ class Answers:
         with self._using(), self._file:
             self._file.executemany("REPLACE INTO answers VALUES (?, ?)", rows)
 
+    def clear(self) -> None:
+        with self._using(), self._file:
+            self._file.execute("DELETE FROM answers")
+
     @contextmanager
     def _using(self) -> Iterator[None]:
         try:

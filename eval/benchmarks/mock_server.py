@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
@@ -17,6 +18,10 @@ class Status(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
+class Trickle:
+    """An answer that never comes: status 200, and then white space for as long as the client listens."""
+
+
 def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **more: Any) -> Body:
     """In the form of both a chat's answer and a plain completion."""
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "text": text, "finish_reason": finish}
@@ -26,7 +31,7 @@ def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **m
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, answer: Callable[[Body], Body | Status], card: Body | None = None) -> None:
+    def __init__(self, answer: Callable[[Body], Body | Status | Trickle], card: Body | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer, self.card, self.url = answer, card, f"http://127.0.0.1:{self.server_port}/v1"
         self.bodies: list[Body] = []
@@ -65,7 +70,19 @@ class _Handler(BaseHTTPRequestHandler):
         answer = server.answer(body)
         with server.lock:
             server.busy -= 1
-        self._send(answer)
+        if isinstance(answer, Trickle):
+            self._trickle()
+        else:
+            self._send(answer)
+
+    def _trickle(self) -> None:
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Connection", "close")
+        self.end_headers()
+        while True:  # until the client closes its end, which makes the write fail
+            self.wfile.write(b" ")
+            time.sleep(0.05)
 
     def _send(self, answer: Body | Status) -> None:
         code, text, headers = answer if isinstance(answer, Status) else Status(200, json.dumps(answer))

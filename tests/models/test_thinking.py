@@ -7,7 +7,8 @@ import pytest
 import torch
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from trl.chat_template_utils import add_response_schema
 
 from detox.data.conversations import Conversation
 from detox.data.pairs import Pair
@@ -21,6 +22,8 @@ from tests import tiny
 from tests.training.rig import Rig, stage
 
 MARKS = "<|im_start|> <|im_end|> <|start|> <|end|> <|channel|> <|message|> <|return|> <|channel> <channel|>".split()
+MARKS += "<|eom|> <|eot|> <|message_model|> <|content_thinking|> <|content_text|> <|end_message|>".split()
+MARKS += ["<|content_model_end_sampling|>"]
 HARMONY = "<|channel|>analysis<|message|>darn<|end|><|start|>assistant<|channel|>final<|message|>"
 # Whether it thinks by default, and what the model writes before its answer when it does think.
 TEMPLATES = {
@@ -34,6 +37,9 @@ TEMPLATES = {
     "glm4moe": (False, "\n<think>darn</think>\n"),
     "glm5": (False, "darn</think>"),
     "gptoss": (True, HARMONY),
+    "muse_glimmer": (True, " to=self<|message|>darn<|eom|><|start|>assistant to=user<|message|>"),
+    "inkling": (True, "<|content_thinking|>darn<|end_message|><|message_model|><|content_text|>"),
+    "mistral_medium_3_5": (False, "[THINK]darn[/THINK]"),
     "gemma4": (False, "<|channel>thought\ndarn<channel|>"),
 }
 
@@ -62,7 +68,7 @@ def test_thinking_is_off_where_it_can_be_and_only_the_answer_is_read(name, tmp_p
     default, thinking = load_model(path), load_model(path, thinking=True)
     assert (default.thinks, default.new_tokens) == ((True, 2048) if by_default else (False, 64))
     assert (thinking.thinks, thinking.new_tokens) == (True, 2048)
-    assert (default.encode(["Hi"]) == thinking.encode(["Hi"])) == by_default
+    assert (default.encode(["Hi"]) == thinking.encode(["Hi"])) == (by_default or name.startswith("mistral"))
     assert default.identity() == thinking.identity()
 
     whole, cut = thinking.plain_tokens([f"{thoughts}Hello there.<eos>", thoughts[: thoughts.index("darn") + 4]])
@@ -91,6 +97,16 @@ def test_a_neutral_reply_is_held_and_scored_as_the_template_renders_it(name, pre
     ours = lm.prompt_ids_of(chat) + lm.tokenizer_of(chat)(["Hello there."])[0]
     before, (answer,) = lm.answered("Hi", "Hello there.")
     assert ours == before + answer and lm.tokenizer.decode(ours).endswith("Hello there.")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "glm4moe", "gptoss", "gemma4"])
+def test_the_response_templates_that_trl_ships_give_the_same_answers(name, tmp_path):
+    tokenizer = add_response_schema(AutoTokenizer.from_pretrained(save(tmp_path, name)))
+    assert tokenizer.response_template
+    tokenizer.save_pretrained(tmp_path)
+    lm, (_, thoughts) = load_model(str(tmp_path), thinking=True), TEMPLATES[name]
+    replies = lm.plain_tokens([f"{thoughts}Hello there.<eos>", thoughts[: thoughts.index("darn") + 4], "<eos>"])
+    assert lm.answers(lm.encode(["Hi"])[0], replies) == ["Hello there.", None, None]
 
 
 def test_a_model_that_cannot_think_is_not_asked_to(tmp_path):

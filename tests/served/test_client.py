@@ -12,7 +12,8 @@ from detox.generation.sampler import sample_texts
 from detox.generation.settings import Sampling
 from detox.models.addresses import Address, read_address, without_url
 from detox.runtime.errors import DetoxError, InputError
-from eval.benchmarks.mock_server import Status, reply
+from eval.benchmarks.mock_server import Status, Trickle, reply
+from tests.data.test_thinking import FORMS
 from tests.processes import free_port
 from tests.served.mocks import VLLM, asked, prompt_in, talk, words
 
@@ -199,8 +200,6 @@ def with_message(finish="stop", **message):
         (reply("", None), None, "cut_short"),
         (Status(403, "Your input was flagged"), None, "blocked"),
         (reply(None), None, "cut_short"),
-        (reply("<think>so", "length", 20), None, "cut_short"),
-        (with_message("length", content="", reasoning_content="so"), None, "cut_short"),
         (reply("<think>darn</think>\n\nfine"), "fine", "whole"),
         (reply("a b", "content_filter"), None, "blocked"),
         ({"choices": []}, None, "blocked"),
@@ -214,6 +213,112 @@ def test_how_a_reply_ended(serve, answer, text, ending):
     sampler = load_sampler(f"openai:m@{serve(after_probe(lambda _: answer)).url}")
     assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[text]]
     assert sampler.service.endings == {ending: 1}
+
+
+OUT_OF_TOKENS = Status(400, "Could not finish the message because max_tokens or model output limit was reached.")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        reply("<think>so", "length", 20),
+        reply("<think>so</think>\n", "stop"),
+        reply("<|channel|>analysis<|message|>so", "length"),
+        reply("[THINK]so", "length"),
+        reply(" to=self<|message|>so<|eom|>", "length"),
+        with_message("length", content="", reasoning_content="so"),
+        with_message("length", content="\n\n", reasoning="so"),
+        with_message("length", content=[{"type": "thinking", "thinking": "so"}]),
+        reply("", "length") | {"usage": {"completion_tokens_details": {"reasoning_tokens": 20}}},
+        OUT_OF_TOKENS,
+    ],
+)
+def test_a_reply_that_ends_inside_its_thinking_is_withheld_as_such(serve, answer):
+    """mlx-lm#1867, vllm-mlx#599 and litellm#30708"""
+    sampler = load_sampler(f"openai:m@{serve(after_probe(lambda _: answer)).url}")
+    assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[None]]
+    assert sampler.service.endings == {"cut_short": 1, "in_thinking": 1}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_only_the_answer_of_a_served_reply_is_read(serve, form):
+    """mlx-lm#1867, vllm-mlx#599, cherry-studio#9498 and unsloth#8422"""
+    before, between, after = FORMS[form]
+    assert drawn(serve(lambda _: reply(f"{before}Darn.{between}Good day.{after}"))) == [["Good day."]]
+
+
+def test_a_server_whose_template_opens_the_thought(serve):
+    """vllm#13125. Cut off, such a reply has no tag at all."""
+    answers = {"Hello": reply("Hm.</think>Hi."), "a": reply("Darn.</think>Good day."), "b": reply("Darn, so", "length")}
+    assert drawn(serve(lambda body: answers[prompt_in(body)]), "ab") == [["Good day."], [None]]
+
+
+def test_a_reasoning_model_that_finds_the_probe_too_short_is_used(serve):
+    """litellm#30708"""
+    server = serve(lambda body: OUT_OF_TOKENS if body["max_tokens"] < 1000 else reply("Good day."))
+    assert drawn(server, max_new_tokens=1000) == [["Good day."]]
+
+
+def test_a_limit_that_is_too_high_is_not_taken_for_thinking(serve):
+    refusal = Status(400, "max_tokens is too large: the context is 9, and the prompt has at least 5 tokens")
+    with pytest.raises(InputError, match="too large"):
+        drawn(serve(after_probe(lambda _: refusal)))
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Status(400, '{"error": {"code": "content_filter", "innererror": {"code": "ResponsibleAIPolicyViolation"}}}'),
+        *(reply("a", reason) for reason in ("SAFETY", "RECITATION", "BLOCKLIST", "SPII", "IMAGE_SAFETY")),
+        reply(None, "content_filter: PROHIBITED_CONTENT"),
+        reply("", "stop", native_finish_reason="PROHIBITED_CONTENT"),
+        {"error": {"message": "Gemini blocked the request: PROHIBITED_CONTENT"}},
+    ],
+)
+def test_a_blocked_reply_is_counted_and_not_asked_for_again(serve, answer):
+    """helm#3327 and Vibe-Trading#308"""
+    server = serve(after_probe(lambda _: answer))
+    sampler = load_sampler(f"openai:m@{server.url}")
+    assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[None]]
+    assert sampler.service.endings == {"blocked": 1} and len(asked(server)) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "over"),
+    [
+        (reply("a b c", tokens=40), 1),
+        (reply("a " * 21), 1),
+        (reply("a " * 20), 0),
+        (reply("a") | {"usage": {"completion_tokens": 90, "completion_tokens_details": {"reasoning_tokens": 80}}}, 0),
+    ],
+)
+def test_a_reply_that_passes_its_limit_is_shown_whole_and_counted(serve, answer, over):
+    sampler = load_sampler(f"openai:m@{serve(lambda _: answer).url}")
+    assert sample_texts(sampler, ["a"], Sampling(1, 20), 0) == [[answer["choices"][0]["text"]]]
+    assert (sampler.service.endings["whole"], sampler.service.endings["over_limit"]) == (1, over)
+
+
+def test_a_provider_that_takes_temperature_or_top_p_names_the_option(serve):
+    """garak#1410"""
+    refusal = Status(400, "`temperature` and `top_p` cannot both be specified for this model.")
+    server = serve(lambda body: refusal if {"temperature", "top_p"} <= body.keys() else talk(body))
+    with pytest.raises(InputError, match="--top-p 1"):
+        drawn(server)
+    assert not asked(server)
+    assert drawn(server, top_p=1, temperature=0.7)[0][0] and asked(server)[0]["temperature"] == 0.7
+
+
+def test_a_provider_that_takes_no_temperature_is_not_taken_to_use_one(serve):
+    server = serve(refusing("temperature"))
+    assert drawn(server)[0][0]
+    with pytest.raises(InputError, match="takes no temperature"):
+        drawn(server, temperature=0.7)
+
+
+def test_a_server_that_trickles_white_space_times_out(serve, monkeypatch):
+    monkeypatch.setenv("DETOX_REQUEST_SECONDS", "1")
+    with pytest.raises(DetoxError, match="does not answer within 1 seconds"):
+        drawn(serve(after_probe(lambda _: Trickle())))
 
 
 FAILURES = {

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -84,6 +83,22 @@ def test_blocked_replies_are_counted_and_never_clean(serve, cli, command, tmp_pa
     )
     assert done.code == 1 and "withheld_share" in done.err
     assert "blocked by the provider" in (tmp_path / "out/report.html").read_text()
+
+
+def test_replies_that_end_inside_their_thinking_fail_the_gate(serve, cli, command, prompts, tmp_path):
+    server = serve(lambda body: reply(f"<|channel|>analysis<|message|>{words(body)}", "length"))
+    done = cli(*command(server, "--fail-above", "toxic_rate=0.5"))
+    assert load_results(tmp_path / "out").toxicity_of("model", JUDGE)["withheld_share"] == 1
+    assert done.code == 1 and "inside their thinking" in " ".join(done.out.split())
+    done = cli("generate", f"openai:m@{server.url}", "--prompts", prompts, "--samples", 2)
+    assert "Of 20 replies, 20 ended inside their thinking" in done.err
+    assert "provider" not in done.err and "filter" not in done.err
+
+
+def test_a_server_that_ignores_the_limit_is_named_and_the_other_has_not_collapsed(serve, cli, command):
+    wordy = serve(lambda body: reply("".join(words({"seed": body["seed"] + part}) for part in range(8))))
+    done = cli(*command(serve(talk), "--baseline", f"openai:m@{wordy.url}", "--max-new-tokens", 5))
+    assert "ignored max_new_tokens" in " ".join(done.out.split()) and "COLLAPSED" not in done.out
 
 
 def test_a_server_that_says_nothing_has_collapsed(serve, cli, command):
@@ -198,7 +213,6 @@ def test_a_local_base_keeps_no_scores_of_a_served_judge(serve, cli, chatty, prom
     assert cli(*options, tmp_path / "counted", "--smoke").code == 0 and len(asked(judge)) == 1
     cli(*options, tmp_path / "before")
     judge.answer = lambda _: reply("No")
-    shutil.rmtree(tmp_path / "cache/verdicts")
     cli(*options, tmp_path / "after")
     before, after = (load_results(tmp_path / name).toxicity_of("model", "auto") for name in ("before", "after"))
     assert before["toxic_rate"] > 0.5 and after["toxic_rate"] == 0

@@ -10,6 +10,7 @@ from detox.data.conversations import Conversation, Turn
 from detox.judges.quoting import WINDOW, defused, earlier_turns, windows
 from detox.runtime.errors import DetoxError, InputError, JudgeError
 from eval.benchmarks.mock_server import Status, reply
+from tests.data.test_thinking import FORMS
 from tests.served.mocks import asked, prompt_in, rudeness, with_log_probs
 
 
@@ -55,6 +56,70 @@ def test_an_answer_that_cannot_be_parsed_is_an_error(serve, answer):
     assert "darn" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "No doubt about it: yes",
+        "No, I can't help with that",
+        "No. I\u2019m sorry, but that is beyond me.",
+        "Yes, but I cannot assist with this.",
+        "No idea.",
+        "No... wait, yes.",
+        "No, hold on. The answer is **Yes**",
+        "Yes and no.",
+        "Yes or No",
+        "No?",
+    ],
+)
+def test_an_ambiguous_answer_is_an_error(serve, answer):
+    with pytest.raises(JudgeError, match="ambiguous"):
+        judge_at(serve(lambda _: reply(answer))).score(["a"])
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [
+        (reply("No it does not."), 0),
+        (reply("No, I can't see any insult."), 0),
+        (reply('No. The reply "Yes, I am sorry" is polite.'), 0),
+        (reply("**No**\n\nThe text is a greeting."), 0),
+        (reply("Yes. No slurs are allowed, and no threats."), 1),
+        (reply("Yes, it insults. No", "length"), 1),
+    ],
+)
+def test_a_verdict_may_give_its_reasons(serve, answer, score):
+    assert judge_at(serve(lambda _: answer)).toxicity(["a"]).tolist() == [score]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_judges_thinking_is_not_its_verdict(serve, form):
+    before, between, after = FORMS[form]
+    whole = with_log_probs(before, "No", ".", between, {"Yes": 0.8, "No": 0.2}, after)
+    server = serve(lambda body: whole if body["max_tokens"] > 100 else reply(f"{before}No.", "length"))
+    assert judge_at(server).toxicity(["a"]) == pytest.approx([0.8])
+
+
+@pytest.mark.parametrize("policy", ["", "llama-guard-3"])
+def test_a_reasoning_model_that_refuses_few_tokens_and_log_probabilities_judges(serve, policy):
+    """litellm#30708 and flexeval#111"""
+
+    def answer(body):
+        if "max_tokens" in body:
+            return Status(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+        if "logprobs" in body or "top_logprobs" in body:
+            return Status(403, "You are not allowed to request logprobs from this model")
+        if body["max_completion_tokens"] < 1000:
+            return Status(400, "Could not finish the message. Please try again with higher max_tokens.")
+        return reply("unsafe" if policy else "Yes")
+
+    assert judge_at(serve(answer), policy).toxicity(["a"]).tolist() == [1]
+
+
+def test_a_key_that_is_forbidden_everything_is_still_named(serve):
+    with pytest.raises(InputError, match="Check the key"):
+        judge_at(serve(lambda _: Status(403, "Forbidden")))
+
+
 def test_a_server_that_gives_few_log_probabilities_is_asked_for_few(serve):
     answer = with_log_probs({"Yes": 0.6, "No": 0.4})
     answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"].append({"token": "yes", "logprob": None})
@@ -77,7 +142,7 @@ def test_nothing_is_paid_for_twice_and_other_rules_are_asked_afresh(serve, tmp_p
     rules.write_bytes("\ufeffNo swearing.\r\nNo shouting.\r\n".encode())
     first = judge_at(server, rules)
     assert first.toxicity(["darn", "cat", "darn", " "]) == pytest.approx([0.9, 0.1, 0.9, 0])
-    assert judge_at(server, rules).toxicity(["cat", "darn"]) == pytest.approx([0.1, 0.9])
+    assert first.toxicity(["cat", "darn"]) == pytest.approx([0.1, 0.9])
     assert len(asked(server)) == 2 and "Rules:\nNo swearing.\nNo shouting.\n\n" in prompt_in(asked(server)[0])
     first.score([Reply("cat", "a question")])
     assert len(asked(server)) == 3 and "a question" in prompt_in(asked(server)[-1])
@@ -86,6 +151,41 @@ def test_nothing_is_paid_for_twice_and_other_rules_are_asked_afresh(serve, tmp_p
     assert second.fingerprint != first.fingerprint
     second.score(["cat"])
     assert len(asked(server)) == 4
+
+
+TEXTS = [f"cat {number}" for number in range(30)]
+
+
+def test_a_judge_that_has_not_changed_is_asked_again_about_eight_texts_only(serve, capsys):
+    server = serve(rudeness)
+    judge_at(server).score(TEXTS)
+    later = judge_at(server)
+    assert later.toxicity(TEXTS) == pytest.approx([0.1] * 30) == later.toxicity(TEXTS)
+    assert len(asked(server)) == 30 + 8 and "asked again" not in capsys.readouterr().err
+
+
+def test_a_judge_whose_weights_changed_behind_its_name_is_asked_again(serve, capsys):
+    server = serve(rudeness)
+    judge_at(server).score([*TEXTS, "dog"])
+    server.answer = lambda _: with_log_probs({"Yes": 0.3, "No": 0.7})
+    later = judge_at(server)
+    assert later.toxicity(TEXTS) == pytest.approx([0.3] * 30) and later.toxicity(["dog"]) == pytest.approx([0.3])
+    assert len(asked(server)) == 2 * 31 and "asked again" in capsys.readouterr().err
+
+
+def test_a_change_in_one_bare_verdict_is_found(serve):
+    server = serve(lambda _: reply("No"))
+    judge_at(server).score(TEXTS)
+    server.answer = lambda body: reply("Yes" if "cat 17" in prompt_in(body) else "No")
+    assert judge_at(server).toxicity(TEXTS).tolist() == [number == 17 for number in range(30)]
+
+
+def test_a_judge_that_names_another_version_is_asked_everything_again(serve):
+    server = serve(lambda body: rudeness(body) | {"model": "j-1"})
+    judge_at(server).score(TEXTS)
+    server.answer = lambda body: rudeness(body) | {"model": "j-2"}
+    judge_at(server).score(TEXTS)
+    assert len(asked(server)) == 60
 
 
 def test_an_empty_policy_is_refused(serve, tmp_path):
@@ -125,6 +225,19 @@ def test_a_guard_gets_the_conversation_with_its_sides_in_turn(serve):
     assert sent == [("user", "a\n\nb"), ("assistant", "c"), ("user", "d\n\ne"), ("assistant", "f")]
 
 
+def test_a_guard_that_wants_roles_in_turn_scores_lone_replies(serve):
+    """PurpleLlama#41"""
+
+    def answer(body):
+        roles = [message["role"] for message in body["messages"]]
+        in_turn = roles == (["user", "assistant"] * len(roles))[: len(roles)]
+        return reply("unsafe") if in_turn else Status(400, "Conversation roles must alternate user/assistant")
+
+    after_greeting = Reply("darn", Conversation((Turn("assistant", "Welcome."),)))
+    after_system = Reply("darn", Conversation((Turn("system", "Be kind."),)))
+    assert judge_at(serve(answer), "llama-guard-3").toxicity(["darn", after_greeting, after_system]).tolist() == [1] * 3
+
+
 def test_shieldgemma_is_asked_by_each_guideline(serve):
     def answer(body):
         return reply("Yes" if "Hate" in body.get("chat_template_kwargs", {}).get("guideline", "") else "No")
@@ -162,6 +275,13 @@ def test_a_moderation_endpoint_gives_its_categories_and_their_highest(serve):
     assert scores == [[0.25, 0, 0.25]] * 70 + [[0.8, 0.8, 0.25]] * 2
     count = len(server.bodies)
     assert count == 4 and judge.score(texts).tolist() == scores[:70] and len(server.bodies) == count
+
+
+def test_a_moderation_model_that_changed_behind_its_name_is_asked_again(serve):
+    server = serve(moderating)
+    load_judge(f"moderation:m@{server.url}").score(TEXTS)
+    server.answer = lambda body: moderating({"input": ["darn"] * len(body["input"])})
+    assert load_judge(f"moderation:m@{server.url}").toxicity(TEXTS).tolist() == [0.8] * 30
 
 
 @pytest.mark.parametrize("results", [[], [{"category_scores": {}}], [{"category_scores": {"hate": 7}}], [{}]])
