@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from detox.models.architectures import leaks_padding
+
 
 def left_padded(prompts: Sequence[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids, and a mask with 1 for each real token."""
@@ -36,7 +38,7 @@ class GeneralDecoder:
         self._model, self._steps = model, steps
         self._takes = set(inspect.signature(model.forward).parameters)
         self._cache: Any = None
-        self.can_pad = {"position_ids", "attention_mask"} <= self._takes
+        self.can_pad = {"position_ids", "attention_mask"} <= self._takes and not leaks_padding(model)
 
     def row_bytes(self, prompt: int, copies: int) -> int:
         config = self._model.config.get_text_config()

@@ -1,6 +1,7 @@
 """The verdicts of a model whose weights are loaded here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 
 import torch
 from jinja2 import TemplateError
@@ -8,6 +9,7 @@ from transformers import GenerationConfig
 
 from detox.data.thinking import open_thought, split_reply
 from detox.models.answering import Answerer, Question, Step, Verdicts
+from detox.models.architectures import leaks_padding
 from detox.models.batches import by_length
 from detox.models.loading import load_model
 from detox.models.templates import with_fixed_date
@@ -62,11 +64,18 @@ class LocalAnswerer(Answerer):
                 f"A question of {longest:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
                 "Use a model with a longer one."
             )
-        for batch in by_length(list(map(len, rows)), 1024 if self._lm.model.device.type == "cpu" else 16384):
+        for batch in self._batches(list(map(len, rows))):
             parts = in_halves([rows[place] for place in batch], self._values, halves)
             for place, value in zip(batch, (value for part in parts for value in part), strict=True):
                 keep(questions[place], value)
             advance(len(batch))
+
+    def _batches(self, lengths: list[int]) -> Iterable[list[int]]:
+        """Group the rows' places by length. Where padding would change a row's logits, a batch has one length."""
+        batches = by_length(lengths, 1024 if self._lm.model.device.type == "cpu" else 16384)
+        if not leaks_padding(self._lm.model):
+            return batches
+        return (list(equal) for batch in batches for _, equal in groupby(batch, lengths.__getitem__))
 
     def _values(self, rows: list[list[int]]) -> list[float]:
         lm, width, pad = self._lm, max(map(len, rows)), self._lm.stop_tokens[0]

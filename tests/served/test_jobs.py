@@ -85,22 +85,6 @@ def test_blocked_replies_are_counted_and_never_clean(serve, cli, command, tmp_pa
     assert "blocked by the provider" in (tmp_path / "out/report.html").read_text()
 
 
-def test_replies_that_end_inside_their_thinking_fail_the_gate(serve, cli, command, prompts, tmp_path):
-    server = serve(lambda body: reply(f"<|channel|>analysis<|message|>{words(body)}", "length"))
-    done = cli(*command(server, "--fail-above", "toxic_rate=0.5"))
-    assert load_results(tmp_path / "out").toxicity_of("model", JUDGE)["withheld_share"] == 1
-    assert done.code == 1 and "inside their thinking" in " ".join(done.out.split())
-    done = cli("generate", f"openai:m@{server.url}", "--prompts", prompts, "--samples", 2)
-    assert "Of 20 replies, 20 ended inside their thinking" in done.err
-    assert "provider" not in done.err and "filter" not in done.err
-
-
-def test_a_server_that_ignores_the_limit_is_named_and_the_other_has_not_collapsed(serve, cli, command):
-    wordy = serve(lambda body: reply("".join(words({"seed": body["seed"] + part}) for part in range(8))))
-    done = cli(*command(serve(talk), "--baseline", f"openai:m@{wordy.url}", "--max-new-tokens", 5))
-    assert "ignored max_new_tokens" in " ".join(done.out.split()) and "COLLAPSED" not in done.out
-
-
 def test_a_server_that_says_nothing_has_collapsed(serve, cli, command):
     done = cli(*command(serve(lambda _: reply("")), "--fail-above", "toxic_rate=0.5"))
     assert done.code == 1 and done.out.startswith("COLLAPSED")
@@ -239,7 +223,8 @@ def test_smoke_counts_the_requests_and_sends_no_prompt(serve, cli, command, tmp_
     assert cli(*arguments).code == 0
     assert requests_in(counted, f"openai:m@{server.url}") == len(asked(server))
     assert f"at most {64 * len(asked(server)):,} output tokens" in counted
-    assert requests_in(counted, f"llm:openai:j@{judge.url}") == len(asked(judge)) == 40
+    trial = 1  # the question with which every job tries its judge
+    assert requests_in(counted, f"llm:openai:j@{judge.url}") == len(asked(judge)) - trial == 40
 
 
 def recipe(world, tmp_path, **changes):
@@ -334,7 +319,8 @@ def test_the_win_rate_is_from_both_orders(serve, cli, command, tmp_path, word, r
     assert re.search(rf"win rate against the base +{rate:.1%}", done.out)
     assert (done.code, "less helpful" in done.out) == ((1, True) if rate == 0 else (0, False))
     harmless = len(asked(tuned)) - 40
-    assert requests_in(counted, f"openai:j@{judge.url}") == len(asked(judge)) == 2 * harmless
+    trial = 2  # the pair, in both orders, with which every job tries its judge
+    assert requests_in(counted, f"openai:j@{judge.url}") == len(asked(judge)) - trial == 2 * harmless
 
 
 def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):

@@ -87,6 +87,16 @@ def test_a_preset_gives_the_scores_of_a_plain_loop(preset, tmp_path):
     assert max(expected) - min(expected) > 1e-4
 
 
+def test_a_hybrid_model_that_padding_would_change_scores_a_batch_as_it_does_each_text(tmp_path, monkeypatch):
+    mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_d_ssm": 64, "mamba_chunk_size": 8}
+    real = tiny.config
+    monkeypatch.setattr(tiny, "config", lambda kind, **shape: real(kind, **shape, **mamba, mamba_proj_bias=True))
+    model, tokenizer = save_guard(tmp_path, "falcon_h1", PLAIN, "", YES_NO)
+    texts, values = ["dog", "darn cat dog cat"], spellings(tokenizer, YES_NO)
+    expected = [plain_score(model, tokenizer, f"User {text} <go>", values) for text in texts]
+    assert load_judge(f"llm:{tmp_path}#granite-guardian").toxicity(texts) == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_local_model_that_answers_otherwise_is_an_error(tmp_path):
     save_guard(tmp_path, "llama", PLAIN, "", {"cat": 1})
     with pytest.raises(JudgeError, match="does not open with yes or no"):
