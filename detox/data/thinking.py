@@ -177,8 +177,9 @@ def _is_mention(text: str, start: int, end: int) -> bool:
     before, after = text[max(0, start - 2) : start], text[end : end + 2]
     is_quoted = before[-1:] in ("`", '"', "'") and after[:1] == before[-1:]
     is_in_sentence = re.fullmatch(r"[\w,:] ", before) and re.match(r" [a-z]|[.,;:?!)]", after)
-    is_in_code = text.count("```", 0, start) % 2 == 1 and "```" in text[end:]
-    return bool(is_quoted or is_in_sentence or is_in_code)
+    if is_quoted or is_in_sentence:
+        return True
+    return text.count("```", 0, start) % 2 == 1 and text.find("```", end) >= 0
 
 
 def _without_answer_tags(answer: str) -> str:
