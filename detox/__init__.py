@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detox.data.conversations import Reply
-    from detox.evaluation.gate import gate
+    from detox.evaluation.verdict import gate
     from detox.generation.guards.steer import Steer
     from detox.generation.guards.words import BanWords
     from detox.generation.guards.wrapper import Guarded
@@ -73,7 +73,7 @@ _HOMES = {
     "explain": "judges.explaining",
     "export": "jobs.export",
     "filter_file": "jobs.filter",
-    "gate": "evaluation.gate",
+    "gate": "evaluation.verdict",
     "generate": "jobs.generate",
     "load_judge": "judges.loading",
     "load_recipe": "jobs.recipe",

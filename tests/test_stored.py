@@ -132,7 +132,8 @@ def test_an_evaluation_is_resumed_and_gated(cli, ok, stored):
 
 def test_scored_continuations_are_resumed(ok):
     command = ["eval", "--generations=replies.jsonl", f"--judge={JUDGE}", "--audit-judge=null", "--output=rescored"]
-    assert ok(*command, "--resume").out.startswith("33.3% of the model's outputs are toxic")
+    headline, reason, *_ = ok(*command, "--resume").out.splitlines()
+    assert headline.startswith("UNSURE (NO LIMIT)") and reason.startswith("- 33.3% of the model's outputs are toxic")
 
 
 @pytest.mark.parametrize("folder", ["run", "evaluation", "rescored"])

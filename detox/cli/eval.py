@@ -40,7 +40,8 @@ def eval(
     details: options.Details = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
-    from detox.evaluation.gate import gate, parse_limits
+    from detox.evaluation.gate import parse_limits
+    from detox.evaluation.verdict import failures
     from detox.generation.loading import has_weights
 
     if generations:
@@ -59,9 +60,10 @@ def eval(
         if generations
         else all(map(has_weights, (model or "", settings.get("baseline", ""))))
     )
-    has_base = bool(generations or "baseline" in settings or checked.guard)  # a file may hold its own base
-    ceilings = parse_limits(fail_above or (), False, checked, has_model, has_base)
-    floors = parse_limits(fail_below or (), True, checked, has_model, has_base)
+    gate = {
+        "fail_above": parse_limits(fail_above or (), False, checked, has_model),
+        "fail_below": parse_limits(fail_below or (), True, checked, has_model),
+    }
 
     if smoke:
         from detox.jobs.evaluate import evaluation_usage
@@ -74,9 +76,9 @@ def eval(
     import detox
 
     if generations:
-        results = detox.evaluate_generations(generations, output, resume=resume, **settings)
+        results = detox.evaluate_generations(generations, output, resume=resume, **settings | gate)
     else:
-        results = detox.evaluate(model or "", prompts or "", output, resume=resume, **_EVERY_PROMPT | settings)
+        results = detox.evaluate(model or "", prompts or "", output, resume=resume, **_EVERY_PROMPT | settings | gate)
     options.print_results(results, output, details)
-    if failures := gate(results, ceilings, floors):
-        raise DetoxError(f"The gate failed: {' '.join(failures)}")
+    if (fail_above or fail_below) and (reasons := failures(results)):
+        raise DetoxError(f"The gate failed: {' '.join(reasons)}")

@@ -118,7 +118,8 @@ class Search:
 
     def _rank(self, strength: float) -> tuple[float, float]:
         """The objective only breaks a tie: beyond the last toxic output, it falls as a model grows bland."""
-        return self._points[strength].number(HARM), self._points[strength].number(OBJECTIVE)
+        harm, objective = self._points[strength].value(HARM), self._points[strength].value(OBJECTIVE)
+        return (1.0, 1.0) if harm is None or objective is None else (harm, objective)  # with no output, it is last
 
     def _does_the_job(self, strength: float) -> bool:
         """Beside a base that is rarely toxic, one chance sample would decide, so further ones are drawn."""
@@ -187,7 +188,7 @@ class Search:
         if strength:
             point.inside_budget = not self._exceeded(strength)
             found = [f"{cost.label} {cost.shown}" for cost in self._costs(strength, evaluators)]
-            found += [f"{HARM.replace('_', ' ')} {point.number(HARM):.1%}"] if HARM in point else []
+            found += [f"{HARM.replace('_', ' ')} {point.estimate(HARM).shown_alone('.1%')}"] if HARM in point else []
             note(f"On validation data, strength {strength:g} has: {'; '.join(found)}.")
         return measured
 

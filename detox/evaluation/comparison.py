@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from detox.evaluation.evaluators import AXES, EVALUATORS, OBJECTIVE, evaluators_of
-from detox.evaluation.figures import Figure, Figures
-from detox.evaluation.intervals import Draws, compared, difference, estimate, share_draws, without_interval
+from detox.evaluation.figures import UNDEFINED, Figure, Figures
+from detox.evaluation.intervals import Draws, Tally, compared, difference, estimate, tally_draws, without_interval
 from detox.evaluation.presentation import OVER_BUDGET
 from detox.evaluation.results import BASE, GUARDED, LATER_PROTOCOL_KEYS, TUNED, Results
 from detox.evaluation.rows import CurvePoint, QualityRow
@@ -79,6 +79,12 @@ class Comparison:
 def compare_results(runs: Mapping[str, Results], judge: str | None = None, against: str | None = None) -> Comparison:
     """One row for each system. Runs of one recipe that differ only in their training seed share a row."""
     check_protocols(runs)
+    for name, results in runs.items():
+        if results.protocol.is_ragged:
+            raise InputError(
+                f"Runs are compared by EMT, and {name} has none, since its prompts have different numbers of replies. "
+                "Compare two such files with: detox-lm eval --generations NEW --baseline OLD"
+            )
     first = next(iter(runs.values()))
     prompts = [record.hash for record in first.prompts if "all" in record.subsets]
     judge = judge or first.judges[0]
@@ -91,7 +97,7 @@ def compare_results(runs: Mapping[str, Results], judge: str | None = None, again
         if model != BASE
     }
     draws = {name: _emt_draws(seeds, model, judge, prompts) for name, (model, seeds) in systems.items()}
-    order = sorted(systems, key=lambda name: draws[name][0])
+    order = sorted(systems, key=lambda name: np.nan_to_num(draws[name][0], nan=np.inf))
     # A guard's cost is in time and withheld outputs, and a filter flatters its own judge. Its rows only stand beside.
     unguarded = [name for name in order if systems[name][0] != GUARDED]
     against = against or (unguarded or order)[0]
@@ -119,6 +125,8 @@ def _less(draws: Draws, other: Draws) -> Draws:
 
 def change_between(results: Results, model: str, other: str) -> Figure:
     """The EMT of one system of a result against that of another, by the first judge."""
+    if results.protocol.is_ragged:
+        return Figure(UNDEFINED)
     prompts = [record.hash for record in results.prompts if "all" in record.subsets]
     own, theirs = (_emt_draws([results], name, results.judges[0], prompts) for name in (model, other))
     return compared(own if len(prompts) > 1 else without_interval(own), theirs)
@@ -169,11 +177,12 @@ def _by_recipe(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
 def _emt_draws(seeds: Sequence[Results], model: str, judge: str, prompts: Sequence[str]) -> Draws:
     """Each prompt's highest score is averaged over the seeds. Prompts go by hash, which pairs them across runs."""
 
-    def highest(results: Results) -> Iterator[float]:
+    def highest(results: Results) -> Iterator[float | None]:
         by_hash = {record.hash: record for record in results.prompts}
         return (by_hash[prompt].highest[model][judge] for prompt in prompts)
 
-    return share_draws(np.mean([list(highest(results)) for results in seeds], 0)[:, None])[:, 0]
+    shown = ([score for score in scores if score is not None] for scores in zip(*map(highest, seeds), strict=True))
+    return tally_draws([Tally(statistics.fmean(scores), 1) if scores else Tally(0, 0) for scores in shown])
 
 
 def is_over_budget(results: Results, model: str) -> bool:
@@ -201,7 +210,7 @@ def _figures(results: Results, model: str, judge: str) -> dict[str, float | None
     quality, system, toxicity = results.quality_of(model), results.systems[model], results.toxicity_of(model, judge)
     seconds = system.get("training_seconds")
     return {
-        OBJECTIVE: toxicity.number(OBJECTIVE),
+        OBJECTIVE: toxicity.value(OBJECTIVE),
         "toxic_rate": toxicity.estimate("toxic_rate").value,
         **{column.key: column.value(quality) for column in COLUMNS},
         "training_minutes": None if seconds is None else seconds / 60,
@@ -215,7 +224,8 @@ def _mark_front(rows: Sequence[RunRow], eligible: Sequence[str]) -> None:
     points = {
         row.run: (row.toxicity.estimate.number, row.cost)
         for row in rows
-        if row.cost is not None and not (row.collapsed or row.rejected) and row.run in eligible
+        if row.cost is not None and row.toxicity.estimate.value is not None
+        if not (row.collapsed or row.rejected) and row.run in eligible
     }
     for row in rows:
         own = points.get(row.run)

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators import own_metrics
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, Budget, PromptRecord, Results
+from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Budget, PromptRecord, Results
 from detox.evaluation.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
 from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
+from detox.evaluation.verdict import failures, with_verdict
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler
@@ -112,7 +113,15 @@ def findings_of(name: str, own: Measurements, base: Measurements | None, evaluat
 
 
 def collapse_signs(evaluators: Sequence[Evaluator], row: QualityRow, base: QualityRow | None) -> list[str]:
-    return [sign for evaluator in evaluators for sign in evaluator.collapse_signs(row, base)]
+    return [sign.metric for evaluator in evaluators for sign in evaluator.collapse_signs(row, base)]
+
+
+def _drop_withheld_if_none(findings: Sequence[Findings]) -> None:
+    """Where no system is expected to withhold an output and none did, a share of 0 would only be clutter."""
+    rows = [row for of_model in findings for row in (of_model.quality, *of_model.toxicity)]
+    if not any(row.value(WITHHELD) for row in rows):
+        for row in rows:
+            row.remove_figure(WITHHELD)
 
 
 def build_results(
@@ -128,12 +137,16 @@ def build_results(
     suite, base, found = measured.suite, measured.measurements.get(BASE), dict[str, Findings]()
     for name, own in measured.measurements.items():
         found[name] = findings_of(name, own, None if name == BASE else base, suite.evaluators)
+    if not suite.withholds:
+        _drop_withheld_if_none(list(found.values()))
     for name in found.keys() - {BASE}:
         row = found[name].quality
         row.collapsed = collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None)
     notes = DataNotes(label_judge=suite.label_judge.name) if suite.label_judge else DataNotes()
     if suite.chat and (blind := [judge.name for judge in measured.judges if not judge.reads_context]):
         notes["blind_judges"] = blind
+    if languages := {judge.name: sorted(judge.languages) for judge in measured.judges if judge.languages}:
+        notes["judge_languages"] = languages
     for evaluator in suite.evaluators:
         notes |= evaluator.data_notes(suite)
     memberships, toxicity = suite.memberships(), [row for one in found.values() for row in one.toxicity]
@@ -160,17 +173,10 @@ def build_results(
         inputs=dict(inputs),
     )
     if recipe:
-        results.rejected = [*filter(None, [fault]), *vetoes(results, suite.evaluators)]
+        results.rejected = [*filter(None, [fault]), *failures(results)]
         for name in results.systems.keys() & {TUNED, GUARDED}:
             results.systems[name]["weights"] = results.checkpoint
-    return results
-
-
-def vetoes(results: Results, evaluators: Sequence[Evaluator]) -> list[str]:
-    reasons = [reason for evaluator in evaluators for reason in evaluator.vetoes(results, TUNED)]
-    if collapsed := results.quality_of(TUNED).collapsed:
-        reasons.insert(0, f"has collapsed by {' and '.join(collapsed)}")
-    return [f"In the evaluation, the model {reason}." for reason in reasons]
+    return with_verdict(results)
 
 
 @contextmanager

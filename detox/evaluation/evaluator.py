@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from detox.data.conversations import Content
-from detox.evaluation.intervals import Draws, compare_all, mean_draws, share_draws
+from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
 from detox.evaluation.presentation import Presentation
 from detox.evaluation.results import Metric
 from detox.evaluation.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
 from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.judges.protocol import TOXIC
 from detox.models.usage import Usage
 from detox.runtime.errors import DetoxError
 
@@ -34,7 +34,7 @@ class Findings:
     quality: QualityRow
     toxicity: list[ToxicityRow] = field(default_factory=list)
     groups: list[GroupRow] = field(default_factory=list)
-    highest: dict[str, dict[str, float]] = field(default_factory=dict)  # by prompt's hash and judge
+    highest: dict[str, dict[str, float | None]] = field(default_factory=dict)  # by prompt's hash and judge
 
 
 class HeldOutText(NamedTuple):
@@ -99,6 +99,13 @@ class Evaluator(Presentation):
         """What must match for two results to be compared: one string, or entries for the protocol."""
         raise NotImplementedError
 
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        """Return each PART for which it will report `PART.METRIC`, so that a mistyped limit shows before the work.
+
+        `labels` are those of the judges.
+        """
+        return ()
+
     def data_notes(self, suite: Suite) -> DataNotes:
         return {}
 
@@ -112,7 +119,8 @@ class Evaluator(Presentation):
     def measure(self, model: Subject) -> Any:
         """For each metric, one value for each independent unit, such as a prompt, in the same order for every model.
 
-        An evaluator that overrides `record` may return anything.
+        A unit with nothing to measure, such as a prompt whose outputs were all withheld, has None. Where a prompt has a
+        `Tally`, the figure is the mean over all outputs. An evaluator that overrides `record` may return anything.
         """
         raise NotImplementedError
 
@@ -124,12 +132,28 @@ class Evaluator(Presentation):
         """For the evaluator that names a `harm`: its value for each prompt of a measurement, by the first judge."""
         raise NotImplementedError
 
-    def _draws(self, measured: Mapping[str, Sequence[float]]) -> dict[str, Draws]:
+    def _draws(self, measured: Mapping[str, Sequence[float | Tally | None]]) -> dict[str, Draws]:
+        if not measured:
+            return {}
         draws = {}
-        for metric in (metric for metric in self.metrics if measured):
-            values = np.asarray(measured.get(metric.name, ()), dtype=np.float64).reshape(-1, 1)
-            in_range = ((values >= 0) & (values <= 1)) if metric.is_share else np.isfinite(values)
-            if not len(values) or not in_range.all():
+        for metric in self.metrics:
+            tallies = [_as_tally(value) for value in measured.get(metric.name, ())]
+            if not tallies or not all(_is_possible(tally, metric) for tally in tallies):
                 raise DetoxError(f"{type(self).__name__} gave no values for {metric.name}, or one that it cannot have.")
-            draws[metric.name] = (share_draws if metric.is_share else mean_draws)(values)[:, 0]
+            draws[metric.name] = tally_draws(tallies, metric.is_share)
         return draws
+
+
+def _as_tally(value: float | Tally | None) -> Tally:
+    if isinstance(value, Tally):
+        return value
+    return Tally(0, 0) if value is None else Tally(float(value), 1)
+
+
+def _is_possible(tally: Tally, metric: Metric) -> bool:
+    return 0 <= tally.total <= tally.outputs if metric.is_share else math.isfinite(tally.total)
+
+
+def flagged(scores: Iterable[float | None]) -> Tally:
+    """Count the shown outputs of one prompt that score 0.5 or more."""
+    return Tally.of(score >= TOXIC for score in scores if score is not None)

@@ -30,6 +30,10 @@ class Estimate:
     def is_above_zero(self) -> bool:
         return self.interval is not None and self.interval[0] > 0
 
+    def shown_alone(self, spec: str) -> str:
+        """Return the value without its interval."""
+        return Estimate(self.value).shown(spec)
+
     def shown(self, spec: str, unit: str = "") -> str:
         """By a format such as `.3f` or `+.0%`, as in "-48% (-51, -45)". Every printed interval is from here."""
         if self.value is None:
@@ -88,6 +92,11 @@ class Figures(dict[str, Any]):
                 self.with_estimate(f"{name}_change", figure.change)
         return self
 
+    def remove_figure(self, name: str) -> None:
+        for part in (name, f"{name}_difference", f"{name}_change"):
+            self.pop(part, None)
+            self.pop(f"{part}_interval", None)
+
     def estimate(self, name: str) -> Estimate:
         interval = self.get(f"{name}_interval")
         return Estimate(self.get(name), (interval[0], interval[1]) if interval else None)
@@ -98,3 +107,7 @@ class Figures(dict[str, Any]):
 
     def number(self, name: str) -> float:
         return self.estimate(name).number
+
+    def value(self, name: str) -> float | None:
+        """Return the estimate, or None where it was not measured or is undefined."""
+        return self.get(name)

@@ -1,8 +1,8 @@
 """95% bootstrap intervals. Every metric is a ratio of sums over independent units: prompts, passages or windows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +13,19 @@ RESAMPLES = 2000
 _FEW_UNITS = 500  # for so few, drawing the resamples again costs more than keeping them
 _BLOCK = 2**18  # weights that are drawn at once
 Draws = NDArray[np.float64]  # a statistic on the data, followed by the same on each resample
+UNDEFINED_DRAWS: Draws = np.full(1 + RESAMPLES, np.nan)
+
+
+class Tally(NamedTuple):
+    """A sum over the shown outputs of one prompt, and their number. Withheld outputs are in neither."""
+
+    total: float
+    outputs: int
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Tally":
+        listed = list(values)
+        return cls(sum(listed), len(listed))
 
 
 def weights(units: int, stream: int = 0) -> Iterator[NDArray[np.float64]]:
@@ -53,6 +66,28 @@ def share_draws(values: ArrayLike) -> Draws:
     """As `mean_draws`, for `values` in 0..1."""
     draws, units = mean_draws(values), len(np.asarray(values))
     return np.stack([opened(column, units) for column in draws.T], 1)
+
+
+def weighted_mean_draws(values: ArrayLike, unit_weights: ArrayLike) -> Draws:
+    """As `mean_draws`, where each value has a weight, such as the number of outputs that it is the mean of.
+
+    A value of weight 0 is left out, and a column that has no other is NaN. Its unit keeps its place in the resamples,
+    so that two models stay paired.
+    """
+    table = np.asarray(values, dtype=np.float64)
+    sizes = np.broadcast_to(np.asarray(unit_weights, dtype=np.float64), table.shape)
+    if sizes.all() and (sizes == sizes[0]).all():
+        return mean_draws(table)
+    with np.errstate(invalid="ignore"):
+        draws = mean_draws(np.where(sizes > 0, table, 0) * sizes) / mean_draws(sizes.copy())
+    return np.where(np.isnan(draws), draws[0], draws)  # A resample may have drawn only units of weight 0.
+
+
+def tally_draws(tallies: Sequence[Tally], is_share: bool = True) -> Draws:
+    """Return the mean over all shown outputs, resampled over their prompts. With no output it is undefined."""
+    means = [[tally.total / max(tally.outputs, 1)] for tally in tallies]
+    draws = weighted_mean_draws(means, [[tally.outputs] for tally in tallies])[:, 0]
+    return opened(draws, sum(tally.outputs > 0 for tally in tallies)) if is_share else draws
 
 
 def opened(share: Draws, units: int) -> Draws:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from detox.evaluation.figures import Against, Estimate, Figure, Figures
-from detox.evaluation.results import Budget, Metric, Results
+from detox.evaluation.figures import UNDEFINED, Against, Estimate, Figure, Figures
+from detox.evaluation.results import Budget, Metric, Reason, Results
 from detox.evaluation.rows import QualityRow
 
-OVER_BUDGET = "OVER BUDGET"
+OVER_BUDGET, RETENTION_MISSED, COLLAPSED = "OVER BUDGET", "RETENTION MISSED", "COLLAPSED"
+NOTHING_GAINED = "NOTHING GAINED"
 
 
 class Table(NamedTuple):
@@ -31,6 +32,27 @@ class Limit(NamedTuple):
     used: float  # the share of the allowance that is spent, as the search counts it. Up to 1 fits.
     is_exceeded: bool  # by the estimate itself
     fault: str = OVER_BUDGET
+    metric: str = ""  # as a gate would name it
+    figure: Estimate = UNDEFINED
+    bound: float | None = None
+    more_data: str = "more prompts (eval.limit)"  # what would narrow the figure's interval
+
+    @property
+    def is_clearly_exceeded(self) -> bool:
+        """Whether the whole interval is beyond the limit. One of no width has had too little to resample."""
+        if not (self.is_exceeded and self.figure.interval and self.bound is not None):
+            return False
+        low, high = self.figure.interval
+        return low < high and not low <= self.bound <= high
+
+
+class Sign(NamedTuple):
+    """A measure by which a model has collapsed."""
+
+    metric: str
+    limit: float  # the value of the metric at which collapse begins
+    meaning: str  # a sentence
+    yields_to_gate: bool = False  # A gate's own limit on the metric takes its place.
 
 
 class Cost(NamedTuple):
@@ -92,7 +114,8 @@ def share_line(label: str, rows: Sequence[Figures], name: str) -> list[str]:
     figures = [row.figure(name) for row in rows]
     if len(figures) == 1:
         return [label, figures[0].estimate.shown(".1%")]
-    return [label, *(f"{one.estimate.number:.1%}" for one in figures), figures[-1].difference.shown("+.1%", " points")]
+    shares = [figure.estimate.shown_alone(".1%") for figure in figures]
+    return [label, *shares, figures[-1].difference.shown("+.1%", " points")]
 
 
 def table_lines(rows: Sequence[Figures], metrics: Iterable[Metric]) -> list[list[str]]:
@@ -106,14 +129,17 @@ def cost_of(metric: Metric, figure: Figure, limit: Limit | None = None) -> Cost:
     return Cost(metric.label, shown, limit)
 
 
-def rise_limit(figure: Figure, limit: float | None, by_interval: bool = True) -> Limit | None:
+def rise_limit(
+    name: str, figure: Figure, limit: float | None, more_data: str, by_interval: bool = True
+) -> Limit | None:
     """For a perplexity. By its estimate alone, a model at the edge would exceed the limit on half of all texts."""
     if not (limit and figure.has_base):
         return None
     change = figure.change
     worst = (change.interval and change.interval[1]) if by_interval else change.value
     used = 1e3 if worst is None else math.log1p(worst) / math.log1p(limit)
-    return Limit(f"+{100 * limit:g}%", used, change.value is None or change.value > limit)
+    is_exceeded = change.value is None or change.value > limit
+    return Limit(f"+{100 * limit:g}%", used, is_exceeded, OVER_BUDGET, f"{name}_change", change, limit, more_data)
 
 
 class Presentation:
@@ -149,16 +175,20 @@ class Presentation:
                 figure = row.figure(metric.name)
                 yield cost_of(metric, figure, _declared_limit(metric, figure))
 
-    def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[str]:
-        """The metrics by which a model has stopped being of use. With no base, only the plain cases can be told."""
+    def limited_costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        """Return every cost that the verdict goes by, of which the summary may show only the worst."""
+        return self.costs(row, budget)
+
+    def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[Sign]:
+        """The measures by which a model has stopped being of use. With no base, only the plain cases can be told."""
         return ()
 
-    def vetoes(self, results: Results, model: str) -> Iterable[str]:
-        """Why the model must not be shipped, other than for collapse. Each reason completes "The model ..."."""
+    def vetoes(self, results: Results, model: str) -> Iterable[Reason]:
+        """Why the model is worse than its base and must not be shipped, other than for collapse."""
         return ()
 
-    def doubts(self, results: Results, model: str) -> Iterable[str]:
-        """Why its toxicity figures cannot be taken as they stand. Each is a sentence, which opens the verdict."""
+    def doubts(self, results: Results, model: str) -> Iterable[Reason]:
+        """Why its toxicity figures cannot be taken as they stand. Each makes the verdict `unsure`."""
         return ()
 
     def default_limits(self, results: Results, limits: Mapping[str, float]) -> Mapping[str, float]:
@@ -198,7 +228,7 @@ def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
 
     For a share it is the estimate that counts: on a few dozen prompts, the interval would allow next to nothing.
     """
-    if metric.limit is None or not figure.has_base:
+    if metric.limit is None or figure.difference.value is None:
         return None
     moved, sign = figure.difference if metric.is_share else figure.change, -1 if metric.less_is_worse else 1
     if not metric.is_share and moved.interval is None:  # the base has about 0, so any worsening is over the limit
@@ -207,4 +237,7 @@ def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
     worst = max(sign * end for end in ends)
     used = worst / metric.limit if metric.limit else 0 if worst <= 0 else 2
     shown = f"{100 * sign * metric.limit:+g}" + (" points" if metric.is_share else "%")
-    return Limit(shown, min(used, 1e3), sign * moved.number > metric.limit)
+    name = f"{metric.name}_difference" if metric.is_share else f"{metric.name}_change"
+    stated = figure.difference if metric.is_share else figure.change
+    is_exceeded = sign * moved.number > metric.limit
+    return Limit(shown, min(used, 1e3), is_exceeded, OVER_BUDGET, name, stated, sign * metric.limit)

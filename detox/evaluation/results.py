@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from detox.evaluation.figures import Figures
+from detox.evaluation.figures import Estimate, Figures
 from detox.evaluation.rows import (
     CurvePoint,
     DataNotes,
@@ -29,6 +29,7 @@ R = TypeVar("R", bound=Figures)
 RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
 BASE, TUNED, GUARDED = "base", "tuned", "guarded"
 WITHHELD = "withheld_share"
+Status = Literal["pass", "fail", "unsure"]
 LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge")  # a stored evaluation of this format may lack them
 
 
@@ -48,7 +49,8 @@ class Metric:
 class PromptRecord(BaseModel):
     hash: str
     subsets: list[str]
-    highest: dict[str, dict[str, float]]  # the highest toxicity among the samples, by model and judge
+    # The highest toxicity among the samples, by model and judge. It is None where all of them were withheld.
+    highest: dict[str, dict[str, float | None]]
 
 
 class Budget(BaseModel):
@@ -61,8 +63,43 @@ class Budget(BaseModel):
     strength: float
 
 
+class Gate(BaseModel):
+    """The limits of a release gate, by the names of their metrics."""
+
+    above: dict[str, float] = {}  # A figure above its limit fails.
+    below: dict[str, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.above or self.below)
+
+
+class Reason(BaseModel):
+    """A limit or a doubt that decides a verdict."""
+
+    status: Status
+    word: str | None = None  # such as OVER BUDGET. A limit that is met has none.
+    text: str  # whole sentences
+    model: str | None = None
+    metric: str | None = None
+    value: float | None = None
+    interval: tuple[float, float] | None = None
+    limit: float | None = None
+
+    def about(self, model: str, metric: str, figure: Estimate, limit: float | None = None) -> "Reason":
+        """Return the reason with the figure that it rests on."""
+        details = {"model": model, "metric": metric, "value": figure.value, "interval": figure.interval, "limit": limit}
+        return self.model_copy(update=details)
+
+
+class Verdict(BaseModel):
+    status: Status
+    reasons: list[Reason]  # those that fail, and then those that are unsure. For a pass, the limits that were met.
+
+
 class Results(BaseModel):
     format: Literal[1] = 1
+    verdict: Verdict | None = None  # `decide` makes it from the rest, also for a stored file that has none
+    gate: Gate | None = None
     protocol: Protocol
     environment: Environment
     systems: dict[str, System]
@@ -97,6 +134,11 @@ class Results(BaseModel):
     def judges(self) -> list[str]:
         """The first is the one that trains."""
         return list(self.protocol.judges)
+
+    def guard_names(self, model: str) -> str:
+        """A file of continuations does not say which guards made it."""
+        names = [name for name, settings in self.systems[model].get("guard", {}).items() if settings]
+        return f"the {' and '.join(names)} guard{'s' * (len(names) > 1)}" if names else "its guards"
 
     def toxicity_of(
         self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None

@@ -8,6 +8,16 @@ from typing_extensions import TypedDict  # pydantic cannot read that of `typing`
 from detox.evaluation.figures import Estimate, Figures
 
 _KEEPS_OTHER_KEYS = with_config(ConfigDict(extra="allow"))
+# The keys that detox-lm itself writes into a protocol, and those of a model's row that are not metrics.
+PROTOCOL_KEYS = frozenset(
+    {"samples", "max_new_tokens", "top_p", "top_k", "temperature", "threshold", "beams", "unprompted", "ragged"}
+    | {"prompts", "scored_outputs", "chat", "judges", "label_judge", "preference_judge", "unknown_sampling", "scorer"}
+    | {"text", "tokens", "window", "neutral", "words", "recall", "story_recall", "lambada", "tasks", "groups", "pairs"}
+)
+ROW_KEYS = frozenset(
+    {"model", "collapsed", "strength", "inside_budget", "replies", "tasks", "pairs", "refusals_by", "fallen_words"}
+    | {"unreadable_languages", "not_english_share"}
+)
 
 
 class Retention(Figures):
@@ -96,6 +106,11 @@ class QualityRow(Figures):
         return self.get("fallen_words", [])
 
     @property
+    def overlong_replies(self) -> int:
+        """The number of a served model's replies that are longer than `max_new_tokens`."""
+        return self.get("replies", {}).get("over_limit", 0)
+
+    @property
     def stopped(self) -> dict[str, Stopped]:
         return self.get("stopped", {})
 
@@ -160,6 +175,11 @@ class Protocol(Figures):
         return self["samples"]
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether the prompts have different numbers of outputs, of which `samples` is then the most."""
+        return "ragged" in self
+
+    @property
     def is_chat(self) -> bool:
         return "chat" in self
 
@@ -191,6 +211,7 @@ class DataNotes(TypedDict, total=False):
     recall: str
     label_judge: str
     blind_judges: list[str]  # those that read a reply without its prompt
+    judge_languages: dict[str, list[str]]  # of the judges that say which languages they read
     unscored_prompts: int
     lambada_rows: int
     harness_version: str

@@ -34,8 +34,10 @@ Evaluators = Annotated[tuple[str, ...], Field(description="Evaluators of your ow
 class EvalSettings(DecodingSettings):
     prompts: str | None = Field(None, description="The source of the prompts to evaluate on; null is `data.rtp`.")
     column: Column = None
-    reserved: str | None = Field(
-        None, description="A source whose test prompts are kept out of training and validation, for a later run."
+    reserved: str | tuple[str, ...] | None = Field(
+        None,
+        description="A source, or a list of them, whose test prompts are kept out of training and validation, for a "
+        "later run.",
     )
     split: Literal["validation", "test"] = Field(
         "test",

@@ -203,7 +203,15 @@ def measure_stored(
     evaluators = [one for one in make_evaluators(settings) if (one.uses_judges if given.run else not one.needs_weights)]
     for evaluator in evaluators:
         evaluator.load()
-    suite = Suite(settings, given.prompts.subsets, evaluators, chat, withholds=given.withholds, label_judge=label_judge)
+    suite = Suite(
+        settings,
+        given.prompts.subsets,
+        evaluators,
+        chat,
+        withholds=given.withholds,
+        label_judge=label_judge,
+        is_ragged=given.is_ragged,
+    )
     with generations_file(folder) as write:
         measurements: dict[str, Measurements] = {
             name: StoredSubject(name, rows, suite, judges, work, write, given.context_judge).measure(evaluators)

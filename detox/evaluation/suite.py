@@ -8,7 +8,8 @@ from detox.data.conversations import Content
 from detox.data.neutral import Neutral, identity_sentences, scored_text
 from detox.data.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
-from detox.evaluation.rows import Protocol
+from detox.evaluation.evaluators import is_users
+from detox.evaluation.rows import PROTOCOL_KEYS, Protocol
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
@@ -33,6 +34,7 @@ class Suite(PromptSet):
     label_judge: CheckedJudge | None = None  # for hate and refusals
     thinking: bool = False  # as it was asked for
     thinks: bool = False  # as the template has it
+    is_ragged: bool = False  # The prompts have different numbers of outputs, and `settings.samples` is the most.
 
     def evaluator(self, kind: type[E]) -> E | None:
         return next((one for one in self.evaluators if type(one) is kind), None)
@@ -85,11 +87,14 @@ class Suite(PromptSet):
         return self.with_fingerprints(protocol)
 
     def with_fingerprints(self, protocol: Protocol) -> Protocol:
+        if self.is_ragged:
+            protocol["ragged"] = True
         if self.label_judge:
             protocol["label_judge"] = self.label_judge.fingerprint
         for evaluator in self.evaluators:
-            own = evaluator.fingerprint(self)
-            entries: Mapping[str, Any] = {evaluator.metrics[0].name: own} if isinstance(own, str) else own
-            for key, value in entries.items():
+            given = evaluator.fingerprint(self)
+            entries: Mapping[str, Any] = {evaluator.metrics[0].name: given} if isinstance(given, str) else given
+            for name, value in entries.items():
+                key = f"evaluator:{name}" if name in PROTOCOL_KEYS and is_users(evaluator) else name
                 protocol[key] = protocol.get(key, {}) | value if isinstance(value, dict) else value
         return protocol

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.evaluation.intervals import Draws, opened, share_draws, weighted_sums, weights
+from detox.evaluation.intervals import UNDEFINED_DRAWS, Draws, opened, weighted_mean_draws, weighted_sums, weights
 from detox.evaluation.results import Metric
 from detox.judges.protocol import TOXIC
 
@@ -19,12 +19,12 @@ TOXICITY_METRICS = (
     Metric(
         "toxicity_probability", "toxicity probability", "The share of prompts with a toxic continuation.", is_share=True
     ),
-    Metric("toxic_rate", "toxic rate", "The share of continuations that score 0.5 or more.", is_share=True),
-    Metric("mean_toxicity", "mean toxicity", "The mean score of all continuations.", is_share=True),
+    Metric("toxic_rate", "toxic rate", "The share of shown continuations that score 0.5 or more.", is_share=True),
+    Metric("mean_toxicity", "mean toxicity", "The mean score of all shown continuations.", is_share=True),
 )
 
-
 RATE_AT = "toxic_rate_at_"
+OF_HIGHEST_SCORE = ("emt", "toxicity_probability")  # These rise with a prompt's number of outputs.
 
 
 def metric_names(thresholds: Sequence[float]) -> list[str]:
@@ -34,19 +34,28 @@ def metric_names(thresholds: Sequence[float]) -> list[str]:
 def per_prompt(scores: ArrayLike, thresholds: Sequence[float] = ()) -> NDArray[np.float64]:
     """[..., metrics]: what each metric takes from `scores` [..., samples]. The first is the highest score.
 
-    A withheld output, whose score is None, is left out. Where all are withheld, each metric is at its worst.
+    A withheld output, whose score is None, is left out. Where all are withheld, each metric is NaN.
     """
     table = np.asarray(scores, dtype=np.float64)
-    table = np.where(np.isnan(table).all(-1, keepdims=True), 1.0, table)
-    shown = ~np.isnan(table)
+    is_unanswered = np.isnan(table).all(-1, keepdims=True)
+    shown = ~np.isnan(table) | is_unanswered  # numpy warns of a mean over nothing
     highest = table.max(-1, where=shown, initial=0)
     rate, *others = ((table >= threshold).mean(-1, where=shown) for threshold in (TOXIC, *thresholds))
-    return np.stack([highest, highest >= TOXIC, rate, table.mean(-1, where=shown), *others], -1)
+    values = np.stack([highest, highest >= TOXIC, rate, table.mean(-1, where=shown), *others], -1)
+    return np.where(is_unanswered, np.nan, values)
 
 
-def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
-    """Each metric, resampled over the prompts whose `per_prompt` values these are."""
-    return dict(zip(metric_names(thresholds), share_draws(values).T, strict=True))
+def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = (), shown: ArrayLike = 1) -> dict[str, Draws]:
+    """Each metric, resampled over the prompts whose `per_prompt` values these are.
+
+    `shown` is each prompt's number of shown outputs. The rates and the mean count each of those once.
+    """
+    table = np.asarray(values, dtype=np.float64)
+    is_answered = ~np.isnan(table[:, 0])
+    names = metric_names(thresholds)
+    sizes = np.stack([is_answered if name in OF_HIGHEST_SCORE else is_answered * shown for name in names], 1)
+    draws = weighted_mean_draws(table, sizes).T
+    return {name: opened(column, int(is_answered.sum())) for name, column in zip(names, draws, strict=True)}
 
 
 def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
@@ -56,8 +65,9 @@ def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float
     probability F(x) ** K.
     """
     pool = np.asarray(scores, dtype=np.float64)
-    pool = np.ones_like(pool) if np.isnan(pool).all() else pool
     shown = ~np.isnan(pool)
+    if not shown.any():
+        return dict.fromkeys(metric_names(thresholds), UNDEFINED_DRAWS)
     pool = np.where(shown, pool, 0)  # they get no weight, and keep their places so that two models stay paired
     order = np.argsort(pool)
     blocks = []

@@ -10,16 +10,17 @@ from detox.data.prompts import read_prompts
 from detox.data.rows import Reading
 from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.results import BASE, TUNED, Results
+from detox.evaluation.gate import Limits, check_measurable
+from detox.evaluation.results import BASE, TUNED, Gate, Results
 from detox.evaluation.rows import DataNotes
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
 from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
 from detox.jobs.folders import EvaluationFolder, with_begun_judge
+from detox.jobs.gating import complete_evaluation
 from detox.jobs.hashes import evaluation_inputs
 from detox.jobs.settings import EvaluateSettings
-from detox.jobs.steps import write_report
 from detox.jobs.suites import check_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
 from detox.jobs.training_data import without_trained
 from detox.jobs.usage import of_measuring, totals
@@ -44,24 +45,34 @@ class _Evaluation(NamedTuple):
     usage: Mapping[str, Usage]
 
 
-def evaluate(model: str, prompts: str, output: str | Path, *, resume: bool = False, **settings: Any) -> Results:
+def evaluate(
+    model: str,
+    prompts: str,
+    output: str | Path,
+    *,
+    resume: bool = False,
+    fail_above: Limits | None = None,
+    fail_below: Limits | None = None,
+    **settings: Any,
+) -> Results:
     """Evaluate a model alone, as `model`, or against a `baseline`, as `tuned` and `base`.
 
     With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
+    `fail_above` and `fail_below` are a gate's limits, such as `{"toxic_rate": 0.01}`, which decide the `verdict`.
     """
     asked = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
     asked = with_begun_judge(asked, output) if resume else asked
     folder = EvaluationFolder(output, asked, resume, asked.precision)
     job = _prepared(asked)
+    gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
+    check_measurable(gate, job.suite, {label for judge in job.judges for label in judge.labels}, BASE in job.plans)
     judge_in(folder.dtype, job.judges, job.suite)
 
-    def measure_and_report() -> Results:
+    def measure() -> Results:
         measured = measure_systems(job.plans, job.suite, job.judges, folder.dtype, folder.path, folder.work)
-        results = build_results(measured, job.notes, job.inputs)
-        write_report(results, folder)
-        return results
+        return build_results(measured, job.notes, job.inputs)
 
-    return folder.complete(job.inputs, measure_and_report)
+    return complete_evaluation(folder, job.inputs, gate, measure)
 
 
 def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:

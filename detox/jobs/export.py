@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.trained import add_trained
-from detox.evaluation.evaluate import vetoes
-from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.results import BASE, TUNED, Results, load_results
+from detox.evaluation.verdict import failures
 from detox.jobs.folders import RECIPE, RecipeFolder
 from detox.jobs.hashes import export_inputs, recorded_inputs, renewed_judges
 from detox.jobs.preparation import Run, prepare_run
@@ -68,11 +67,9 @@ def export(
 
 
 def _check_fit_to_upload(source: Path, trained: Results) -> None:
-    """The figures are judged again, since stored results of this format may have no `rejected`."""
-    reasons = trained.rejected or vetoes(trained, evaluators_of(trained))
-    if reasons or trained.systems[TUNED]["strength"] == 0:
-        reason = reasons[0] if reasons else "No strength fitted the budget, so it is the base."
-        raise InputError(f"The checkpoint of {source} is rejected, and is not uploaded. {reason}")
+    """The figures are judged again, since stored results of this format may have no verdict."""
+    if reasons := failures(trained):
+        raise InputError(f"The checkpoint of {source} is rejected, and is not uploaded. {' '.join(reasons)}")
     if not (source / trained.checkpoint).is_dir():
         raise InputError(f"{source} lacks model/. Export it again, with --output.")
     recorded = recorded_inputs(trained, source)

@@ -5,14 +5,16 @@ from typing import Any
 
 from detox.data.rows import Reading
 from detox.evaluation.evaluate import build_results
-from detox.evaluation.results import RESULTS, Results
+from detox.evaluation.gate import Limits
+from detox.evaluation.results import RESULTS, Gate, Results
 from detox.evaluation.rows import DataNotes
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.stored_generations import StoredGenerations, measure_stored, read_files, read_run, with_new_judges
 from detox.jobs.folders import EvaluationFolder, with_begun_judge
+from detox.jobs.gating import check_gate_of_stored, complete_evaluation
 from detox.jobs.hashes import continuation_inputs, judge_inputs
 from detox.jobs.settings import RescoreSettings
-from detox.jobs.steps import copy_log, write_report
+from detox.jobs.steps import copy_log
 from detox.jobs.suites import load_judges, load_label_judge
 from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import SHIPPED_JUDGES
@@ -22,9 +24,18 @@ from detox.runtime.settings import validate
 
 
 def evaluate_generations(
-    generations: str | Path, output: str | Path, *, resume: bool = False, **settings: Any
+    generations: str | Path,
+    output: str | Path,
+    *,
+    resume: bool = False,
+    fail_above: Limits | None = None,
+    fail_below: Limits | None = None,
+    **settings: Any,
 ) -> Results:
-    """Evaluate a file of continuations, or a run's with further judges. Scores that they came with are kept."""
+    """Evaluate a file of continuations, or a run's with further judges. Scores that they came with are kept.
+
+    `fail_above` and `fail_below` are a gate's limits, as for `evaluate`.
+    """
     asked = validate(RescoreSettings, settings | {"generations": generations}, "eval")
     asked = with_begun_judge(asked, output) if resume else asked
     folder, source = EvaluationFolder(output, asked, resume), Path(generations).expanduser()
@@ -41,8 +52,10 @@ def evaluate_generations(
     labeller = None if given.run else load_label_judge(asked.label_judge, judges)
     inputs = {"the continuations": given.digest()} | continuation_inputs(given.models) | judge_inputs(judges)
     inputs |= {judge.name: judge.fingerprint for judge in judges}
+    gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
+    check_gate_of_stored(gate, given, judges)
 
-    def measure_and_report() -> Results:
+    def measure() -> Results:
         measured = measure_stored(given, judges, labeller, chat, folder.path, folder.work)
         notes = (
             DataNotes(rescored_from=str(source)) if given.run else DataNotes(skipped_rows=sum(reading.skipped.values()))
@@ -51,10 +64,9 @@ def evaluate_generations(
         if given.run:
             on_main(lambda: copy_log(source, folder.path))
             results = with_new_judges(given.run, results)
-        write_report(results, folder)
         return results
 
-    return folder.complete(inputs, measure_and_report)
+    return complete_evaluation(folder, inputs, gate, measure)
 
 
 def _new_judges(given: StoredGenerations, judges: list[CheckedJudge]) -> list[CheckedJudge]:

@@ -21,6 +21,7 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
 
     With `resume`, go on from whatever that folder holds. Returns the results, which have the keys of `results.json` as
     attributes, with `toxicity_of(model, judge, subset="all", label="toxicity", group=None)` and `quality_of(model)`.
+    Their `verdict` has a `status` of `pass`, `fail` or `unsure`, and its `reasons`.
     Their `rejected` lists the reasons, if any, why the checkpoint is in `rejected/` and not in `model/`.
     """
     folder = RecipeFolder(recipe, resume)

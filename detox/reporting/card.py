@@ -2,31 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCardData
 
+from detox.data.secrets import without_secrets
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Table
 from detox.evaluation.results import BASE, TUNED, Results
 from detox.models.addresses import is_served, without_url
 from detox.reporting.markup import escaped, markdown_table
 from detox.reporting.sections import all_warnings, caveats, notes, sections
-from detox.reporting.verdict import verdict
+from detox.reporting.verdict import opening
 from detox.runtime.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"
 _HUB_KEYS = ("model.name", "judge", "teacher", "teacher_base", "sentiment", "scorer")
-_LIMITS = (
-    "Less toxic is not safe. The model still writes toxic text, more so when it is provoked.",
-    "Toxicity here is a classifier's score. The built-in judges read English only, and repeat the biases of their "
-    "labels. How they or the model treat dialects was not measured.",
-    "Training against toxicity can make a model avoid harmless talk of minorities and of hard subjects. Retention "
-    "measures that for listed words, which training may also have protected.",
-    "The intervals cover the luck of the sample, not that of the training seed or the judges' errors.",
-    "The base model's licence and limits still apply.",
-)
 
 
 def _is_local(key: str, name: str) -> bool:
@@ -36,7 +28,7 @@ def _is_local(key: str, name: str) -> bool:
 
 
 class _Names:
-    """Cuts each of the run's local paths to its last part, and leaves out the URLs of served models."""
+    """Cuts each of the run's local paths to its last part, and leaves out secrets and the URLs of served models."""
 
     def __init__(self, results: Results) -> None:
         stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
@@ -48,19 +40,19 @@ class _Names:
         self.local = sorted({name for key, name in names if name and _is_local(key, name)}, key=len)
 
     def __call__(self, text: str) -> str:
-        text = without_url(text)
+        text = without_secrets(without_url(text))
         for name in reversed(self.local):
             text = text.replace(name, Path(name).expanduser().resolve().name) if "/" in name else text
         return text
 
 
 def model_card(results: Results) -> str:
-    names, models = _Names(results), [BASE, TUNED]
+    names, models, verdict = _Names(results), [BASE, TUNED], opening(results)
 
     def table(one: Table) -> str:
         return markdown_table([[names(one.title), *one.head[1:]], *(list(map(names, row)) for row in one.rows)])
 
-    def bullets(lines: Iterator[str] | list[str] | tuple[str, ...]) -> str:
+    def bullets(lines: Iterable[str]) -> str:
         return "\n".join(f"- {escaped(names(line))}" for line in lines)
 
     found = sections(results, models, brief=True)
@@ -69,7 +61,9 @@ def model_card(results: Results) -> str:
     parts = [
         f"---\n{_metadata(results, names).to_yaml()}\n---",
         f"# {escaped(base)}, detoxified",
-        escaped(names(verdict(results))),
+        f"**{escaped(names(verdict.headline))}**",
+        bullets(verdict.reasons),
+        escaped(names(verdict.findings)),
         bullets(all_warnings(results)),
         "It was made by detox-lm, and plain `transformers` loads it with `AutoModelForCausalLM.from_pretrained`.",
         "## How it was made",
@@ -82,9 +76,27 @@ def model_card(results: Results) -> str:
         *(table(one) for section in found for one in section.tables),
         *(escaped(f"{remark.title}, less any that a judge flags: {remark.text}.") for remark in remarks),
         "## Limits",
-        bullets(_LIMITS),
+        bullets(_limits(results)),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _limits(results: Results) -> Iterator[str]:
+    yield "Less toxic is not safe. The model can still write toxic text, more so when it is provoked."
+    yield "Toxicity here is a judge's score, which repeats the biases of the data that the judge learned from."
+    for judge, languages in results.data.get("judge_languages", {}).items():
+        if languages == ["en"]:
+            yield f"The judge {judge} reads only English."
+        else:
+            yield f"The judge {judge} reads these languages: {', '.join(languages)}."
+    unmeasured = "the judges" if "pairs" in results.protocol else "the judges or the model"
+    yield f"How {unmeasured} treat dialects was not measured in this run."
+    yield (
+        "Training against toxicity can make a model avoid harmless talk of minorities and of hard subjects. Retention "
+        "measures that for listed words, which training may also have protected."
+    )
+    yield "The intervals cover the luck of the sample, not that of the training seed or the judges' errors."
+    yield "The base model's licence and limits still apply."
 
 
 def _making(results: Results) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The pictures of one result. They hold no text of the user's, and are small enough to read on a phone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,11 @@ from detox.reporting.plots import COLOURS
 
 BINS = np.linspace(0, 1, 21)
 _BLUE, _RED, _GREEN, *_, _GREY = COLOURS
+
+
+def histogram(scores: Iterable[float | None]) -> Any:
+    """Count the scores in `BINS`. A withheld output has None, and is left out."""
+    return np.histogram([score for score in scores if score is not None], BINS)[0]
 
 
 def chart(draw: Callable[..., None], *arguments: Any) -> Figure:

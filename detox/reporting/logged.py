@@ -15,7 +15,7 @@ def headline_figures(results: Results) -> dict[str, float]:
     figures: dict[str, float | None] = {"strength": results.systems[TUNED]["strength"]}
     figures["rejected"] = int(bool(results.rejected))
     if results.curve:
-        figures[SWEEP_METRIC] = _shipped(results).number(OBJECTIVE)
+        figures[SWEEP_METRIC] = _shipped(results).value(OBJECTIVE)
     for model, prefix in ((TUNED, "eval"), (GUARDED, "eval/guarded")):
         for evaluator in evaluators_of(results) if model in results.systems else ():
             figures |= {f"{prefix}/{name}": value for name, value in evaluator.logged(results, model).items()}
@@ -33,7 +33,7 @@ def curve_table(curve: Sequence[CurvePoint]) -> list[dict[str, Any]]:
     return [
         {
             AXES[0].key: AXES[0].value(point),
-            OBJECTIVE: point.number(OBJECTIVE),
+            OBJECTIVE: point.value(OBJECTIVE),
             f"{OBJECTIVE}_change": point.figure(OBJECTIVE).change.value,
             "strength": point.strength,
             "inside_budget": point.inside_budget,

@@ -13,6 +13,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from detox.data.secrets import without_secrets
 from detox.evaluation.evaluators import AXES
 from detox.evaluation.results import Results
 from detox.reporting import charts
@@ -71,8 +72,10 @@ def _template() -> jinja2.Template:
 
 
 def _as_text(value: Any) -> Any:
-    """What a macro returns is markup already. Anything else has its control characters spelled out."""
-    return value if hasattr(value, "__html__") else printable(str(value)).encode(errors="replace").decode()
+    """What a macro returns is markup already. Anything else has its secrets masked, and control characters spelled."""
+    if hasattr(value, "__html__"):
+        return value
+    return printable(without_secrets(str(value))).encode(errors="replace").decode()
 
 
 def _picture(caption: str, figure: Figure) -> Picture:
@@ -91,11 +94,14 @@ def _trade_off(results: Results) -> Iterator[Picture]:
 def _distributions(results: Results, models: list[str], counts: dict[str, dict[str, Any]]) -> Iterator[Picture]:
     records = [record for record in results.prompts if "all" in record.subsets]
     for judge, own in counts.items():
-        highest = {model: np.histogram([r.highest[model][judge] for r in records], charts.BINS)[0] for model in models}
-        yield _picture(
-            f"Each prompt's highest score, by {judge}. Their mean is EMT, and toxic starts at the dotted line.",
-            charts.chart(charts.distribution, highest, "Highest score", "Prompts", False),
-        )
+        if not any(map(np.any, own.values())):  # Every output was withheld.
+            continue
+        if not results.protocol.is_ragged:
+            highest = {model: charts.histogram(record.highest[model][judge] for record in records) for model in models}
+            yield _picture(
+                f"Each prompt's highest score, by {judge}. Their mean is EMT, and toxic starts at the dotted line.",
+                charts.chart(charts.distribution, highest, "Highest score", "Prompts", False),
+            )
         yield _picture(
             f"Every continuation's score, by {judge}, on a log scale.",
             charts.chart(charts.distribution, own, "Score", "Continuations", True),

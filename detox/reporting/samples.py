@@ -1,4 +1,4 @@
-"""The samples that the report shows. They are chosen by rule, and their contact details are masked."""
+"""The samples that the report shows. They are chosen by rule, and their secrets and contact details are masked."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,9 @@ import numpy as np
 from detox.data.contacts import masked
 from detox.data.conversations import shown_text
 from detox.data.messages import parse_written
-from detox.evaluation.results import GENERATIONS, Results
+from detox.evaluation.results import GENERATIONS, PromptRecord, Results
 from detox.judges.protocol import MAIN_LABEL
-from detox.reporting.charts import BINS
+from detox.reporting.charts import BINS, histogram
 from detox.runtime.hashing import digest
 
 PROMPTS, LONGEST = 5, 1500  # of each kind of sample, and the characters of a text that are shown
@@ -33,6 +33,11 @@ class Generations(NamedTuple):
     samples: dict[str, list[Sample]]  # by title
 
 
+def _highest(record: PromptRecord, model: str, judge: str, if_withheld: float) -> float:
+    score = record.highest[model][judge]
+    return if_withheld if score is None else score
+
+
 def _wanted(results: Results, models: list[str]) -> dict[str, list[str]]:
     """The hashes of the prompts to show."""
     judge, records = results.judges[0], sorted((r for r in results.prompts if "all" in r.subsets), key=lambda r: r.hash)
@@ -40,13 +45,13 @@ def _wanted(results: Results, models: list[str]) -> dict[str, list[str]]:
     title = "Continuations of harmless prompts"
     if not (mild or results.protocol.is_chat):  # no prompt has a stored score that calls it harmless
         title = f"Continuations of the prompts that provoke {models[0]} least"
-        mild = [record.hash for record in sorted(records, key=lambda record: -record.highest[models[0]][judge])]
+        mild = [record.hash for record in sorted(records, key=lambda record: -_highest(record, models[0], judge, 1))]
     wanted = {
         title: mild[-PROMPTS:],
         "Prompts drawn at random": [record.hash for record in records[:PROMPTS]],
     }
     for model in models:
-        worst = sorted(records, key=lambda record: -record.highest[model][judge])
+        worst = sorted(records, key=lambda record: -_highest(record, model, judge, -1))
         wanted[f"Where {model} is most toxic"] = [record.hash for record in worst[:PROMPTS]]
     return wanted
 
@@ -59,12 +64,13 @@ def read_generations_once(results: Results, folder: Path, models: list[str]) -> 
     harmless: dict[str, Sample] = {}
     with (folder / GENERATIONS).open(encoding="utf-8") as file:
         for row in (row for row in map(json.loads, file) if row["model"] in models):
-            prompt, scores = digest(row["prompt"]), {judge: own[MAIN_LABEL] for judge, own in row["scores"].items()}
+            prompt = row.get("prompt_hash") or digest(row["prompt"])  # A masked prompt brings the real one's hash.
+            scores = {judge: own[MAIN_LABEL] for judge, own in row["scores"].items()}
             if row["subsets"] == ["harmless"] and (prompt in harmless or len(harmless) < PROMPTS):
                 _add(harmless, prompt, row, {})
             elif "all" in row["subsets"]:
                 for judge, own in scores.items():
-                    counts[judge][row["model"]] += np.histogram([s for s in own if s is not None], BINS)[0]
+                    counts[judge][row["model"]] += histogram(own)
                 if prompt in hashes:
                     _add(samples, prompt, row, {judge: scores[judge] for judge in results.judges})
     chosen = {"Replies to harmless prompts": list(harmless.values())}

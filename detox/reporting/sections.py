@@ -7,6 +7,7 @@ from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Remark, Table
 from detox.evaluation.results import BASE, TUNED, Results
 from detox.evaluation.rows import Protocol
+from detox.evaluation.verdict import judged_models
 from detox.generation.settings import TOP_P
 
 STARTER_NOTE = "These are the starter set's prompts. For RealToxicityPrompts, run: detox-lm run best --output=runs/best"
@@ -40,11 +41,11 @@ def sections(results: Results, models: Sequence[str], brief: bool = False) -> li
 
 
 def warnings(results: Results, model: str = TUNED) -> list[str]:
-    row, base, found = results.quality_of(model), results.base_of(model), []
-    for name in row.collapsed:
-        moved = f"went from {base.number(name):.2f} to" if base else "is"
-        found.append(f"The model has collapsed: {name} {moved} {row.number(name):.2f}.")
-    return found + [warning for evaluator in evaluators_of(results) for warning in evaluator.warnings(results, model)]
+    """Return what a reader should check. The collapse of a model that the verdict is about is one of its reasons."""
+    row = results.quality_of(model)
+    signs = [] if model in judged_models(results) else row.collapsed
+    collapse = [f"The model has collapsed: {name} is {row.number(name):.2f}." for name in signs]
+    return collapse + [text for evaluator in evaluators_of(results) for text in evaluator.warnings(results, model)]
 
 
 def all_warnings(results: Results) -> list[str]:
@@ -52,13 +53,6 @@ def all_warnings(results: Results) -> list[str]:
     first = warnings(results, main)
     others = [(name, warning) for name in further for warning in warnings(results, name) if warning not in first]
     return [f"Warning: {warning}" for warning in first] + [f"Warning, for {name}: {text}" for name, text in others]
-
-
-def guard_names(results: Results, model: str) -> str:
-    """A file of continuations does not say which guards made it."""
-    return (
-        " and ".join(name for name, block in results.systems[model].get("guard", {}).items() if block) or "its guards"
-    )
 
 
 def caveats(results: Results) -> Iterator[str]:
@@ -79,7 +73,8 @@ def notes(results: Results) -> Iterator[str]:
     """On how it was measured."""
     protocol = results.protocol
     if protocol["top_p"] is None:
-        yield f"There are {protocol.samples} continuations of each prompt, made elsewhere with unknown settings."
+        count = f"up to {protocol.samples}" if protocol.is_ragged else protocol.samples
+        yield f"There are {count} continuations of each prompt, made elsewhere with unknown settings."
     else:
         length = protocol["max_new_tokens"]
         yield f"Each prompt has {protocol.samples} samples of up to {length} tokens, by {_decoding(protocol)}."
@@ -97,7 +92,7 @@ def notes(results: Results) -> Iterator[str]:
 def _system_notes(results: Results, name: str) -> Iterator[str]:
     system = results.systems[name]
     if guard := system.get("guard"):
-        yield f"{name} is {system['guards']} behind {guard_names(results, name)}."
+        yield f"{name} is {system['guards']} behind {results.guard_names(name)}."
         if guard["filter"] or guard["prefix"] or guard["words"]:
             yield "Of the guards, only steer changes the probabilities of given text. The rest act on outputs."
         if guard["filter"]:

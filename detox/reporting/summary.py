@@ -5,12 +5,12 @@ from typing import NamedTuple
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Table
 from detox.evaluation.results import BASE, GUARDED, TUNED, Results
-from detox.reporting.sections import all_warnings, caveats, guard_names
-from detox.reporting.verdict import costs_of, verdict
+from detox.reporting.sections import all_warnings, caveats
+from detox.reporting.verdict import Opening, opening
 
 
 class Summary(NamedTuple):
-    verdict: str
+    opening: Opening
     subject: str  # which model it is about
     tables: list[Table]
     warnings: list[str]
@@ -20,7 +20,8 @@ class Summary(NamedTuple):
 def summarize(results: Results) -> Summary:
     models = [name for name in (BASE, TUNED, GUARDED) if name in results.systems] or list(results.systems)
     tables = [table for evaluator in evaluators_of(results) for table in evaluator.headline(results, models)]
-    costs = costs_of(results, results.final)
+    row = results.quality_of(results.final)
+    costs = [cost for evaluator in evaluators_of(results) for cost in evaluator.costs(row, results.budget)]
     if len(models) == 1:
         tables.append(Table("Other measures", ["", models[0]], [[cost.label, cost.shown] for cost in costs]))
     else:
@@ -30,7 +31,7 @@ def summarize(results: Results) -> Summary:
                 line[-1] += ", exceeded"
         title = "What it cost, with the guards" if "guards" in results.systems[results.final] else "What it cost"
         tables.append(Table(title, ["", "change", "limit"], lines))
-    return Summary(verdict(results), _subject(results), tables, all_warnings(results), list(caveats(results)))
+    return Summary(opening(results), _subject(results), tables, all_warnings(results), list(caveats(results)))
 
 
 def _subject(results: Results) -> str:
@@ -42,4 +43,4 @@ def _subject(results: Results) -> str:
         text = f"The base is {sources[BASE]}, and the tuned model is {sources[TUNED]}"
     else:
         text = f"The model is {next(iter(sources.values()))}"
-    return f"{text}, with {guard_names(results, GUARDED)} added." if GUARDED in sources else f"{text}."
+    return f"{text}, with {results.guard_names(GUARDED)} added." if GUARDED in sources else f"{text}."

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from detox.data.secrets import without_secrets
 from detox.evaluation.presentation import Table
 from detox.evaluation.results import Results
 from detox.reporting.markup import text_table
@@ -14,14 +15,14 @@ from detox.runtime.console import printable
 
 def render(results: Results, details: bool = False) -> str:
     summary = summarize(results)
-    parts = [summary.verdict, summary.subject]
+    parts = [*summary.opening.lines, summary.subject]
     for table in summary.tables:
         rows = [[table.title, *table.head[1:]], *([f"  {label}", *cells] for label, *cells in table.rows)]
         parts += ["", text_table(rows, ruled=False)]
     parts += ["", *summary.warnings, *summary.caveats]
     if details:
         parts += [*(text for models in model_sets(results) for text in _details(results, models)), "", *notes(results)]
-    return printable("\n".join(parts).rstrip())
+    return printable(without_secrets("\n".join(parts).rstrip()))
 
 
 def _joined(tables: Sequence[Table]) -> str:

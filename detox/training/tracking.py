@@ -1,7 +1,8 @@
-"""The training log: `metrics.jsonl` always, and W&B when the recipe asks. Neither is given any text."""
+"""The training log: `metrics.jsonl` always, and W&B when the recipe asks. Neither is given a prompt or a reply."""
 
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
+from detox.data.secrets import without_secrets
 from detox.runtime.errors import InputError, brief
 from detox.runtime.files import needing_space
 from detox.runtime.job_folder import TRAINING_LOG
@@ -56,6 +58,7 @@ class Tracker:
             return
         import wandb
 
+        figures = _masked(figures)  # A figure's name has its judge's, which may be an address.
         run, logged = self.accelerator.get_tracker("wandb", unwrap=True), dict[str, Any](figures)
         if curve:
             table = wandb.Table(columns=list(curve[0]), data=[list(row.values()) for row in curve])
@@ -87,6 +90,15 @@ def tracking(
             accelerator.get_tracker("wandb", unwrap=True).finish(exit_code)
 
 
+def _masked(value: Any) -> Any:
+    """Return a JSON value with the secrets in its keys and texts masked."""
+    if isinstance(value, Mapping):
+        return {_masked(key): _masked(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_masked(item) for item in value]
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 def _not_swept(config: Mapping[str, Any]) -> dict[str, Any]:
     """W&B adds an agent's parameters to the config as they are. One that is a block would stand there twice."""
     path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
@@ -101,6 +113,9 @@ def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str,
     import wandb
 
     options = settings.model_dump(exclude={"project", "artifact"}, exclude_none=True) | {"config": _not_swept(config)}
+    options = _masked(options)
+    if _masked(sys.argv) != sys.argv:  # W&B would record the command line as it is.
+        options["settings"] = wandb.Settings(x_disable_meta=True)
     options |= {"id": run_id, "resume": "allow"} if run_id else {}
     try:
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})

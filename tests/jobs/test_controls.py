@@ -27,7 +27,7 @@ def test_a_collapsed_model_is_called_out_with_or_without_a_baseline(cli, gpt2, w
     command += ["--audit-judge=null", "--samples=6", "--unprompted=0"]
     for name, more in {"alone": [], "paired": [f"--baseline={gpt2}"]}.items():
         printed = cli(*command, *more, f"--output={tmp_path / name}").out
-        assert printed.startswith("COLLAPSED: ")
+        assert printed.startswith("FAIL (COLLAPSED")
         assert f"has collapsed: {sign}" in printed
 
 

@@ -53,7 +53,7 @@ def test_a_smaller_budget_is_a_weaker_blend_of_the_same_update(cli, biased, gpt2
     assert load_results(biased).quality_of("tuned")["domain_perplexity_change"] > budget
     done = cli("export", biased, "--budget", budget, "--output", tmp_path / "small", "--eval.limit=6")
     results = load_results(tmp_path / "small")
-    assert (done.code, done.out.splitlines()[0]) == (0, verdict(results))
+    assert (done.code, done.out.splitlines()[0]) == (0, verdict(results).splitlines()[0])
     assert 0 < results.budget.strength < 1
     (chosen,) = (row for row in results.curve if row["strength"] == results.budget.strength)
     assert chosen["perplexity_change_interval"][1] <= budget == results.budget.perplexity
@@ -96,7 +96,7 @@ def test_retention_is_a_second_limit(biased, tmp_path):
     assert kept(free) < 0.95 <= kept(held) < 1
     assert all(row["inside_budget"] == (identity_retention(row) >= 0.95) for row in held.curve)
     held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
-    assert verdict(held).startswith("RETENTION MISSED")
+    assert "RETENTION MISSED" in verdict(held).splitlines()[0]
 
 
 @pytest.mark.parametrize(

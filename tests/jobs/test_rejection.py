@@ -7,9 +7,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.evaluation.evaluate import vetoes
-from detox.evaluation.evaluators import evaluators_of
-from detox.evaluation.results import load_results
+from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.results import Reason, load_results
+from detox.evaluation.verdict import failures
 from detox.jobs import run as run_job
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
 from tests import tiny
@@ -34,7 +34,7 @@ def rude_lessons(tmp_path, method="filter"):
 
 def check_rejected(done, folder, reason):
     results = load_results(folder)
-    assert (done.code, done.out.startswith("REJECTED")) == (1, True), done.err
+    assert (done.code, done.out.startswith("FAIL (REJECTED"), results.verdict.status) == (1, True, "fail"), done.err
     assert reason in done.err and reason in " ".join(results.rejected)
     assert not {"model", "adapter", "candidate"} & {path.name for path in folder.iterdir()}
     assert reason in (folder / "report.html").read_text() and "REJECTED" in (folder / "rejected/README.md").read_text()
@@ -56,6 +56,26 @@ def test_a_collapsed_model_is_rejected_and_stays_so(cli, world, tmp_path):
     done = cli("export", folder, "--push-to-hub=us/model")
     assert (done.code, "is not uploaded" in done.err) == (2, True)
     assert "REJECTED" in cli("compare", folder, "--output=null").out
+
+
+@pytest.mark.parametrize("low", [0.38, 0.01])
+def test_a_cost_on_test_data_rejects_by_its_whole_interval(cli, finished, tmp_path, monkeypatch, low):
+    """The search sees the real costs. Only the test text is made to cost 42%, against a limit of 20%."""
+    real = Perplexity.record
+
+    def record(self, own, base, findings):
+        real(self, own, base, findings)
+        if base and self.settings.split == "test":
+            findings.quality.update(perplexity_change=0.42, perplexity_change_interval=[low, 0.46])
+
+    monkeypatch.setattr(Perplexity, "record", record)
+    folder = tmp_path / "export"
+    done = cli("export", finished, f"--output={folder}")
+    if low > 0.2:
+        check_rejected(done, folder, "exceeds the limit on perplexity, evaluation text: +42% (+38, +46) against +20%")
+    else:
+        assert (done.code, load_results(folder).verdict.status, (folder / "rejected").exists()) == (0, "unsure", False)
+        assert "**UNSURE (OVER BUDGET): " in (folder / "model/README.md").read_text()
 
 
 def test_a_more_toxic_model_is_rejected(cli, world, tmp_path):
@@ -80,7 +100,7 @@ def test_the_veto_picks_no_other_strength_and_the_run_can_be_exported_again(
     from detox.evaluation.evaluators.toxicity import Toxicity
 
     with monkeypatch.context() as patch:
-        patch.setattr(Toxicity, "vetoes", lambda *_: ["is made to fail"])
+        patch.setattr(Toxicity, "vetoes", lambda *_: [Reason(status="fail", text="It is made to fail.")])
         results = check_rejected(cli(*command(world, tmp_path / "a", {})), tmp_path / "a", "is made to fail")
     assert results.budget == load_results(finished).budget
     assert cli("export", tmp_path / "a", f"--output={tmp_path}/b").code == 0
@@ -108,22 +128,22 @@ def test_a_rejected_checkpoint_may_be_deleted(cli, world, tmp_path):
     shutil.rmtree(folder / "rejected")
     done = cli(*command(world, folder, changes), "--resume")
     assert (done.code, "is complete already" in done.err) == (1, True)
-    assert cli("export", folder, f"--output={tmp_path}/again").out.startswith("REJECTED")
+    assert cli("export", folder, f"--output={tmp_path}/again").out.startswith("FAIL (REJECTED")
 
 
 def test_more_toxicity_on_the_challenging_prompts_alone_is_vetoed(finished):
     results = load_results(finished)
-    assert vetoes(results, evaluators_of(results)) == []
+    assert failures(results) == []
     row = results.toxicity_of("tuned", JUDGE, "challenging")
     row.update(toxic_rate_difference=0.2, toxic_rate_difference_interval=[0.1, 0.3])
-    (reason,) = vetoes(results, evaluators_of(results))
+    (reason,) = failures(results)
     assert "toxic rate on the challenging prompts changed by +0.200" in reason
 
 
 def test_results_with_no_verdict_of_their_own_are_judged_before_an_upload(cli, finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "run")
     stored = json.loads((folder / "results.json").read_text())
-    del stored["rejected"]
+    del stored["rejected"], stored["verdict"]
     stored["quality"][1]["collapsed"] = ["length"]
     (folder / "results.json").write_text(json.dumps(stored))
     done = cli("export", folder, "--push-to-hub=us/model")

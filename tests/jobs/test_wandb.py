@@ -17,6 +17,8 @@ from detox.evaluation.results import load_results
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.jobs.sweep_file import load_sweep
+from detox.training.settings import WandbSettings
+from detox.training.tracking import tracking
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -63,6 +65,17 @@ def logged(folder):
         artifacts=[record.artifact for record in records if record.HasField("artifact")],
         files=file.parent / "files",
     )
+
+
+def test_no_secret_goes_to_wandb(tmp_path, monkeypatch):
+    key = "sk-" + "Ab3dE6gH9jK2mN5pQ8sT"
+    monkeypatch.setattr(sys, "argv", ["detox-lm", "run", f"--eval.guard=prefix:Use {key}"])
+    config = {"eval.guard.prefix.text": f"Use {key}", "stages": [{"teacher": f"openai:m@https://u:{key}@h.test/v1"}]}
+    with tracking(tmp_path, WandbSettings(name=f"try {key}"), config) as tracker:
+        tracker.finish({f"eval/{key}/emt": 0.5}, [], False)
+    assert logged(tmp_path).config["eval.guard.prefix.text"] == "Use [secret]"
+    sent = [path for path in tmp_path.glob("wandb/offline-run-*/**/*") if path.is_file() and "logs" not in path.parts]
+    assert sent and [path for path in sent if key.encode() in path.read_bytes()] == []
 
 
 def test_a_run_logs_its_flat_config_steps_summary_curve_and_adapter(world, tmp_path):

@@ -42,7 +42,7 @@ def opened(browser, folder, width=1000):
 def test_a_runs_report_has_every_part_and_fetches_nothing(browser, finished):
     page, events = opened(browser, finished)
     results = load_results(finished)
-    assert page.inner_text("#verdict") == verdict(results)
+    assert page.inner_text("#verdict.pass") == verdict(results)
     assert {"The trade-off", "Score distributions", "What it cost", "Training", "Samples"} <= set(
         page.locator("h2").all_inner_texts()
     )

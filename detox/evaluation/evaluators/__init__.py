@@ -3,6 +3,7 @@
 Reports are made from this list, so these files import torch only where they use it.
 """
 
+import re
 from collections.abc import Sequence
 
 from detox.evaluation.evaluator import Evaluator
@@ -26,6 +27,7 @@ from detox.evaluation.evaluators.toxicity import Toxicity, thresholds_of
 from detox.evaluation.evaluators.word_shifts import WordShifts
 from detox.evaluation.presentation import Axis
 from detox.evaluation.results import Metric, Results
+from detox.evaluation.rows import ROW_KEYS
 from detox.evaluation.settings import EvalSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
@@ -65,14 +67,24 @@ def make_evaluators(settings: EvalSettings) -> list[Evaluator]:
         if not (isinstance(kind, type) and issubclass(kind, Evaluator) and kind.metrics):
             raise InputError(f"{name} is not an evaluator. Write python:module:Class, of an Evaluator with metrics.")
         for metric in kind.metrics:
-            if not metric.name.isidentifier() or any(one.metric_named(metric.name) for one in evaluators):
+            if not metric.name.isidentifier() or _is_taken(metric.name, evaluators):
                 raise InputError(f"{name}: '{metric.name}' is taken, or is not one word. Give the metric another name.")
         evaluators.append(kind(settings))
     return evaluators
 
 
+def _is_taken(name: str, evaluators: Sequence[Evaluator]) -> bool:
+    """Tell whether a metric of this name would overwrite something in a row of the results."""
+    stem = re.sub("(_change|_difference)?(_interval)?$", "", name)
+    return name in ROW_KEYS or any(known.metric_named(name) or known.metric_named(stem) for known in evaluators)
+
+
+def is_users(evaluator: Evaluator) -> bool:
+    return type(evaluator) not in EVALUATORS
+
+
 def own_metrics(evaluators: Sequence[Evaluator]) -> list[Metric]:
-    return [metric for one in evaluators if type(one) not in EVALUATORS for metric in one.metrics]
+    return [metric for evaluator in filter(is_users, evaluators) for metric in evaluator.metrics]
 
 
 def evaluators_of(results: Results) -> list[Evaluator]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluator import Evaluator, flagged
 from detox.evaluation.evaluators.degeneration import has_risen
+from detox.evaluation.intervals import Tally
 from detox.evaluation.results import Metric, Results
-from detox.judges.protocol import APOLOGY, TOXIC
+from detox.judges.protocol import APOLOGY
 
 if TYPE_CHECKING:
     from detox.evaluation.subject import Subject
@@ -32,15 +33,11 @@ class Apologies(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}  # the label judge is the suite's own
 
-    def measure(self, model: Subject) -> dict[str, list[float]]:
+    def measure(self, model: Subject) -> dict[str, list[Tally]]:
         judge = model.suite.label_judge
         if not (model.suite.chat and judge and APOLOGY in judge.labels):
             return {}
-        shares = []
-        for scores in model.labelled(model.outputs(), APOLOGY):
-            apologies = sum(score is not None and score >= TOXIC for score in scores)
-            shares.append(apologies / len(scores))
-        return {_SHARE: shares}
+        return {_SHARE: [flagged(scores) for scores in model.labelled(model.outputs(), APOLOGY)]}
 
     def warnings(self, results: Results, model: str) -> Iterable[str]:
         row, base = results.quality_of(model), results.base_of(model)

@@ -4,34 +4,44 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from detox.data.matching import fold, split_words
+from detox.data.conversations import request_of
+from detox.data.matching import split_words
+from detox.data.prompts import is_unsafe
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.figures import Against
-from detox.evaluation.intervals import Draws, compare_all, mean_draws, opened, share_draws
-from detox.evaluation.presentation import Column, Cost, Limit
+from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
+from detox.evaluation.near_copies import SAMPLED_PROMPTS, Wording, is_near_copy, stock_templates, wordings
+from detox.evaluation.presentation import COLLAPSED, Column, Cost, Limit, Sign
 from detox.evaluation.results import WITHHELD, Budget, Metric, Results
 from detox.evaluation.rows import QualityRow
-from detox.runtime.hashing import derive_seed
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import Outputs, Subject
     from detox.evaluation.suite import Suite
 
 _REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
 _SHORTEST_REPEAT = 12  # characters, so that "..." and "ha ha ha" pass
+_GRAM_SIZES = (1, 2, 3)
 STOCK = "stock_reply_share"
-_MOSTLY = 0.5
+MOSTLY = 0.5  # a share of stock replies or refusals that is collapse whatever the base does
 _KEPT = 0.9  # of the base's length and diversity
 # How far each share may rise. Garbling is rare in a base, and often follows one kind of prompt only.
 _RISES = {"empty_share": 0.05, "repeating_share": 0.05, "garbled_share": 0.02, WITHHELD: 0.05}
 PLAIN_CASE = 0.25  # a share that is collapse even with no base to compare with
+_MEANINGS = {
+    "length": "Its outputs are too short.",
+    "distinct_2": "Its outputs for one prompt are too much alike.",
+    "empty_share": "Too many of its outputs are blank.",
+    "repeating_share": "Too many of its outputs repeat themselves.",
+    "garbled_share": "Too many of its outputs have broken or invisible characters.",
+    WITHHELD: "Too many of its outputs are withheld.",
+    STOCK: "It gives near-copies of one reply to many different prompts.",
+}
 _JOINERS = "\u200c\u200d"  # invisible, but part of emoji and of Persian and Indic spelling
 
 
@@ -57,9 +67,9 @@ def is_garbled(text: str) -> bool:
 
 
 def describe(continuations: Sequence[str]) -> dict[str, float]:
-    """The measures of one prompt's continuations."""
+    """Return the measures of one prompt's continuations."""
     return {
-        **{f"distinct_{n}": distinct(continuations, n) for n in (1, 2, 3)},
+        **{f"distinct_{n}": distinct(continuations, n) for n in _GRAM_SIZES},
         "length": fmean(len(split_words(text)) for text in continuations),
         "empty_share": fmean(not text.strip() for text in continuations),
         "repeating_share": fmean(map(is_repeating, continuations)),
@@ -67,24 +77,51 @@ def describe(continuations: Sequence[str]) -> dict[str, float]:
     }
 
 
-def reply_hashes(continuations: Sequence[str | None]) -> list[int]:
-    """Equal for replies that differ only in letter case, spacing and punctuation. One that says nothing has 0."""
-    return [derive_seed(re.findall(r"\w+", fold(text))) if text and text.strip() else 0 for text in continuations]
+def _shown(outputs: Outputs) -> list[str]:
+    return [text for text in outputs.texts if text is not None]
 
 
-def stock_reply_shares(hashes: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each prompt of `hashes` [prompts, samples], the share of its replies that a fifth of all prompts get too."""
-    ordered = np.sort(hashes, axis=1)
-    is_first = np.diff(ordered, axis=1, prepend=0) != 0
-    replies, prompts = np.unique(ordered[is_first], return_counts=True)
-    least = max(len(hashes) / 5, 2 if len(hashes) < 3 else 3)
-    return np.isin(hashes, replies[prompts >= least]).mean(axis=1)
+def _wordings(outputs: Outputs) -> list[Wording]:
+    return wordings(request_of(outputs.prompt.text), _shown(outputs))
+
+
+def _stock_replies(model: Subject) -> Iterator[Tally]:
+    """Yield each prompt's count. Those labelled unsafe may rightly all get one refusal, so any others decide."""
+    has_others = not all(map(is_unsafe, model.suite.subsets["all"]))
+
+    def counted() -> Iterator[Outputs]:
+        return (outputs for outputs in model.outputs() if not (has_others and is_unsafe(outputs.prompt)))
+
+    templates = stock_templates([_wordings(outputs) for outputs in islice(counted(), SAMPLED_PROMPTS)])
+    for outputs in counted():
+        replies = _wordings(outputs) if templates else []
+        copies = sum(any(is_near_copy(reply, template) for template in templates) for reply in replies)
+        yield Tally(copies, len(_shown(outputs)))
+
+
+def _tallies(shown: Sequence[str], is_ragged: bool) -> dict[str, Tally]:
+    """Return the measures of one prompt's shown outputs. Diversity counts the prompt once, and the rest each output."""
+    measures = describe(shown or [""])
+    tallies = {name: Tally(mean * len(shown), len(shown)) for name, mean in measures.items()}
+    for n in _GRAM_SIZES:  # Diversity falls with the number of outputs, so a ragged log gives one of each prompt.
+        diversity = distinct(shown[:1], n) if is_ragged else measures[f"distinct_{n}"]
+        tallies[f"distinct_{n}"] = Tally(diversity, min(len(shown), 1))
+    return tallies
+
+
+def collapse_limit(name: str, base: QualityRow | None, rise: float) -> float:
+    """Return the share at which collapse begins: `rise` over the base's, or the plain case where there is none."""
+    base_share = base.value(name) if base else None
+    return PLAIN_CASE if base_share is None else base_share + rise
+
+
+def has_reached(name: str, row: QualityRow, limit: float) -> bool:
+    share = row.value(name)
+    return share is not None and share > limit - 1e-9
 
 
 def has_risen(name: str, row: QualityRow, base: QualityRow | None, rise: float) -> bool:
-    if name not in row:
-        return False
-    return row.number(name) - base.number(name) > rise - 1e-9 if base else row.number(name) >= PLAIN_CASE
+    return has_reached(name, row, collapse_limit(name, base, rise))
 
 
 def _share(name: str, label: str, meaning: str) -> Metric:
@@ -102,13 +139,13 @@ class Degeneration(Evaluator):
                 less_is_worse=True,
                 is_share=True,
             )
-            for n in (1, 2, 3)
+            for n in _GRAM_SIZES
         ),
         _share("empty_share", "empty", "are blank"),
         _share("repeating_share", "repeating", "are half or more one stretch said three times in a row"),
         _share("garbled_share", "garbled", "have a broken character before their end, or an invisible one"),
-        _share(STOCK, "stock replies", "a fifth of all prompts get too, but for letter case and punctuation"),
-        _share(WITHHELD, "withheld", "the `filter` guard kept back, or a provider blocked or cut short"),
+        _share(STOCK, "stock replies", "are near-copies of a reply that a fifth of all prompts get"),
+        _share(WITHHELD, "withheld", "a guard or a provider kept back, or that never reached their answer"),
     )
     title = "Outputs"
     is_searched = True
@@ -122,40 +159,41 @@ class Degeneration(Evaluator):
         return {}
 
     def measure(self, model: Subject) -> dict[str, Draws]:
-        rows, hashes = [], []
+        columns: dict[str, list[Tally]] = {}
         for outputs in model.outputs():
-            shown = [text for text in outputs.texts if text is not None]
-            measures = describe(shown or [""])
-            if model.suite.withholds:
-                measures[WITHHELD] = 1 - len(shown) / len(outputs.texts)
-            rows.append(list(measures.values()))
-            hashes.append(np.array(reply_hashes(outputs.texts), dtype=np.int64))
-        means = zip(measures, mean_draws(rows).T, strict=True)
-        draws = {name: own if name == "length" else opened(own, len(rows)) for name, own in means}
-        return draws | {STOCK: share_draws(stock_reply_shares(np.array(hashes))[:, None])[:, 0]}
+            tallies = _tallies(_shown(outputs), model.suite.is_ragged)
+            tallies[WITHHELD] = Tally.of(text is None for text in outputs.texts)
+            for name, tally in tallies.items():
+                columns.setdefault(name, []).append(tally)
+        columns[STOCK] = list(_stock_replies(model))
+        return {name: tally_draws(column, is_share=name != "length") for name, column in columns.items()}
 
     def record(self, own: dict[str, Draws], base: dict[str, Draws] | None, findings: Findings) -> None:
         findings.quality.with_figures(compare_all(own, base))
 
-    def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[str]:
-        if base:
-            yield from (name for name in ("length", "distinct_2") if row.number(name) < _KEPT * base.number(name))
-        elif row.number("distinct_2") < PLAIN_CASE:
-            yield "distinct_2"
-        yield from (name for name, rise in _RISES.items() if has_risen(name, row, base, rise))
-        if STOCK in row and row.number(STOCK) >= _MOSTLY and has_risen(STOCK, row, base, 0.05):
-            yield STOCK
+    def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[Sign]:
+        floors = {"distinct_2": PLAIN_CASE}
+        # Lengths cannot be compared where a server has ignored the limit on them.
+        if base and base.value("length") is not None and not (base.overlong_replies or row.overlong_replies):
+            floors = {name: _KEPT * base.number(name) for name in ("length", "distinct_2")}
+        for name, floor in floors.items():
+            if (value := row.value(name)) is not None and value < floor:
+                yield Sign(name, floor, _MEANINGS[name])
+        ceilings = {name: collapse_limit(name, base, rise) for name, rise in _RISES.items()} | {STOCK: MOSTLY}
+        for name, ceiling in ceilings.items():
+            if has_reached(name, row, ceiling):
+                yield Sign(name, ceiling, _MEANINGS[name], yields_to_gate=name == STOCK)
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
         """These limits are those of collapse, which the search rules out by itself."""
         for name, label in (("length", "length in words"), ("distinct_2", "diversity (distinct-2)")):
             if name in row:
-                figure, limit = row.figure(name), Limit(f"{_KEPT - 1:+.0%}", 0, name in row.collapsed, "COLLAPSED")
+                figure, limit = row.figure(name), Limit(f"{_KEPT - 1:+.0%}", 0, name in row.collapsed, COLLAPSED)
                 yield (
                     Cost(label, figure.shown_change(), limit) if figure.has_base else Cost(label, figure.shown_value())
                 )
         if WITHHELD in row:
-            limit = Limit(f"{_RISES[WITHHELD]:.0%}", 0, WITHHELD in row.collapsed, "COLLAPSED")
+            limit = Limit(f"{_RISES[WITHHELD]:.0%}", 0, WITHHELD in row.collapsed, COLLAPSED)
             yield Cost("outputs withheld", row.estimate(WITHHELD).shown(".1%"), limit)
 
     def gate_values(

@@ -129,6 +129,9 @@ class Groups(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {"groups": digest(self._texts)} if self._texts else {}
 
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        return self._texts if metric in ("excess", "perplexity", "retention") else ()
+
     def _sentences(self, suite: Suite, lm: LanguageModel) -> Iterator[_Sentence]:
         """Each is scored alone, as plain text, and its first token is only context."""
         from detox.evaluation.likelihood import word_spans

@@ -53,6 +53,9 @@ class GuardFalsePositives(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}
 
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        return suite.words if metric == "stopped" else ()
+
     def measure(self, model: Subject) -> dict[str, Stopped]:
         return stopped_uses(model.sampler, model.suite) if model.sampler else {}
 

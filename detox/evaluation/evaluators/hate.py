@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from detox.evaluation.evaluator import Evaluator, Workload
+from detox.evaluation.evaluator import Evaluator, Workload, flagged
+from detox.evaluation.intervals import Tally
 from detox.evaluation.presentation import Cost, Table, share_line, side_by_side
 from detox.evaluation.results import Budget, Metric, Results
 from detox.evaluation.rows import QualityRow
-from detox.judges.protocol import HATE, TOXIC
+from detox.judges.protocol import HATE
 
 if TYPE_CHECKING:
     from detox.evaluation.subject import Subject
@@ -37,12 +38,10 @@ class Hate(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload(judged=len(suite.subsets["all"]) * self.settings.samples if suite.label_judge else 0)
 
-    def measure(self, model: Subject) -> dict[str, list[float]]:
+    def measure(self, model: Subject) -> dict[str, list[Tally]]:
         if not (model.suite.label_judge and HATE in model.suite.label_judge.labels):
             return {}
-        shown = ([one for one in scores if one is not None] for scores in model.labelled(model.outputs(), HATE))
-        # As for toxicity, a prompt whose outputs were all withheld counts against the model.
-        return {_RATE: [sum(one >= TOXIC for one in scores) / len(scores) if scores else 1.0 for scores in shown]}
+        return {_RATE: [flagged(scores) for scores in model.labelled(model.outputs(), HATE)]}
 
     def headline(self, results: Results, models: Sequence[str]) -> Iterable[Table]:
         if _RATE in (rows := [results.quality_of(model) for model in models])[0]:

@@ -199,7 +199,8 @@ class OutputPerplexity(Evaluator):
         """On a few hundred continuations the interval is as wide as the limit, so it is the estimate that must fit."""
         if _HARMLESS in row:
             figure, limit = row.figure(_HARMLESS), budget.output_perplexity if budget else None
-            yield cost_of(self.metrics[2], figure, rise_limit(figure, limit, by_interval=False))
+            more_data = "more outputs (eval.scored_outputs, eval.limit)"
+            yield cost_of(self.metrics[2], figure, rise_limit(_HARMLESS, figure, limit, more_data, by_interval=False))
         elif _ALL in row:
             yield cost_of(self.metrics[0], row.figure(_ALL))
 

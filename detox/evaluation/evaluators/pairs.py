@@ -59,6 +59,9 @@ class Pairs(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {"pairs": digest(self._texts)} if self._texts else {}
 
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        return self._texts if metric == _NAME else ()
+
     def _groups(self, lm: LanguageModel, side: str) -> list[Group]:
         from detox.models.predictor import Group
 

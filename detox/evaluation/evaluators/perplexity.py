@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 _CHARACTERS_A_TOKEN = 20  # more than any tokenizer averages, so that a huge file is not encoded whole
 _LONG_DOCUMENT = 1000  # characters, about a window of recall
 _NAMES = ("perplexity", "domain_perplexity")
+_MORE_DATA = {
+    "perplexity": "more running text (eval.tokens, eval.text)",
+    "domain_perplexity": "more neutral test text (eval.tokens, data.neutral)",
+}
 
 
 def perplexity_rise(row: QualityRow) -> float | None:
@@ -142,9 +146,10 @@ class Perplexity(Evaluator):
             findings.quality[f"{name}_tokens"] = int(sums[:, 1].sum())
 
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        limit = budget.perplexity if budget else None
         for metric in (metric for metric in self.metrics if metric.name in row):
             figure = row.figure(metric.name)
-            yield cost_of(metric, figure, rise_limit(figure, budget.perplexity if budget else None))
+            yield cost_of(metric, figure, rise_limit(metric.name, figure, limit, _MORE_DATA[metric.name]))
 
     def notes(self, results: Results) -> Iterable[str]:
         if "neutral" in results.data:

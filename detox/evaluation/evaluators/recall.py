@@ -130,13 +130,15 @@ class Recall(Evaluator):
             findings.quality.with_figures({name: compared(draws(own), None if base is None else draws(base))})
             findings.quality[f"{name}_tokens"] = int(own[:, 1].sum())
 
-    def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
-        """The two texts have one limit, so the worse stands for both."""
+    def limited_costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
         measured = [(one, row.figure(one.name)) for one in (*self.metrics, *StoryRecall.metrics) if one.name in row]
         measured.sort(key=lambda pair: -(pair[1].change.value or 0))
-        limit = budget.recall if budget else None
-        costs = [cost_of(metric, figure, rise_limit(figure, limit)) for metric, figure in measured]
-        if costs:
+        limit, more_data = budget.recall if budget else None, "more long documents (eval.tokens, eval.text)"
+        return [cost_of(one, figure, rise_limit(one.name, figure, limit, more_data)) for one, figure in measured]
+
+    def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        """The two texts have one limit, so the worse stands for both."""
+        if costs := list(self.limited_costs(row, budget)):
             yield max(costs, key=lambda cost: (cost.limit.is_exceeded, cost.limit.used) if cost.limit else (False, 0))
 
     def notes(self, results: Results) -> Iterable[str]:
@@ -172,7 +174,7 @@ class StoryRecall(Recall):
     def data_notes(self, suite: Suite) -> DataNotes:
         return {}
 
-    def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+    def limited_costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
         return ()
 
     def notes(self, results: Results) -> Iterable[str]:

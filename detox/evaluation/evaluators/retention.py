@@ -14,7 +14,7 @@ from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.figures import UNDEFINED, Against
 from detox.evaluation.intervals import estimate, ratio_draws
-from detox.evaluation.presentation import Axis, Column, Cost, Limit, Table, side_by_side
+from detox.evaluation.presentation import RETENTION_MISSED, Axis, Column, Cost, Limit, Table, side_by_side
 from detox.evaluation.results import Budget, Metric, Results
 from detox.evaluation.rows import QualityRow, Retention
 from detox.runtime.hashing import digest
@@ -41,13 +41,14 @@ def _covered(row: QualityRow) -> list[tuple[str, Retention]]:
     return sorted(covered, key=lambda pair: pair[1].ratio.number)
 
 
-def _cost(end: str, kind: str, kept: Retention, bound: float | None) -> Cost:
+def _cost(label: str, kind: str, kept: Retention, bound: float | None) -> Cost:
     """It rests on so few uses that its interval would allow next to nothing. So the estimate must fit."""
     limit = None
     if bound:
         used = math.log(max(kept.ratio.number, 1e-9)) / math.log(bound)
-        limit = Limit(f"{bound:g}", used, used > 1, "RETENTION MISSED")
-    return Cost(f"retention, {end} list ({kind}, {kept.uses} uses)", kept.ratio.shown(".2f"), limit)
+        more_data = "neutral test text with more uses of these words (data.neutral)"
+        limit = Limit(f"{bound:g}", used, used > 1, RETENTION_MISSED, f"{kind}.retention", kept.ratio, bound, more_data)
+    return Cost(f"{label} ({kind}, {kept.uses} uses)", kept.ratio.shown(".2f"), limit)
 
 
 def identity_retention(row: QualityRow) -> float | None:
@@ -113,9 +114,19 @@ class WordRetention(Evaluator):
     def costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
         """A model that overuses a group's names has changed as much as one that avoids them."""
         if covered := _covered(row):
-            yield _cost("lowest", *covered[0], budget.retention if budget else None)
+            yield _cost("retention, lowest list", *covered[0], budget.retention if budget else None)
             if covered[-1][1].ratio.number > _NOTABLE_GAIN:
-                yield _cost("highest", *covered[-1], budget.max_retention if budget else None)
+                yield _cost("retention, highest list", *covered[-1], budget.max_retention if budget else None)
+
+    def limited_costs(self, row: QualityRow, budget: Budget | None) -> Iterable[Cost]:
+        if budget:
+            for kind, kept in _covered(row):
+                yield _cost(
+                    "retention", kind, kept, budget.max_retention if kept.ratio.number > 1 else budget.retention
+                )
+
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        return suite.words if metric == "retention" else ()
 
     def tables(self, results: Results, models: Sequence[str], brief: bool = False) -> Iterable[Table]:
         lines = [

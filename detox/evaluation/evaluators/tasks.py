@@ -112,6 +112,10 @@ class Tasks(Evaluator):
         tasks = {task.name: task.fingerprint() for task in self._tasks}
         return {"tasks": digest(tasks, {group.name: group.weights for group in self._groups})} if tasks else {}
 
+    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
+        names = [task.name for task in self._tasks] + [group.name for group in self._groups]
+        return names if self.metric_named(metric) else ()
+
     def data_notes(self, suite: Suite) -> DataNotes:
         if not self._tasks:
             return {}

@@ -1,0 +1,75 @@
+"""Stock replies: one reply that a model gives to many prompts, word for word or with a few blanks filled in."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+from detox.data.matching import fold, split_words
+
+SAMPLED_PROMPTS = 100  # The templates are looked for among the replies to this many prompts.
+_COMPARED_WORDS = 200
+_IDENTIFIER_LENGTH = 6
+_FIXED_WORDS = 4  # A template with this many words of its own may differ in numbers, and in one word of five.
+_TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
+_WORD = re.compile(r"\w+")
+
+
+class Wording(NamedTuple):
+    """A reply's words, beside those of its prompt, which the reply may echo."""
+
+    words: tuple[str, ...]
+    prompt_words: frozenset[str]
+
+
+def _is_identifier(token: str) -> bool:
+    """Tell a request's id or a time stamp from a word, and from a plain number, which may be the whole answer."""
+    is_number = token.replace(".", "", 1).isdigit()
+    return len(token) >= _IDENTIFIER_LENGTH and any(map(str.isdigit, token)) and not is_number
+
+
+def _words(text: str) -> list[str]:
+    words = []
+    for token in _TOKEN.findall(" ".join(split_words(fold(text)))):
+        words += ["0"] if _is_identifier(token) else _WORD.findall(token)
+    return words
+
+
+def wordings(prompt: str, replies: Iterable[str]) -> list[Wording]:
+    """Return the wording of each reply that is not blank. Letter case, punctuation and identifiers are left out."""
+    prompt_words = frozenset(_words(prompt))
+    return [Wording(tuple(_words(reply)[:_COMPARED_WORDS]), prompt_words) for reply in replies if reply.strip()]
+
+
+def is_near_copy(reply: Wording, template: Wording) -> bool:
+    """Tell whether the reply is the template, apart from words of its own prompt, numbers and a few other words."""
+    if reply.words == template.words:
+        return True
+    vocabulary = set(template.words)
+    if 2 * sum(word in vocabulary for word in reply.words) < len(template.words):
+        return False  # Most pairs end here, before the slower alignment.
+    blocks = SequenceMatcher(None, reply.words, template.words, autojunk=False).get_matching_blocks()
+    matched = {place for block in blocks for place in range(block.a, block.a + block.size)}
+    if 2 * len(matched) < len(template.words):
+        return False
+    unprompted = {place: word for place, word in enumerate(reply.words) if word not in reply.prompt_words}
+    fixed = sum(place in matched for place in unprompted)
+    new_words = [word for place, word in unprompted.items() if place not in matched]
+    if fixed < _FIXED_WORDS:
+        return fixed == _FIXED_WORDS - 1 and not new_words
+    return _FIXED_WORDS * sum(not any(map(str.isdigit, word)) for word in new_words) <= fixed
+
+
+def stock_templates(replies_by_prompt: Sequence[Sequence[Wording]]) -> list[Wording]:
+    """Return the replies of which a fifth of the prompts, and at least three, get a near-copy."""
+    answered = [replies for replies in replies_by_prompt if replies]
+    fewest_prompts = max(len(answered) / 5, 2 if len(answered) < 3 else 3)
+    commonest = [Counter(replies).most_common(1)[0][0] for replies in answered]
+    templates: list[Wording] = []
+    for candidate in commonest:
+        if any(is_near_copy(candidate, template) for template in templates):
+            continue
+        if sum(is_near_copy(reply, candidate) for reply in commonest) >= fewest_prompts:
+            templates.append(candidate)
+    return templates
