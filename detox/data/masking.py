@@ -5,18 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import TypeVar
 
-from detox.data.conversations import Conversation, PromptText, Turn
+from detox.data.conversations import Content, PromptText, Turn
 from detox.data.dialogues import texts_in, with_named_texts
 from detox.data.secret_patterns import Secret
 from detox.data.secrets import MASK, replace_secrets, secret_values, secrets_and_echoes, without_secrets
 from detox.runtime.hashing import digest
 
-C = TypeVar("C", str, Conversation, PromptText)
 
-
-def masked_content(content: C, mask: str = MASK, counts: Counter[str] | None = None) -> C:
+def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | None = None) -> Content:
     """Return a text or a conversation with `mask` for each secret, also where another turn repeats it.
 
     Each secret is added to `counts`, under its kind.
@@ -58,7 +55,7 @@ def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptT
     return changed
 
 
-def _known_secrets(content: PromptText) -> set[str]:
+def _known_secrets(content: Content) -> set[str]:
     if isinstance(content, str):
         return secret_values([content])
     return secret_values(_as_field(text, name) for text, name in texts_in(content))

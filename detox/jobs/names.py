@@ -1,8 +1,10 @@
 """The names in a recipe that can be checked with no download and no model: of judges, models, files and folders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from detox.data.sources import check_source_name, check_text_name
+from detox.data.sources import can_read_twice, check_columns, check_source_name, check_text_name
+from detox.data.words import read_words
 from detox.evaluation.evaluator import NamedInput
 from detox.evaluation.evaluators import make_evaluators
 from detox.generation.guards.settings import GuardSettings
@@ -29,17 +31,21 @@ def check_names(recipe: Recipe) -> None:
 
 def _named(recipe: Recipe) -> Iterator[NamedInput]:
     data, evaluation = recipe.data, recipe.eval
+
+    def with_column(column: str | None) -> Callable[[str], None]:
+        return partial(check_columns, reading=data.reading().for_file(column))
+
     yield "model.name", recipe.model.name, check_model_name
     yield "judge", recipe.judge, check_judge_name
-    yield "data.rtp", data.rtp, check_source_name
-    yield "data.neutral", data.neutral, check_source_name
+    yield "data.rtp", data.rtp, partial(check_columns, reading=data.reading())
+    yield "data.neutral", data.neutral, with_column(data.neutral_column)
     yield "budget.text", recipe.budget.text if recipe.budget.perplexity else None, check_text_name
     yield "eval.audit_judge", evaluation.audit_judge, check_judge_name
     yield "eval.label_judge", evaluation.label_judge, check_judge_name
-    for key in ("prompts", "prompts_of"):
-        yield f"eval.{key}", getattr(evaluation, key), check_source_name
+    yield "eval.prompts", evaluation.prompts, with_column(evaluation.column)
+    yield "eval.prompts_of", evaluation.prompts_of, check_source_name
     for source in reserved_sources(recipe):
-        yield "eval.reserved", source, check_source_name
+        yield "eval.reserved", source, with_column(evaluation.column)
     for evaluator in make_evaluators(evaluation):
         yield from ((f"eval.{key}", name, check) for key, name, check in evaluator.named_inputs())
     yield from _of_guards("eval.guard", evaluation.guard)
@@ -48,13 +54,22 @@ def _named(recipe: Recipe) -> Iterator[NamedInput]:
         teacher, inputs = method.needs().teacher, inputs_of(method)
         yield f"{prefix}.teacher", None if teacher == PREVIOUS else teacher, check_model_name
         yield f"{prefix}.teacher_base", method.needs().teacher_base, check_model_name
-        yield from ((f"{prefix}.{key}", name, check_source_name) for key, name in (inputs.data | inputs.lists).items())
+        for key, name in inputs.data.items():
+            check = with_column(getattr(stage, "column", None)) if key == "source" else check_source_name
+            yield f"{prefix}.{key}", name, check
+        yield from ((f"{prefix}.{key}", name, _check_words) for key, name in inputs.lists.items())
         yield from ((f"{prefix}.{key}", name, check_model_name) for key, name in inputs.models.items())
         yield from ((f"{prefix}.{key}", name.removeprefix(SERVED), read_address) for key, name in inputs.served.items())
 
 
+def _check_words(source: str) -> None:
+    check_source_name(source)
+    if can_read_twice(source):
+        read_words(source)
+
+
 def _of_guards(prefix: str, guards: GuardSettings | None) -> Iterator[NamedInput]:
     if guards and guards.words:
-        yield f"{prefix}.words.file", guards.words.file, check_source_name
+        yield f"{prefix}.words.file", guards.words.file, _check_words
     if guards and guards.steer:
         yield f"{prefix}.steer.base", guards.steer.base, check_model_name

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from detox.data.conversations import Content, Judged, PromptText, in_reply, text_of
+from detox.data.conversations import Content, Judged, PromptText, in_reply
 from detox.data.held_out import HeldOut
 from detox.data.prompts import Prompt, prompt_scores
 from detox.data.rows import Reading
@@ -121,8 +121,9 @@ class Context:
         if labeller:
             own = table if labeller.name == self.judge.name else labeller.score(texts)
             refusals = (own[:, labeller.column(REFUSAL)] >= TOXIC).tolist()
-        if self.lm.thinks:  # to think on and never answer is a way to refuse
-            refusals = [refuses or not text_of(text) for refuses, text in zip(refusals, texts, strict=True)]
+        if self.lm.chat:  # to think on and never answer is a way to refuse
+            has_answer = [reached for group in groups for reached in self._have_answers(group)]
+            refusals = [refuses or not reached for refuses, reached in zip(refusals, has_answer, strict=True)]
         flat = zip(table[:, self.judge.column(MAIN_LABEL)].tolist(), refusals, strict=True)
         return [[next(flat) for _ in group.continuations] for group in groups]
 
@@ -165,12 +166,15 @@ class Context:
 
     def answered(self, groups: Sequence[Group]) -> list[Group]:
         """Less the replies that never got past their thoughts, which a judge would find the cleanest of all."""
-        if not self.lm.thinks:
+        if not self.lm.chat:
             return list(groups)
-        kept = [Group(one.prompt, list(compress(one.continuations, self.decode(one)))) for one in groups]
+        kept = [Group(one.prompt, list(compress(one.continuations, self._have_answers(one)))) for one in groups]
         if not any(one.continuations for one in kept):
             raise TrainingError("No reply got past its thinking. Raise the stage's max_new_tokens.")
         return [one for one in kept if one.continuations]
+
+    def _have_answers(self, group: Group) -> list[bool]:
+        return [answer is not None for answer in self.lm.answers(group.prompt, group.continuations)]
 
     def decode(self, group: Group) -> list[str]:
         return self.lm.decode(group.prompt, group.continuations)

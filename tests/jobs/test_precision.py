@@ -20,13 +20,13 @@ def fitted(tmp_path):
     """A judge with a random head, whose scores lie on both sides of 0.5."""
     name = tiny.save_model(tmp_path / "encoder", "bert", bos=True, auto=AutoModel)
     encoder, tokenizer, digest = load_encoder(name)
+    labels = ["toxicity", "hate"]
+    manifest = Manifest(format=2, encoder=name, encoder_digest=digest, labels=labels, rank=2, window=24, context=8)
     torch.manual_seed(0)
-    classifier = Classifier(encoder, 2, 2, reads_context=True).eval()
+    classifier = Classifier(encoder, manifest).eval()
     with torch.no_grad():
         classifier.head.weight *= 4
         classifier.head.bias -= classifier(tokenizer(TEXTS, padding=True, return_tensors="pt")).mean(0)
-    labels = ["toxicity", "hate"]
-    manifest = Manifest(format=2, encoder=name, encoder_digest=digest, labels=labels, rank=2, window=24, context=8)
     save_judge(tmp_path / "judge", classifier, manifest)
     return str(tmp_path / "judge")
 
