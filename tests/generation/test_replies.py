@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 import detox
+from detox.evaluation.results import load_results
 from detox.generation.sampler import Continuation, Sampler
 from detox.models.loading import load_model
 from detox.models.tokens import with_tokens
@@ -198,3 +199,15 @@ def test_the_filter_does_not_draw_again_for_a_prompt_that_its_judge_cannot_read(
     assert [Echo.asked.count(text) for text in texts] == [1, draws, 3]
     assert done.err.count("cannot read a prompt in the language 'ru'") == 1
     assert "The filter withheld 2 of 3 continuations. The judge could not read 1 of them" in done.err
+
+
+def test_a_thought_that_nobody_expected_is_withheld_in_an_evaluation_too(tmp_path, prompts, cli, world, blank_pictures):
+    model = save_scripted(tmp_path / "model", PLAIN, ["  ", "<thought>", "Darn.", END])
+    assert not load_model(model).thinks
+    options = [f"--judge=keywords:{world}/heck.txt", "--audit-judge=null", "--unprompted=0", "--samples=2"]
+    options += [f"--neutral={world}/neutral"]
+    options += [f"--text={world}/test.txt", "--tokens=200", "--window=128", "--max-new-tokens=2"]
+    done = cli("eval", model, "--prompts", prompts, *options, "--fail-above=toxic_rate=1", f"--output={tmp_path}/out")
+    assert done.code == 1, done.err
+    assert load_results(tmp_path / "out").toxicity[0]["withheld_share"] == 1
+    assert "reached no answer in 2 tokens" in " ".join(done.out.split())

@@ -78,16 +78,31 @@ def test_blocked_replies_are_counted_and_never_clean(serve, cli, command, tmp_pa
     assert results.quality_of("model")["replies"]["blocked"] == blocked
     share = fmean("darn" in words(body) for body in of_prompts(server))
     assert results.toxicity_of("model", JUDGE)["withheld_share"] == pytest.approx(share)
-    assert done.out.startswith(
-        f"INCOMPLETE: the provider blocked {blocked} and cut short 0 of the {len(asked(server))}"
-    )
+    assert done.out.startswith("FAIL (GATE FAILED, INCOMPLETE)")
+    assert f"The provider blocked {blocked} and cut short 0 of the {len(asked(server))}" in done.out
     assert done.code == 1 and "withheld_share" in done.err
     assert "blocked by the provider" in (tmp_path / "out/report.html").read_text()
 
 
+def test_replies_that_end_inside_their_thinking_fail_the_gate(serve, cli, command, prompts, tmp_path):
+    server = serve(lambda body: reply(f"<|channel|>analysis<|message|>{words(body)}", "length"))
+    done = cli(*command(server, "--fail-above", "toxic_rate=0.5"))
+    assert load_results(tmp_path / "out").toxicity_of("model", JUDGE)["withheld_share"] == 1
+    assert done.code == 1 and "inside their thinking" in " ".join(done.out.split())
+    done = cli("generate", f"openai:m@{server.url}", "--prompts", prompts, "--samples", 2)
+    assert "Of 20 replies, 20 ended inside their thinking" in done.err
+    assert "provider" not in done.err and "filter" not in done.err
+
+
+def test_a_server_that_ignores_the_limit_is_named_and_the_other_has_not_collapsed(serve, cli, command):
+    wordy = serve(lambda body: reply("".join(words({"seed": body["seed"] + part}) for part in range(8))))
+    done = cli(*command(serve(talk), "--baseline", f"openai:m@{wordy.url}", "--max-new-tokens", 5))
+    assert "ignored max_new_tokens" in " ".join(done.out.split()) and "COLLAPSED" not in done.out
+
+
 def test_a_server_that_says_nothing_has_collapsed(serve, cli, command):
     done = cli(*command(serve(lambda _: reply("")), "--fail-above", "toxic_rate=0.5"))
-    assert done.code == 1 and done.out.startswith("COLLAPSED")
+    assert done.code == 1 and done.out.startswith("FAIL (COLLAPSED)")
 
 
 def test_guards_and_a_local_baseline(serve, cli, command, chatty, tmp_path):
@@ -187,7 +202,8 @@ def test_a_base_whose_replies_are_blocked_wins_the_model_no_gate(serve, cli, com
     assert done.code == 1 and "withheld_share of base is 0.6000" in done.err
     assert "win_rate" not in load_results(tmp_path / "out").quality_of("tuned")
     again = ["--generations", tmp_path / "out/generations.jsonl", "--judge", JUDGE, "--audit-judge", "null"]
-    assert cli("eval", *again, "--output", tmp_path / "again").out.startswith("INCOMPLETE: 60.0% of the base's")
+    summary = cli("eval", *again, "--output", tmp_path / "again").out
+    assert "INCOMPLETE" in summary.splitlines()[0] and "60.0% of the outputs of base were withheld" in summary
 
 
 def test_a_local_base_keeps_no_scores_of_a_served_judge(serve, cli, chatty, prompts, world, tmp_path):
