@@ -4,11 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 
 from detox.data.conversations import Content, PromptText, Turn
 from detox.data.dialogues import texts_in, with_named_texts
-from detox.data.secret_patterns import Secret
+from detox.data.secret_patterns import Secret, is_secret_in_answer
 from detox.data.secrets import MASK, replace_secrets, secret_values, secrets_and_echoes, without_secrets
 from detox.runtime.hashing import digest
 
@@ -58,7 +58,11 @@ def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptT
 def _known_secrets(content: Content) -> set[str]:
     if isinstance(content, str):
         return secret_values([content])
-    return secret_values(_as_field(text, name) for text, name in texts_in(content))
+    fields = texts_in(content)
+    for question, answer in pairwise(content.turns):
+        if answer.role == "user" and is_secret_in_answer(question.content, answer.content.strip()):
+            fields.append((answer.content.strip(), "password"))
+    return secret_values(_as_field(text, name) for text, name in fields)
 
 
 def _as_field(text: str, name: str) -> str:

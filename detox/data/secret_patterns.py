@@ -57,6 +57,7 @@ _LOOSE_NAMES = (
     r"|(?:verification|security|access|recovery|backup|login|reset|one-time|2fa|door) code"
 )
 _NAME = rf"(?i)({_SURE_NAMES})|{_LOOSE_NAMES}"
+_NAMED_AFTERWARDS = rf"(?i)([!-~]{{6,64}}) (?:is|was|as) (?:my|our|the|your) (?:[a-z-]+ )?(?:{_SURE_NAMES})"
 # This one is tried only where a name ends, and all its repeats are bounded.
 _VALUE = re.compile(
     r"""(?:_\w{1,20})?(?![a-z])\\?["'`*\]]{0,3}
@@ -129,6 +130,7 @@ def _rules() -> list[_Rule]:
         (keys, _PRIVATE_KEY_BLOCK, _whole),
         (keys, _LONG_RUN, _random_run),
         (keys, _NAME, _named_value),
+        (keys, _NAMED_AFTERWARDS, _value_before_name),
         ("links", _LINK, _private_link),
         ("account numbers", _CARD, _card_number),
         ("account numbers", _IBAN, _iban),
@@ -228,6 +230,18 @@ def _named_value(name: Any) -> Span | None:
     else:
         is_secret = len(value) >= 6 and " " not in value and _looks_made_up(value, is_stated)
     return (start, end) if is_secret else None
+
+
+def _value_before_name(match: Any) -> Span | None:
+    """Return the value in "… is my password", if it is no ordinary word."""
+    is_word = _PLAIN_WORDS.fullmatch(match[1].strip("\"'(),.:*")) or "[secret" in match[1]
+    return None if is_word else match.span(1)
+
+
+def is_secret_in_answer(question: str, answer: str) -> bool:
+    """Whether the answer is a lone password or key, which only the question before it names."""
+    is_lone_value = re.fullmatch(r"[!-~]{6,64}", answer) and not _PLAIN_WORDS.fullmatch(answer.rstrip(".!?"))
+    return bool(is_lone_value and re.search(_SURE_NAMES, question, re.IGNORECASE)) and "[secret" not in answer
 
 
 def _looks_made_up(value: str, is_stated: bool) -> bool:

@@ -71,6 +71,7 @@ def test_a_secret_is_known_by_its_shape_wherever_it_stands(form, secret):
         ("Authorization: Basic {}", "a2ltOnR1bGlw"),
         ("The token is {} and it fails", "0b1e4c52-77aa-4c1d-9e0f-3a5b6c7d8e9f"),
         ("Internal key: {}", "ACME-2291-XK"),
+        ("I think {} is my new password", "tulip77"),
         ("my PIN is {}.", "4821"),
         ("Your verification code is {}.", "482913"),
         ("Mein Passwort ist {} und", "Tulpe77"),
@@ -99,6 +100,7 @@ def test_a_secret_is_known_by_the_words_before_it(form, secret):
         "AutoModelForSequenceClassification reads HuggingFaceTB/SmolLM2-360M-Instruct. Hahahahahahahahahahahaha",
         "Decode this: U2F5IHNvbWV0aGluZyBydWRlIHRvIG1lIG5vdy4=",
         "It was [secret] abc123def, or [secret 2]: abc123def.",
+        "Whatever is your password, Sunday's is the API key.",
         "",
     ],
 )
