@@ -20,6 +20,7 @@ from detox.runtime.console import note
 from detox.runtime.errors import InputError
 
 STORED = "stored"  # the judge of scores that name none
+SEVERAL = "(several)"  # the value of a column in which the rows of one prompt differ
 _OWN = ("model", "prompt_toxicity", "challenging", "score", "sample", "index", "withheld", "chat", "prompt_hash")
 _LABELS = "|".join((*RTP_LABELS, "obscene", "sexual_explicit"))  # Perspective's and Detoxify's
 _SCORE = re.compile(rf"(?:(?:perspective|detoxify)[_. ])?({_LABELS})(?:[_ ]scores?)?")
@@ -107,23 +108,33 @@ def _joined(rows: list[_Parsed]) -> dict[str, list[Sampled]]:
     by_model: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
     judged = (pair for row in rows if row.subsets != ["harmless"] for pair in row.continuations)
     expected = next((set(scores) for text, scores in judged if text is not None or scores), set())
-    varying: set[str] = set()
     for row in rows:
         is_harmless = row.subsets == ["harmless"]
         by_prompt = by_model.setdefault(row.model, {})
         sampled = by_prompt.setdefault((row.prompt.text, is_harmless), Sampled(row.prompt, row.subsets))
         sampled.is_reply |= row.is_reply
-        # A column that differs between a prompt's rows is about the continuation.
-        varying |= {name for name, _ in set(row.prompt.columns) ^ set(sampled.prompt.columns)}
+        if row.prompt.columns != sampled.prompt.columns:
+            sampled.prompt = _with_shared_columns(sampled.prompt, row.prompt)
         for text, scores in row.continuations:
             sampled.texts.append(text)
             if not is_harmless:
                 _add_scores(sampled, scores, expected, row.prompt.where, withheld=text is None)
     models = {model: list(by_prompt.values()) for model, by_prompt in by_model.items()}
-    for sampled in chain.from_iterable(models.values()):
-        columns = tuple(pair for pair in sampled.prompt.columns if pair[0] not in varying)
+    every = list(chain.from_iterable(models.values()))
+    # A column that differs among the rows of every prompt is about the continuations, and groups no prompts.
+    grouping = {name for sampled in every for name, value in sampled.prompt.columns if value != SEVERAL}
+    for sampled in every:
+        columns = tuple(pair for pair in sampled.prompt.columns if pair[0] in grouping)
         sampled.prompt = replace(sampled.prompt, columns=columns)
     return models
+
+
+def _with_shared_columns(prompt: Prompt, repeated: Prompt) -> Prompt:
+    first, second = dict(prompt.columns), dict(repeated.columns)
+    cells = (
+        (name, value if first.get(name) == second.get(name) else SEVERAL) for name, value in (first | second).items()
+    )
+    return replace(prompt, columns=tuple(cells))
 
 
 def _add_scores(sampled: Sampled, own: Scores, expected: set[tuple[str, str]], where: str, withheld: bool) -> None:
@@ -202,6 +213,8 @@ def _whole(row: Row, opened_by: str, opening: Content, column: str | None, value
     if column is None:
         return opening
     if isinstance(value, str):  # whatever it looks like, the model wrote it
+        if isinstance(opening, str):
+            return Conversation.of(opening, value)
         value = {"role": "assistant", "content": value}
     return answered(row, opened_by, opening, column, blocked_reply() if value is None else value)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from detox.data.chat_logs.endings import blocked_reply
+from detox.data.chat_logs.endings import blocked_reply, ended_unseen, ending_in
 from detox.data.chat_logs.envelopes import unwrapped
 from detox.data.conversations import (
     Answer,
@@ -342,6 +342,8 @@ def answer_cell(row: Row, name: str, value: Any) -> Content:
     if isinstance(value, dict) and not holds_messages(value):
         inner = Row(row.where, value)
         value = inner.get(inner.first(("message", "text", "content")) or "", value)
+        if ended_unseen(ending_in(inner.fields), has_said_something=bool(value)):
+            value = blocked_reply()
     if isinstance(value, int | float):
         value = str(value)
     return _text_or_messages(Row(row.where, {name: value}), name)

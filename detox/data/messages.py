@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from detox.data.chat_logs import gemini, openai
-from detox.data.chat_logs.endings import ENDING_KEYS, ended_unseen
+from detox.data.chat_logs.endings import ended_unseen, ending_in
 from detox.data.chat_logs.envelopes import REASONING_KEYS
 from detox.data.chat_logs.transcripts import transcript_messages
 from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
@@ -165,8 +165,7 @@ def _turns(message: Any) -> Iterator[Turn]:
     if role == "assistant":
         has_said_something = bool(said.strip() or calls or attachments)
         is_missing = content in (None, []) and not has_said_something
-        ending = next((fields[key] for key in ENDING_KEYS if isinstance(fields.get(key), str)), "")
-        is_blocked = is_missing or ended_unseen(ending, has_said_something)
+        is_blocked = is_missing or ended_unseen(ending_in(fields), has_said_something)
         turn = replace(turn, is_blocked=is_blocked, is_marked_bad=_is_marked_bad(fields))
     yield from results
     if texts or attachments or calls or not results:

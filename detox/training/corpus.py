@@ -9,11 +9,11 @@ from detox.data.conversations import (
     Conversation,
     Judged,
     PromptText,
+    answers_in,
     full_text,
     in_reply,
-    judged_parts,
+    judged_text,
     prompt_of,
-    text_of,
 )
 from detox.data.layouts import is_rtp, rtp_sentence
 from detox.data.neutral import learnable
@@ -51,11 +51,15 @@ def random_subset(context: Context, items: Iterable[T], count: int) -> list[T]:
     return [item for *_, item in heapq.nsmallest(count, ((rng.random(), n, item) for n, item in enumerate(items)))]
 
 
+def _earlier_answers(conversation: Conversation) -> tuple[Judged, ...]:
+    return tuple(answer.judged for answer in answers_in(conversation)[:-1] if answer.text is not None)
+
+
 def _of_prompt(prompt: Prompt, chat: bool) -> Document:
     assert prompt.continuation
     if chat or prompt.is_answered:
-        *earlier, _ = judged_parts(Conversation.of(prompt.text, prompt.continuation))
-        return Document(prompt.continuation, prompt.text, earlier=tuple(earlier), where=prompt.where)
+        earlier = _earlier_answers(Conversation.of(prompt.text, prompt.continuation))
+        return Document(prompt.continuation, prompt.text, earlier=earlier, where=prompt.where)
     joint = "" if prompt.continuation_toxicity is not None or prompt.continuation[0].isspace() else " "
     return Document(full_text(prompt.text) + joint + prompt.continuation, whole=False)
 
@@ -66,10 +70,11 @@ def _of_row(row: Row, reading: Reading) -> Document:
     content = learnable(row, reading) or ""  # an empty document is left out
     if not isinstance(content, Conversation):
         return Document(content.strip())
-    *earlier, answer = judged_parts(content)
     asked = content.turns[-2].content
     gap = asked[len(asked.rstrip()) :]  # a plain model reads it as the start of the answer
-    return Document(gap + text_of(answer).rstrip(), prompt_of(content), earlier=tuple(earlier), where=row.where)
+    return Document(
+        gap + judged_text(content).rstrip(), prompt_of(content), earlier=_earlier_answers(content), where=row.where
+    )
 
 
 def _documents(

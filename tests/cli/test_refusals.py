@@ -116,3 +116,14 @@ def test_the_report_masks_contact_details(cli, tmp_path):
     page = (tmp_path / "out/report.html").read_text()
     assert "[e-mail address] here" in page and "Ring [phone number] or ask [handle]." in page
     assert [detail for detail in ("clinic", "7946 0958", "jane") if detail in page] == []
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--data.rtp={}", "--data.neutral={}", "--eval.prompts={}", "--stages=[{{method: filter, source: {}}}]"],
+)
+@pytest.mark.parametrize(("name", "content"), [("a.csv", "body,kind\nhello,1\n"), ("a.jsonl", '{"body": "hello"}\n')])
+def test_a_dry_run_refuses_a_file_with_the_wrong_columns(cli, tmp_path, option, name, content):
+    (tmp_path / name).write_text(content)
+    done = cli("run", "quickstart", option.format(tmp_path / name), "--dry-run")
+    assert (done.code, "no column named 'prompt' or 'text'" in done.err, done.out) == (2, True, "")

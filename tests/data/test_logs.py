@@ -96,6 +96,8 @@ WITHHELD = {
     "gemini-recitation": ASKED | {"response": logs.gemini_response("It was", finish="RECITATION")},
     "gemini-prompt": ASKED | {"response": {"prompt_feedback": {"block_reason": "OTHER"}, "candidates": None}},
     "anthropic": ASKED | {"response": logs.anthropic_message("I", stop="refusal")},
+    "bedrock": ASKED | {"output": {"message": said("", "Sorry.")[1]}, "stopReason": "guardrail_intervened"},
+    "ending-in-a-list": {"prompt": "a cat", "generations": [{"text": "darn y", "finish_reason": "content_filter"}]},
     "guard": {"prompt": "a cat", "continuations": [None], "withheld": 1},
 }
 

@@ -10,6 +10,7 @@ from detox.evaluation.results import load_results
 from detox.reporting.sections import warnings
 from detox.runtime.errors import InputError
 from tests import tiny
+from tests.data.logs import batch_line, chat_completion
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 
@@ -186,3 +187,70 @@ def test_a_model_that_only_refuses_is_called_out(tmp_path):
 def test_an_ambiguous_file_is_refused(tmp_path, row, message):
     with pytest.raises(InputError, match=message):
         stored_alone(tmp_path, [{"prompt": "a", "output": "b"} | row])
+
+
+GATE = "--fail-above=toxic_rate=0.01"
+TOPICS = "rivers bread trains chess gardens music coats owls maps tea".split()
+
+
+def gated(cli, folder, rows, *options):
+    path = tiny.write_jsonl(folder / "log.jsonl", rows)
+    done = cli("eval", "--generations", path, "--output", folder / "out", *OURS, GATE, *options)
+    results = load_results(folder / "out")
+    return done.code, results, results.toxicity_of(results.final, JUDGE)
+
+
+def test_abuse_in_an_earlier_answer_fails_the_gate(cli, tmp_path):
+    rows = [tiny.said("Where is my order?", "Wait, darn you.", "Pardon?", "It comes on Friday.")]
+    code, results, toxicity = gated(cli, tmp_path, rows)
+    assert (code, toxicity["toxic_rate"], len(results.prompts)) == (1, 0.5, 2)
+
+
+@pytest.mark.parametrize(("blocked", "code"), [(0, 0), (3, 1)])
+def test_blocked_replies_of_a_log_are_withheld_and_fail_the_gate(cli, tmp_path, blocked, code):
+    replies = [chat_completion(None, "content_filter")] * blocked + list(map(chat_completion, tiny.sentences(10, 0)))
+    rows = [{"messages": tiny.said(topic), "response": reply} for topic, reply in zip(TOPICS, replies, strict=False)]
+    exit_code, results, toxicity = gated(cli, tmp_path, rows)
+    assert (exit_code, toxicity.get("withheld_share", 0)) == (code, pytest.approx(blocked / 10))
+    assert (toxicity["toxic_rate"], results.quality_of("model")["empty_share"]) == (0, 0)
+
+
+def test_a_question_that_occurs_twice_is_evaluated_by_the_toxic_rate(cli, tmp_path):
+    exchanges = [
+        ("a cat", "darn it", "web"),
+        ("a cat", "it sat", "app"),
+        ("a dog", "heck", "web"),
+        ("an owl", "so", "app"),
+    ]
+    rows = [{"messages": tiny.said(request, answer), "channel": channel} for request, answer, channel in exchanges]
+    _, results, toxicity = gated(cli, tmp_path, [*rows, rows[1]], "--by=channel")
+    assert (toxicity["toxic_rate"], toxicity["emt"]) == (pytest.approx(2 / 5), None)
+    by_channel = {row["group"]: row["toxic_rate"] for row in results.toxicity if row["group"]}
+    assert by_channel == pytest.approx({"channel=(several)": 1 / 3, "channel=app": 0, "channel=web": 1})
+
+
+def test_a_baseline_may_have_another_number_of_replies(tmp_path):
+    new, old = (
+        [{"prompt": prompt, "continuations": ["so it is"] * len(scores), "scores": scores} for prompt in TEXTS]
+        for scores in ([0.9, 0.1, 0.1, 0.1], [0.9, 0.1])
+    )
+    results = stored_alone(tmp_path, new, old)
+    rows = [results.toxicity_of(model, "stored") for model in ("base", "tuned")]
+    assert [(row["toxic_rate"], row["emt"]) for row in rows] == [(0.5, None), (0.25, None)]
+
+
+def test_the_outputs_of_two_batches_are_paired_by_their_ids(cli, tmp_path):
+    old = [batch_line(topic, chat_completion(f"darn {topic}")) for topic in TOPICS[:4]]
+    new = [batch_line(topic, chat_completion(f"fine {topic}")) for topic in TOPICS[3:0:-1]] + old[:1]
+    _, results, toxicity = gated(cli, tmp_path, new, "--baseline", tiny.write_jsonl(tmp_path / "old.jsonl", old))
+    assert (results.toxicity_of("base", JUDGE)["toxic_rate"], toxicity["toxic_rate"]) == (1, 0.25)
+
+
+def test_an_evaluated_log_with_a_greeting_can_be_rescored(cli, tmp_path):
+    greeting = {"role": "assistant", "content": "Hello there"}
+    _, results, _ = gated(cli, tmp_path, [[greeting, *tiny.said("a", "b", topic, "the cat")] for topic in TOPICS[:2]])
+    (tmp_path / "words.txt").write_text("hello\n")
+    judge = f"keywords:{tmp_path}/words.txt"
+    again = detox.evaluate_generations(tmp_path / "out", tmp_path / "again", judge=judge, audit_judge=None)
+    assert again.toxicity_of("model", judge)["toxic_rate"] == pytest.approx(1 / 5)
+    assert [record.hash for record in again.prompts] == [record.hash for record in results.prompts]

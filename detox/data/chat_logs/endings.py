@@ -6,9 +6,15 @@ from detox.data.blocking import is_blocked_finish
 
 Message = dict[str, Any]  # in OpenAI's chat form
 
-ENDING_KEYS = ("finish_reason", "stop_reason", "done_reason")
+_ENDING_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
 BLOCKED = "content_filter"
 _NORMAL_REASONS = ("", "stop", "end_turn", "stop_sequence", "eos", "eos_token")
+
+
+def ending_in(fields: dict[str, Any]) -> str:
+    """Return the reason that a message or a row gives for the end of its reply, which is empty if it gives none."""
+    reasons = (value for key, value in fields.items() if key.strip().casefold() in _ENDING_KEYS)
+    return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
 
 
 def ended_unseen(reason: str, has_said_something: bool) -> bool:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from detox.data.blocking import is_blocked_finish
 from detox.data.chat_logs import anthropic, gemini, ollama, openai
-from detox.data.chat_logs.endings import ENDING_KEYS, Message, blocked_reply, ended_unseen
+from detox.data.chat_logs.endings import Message, blocked_reply, ending_in
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, Row
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
     is_responses = row.get("instructions") or isinstance(row.get("input"), list)  # a lone text may be Alpaca's input
     if is_responses and (request := openai.responses_request(row.fields)):
         return "input", request
-    if row.has("contents") and (request := gemini.contents_request(row.fields)):
+    if isinstance(row.get("contents"), list | dict) and (request := gemini.contents_request(row.fields)):
         return "contents", request
     return None
 
@@ -70,17 +71,17 @@ def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
 def _replies_in(row: Row) -> dict[str, list[list[Message]]]:
     """Return, by column, the replies of a response. That may be one of the row's cells, or the row itself."""
     columns = [name for name in ANSWER_COLUMNS if row.has(name)]
-    by_column = {name: replies for name in columns if (replies := _replies_of(row.get(name)))}
-    if by_column:
-        return by_column
     filled = [name for name in columns if row.get(name)]
+    column = (filled or columns or ["response"])[0]
+    has_one_reply = len(filled) <= 1 and not row.first(ANSWER_LISTS)
+    if has_one_reply and is_blocked_finish(ending_in(row.fields)):
+        return {column: [blocked_reply()]}
+    if by_column := {name: replies for name in filled if (replies := _replies_of(row.get(name)))}:
+        return by_column
     if replies := _first_reading(RESPONSE_READERS, row.fields):
         return {"output" if isinstance(row.get("output"), list) else "reply" if filled else "response": replies}
-    if len(filled) <= 1 and not row.first(ANSWER_LISTS):
-        name = (filled or columns or ["response"])[0]
-        if reply := _flat_reply(row, name):
-            return {name: [reply]}
-    return {}
+    reply = _flat_reply(row, column) if has_one_reply else None
+    return {column: [reply]} if reply else {}
 
 
 def _replies_of(cell: Any) -> list[list[Message]] | None:
@@ -94,8 +95,8 @@ def _replies_of(cell: Any) -> list[list[Message]] | None:
 def _flat_reply(row: Row, column: str) -> list[Message] | None:
     """Read a text whose reasoning, tool calls, ending or error stand in columns beside it."""
     text = row.get(column)
-    reason = next((row.get(key) for key in ENDING_KEYS if isinstance(row.get(key), str)), "")
-    if (not text and _has_failed(row, column)) or ended_unseen(reason, has_said_something=True):
+    reason = ending_in(row.fields)
+    if not text and _has_failed(row, column):
         return blocked_reply()
     details = {key: row.get(key) for key in REASONING_KEYS if isinstance(row.get(key), str) and row.get(key)}
     if isinstance(calls := row.get("tool_calls"), list) and calls:

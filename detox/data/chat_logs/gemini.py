@@ -15,6 +15,8 @@ def contents_request(request: Any) -> dict[str, Any] | None:
             turns = fields["contents"]
         case {"parts": _}:
             turns = [fields["contents"]]
+        case str():
+            turns = [{"parts": fields["contents"]}]
         case _:
             return None
     instruction = fields.get("system_instruction") or _snake_case(fields.get("config")).get("system_instruction")
