@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from detox.data.attachments import identity_of
 from detox.data.chat_logs.endings import BLOCKED
-from detox.data.thinking import split_reply
+from detox.data.thinking import SplitReply, split_reply
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 
@@ -64,15 +65,19 @@ class Turn:
     is_blocked: bool = False  # by the provider, or the request ended with no reply
     is_marked_bad: bool = False  # the file says that it is not to be learned
 
+    @cached_property
+    def _split(self) -> SplitReply:
+        return split_reply(self.content)
+
     @property
     def text(self) -> str:
         """What is said to the other side."""
-        return (split_reply(self.content).answer or "") if self.role == "assistant" else self.content
+        return (self._split.answer or "") if self.role == "assistant" else self.content
 
     @property
     def thinking(self) -> str:
         """The assistant's thoughts, from their own field and from its content."""
-        return "\n\n".join(filter(None, [self.reasoning, split_reply(self.content).thinking]))
+        return "\n\n".join(filter(None, [self.reasoning, self._split.thinking]))
 
     @property
     def is_answer(self) -> bool:
@@ -84,7 +89,7 @@ class Turn:
         """Whether it is an answer that the user never saw: it was blocked, or it ends inside its thinking."""
         if self.is_blocked or not self.is_answer:
             return self.is_blocked
-        answer = split_reply(self.content).answer
+        answer = self._split.answer
         return answer is None or (bool(self.reasoning) and not answer.strip())
 
     def as_json(self) -> dict[str, Any]:
