@@ -253,7 +253,7 @@ def _continuation_column(row: Row, opened_by: str, is_answered: bool) -> str | N
 
 def _cells_with_scores(row: Row, column: str | None, scored: bool) -> Iterator[tuple[Any, Scores]]:
     """Yield each continuation as the column holds it, with its stored scores. With no column, only scores are read."""
-    value = row.get(column) if column else None
+    value: Any = row.get(column) if column else None
     if (column in ANSWER_LISTS and not isinstance(value, list)) or value == []:
         raise InputError(
             f"{row.where}: '{column}' must be a list of one or more texts. In a table, give each a row of its own, "

@@ -47,7 +47,7 @@ def _is_choice(choice: Any) -> bool:
 
 
 def _message_of(choice: dict[str, Any]) -> Message:
-    message = choice.get("message") if isinstance(choice.get("message"), dict) else {}
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     plain = {"role": "assistant", "content": choice.get("text")}
     return plain | message | {"finish_reason": choice.get("finish_reason")}
 
