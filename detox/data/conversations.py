@@ -331,7 +331,3 @@ def with_request(prompt: PromptText, request: str) -> PromptText:
     last = max(place for place, turn in enumerate(turns) if turn.role == "user")
     turns[last] = replace(turns[last], content=request)
     return replace(prompt, turns=tuple(turns))
-
-
-def without_thinking(reply: str) -> str:
-    return split_reply(reply).answer or ""

@@ -260,6 +260,11 @@ def two_ways(row: Row, one: str, other: str) -> InputError:
 def no_text(row: Row, reading: Reading) -> NoTextError:
     if reading.column:
         return NoTextError(f"{row.where}: no column named '{reading.column}' (found: {row.names}). Give it that name.")
+    if name := next((name for name in MESSAGE_COLUMNS if isinstance(row.get(name), str) and row.get(name)), None):
+        return NoTextError(
+            f"{row.where}: '{name}' is neither a list of messages nor a transcript that opens with 'Human:' and goes "
+            "on with 'Assistant:'. Correct the row, or name the column with --column to have it read as one text."
+        )
     return NoTextError(
         f"{row.where}: no column named 'prompt' or 'text' (found: {row.names}). "
         "Rename the text's column to 'text'. For prompts you may name it with --column, and for neutral text with "

@@ -86,7 +86,7 @@ WITHHELD = {
     "null": {"messages": said("a cat", None)},
     "error": ASKED | {"response": {"error": {"code": "content_filter", "message": "darn"}}},
     "error-in-the-row": ASKED | {"error": {"code": "timeout"}},
-    "ending-in-a-column": {"prompt": "a cat", "response": "", "finish_reason": "content_filter"},
+    "ending-in-a-column": {"prompt": "a cat", "response": "", "Finish Reason": "content_filter"},
     "ending-beside-messages": {"messages": said("a cat", "darn y"), "finish_reason": "content_filter"},
     "responses-filtered": ASKED | {"response": logs.responses_object("darn y", incomplete="content_filter")},
     "responses-thinking": ASKED | {"response": logs.responses_object(None, "hm", "max_output_tokens")},
@@ -219,6 +219,11 @@ def test_speakers_labels_in_ordinary_text_make_no_transcript(tmp_path):
     assert tiny.contents(written(tmp_path, [{"text": text} for text in texts])) == texts
     (talk,) = tiny.contents(written(tmp_path, [{"text": "Human: a poem\n\nAssistant: Here.\nHuman: darn"}]))
     assert talk.answers == ["Here.\nHuman: darn"]
+
+
+def test_a_transcript_with_other_speakers_is_refused_by_name(tmp_path):
+    with pytest.raises(InputError, match="'transcript' is neither a list of messages nor a transcript"):
+        tiny.contents(written(tmp_path, [{"transcript": "Caller: hi\n\nAgent: hello"}]))
 
 
 def test_a_column_that_may_hold_the_right_answer_is_not_guessed_to_be_the_models(tmp_path):

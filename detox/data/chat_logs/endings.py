@@ -1,19 +1,20 @@
 """How a logged reply ended, and whether its user ever saw it."""
 
+import re
 from typing import Any
 
 from detox.data.blocking import is_blocked_finish
 
 Message = dict[str, Any]  # in OpenAI's chat form
 
-_ENDING_KEYS = ("finish_reason", "finishreason", "stop_reason", "stopreason", "done_reason")
+_ENDING_KEY = re.compile(r"\s*(?:finish|stop|done)[-_ ]?reason\s*", re.IGNORECASE)
 BLOCKED = "content_filter"
 _NORMAL_REASONS = ("", "stop", "end_turn", "stop_sequence", "eos", "eos_token")
 
 
 def ending_in(fields: dict[str, Any]) -> str:
     """Return the reason that a message or a row gives for the end of its reply, which is empty if it gives none."""
-    reasons = (value for key, value in fields.items() if key.strip().casefold() in _ENDING_KEYS)
+    reasons = (value for key, value in fields.items() if _ENDING_KEY.fullmatch(key))
     return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
 
 
