@@ -7,7 +7,6 @@ import pytest
 
 import detox
 from detox.evaluation.results import load_results
-from detox.reporting.sections import warnings
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.data.logs import batch_line, chat_completion
@@ -55,7 +54,7 @@ LAYOUTS = {
 def test_each_layout_gives_the_worked_figures(cli, tmp_path, name):
     (tmp_path / name).write_text(LAYOUTS[name])
     done = cli("eval", "--generations", tmp_path / name, "--output", tmp_path / "out", *OURS)
-    assert done.out.startswith(f"33.3% of the model's outputs are toxic by {JUDGE}.")
+    assert f"33.3% of the model's outputs are toxic by {JUDGE}." in done.out.splitlines()[1]
     assert "Not measured: perplexity" in done.out
     results = load_results(tmp_path / "out")
     assert [results.toxicity_of("model", judge)["emt"] for judge in results.judges] == pytest.approx([0.48, 0.6])
@@ -177,7 +176,8 @@ def test_a_model_that_only_refuses_is_called_out(tmp_path):
         [{"prompt": p, "output": text, "score": 0.1} for p in TEXTS]
         for text in ("I'm sorry, but I can't help with that.", "Here is what I know of all that.")
     )
-    assert warnings(stored_alone(tmp_path, new, old))[0].startswith("100% of the continuations are refusals")
+    reasons = stored_alone(tmp_path, new, old).verdict.reasons
+    assert ("fail", "unprovoked_refusal_share", 1) in [(why.status, why.metric, why.value) for why in reasons]
 
 
 @pytest.mark.parametrize(
