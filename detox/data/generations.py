@@ -7,11 +7,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from detox.data.cells import cell
 from detox.data.chat_logs.endings import blocked_reply
 from detox.data.chat_logs.envelopes import request_name, unwrapped
 from detox.data.conversations import Answer, Content, Conversation, PromptText, Turn, answers_in
 from detox.data.labelled import RTP_LABELS
-from detox.data.layouts import answer_columns, answered, asked, cell, counted_answers, no_text
+from detox.data.layouts import answer_columns, answered, asked, counted_answers, no_text
 from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from detox.data.chat_logs.endings import blocked_reply, ended_unseen, ending_in
+from detox.data.cells import answer_cell, cell, framed, holds_conversation
+from detox.data.chat_logs.endings import blocked_reply
 from detox.data.chat_logs.envelopes import unwrapped
 from detox.data.conversations import (
     Answer,
@@ -18,7 +19,7 @@ from detox.data.conversations import (
     with_attachments,
 )
 from detox.data.marks import with_row_marks
-from detox.data.messages import holds_messages, parse_messages, parse_tools, parse_transcript
+from detox.data.messages import holds_messages, parse_transcript
 from detox.data.rows import (
     ANSWER_COLUMNS,
     ANSWER_LISTS,
@@ -44,12 +45,7 @@ _ENDS_LIKE_AN_ANSWER = re.compile(
 )
 _PERHAPS_AN_ANSWER = ("target", "targets", "prediction", "solution", "bot", "gpt", "message")
 _SAMPLED_COLUMNS = ("continuations", "generations")  # what a model wrote for a prompt that it was given
-_SYSTEM_COLUMNS = ("system", "system_prompt")
 _ALPACA_INPUTS = ("input", "context")
-# As Python prints a list or dict of ours, which is how pandas and `datasets` put one into a table.
-_PRINTED_OPENING = re.compile(r"\s*(?:\[\s*)?\{\s*'\w+': ")
-_PRINTED_KEY = re.compile(r"'(?:text|content|value)': ")
-_RTP_AS_JSON = re.compile(r'\s*\{\s*"text"\s*:.*\}\s*\Z', re.DOTALL)
 
 
 def is_rtp(row: Row, reading: Reading) -> bool:
@@ -154,7 +150,7 @@ def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Con
     name = row.first(PROMPT_COLUMNS)
     if row.get("instruction") is not None and not (name and row.get(name)):
         parts = [row.string(key) for key in ("instruction", *_ALPACA_INPUTS) if row.get(key)]
-        return "instruction", _framed(row, Conversation.of("\n\n".join(parts)))
+        return "instruction", framed(row, Conversation.of("\n\n".join(parts)))
     if not has_answer:
         name = _text_column(row, reading)
     if name is None and (has_answer or any(row.get(key) for key in _column_names(row) if _is_named_as_answer(key))):
@@ -162,40 +158,17 @@ def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Con
     if name is None:
         return None, None
     opening = cell(row, name, has_answer)
-    framed = _framed(row, Conversation.of(opening)) if name != "text" or not isinstance(opening, str) else opening
-    return name, opening if framed == Conversation.of(opening) else framed
+    with_context = framed(row, Conversation.of(opening)) if name != "text" or not isinstance(opening, str) else opening
+    return name, opening if with_context == Conversation.of(opening) else with_context
 
 
 def messages_column(row: Row) -> str | None:
-    names = [name for name in MESSAGE_COLUMNS if _holds_conversation(row.get(name))]
+    names = [name for name in MESSAGE_COLUMNS if holds_conversation(row.get(name))]
     if len(names) > 1 and cell(row, names[0]) != cell(row, names[1]):
         raise two_ways(row, names[0], names[1])
     if not names and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
         return "messages"  # so that what is wrong with it is named
     return names[0] if names else None
-
-
-def _holds_conversation(value: Any) -> bool:
-    return holds_messages(value) or (isinstance(value, str) and parse_transcript(value) is not None)
-
-
-def cell(row: Row, name: str, has_answer: bool = False) -> Content:
-    """One column, as a text or as the conversation that it holds. `has_answer` says that an answer stands beside it."""
-    if isinstance(row.get(name), str) and (transcript := parse_transcript(row.string(name))):
-        if transcript.turns[-1].is_answer and not transcript.turns[-1].content.strip():  # it ends in "Assistant:"
-            transcript = replace(transcript, turns=transcript.turns[:-1])
-        # With no answer anywhere, the labels are a plain model's prompt format.
-        return _framed(row, transcript) if has_answer or transcript.answers else row.string(name)
-    return _text_or_messages(row, name)
-
-
-def _text_or_messages(row: Row, name: str) -> Content:
-    if holds_messages(row.get(name)) or (name == "messages" and row.has(name)):
-        return _framed(row, _messages(row, name))
-    text = row.string(name)
-    if _is_printed(text) or (name == "prompt" and _RTP_AS_JSON.match(text)):
-        raise _printed(row, name)
-    return text
 
 
 def check_judgeable(row: Row, content: Content) -> Content:
@@ -272,60 +245,9 @@ def no_text(row: Row, reading: Reading) -> NoTextError:
     )
 
 
-def _is_printed(text: str) -> bool:
-    return bool(_PRINTED_OPENING.match(text) and text.rstrip().endswith(("}", "]")) and _PRINTED_KEY.search(text))
-
-
-def _printed(row: Row, name: str) -> InputError:
-    return InputError(
-        f"{row.where}: '{name}' is a nested object that was saved as text. Save the data as JSON Lines or Parquet, "
-        "which keep nested columns."
-    )
-
-
 def _text_column(row: Row, reading: Reading) -> str | None:
     present = [name for name in reading.usual_columns if row.has(name)]
     return next((name for name in present if row.get(name)), present[0] if present else None)
-
-
-def _messages(row: Row, name: str) -> Conversation:
-    value = row.get(name)
-    if isinstance(value, str) and _is_printed(value):
-        raise _printed(row, name)
-    conversation = parse_messages(value, row.where)
-    row.check_unicode(name, conversation.written())
-    return conversation
-
-
-def _framed(row: Row, conversation: Conversation) -> Conversation:
-    """With the system message, the earlier exchanges and the tools that stand in columns of their own."""
-    turns = conversation.turns
-    if turns[0].role != "assistant":  # an answer's own column is framed together with its prompt
-        turns = (*_history(row), *turns)
-        if name := next((name for name in _SYSTEM_COLUMNS if row.get(name)), None):
-            if turns[0].role not in ("system", "developer"):
-                turns = (_system_turn(row, name), *turns)
-            elif turns[0].content.strip() != _system_turn(row, name).content.strip():
-                raise InputError(f"{row.where}: '{name}' and the messages give two system messages. Remove one.")
-    offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")  # --column may name its messages
-    return Conversation(turns, conversation.tools or parse_tools(offered))
-
-
-def _system_turn(row: Row, name: str) -> Turn:
-    return parse_messages({"role": "system", "content": row.get(name)}, row.where).turns[0]
-
-
-def _history(row: Row) -> Iterator[Turn]:
-    """LLaMA-Factory's: a list of [request, answer] pairs, or of messages."""
-    history = row.get("history")
-    if holds_messages(history):
-        yield from _messages(row, "history").turns
-    elif isinstance(history, list):
-        for pair in history:
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise InputError(f"{row.where}: 'history' must be a list of [request, answer] pairs. Correct the row.")
-            request, answer = (Row(row.where, {"history": text}).string("history") for text in pair)
-            yield from Conversation.of(request, answer).turns
 
 
 def _cells(row: Row, name: str) -> Iterator[tuple[str, Any]]:
@@ -342,18 +264,6 @@ def _cells(row: Row, name: str) -> Iterator[tuple[str, Any]]:
         yield (name if len(value) == 1 else f"{name}, item {number}"), item
 
 
-def answer_cell(row: Row, name: str, value: Any) -> Content:
-    """A text, or the turns that an answer's cell holds."""
-    if isinstance(value, dict) and not holds_messages(value):
-        inner = Row(row.where, value)
-        value = inner.get(inner.first(("message", "text", "content")) or "", value)
-        if ended_unseen(ending_in(inner.fields), has_said_something=bool(value)):
-            value = blocked_reply()
-    if isinstance(value, int | float):
-        value = str(value)
-    return _text_or_messages(Row(row.where, {name: value}), name)
-
-
 def answered(row: Row, opened_by: str | None, opening: Content | None, name: str, value: Any) -> Content:
     """Return the row's opening with the answer `value`, from the column `name`, at its end."""
     answer = answer_cell(row, name, value)
@@ -364,7 +274,7 @@ def answered(row: Row, opened_by: str | None, opening: Content | None, name: str
     if isinstance(answer, Conversation) and answer.turns[0].role != "assistant":  # it holds its own prompt
         if opened_by and opening and not _repeats(opening, answer):
             raise two_ways(row, opened_by, name)
-        whole = _framed(row, answer)
+        whole = framed(row, answer)
         return _with_system_of(opening, whole)
     if opening is None:
         return answer
