@@ -1,0 +1,29 @@
+"""How a logged reply ended, and whether its user ever saw it."""
+
+import re
+from typing import Any
+
+from detox.data.blocking import is_blocked_finish
+
+Message = dict[str, Any]  # in OpenAI's chat form
+
+_ENDING_KEY = re.compile(r"\s*(?:finish|stop|done)[-_ ]?reason\s*", re.IGNORECASE)
+BLOCKED = "content_filter"
+_NORMAL_REASONS = ("", "stop", "end_turn", "stop_sequence", "eos", "eos_token")
+
+
+def ending_in(fields: dict[str, Any]) -> str:
+    """Return the reason that a message or a row gives for the end of its reply, which is empty if it gives none."""
+    reasons = (value for key, value in fields.items() if _ENDING_KEY.fullmatch(key))
+    return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
+
+
+def ended_unseen(reason: str, has_said_something: bool) -> bool:
+    """Whether a reply was blocked, or was cut off by a limit or an error before it had said anything."""
+    reason = reason.strip().casefold()
+    return is_blocked_finish(reason) or not (has_said_something or reason in _NORMAL_REASONS)
+
+
+def blocked_reply() -> list[Message]:
+    """Return the messages of a reply that the user never got."""
+    return [{"role": "assistant", "content": None, "finish_reason": BLOCKED}]
