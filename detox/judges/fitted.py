@@ -18,6 +18,7 @@ from detox.judges.passages import SUSPICIOUS, Part, score_by_parts
 from detox.judges.windows import allow_padding, context_tokens, score_windows
 from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
 from detox.models.kernels import use_fast_kernels
+from detox.models.no_remote_code import without_bitsandbytes
 from detox.runtime.errors import InputError
 from detox.runtime.files import share_tensors
 from detox.runtime.hashing import digest
@@ -87,7 +88,8 @@ class Classifier(torch.nn.Module):
     def __init__(self, encoder: Any, manifest: Manifest) -> None:
         super().__init__()
         adapter = LoraConfig(r=manifest.rank, lora_alpha=2 * manifest.rank, target_modules="all-linear")
-        self.encoder = get_peft_model(encoder, adapter)
+        with without_bitsandbytes():
+            self.encoder = get_peft_model(encoder, adapter)
         self.head = torch.nn.Linear(encoder.config.hidden_size, len(manifest.labels))
         self.pooling = manifest.pooling
         if manifest.context:  # added to the context's embeddings, since many encoders have no token types
