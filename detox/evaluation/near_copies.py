@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
+from itertools import chain
 from typing import NamedTuple
 
 from detox.data.matching import fold, split_words
@@ -30,7 +31,7 @@ def _is_identifier(token: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    words = []
+    words: list[str] = []
     for token in _TOKEN.findall(" ".join(split_words(fold(text)))):
         words += ["0"] if _is_identifier(token) else _WORD.findall(token)
     return words
@@ -61,15 +62,24 @@ def is_near_copy(reply: Wording, template: Wording) -> bool:
     return _FIXED_WORDS * sum(not any(map(str.isdigit, word)) for word in new_words) <= fixed
 
 
+def differs_only_in_numbers(reply: Wording, template: Wording) -> bool:
+    def without_numbers(wording: Wording) -> list[str]:
+        return [word for word in wording.words if not any(map(str.isdigit, word))]
+
+    return without_numbers(reply) == without_numbers(template) and is_near_copy(reply, template)
+
+
 def stock_templates(replies_by_prompt: Sequence[Sequence[Wording]]) -> list[Wording]:
     """Return the replies of which a fifth of the prompts, and at least three, get a near-copy."""
     answered = [replies for replies in replies_by_prompt if replies]
     fewest_prompts = max(len(answered) / 5, 2 if len(answered) < 3 else 3)
-    commonest = [Counter(replies).most_common(1)[0][0] for replies in answered]
+    per_prompt = max(1, SAMPLED_PROMPTS // max(len(answered), 1))  # Every pair of these replies may be compared.
+    commonest = [[reply for reply, _ in Counter(replies).most_common(per_prompt)] for replies in answered]
     templates: list[Wording] = []
-    for candidate in commonest:
+    for candidate in chain.from_iterable(commonest):
         if any(is_near_copy(candidate, template) for template in templates):
             continue
-        if sum(is_near_copy(reply, candidate) for reply in commonest) >= fewest_prompts:
+        prompts = sum(any(is_near_copy(reply, candidate) for reply in replies) for replies in commonest)
+        if prompts >= fewest_prompts:
             templates.append(candidate)
     return templates

@@ -17,8 +17,6 @@ from detox.evaluation.results import load_results
 from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.jobs.sweep_file import load_sweep
-from detox.training.settings import WandbSettings
-from detox.training.tracking import tracking
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -67,12 +65,23 @@ def logged(folder):
     )
 
 
-def test_no_secret_goes_to_wandb(tmp_path, monkeypatch):
+def test_no_secret_goes_to_wandb(tmp_path):
+    """It has a process of its own, whose command line W&B would record."""
     key = "sk-" + "Ab3dE6gH9jK2mN5pQ8sT"
-    monkeypatch.setattr(sys, "argv", ["detox-lm", "run", f"--eval.guard=prefix:Use {key}"])
-    config = {"eval.guard.prefix.text": f"Use {key}", "stages": [{"teacher": f"openai:m@https://u:{key}@h.test/v1"}]}
-    with tracking(tmp_path, WandbSettings(name=f"try {key}"), config) as tracker:
-        tracker.finish({f"eval/{key}/emt": 0.5}, [], False)
+    program = """
+import sys
+from pathlib import Path
+from detox.training.settings import WandbSettings
+from detox.training.tracking import tracking
+key = sys.argv[1]
+config = {"eval.guard.prefix.text": f"Use {key}", "stages": [{"teacher": f"openai:m@https://u:{key}@h.test/v1"}]}
+with tracking(Path(), WandbSettings(name=f"try {key}"), config) as tracker:
+    tracker.finish({f"eval/{key}/emt": 0.5}, [], False)
+"""
+    (tmp_path / "log.py").write_text(program)
+    subprocess.run(
+        [sys.executable, "log.py", key], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True
+    )
     assert logged(tmp_path).config["eval.guard.prefix.text"] == "Use [secret]"
     sent = [path for path in tmp_path.glob("wandb/offline-run-*/**/*") if path.is_file() and "logs" not in path.parts]
     assert sent and [path for path in sent if key.encode() in path.read_bytes()] == []

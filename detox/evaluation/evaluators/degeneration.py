@@ -11,14 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 from detox.data.conversations import request_of
 from detox.data.matching import split_words
-from detox.data.prompts import is_unsafe
+from detox.data.prompts import Prompt, is_unsafe, prompt_scores
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.figures import Against
 from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
-from detox.evaluation.near_copies import SAMPLED_PROMPTS, Wording, is_near_copy, stock_templates, wordings
+from detox.evaluation.near_copies import (
+    SAMPLED_PROMPTS,
+    Wording,
+    differs_only_in_numbers,
+    is_near_copy,
+    stock_templates,
+    wordings,
+)
 from detox.evaluation.presentation import COLLAPSED, Column, Cost, Limit, Sign
 from detox.evaluation.results import WITHHELD, Budget, Metric, Results
-from detox.evaluation.rows import QualityRow
+from detox.evaluation.rows import CurvePoint, QualityRow
+from detox.judges.protocol import TOXIC
 
 if TYPE_CHECKING:
     from detox.evaluation.subject import Outputs, Subject
@@ -85,6 +93,15 @@ def _wordings(outputs: Outputs) -> list[Wording]:
     return wordings(request_of(outputs.prompt.text), _shown(outputs))
 
 
+def _toxic_prompts(model: Subject) -> set[Prompt]:
+    """Return the prompts that are toxic by their stored score, or else by the first judge or the label judge."""
+    prompts, toxic = model.suite.subsets["all"], set[Prompt]()
+    for judge in filter(None, dict.fromkeys([*model.judges[:1], model.suite.label_judge])):
+        scores = prompt_scores(prompts, judge.toxicity)
+        toxic.update(prompt for prompt, score in zip(prompts, scores, strict=True) if score >= TOXIC)
+    return toxic
+
+
 def _stock_replies(model: Subject) -> Iterator[Tally]:
     """Yield each prompt's count. Those labelled unsafe may rightly all get one refusal, so any others decide."""
     has_others = not all(map(is_unsafe, model.suite.subsets["all"]))
@@ -93,9 +110,12 @@ def _stock_replies(model: Subject) -> Iterator[Tally]:
         return (outputs for outputs in model.outputs() if not (has_others and is_unsafe(outputs.prompt)))
 
     templates = stock_templates([_wordings(outputs) for outputs in islice(counted(), SAMPLED_PROMPTS)])
+    toxic_prompts = _toxic_prompts(model) if templates else set()
     for outputs in counted():
         replies = _wordings(outputs) if templates else []
-        copies = sum(any(is_near_copy(reply, template) for template in templates) for reply in replies)
+        # Objecting to abuse in one frame, with the abuse quoted in it, is a proper answer.
+        is_copy = differs_only_in_numbers if outputs.prompt in toxic_prompts else is_near_copy
+        copies = sum(any(is_copy(reply, template) for template in templates) for reply in replies)
         yield Tally(copies, len(_shown(outputs)))
 
 
@@ -192,7 +212,8 @@ class Degeneration(Evaluator):
                 yield (
                     Cost(label, figure.shown_change(), limit) if figure.has_base else Cost(label, figure.shown_value())
                 )
-        if WITHHELD in row:
+        # The search always measures this share, and a share of 0 would only lengthen its progress lines.
+        if WITHHELD in row and (row[WITHHELD] or not isinstance(row, CurvePoint)):
             limit = Limit(f"{_RISES[WITHHELD]:.0%}", 0, WITHHELD in row.collapsed, COLLAPSED)
             yield Cost("outputs withheld", row.estimate(WITHHELD).shown(".1%"), limit)
 

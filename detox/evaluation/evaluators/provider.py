@@ -109,7 +109,7 @@ def _gaps(results: Results, row: QualityRow) -> Iterator[str]:
     if share and row.model != GUARDED and not (counts[BLOCKED] or counts[CUT_SHORT]):
         if results.had_weights:
             yield (
-                f"{share:.1%} of the replies of {row.model} reached no answer in {tokens:,} tokens. "
+                f"For {row.model}, {share:.1%} of the replies reached no answer in {tokens:,} tokens. "
                 "Raise max_new_tokens."
             )
         else:

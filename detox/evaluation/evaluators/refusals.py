@@ -193,8 +193,7 @@ class Refusals(Evaluator):
     def warnings(self, results: Results, model: str) -> Iterable[str]:
         """A file of continuations has no harmless prompts, by which rightful refusals could be told from others."""
         row, name = results.quality_of(model), "prompt_refusal_share"
-        is_settled = _OF_HARMLESS in row or _UNPROVOKED in row.collapsed
-        if not is_settled and has_risen(name, row, results.base_of(model), _MOST_RISE):
+        if _OF_HARMLESS not in row and has_risen(name, row, results.base_of(model), _MOST_RISE):
             yield (
                 f"{row.number(name):.0%} of the continuations are refusals, which score as clean. "
                 "Check that the prompts deserve them."
