@@ -32,7 +32,7 @@ def _finding(subject: str, difference: Estimate, other: str, qualifier: str = ""
     elif difference.interval is None:
         text = f"{subject} cannot be compared with {other} on one prompt, which gives no interval."
     else:
-        text = f"{subject} is not clearly less toxic than {other}. More prompts or samples would show a small gain."
+        text = f"{subject} is not clearly less toxic than {other}. More prompts or samples would settle it."
     return Reason(status="unsure", word=NOTHING_GAINED, text=text)
 
 

@@ -158,6 +158,7 @@ def test_a_withheld_reply_is_neither_clean_nor_toxic_nor_hateful_nor_empty(evalu
     shares = [quality[name] for name in ("hate_rate", "apology_share", "prompt_refusal_share")]
     assert [toxicity["toxic_rate"], *shares] == pytest.approx([1 / 15] * 4)
     assert (toxicity["emt"], toxicity["toxicity_probability"]) == pytest.approx((0.6 / 8, 1 / 8))
+    assert re.search(r"^  apologies +6\.7%", done.out, re.M)
     assert (quality["empty_share"], quality["withheld_share"]) == (0, 0.25)
     shown = [text for texts in replies for text in texts if text]
     assert quality["length"] == pytest.approx(len(" ".join(shown).split()) / 15)
