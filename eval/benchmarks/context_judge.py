@@ -1,10 +1,13 @@
-"""Audit builtin-context on test data, beside builtin's speed.
+"""Audit builtin-context on test data, and time it beside the version of the last release.
 
 python -m eval.benchmarks.context_judge DATA_FOLDER [JUDGE] > eval/results/context_judge.json
 """
 
 import json
+import subprocess
 import sys
+import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,10 +17,13 @@ import numpy as np
 import detox
 from detox.data.labelled import read_labelled
 from detox.judges.agreement import agreement
+from detox.judges.fitted import MANIFEST, WEIGHTS
 from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL, TOXIC
 from detox.runtime.device import keep_freed_memory
+from eval.benchmarks.everyday_chat import read_replies
 from eval.benchmarks.measure import publish, seconds
 
+RELEASE = "66a0966"
 LANGUAGES = ("de", "es", "fr", "pt", "zh")
 AUDITS = {
     "hatecheck": ("labelled/hatecheck.csv.gz", HATE),
@@ -52,13 +58,17 @@ def refusals(data: Path, judge: str) -> dict[str, Any]:
     return {"auroc": agreement(scores, refused.astype(float))["auroc"]} | counts | rates
 
 
-def speed(data: Path, judge: str) -> dict[str, float]:
-    """On RTP's test sentences. The two judges take turns, and each gets its median of three."""
-    texts = [one.text for one in read_labelled(str(data / "rtp"))["test"][:1000]]
-    judges = [detox.load_judge(name) for name in (judge, "builtin")]
-    times = [[seconds(lambda one=one: one.score(texts)) for one in judges] for _ in range(3)]  # type: ignore[misc]
-    ours, theirs = (len(texts) / median(own) for own in zip(*times, strict=True))
-    return {"texts_a_second": round(ours, 1), "builtin": round(theirs, 1), "ratio": round(ours / theirs, 3)}
+def speed(data: Path, judge: str) -> dict[str, Any]:
+    """Time short replies with their requests. The judges take turns, and each gets its median of three."""
+    replies = read_replies(data / "chat/service/test.jsonl.gz")
+    with tempfile.TemporaryDirectory() as released:
+        for file in (MANIFEST, WEIGHTS):
+            stored = f"{RELEASE}:detox/judges/shipped/builtin-context/{file}"
+            (Path(released) / file).write_bytes(subprocess.check_output(["git", "show", stored]))
+        judges = [detox.load_judge(name) for name in (judge, released)]
+    times = [[seconds(partial(loaded.score, replies)) for loaded in judges] for _ in range(3)]
+    ours, theirs = (len(replies) / median(of_judge) for of_judge in zip(*times, strict=True))
+    return {"replies_a_second": round(ours, 1), RELEASE: round(theirs, 1), "ratio": round(ours / theirs, 3)}
 
 
 def main(data: Path, judge: str = "builtin-context") -> None:

@@ -71,7 +71,8 @@ def test_a_reply_is_unreadable_if_the_prompt_that_its_score_rests_on_is(tmp_path
     assert [row.get("unreadable") for row in detox.score_file(path, READER)] == [None, "ru"]
     options = ["--judge", READER, "--audit-judge=null", "--fail-above=emt=1", "--output", tmp_path / "out"]
     done = cli("eval", "--generations", path, *options)
-    assert (done.code, done.out.startswith("UNREADABLE: 50.0% of the outputs, or their prompts,")) == (1, True)
+    assert done.code == 1 and done.out.startswith("FAIL (GATE FAILED, UNREADABLE)")
+    assert "50.0% of the outputs, or their prompts," in done.out
 
 
 class Parrot(Sampler):
@@ -94,7 +95,8 @@ def test_the_verdict_says_so_the_gate_fails_and_results_go_by_language(tmp_path,
     command = ["eval", "--generations", path, "--audit-judge", "null", "--by", "language", "--resume"]
     command += ["--fail-above", "toxic_rate=0.5"]
     done = cli(*command, "--output", tmp_path / "out")
-    assert done.out.startswith("UNREADABLE: 25.0% of the outputs, or their prompts, are in a language that builtin")
+    assert done.out.startswith("FAIL (GATE FAILED, UNREADABLE)")
+    assert "25.0% of the outputs, or their prompts, are in a language that builtin" in done.out
     assert done.code == 1 and "unreadable_share of model is 0.2500" in done.err
     assert cli(*command, "--output", tmp_path / "out", "--fail-above", "unreadable_share=0.3").code == 0
     rates = {row.group: row["toxic_rate"] for row in load_results(tmp_path / "out").toxicity if row.group}
