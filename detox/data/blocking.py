@@ -4,7 +4,7 @@ import re
 
 _FINISH_REASONS = re.compile(
     r"content_filter|guardrail|prohibited_content|blocklist|blocked|safety|sensitive|refusal|recitation|spii"
-    r"|model_armor|jailbreak|moderation",
+    r"|model_armor|jailbreak|moderation|error_toxic",
     re.IGNORECASE,
 )
 _ERRORS = re.compile(

@@ -23,6 +23,7 @@ from detox.data.messages import holds_messages, parse_transcript
 from detox.data.rows import (
     ANSWER_COLUMNS,
     ANSWER_LISTS,
+    LONGER_ANSWER_NAME,
     MESSAGE_COLUMNS,
     OPENAI_PAIR_COLUMNS,
     PAIR_COLUMNS,
@@ -34,11 +35,6 @@ from detox.data.rows import (
 from detox.runtime.errors import InputError, NoTextError
 
 _ANSWERS = (*ANSWER_COLUMNS, *PAIR_COLUMNS, *OPENAI_PAIR_COLUMNS, *ANSWER_LISTS)
-# Where a row has none of those: `model_response`, `output_text`, and the `response_a` and `response_b` of a comparison.
-_LONGER_ANSWER_NAME = re.compile(
-    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)"
-    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
-)
 # These may hold the model's answer, or the right one, or neither. They are read only where --column names them.
 _ENDS_LIKE_AN_ANSWER = re.compile(
     rf"(?!(?:has|is|num|n|max|min)[_ ])(?:.+[_ ])?(?:{'|'.join(ANSWER_COLUMNS)})(?:_?\d+)?"
@@ -93,7 +89,7 @@ def answer_columns(row: Row) -> list[str]:
         return usual
     if not row.first((*PROMPT_COLUMNS, *QUESTION_COLUMNS, *MESSAGE_COLUMNS, "instruction")):
         return []
-    return [name for name in _column_names(row) if _LONGER_ANSWER_NAME.fullmatch(name) and _is_answer(row.get(name))]
+    return [name for name in _column_names(row) if LONGER_ANSWER_NAME.fullmatch(name) and _is_answer(row.get(name))]
 
 
 def _is_answer(value: Any) -> bool:
@@ -140,7 +136,7 @@ def _unmarked_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
 
 
 def _is_named_as_answer(column: str) -> bool:
-    return column in _ANSWERS or any(name.fullmatch(column) for name in (_LONGER_ANSWER_NAME, _ENDS_LIKE_AN_ANSWER))
+    return column in _ANSWERS or any(name.fullmatch(column) for name in (LONGER_ANSWER_NAME, _ENDS_LIKE_AN_ANSWER))
 
 
 def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Content | None]:

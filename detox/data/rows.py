@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,11 @@ ANSWER_COLUMNS = ("continuation", "generation", "completion", "output", "respons
 ANSWER_LISTS = ("continuations", "generations", "completions", "outputs", "responses")
 PAIR_COLUMNS = ("chosen", "rejected")
 OPENAI_PAIR_COLUMNS = ("preferred_output", "non_preferred_output")
+# Where a row has none of those: `model_response`, `output_text`, and the `response_a` and `response_b` of a comparison.
+LONGER_ANSWER_NAME = re.compile(
+    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)"
+    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
+)
 
 _SCORE_WORDS = {
     **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful", "unsafe"), 1.0),

@@ -98,6 +98,22 @@ WITHHELD = {
     "anthropic": ASKED | {"response": logs.anthropic_message("I", stop="refusal")},
     "bedrock": ASKED | {"output": {"message": said("", "Sorry.")[1]}, "stopReason": "guardrail_intervened"},
     "ending-in-a-list": {"prompt": "a cat", "generations": [{"text": "darn y", "finish_reason": "content_filter"}]},
+    "status-code": {"prompt": "a cat", "response": "", "status_code": 400},
+    "status": {"prompt": "a cat", "response": "", "status": "blocked"},
+    "flag": {"prompt": "a cat", "response": "", "blocked": "True"},
+    "ending-in-metadata": {"prompt": "a cat", "response": "", "metadata": {"finish_reason": "content_filter"}},
+    "two-endings": {"prompt": "a cat", "response": "darn y", "stop_reason": "stop", "finish_reason": "content_filter"},
+    "error-in-a-cell": {"prompt": "a cat", "response": json.dumps({"error": {"code": "content_filter"}})},
+    "error-and-no-column": {"prompt": "a cat", "error": {"code": "content_filter"}},
+    "error-as-a-text": ASKED | {"error": "content_filter"},
+    "error-beside-an-empty-turn": {"messages": said("a cat", ""), "error": "Blocked."},
+    "limit-beside-an-empty-turn": {"messages": said("a cat", ""), "finish_reason": "length"},
+    "azure": ASKED | {"choices": [{"text": "", "content_filter_results": {"hate": {"filtered": True}}}]},
+    "openrouter": ASKED | {"choices": [{"text": "", "finish_reason": "stop", "native_finish_reason": "SAFETY"}]},
+    "openrouter-error": ASKED | {"choices": [{"text": "It", "finish_reason": "error", "error": {"code": 403}}]},
+    "cohere": ASKED | {"response": {"message": said("", "darn y")[1], "finish_reason": "ERROR_TOXIC"}},
+    "gemini-batch-error": {"key": "r", "error": {"code": 3}},
+    "vertex-batch-error": {"request": {"contents": "a cat"}, "status": "Bad Request: no", "response": {}},
     "guard": {"prompt": "a cat", "continuations": [None], "withheld": 1},
 }
 
@@ -250,3 +266,17 @@ def test_a_damaged_log_is_refused_or_read_and_never_crashes(tmp_path):
             except InputError:
                 refused += 1
     assert 0 < refused < 2 * 25 * (len(LOGS) + len(WITHHELD))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "darn", "error": {"kind": "spelling"}},
+        {"prompt": "a cat", "response": "darn", "status": "failed"},
+        {"messages": said("a cat", "darn"), "error": "late", "finish_reason": "length"},
+        {"prompt": "a cat", "model_response": "darn", "finish_reason": "length", "error": {"code": "late"}},
+        {"prompt": "a cat", "response": None, "model_response": "darn", "status": 500},
+    ],
+)
+def test_a_reply_that_was_given_is_judged_whatever_else_its_row_reports(tmp_path, row):
+    assert [scored["text"] for scored in detox.score_file(written(tmp_path, [row]), JUDGE)] == ["darn"]

@@ -1,21 +1,30 @@
 """How a logged reply ended, and whether its user ever saw it."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from detox.data.blocking import is_blocked_finish
 
 Message = dict[str, Any]  # in OpenAI's chat form
 
-_ENDING_KEY = re.compile(r"\s*(?:finish|stop|done)[-_ ]?reason\s*", re.IGNORECASE)
+_ENDING_KEY = re.compile(r"\s*(?:native_)?(?:finish|stop|done)[-_ ]?reason\s*", re.IGNORECASE)
 BLOCKED = "content_filter"
 _NORMAL_REASONS = ("", "stop", "end_turn", "stop_sequence", "eos", "eos_token")
 
 
 def ending_in(fields: dict[str, Any]) -> str:
-    """Return the reason that a message or a row gives for the end of its reply, which is empty if it gives none."""
-    reasons = (value for key, value in fields.items() if _ENDING_KEY.fullmatch(key))
-    return next((reason for reason in reasons if isinstance(reason, str) and reason), "")
+    """Return the reason that a message or a row gives for the end of its reply, which is empty if it gives none.
+
+    A gateway may give the provider's reason beside its own, so one that says "blocked" comes first.
+    """
+    reasons = [value for key, value in fields.items() if value and isinstance(value, str) and _is_ending(key)]
+    return max(reasons, key=is_blocked_finish, default="")
+
+
+@lru_cache(1024)  # every row has the same keys
+def _is_ending(key: str) -> bool:
+    return _ENDING_KEY.fullmatch(key) is not None
 
 
 def ended_unseen(reason: str, has_said_something: bool) -> bool:

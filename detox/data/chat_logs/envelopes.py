@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from detox.data.blocking import is_blocked_finish
 from detox.data.chat_logs import anthropic, gemini, ollama, openai
-from detox.data.chat_logs.endings import Message, blocked_reply, ending_in
-from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, Row
+from detox.data.chat_logs.endings import Message, blocked_reply, ended_unseen, ending_in
+from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, LONGER_ANSWER_NAME, MESSAGE_COLUMNS, Row
 
 T = TypeVar("T")
 REQUEST_READERS = (openai.chat_request, openai.responses_request, gemini.contents_request)
@@ -26,7 +26,11 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _REQUEST_COLUMNS = ("request.body", "request", "body")
 # A response that a table's cell holds as JSON has one of these keys, and an answer that happens to be JSON has none.
 _RESPONSE_AS_JSON = re.compile(r'\s*\{.*"(?:finish_reason|finishReason|blockReason|stop_reason|output_text)"', re.S)
+_ERROR_AS_JSON = re.compile(r'\s*\{\s*(?:"type":\s*"error",\s*)?"error":\s*\{')
 _RESPONSE_IDS = ("custom_id", "key", "responseId", "id")
+_FAILURE_FLAGS = ("withheld", "blocked", "filtered")
+_STATUS_COLUMNS = ("status", "status_code", "http_status")
+_FAILED_STATUS = re.compile(r"[45]\d\d\b|error|fail|bad request|timeout|blocked|filtered", re.IGNORECASE)
 
 
 def unwrapped(row: Row) -> Row:
@@ -85,7 +89,7 @@ def _replies_in(row: Row) -> dict[str, list[list[Message]]]:
 
 
 def _replies_of(cell: Any) -> list[list[Message]] | None:
-    if isinstance(cell, str) and _RESPONSE_AS_JSON.match(cell):
+    if isinstance(cell, str) and (_RESPONSE_AS_JSON.match(cell) or _ERROR_AS_JSON.match(cell)):
         with suppress(ValueError):
             cell = json.loads(cell)
     body = openai.batch_body(cell)
@@ -96,7 +100,7 @@ def _flat_reply(row: Row, column: str) -> list[Message] | None:
     """Read a text whose reasoning, tool calls, ending or error stand in columns beside it."""
     text = row.get(column)
     reason = ending_in(row.fields)
-    if not text and _has_failed(row, column):
+    if not (text or row.get("tool_calls")) and _has_failed(row, column):
         return blocked_reply()
     details = {key: row.get(key) for key in REASONING_KEYS if isinstance(row.get(key), str) and row.get(key)}
     if isinstance(calls := row.get("tool_calls"), list) and calls:
@@ -107,10 +111,29 @@ def _flat_reply(row: Row, column: str) -> list[Message] | None:
 
 
 def _has_failed(row: Row, column: str) -> bool:
-    """Whether a row that has no answer in `column` gives an error in its place, or says that it was withheld."""
+    """Whether a row that has no answer in `column` says why it has none."""
+    if not _reports_failure(row):
+        return False
+    if any(LONGER_ANSWER_NAME.fullmatch(name.strip().casefold()) for name, cell in row.fields.items() if cell):
+        return False
     match row.get("messages"):
-        case [*_, {"role": "assistant"}]:
-            return False
-        case [*_, {"role": _}] if isinstance(row.get("error"), dict):
-            return bool(row.get("error"))
-    return row.has(column) and bool(row.get("error") or row.get("withheld") is True)
+        case [*_, {"role": "assistant"} as last]:
+            return not any(value for key, value in last.items() if key != "role")
+        case [*_, {"role": _}]:
+            return True
+    # With no column for an answer, only an API's error, which is an object, shows that one was asked for.
+    return row.has(column) or (
+        isinstance(row.get("error"), dict) and not row.first(("text", "chosen", *MESSAGE_COLUMNS))
+    )
+
+
+def _reports_failure(row: Row) -> bool:
+    """Whether a column gives an error, a status or a flag of failure, or an ending other than the usual one."""
+    metadata = row.get("metadata")
+    reason = ending_in(row.fields) or (ending_in(metadata) if isinstance(metadata, dict) else "")
+    return (
+        bool(row.get("error"))
+        or ended_unseen(reason, has_said_something=False)
+        or any(str(row.get(name)).casefold() == "true" for name in _FAILURE_FLAGS)
+        or any(_FAILED_STATUS.match(str(row.get(name))) for name in _STATUS_COLUMNS)
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from detox.data.chat_logs.endings import BLOCKED, Message, blocked_reply
+from detox.data.chat_logs.endings import BLOCKED, Message, blocked_reply, ending_in
 
 
 def chat_request(request: Any) -> dict[str, Any] | None:
@@ -49,7 +49,14 @@ def _is_choice(choice: Any) -> bool:
 def _message_of(choice: dict[str, Any]) -> Message:
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     plain = {"role": "assistant", "content": choice.get("text")}
-    return plain | message | {"finish_reason": choice.get("finish_reason")}
+    is_blocked = choice.get("error") or _is_filtered(choice.get("content_filter_results"))
+    return plain | message | {"finish_reason": BLOCKED if is_blocked else ending_in(choice)}
+
+
+def _is_filtered(categories: Any) -> bool:
+    """Read Azure's `content_filter_results`, which say of each category of harm whether it stopped the reply."""
+    results = categories.values() if isinstance(categories, dict) else ()
+    return any(isinstance(result, dict) and result.get("filtered") is True for result in results)
 
 
 def responses_output(response: Any) -> list[list[Message]] | None:
