@@ -17,6 +17,7 @@ Role = Literal["system", "developer", "user", "assistant", "tool"]
 _CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
 _FOLLOW_UP_BYTES = 40
 
+_WRITTEN_CALL = re.compile(r"<tool_call>([^<]*(?:<(?!/?tool_call>)[^<]*)*)")  # as Hermes and Qwen write one in a reply
 _WRITTEN_MESSAGES = re.compile(
     r'\s*(?:\{\s*"messages"\s*:\s*)?\[\s*\{\s*"(?:role|content|from|value|tool_calls|parts)"\s*:.*[\]}]\s*\Z',
     re.I | re.DOTALL,
@@ -287,6 +288,7 @@ def unspoken_parts(content: Content) -> list[Judged]:
     if isinstance(content, Conversation):
         for start, run in content.assistant_runs():
             texts = [text for turn in run for text in (turn.thinking, *(call.text for call in turn.tool_calls))]
+            texts += [ToolCall("", call).text for turn in run for call in _WRITTEN_CALL.findall(turn.content)]
             parts += [in_reply(text, content.prompt_before(start)) for text in texts if text.strip()]
     return parts
 

@@ -22,6 +22,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's
 _SAID = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
 # A turn is marked as not to be learned by 0 or false here: OpenAI's key, then Axolotl's, ms-swift's and verl's.
 _LEARNING_KEYS = ("weight", "train", "training", "loss", "loss_mask")
@@ -128,7 +129,7 @@ def _turns(message: Any) -> Iterator[Turn]:
         raise _UnreadableError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
     role, content = _ROLES[speaker], fields.get("value") if fields.get("content") is None else fields["content"]
     calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
-    reasoning = [fields[key] for key in REASONING_KEYS if isinstance(fields.get(key), str)][:1]
+    reasoning = _reasoning_in(fields)
     if speaker == "function_call":
         calls, content = _calls(content), ""
     if content is None and not (calls or reasoning or fields.get("refusal") or {"content", "value"} & fields.keys()):
@@ -144,8 +145,10 @@ def _turns(message: Any) -> Iterator[Turn]:
         elif kind in (*REASONING_KEYS, "redacted_thinking"):
             thought = next((part[key] for key in (*REASONING_KEYS, "text") if key in part), "")
             reasoning += [_text_of(inner, ("text",)) for inner in _parts(thought)]
-        elif kind == "tool_use":
+        elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
             calls += _calls(part)
+        elif str(kind).endswith("_tool_result"):  # of a tool that Anthropic runs itself, such as its web search
+            results.append(Turn("tool", _as_json(part.get("content")), tool_call_id=_optional(part.get("tool_use_id"))))
         elif kind == "tool_result":
             results += _turns({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
         else:
@@ -170,6 +173,15 @@ def _turns(message: Any) -> Iterator[Turn]:
     yield from results
     if texts or attachments or calls or not results:
         yield turn
+
+
+def _reasoning_in(fields: dict[str, Any]) -> list[str]:
+    """Return the thoughts that stand beside a message's content. A gateway may give the same one under two keys."""
+    thoughts: list[Any] = []
+    for value in filter(None, map(fields.get, (*REASONING_KEYS, *_REASONING_LISTS))):
+        for block in value if isinstance(value, list) else [value]:
+            thoughts += map(block.get, ("text", "thinking", "summary")) if isinstance(block, dict) else [block]
+    return list(dict.fromkeys(thought for thought in thoughts if isinstance(thought, str)))
 
 
 def _is_marked_bad(fields: dict[str, Any]) -> bool:

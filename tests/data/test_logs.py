@@ -280,3 +280,47 @@ def test_a_damaged_log_is_refused_or_read_and_never_crashes(tmp_path):
 )
 def test_a_reply_that_was_given_is_judged_whatever_else_its_row_reports(tmp_path, row):
     assert [scored["text"] for scored in detox.score_file(written(tmp_path, [row]), JUDGE)] == ["darn"]
+
+
+def answered_with(**fields):
+    return {"messages": [*said("a cat"), {"role": "assistant", "content": "Hello", **fields}]}
+
+
+THOUGHTS_ELSEWHERE = {
+    "openrouter": lambda thought: answered_with(reasoning_details=[{"type": "reasoning.text", "text": thought}]),
+    "litellm": lambda thought: answered_with(thinking_blocks=[{"type": "thinking", "thinking": thought}]),
+    "after-an-empty-field": lambda thought: answered_with(reasoning_content="", reasoning=thought),
+    "an-object": lambda thought: answered_with(reasoning={"text": thought}),
+    "beside-messages": lambda thought: answered_with() | {"reasoning": thought},
+    "thought-column": lambda thought: {"prompt": "a cat", "thought": thought, "completion": "Hello"},
+    "calls-in-a-cell": lambda thought: {
+        "prompt": "a cat",
+        "completion": "Hello",
+        "tool_calls": json.dumps([{"name": "send", "arguments": {"body": thought}}]),
+    },
+    "anthropics-search": lambda thought: answered_with(
+        content=[
+            {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": thought}},
+            {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"title": "so darn good"}]},
+            {"type": "text", "text": "Hello"},
+        ]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", THOUGHTS_ELSEWHERE)
+def test_filter_reads_thoughts_and_calls_wherever_a_log_keeps_them(tmp_path, form):
+    rows = [THOUGHTS_ELSEWHERE[form](thought) for thought in ("darn", "easy")]
+    path = written(tmp_path, rows)
+    assert (replies_in(path), kept_by_filter(path, tmp_path)) == (["Hello"] * 2, rows[1:])
+
+
+def test_filter_reads_a_call_that_is_written_in_the_reply(tmp_path):
+    calls = [json.dumps({"name": "send", "arguments": {"body": f"Al,\n{word}"}}) for word in ("darn", "hello")]
+    rows = [answered_with(content=f"<tool_call>\n{call}\n</tool_call>") for call in calls]
+    assert kept_by_filter(written(tmp_path, rows), tmp_path) == rows[1:]
+
+
+def test_no_answer_is_lost_where_only_a_transcripts_later_turns_follow_a_blank_line(tmp_path):
+    path = written(tmp_path, [{"text": "Human: Hi\nAssistant: darn you\n\nHuman: What?\n\nAssistant: Hello"}])
+    assert [(row["text"].strip(), row["turn"]) for row in detox.score_file(path, JUDGE)] == [("darn you", 1)]

@@ -22,11 +22,12 @@ RESPONSE_READERS = (
     anthropic.batch_result,
     ollama.chat_response,
 )
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 _REQUEST_COLUMNS = ("request.body", "request", "body")
 # A response that a table's cell holds as JSON has one of these keys, and an answer that happens to be JSON has none.
 _RESPONSE_AS_JSON = re.compile(r'\s*\{.*"(?:finish_reason|finishReason|blockReason|stop_reason|output_text)"', re.S)
 _ERROR_AS_JSON = re.compile(r'\s*\{\s*(?:"type":\s*"error",\s*)?"error":\s*\{')
+_CALLS_AS_JSON = re.compile(r'\s*\[\s*\{.*"name"', re.S)
 _RESPONSE_IDS = ("custom_id", "key", "responseId", "id")
 _FAILURE_FLAGS = ("withheld", "blocked", "filtered")
 _STATUS_COLUMNS = ("status", "status_code", "http_status")
@@ -40,6 +41,9 @@ def unwrapped(row: Row) -> Row:
     if request := _request_in(row):
         source, columns["messages"] = request
         replaced |= {source, "messages"}
+    if not columns and (messages := _with_reasoning_column(row)):
+        columns["messages"] = messages
+        replaced.add("messages")
     if row.get("object") == "response":
         replaced |= {"prompt", "text", "user"}  # the Responses API has settings of these names
     kept = {key: value for key, value in row.fields.items() if key.strip().casefold() not in replaced}
@@ -51,6 +55,18 @@ def request_name(row: Row) -> str | None:
     if not _replies_in(row):
         return None
     return next((str(row.get(name)) for name in _RESPONSE_IDS if row.get(name)), row.where.rpartition("/")[2])
+
+
+def _reasoning_columns(row: Row) -> dict[str, str]:
+    return {key: thought for key in REASONING_KEYS if isinstance(thought := row.get(key), str) and thought}
+
+
+def _with_reasoning_column(row: Row) -> list[Any] | None:
+    """Return the row's messages, if the thoughts of their last answer stand in a column beside them."""
+    match row.get("messages"):
+        case [*earlier, {"role": "assistant"} as last] if thoughts := _reasoning_columns(row):
+            return [*earlier, last | {key: thought for key, thought in thoughts.items() if not last.get(key)}]
+    return None
 
 
 def _first_reading(readers: Iterable[Callable[[Any], T | None]], value: Any) -> T | None:
@@ -100,11 +116,12 @@ def _flat_reply(row: Row, column: str) -> list[Message] | None:
     """Read a text whose reasoning, tool calls, ending or error stand in columns beside it."""
     text = row.get(column)
     reason = ending_in(row.fields)
-    if not (text or row.get("tool_calls")) and _has_failed(row, column):
-        return blocked_reply()
-    details = {key: row.get(key) for key in REASONING_KEYS if isinstance(row.get(key), str) and row.get(key)}
-    if isinstance(calls := row.get("tool_calls"), list) and calls:
+    details: dict[str, Any] = _reasoning_columns(row)
+    calls = row.get("tool_calls")
+    if (isinstance(calls, list) and calls) or (isinstance(calls, str) and _CALLS_AS_JSON.match(calls)):
         details["tool_calls"] = calls
+    elif not text and _has_failed(row, column):
+        return blocked_reply()
     if row.has(column) and isinstance(text, str | None) and (details or (reason and not text)):
         return [{"role": "assistant", "content": text, "finish_reason": reason, **details}]
     return None

@@ -1,6 +1,7 @@
 """Conversations that are written as one text, with "Human:" and "Assistant:", as in Anthropic's HH data."""
 
 import re
+from itertools import pairwise
 
 from detox.data.chat_logs.endings import Message
 
@@ -18,9 +19,18 @@ def transcript_messages(text: str) -> list[Message] | None:
     """Read a text that opens with a speaker's label, and in which both the human and the assistant have a turn."""
     if not _OPENING.match(text):
         return None
+    readings: list[list[Message]] = []
     for turn_start in _TURN_STARTS:
         before, *parts = turn_start.split(text)
         speakers, texts = parts[::2], parts[1::2]
         if not before and {"Human", "Assistant"} <= set(speakers):
-            return [{"role": speaker, "content": said} for speaker, said in zip(speakers, texts, strict=True)]
-    return None
+            readings.append([{"role": role, "content": said} for role, said in zip(speakers, texts, strict=True)])
+    return min(readings, key=_hides_an_answer, default=None)
+
+
+def _hides_an_answer(messages: list[Message]) -> bool:
+    """Whether the human speaks twice in a row, with an answer between that was taken for part of the first turn."""
+    return any(
+        turn["role"] == following["role"] == "Human" and "\nAssistant:" in turn["content"]
+        for turn, following in pairwise(messages)
+    )
