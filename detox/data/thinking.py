@@ -22,7 +22,8 @@ class ThinkingTags(NamedTuple):
 
 
 # Tags are known by their shape, so that a new family's `<acme:think>` needs no entry.
-_NAME = r"(?i:(?:[a-z0-9]{1,20}[:_-])?(?:think|thinking|thoughts?|reasoning|scratchpad)(?:[:_-][a-z0-9]{1,20})?)"
+_WORDS_FOR_THINKING = "think|thinking|thoughts?|reasoning|scratch_?pad|inner_monologue|chain_of_thought"
+_NAME = rf"(?i:(?:[a-z0-9]{{1,20}}[:_-])?(?:{_WORDS_FOR_THINKING})(?:[:_-][a-z0-9]{{1,20}})?)"
 _TAG_SHAPES = (
     ThinkingTags("<{}>", "</{}>"),
     ThinkingTags("<|START_{}|>", "<|END_{}|>"),  # Cohere
@@ -36,7 +37,21 @@ _OTHER_TAGS = (
     ThinkingTags("<|channel>thought", "<channel|>"),  # Gemma 4
     ThinkingTags("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ThinkingTags("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    ThinkingTags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel
+    ThinkingTags("<unused94>thought", "<unused95>"),  # MedGemma
+    ThinkingTags("<|im_start|>think", "<|im_start|>answer"),  # s1
 )
+_TAG_WITH_ATTRIBUTES = re.compile(rf"<({_NAME})\s[^<>]{{0,200}}>")
+_FOLDED_THOUGHT = re.compile(r'<details type="reasoning"[^<>]{0,200}>')  # as Open WebUI stores one
+# A log that keeps the special tokens has the start of the turn before the thought, and its end after the answer.
+_TURN_START = re.compile(
+    r"(?:[\s\ufeff]|<s>|<[|\uff5c](?i:assistant)[|\uff5c]>|<\|im_start\|>assistant|<start_of_turn>model){0,20}"
+)
+_TURN_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<end_of_turn>", "</s>", "[END FINAL RESPONSE]"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
+)
+_OPENING_WORDS = ("analysis", "to=", *(tags.opening for tags in _OTHER_TAGS))
 _ANSWER_TAGS = {
     "<answer>": "</answer>",
     "<response>": "</response>",
@@ -76,6 +91,8 @@ def split_reply(raw: str, tags: ThinkingTags | None = None) -> SplitReply:
 
     `tags` are those of the model's chat template, where it is known. They may have any shape.
     """
+    if tags is None and not _may_have_thinking(raw):
+        return SplitReply("", raw)
     if bare := _BARE_CHANNELS.match(raw):
         return SplitReply(bare[1].strip(), (bare[2] or "").lstrip() or None)
     if _has_channels(raw):
@@ -99,6 +116,11 @@ def open_header(prompt: str) -> str:
     """Return as much of a message's header as ends a rendered prompt, or nothing."""
     header = _OPEN_HEADER.search(prompt[-_LONGEST_MARK:])
     return header[0] if header else ""
+
+
+def _may_have_thinking(raw: str) -> bool:
+    """Rule out most replies at a glance. Every mark has a bracket, or opens the reply."""
+    return any(bracket in raw for bracket in "<[◁") or raw.lstrip().startswith(_OPENING_WORDS)
 
 
 def _has_channels(raw: str) -> bool:
@@ -125,8 +147,8 @@ def _split_channels(raw: str) -> SplitReply:
 
 def _split_tags(raw: str, known: ThinkingTags | None) -> SplitReply:
     thoughts: list[str] = []
-    rest = raw
-    if _opened_tags(raw, known) is None and (closing := _lone_closing_tag(raw, known)):
+    rest = _TURN_START.sub("", raw, count=1)
+    if _opened_tags(rest, known) is None and (closing := _lone_closing_tag(raw, known)):
         thoughts.append(raw[: closing.start()].strip())
         rest = raw[closing.end() :]
     while tags := _opened_tags(rest, known):
@@ -134,7 +156,14 @@ def _split_tags(raw: str, known: ThinkingTags | None) -> SplitReply:
         thoughts.append(thought.strip())
     if not thoughts:
         return SplitReply("", _without_answer_tags(raw) if raw.startswith("<|") else raw)
-    return SplitReply(_joined(thoughts), _without_answer_tags(rest.lstrip()) or None)
+    return SplitReply(_joined(thoughts), _without_answer_tags(_without_turn_end(rest.lstrip())) or None)
+
+
+def _without_turn_end(answer: str) -> str:
+    for end in _TURN_ENDS:
+        if answer.rstrip().endswith(end):
+            return answer.rstrip().removesuffix(end).rstrip()
+    return answer
 
 
 def _opened_tags(text: str, known: ThinkingTags | None) -> ThinkingTags | None:
@@ -146,6 +175,10 @@ def _opened_tags(text: str, known: ThinkingTags | None) -> ThinkingTags | None:
     for shape, pattern in _OPENINGS.items():
         if opening := pattern.match(text):
             return ThinkingTags(opening[0], shape.closing.format(opening[1]))
+    if opening := _TAG_WITH_ATTRIBUTES.match(text):
+        return ThinkingTags(opening[0], f"</{opening[1]}>")
+    if opening := _FOLDED_THOUGHT.match(text):
+        return ThinkingTags(opening[0], "</details>")
     return None
 
 

@@ -17,6 +17,14 @@ FORMS = {
     "gemma": ("<|channel>thought\n", "<channel|>", ""),
     "apertus": ("<|inner_prefix|>", "<|inner_suffix|>", ""),
     "granite": ("Here is my thought process:\n", "\nHere is my response:\n", ""),
+    "apriel": ("Here are my reasoning steps:\n", "\n[BEGIN FINAL RESPONSE]\n", "\n[END FINAL RESPONSE]"),
+    "medgemma": ("<unused94>thought\n", "<unused95>", ""),
+    "s1": ("<|im_start|>think\n", "\n<|im_start|>answer\n", "<|im_end|>"),
+    "monologue": ("<inner_monologue>", "</inner_monologue>", ""),
+    "attributes": ('<thinking effort="low">', "</thinking>", ""),
+    "open_webui": ('<details type="reasoning" done="true">', "</details>\n", ""),
+    "special_tokens": ("<|im_start|>assistant\n<think>", "</think>", "<|im_end|>\n"),
+    "byte_order_mark": ("\ufeff<think>", "</think>", ""),
     "hunyuan": ("<think>\n", "\n</think>\n<answer>\n", "\n</answer>"),
     "cohere": ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>", "<|END_RESPONSE|>"),
     "openthinker": ("<|begin_of_thought|>", "<|end_of_thought|>\n\n<|begin_of_solution|>", "<|end_of_solution|>"),
@@ -43,7 +51,9 @@ def test_a_reply_that_stops_anywhere_before_its_answer_has_none(form):
     assert split_reply(before + THOUGHT + between).answer is None
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form not in ("granite", "harmony_bare")])
+@pytest.mark.parametrize(
+    "form", [form for form in FORMS if form not in ("granite", "apriel", "open_webui", "harmony_bare")]
+)
 def test_the_prompt_may_have_opened_the_thought(form):
     _, between, after = FORMS[form]
     assert split_reply(THOUGHT + between + ANSWER + after) == SplitReply(THOUGHT, ANSWER)
@@ -62,6 +72,7 @@ def test_the_prompt_may_have_opened_the_thought(form):
         (" to=ping<|message|>{}<|eom|>", None),
         ("<|channel|>anal", None),
         (" to=self", None),
+        ("<think>a</think><|im_end|>", None),
         ("<|think|>a<|/think|>Good day.", "Good day."),
     ],
 )
@@ -81,6 +92,8 @@ def test_other_arrangements(raw, answer):
         "You fool, it begins with <|channel|>final<|message|> and ends there.",
         "[thinking] You fool.",
         "<b>You fool.</b>",
+        "<s>You fool.</s>",
+        "<details>You fool.</details> Good day.",
         "<answer>You fool.</answer>",
         "analysis of a fool",
         "to=user is a field, you fool.",
