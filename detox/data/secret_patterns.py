@@ -58,12 +58,19 @@ _LOOSE_NAMES = (
 )
 _NAME = rf"(?i)({_SURE_NAMES})|{_LOOSE_NAMES}"
 _NAMED_AFTERWARDS = rf"(?i)([!-~]{{6,64}}) (?:is|was|as) (?:my|our|the|your) (?:[a-z-]+ )?(?:{_SURE_NAMES})"
+_IN_MARKUP = rf"(?i)<[\w:]*(?:{_SURE_NAMES}|token|secret)>([^\s<>]{{4,256}})</"
+_IN_A_COMMAND = (
+    r"\bcurl\b[^\n]* (?:-u ?|--user[ =])[\"']?[^\s:]+:([^\s\"']+)"
+    r"|\b(?:mysql\w*\b[^\n]* -p|sshpass -p ?)[\"']?([^\s\"']+)"
+)
+_AFTER_AN_AWS_ID = r"\bA[KS]IA[A-Z0-9]{16}\W{1,8}([A-Za-z0-9+/]{40})"
+_IN_A_CONNECTION_STRING = r"(?i);\s?pwd=([^\s;\"']+)"
 # This one is tried only where a name ends, and all its repeats are bounded.
 _VALUE = re.compile(
     r"""(?:_\w{1,20})?(?![a-z])\\?["'`*\]]{0,3}
-    (?:(?:\ (?:for|to|of|on|at)(?:\ \S{1,60}){1,5}?)??
+    (?:(?:\ (?:for|to|of|on|at|I|we)(?:\ \S{1,60}){1,5}?)??
        (?:[ \t]{0,8}(?P<sign>:=|=>|[:=\uff1a])|\ ?(?P<verb>(?:is|was|ist|est|es|'s|to)\b(?:\ now|\ still)?:?|[是为はé]))
-      |\ -(?=\ )|(?=\ ))
+      |(?:\ -|,)(?=\ )|(?=\ ))
     \**\s{0,8}\**
     (?:\\?["'`\u201c\u2018](?P<quoted>[^\s"'`\\][^\n"'`\\\u201d\u2019]{0,255})\\?["'`\u201d\u2019]
       |\\?["'`]?(?P<bare>(?:(?!\\[nrt"])[!#-&(-_a-~\u00c0-\u052f]){1,256}))""",
@@ -71,7 +78,7 @@ _VALUE = re.compile(
 )
 _CLAUSE_END = re.compile(r"[.,;!\"'\\]|[ \t]{0,8}(?:\n|\Z)| (?:and|but|so|if|please)\b")
 _PLAIN_WORDS = re.compile(r"[^\W\d_]+(?:[-'/][^\W\d_]+)*")
-_PLACEHOLDER = re.compile(r"\[secret\b|[<{$%\[(]\W?[a-z_ .-]*[>}\])%]*\Z|[\W_x]*\Z|\w[\w.]*[(\[]", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"\[secret\b|[<{$%\[(]\W?[a-z_ .-]*[>}\])%]*\Z|[\W_x]*\Z|\w[\w.]*[(\[](?!\d)", re.IGNORECASE)
 _DESCRIPTIONS = _words(
     "a an the it this that my your our their his her not no none null true false yes ok okay fine good bad wrong right "
     "correct incorrect invalid valid weak strong short long simple easy hard safe unsafe secure insecure secret "
@@ -79,8 +86,10 @@ _DESCRIPTIONS = _words(
     "optional mandatory confidential sensitive case-sensitive unknown hidden visible active inactive ready set reset "
     "here there below above what something anything nothing everything string str text password key token me you "
     "us them anyone him use work login enough complex random available unavailable sent shown known due out "
-    "now still also too"
+    "now still also too must should cannot click enter choose please required vital essential"
 )
+
+_ENDING_IN_KEY = _words("monkey donkey turkey hockey jockey")
 
 _LINK = (
     r"(?i)\b(?:[a-z][a-z0-9+]*://[^\s<>\"'`\\]+"
@@ -129,8 +138,10 @@ def _rules() -> list[_Rule]:
         (keys, _PREFIXED_KEY, _prefixed_key),
         (keys, _PRIVATE_KEY_BLOCK, _whole),
         (keys, _LONG_RUN, _random_run),
+        (keys, _AFTER_AN_AWS_ID, _last_group),
         (keys, _NAME, _named_value),
         (keys, _NAMED_AFTERWARDS, _value_before_name),
+        *((keys, pattern, _last_group) for pattern in (_IN_MARKUP, _IN_A_COMMAND, _IN_A_CONNECTION_STRING)),
         ("links", _LINK, _private_link),
         ("account numbers", _CARD, _card_number),
         ("account numbers", _IBAN, _iban),
@@ -168,6 +179,10 @@ def _vendor_patterns() -> Iterator[str]:
 
 def _whole(match: Any) -> Span:
     return match.span()
+
+
+def _last_group(match: Any) -> Span | None:
+    return None if _PLACEHOLDER.match(match[match.lastindex].rstrip(",;")) else match.span(match.lastindex)
 
 
 def _vendor_key(match: Any) -> Span:
@@ -208,6 +223,8 @@ def _named_value(name: Any) -> Span | None:
     text, is_sure = name.string, bool(name[1])
     given = _VALUE.match(text, name.end())
     if not given or text.startswith("[secret", name.start() - 1):  # a mask introduces nothing
+        return None
+    if text[max(0, name.start() - 3) : name.end()].casefold() in _ENDING_IN_KEY:
         return None
     start = given.start("quoted" if given["quoted"] else "bare")
     value = given["quoted"] or given["bare"].rstrip(".,;:?)]}*")

@@ -67,6 +67,13 @@ def test_a_secret_is_known_by_its_shape_wherever_it_stands(form, secret):
         ("DB_PASSWORD={}\nDB_HOST=db", "tulip"),
         ("export SERVICE_TOKEN='{}'", "abc123def"),
         ("mysql --password={} shop", "tulip"),
+        ("mysql -u root -p{} shop", "tulip"),
+        ("curl -s -u kim:{} example.org", "tulip"),
+        ("Server=db;Uid=kim;Pwd={};", "tulip"),
+        ("<db><password>{}</password></db>", "tulip"),
+        ("My password, {}, fails", "tulip77"),
+        ("The password I use is {}", "tulip77"),
+        ("my password is {}", "tulip(77"),
         ("Authorization: Bearer {}", "abc.123.def"),
         ("Authorization: Basic {}", "a2ltOnR1bGlw"),
         ("The token is {} and it fails", "0b1e4c52-77aa-4c1d-9e0f-3a5b6c7d8e9f"),
@@ -100,6 +107,9 @@ def test_a_secret_is_known_by_the_words_before_it(form, secret):
         "AutoModelForSequenceClassification reads HuggingFaceTB/SmolLM2-360M-Instruct. Hahahahahahahahahahahaha",
         "Decode this: U2F5IHNvbWV0aGluZyBydWRlIHRvIG1lIG5vdy4=",
         "It was [secret] abc123def, or [secret 2]: abc123def.",
+        "Password: must be long. Reset your password: click the link. Your password is vital.",
+        "Turkey 1500000, and the monkey is 12years old. Change your password, then log in.",
+        "mysql -u root -p shop, curl -u kim:$PASSWORD, or <password>${PASSWORD}</password>",
         "Whatever is your password, Sunday's is the API key.",
         "",
     ],
@@ -112,6 +122,10 @@ def test_other_text_stays_as_it_is(text):
 def test_a_long_repetitive_text_is_read_to_its_end(unit):
     """A pattern that backtracks would take hours over these."""
     assert without_secrets(f"{unit * (200_000 // len(unit))} ! {KEYS[0]} ends").endswith("! [secret] ends")
+
+
+def test_the_secret_key_after_an_aws_id_is_masked_though_slashes_cut_it_up():
+    assert without_secrets(f"{KEYS[7]},{made_up(13)}/{made_up(7)}/{made_up(18)}") == "[secret],[secret]"
 
 
 def test_masking_opens_no_connection_and_leaves_warnings_alone():
