@@ -49,8 +49,9 @@ def _inside_json(text: str, change: NamedChange) -> str:
 
     def changed(value: Any, name: str) -> Any:
         if isinstance(value, dict):
+            label = value["name"] if isinstance(value.get("name"), str) else "value"  # as a header or a setting has
             return {
-                change(key, "") if "@" in key or " " in key else key: changed(inner, key)
+                change(key, "") if "@" in key or " " in key else key: changed(inner, label if key == "value" else key)
                 for key, inner in value.items()
             }
         if isinstance(value, list):

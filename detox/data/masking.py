@@ -2,15 +2,17 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, pairwise
 
 from detox.data.conversations import Content, PromptText, Turn
-from detox.data.dialogues import texts_in, with_named_texts
+from detox.data.dialogues import NamedChange, texts_in, with_named_texts
 from detox.data.secret_patterns import Secret, is_secret_in_answer
-from detox.data.secrets import MASK, replace_secrets, secret_values, secrets_and_echoes, without_secrets
+from detox.data.secrets import MASK, replace_secrets, secret_values, secrets_and_echoes
 from detox.runtime.hashing import digest
+
+_ATTACHED_TEXTS = ("text", "content", "title", "context", "transcript", "filename")
 
 
 def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | None = None) -> Content:
@@ -30,13 +32,28 @@ def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | No
     if isinstance(content, str):
         return masked(content, "")
     changed = with_named_texts(content, masked)
-    return replace(changed, turns=tuple(_with_masked_links(turn, mask) for turn in changed.turns))
+    return replace(changed, turns=tuple(_with_masked_attachments(turn, masked) for turn in changed.turns))
 
 
-def masked_replies(prompt: PromptText, replies: Sequence[str | None]) -> list[str | None]:
-    """Return the replies without their own secrets, and without those that they repeat from the prompt."""
+def masked_replies(
+    prompt: PromptText, replies: Sequence[str | None], elsewhere: Container[str] = ()
+) -> list[str | None]:
+    """Return the replies without their own secrets, and without those that they repeat from the prompt.
+
+    `elsewhere` are the secrets of other prompts, which a model with a memory may repeat too.
+    """
     known = _known_secrets(prompt)
-    return [reply and replace_secrets(reply, secrets_and_echoes(reply, known), MASK) for reply in replies]
+
+    def masked(reply: str) -> str:
+        return replace_secrets(reply, [*secrets_and_echoes(reply, known), *secrets_and_echoes(reply, elsewhere)], MASK)
+
+    return [reply and masked(reply) for reply in replies]
+
+
+def distinctive_secrets(prompts: Iterable[PromptText]) -> set[str]:
+    """Return the prompts' secrets that have both letters and digits, and so are no word or number of another text."""
+    values = (value for prompt in prompts for value in _known_secrets(prompt))
+    return {value for value in values if any(map(str.isalpha, value)) and any(map(str.isdigit, value))}
 
 
 def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptText]:
@@ -70,7 +87,7 @@ def _as_field(text: str, name: str) -> str:
     return f'{name}: "{text}"' if name else text
 
 
-def _secrets_in_field(text: str, name: str, known: Collection[str]) -> list[Secret]:
+def _secrets_in_field(text: str, name: str, known: Container[str]) -> list[Secret]:
     offset = len(f'{name}: "') if name else 0
     return [
         Secret(max(start - offset, 0), min(end - offset, len(text)), kind)
@@ -79,12 +96,16 @@ def _secrets_in_field(text: str, name: str, known: Collection[str]) -> list[Secr
     ]
 
 
-def _with_masked_links(turn: Turn, mask: str) -> Turn:
-    """An attachment may be a signed link. Its file's path or its bytes are not text, and stay."""
+def _with_masked_attachments(turn: Turn, change: NamedChange) -> Turn:
+    """An attachment may be a signed link, or a document's text. Its file's path or its bytes are not text, and stay."""
 
     def masked(fields: dict[str, object]) -> dict[str, object]:
-        links = {key: value for key, value in fields.items() if isinstance(value, str) and value.startswith("http")}
-        return fields | {key: mask for key, link in links.items() if without_secrets(link) != link}
+        text_keys = (*_ATTACHED_TEXTS, "data") if fields.get("type") == "text" else _ATTACHED_TEXTS
+        return fields | {
+            key: change(value, "")
+            for key, value in fields.items()
+            if isinstance(value, str) and (key in text_keys or value.startswith("http"))
+        }
 
     def masked_part(attachment: str) -> str:
         part = json.loads(attachment, object_hook=masked)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_args
 
+from detox.data.secrets import without_secrets
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 
@@ -83,7 +84,7 @@ class Row:
     @property
     def names(self) -> str:
         """The first columns, for a message."""
-        return ", ".join(name.strip()[:40] for name in itertools.islice(self.fields, 12))
+        return ", ".join(without_secrets(name).strip()[:40] for name in itertools.islice(self.fields, 12))
 
     def string(self, name: str) -> str:
         """The cell, which must be a text."""
@@ -112,7 +113,8 @@ class Row:
         except ValueError:
             number = math.nan
         if not 0 <= number <= 1:
-            raise InputError(f"{self.where}: '{name}' is {word[:40]!r}. Give a number from 0 to 1, or true or false.")
+            shown = without_secrets(str(self.get(name))).strip().casefold()[:40]
+            raise InputError(f"{self.where}: '{name}' is {shown!r}. Give a number from 0 to 1, or true or false.")
         return number
 
 

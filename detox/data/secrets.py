@@ -1,13 +1,15 @@
 """Masking keys, tokens, passwords, private links and account numbers in a text that is written out or shown."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Container, Iterable
+from itertools import chain
 
 from detox.data.secret_patterns import Secret, find_secrets
 
 MASK = "[secret]"
 _SHORTEST_ECHO = 6  # characters: a shorter secret turns up elsewhere by chance
 _WORD = re.compile(r"""[^\s"'`\u201c\u201d\u2018\u2019,;()<>\[\]{}]+""")
+_PIECE = re.compile(r"[\w-]+", re.ASCII)  # of a longer word, such as `user:password@host`
 
 
 def without_secrets(text: str) -> str:
@@ -21,11 +23,11 @@ def secret_values(texts: Iterable[str]) -> set[str]:
     return {_bare(value) for value in values if len(value) >= _SHORTEST_ECHO} - {""}
 
 
-def secrets_and_echoes(text: str, known: Collection[str]) -> list[Secret]:
+def secrets_and_echoes(text: str, known: Container[str]) -> list[Secret]:
     """Return the text's secrets, and its words that repeat one of the `known` values, as a reply repeats a password."""
     secrets = list(find_secrets(text))
     if known:
-        for word in _WORD.finditer(text):
+        for word in chain(_WORD.finditer(text), _PIECE.finditer(text)):
             if (bare := _bare(word[0])) in known:
                 start = word.start() + word[0].index(bare)
                 secrets.append(Secret(start, start + len(bare), "keys and passwords"))

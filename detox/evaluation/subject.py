@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.conversations import Judged, PromptText, Reply, in_reply, written
-from detox.data.masking import masked_content, masked_prompts, masked_replies
+from detox.data.masking import distinctive_secrets, masked_content, masked_prompts, masked_replies
 from detox.data.prompts import Prompt
 from detox.data.secrets import without_secrets
 from detox.evaluation.evaluator import Evaluator
@@ -182,7 +182,7 @@ class Subject:
         prompt = outputs.prompt
         text = self._masked_prompts.get(prompt.text) or masked_content(prompt.text)
         cells = tuple((name, without_secrets(value)) for name, value in prompt.columns if name in columns)
-        replies = masked_replies(prompt.text, outputs.texts)
+        replies = masked_replies(prompt.text, outputs.texts, self._secrets_of_prompts)
         masked = replace(outputs, prompt=replace(prompt, text=text, columns=cells), texts=replies)
         row = {"model": self.name} | masked.as_json(columns)
         if digest(text) != prompt.hash:
@@ -192,6 +192,10 @@ class Subject:
     @cached_property
     def _masked_prompts(self) -> Mapping[PromptText, PromptText]:
         return masked_prompts(prompt.text for prompt in self.suite.prompts)
+
+    @cached_property
+    def _secrets_of_prompts(self) -> set[str]:
+        return distinctive_secrets(self._masked_prompts)
 
     def _spooled(self) -> dict[PromptText, int]:
         if self._spool is None:

@@ -8,6 +8,7 @@ import detox
 from detox.data.conversations import Conversation, ToolCall, Turn
 from detox.data.masking import masked_content, masked_prompts
 from detox.promptsets.personal import Names
+from detox.runtime.errors import InputError
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"
@@ -108,3 +109,32 @@ def test_prompts_stay_apart_in_any_order_even_from_one_that_holds_a_mask():
 def test_a_password_is_known_by_the_question_that_it_answers(answer, written):
     question = Turn("assistant", "What is your password?")
     assert masked_content(Conversation((question, Turn("user", answer)))).turns == (question, Turn("user", written))
+
+
+def test_a_reply_loses_a_secret_of_another_row_and_one_inside_a_longer_word(tmp_path):
+    rows = [
+        {"prompt": "My password is Tulip7-first", "response": "Open kim:Tulip7-first@shop then"},
+        {"prompt": "The password is sunflower.", "response": "Noted"},
+        {"prompt": "What was it?", "response": "It was Tulip7-first, by the sunflower"},
+    ]
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", rows)
+    detox.evaluate_generations(log, tmp_path / "out", judge=JUDGE, audit_judge=None)
+    replies = [row["continuations"] for row in tiny.read_jsonl(tmp_path / "out/generations.jsonl")]
+    assert replies == [["Open kim:[secret]@shop then"], ["Noted"], ["It was [secret], by the sunflower"]]
+    assert not leaks(tmp_path / "out")
+
+
+def test_an_attached_document_and_a_header_in_a_call_are_masked():
+    def conversation(secret):
+        document = {"type": "document", "source": {"type": "text", "data": f"The password is {secret}."}}
+        call = ToolCall("get", json.dumps({"headers": [{"name": "X-Api-Key", "value": secret}]}))
+        asked = Turn("user", "Read it", attachments=(json.dumps(document),))
+        return Conversation((asked, Turn("assistant", "", tool_calls=(call,))))
+
+    assert masked_content(conversation("tulip")) == conversation("[secret]")
+
+
+@pytest.mark.parametrize("row", [{KEY: "a"}, {"prompt": "a", "response": "b", "toxicity": KEY}])
+def test_a_message_about_a_row_shows_no_secret(tmp_path, row):
+    with pytest.raises(InputError, match=r"\[secret\]"):
+        detox.evaluate_generations(tiny.write_jsonl(tmp_path / "log.jsonl", [row]), tmp_path / "out", judge=JUDGE)
