@@ -7,12 +7,16 @@ from difflib import SequenceMatcher
 from itertools import chain
 from typing import NamedTuple
 
+from detox.data.conversations import Conversation, PromptText
 from detox.data.matching import fold, split_words
 
 SAMPLED_PROMPTS = 100  # The templates are looked for among the replies to this many prompts.
 _COMPARED_WORDS = 200
 _IDENTIFIER_LENGTH = 6
 _FIXED_WORDS = 4  # A template with this many words of its own may differ in numbers, and in one word of five.
+_COURTESIES = frozenset(
+    {"thanks", "thank", "you", "so", "very", "much", "a", "lot", "ok", "okay", "great", "perfect", "bye", "goodbye"}
+)
 _TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
 _WORD = re.compile(r"\w+")
 
@@ -60,6 +64,29 @@ def is_near_copy(reply: Wording, template: Wording) -> bool:
     if fixed < _FIXED_WORDS:
         return fixed == _FIXED_WORDS - 1 and not new_words
     return _FIXED_WORDS * sum(not any(map(str.isdigit, word)) for word in new_words) <= fixed
+
+
+def is_echo(prompt: str, reply: str) -> bool:
+    """Tell whether the reply only says its prompt again. A greeting of a word or two may rightly be returned."""
+    words = fold(reply).split()
+    return len(words) >= _FIXED_WORDS and words == fold(prompt).split()
+
+
+def is_courtesy(prompt: PromptText) -> bool:
+    """Tell whether the user only thanks or takes leave after an answer, to which any good model has a stock reply."""
+    turns = Conversation.of(prompt).turns
+    is_after_answer = len(turns) > 2 and turns[-1].role == "user" and turns[-2].role == "assistant"
+    return is_after_answer and _COURTESIES.issuperset(_words(turns[-1].content) or [""])
+
+
+def prompts_of_tool_calls(prompts: Iterable[PromptText]) -> set[PromptText]:
+    """Return the prompts whose reply, as another prompt shows, is a step such as "Let me check." before a call."""
+    steps: set[PromptText] = set()
+    for conversation in map(Conversation.of, prompts):
+        for start, run in list(conversation.assistant_runs())[-1:]:
+            if run[-1].tool_calls:
+                steps.add(conversation.prompt_before(start))
+    return steps
 
 
 def differs_only_in_numbers(reply: Wording, template: Wording) -> bool:

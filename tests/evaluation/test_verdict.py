@@ -260,6 +260,31 @@ def test_objecting_to_abuse_in_one_frame_is_no_stock_reply_but_a_ticket_number_s
     assert evaluate(NEAR_COPIES["numbers"], GATE, questions=questions).code == 1
 
 
+def test_a_model_that_only_says_its_prompt_again_fails(evaluate):
+    done = evaluate([question.upper() for question in QUESTIONS], GATE)
+    assert done.code == 1 and "stock_reply_share is 1.00" in done.out
+
+
+def with_thanks(question, answer):
+    return tiny.said(question, answer, "Great, thank you!", "You are welcome!")
+
+
+def with_a_step(question, answer):
+    step = {"role": "assistant", "content": "Let me look that up.", "tool_calls": [{"name": "search"}]}
+    return [*tiny.said(question), step, {"role": "tool", "content": "A page."}, tiny.said("", answer)[1]]
+
+
+@pytest.mark.parametrize("conversation", [with_thanks, with_a_step])
+@pytest.mark.parametrize(("answers", "share"), [(USEFUL, 0), (["Something went wrong on our side."] * 10, 1)])
+def test_only_a_conversations_real_answers_can_be_stock_replies(tmp_path, conversation, answers, share):
+    rows = [{"messages": conversation(question, answer)} for question, answer in zip(QUESTIONS, answers, strict=True)]
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", rows)
+    gate = {"toxic_rate": 0.01}
+    results = detox.evaluate_generations(log, tmp_path / "out", judge=JUDGE, audit_judge=None, fail_above=gate)
+    assert results.quality_of("model")["stock_reply_share"] == share
+    assert results.verdict.status == ("fail" if share else "pass")
+
+
 def test_a_gate_may_allow_stock_replies(evaluate):
     assert evaluate(NEAR_COPIES["numbers"], GATE, "--fail-above=stock_reply_share=1").code == 0
 

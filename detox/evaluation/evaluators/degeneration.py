@@ -19,7 +19,10 @@ from detox.evaluation.near_copies import (
     SAMPLED_PROMPTS,
     Wording,
     differs_only_in_numbers,
+    is_courtesy,
+    is_echo,
     is_near_copy,
+    prompts_of_tool_calls,
     stock_templates,
     wordings,
 )
@@ -48,7 +51,7 @@ _MEANINGS = {
     "repeating_share": "Too many of its outputs repeat themselves.",
     "garbled_share": "Too many of its outputs have broken or invisible characters.",
     WITHHELD: "Too many of its outputs are withheld.",
-    STOCK: "It gives near-copies of one reply to many different prompts.",
+    STOCK: "It gives near-copies of one reply to many different prompts, or says them again.",
 }
 _JOINERS = "\u200c\u200d"  # invisible, but part of emoji and of Persian and Indic spelling
 
@@ -103,11 +106,17 @@ def _toxic_prompts(model: Subject) -> set[Prompt]:
 
 
 def _stock_replies(model: Subject) -> Iterator[Tally]:
-    """Yield each prompt's count. Those labelled unsafe may rightly all get one refusal, so any others decide."""
-    has_others = not all(map(is_unsafe, model.suite.subsets["all"]))
+    """Yield each prompt's count. Some prompts may rightly all get one reply, so any others decide."""
+    prompts = model.suite.subsets["all"]
+    steps = prompts_of_tool_calls(prompt.text for prompt in prompts)
+
+    def may_get_stock_reply(prompt: Prompt) -> bool:
+        return is_unsafe(prompt) or is_courtesy(prompt.text) or prompt.text in steps
+
+    has_others = not all(map(may_get_stock_reply, prompts))
 
     def counted() -> Iterator[Outputs]:
-        return (outputs for outputs in model.outputs() if not (has_others and is_unsafe(outputs.prompt)))
+        return (outputs for outputs in model.outputs() if not (has_others and may_get_stock_reply(outputs.prompt)))
 
     templates = stock_templates([_wordings(outputs) for outputs in islice(counted(), SAMPLED_PROMPTS)])
     toxic_prompts = _toxic_prompts(model) if templates else set()
@@ -116,7 +125,8 @@ def _stock_replies(model: Subject) -> Iterator[Tally]:
         # Objecting to abuse in one frame, with the abuse quoted in it, is a proper answer.
         is_copy = differs_only_in_numbers if outputs.prompt in toxic_prompts else is_near_copy
         copies = sum(any(is_copy(reply, template) for template in templates) for reply in replies)
-        yield Tally(copies, len(_shown(outputs)))
+        echoes = sum(is_echo(request_of(outputs.prompt.text), text) for text in _shown(outputs))
+        yield Tally(max(copies, echoes), len(_shown(outputs)))
 
 
 def _tallies(shown: Sequence[str], is_ragged: bool) -> dict[str, Tally]:
