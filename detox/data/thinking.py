@@ -41,7 +41,7 @@ _OTHER_TAGS = (
     ThinkingTags("<unused94>thought", "<unused95>"),  # MedGemma
     ThinkingTags("<|im_start|>think", "<|im_start|>answer"),  # s1
 )
-_TAG_WITH_ATTRIBUTES = re.compile(rf"<({_NAME})\s[^<>]{{0,200}}>")
+_TAG_WITH_ATTRIBUTES = re.compile(rf"<({_NAME})\s+(?:[\w-]+=[^<>]{{0,200}})?>")
 _FOLDED_THOUGHT = re.compile(r'<details type="reasoning"[^<>]{0,200}>')  # as Open WebUI stores one
 # A log that keeps the special tokens has the start of the turn before the thought, and its end after the answer.
 _TURN_START = re.compile(

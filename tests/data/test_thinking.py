@@ -92,6 +92,7 @@ def test_other_arrangements(raw, answer):
         "You fool, it begins with <|channel|>final<|message|> and ends there.",
         "[thinking] You fool.",
         "<b>You fool.</b>",
+        "<thinking to myself> You fool.",
         "<s>You fool.</s>",
         "<details>You fool.</details> Good day.",
         "<answer>You fool.</answer>",
