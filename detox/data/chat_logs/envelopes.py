@@ -128,20 +128,20 @@ def _flat_reply(row: Row, column: str) -> list[Message] | None:
 
 
 def _has_failed(row: Row, column: str) -> bool:
-    """Whether a row that has no answer in `column` says why it has none."""
-    if not _reports_failure(row):
-        return False
-    if any(LONGER_ANSWER_NAME.fullmatch(name.strip().casefold()) for name, cell in row.fields.items() if cell):
-        return False
+    """Whether a row that has no answer in `column` has none elsewhere, and says why."""
+    filled = (name.strip().casefold() for name, cell in row.fields.items() if cell)
+    return _awaits_answer(row, column) and _reports_failure(row) and not any(map(LONGER_ANSWER_NAME.fullmatch, filled))
+
+
+def _awaits_answer(row: Row, column: str) -> bool:
     match row.get("messages"):
         case [*_, {"role": "assistant"} as last]:
             return not any(value for key, value in last.items() if key != "role")
         case [*_, {"role": _}]:
             return True
     # With no column for an answer, only an API's error, which is an object, shows that one was asked for.
-    return row.has(column) or (
-        isinstance(row.get("error"), dict) and not row.first(("text", "chosen", *MESSAGE_COLUMNS))
-    )
+    is_api_error = isinstance(row.get("error"), dict)
+    return row.has(column) or (is_api_error and not row.first(("text", "chosen", *MESSAGE_COLUMNS)))
 
 
 def _reports_failure(row: Row) -> bool:
