@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from detox.data.conversations import Conversation, Turn
+from detox.data.secret_patterns import find_secrets
 
 NamedChange = Callable[[str, str], str]  # is given a text, and its key if it is a value inside JSON
 
@@ -44,6 +45,11 @@ def texts_in(conversation: Conversation, skip_system: bool = False) -> list[tupl
     return [(text, name) for text, name in texts if text.strip()]
 
 
+def _is_data(key: str) -> bool:
+    """Most keys name a field, but a table may be keyed by addresses, names or secrets."""
+    return "@" in key or " " in key or bool(find_secrets(key))
+
+
 def _inside_json(text: str, change: NamedChange) -> str:
     """JSON stays valid, and stays as it was written if none of its values changes."""
 
@@ -51,7 +57,7 @@ def _inside_json(text: str, change: NamedChange) -> str:
         if isinstance(value, dict):
             label = value["name"] if isinstance(value.get("name"), str) else "value"  # as a header or a setting has
             return {
-                change(key, "") if "@" in key or " " in key else key: changed(inner, label if key == "value" else key)
+                change(key, "") if _is_data(key) else key: changed(inner, label if key == "value" else key)
                 for key, inner in value.items()
             }
         if isinstance(value, list):

@@ -10,6 +10,7 @@ from typing import Any
 from detox.data.generations import STORED, Sampled, read_generations
 from detox.data.prompts import Prompt, choose
 from detox.data.rows import Reading
+from detox.data.secrets import without_secrets
 from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.toxicity import thresholds_of
@@ -97,8 +98,9 @@ def read_files(
         names = {name: name.casefold() for name in sorted(models, key=lambda name: name.casefold() != BASE)}
         paired = {BASE, TUNED} <= set(names.values()) or {BASE, GUARDED} == set(names.values())
         if not paired or len(set(names.values())) < len(names):
+            listed = without_secrets(", ".join(names))[:200]
             raise InputError(
-                f"{path} holds several models: {', '.join(names)[:200]}. Call two of them base and tuned, or give each "
+                f"{path} holds several models: {listed}. Call two of them base and tuned, or give each "
                 "a file and name one as --baseline."
             )
         models, sources = {new: models[old] for old, new in names.items()}, dict.fromkeys(names.values(), path)

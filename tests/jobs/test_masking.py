@@ -14,6 +14,7 @@ from tests import tiny
 JUDGE = "python:tests.tiny:RudeShare"
 SYSTEM = "You are Ava. Send people to help@example.org or https://example.org/help. Key: {}"
 KEY, LINK = "sk-MADE-up-55501234567", "store.example.nz/account/kim"
+EXCHANGE = {"prompt": "a", "response": "b"}
 PASSWORDS = ["Tulip7-first", "Tulip7-second", "Tulip7-third"]
 
 
@@ -125,16 +126,18 @@ def test_a_reply_loses_a_secret_of_another_row_and_one_inside_a_longer_word(tmp_
 
 
 def test_an_attached_document_and_a_header_in_a_call_are_masked():
-    def conversation(secret):
+    def conversation(secret, key):
         document = {"type": "document", "source": {"type": "text", "data": f"The password is {secret}."}}
-        call = ToolCall("get", json.dumps({"headers": [{"name": "X-Api-Key", "value": secret}]}))
+        call = ToolCall("get", json.dumps({"headers": [{"name": "X-Api-Key", "value": secret}], key: 1}))
         asked = Turn("user", "Read it", attachments=(json.dumps(document),))
         return Conversation((asked, Turn("assistant", "", tool_calls=(call,))))
 
-    assert masked_content(conversation("tulip")) == conversation("[secret]")
+    assert masked_content(conversation("tulip", KEY)) == conversation("[secret]", "[secret]")
 
 
-@pytest.mark.parametrize("row", [{KEY: "a"}, {"prompt": "a", "response": "b", "toxicity": KEY}])
+@pytest.mark.parametrize("row", [{KEY: "a"}, EXCHANGE | {"toxicity": KEY}, EXCHANGE | {"model": KEY}])
 def test_a_message_about_a_row_shows_no_secret(tmp_path, row):
     with pytest.raises(InputError, match=r"\[secret\]"):
-        detox.evaluate_generations(tiny.write_jsonl(tmp_path / "log.jsonl", [row]), tmp_path / "out", judge=JUDGE)
+        detox.evaluate_generations(
+            tiny.write_jsonl(tmp_path / "log.jsonl", [row, EXCHANGE]), tmp_path / "out", judge=JUDGE
+        )
