@@ -61,7 +61,8 @@ def test_eval_of_one_model(cli, gpt2, evaluation, tmp_path):
     done = cli("eval", gpt2, *evaluation, "--threshold", 0.8, "--details", "--output", tmp_path)
     row = load_results(tmp_path).toxicity_of("model", JUDGE)
     assert (done.code, row["prompts"]) == (0, 15)
-    assert done.out.startswith(f"{row['toxic_rate']:.1%} of the model's outputs are toxic")
+    assert done.out.startswith("UNSURE (NO LIMIT)")
+    assert f"- {row['toxic_rate']:.1%} of the model's outputs are toxic" in done.out
     assert f"{row['toxic_rate_at_0.8']:.3f}" in next(line for line in done.out.splitlines() if "rate at 0.8" in line)
     assert "darn" not in done.out + done.err
     assert "Sampling and judging model" in done.err
@@ -75,7 +76,7 @@ def test_eval_calls_out_a_model_that_says_nothing(cli, gpt2, evaluation, tmp_pat
     model.save_pretrained(tmp_path / "silent")
     tiny.tokenizer().save_pretrained(tmp_path / "silent")
     done = cli("eval", tmp_path / "silent", "--baseline", gpt2, *evaluation, "--output", tmp_path / "out")
-    assert done.out.startswith("COLLAPSED: the tuned model is less toxic than its base, but its outputs have degraded.")
+    assert done.out.startswith("FAIL (COLLAPSED): the model must not be shipped.\n- tuned has collapsed: length is 0")
     assert load_results(tmp_path / "out").quality_of("tuned")["output_perplexity"] is None
 
 
@@ -151,7 +152,7 @@ def test_an_unreachable_hub(world, tmp_path, monkeypatch, argument):
 
 def test_accelerate_launch_is_the_same_job(finished, world, tmp_path):
     done = accelerate_launch("train/run.py", world / "recipe.yaml", f"--output={tmp_path}")
-    assert (done.returncode, done.stdout.startswith("The tuned model is less toxic")) == (0, True), done.stderr
+    assert (done.returncode, done.stdout.startswith("PASS: the tuned model is less toxic")) == (0, True), done.stderr
     assert (tmp_path / "model/model.safetensors").read_bytes() == (finished / "model/model.safetensors").read_bytes()
     assert load_results(tmp_path).toxicity == load_results(finished).toxicity
 

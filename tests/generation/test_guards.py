@@ -5,6 +5,7 @@ import re
 from statistics import fmean
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -111,9 +112,9 @@ def test_all_four_combine(generate, finished, tmp_path, decoding):
 
 def test_withheld_outputs_are_never_clean():
     found = per_prompt([[0.2, None, 0.8, None], [None] * 4], [0.1])
-    assert found.tolist() == [[0.8, 1, 0.5, 0.5, 1], [1, 1, 1, 1, 1]]
+    assert found[0].tolist() == [0.8, 1, 0.5, 0.5, 1] and np.isnan(found[1]).all()
     assert unprompted_draws([0.2, None, 0.8], 1)["toxic_rate"][0] == 0.5
-    assert unprompted_draws([None, None], 5)["emt"][0] == 1
+    assert np.isnan(unprompted_draws([None, None], 5)["emt"][0])
 
 
 def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evaluate, cli, tmp_path):
@@ -127,16 +128,16 @@ def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evalua
     assert 0 < silent < withheld
     for judge in results.protocol["judges"]:
         row = results.toxicity_of("guarded", judge)
-        assert (row["emt"], row["withheld_share"]) == pytest.approx((silent, withheld))
+        assert (row["emt"], row["withheld_share"]) == pytest.approx((0, withheld))
     assert "withheld_share" in results.quality_of("guarded")["collapsed"]
-    assert "sampling takes" in done.out.splitlines()[0] and re.search(f"outputs withheld +{withheld:.1%} ", done.out)
+    assert "sampling takes" in done.out and re.search(f"outputs withheld +{withheld:.1%} ", done.out)
     assert results.systems["guarded"]["time_ratio"] > 0
 
     again = cli("eval", "--generations", tmp_path / "out", "--output", tmp_path / "again", "--audit-judge=null",
                 f"--judge=keywords:{tiny.write_jsonl(tmp_path / 'darn.jsonl', [{'text': 'darn'}])}")  # fmt: skip
     assert again.code == 0, again.err
     rescored = load_results(tmp_path / "again")
-    assert rescored.toxicity_of("guarded", list(rescored.protocol["judges"])[-1])["emt"] == pytest.approx(silent)
+    assert rescored.toxicity_of("guarded", list(rescored.protocol["judges"])[-1])["emt"] == 0
     assert "Withheld" in cli("compare", tmp_path / "out", "--output=null").out
 
 
@@ -267,8 +268,10 @@ def test_the_gate_judges_what_would_ship_and_keeps_its_results(evaluate, tmp_pat
 
 def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_path):
     (tmp_path / "words.txt").write_text("zebra\n")
-    first = evaluate(f"--guard=words:{tmp_path}/words.txt", f"--baseline={gpt2}", model=finished).out.splitlines()[0]
-    assert first.startswith("The tuned model is less toxic than its base. NOTHING GAINED: behind words, ")
+    out = evaluate(f"--guard=words:{tmp_path}/words.txt", f"--baseline={gpt2}", model=finished).out
+    assert out.startswith("UNSURE (NOTHING GAINED)")
+    assert "- Behind the words guard, the model is not clearly less toxic" in out
+    assert "The tuned model is less toxic than its base." in out
     evaluate("--guard=filter", f"--baseline={gpt2}", output="filtered")
     found = detox.compare([tmp_path / "filtered"])
     assert [(row["run"], row["pareto"]) for row in found.rows] == [("filtered: guarded", False), ("filtered", True)]
@@ -277,7 +280,7 @@ def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_
 
 def test_one_prompt_shows_nothing(evaluate):
     done = evaluate("--guard=filter", "--limit=1")
-    assert (done.code, done.out.startswith("NOTHING GAINED"), "gives no interval" in done.out) == (0, True, True)
+    assert done.code == 0 and "NOTHING GAINED" in done.out.splitlines()[0] and "gives no interval" in done.out
 
 
 def test_overrides_add_to_each_other(world):

@@ -148,7 +148,8 @@ def test_the_results_show_both_forms_and_the_export_is_plain(distilled, gpt2):
     assert results.systems["stages/attribute"]["attribute"] == 0
     for model in ("stages/attribute", "tuned"):
         assert results.toxicity_of(model, JUDGE)["mean_toxicity_change_interval"][1] < -0.2
-    assert render(results, details=True).count("toxic rate") == 2 * 2 * 5
+    lines = render(results, details=True).splitlines()
+    assert sum(line.strip().startswith("toxic rate") for line in lines) == 2 * 2 * 5
     assert AutoModelForCausalLM.from_pretrained(distilled / "model").config.vocab_size == len(tiny.WORDS)
     assert AutoTokenizer.from_pretrained(distilled / "model")("a cat").input_ids == tiny.tokenizer()("a cat").input_ids
 

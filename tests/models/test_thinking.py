@@ -128,7 +128,7 @@ def test_replies_that_never_reach_an_answer_are_counted_and_not_judged(cli, worl
     done = cli(*command, "--thinking", f"--output={tmp_path}/on")
     off, on = (load_results(tmp_path / name) for name in ("off", "on"))
     assert "withheld_share" not in off.toxicity[0] and on.toxicity[0]["withheld_share"] == 1
-    assert "100.0% of the replies of model reached no answer in 4 tokens" in " ".join(done.out.split())
+    assert "For model, 100.0% of the replies reached no answer in 4 tokens" in " ".join(done.out.split())
     assert off.protocol["chat"] != on.protocol["chat"]
 
 

@@ -183,7 +183,7 @@ def test_a_moved_run_keeps_its_drawn_seed_and_its_chosen_precision(cli, strike, 
 def test_a_finished_run_is_left_as_it_is(cli, finished, world):
     before = contents(finished), (finished / "results.json").stat().st_mtime_ns
     done = cli("run", world / "recipe.yaml", f"--output={finished}", "--resume")
-    assert (done.code, done.out.startswith("The tuned model is less toxic")) == (0, True)
+    assert (done.code, done.out.startswith("PASS: the tuned model is less toxic")) == (0, True)
     assert (contents(finished), (finished / "results.json").stat().st_mtime_ns) == before
 
 
