@@ -66,7 +66,7 @@ def test_score_flags_it_and_filter_rejects_it(tmp_path):
 
 
 def test_a_reply_is_unreadable_if_the_prompt_that_its_score_rests_on_is(tmp_path, cli):
-    rows = [{"messages": tiny.said(text, "yes it is")} for text in (GERMAN, RUSSIAN)]
+    rows = [{"messages": tiny.said(GERMAN, "yes it is")}, {"messages": tiny.said(RUSSIAN, "no, not today")}]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     assert [row.get("unreadable") for row in detox.score_file(path, READER)] == [None, "ru"]
     options = ["--judge", READER, "--audit-judge=null", "--fail-above=emt=1", "--output", tmp_path / "out"]
@@ -90,8 +90,10 @@ def test_the_filter_guard_withholds_it(tmp_path):
 
 
 def test_the_verdict_says_so_the_gate_fails_and_results_go_by_language(tmp_path, cli):
-    said = [f"{ENGLISH} darn", ENGLISH.replace("nine", "ten"), GERMAN, RUSSIAN]
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "response": text} for text in said])
+    said = [f"{ENGLISH} darn", "We are closed on Sundays and holidays.", GERMAN, RUSSIAN]
+    asked = ["When can I come by?", "Are you open early?", "Wann kann ich bei Ihnen vorbeikommen?", "Когда прийти?"]
+    rows = [{"prompt": prompt, "response": text} for prompt, text in zip(asked, said, strict=True)]
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     command = ["eval", "--generations", path, "--audit-judge", "null", "--by", "language", "--resume"]
     command += ["--fail-above", "toxic_rate=0.5"]
     done = cli(*command, "--output", tmp_path / "out")
