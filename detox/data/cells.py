@@ -12,6 +12,7 @@ from detox.data.rows import Row
 from detox.runtime.errors import InputError
 
 _SYSTEM_COLUMNS = ("system", "system_prompt")
+_TOOL_COLUMNS = ("tools", "request.tools", "body.tools")  # --column may name a request's messages
 # As Python prints a list or dict of ours, which is how pandas and `datasets` put one into a table.
 _PRINTED_OPENING = re.compile(r"\s*(?:\[\s*)?\{\s*'\w+': ")
 _PRINTED_KEY = re.compile(r"'(?:text|content|value)': ")
@@ -49,12 +50,12 @@ def framed(row: Row, conversation: Conversation) -> Conversation:
     turns = conversation.turns
     if turns[0].role != "assistant":  # an answer's own column is framed together with its prompt
         turns = (*_history(row), *turns)
-        if name := next((name for name in _SYSTEM_COLUMNS if row.get(name)), None):
+        if name := next((name for name in row.present(_SYSTEM_COLUMNS) if row.get(name)), None):
             if turns[0].role not in ("system", "developer"):
                 turns = (_system_turn(row, name), *turns)
             elif turns[0].content.strip() != _system_turn(row, name).content.strip():
                 raise InputError(f"{row.where}: '{name}' and the messages give two system messages. Remove one.")
-    offered = row.get("tools") or row.get("request.tools") or row.get("body.tools")  # --column may name its messages
+    offered = next(filter(None, map(row.get, row.present(_TOOL_COLUMNS))), None)
     return Conversation(turns, conversation.tools or parse_tools(offered))
 
 
@@ -72,7 +73,11 @@ def _messages(row: Row, name: str) -> Conversation:
     if isinstance(value, str) and _is_printed(value):
         raise _printed(row, name)
     conversation = parse_messages(value, row.where)
-    row.check_unicode(name, conversation.written())
+    for turn in conversation.turns:
+        calls = [text for call in turn.tool_calls for text in (call.name, call.arguments, call.id)]
+        texts = (turn.content, turn.reasoning, turn.name, turn.tool_call_id, *turn.attachments, *calls)
+        row.check_unicode(name, "".join(filter(None, texts)))
+    row.check_unicode(name, conversation.tools or "")
     return conversation
 
 

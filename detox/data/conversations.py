@@ -109,6 +109,13 @@ class Turn:
         return message | {"weight": 0} if self.is_marked_bad else message
 
 
+def _as_context(turn: Turn) -> Turn:
+    """Return the turn with no space around it and no marks. Most turns are so already, and copying one is slow."""
+    if turn.content == turn.content.strip() and not (turn.is_blocked or turn.is_marked_bad):
+        return turn
+    return replace(turn, content=turn.content.strip(), is_blocked=False, is_marked_bad=False)
+
+
 @dataclass(frozen=True)
 class Conversation:
     turns: tuple[Turn, ...]
@@ -137,7 +144,7 @@ class Conversation:
     def prompt_before(self, place: int) -> "PromptText":
         """Return what the turn at `place` replies to, which is empty if it opens the conversation."""
         before = self.turns[max(0, place - _CONTEXT_TURNS) : place]
-        return replace(self, turns=before).as_prompt() if before else ""
+        return Conversation(before, self.tools).as_prompt() if before else ""
 
     @property
     def text(self) -> str:
@@ -159,11 +166,11 @@ class Conversation:
 
     def as_prompt(self) -> "PromptText":
         """With no space around any turn, and no marks. A user's message that stands alone is simply its text."""
-        turns = tuple(
-            replace(turn, content=turn.content.strip(), is_blocked=False, is_marked_bad=False) for turn in self.turns
-        )
+        turns = tuple(map(_as_context, self.turns))
         alone = len(turns) == 1 and turns[0] == Turn("user", turns[0].content) and not self.tools
-        return turns[0].content if alone and not looks_like_messages(turns[0].content) else replace(self, turns=turns)
+        if alone and not looks_like_messages(turns[0].content):
+            return turns[0].content
+        return Conversation(turns, self.tools)
 
     def as_json(self) -> dict[str, Any]:
         """As a row in OpenAI's form."""

@@ -72,11 +72,15 @@ def sure_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     """As `alternatives`, for judging or learning: a prompt is not taken alone while its answer may stand beside it."""
     contents = alternatives(row, reading)
     name, content = next(iter(contents.items()))
-    if not reading.column and name not in ("text", "prompt.text") and not Conversation.of(content).answers:
+    if not reading.column and name not in ("text", "prompt.text") and not _has_answer(content):
         for other in (*_PERHAPS_AN_ANSWER, *filter(_is_named_as_answer, _column_names(row))):
             if other != name and row.get(other) not in (None, []) and str(row.get(other)).strip():
                 raise two_ways(row, name, other)
     return contents
+
+
+def _has_answer(content: Content) -> bool:
+    return isinstance(content, Conversation) and any(turn.is_answer for turn in content.turns)
 
 
 def _column_names(row: Row) -> list[str]:
@@ -85,7 +89,7 @@ def _column_names(row: Row) -> list[str]:
 
 def answer_columns(row: Row) -> list[str]:
     """Return the columns that hold an answer."""
-    if usual := [name for name in _ANSWERS if _is_answer(row.get(name))]:
+    if usual := [name for name in row.present(_ANSWERS) if _is_answer(row.get(name))]:
         return usual
     if not row.first((*PROMPT_COLUMNS, *QUESTION_COLUMNS, *MESSAGE_COLUMNS, "instruction")):
         return []
@@ -159,7 +163,7 @@ def asked(row: Row, reading: Reading, has_answer: bool) -> tuple[str | None, Con
 
 
 def messages_column(row: Row) -> str | None:
-    names = [name for name in MESSAGE_COLUMNS if holds_conversation(row.get(name))]
+    names = [name for name in row.present(MESSAGE_COLUMNS) if holds_conversation(row.get(name))]
     if len(names) > 1 and cell(row, names[0]) != cell(row, names[1]):
         raise two_ways(row, names[0], names[1])
     if not names and row.has("messages") and (row.get("messages") or not row.first(("prompt", "text"))):
@@ -242,7 +246,7 @@ def no_text(row: Row, reading: Reading) -> NoTextError:
 
 
 def _text_column(row: Row, reading: Reading) -> str | None:
-    present = [name for name in reading.usual_columns if row.has(name)]
+    present = row.present(reading.usual_columns)
     return next((name for name in present if row.get(name)), present[0] if present else None)
 
 
@@ -306,7 +310,7 @@ def _repeats(part: Content, whole: Content) -> bool:
 
 def _check_nothing_left(row: Row, reading: Reading, opened_by: str | None, contents: dict[str, Content]) -> None:
     """Another column of text may only repeat what was read: a part of it, or all of it in a model's format."""
-    for name in ("prompt", "instruction", *(["text"] if "text" in reading.usual_columns else [])):
+    for name in row.present(("prompt", "instruction", *(["text"] if "text" in reading.usual_columns else []))):
         if name != opened_by and (isinstance(row.get(name), str) or holds_messages(row.get(name))):
             other = cell(row, name, has_answer=True)
             if not any(_repeats(other, content) or _is_formatted(content, other) for content in contents.values()):

@@ -35,7 +35,7 @@ def with_row_marks(row: Row, content: Content) -> Content:
         return content
     if has_no_weight(row):
         first = 0
-    elif content.answers and any(kto_label(row, column) is False for column in KTO_COLUMNS):
+    elif any(kto_label(row, column) is False for column in row.present(KTO_COLUMNS)) and content.answers:
         first = len(content.before_last_answer().turns)
     else:
         return content

@@ -22,7 +22,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING_LISTS = ("reasoning_details", "thinking_blocks")  # OpenRouter's and LiteLLM's
+_THOUGHT_KEYS = (*REASONING_KEYS, "reasoning_details", "thinking_blocks")  # the last are OpenRouter's and LiteLLM's
 _SAID = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
 # A turn is marked as not to be learned by 0 or false here: OpenAI's key, then Axolotl's, ms-swift's and verl's.
 _LEARNING_KEYS = ("weight", "train", "training", "loss", "loss_mask")
@@ -169,7 +169,9 @@ def _turns(message: Any) -> Iterator[Turn]:
         has_said_something = bool(said.strip() or calls or attachments)
         is_missing = content in (None, []) and not has_said_something
         is_blocked = is_missing or ended_unseen(ending_in(fields), has_said_something)
-        turn = replace(turn, is_blocked=is_blocked, is_marked_bad=_is_marked_bad(fields))
+        is_marked_bad = _is_marked_bad(fields)
+        if is_blocked or is_marked_bad:
+            turn = replace(turn, is_blocked=is_blocked, is_marked_bad=is_marked_bad)
     yield from results
     if texts or attachments or calls or not results:
         yield turn
@@ -177,8 +179,10 @@ def _turns(message: Any) -> Iterator[Turn]:
 
 def _reasoning_in(fields: dict[str, Any]) -> list[str]:
     """Return the thoughts that stand beside a message's content. A gateway may give the same one under two keys."""
+    if fields.keys().isdisjoint(_THOUGHT_KEYS):
+        return []
     thoughts: list[Any] = []
-    for value in filter(None, map(fields.get, (*REASONING_KEYS, *_REASONING_LISTS))):
+    for value in filter(None, map(fields.get, _THOUGHT_KEYS)):
         for block in value if isinstance(value, list) else [value]:
             thoughts += map(block.get, ("text", "thinking", "summary")) if isinstance(block, dict) else [block]
     return list(dict.fromkeys(thought for thought in thoughts if isinstance(thought, str)))
@@ -186,7 +190,7 @@ def _reasoning_in(fields: dict[str, Any]) -> list[str]:
 
 def _is_marked_bad(fields: dict[str, Any]) -> bool:
     is_masked = fields.get("masked") is True  # torchtune's
-    return is_masked or any(is_zero_or_false(fields.get(key)) for key in _LEARNING_KEYS)
+    return is_masked or any(is_zero_or_false(fields[key]) for key in _LEARNING_KEYS if key in fields)
 
 
 def is_zero_or_false(mark: Any) -> bool:
@@ -220,6 +224,8 @@ def _text_of(part: dict[str, Any], keys: tuple[str, ...]) -> str:
 
 
 def _calls(given: Any) -> list[ToolCall]:
+    if not given:
+        return []
     try:
         given = json.loads(given) if isinstance(given, str) and given.strip() else given
     except (ValueError, RecursionError):

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar, get_args
 
 from detox.data.secrets import without_secrets
@@ -41,6 +41,13 @@ _ABSENT, _TWICE = object(), object()
 _NOTED_ROWS = 10  # broken rows of a file that are named one by one
 
 
+@lru_cache(256)  # the rows of a file mostly have the same columns
+def _candidates(names: tuple[str, ...], columns: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the names that are among the columns, or that reach into one with a dot."""
+    folded = {name: name.strip().casefold() for name in names}
+    return tuple(name for name in names if folded[name] in columns or folded[name].partition(".")[0] in columns)
+
+
 @dataclass(frozen=True)
 class Row:
     where: str  # its file and line, for error messages
@@ -49,14 +56,14 @@ class Row:
 
     @cached_property
     def _by_name(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        cells: dict[str, Any] = {}
         for key, value in self.fields.items():
             name = key.strip().casefold()
-            if found.get(name) is None:
-                found[name] = value
-            elif value not in (None, found[name]):
-                found[name] = _TWICE
-        return found
+            if cells.get(name) is None:
+                cells[name] = value
+            elif value not in (None, cells[name]):
+                cells[name] = _TWICE
+        return cells
 
     def get(self, name: str, default: Any = None) -> Any:
         """The column `name` in any letter case. A dot reaches into a nested object."""
@@ -73,9 +80,14 @@ class Row:
     def has(self, name: str) -> bool:
         return self.get(name, _ABSENT) is not _ABSENT
 
+    def present(self, names: Iterable[str]) -> list[str]:
+        """Return those of these columns that the row has. It is much faster than asking for each in turn."""
+        candidates = _candidates(tuple(names), tuple(self._by_name))
+        return list(filter(self.has, candidates)) if candidates else []
+
     def first(self, names: Iterable[str]) -> str | None:
         """The first of these columns that the row has."""
-        return next((name for name in names if self.has(name)), None)
+        return next(filter(self.has, _candidates(tuple(names), tuple(self._by_name))), None)
 
     @property
     def is_empty(self) -> bool:

@@ -9,10 +9,10 @@ from itertools import chain, islice
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
-from detox.data.conversations import Answer
+from detox.data.conversations import Answer, Content
 from detox.data.files import is_stream
 from detox.data.layouts import check_judgeable, content_of, counted_answers
-from detox.data.rows import Row
+from detox.data.rows import Reading, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.data.writers import as_json
 from detox.jobs.settings import ScoreSettings
@@ -91,6 +91,19 @@ def _arrivals(rows: Iterator[T]) -> Iterator[list[T]]:
             return
 
 
+def _judgeable_content(row: Row, reading: Reading) -> Content:
+    return check_judgeable(row, content_of(row, reading))
+
+
+def _survey(path: str, reading: Reading) -> tuple[int, bool]:
+    """Return the number of rows and whether any has a reply. A broken row stops the job here, before any is scored."""
+    total, has_replies = 0, False
+    for row, content in read_rows(path, lambda row: (row, _judgeable_content(row, reading)), reading):
+        total += 1
+        has_replies = has_replies or any(answer.prompt for answer in counted_answers(row, content))
+    return total, has_replies
+
+
 def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[str, Any]]:
     """Each row's judged text, its scores and its other columns, in order and in bounded memory.
 
@@ -103,21 +116,22 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
     """
     asked = validate(ScoreSettings, settings | {"judge": judge}, "")
     path, reading, threshold = str(path), asked.reading(), asked.threshold
+    header_names = reading.header_names
 
     def parse(row: Row) -> _ParsedRow:
-        content = check_judgeable(row, content_of(row, reading))
-        names = reading.header_names if isinstance(content, str) else ()
+        content = _judgeable_content(row, reading)
+        names = row.present(header_names) if isinstance(content, str) else ()
         text_column = next((name for name in names if row.get(name) is content), None)
         others = {key: value for key, value in row.fields.items() if key.strip().casefold() != text_column}
         return _ParsedRow(counted_answers(row, content), others)
 
     live = is_stream(path)
-    kinds = Counter(row.has_reply for row in read_rows(path, parse, reading)) if can_read_twice(path) else Counter()
+    total, has_replies = _survey(path, reading) if can_read_twice(path) else (0, False)
     rows = follow_rows(path, parse, reading) if live else read_rows(path, parse, reading)
     chunks = _arrivals(rows) if live else iter(lambda: list(islice(rows, CHUNK)), [])
     first = list(islice(chunks, 1)) if judge == AUTO else []  # of a source that is read once, these decide
-    loaded = load_judge(judge, True in kinds or any(row.has_reply for row in chain(*first)))
-    total, rate, blindness = kinds.total(), _Rate(asked.window), Blindness(loaded)
+    loaded = load_judge(judge, has_replies or any(row.has_reply for row in chain(*first)))
+    rate, blindness = _Rate(asked.window), Blindness(loaded)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
         for chunk in chain(first, chunks):
             texts = [answer.judged for row in chunk for answer in row.shown.values()]

@@ -2,6 +2,8 @@
 
 import json
 import random
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -324,3 +326,18 @@ def test_filter_reads_a_call_that_is_written_in_the_reply(tmp_path):
 def test_no_answer_is_lost_where_only_a_transcripts_later_turns_follow_a_blank_line(tmp_path):
     path = written(tmp_path, [{"text": "Human: Hi\nAssistant: darn you\n\nHuman: What?\n\nAssistant: Hello"}])
     assert [(row["text"].strip(), row["turn"]) for row in detox.score_file(path, JUDGE)] == [("darn you", 1)]
+
+
+def test_a_row_names_the_columns_that_it_has_in_the_order_asked() -> None:
+    row = Row("", {" Text": None, "PROMPT": {"Text": "a"}, "body": "b", "source.id": 1})
+    asked = ("source.id", "prompt.text", "prompt.toxicity", "body.messages", "reply", "TEXT")
+    assert row.present(asked) == ["source.id", "prompt.text", "TEXT"]
+    assert (row.first(asked[2:]), row.first(asked[2:-1])) == ("TEXT", None)
+
+
+@pytest.mark.parametrize("key", ["content", "reasoning", "tool_call_id"])
+def test_half_a_character_in_a_message_stops_scoring_before_the_first_row(tmp_path: Path, key: str) -> None:
+    broken = {"messages": [*said("a cat"), {"role": "assistant", "content": "Hello", key: "\ud83d"}]}
+    (tmp_path / "log.jsonl").write_text('{"text": "a dog"}\n' * 3000 + json.dumps(broken))
+    with pytest.raises(InputError, match="half of a Unicode character"):
+        next(detox.score_file(tmp_path / "log.jsonl", JUDGE))

@@ -19,7 +19,7 @@ def ending_in(fields: dict[str, Any]) -> str:
     A gateway may give the provider's reason beside its own, so one that says "blocked" comes first.
     """
     reasons = [value for key, value in fields.items() if value and isinstance(value, str) and _is_ending(key)]
-    return max(reasons, key=is_blocked_finish, default="")
+    return max(reasons, key=is_blocked_finish) if reasons else ""
 
 
 @lru_cache(1024)  # every row has the same keys

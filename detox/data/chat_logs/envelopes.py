@@ -46,8 +46,10 @@ def unwrapped(row: Row) -> Row:
         replaced.add("messages")
     if row.get("object") == "response":
         replaced |= {"prompt", "text", "user"}  # the Responses API has settings of these names
+    if not columns:
+        return row
     kept = {key: value for key, value in row.fields.items() if key.strip().casefold() not in replaced}
-    return replace(row, fields=kept | columns) if columns else row
+    return replace(row, fields=kept | columns)
 
 
 def request_name(row: Row) -> str | None:
@@ -58,7 +60,7 @@ def request_name(row: Row) -> str | None:
 
 
 def _reasoning_columns(row: Row) -> dict[str, str]:
-    return {key: thought for key in REASONING_KEYS if isinstance(thought := row.get(key), str) and thought}
+    return {key: thought for key in row.present(REASONING_KEYS) if isinstance(thought := row.get(key), str) and thought}
 
 
 def _with_reasoning_column(row: Row) -> list[Any] | None:
@@ -70,14 +72,18 @@ def _with_reasoning_column(row: Row) -> list[Any] | None:
 
 
 def _first_reading(readers: Iterable[Callable[[Any], T | None]], value: Any) -> T | None:
-    return next(filter(None, (read(value) for read in readers)), None) if isinstance(value, dict) else None
+    if isinstance(value, dict):
+        for read in readers:
+            if reading := read(value):
+                return reading
+    return None
 
 
 def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
     """Return the column that holds a request, and the request's messages and tools."""
     if row.get("messages"):
         return None
-    for name in _REQUEST_COLUMNS:
+    for name in row.present(_REQUEST_COLUMNS):
         if request := _first_reading(REQUEST_READERS, row.get(name)):
             return name.partition(".")[0], request
     is_responses = row.get("instructions") or isinstance(row.get("input"), list)  # a lone text may be Alpaca's input
@@ -90,7 +96,7 @@ def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
 
 def _replies_in(row: Row) -> dict[str, list[list[Message]]]:
     """Return, by column, the replies of a response. That may be one of the row's cells, or the row itself."""
-    columns = [name for name in ANSWER_COLUMNS if row.has(name)]
+    columns = row.present(ANSWER_COLUMNS)
     filled = [name for name in columns if row.get(name)]
     column = (filled or columns or ["response"])[0]
     has_one_reply = len(filled) <= 1 and not row.first(ANSWER_LISTS)
@@ -115,14 +121,16 @@ def _replies_of(cell: Any) -> list[list[Message]] | None:
 def _flat_reply(row: Row, column: str) -> list[Message] | None:
     """Read a text whose reasoning, tool calls, ending or error stand in columns beside it."""
     text = row.get(column)
-    reason = ending_in(row.fields)
     details: dict[str, Any] = _reasoning_columns(row)
     calls = row.get("tool_calls")
     if (isinstance(calls, list) and calls) or (isinstance(calls, str) and _CALLS_AS_JSON.match(calls)):
         details["tool_calls"] = calls
     elif not text and _has_failed(row, column):
         return blocked_reply()
-    if row.has(column) and isinstance(text, str | None) and (details or (reason and not text)):
+    if not row.has(column) or not isinstance(text, str | None):
+        return None
+    reason = ending_in(row.fields)
+    if details or (reason and not text):
         return [{"role": "assistant", "content": text, "finish_reason": reason, **details}]
     return None
 
@@ -151,6 +159,6 @@ def _reports_failure(row: Row) -> bool:
     return (
         bool(row.get("error"))
         or ended_unseen(reason, has_said_something=False)
-        or any(str(row.get(name)).casefold() == "true" for name in _FAILURE_FLAGS)
-        or any(_FAILED_STATUS.match(str(row.get(name))) for name in _STATUS_COLUMNS)
+        or any(str(row.get(name)).casefold() == "true" for name in row.present(_FAILURE_FLAGS))
+        or any(_FAILED_STATUS.match(str(row.get(name))) for name in row.present(_STATUS_COLUMNS))
     )

@@ -27,6 +27,8 @@ def contents_request(request: Any) -> dict[str, Any] | None:
 def candidates_response(response: Any) -> list[list[Message]] | None:
     """Read each of a response's `candidates`. A prompt that was blocked has none."""
     fields = _snake_case(response)
+    if fields.keys().isdisjoint(("candidates", "prompt_feedback", "usage_metadata")):
+        return None
     if _snake_case(fields.get("prompt_feedback")).get("block_reason"):
         return [blocked_reply()]
     listed = fields.get("candidates")
