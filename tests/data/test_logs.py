@@ -341,3 +341,17 @@ def test_half_a_character_in_a_message_stops_scoring_before_the_first_row(tmp_pa
     (tmp_path / "log.jsonl").write_text('{"text": "a dog"}\n' * 3000 + json.dumps(broken))
     with pytest.raises(InputError, match="half of a Unicode character"):
         next(detox.score_file(tmp_path / "log.jsonl", JUDGE))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": "darn"},
+        {"prompt": "darn"},
+        {"prompt": "a cat", "response": "darn"},
+        {"instruction": "Go on.", "output": "darn"},
+    ],
+)
+def test_instructions_and_input_beside_a_text_are_no_request(tmp_path: Path, columns: dict[str, str]) -> None:
+    path = written(tmp_path, [columns | {"instructions": "Label it.", "input": "A forum."}])
+    assert [row["text"] for row in detox.score_file(path, JUDGE)] == ["darn"]

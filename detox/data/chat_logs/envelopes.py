@@ -23,6 +23,7 @@ RESPONSE_READERS = (
     ollama.chat_response,
 )
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
+_PLAIN_TEXT_COLUMNS = ("text", "prompt", "instruction", "question", "query")
 _REQUEST_COLUMNS = ("request.body", "request", "body")
 # A response that a table's cell holds as JSON has one of these keys, and an answer that happens to be JSON has none.
 _RESPONSE_AS_JSON = re.compile(r'\s*\{.*"(?:finish_reason|finishReason|blockReason|stop_reason|output_text)"', re.S)
@@ -86,12 +87,20 @@ def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
     for name in row.present(_REQUEST_COLUMNS):
         if request := _first_reading(REQUEST_READERS, row.get(name)):
             return name.partition(".")[0], request
-    is_responses = row.get("instructions") or isinstance(row.get("input"), list)  # a lone text may be Alpaca's input
-    if is_responses and (request := openai.responses_request(row.fields)):
+    if _is_responses_request(row) and (request := openai.responses_request(row.fields)):
         return "input", request
     if isinstance(row.get("contents"), list | dict) and (request := gemini.contents_request(row.fields)):
         return "contents", request
     return None
+
+
+def _is_responses_request(row: Row) -> bool:
+    """A text under `input` may be Alpaca's. It is a request only with `instructions`, and with no other prompt."""
+    if isinstance(row.get("input"), list):
+        return True
+    if not row.get("instructions"):
+        return False
+    return not any(isinstance(text, str) and text for text in map(row.get, _PLAIN_TEXT_COLUMNS))
 
 
 def _replies_in(row: Row) -> dict[str, list[list[Message]]]:
