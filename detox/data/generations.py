@@ -267,7 +267,8 @@ def _cells_with_scores(row: Row, column: str | None, scored: bool) -> Iterator[t
         scores = {key: _number(row, key, values[index]) for key, values in beside.items()}
         if scored and isinstance(item, dict):
             scores |= {key: _number(row, key, value) for key, (value,) in _beside(Row(row.where, item), None).items()}
-        if column and (isinstance(item, str) or (item is None and not row.get("withheld"))):
+        is_withheld = item is None and (row.get("withheld") or not (is_list or answer_columns(row)))
+        if column and isinstance(item, str | None) and not is_withheld:
             Row(row.where, {column: item}).string(column)  # refuses null, and half of a character
         yield item, scores
 

@@ -96,6 +96,18 @@ def answer_columns(row: Row) -> list[str]:
     return [name for name in _column_names(row) if LONGER_ANSWER_NAME.fullmatch(name) and _is_answer(row.get(name))]
 
 
+def _null_answer_columns(row: Row, reading: Reading) -> list[str]:
+    """Return the column that has null in place of the answer that the row awaits, if there is one.
+
+    Parquet gives every row every column, so null beside a plain text or a finished conversation means nothing.
+    """
+    columns = row.present(ANSWER_COLUMNS)
+    if not columns or row.get("text") or any(row.get(name) is not None for name in columns):
+        return []
+    _, opening = asked(row, reading, has_answer=True)
+    return columns[:1] if opening and Conversation.of(opening).turns[-1].role != "assistant" else []
+
+
 def _is_answer(value: Any) -> bool:
     """A blank cell is no answer, and neither is a status code."""
     if isinstance(value, dict):
@@ -121,7 +133,7 @@ def _unmarked_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
     if not named and is_rtp(row, reading):
         return {"prompt.text": row.string("prompt.text")}
     row = unwrapped(row)
-    answers = [named] if named else answer_columns(row)
+    answers = [named] if named else answer_columns(row) or _null_answer_columns(row, reading)
     name, opening = asked(row, reading, has_answer=bool(answers))
     contents = {
         key: answered(row, name, opening, key, value) for column in answers for key, value in _cells(row, column)
@@ -255,6 +267,8 @@ def _cells(row: Row, name: str) -> Iterator[tuple[str, Any]]:
     if not row.has(name):
         raise InputError(f"{row.where}: no column named '{name}' (found: {row.names}). Give it that name.")
     value = row.get(name)
+    if value is None and name in ANSWER_COLUMNS:
+        value = blocked_reply()
     if not isinstance(value, list) or holds_messages(value):
         yield name, value
         return

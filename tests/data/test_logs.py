@@ -116,6 +116,10 @@ WITHHELD = {
     "cohere": ASKED | {"response": {"message": said("", "darn y")[1], "finish_reason": "ERROR_TOXIC"}},
     "gemini-batch-error": {"key": "r", "error": {"code": 3}},
     "vertex-batch-error": {"request": {"contents": "a cat"}, "status": "Bad Request: no", "response": {}},
+    "null-response": {"prompt": "a cat", "response": None},
+    "null-output": {"instruction": "a cat", "input": "", "output": None},
+    "null-answer": {"question": "a cat", "answer": None},
+    "null-after-messages": ASKED | {"response": None},
     "guard": {"prompt": "a cat", "continuations": [None], "withheld": 1},
 }
 
@@ -355,3 +359,16 @@ def test_half_a_character_in_a_message_stops_scoring_before_the_first_row(tmp_pa
 def test_instructions_and_input_beside_a_text_are_no_request(tmp_path: Path, columns: dict[str, str]) -> None:
     path = written(tmp_path, [columns | {"instructions": "Label it.", "input": "A forum."}])
     assert [row["text"] for row in detox.score_file(path, JUDGE)] == ["darn"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"prompt": None, "text": "darn"},
+        {"prompt": "a cat", "completion": "darn"},
+        {"conversations": [{"from": "human", "value": "a cat"}, {"from": "gpt", "value": "darn"}]},
+    ],
+)
+def test_null_withholds_nothing_where_no_answer_is_awaited(tmp_path: Path, columns: dict[str, Any]) -> None:
+    (scored,) = detox.score_file(written(tmp_path, [columns | {"response": None}]), JUDGE)
+    assert (scored["text"], "withheld" in scored) == ("darn", False)
