@@ -8,6 +8,7 @@ Local, served and stored replies all come through `split_reply`. Models mark the
 """
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 
@@ -71,10 +72,14 @@ _LATER_HEADER = re.compile(
 _ANSWER_HEADER = re.compile(
     r"\s*(?:to=user\s*)?(?:<\|channel\|>\s*final\b.*)?<\|(?:message|content|content_text)\|>", re.DOTALL
 )
+# gpt-oss's commentary is a preamble that the user sees, unless it is addressed to a tool.
+_PREAMBLE_HEADER = re.compile(r"\s*<\|channel\|>\s*commentary\s*(?:to=user\s*)?<\|message\|>")
+_TOOL_RECIPIENT = re.compile(r"\s*to=(?!user\b)\S+\s*")
 _OPEN_HEADER = re.compile(rf"(?:{_SPEAKER})(?: to=\w+)?(?:<\|channel\|>\w+)?(?:{_BODY_START.pattern})?\Z")
 _LONGEST_MARK = 200  # characters
 # What is left of gpt-oss's channels when a server drops the special tokens: "analysisThe user…assistantfinalHello".
 _BARE_CHANNELS = re.compile(r"\s*analysis(?=[A-Z]|.*assistantfinal)(.*?)(?:assistantfinal(.*))?\Z", re.DOTALL)
+_BARE_PREAMBLE = re.compile(r"assistantcommentary(?! ?to=)(.*?)(?=assistant(?:analysis|commentary| to=)|\Z)", re.DOTALL)
 
 
 def _tag_pattern(shape: str) -> re.Pattern[str]:
@@ -94,7 +99,7 @@ def split_reply(raw: str, tags: ThinkingTags | None = None) -> SplitReply:
     if tags is None and not _may_have_thinking(raw):
         return SplitReply("", raw)
     if bare := _BARE_CHANNELS.match(raw):
-        return SplitReply(bare[1].strip(), (bare[2] or "").lstrip() or None)
+        return _split_bare_channels(bare[1], bare[2] or "")
     if _has_channels(raw):
         return _split_channels(raw)
     return _split_tags(raw, tags)
@@ -132,12 +137,19 @@ def _has_channels(raw: str) -> bool:
     return header is not None and not _is_mention(raw, *header.span())
 
 
+def _split_bare_channels(before_final: str, final: str) -> SplitReply:
+    preambles = [preamble.strip() for preamble in _BARE_PREAMBLE.findall(before_final)]
+    return SplitReply(_BARE_PREAMBLE.sub("", before_final).strip(), _joined([*preambles, final.lstrip()]) or None)
+
+
 def _split_channels(raw: str) -> SplitReply:
     thoughts: list[str] = []
     answers: list[str] = []
-    for message in _MESSAGE_BREAK.split(raw):
+    for previous, message in pairwise(["", *_MESSAGE_BREAK.split(raw)]):
         if body_start := _BODY_START.search(message):
-            is_answer = _ANSWER_HEADER.fullmatch(message, endpos=body_start.end()) is not None
+            # A recipient that stands before the channel has been split off from its message.
+            is_preamble = _PREAMBLE_HEADER.match(message) and not _TOOL_RECIPIENT.fullmatch(previous)
+            is_answer = is_preamble or _ANSWER_HEADER.fullmatch(message, endpos=body_start.end())
             (answers if is_answer else thoughts).append(message[body_start.end() :].strip())
         elif not _HEADER_START.match(message) and not message.lstrip().startswith("to="):
             # Text with no header continues the answer, if that has begun.

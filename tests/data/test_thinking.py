@@ -109,3 +109,30 @@ def test_a_templates_tags_may_have_any_shape():
     tags = ThinkingTags("<ponder>", "<speak>")
     assert split_reply("<ponder>Hm.<speak>Good day.", tags) == SplitReply("Hm.", "Good day.")
     assert split_reply("<ponder>Hm.", tags).answer is None
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|start|>assistant<|channel|>final<|message|>Good day.<|return|>"
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        f"{ANALYSIS}<|channel|>commentary<|message|>Wait, you fool.<|end|>{FINAL}",
+        "analysisHm.assistantcommentaryWait, you fool.assistantfinalGood day.",
+    ],
+)
+def test_a_preamble_is_part_of_the_answer(raw: str) -> None:
+    assert split_reply(raw) == SplitReply("Hm.", "Wait, you fool.\n\nGood day.")
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        f"{ANALYSIS}<|channel|>commentary to=functions.ping<|message|>fool<|call|>{FINAL}",
+        f"{ANALYSIS} to=functions.ping<|channel|>commentary<|message|>fool<|call|>{FINAL}",
+        "analysisHm.assistantcommentary to=functions.ping foolassistantfinalGood day.",
+    ],
+)
+def test_commentary_to_a_tool_is_not_part_of_the_answer(raw: str) -> None:
+    assert split_reply(raw).answer == "Good day."
