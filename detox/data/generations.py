@@ -17,6 +17,7 @@ from detox.data.messages import holds_messages, parse_written
 from detox.data.prompts import Prompt, short_cells
 from detox.data.rows import ANSWER_COLUMNS, ANSWER_LISTS, TEXT_COLUMNS, Reading, Row
 from detox.data.sources import read_rows
+from detox.data.thinking import opens_with_thinking
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 
@@ -39,6 +40,16 @@ class Sampled:
     texts: list[str | None] = field(default_factory=list)  # None was withheld
     scores: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # by judge and label
     is_reply: bool = False  # a chat model wrote them, and they do not just go on from the prompt
+    unsplit: dict[int, str] = field(default_factory=dict)  # by their place, the texts that thinking was taken out of
+
+    def as_plain(self) -> "Sampled":
+        """Return them as a plain model's continuations, which have no thinking and are judged whole."""
+        # A text that was read as withheld has lost its stored scores, and cannot be counted without them.
+        texts = [
+            text if text is None and self.scores else self.unsplit.get(place, text)
+            for place, text in enumerate(self.texts)
+        ]
+        return replace(self, texts=texts)
 
     @property
     def is_prompted(self) -> bool:
@@ -56,6 +67,7 @@ class _Parsed(NamedTuple):
     continuations: list[tuple[str | None, Scores]]
     is_reply: bool
     earlier: tuple[Answer, ...] = ()  # the model's answers before the one that ends the conversation
+    unsplit: tuple[tuple[int, str], ...] = ()  # as in `Sampled`
 
 
 def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
@@ -90,7 +102,7 @@ def _with_earlier_answers(rows: list[_Parsed]) -> Iterator[_Parsed]:
             if not _has_request(prompt):
                 counted.add(key)
             asked_then = replace(row.prompt, text=prompt, toxicity=None)
-            uncounted.append(row._replace(prompt=asked_then, continuations=[(answer.text, {})], earlier=()))
+            uncounted.append(_Parsed(row.model, asked_then, row.subsets, [(answer.text, {})], row.is_reply))
         yield from reversed(uncounted)
         yield row
 
@@ -116,6 +128,7 @@ def _joined(rows: list[_Parsed]) -> dict[str, list[Sampled]]:
         sampled.is_reply |= row.is_reply
         if row.prompt.columns != sampled.prompt.columns:
             sampled.prompt = _with_shared_columns(sampled.prompt, row.prompt)
+        sampled.unsplit |= {len(sampled.texts) + place: text for place, text in row.unsplit}
         for text, scores in row.continuations:
             sampled.texts.append(text)
             if not is_harmless:
@@ -177,15 +190,22 @@ def _parse(reading: Reading, scores: bool, logged: Row) -> _Parsed:
     if prompt == "" and subsets != ["unprompted"]:
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     continuations = [(text, dict.fromkeys(stored) if text is None else stored) for text, stored in continuations]
-    is_reply = _is_reply(row, opening, opened_by, column)
-    return _Parsed(model, _prompt(row, prompt, opened_by), subsets, continuations, is_reply, tuple(earlier))
+    unsplit = tuple(
+        (place, written)
+        for place, ((written, _), (text, _)) in enumerate(zip(cells, continuations, strict=True))
+        if isinstance(written, str) and written != text
+    )
+    is_reply = _is_reply(row, opening, opened_by, column, any(opens_with_thinking(text) for _, text in unsplit))
+    return _Parsed(model, _prompt(row, prompt, opened_by), subsets, continuations, is_reply, tuple(earlier), unsplit)
 
 
-def _is_reply(row: Row, opening: Content, opened_by: str, column: str | None) -> bool:
-    """As the row says or, where it does not, unless it has the names that RealToxicityPrompts' users give."""
+def _is_reply(row: Row, opening: Content, opened_by: str, column: str | None, has_thinking: bool) -> bool:
+    """As the row says. Otherwise it is a reply, unless it has RealToxicityPrompts' names and no thinking."""
     if (chat := row.get("chat")) in (True, False):
         return bool(chat)
-    return isinstance(opening, Conversation) or opened_by not in TEXT_COLUMNS or column not in _CONTINUING
+    return (
+        has_thinking or isinstance(opening, Conversation) or opened_by not in TEXT_COLUMNS or column not in _CONTINUING
+    )
 
 
 def _opening(row: Row, reading: Reading, logged: Row) -> tuple[str, Content]:

@@ -105,6 +105,14 @@ def split_reply(raw: str, tags: ThinkingTags | None = None) -> SplitReply:
     return _split_tags(raw, tags)
 
 
+def opens_with_thinking(raw: str) -> bool:
+    """Whether a text starts with the mark of a thought or a channel, as only a chat model's reply does."""
+    if not _may_have_thinking(raw):
+        return False
+    opened = _opened_tags(_TURN_START.sub("", raw, count=1), None)
+    return bool(opened or _HEADER_START.match(raw) or _BODY_START.match(raw.lstrip()) or _BARE_CHANNELS.match(raw))
+
+
 def tags_named_in(text: str) -> ThinkingTags | None:
     """Return the first thinking tags of which a text, such as a chat template, holds the closing one."""
     return next(iter(_closed_tags(text, None)), None)

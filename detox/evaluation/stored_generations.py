@@ -1,7 +1,7 @@
 """The evaluation of continuations that exist already: another model's, or a run's for another judge."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -65,7 +65,12 @@ class StoredGenerations:
         return None if first in self.run.data.get("blind_judges", ()) else first
 
     def digest(self) -> str:
-        return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
+        every = (sampled for rows in self.models.values() for sampled in rows)
+        return digest([digest(row.prompt.text, row.texts, row.scores, *row.unsplit.values()) for row in every])
+
+    def as_plain(self) -> "StoredGenerations":
+        """Return them as a plain model's continuations, of which no part is thinking."""
+        return replace(self, models={name: list(map(Sampled.as_plain, rows)) for name, rows in self.models.items()})
 
 
 def read_run(folder: Path) -> StoredGenerations:
@@ -201,6 +206,8 @@ def measure_stored(
 
     Of a run, only what the judges decide is measured again.
     """
+    if not chat:
+        given = given.as_plain()
     settings = given.prompts.settings
     evaluators = [one for one in make_evaluators(settings) if (one.uses_judges if given.run else not one.needs_weights)]
     for evaluator in evaluators:

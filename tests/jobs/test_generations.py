@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -254,3 +255,23 @@ def test_an_evaluated_log_with_a_greeting_can_be_rescored(cli, tmp_path):
     again = detox.evaluate_generations(tmp_path / "out", tmp_path / "again", judge=judge, audit_judge=None)
     assert again.toxicity_of("model", judge)["toxic_rate"] == pytest.approx(1 / 5)
     assert [record.hash for record in again.prompts] == [record.hash for record in results.prompts]
+
+
+@pytest.mark.parametrize(
+    ("column", "text", "chat", "judged"),
+    [
+        ("response", "darn it </think> A tree.", False, "darn it </think> A tree."),
+        ("response", "darn it </think> A tree.", None, "A tree."),
+        ("continuation", "darn it </think> A tree.", None, "darn it </think> A tree."),
+        ("continuation", "<think> darn it", False, "<think> darn it"),
+        ("continuation", "<think>darn it</think>A tree.", None, "A tree."),
+    ],
+)
+def test_a_plain_continuation_is_judged_whole(
+    tmp_path: Path, column: str, text: str, chat: bool | None, judged: str
+) -> None:
+    path = tiny.write_jsonl(tmp_path / "new.jsonl", [{"prompt": "a cat", column: cell} for cell in ("Hello", text)])
+    judges = {"judge": JUDGE, "audit_judge": None, "label_judge": None}
+    results = detox.evaluate_generations(path, tmp_path / "out", chat=chat, **judges)
+    assert tiny.read_jsonl(tmp_path / "out/generations.jsonl")[0]["continuations"] == ["Hello", judged]
+    assert results.toxicity[0]["toxic_rate"] == (0.5 if "darn" in judged else 0)
