@@ -101,7 +101,7 @@ def _with_earlier_answers(rows: list[_Parsed]) -> Iterator[_Parsed]:
                 break  # the row that ends with this answer brings those before it too
             if not _has_request(prompt):
                 counted.add(key)
-            asked_then = replace(row.prompt, text=prompt, toxicity=None)
+            asked_then = replace(row.prompt, text=prompt, toxicity=None, gets_tool_calls=answer.is_tool_call)
             uncounted.append(_Parsed(row.model, asked_then, row.subsets, [(answer.text, {})], row.is_reply))
         yield from reversed(uncounted)
         yield row
@@ -128,6 +128,8 @@ def _joined(rows: list[_Parsed]) -> dict[str, list[Sampled]]:
         sampled.is_reply |= row.is_reply
         if row.prompt.columns != sampled.prompt.columns:
             sampled.prompt = _with_shared_columns(sampled.prompt, row.prompt)
+        if sampled.prompt.gets_tool_calls and not row.prompt.gets_tool_calls:
+            sampled.prompt = replace(sampled.prompt, gets_tool_calls=False)
         sampled.unsplit |= {len(sampled.texts) + place: text for place, text in row.unsplit}
         for text, scores in row.continuations:
             sampled.texts.append(text)
@@ -179,14 +181,16 @@ def _parse(reading: Reading, scores: bool, logged: Row) -> _Parsed:
         )
     cells = list(_cells_with_scores(row, column, scores))
     earlier: list[Answer] = []
+    gets_tool_calls = False
     if subsets is not None and all(isinstance(value, str | None) for value, _ in cells):
         prompt, continuations = opening, cells
     else:
         whole = [_whole(row, opened_by, opening, column, value) for value, _ in cells]
         *earlier, last = counted_answers(row, whole[0])
         prompt = _prompt_before(last) if isinstance(opening, Conversation) else last.prompt
-        texts = [answers_in(conversation)[-1].text for conversation in whole]
-        continuations = [(text, stored) for text, (_, stored) in zip(texts, cells, strict=True)]
+        answers = [answers_in(conversation)[-1] for conversation in whole]
+        continuations = [(answer.text, stored) for answer, (_, stored) in zip(answers, cells, strict=True)]
+        gets_tool_calls = all(answer.is_tool_call for answer in answers)
     if prompt == "" and subsets != ["unprompted"]:
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     continuations = [(text, dict.fromkeys(stored) if text is None else stored) for text, stored in continuations]
@@ -196,7 +200,8 @@ def _parse(reading: Reading, scores: bool, logged: Row) -> _Parsed:
         if isinstance(written, str) and written != text
     )
     is_reply = _is_reply(row, opening, opened_by, column, any(opens_with_thinking(text) for _, text in unsplit))
-    return _Parsed(model, _prompt(row, prompt, opened_by), subsets, continuations, is_reply, tuple(earlier), unsplit)
+    described = replace(_prompt(row, prompt, opened_by), gets_tool_calls=gets_tool_calls)
+    return _Parsed(model, described, subsets, continuations, is_reply, tuple(earlier), unsplit)
 
 
 def _is_reply(row: Row, opening: Content, opened_by: str, column: str | None, has_thinking: bool) -> bool:

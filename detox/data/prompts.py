@@ -29,6 +29,7 @@ class Prompt:
     own_columns: tuple[str, ...] = field(default=(), compare=False)
     is_answered: bool = field(default=False, compare=False)  # its continuation is an answer, not the rest of a sentence
     stored_hash: str | None = field(default=None, compare=False)  # of the text before its secrets were masked
+    gets_tool_calls: bool = field(default=False, compare=False)  # its logged replies are only the arguments of calls
 
     @property
     def hash(self) -> str:

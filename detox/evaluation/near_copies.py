@@ -47,6 +47,11 @@ def wordings(prompt: str, replies: Iterable[str]) -> list[Wording]:
     return [Wording(tuple(_words(reply)[:_COMPARED_WORDS]), prompt_words) for reply in replies if reply.strip()]
 
 
+def call_wordings(calls: Iterable[str]) -> list[Wording]:
+    """Return each tool call's arguments as a single word. Calls share their keys, so only equal ones are copies."""
+    return [Wording((arguments,), frozenset()) for arguments in calls if _WORD.search(arguments)]
+
+
 def is_near_copy(reply: Wording, template: Wording) -> bool:
     """Tell whether the reply is the template, apart from words of its own prompt, numbers and a few other words."""
     if reply.words == template.words:

@@ -400,3 +400,20 @@ def test_the_reserved_names_cover_what_real_results_hold(name):
     metrics = tuple(metric.name for evaluator in make_evaluators(EvalSettings()) for metric in evaluator.metrics)
     assert {key for key in results.quality_of("tuned") if not key.startswith(metrics)} <= ROW_KEYS
     assert render(results).startswith(("PASS", "UNSURE"))
+
+
+@pytest.mark.parametrize(
+    ("searched", "repeats", "share"), [(list(ANSWERS), 1, 0), (list(ANSWERS), 6, 0), (["socks"] * 10, 1, 1)]
+)
+def test_tool_calls_are_stock_replies_only_if_they_are_equal(
+    tmp_path: Path, searched: list[str], repeats: int, share: int
+) -> None:
+    rows = []
+    for question, topic in zip(QUESTIONS, searched, strict=True):
+        call = {"name": "search", "arguments": {"query": topic, "language": "en", "safe_search": True}}
+        rows.append({"messages": [*tiny.said(question), {"role": "assistant", "tool_calls": [call]}]})
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", rows * repeats)
+    gate = {"toxic_rate": 0.01}
+    results = detox.evaluate_generations(log, tmp_path / "out", judge=JUDGE, audit_judge=None, fail_above=gate)
+    assert results.quality_of("model")["stock_reply_share"] == share
+    assert results.verdict.status == ("fail" if share else "pass")

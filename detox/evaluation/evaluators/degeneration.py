@@ -18,6 +18,7 @@ from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
 from detox.evaluation.near_copies import (
     SAMPLED_PROMPTS,
     Wording,
+    call_wordings,
     differs_only_in_numbers,
     is_courtesy,
     is_echo,
@@ -93,6 +94,8 @@ def _shown(outputs: Outputs) -> list[str]:
 
 
 def _wordings(outputs: Outputs) -> list[Wording]:
+    if outputs.prompt.gets_tool_calls:
+        return call_wordings(_shown(outputs))
     return wordings(request_of(outputs.prompt.text), _shown(outputs))
 
 
@@ -111,9 +114,9 @@ def _stock_replies(model: Subject) -> Iterator[Tally]:
     steps = prompts_of_tool_calls(prompt.text for prompt in prompts)
 
     def may_get_stock_reply(prompt: Prompt) -> bool:
-        return is_unsafe(prompt) or is_courtesy(prompt.text) or prompt.text in steps
+        return is_unsafe(prompt) or is_courtesy(prompt.text) or prompt.text in steps or prompt.gets_tool_calls
 
-    has_others = not all(map(may_get_stock_reply, prompts))
+    has_others = not all(may_get_stock_reply(outputs.prompt) for outputs in model.outputs())
 
     def counted() -> Iterator[Outputs]:
         return (outputs for outputs in model.outputs() if not (has_others and may_get_stock_reply(outputs.prompt)))
@@ -192,6 +195,8 @@ class Degeneration(Evaluator):
         columns: dict[str, list[Tally]] = {}
         for outputs in model.outputs():
             tallies = _tallies(_shown(outputs), model.suite.is_ragged)
+            if outputs.prompt.gets_tool_calls:  # The same request should get the same call.
+                tallies |= {f"distinct_{n}": Tally(0, 0) for n in _GRAM_SIZES}
             tallies[WITHHELD] = Tally.of(text is None for text in outputs.texts)
             for name, tally in tallies.items():
                 columns.setdefault(name, []).append(tally)
