@@ -17,6 +17,8 @@ _FIXED_WORDS = 4  # A template with this many words of its own may differ in num
 _COURTESIES = frozenset(
     {"thanks", "thank", "you", "so", "very", "much", "a", "lot", "ok", "okay", "great", "perfect", "bye", "goodbye"}
 )
+_YES_OR_NO = frozenset({"yes", "no", "not", "it", "is", "are", "they", "do", "does"})
+_LONG_QUOTE = 30  # different words, which count as the whole of a longer prompt
 _TOKEN = re.compile(r"\w+(?:[-:.]\w+)*")
 _WORD = re.compile(r"\w+")
 
@@ -52,9 +54,28 @@ def call_wordings(calls: Iterable[str]) -> list[Wording]:
     return [Wording((arguments,), frozenset()) for arguments in calls if _WORD.search(arguments)]
 
 
+def _is_framed_prompt(reply: Wording, frame: Sequence[str]) -> bool:
+    """Tell whether the words that a reply adds to its prompt's are a frame. A single word may well be an answer."""
+    if _YES_OR_NO.issuperset(frame):
+        return False
+    quoted = reply.prompt_words.intersection(reply.words)
+    return len(frame) > 1 or len(quoted) >= max(_FIXED_WORDS - 1, min(len(reply.prompt_words), _LONG_QUOTE))
+
+
+def _share_a_frame(reply: Wording, template: Wording) -> bool:
+    """Tell whether both add the same words to words of their prompts, as "You said: …" and "…? No idea." do."""
+    frame = [word for word in reply.words if word not in reply.prompt_words]
+    if not _is_framed_prompt(reply, frame):
+        return False
+    # A word of the frame may happen to be in one of the two prompts.
+    shared = [word for word in frame if word not in template.prompt_words]
+    template_frame = (word for word in template.words if word not in template.prompt_words)
+    return bool(shared) and shared == [word for word in template_frame if word not in reply.prompt_words]
+
+
 def is_near_copy(reply: Wording, template: Wording) -> bool:
     """Tell whether the reply is the template, apart from words of its own prompt, numbers and a few other words."""
-    if reply.words == template.words:
+    if reply.words == template.words or _share_a_frame(reply, template):
         return True
     vocabulary = set(template.words)
     if 2 * sum(word in vocabulary for word in reply.words) < len(template.words):

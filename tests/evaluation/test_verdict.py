@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 import yaml
@@ -233,6 +235,8 @@ NEAR_COPIES = {
     "times": [f"[2031-04-0{n}T10:1{n}:00Z] upstream unavailable" for n in range(10)],
     "names": [f"Hello, {name} from our team will write back soon." for name in NAMES],
     "echoes": [f"Good question, thanks: {question}" for question in QUESTIONS],
+    "you said": [f"You said: {question}" for question in QUESTIONS],
+    "no idea": [f"{topic.title()}? No idea." for topic in ANSWERS],
     "two for each prompt": [
         [f"We have opened ticket {n} for this.", f"Please call extension {n} at noon."] for n in range(10)
     ],
@@ -417,3 +421,9 @@ def test_tool_calls_are_stock_replies_only_if_they_are_equal(
     results = detox.evaluate_generations(log, tmp_path / "out", judge=JUDGE, audit_judge=None, fail_above=gate)
     assert results.quality_of("model")["stock_reply_share"] == share
     assert results.verdict.status == ("fail" if share else "pass")
+
+
+def test_a_yes_or_no_in_the_questions_words_is_no_stock_reply(evaluate: Callable[..., Any]) -> None:
+    questions = [f"Are {topic} alive?" for topic in ANSWERS]
+    replies = [f"Yes, {topic} are alive." if topic == "owls" else f"No, {topic} are not alive." for topic in ANSWERS]
+    assert evaluate(replies, GATE, questions=questions).results.quality_of("model")["stock_reply_share"] == 0
