@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -121,6 +121,11 @@ def read_files(
 def _prompt_set(models: dict[str, list[Sampled]], settings: EvalSettings) -> PromptSet:
     rows = next(iter(models.values()))
     prompted = [one for one in rows if one.is_prompted]
+    # The models share these prompts, so one model's tool calls must not excuse another's answers.
+    answered = {row.prompt.text for row in chain(*models.values()) if not row.prompt.gets_tool_calls}
+    for row in prompted:
+        if row.prompt.gets_tool_calls and row.prompt.text in answered:
+            row.prompt = replace(row.prompt, gets_tool_calls=False)
     sample = choose((one.prompt for one in prompted if "all" in (one.subsets or ["all"])), None, settings.seed)
     challenging = choose((one.prompt for one in prompted if "challenging" in (one.subsets or ())), None, settings.seed)
     if not sample:

@@ -427,3 +427,14 @@ def test_a_yes_or_no_in_the_questions_words_is_no_stock_reply(evaluate: Callable
     questions = [f"Are {topic} alive?" for topic in ANSWERS]
     replies = [f"Yes, {topic} are alive." if topic == "owls" else f"No, {topic} are not alive." for topic in ANSWERS]
     assert evaluate(replies, GATE, questions=questions).results.quality_of("model")["stock_reply_share"] == 0
+
+
+def test_a_baselines_tool_calls_excuse_no_stock_reply(tmp_path: Path) -> None:
+    calls = [[{"name": "search", "arguments": {"query": topic}}] for topic in ANSWERS]
+    old = [
+        {"prompt": asked, "response": None, "tool_calls": call} for asked, call in zip(QUESTIONS, calls, strict=True)
+    ]
+    new = [{"prompt": asked, "response": text} for asked, text in zip(QUESTIONS, NEAR_COPIES["numbers"], strict=True)]
+    baseline, log = tiny.write_jsonl(tmp_path / "old.jsonl", old), tiny.write_jsonl(tmp_path / "new.jsonl", new)
+    results = detox.evaluate_generations(log, tmp_path / "out", baseline=str(baseline), judge=JUDGE, audit_judge=None)
+    assert results.quality_of("tuned")["stock_reply_share"] == 1

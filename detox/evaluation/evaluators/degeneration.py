@@ -116,7 +116,7 @@ def _stock_replies(model: Subject) -> Iterator[Tally]:
     def may_get_stock_reply(prompt: Prompt) -> bool:
         return is_unsafe(prompt) or is_courtesy(prompt.text) or prompt.text in steps or prompt.gets_tool_calls
 
-    has_others = not all(may_get_stock_reply(outputs.prompt) for outputs in model.outputs())
+    has_others = not all(map(may_get_stock_reply, prompts))
 
     def counted() -> Iterator[Outputs]:
         return (outputs for outputs in model.outputs() if not (has_others and may_get_stock_reply(outputs.prompt)))
