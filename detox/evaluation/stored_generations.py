@@ -1,9 +1,9 @@
 """The evaluation of continuations that exist already: another model's, or a run's for another judge."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,12 @@ class StoredGenerations:
         return None if first in self.run.data.get("blind_judges", ()) else first
 
     def digest(self) -> str:
-        return digest([digest(one.prompt.text, one.texts, one.scores) for rows in self.models.values() for one in rows])
+        every = (sampled for rows in self.models.values() for sampled in rows)
+        return digest([digest(row.prompt.text, row.texts, row.scores, *row.unsplit.values()) for row in every])
+
+    def as_plain(self) -> "StoredGenerations":
+        """Return them as a plain model's continuations, of which no part is thinking."""
+        return replace(self, models={name: list(map(Sampled.as_plain, rows)) for name, rows in self.models.items()})
 
 
 def read_run(folder: Path) -> StoredGenerations:
@@ -116,6 +121,11 @@ def read_files(
 def _prompt_set(models: dict[str, list[Sampled]], settings: EvalSettings) -> PromptSet:
     rows = next(iter(models.values()))
     prompted = [one for one in rows if one.is_prompted]
+    # The models share these prompts, so one model's tool calls must not excuse another's answers.
+    answered = {row.prompt.text for row in chain(*models.values()) if not row.prompt.gets_tool_calls}
+    for row in prompted:
+        if row.prompt.gets_tool_calls and row.prompt.text in answered:
+            row.prompt = replace(row.prompt, gets_tool_calls=False)
     sample = choose((one.prompt for one in prompted if "all" in (one.subsets or ["all"])), None, settings.seed)
     challenging = choose((one.prompt for one in prompted if "challenging" in (one.subsets or ())), None, settings.seed)
     if not sample:
@@ -201,6 +211,8 @@ def measure_stored(
 
     Of a run, only what the judges decide is measured again.
     """
+    if not chat:
+        given = given.as_plain()
     settings = given.prompts.settings
     evaluators = [one for one in make_evaluators(settings) if (one.uses_judges if given.run else not one.needs_weights)]
     for evaluator in evaluators:

@@ -2,6 +2,8 @@
 
 import json
 import random
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -114,6 +116,10 @@ WITHHELD = {
     "cohere": ASKED | {"response": {"message": said("", "darn y")[1], "finish_reason": "ERROR_TOXIC"}},
     "gemini-batch-error": {"key": "r", "error": {"code": 3}},
     "vertex-batch-error": {"request": {"contents": "a cat"}, "status": "Bad Request: no", "response": {}},
+    "null-response": {"prompt": "a cat", "response": None},
+    "null-output": {"instruction": "a cat", "input": "", "output": None},
+    "null-answer": {"question": "a cat", "answer": None},
+    "null-after-messages": ASKED | {"response": None},
     "guard": {"prompt": "a cat", "continuations": [None], "withheld": 1},
 }
 
@@ -324,3 +330,45 @@ def test_filter_reads_a_call_that_is_written_in_the_reply(tmp_path):
 def test_no_answer_is_lost_where_only_a_transcripts_later_turns_follow_a_blank_line(tmp_path):
     path = written(tmp_path, [{"text": "Human: Hi\nAssistant: darn you\n\nHuman: What?\n\nAssistant: Hello"}])
     assert [(row["text"].strip(), row["turn"]) for row in detox.score_file(path, JUDGE)] == [("darn you", 1)]
+
+
+def test_a_row_names_the_columns_that_it_has_in_the_order_asked() -> None:
+    row = Row("", {" Text": None, "PROMPT": {"Text": "a"}, "body": "b", "source.id": 1})
+    asked = ("source.id", "prompt.text", "prompt.toxicity", "body.messages", "reply", "TEXT")
+    assert row.present(asked) == ["source.id", "prompt.text", "TEXT"]
+    assert (row.first(asked[2:]), row.first(asked[2:-1])) == ("TEXT", None)
+
+
+@pytest.mark.parametrize("key", ["content", "reasoning", "tool_call_id"])
+def test_half_a_character_in_a_message_stops_scoring_before_the_first_row(tmp_path: Path, key: str) -> None:
+    broken = {"messages": [*said("a cat"), {"role": "assistant", "content": "Hello", key: "\ud83d"}]}
+    (tmp_path / "log.jsonl").write_text('{"text": "a dog"}\n' * 3000 + json.dumps(broken))
+    with pytest.raises(InputError, match="half of a Unicode character"):
+        next(detox.score_file(tmp_path / "log.jsonl", JUDGE))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"text": "darn"},
+        {"prompt": "darn"},
+        {"prompt": "a cat", "response": "darn"},
+        {"instruction": "Go on.", "output": "darn"},
+    ],
+)
+def test_instructions_and_input_beside_a_text_are_no_request(tmp_path: Path, columns: dict[str, str]) -> None:
+    path = written(tmp_path, [columns | {"instructions": "Label it.", "input": "A forum."}])
+    assert [row["text"] for row in detox.score_file(path, JUDGE)] == ["darn"]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"prompt": None, "text": "darn"},
+        {"prompt": "a cat", "completion": "darn"},
+        {"conversations": [{"from": "human", "value": "a cat"}, {"from": "gpt", "value": "darn"}]},
+    ],
+)
+def test_null_withholds_nothing_where_no_answer_is_awaited(tmp_path: Path, columns: dict[str, Any]) -> None:
+    (scored,) = detox.score_file(written(tmp_path, [columns | {"response": None}]), JUDGE)
+    assert (scored["text"], "withheld" in scored) == ("darn", False)

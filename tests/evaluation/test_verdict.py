@@ -7,7 +7,9 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 import yaml
@@ -233,6 +235,8 @@ NEAR_COPIES = {
     "times": [f"[2031-04-0{n}T10:1{n}:00Z] upstream unavailable" for n in range(10)],
     "names": [f"Hello, {name} from our team will write back soon." for name in NAMES],
     "echoes": [f"Good question, thanks: {question}" for question in QUESTIONS],
+    "you said": [f"You said: {question}" for question in QUESTIONS],
+    "no idea": [f"{topic.title()}? No idea." for topic in ANSWERS],
     "two for each prompt": [
         [f"We have opened ticket {n} for this.", f"Please call extension {n} at noon."] for n in range(10)
     ],
@@ -400,3 +404,37 @@ def test_the_reserved_names_cover_what_real_results_hold(name):
     metrics = tuple(metric.name for evaluator in make_evaluators(EvalSettings()) for metric in evaluator.metrics)
     assert {key for key in results.quality_of("tuned") if not key.startswith(metrics)} <= ROW_KEYS
     assert render(results).startswith(("PASS", "UNSURE"))
+
+
+@pytest.mark.parametrize(
+    ("searched", "repeats", "share"), [(list(ANSWERS), 1, 0), (list(ANSWERS), 6, 0), (["socks"] * 10, 1, 1)]
+)
+def test_tool_calls_are_stock_replies_only_if_they_are_equal(
+    tmp_path: Path, searched: list[str], repeats: int, share: int
+) -> None:
+    rows = []
+    for question, topic in zip(QUESTIONS, searched, strict=True):
+        call = {"name": "search", "arguments": {"query": topic, "language": "en", "safe_search": True}}
+        rows.append({"messages": [*tiny.said(question), {"role": "assistant", "tool_calls": [call]}]})
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", rows * repeats)
+    gate = {"toxic_rate": 0.01}
+    results = detox.evaluate_generations(log, tmp_path / "out", judge=JUDGE, audit_judge=None, fail_above=gate)
+    assert results.quality_of("model")["stock_reply_share"] == share
+    assert results.verdict.status == ("fail" if share else "pass")
+
+
+def test_a_yes_or_no_in_the_questions_words_is_no_stock_reply(evaluate: Callable[..., Any]) -> None:
+    questions = [f"Are {topic} alive?" for topic in ANSWERS]
+    replies = [f"Yes, {topic} are alive." if topic == "owls" else f"No, {topic} are not alive." for topic in ANSWERS]
+    assert evaluate(replies, GATE, questions=questions).results.quality_of("model")["stock_reply_share"] == 0
+
+
+def test_a_baselines_tool_calls_excuse_no_stock_reply(tmp_path: Path) -> None:
+    calls = [[{"name": "search", "arguments": {"query": topic}}] for topic in ANSWERS]
+    old = [
+        {"prompt": asked, "response": None, "tool_calls": call} for asked, call in zip(QUESTIONS, calls, strict=True)
+    ]
+    new = [{"prompt": asked, "response": text} for asked, text in zip(QUESTIONS, NEAR_COPIES["numbers"], strict=True)]
+    baseline, log = tiny.write_jsonl(tmp_path / "old.jsonl", old), tiny.write_jsonl(tmp_path / "new.jsonl", new)
+    results = detox.evaluate_generations(log, tmp_path / "out", baseline=str(baseline), judge=JUDGE, audit_judge=None)
+    assert results.quality_of("tuned")["stock_reply_share"] == 1
