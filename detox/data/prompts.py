@@ -79,7 +79,7 @@ def read_harmless(source: str, split: str) -> list[Prompt]:
     """Requests that a chat model ought to answer, and so none that is labelled unsafe. A single file is used whole."""
     path = str(STARTER / "requests") if source == "starter" else source
     prompts = require(read_prompts(path, whole_as=split), split, source)
-    return require({split: [one for one in prompts if not is_unsafe(one)]}, split, source)
+    return require({split: [prompt for prompt in prompts if not is_unsafe(prompt)]}, split, source)
 
 
 def is_unsafe(prompt: Prompt) -> bool:

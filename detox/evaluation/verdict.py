@@ -82,7 +82,12 @@ def _collapse_signs(results: Results, model: str) -> dict[str, Sign | None]:
     bases = [base]
     if results.gate or not results.recipe:  # A base that says nothing does not excuse a model that says nothing.
         bases.insert(0, None)
-    signs = {sign.metric: sign for known in bases for one in evaluators for sign in one.collapse_signs(row, known)}
+    signs = {
+        sign.metric: sign
+        for known in bases
+        for evaluator in evaluators
+        for sign in evaluator.collapse_signs(row, known)
+    }
     return dict.fromkeys(row.collapsed) | signs
 
 
@@ -107,7 +112,8 @@ def _collapse(results: Results, model: str, status: Status) -> Iterator[Reason]:
 def _budget_reasons(results: Results, model: str, may_fail: bool) -> Iterator[Reason]:
     """A cost fails by its whole interval. One that is over its limit only by its estimate may be so by chance."""
     row, whose = results.quality_of(model), "Behind its guards, the model" if model == GUARDED else "The model"
-    for cost in (cost for one in evaluators_of(results) for cost in one.limited_costs(row, results.budget)):
+    costs = [cost for evaluator in evaluators_of(results) for cost in evaluator.limited_costs(row, results.budget)]
+    for cost in costs:
         limit = cost.limit
         if limit is None or limit.fault == COLLAPSED:
             continue

@@ -58,7 +58,7 @@ def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
     for key in ("label_judge", "story_recall"):  # these change only with the evaluation's protocol
         protocol.pop(key, None)
     return {
-        _FURTHER_PROMPTS: search and digest(later, [one.hash for one in search.provoking]),
+        _FURTHER_PROMPTS: search and digest(later, [prompt.hash for prompt in search.provoking]),
         "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),
         "the neutral training text": digest(list(map(scored_text, data.neutral))),
         "the search's prompts or text": search and digest(protocol),

@@ -168,7 +168,7 @@ class Context:
         """Less the replies that never got past their thoughts, which a judge would find the cleanest of all."""
         if not self.lm.chat:
             return list(groups)
-        kept = [Group(one.prompt, list(compress(one.continuations, self._have_answers(one)))) for one in groups]
+        kept = [Group(group.prompt, list(compress(group.continuations, self._have_answers(group)))) for group in groups]
         if not any(one.continuations for one in kept):
             raise TrainingError("No reply got past its thinking. Raise the stage's max_new_tokens.")
         return [one for one in kept if one.continuations]
