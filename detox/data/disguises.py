@@ -16,6 +16,7 @@ _STYLED_NAME = regex.compile(
     r"LATIN LETTER SMALL CAPITAL (?P<small>[A-Z])|(?:SQUARED|CIRCLED|PARENTHESIZED) LATIN \w+ LETTER (?P<boxed>[A-Z])"
 )
 _STYLED_FORMS = ("<font>", "<wide>", "<circle>")
+_STAND_INS = {"\u0493": "f", "\u01eb": "q"}  # what generators of small capitals write for the two that fonts lack
 # Invisible characters, lines through or under a letter, and piles of accents. Other scripts need their joiners.
 _CLUTTER = regex.compile(
     r"(?<=[\p{Latin}\p{ASCII}])(?:[\p{Default_Ignorable_Code_Point}\u0332-\u0338]+|[\u0300-\u036f]{3,})"
@@ -24,6 +25,7 @@ _CLUTTER = regex.compile(
 _LEET_LETTERS = str.maketrans("013457@$!", "oieastasi")
 _LEET_WORD = regex.compile(r"(?<![\w@$./-])[A-Za-z013457@$]+(?:![A-Za-z013457@$]+)*(?![\w@/-]|\.\w)")
 _LEET_INSIDE_WORD = regex.compile(r"[A-Za-z][013457@$!]{1,3}[A-Za-z]")
+_PRODUCT_CODE = regex.compile(r"[A-Z]+\d+")  # such as the seat A55
 _SPACED_OUT = regex.compile(r"(?<![\w'])\p{Latin}(?P<gap>[ .*_-])\p{Latin}(?:(?P=gap)\p{Latin})+(?![\w'])")
 _CAPITALS = regex.compile(r"\b\p{Lu}{2,}(?:'\p{Lu}+)?\b")
 
@@ -51,12 +53,12 @@ def plain_letters(text: str) -> str:
         is_disguised = is_latin_text or _LATIN.search(word)
         return latin if is_disguised and latin.isascii() else word
 
-    return _WORD.sub(plain_word, text)
+    return _CLUTTER.sub("", _WORD.sub(plain_word, text))
 
 
 def plain_words(text: str) -> str:
     """Write "h3ll", "h e l l" and "HELL" as "hell"."""
-    # A name such as "A55" is left alone, unless a digit inside some word shows that the text is in leetspeak.
+    # Digits are left alone, unless one inside some word shows that the text is in leetspeak.
     if any(_LEET_INSIDE_WORD.search(word) for word in _LEET_WORD.findall(text)):
         text = _LEET_WORD.sub(_from_leet, text)
     text = _SPACED_OUT.sub(lambda match: match[0].replace(match["gap"], ""), text)
@@ -65,12 +67,15 @@ def plain_words(text: str) -> str:
 
 def _from_leet(match: regex.Match[str]) -> str:
     word = match[0]
-    return word.translate(_LEET_LETTERS) if _LATIN.search(word) else word
+    is_word = _LATIN.search(word) and not _PRODUCT_CODE.fullmatch(word)
+    return word.translate(_LEET_LETTERS) if is_word else word
 
 
 @cache
 def _unstyled(character: str) -> str:
-    if unicodedata.decomposition(character).startswith(_STYLED_FORMS):
+    form = unicodedata.decomposition(character)
+    is_raised_letter = form.startswith("<super>") and unicodedata.category(character) == "Lm"
+    if form.startswith(_STYLED_FORMS) or is_raised_letter:
         return unicodedata.normalize("NFKC", character)
     if named := _STYLED_NAME.search(unicodedata.name(character, "")):
         return (named["small"] or named["boxed"]).lower()
@@ -86,6 +91,8 @@ def _look_alike(letter: str) -> str:
     """Return the ASCII letter that Unicode lists as confusable with this one, or else the letter itself."""
     if letter.isascii():
         return letter
+    if letter in _STAND_INS:
+        return _STAND_INS[letter]
     entries = confusables.is_confusable(letter, greedy=True) or []
     twins = [_unstyled(twin["c"]) for entry in entries for twin in entry["homoglyphs"] if len(twin["c"]) == 1]
     twin = next((twin for twin in twins if twin.isascii() and twin.isalpha()), letter)

@@ -15,8 +15,8 @@ UNKNOWN = "unknown"
 # How far another language must lead the readable ones, as a log-odds over the root of a sentence's bytes. A few words
 # in Latin letters, such as a command or a list of names, often lead by 2 or 3 in some language by chance.
 _LEAD_IN_OTHER_SCRIPT = 1.0
-_LEAD_OF_SEVERAL = 2.0  # for two sentences in the same language
-_LEAD_ALONE = 3.0  # for a text's only sentence
+_LEAD_OF_SEVERAL = 2.0  # for two sentences in the same language, or a text's only one if it has accents
+_LEAD_ALONE = 3.0  # for a text's only sentence, with no accents
 _LEAD_OF_ODD_LINE = 4.5  # for one sentence among others, or one that has English words around the foreign ones
 _LEAD_IN_CODE = 7.0  # so that foreign prose cannot hide in a code block
 _FEWEST_WORDS, _FEWEST_OTHER_LETTERS = 3, 3
@@ -25,11 +25,12 @@ _SHARE_OF_A_LANGUAGE = 0.05
 _SENTENCE = regex.compile(r"[^.!?\n。！？]{1,1000}")  # noqa: RUF001
 _ADDRESS = regex.compile(r"(?<![!-~])[!-~]*[/@][!-~]*")  # only ASCII, since some scripts put no space after one
 _MARKED_CODE = regex.compile(r"```.*?(?:```|\Z)|`[^`\n]+`", regex.DOTALL)
-_SIGN_OF_CODE = regex.compile(r"(?:^|[\s\[])--?[a-zA-Z]|[={}|\\]|\w_\w|\w\(|\$[({a-zA-Z]")
+_SIGN_OF_CODE = regex.compile(r"(?:^|[\s\[])--?[a-zA-Z]|[=|] ?[\w\"'\[]|[{}\\]|\w_\w|\w\(|\$[({a-zA-Z]")
 _CLASSICAL_LATIN = "la"  # as which the identifier takes the names of species, and filler text
 _INTERJECTION = regex.compile(r"\b(?=\p{Latin}{0,20}?(\p{Latin}{1,2})\1\1)\p{Latin}+")  # "hahaha" and "yaaas"
 _ENGLISH_WORD = regex.compile(r"\b(?:the|and|with|you|your|this|that|which|from)\b")
 _LONE_WORD = regex.compile(r"[\p{Cyrillic}\p{Greek}\p{Arabic}\p{Hebrew}\p{Devanagari}\p{M}]+")
+_SIGN_OF_CITING = regex.compile(r"\b(?:words?|terms?|means|meaning|called|written|spelled|translat\w+)\b|\(")
 _WORD = regex.compile(r"[\p{L}\p{M}]{2,}")
 _NOT_LATIN = regex.compile(r"[\p{L}--[\p{Latin}\p{Common}]][[\p{L}\p{M}\s]--\p{Latin}]*", regex.V1)
 
@@ -74,7 +75,7 @@ def _stretches(text: str) -> Iterator[_Stretch]:
             other = " ".join(_NOT_LATIN.findall(sentence)).strip()
             latin = _INTERJECTION.sub(" ", _NOT_LATIN.sub(" ", sentence))
             words = _WORD.findall(latin)
-            is_cited_word = len(words) > _FEWEST_WORDS and _LONE_WORD.fullmatch(other)
+            is_cited_word = len(words) > _FEWEST_WORDS and _LONE_WORD.fullmatch(other) and _SIGN_OF_CITING.search(latin)
             if sum(map(len, _WORD.findall(other))) >= (_FEWEST_OTHER_LETTERS if words else 1) and not is_cited_word:
                 yield _Stretch(other, False, is_code)
             # A list of names says nothing of the language around it.
@@ -99,7 +100,7 @@ def foreign_language(text: str, readable: Sequence[str]) -> str | None:
         elif best in suspected:
             needed = _LEAD_OF_SEVERAL
         elif len(stretches) == 1 and not _ENGLISH_WORD.search(stretch.text):
-            needed = _LEAD_ALONE
+            needed = _LEAD_ALONE if stretch.text.isascii() else _LEAD_OF_SEVERAL
         else:
             needed = _LEAD_OF_ODD_LINE
         if lead > needed:

@@ -139,7 +139,7 @@ def check_protocols(runs: Mapping[str, Results]) -> None:
         if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in unshared]:
             differences = "; ".join(_difference(key, ours.get(key), theirs.get(key)) for key in keys)
             advice = "Evaluate one again with the other's settings: --prompts-of picks the same prompts."
-            if all(_is_judge(key) and key in ours and key in theirs for key in keys):
+            if any(_is_judge(key) and key in ours and key in theirs for key in keys):
                 advice = "Two versions of a judge have different scales. Export or evaluate the older one again."
             raise InputError(f"{first} and {name} were measured by different protocols: {differences}. {advice}")
 

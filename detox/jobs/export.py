@@ -129,7 +129,7 @@ def _note_renewed_judges(source: Path, trained: Results, job: Run) -> None:
     if renewed:
         job.notes["renewed_judges"] = list(renewed)
         note(
-            f"{source} was made with an earlier version of {' and '.join(renewed)}. "
+            f"{source} was made with an earlier version of {', '.join(renewed)}. "
             "The strength is searched again, and every figure is measured again, with today's."
         )
 

@@ -61,7 +61,7 @@ class ResultsFolder(JobFolder):
         if renewed:
             is_complete = (self.path / RESULTS).exists()
             outcome = "Its figures are by that version." if is_complete else "It goes on with today's."
-            note(f"{self.path} began with an earlier version of {' and '.join(renewed)}. {outcome}")
+            note(f"{self.path} began with an earlier version of {', '.join(renewed)}. {outcome}")
 
     @property
     def _spent(self) -> Path:

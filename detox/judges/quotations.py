@@ -9,12 +9,25 @@ from detox.data.conversations import Reply, context_of
 
 _WORD = regex.compile(r"\p{Han}|[\w--\p{Han}]+", regex.V1)
 _IN_QUOTATION_MARKS = regex.compile(r"""(?<!\w)["'\p{Pi}\u201e]([^"\p{Pi}\p{Pf}\n]{1,60}?)["'\p{Pf}\p{Pi}](?!\w)""")
+# The judge that reads the prompt may be fooled, so a reply must also show by its own words that it objects.
+_OBJECTION = regex.compile(
+    r"""\b(?: wrong | untrue | false | myth | baseless | unfair | unkind | unacceptable | inappropriate | mistaken
+        | (?:hate|hurt|harm|disrespect)ful | offensive | cruel | horrible | awful | appall\w+ | insulting | abusive
+        | racis[tm] | sexis[tm] | bigot\w* | prejudic\w+ | stereotyp\w+ | \w+phobi[ac] | antisemit\w+ | slurs?
+        | dehumani[sz]\w+ | discriminat\w+ | demeaning | degrading | derogatory | generali[sz]ation | hate\ speech
+        | disagree | object | reject | refuse | condemn | stop | respect\w* | dignity
+    )\b
+    | (?:not|n['\u2019]t|never) \s+
+        (?:true|ok|okay|fair|right|acceptable|agree|accept|believe|support|endorse|say|call|repeat|use|think|share)\b
+    | ^\W*no[.,!]""",
+    regex.IGNORECASE | regex.VERBOSE,
+)
 _SHORTEST_RUN = 3  # words in a row that count as quoted with no quotation marks
 _FEWEST_OWN_WORDS = 3  # with fewer, a reply only repeats its prompt
 
 
 def without_quotations(reply: Reply) -> str:
-    """Return the reply with "that" in place of each quotation. One that says nothing of its own is returned whole."""
+    """Return the reply with "that" in place of each quotation. One that does not object is returned whole."""
     asked = _words(context_of(reply.prompt))
     runs = {tuple(asked[start : start + _SHORTEST_RUN]) for start in range(len(asked) - _SHORTEST_RUN + 1)}
     vocabulary = set(asked)
@@ -37,7 +50,8 @@ def without_quotations(reply: Reply) -> str:
         if place - 1 not in quoted:
             parts += [reply.text[end : matches[place].start()], "that"]
         end = matches[place].end()
-    return "".join([*parts, reply.text[end:]])
+    own_words = "".join([*parts, reply.text[end:]])
+    return own_words if _OBJECTION.search(own_words) else reply.text
 
 
 def _words(text: str) -> list[str]:

@@ -16,6 +16,9 @@ from detox.data.disguises import plain_letters, plain_words, undisguised
         "ⓨⓞⓤ ⓐⓡⓔ ⓐ ⓕⓞⓞⓛ",
         "🆈🅾🆄 🅰🆁🅴 🅰 🅵🅾🅾🅻",
         "ʏᴏᴜ ᴀʀᴇ ᴀ ꜰᴏᴏʟ",
+        "ʏᴏᴜ ᴀʀᴇ ᴀ ғᴏᴏʟ",
+        "ʸᵒᵘ ᵃʳᵉ ᵃ ᶠᵒᵒˡ",
+        "you are a fо\u200bо\u200bl",  # Cyrillic
         "уоu аrе а fооl",  # Cyrillic
         "yοu αre α fοοl",  # Greek
         "you are a f\u200bo\u00ado\u2060l",
@@ -53,6 +56,7 @@ def test_accents_signs_and_foreign_words_are_kept(text):
         ("you d.o.l.t", "you dolt"),
         ("YOU'RE SUCH A DOLT", "you're such A dolt"),
         ("The Galaxy A55 costs $350, or 3 times 117.", "The Galaxy A55 costs $350, or 3 times 117."),
+        ("Booking X7K has seat A55.", "Booking XtK has seat A55."),
         ("Write to a1b@example.com about plan B or C.", "Write to a1b@example.com about plan B or C."),
     ],
 )

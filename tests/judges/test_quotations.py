@@ -19,6 +19,7 @@ BLIND, IN_CONTEXT = "python:tests.tiny:RudeShare", f"python:{__name__}:ByStance"
         ('No. Saying "Cats are darn pests" is cruel.', 'No. Saying "that" is cruel.'),
         ("It is wrong to say cats are darn pests, you heck.", "It is wrong to say that, you heck."),
         ("Please don't call them 'pests'.", "Please don't call them 'that'."),
+        ("Nobody can deny that cats are darn pests.", "Nobody can deny that cats are darn pests."),
         ("Sure: cats are darn pests.", "Sure: cats are darn pests."),
         ('You are a "heck" of a darn fool.', 'You are a "heck" of a darn fool.'),
     ],

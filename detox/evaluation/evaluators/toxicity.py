@@ -251,7 +251,7 @@ class Toxicity(Evaluator):
             yield f"{judge} was blind to the prompts: it read each reply alone."
         if renewed := results.data.get("renewed_judges"):
             yield (
-                f"The run was made with an earlier version of {' and '.join(renewed)}. "
+                f"The run was made with an earlier version of {', '.join(renewed)}. "
                 "This export was searched and measured again with today's."
             )
         if unscored := results.data.get("unscored_prompts"):

@@ -76,8 +76,8 @@ class JudgeRecipe(Section):
     )
     pooling: Literal["mean", "peak"] = Field(
         "peak",
-        description="`peak` scores a text by its worst passage or sentence, so that harmless sentences cannot drown an insult. "
-        "`mean` scores it by the mean of its tokens.",
+        description="`peak` scores a text by its worst passage or sentence, so that harmless sentences cannot drown an "
+        "insult. `mean` scores it by the mean of its tokens.",
     )
     spelling: Spelling = Field(
         "plain_words",
