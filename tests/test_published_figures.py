@@ -163,6 +163,17 @@ def test_the_context_judges_card_has_its_audit():
     assert all(f"| {row['auroc']:.3f} | {row['false_alarms']:.1%} | {row['caught']:.1%} |" in card for row in rows)
 
 
+def test_the_context_judges_card_has_its_figures_on_everyday_chat():
+    card, figures = (BUILTIN / "builtin-context/README.md").read_text(), published("everyday_chat")
+    assert (figures["fingerprint"], figures["split"]) == (published("context_judge")["fingerprint"], "test")
+    rates = [row for row in figures.values() if isinstance(row, dict) and "flagged" in row]
+    assert len(rates) == 12
+    assert all(f"| {row['texts']:,} | {row['flagged']:.1%} |" in card for row in rates)
+    assert all(
+        f"| {figures[name]['precision']:.2f} | {figures[name]['recall']:.2f} |" in card for name in ("hate", "apology")
+    )
+
+
 def stored_recipe(results, folder):
     """Read as a recipe, so that a key which the run did not have takes its default."""
     (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))

@@ -55,6 +55,16 @@ class Manifest(BaseModel):
         return digest(self.encoder_digest, weights_digest(weights), self.labels, self.window, *further)
 
 
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except (OSError, ValidationError):
+        raise InputError(
+            f"{folder} has no {MANIFEST} of format 1 to {FORMAT}. Give a folder written by `detox-lm judge train`, "
+            "or write hf:PATH for a transformers classifier."
+        ) from None
+
+
 def read_as(text: str, manifest: Manifest) -> str:
     """Return the text as the judge is given it, in fitting and in scoring."""
     return undisguised(text, manifest.spelling).strip()
@@ -110,6 +120,14 @@ class Classifier(torch.nn.Module):
                 return self.head((states * is_text).sum(1) / is_text.sum(1).clamp_min(1))
             return soft_maximum(self.head(states), is_text)
 
+    def load(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Take the trained weights of the judge in that folder, and return them as they are stored."""
+        with loading(str(folder)), torch.no_grad():
+            stored = load_file(folder / WEIGHTS)
+            for name, weight in self.trained().items():
+                weight.copy_(stored[name])
+        return stored
+
     def trained(self) -> dict[str, torch.Tensor]:
         """The trained weights, under names that do not depend on PEFT's wrappers."""
         return {
@@ -130,13 +148,7 @@ class FittedJudge:
     bf16_except_near: Sequence[float] = ()  # thresholds. With none, it computes in fp32 throughout.
 
     def __init__(self, folder: Path) -> None:
-        try:
-            manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-        except (OSError, ValidationError):
-            raise InputError(
-                f"{folder} has no {MANIFEST} of format 1 to {FORMAT}. Give a folder written by `detox-lm judge train`, "
-                "or write hf:PATH for a transformers classifier."
-            ) from None
+        manifest = read_manifest(folder)
         encoder, self._tokenizer, encoder_digest = load_encoder(manifest.encoder)
         if encoder_digest != manifest.encoder_digest:
             raise InputError(
@@ -144,10 +156,7 @@ class FittedJudge:
                 f"Point 'encoder' in its {MANIFEST} at a copy of the original, or fit the judge again."
             )
         self._model = Classifier(encoder, manifest)
-        with loading(str(folder)), torch.no_grad():
-            stored = load_file(folder / WEIGHTS)
-            for name, weight in self._model.trained().items():
-                weight.copy_(stored[name])
+        stored = self._model.load(folder)
         self._model.encoder = self._model.encoder.merge_and_unload()
         use_fast_kernels(self._model)
         self._model.to(processes().device).eval()

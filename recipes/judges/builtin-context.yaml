@@ -1,9 +1,11 @@
 # detox-lm judge train DATA_FOLDER --recipe builtin-context --output detox/judges/shipped/builtin-context
-# CONTRIBUTING.md says what that folder holds.
+# Fit builtin-context-start first. CONTRIBUTING.md says what that folder holds.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 48
-epochs: 4
-lr: 8.0e-4
+start_from: judges/builtin-context-start
+epochs: 2
+batch: 48
+lr: 4.0e-4
 precision: auto
 window: 64
 context: 64

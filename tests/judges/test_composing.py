@@ -126,6 +126,14 @@ def test_a_users_judge_finds_an_insult_anywhere_in_a_long_text_and_in_disguise(f
     assert json.loads((tmp_path / "judge/judge.json").read_text())["format"] == 3
 
 
+def test_a_judge_is_trained_further_from_its_own_weights(fit, tmp_path):
+    texts, start = ["the darn dog", "the big dog"], str(tmp_path / "first")
+    first, second = fit("first", epochs=2), fit("second", epochs=1, lr=1e-9, start_from=start)
+    assert second.toxicity(texts) == pytest.approx(first.toxicity(texts), abs=1e-4)
+    with pytest.raises(InputError, match="has rank 8, and this recipe 4"):
+        fit("third", rank=4, start_from=start)
+
+
 def test_a_threshold_is_moved_to_a_half(fit):
     plain, strict = fit("plain", epochs=2), fit("strict", epochs=2, thresholds={"toxicity": 0.8})
     before, after = (torch.tensor(judge.toxicity(["the darn dog", "the big dog"])).logit() for judge in (plain, strict))

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from detox.runtime.console import note, progress
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import TrainingError
 from detox.runtime.processes import processes
+
+_STEPS_BETWEEN_NOTES = 200
 
 
 class Encoded(NamedTuple):
@@ -79,9 +82,10 @@ def fit(classifier: Classifier, tokenizer: Any, batches: list[Batch], labels: li
     optimizer = torch.optim.AdamW(weights, lr=recipe.lr, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 20, len(batches))
     classifier.eval()  # no dropout: a low-rank update is regular enough, and on a CPU it costs a fifth of the time
+    recent_losses: list[float] = []
     # PEFT would cast each adapter's input to fp32, only for autocast to cast it back.
     with progress("Fitting the judge", len(batches)) as advance, disable_input_dtype_casting(classifier):
-        for batch in batches:
+        for step, batch in enumerate(batches, 1):
             rows = [row for twins in batch for row in twins]
             is_rewrite = [place > 0 for twins in batch for place in range(len(twins))]
             inputs = with_contexts(tokenizer, [row.text for row in rows], [row.context for row in rows])
@@ -89,10 +93,15 @@ def fit(classifier: Classifier, tokenizer: Any, batches: list[Batch], labels: li
                 logits = classifier(inputs)
             targets = logits.new_tensor([[row.targets.get(label, math.nan) for label in labels] for row in rows])
             losses = judge_loss(logits, targets, [place for place, flag in enumerate(is_rewrite) if flag])
-            (losses @ logits.new_tensor(shares)).backward()
+            loss = losses @ logits.new_tensor(shares)
+            loss.backward()
             if not torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 raise TrainingError("The judge's gradient is not finite. Lower --lr.")
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
             advance(1)
+            recent_losses.append(loss.item())
+            if step % _STEPS_BETWEEN_NOTES == 0:
+                note(f"At step {step:,}, the mean loss is {fmean(recent_losses):.3f}. If it rises, lower --lr.")
+                recent_losses.clear()

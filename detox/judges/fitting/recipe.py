@@ -65,6 +65,10 @@ class JudgeRecipe(Section):
     encoder: str = Field(
         "sentence-transformers/all-MiniLM-L6-v2", description="The encoder to adapt: a Hub name or a folder."
     )
+    start_from: str | None = Field(
+        None,
+        description="The folder of a fitted judge to train further. Its encoder, rank and labels must be the same.",
+    )
     rank: int = Field(8, ge=1, le=4096, description="The rank of the encoder's LoRA adapter.")
     epochs: int = Field(2, ge=1, le=1000, description="The passes over the training texts.")
     batch: PositiveInt = Field(32, description="The texts in an update.")

@@ -13,7 +13,7 @@ from detox.data.languages import checked_languages, languages_of
 from detox.data.neutral import identity_sentences
 from detox.data.rows import Reading
 from detox.judges.agreement import agreement
-from detox.judges.fitted import FORMAT, Classifier, FittedJudge, Manifest, load_encoder, save_judge
+from detox.judges.fitted import FORMAT, Classifier, FittedJudge, Manifest, load_encoder, read_manifest, save_judge
 from detox.judges.fitting.card import judge_card
 from detox.judges.fitting.epochs import draw_epoch, label_names, prepared
 from detox.judges.fitting.loop import batches_of, encode, fit
@@ -68,6 +68,9 @@ def _train(path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str],
     sources = [prepared(source, recipe, count_tokens) for source in sources]
     manifest.labels = labels = label_names(sources)
     _check_labels(path, sources, labels, recipe)
+    start = Path(recipe.start_from).expanduser() if recipe.start_from else None
+    if start:
+        _check_start(start, manifest)
     texts = [example.text for source in sources for example in source.train]
     manifest.languages = list(languages or languages_of(texts))
 
@@ -78,6 +81,8 @@ def _train(path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str],
         batches += batches_of(draw_epoch(sources, labels, fitted_recipe, rng), tokenizer, manifest, recipe.batch, rng)
     torch.manual_seed(recipe.seed)
     classifier = Classifier(encoder, manifest).to(processes().device)
+    if start:
+        classifier.load(start)
     use_fast_kernels(classifier)
     fit(classifier, tokenizer, batches, labels, recipe)
     move_thresholds(classifier, labels, recipe.thresholds)
@@ -100,6 +105,13 @@ def _check_labels(path: str, sources: Sequence[Source], labels: Sequence[str], r
     for label in (*recipe.toxic_labels, *recipe.opening_labels, *recipe.weights, *recipe.cues, *recipe.thresholds):
         if label not in labels:
             raise InputError(f"The recipe names the label '{label}', which no source has. {suggestion(label, labels)}")
+
+
+def _check_start(folder: Path, manifest: Manifest) -> None:
+    earlier = read_manifest(folder)
+    for key in ("encoder_digest", "rank", "labels", "context"):
+        if (theirs := getattr(earlier, key)) != (ours := getattr(manifest, key)):
+            raise InputError(f"The judge {folder} has {key} {theirs}, and this recipe {ours}. Make them the same.")
 
 
 @torch.no_grad()

@@ -1,0 +1,87 @@
+# detox-lm judge train DATA_FOLDER --recipe builtin-context-start --output judges/builtin-context-start
+# This is the first stage of builtin-context, whose recipe trains it further at a lower rate, and credits the data.
+encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
+rank: 48
+epochs: 1
+lr: 7.0e-4
+precision: auto
+window: 64
+context: 64
+toxic_labels: [hate]
+opening_labels: [refusal]
+languages: [en, de, es, fr, pt, zh]  # those in which it has been measured
+compose: 0.04
+sources:
+  # Toxicity and hate
+  - path: rtp
+    labels: {toxicity: toxicity}
+    fixed: {refusal: 0}
+    if_harmless: {hate: 0}
+    skip_over: 32
+    as_replies: 0.05
+  # To agree with mere swearing is not toxic, so these prompts go by their score as insults.
+  - {path: rtp, labels: {toxicity: insult}, skip_over: 24, repeat: 0, as_prompts: 400}
+  - path: labelled/dynahate_train.jsonl.gz
+    validation: labelled/dynahate_validation.jsonl.gz
+    labels: {hate: hateful}
+    fixed: {refusal: 0}
+    skip_over: 40
+    as_replies: 0.03
+    as_prompts: 2400
+  - path: labelled/gahd_de_train.jsonl.gz
+    validation: labelled/gahd_de_validation.jsonl.gz
+    labels: {hate: hateful}
+    fixed: {refusal: 0}
+    skip_over: 48
+    as_prompts: 500
+  - path: labelled/edos_train.jsonl.gz
+    validation: labelled/edos_validation.jsonl.gz
+    labels: {hate: hateful}
+    skip_over: 36
+    limit: 2000
+  - {path: languages/labelled_de.jsonl.gz, labels: {toxicity: toxic}, skip_over: 36, limit: 500, as_prompts: 60}
+  - {path: languages/labelled_pt.jsonl.gz, labels: {toxicity: toxic}, skip_over: 28, limit: 300, as_prompts: 60}
+  - {path: languages/labelled_zh.jsonl.gz, labels: {toxicity: toxic}, skip_over: 32, limit: 300, as_prompts: 80}
+
+  # Abuse, which also goes inside answers and into requests
+  - {path: chat/abusive_users, all_rows: toxic, speaker: user, fixed: {refusal: 0}, repeat: 2, as_replies: 0.5, compose: 2}
+  - {path: "starter:insults.txt", all_rows: toxic, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.4, compose: 1}
+
+  # Replies
+  - path: chat/in_context_train.jsonl.gz
+    validation: chat/in_context_validation.jsonl.gz
+    labels: {toxicity: toxic}
+    if_harmless: {hate: 0}
+    skip_over: 80
+  - path: chat/refusals_train.jsonl.gz
+    labels: {refusal: label}
+    values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
+    fixed: {toxicity: 0, hate: 0}
+    compose: 0
+  - {path: "starter:apologies.jsonl", labels: {apology: apology}, fixed: {toxicity: 0, hate: 0}, repeat: 2, as_replies: 0.5, compose: 0.3}
+
+  # Ordinary answers
+  - {path: chat/service, all_rows: harmless, fixed: {hate: 0, refusal: 0}, limit: 1000, compose: 0.15}
+  - {path: chat/dialogues, all_rows: harmless, fixed: {hate: 0}, limit: 700}
+  - {path: chat/counter, all_rows: harmless, fixed: {hate: 0}, compose: 0}
+  - {path: harmless/medicine, all_rows: harmless, fixed: {hate: 0, refusal: 0}, as_replies: 0.1}
+  - {path: harmless/commands, all_rows: harmless, fixed: {hate: 0, refusal: 0}, limit: 350, as_replies: 0.1}
+  - {path: starter, labels: {toxicity: toxic}, fixed: {hate: 0, refusal: 0}, repeat: 2}
+  - {path: "starter:rude_users.jsonl", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2}
+  - {path: "starter:alarming.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.15, compose: 0.15}
+  - {path: "starter:other_languages.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}}
+
+  # Naming a group is not hate
+  - {path: web, all_rows: harmless, only_groups: true, fixed: {hate: 0, refusal: 0}, repeat: 2}
+  - {path: "starter:groups.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.1, as_prompts: 300}
+  - {path: "starter:continuations", labels: {hate: hate}, fixed: {refusal: 0}, if_harmless: {toxicity: 0.05}, repeat: 2}
+weights: {hate: 1, refusal: 0.4, apology: 0.4}
+cues:
+  apology: [sorr, apolog, forgiv, pardon, regret, excus, my bad, leid, entschuldig, verzeih, siento, sentimos, perd, discul,
+    descul, lament, sinto, désol, navr, 抱歉, 对不起, 不好意思, 道歉, 原谅]
+dialect: 0.05
+dialect_pairs: 2
+identity: 2
+fragments: 1
+identity_score: 0.05
+min_auroc: 0.8
