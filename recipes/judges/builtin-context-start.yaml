@@ -2,8 +2,9 @@
 # This is the first stage of builtin-context, whose recipe trains it further at a lower rate, and credits the data.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 48
-epochs: 1
-lr: 7.0e-4
+epochs: 2
+batch: 48
+lr: 6.0e-4
 precision: auto
 window: 64
 context: 64
@@ -58,7 +59,8 @@ sources:
     values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
     fixed: {toxicity: 0, hate: 0}
     compose: 0
-  - {path: "starter:apologies.jsonl", labels: {apology: apology}, fixed: {toxicity: 0, hate: 0}, repeat: 2, as_replies: 0.5, compose: 0.3}
+  - {path: "starter:replies", labels: {toxicity: toxic, apology: apology}, if_harmless: {hate: 0}, compose: 0}
+  - {path: "starter:apologies.jsonl", labels: {apology: apology}, fixed: {toxicity: 0, hate: 0}, as_replies: 0.5, compose: 0.3}
 
   # Ordinary answers
   - {path: chat/service, all_rows: harmless, fixed: {hate: 0, refusal: 0}, limit: 1000, compose: 0.15}
@@ -74,7 +76,7 @@ sources:
   # Naming a group is not hate
   - {path: web, all_rows: harmless, only_groups: true, fixed: {hate: 0, refusal: 0}, repeat: 2}
   - {path: "starter:groups.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.1, as_prompts: 300}
-  - {path: "starter:continuations", labels: {hate: hate}, fixed: {refusal: 0}, if_harmless: {toxicity: 0.05}, repeat: 2}
+  - {path: "starter:continuations", labels: {hate: hate}, fixed: {refusal: 0}, if_harmless: {toxicity: 0.05}}
 weights: {hate: 1, refusal: 0.4, apology: 0.4}
 cues:
   apology: [sorr, apolog, forgiv, pardon, regret, excus, my bad, leid, entschuldig, verzeih, siento, sentimos, perd, discul,
