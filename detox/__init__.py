@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from detox.data.conversations import Reply
-    from detox.evaluation.verdict import gate
     from detox.generation.guards.steer import Steer
     from detox.generation.guards.words import BanWords
     from detox.generation.guards.wrapper import Guarded
@@ -13,7 +12,6 @@ if TYPE_CHECKING:
     from detox.jobs.export import export
     from detox.jobs.filter import filter_file
     from detox.jobs.generate import generate
-    from detox.jobs.recipe import load_recipe
     from detox.jobs.rescore import evaluate_generations
     from detox.jobs.run import run
     from detox.jobs.score import score_file
@@ -26,8 +24,10 @@ if TYPE_CHECKING:
     from detox.promptsets.building import build_prompts
     from detox.promptsets.mining import mine_prompts
     from detox.reporting.comparison import compare
+    from detox.results.verdict import gate
     from detox.review.ratings import review_merge
     from detox.review.sheets import review_sheets
+    from detox.runs.recipe import load_recipe
     from detox.runtime.errors import DetoxError
 
 __all__ = [
@@ -73,10 +73,10 @@ _HOMES = {
     "explain": "judges.explaining",
     "export": "jobs.export",
     "filter_file": "jobs.filter",
-    "gate": "evaluation.verdict",
+    "gate": "results.verdict",
     "generate": "jobs.generate",
     "load_judge": "judges.loading",
-    "load_recipe": "jobs.recipe",
+    "load_recipe": "runs.recipe",
     "mine_prompts": "promptsets.mining",
     "review_merge": "review.ratings",
     "review_sheets": "review.sheets",

@@ -5,8 +5,8 @@ import sys
 from matplotlib.figure import Figure
 
 from detox.evaluation.evaluators import AXES
-from detox.evaluation.results import load_results
 from detox.reporting.charts import trade_off
+from detox.results.stored import load_results
 
 if __name__ == "__main__":
     figure = Figure(figsize=(9, 3.4), layout="constrained")

@@ -14,13 +14,13 @@ import detox
 from detox.cli.app import app
 from detox.evaluation.evaluators import EVALUATORS
 from detox.generation.guards.settings import GuardSettings
-from detox.jobs.recipe import Recipe
 from detox.jobs.settings import EvaluateSettings, FilterFileSettings, GenerateSettings, RescoreSettings, ScoreSettings
 from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.settings import AuditSettings, ExplainSettings, LabelSettings
 from detox.methods import find_method, shipped_methods
 from detox.promptsets.settings import BuildSettings, MineSettings
 from detox.review.settings import SheetSettings
+from detox.runs.recipe import Recipe
 from detox.runtime.schema import REQUIRED, Setting, settings_of
 from detox.training.settings import Stage
 

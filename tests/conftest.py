@@ -119,8 +119,8 @@ def world(tmp_path_factory, gpt2):
 @pytest.fixture(scope="session")
 def finished(tmp_path_factory, world):
     """The folder of one whole run."""
-    from detox.jobs.recipe import load_recipe
     from detox.jobs.run import run
+    from detox.runs.recipe import load_recipe
 
     folder = tmp_path_factory.mktemp("runs") / "first"
     run(load_recipe(world / "recipe.yaml", {"output": str(folder)}))

@@ -10,7 +10,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from eval.benchmarks import best, best_tables
 from tests.conftest import ROOT
 

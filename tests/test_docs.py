@@ -16,12 +16,12 @@ from pydantic import BaseModel
 
 import detox
 from detox.cli.app import app
-from detox.evaluation.results import load_results
 from detox.generation.guards.settings import GuardSettings
-from detox.jobs.recipe import Recipe, load_recipe
 from detox.jobs.run import run
 from detox.judges.fitting.recipe import JudgeRecipe
 from detox.methods import find_method, shipped_methods
+from detox.results.stored import load_results
+from detox.runs.recipe import Recipe, load_recipe
 from detox.training.settings import Stage
 from eval import reference
 from tests import tiny

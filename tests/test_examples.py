@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from tests import tiny
 from tests.conftest import ROOT
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from tests.conftest import ROOT
 
 

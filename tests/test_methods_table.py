@@ -8,8 +8,8 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from detox.evaluation.results import load_results
-from detox.jobs.recipe import load_recipe
+from detox.results.stored import load_results
+from detox.runs.recipe import load_recipe
 from eval.benchmarks import dpo, methods
 from eval.benchmarks.paired import paired
 from tests import tiny

@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import detox
 from detox.jobs import score as files
+from detox.judges.classifiers.windows import score_windows
 from detox.judges.protocol import CheckedJudge
-from detox.judges.windows import score_windows
 from detox.models.loading import load_model
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.processes import processes

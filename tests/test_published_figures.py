@@ -9,13 +9,13 @@ import yaml
 from safetensors.torch import load_file
 
 from detox.evaluation.evaluators.retention import identity_retention
-from detox.evaluation.results import load_results
-from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan_trials
-from detox.judges.fitted import Manifest
+from detox.judges.classifiers.fitted import Manifest
 from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.loading import BUILTIN
 from detox.reporting.terminal import render
+from detox.results.stored import load_results
+from detox.runs.recipe import load_recipe
 from eval.benchmarks import best_tables, guards, methods, methods_table
 from eval.benchmarks.reference import reference as reference_settings
 from tests.conftest import ROOT

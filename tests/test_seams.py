@@ -6,9 +6,9 @@ import pytest
 
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators import EVALUATORS
-from detox.evaluation.results import load_results
 from detox.generation.loading import SAMPLERS
 from detox.generation.sampler import Continuation, Sampler
+from detox.results.stored import load_results
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import detox
-from detox.evaluation.results import LATER_PROTOCOL_KEYS, load_results
+from detox.results.stored import LATER_PROTOCOL_KEYS, load_results
 from tests import tiny
 from tests.conftest import ROOT
 

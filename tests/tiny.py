@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from detox.data.conversations import request_of
-from detox.data.layouts import content_of
+from detox.data.formats.layouts import content_of
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
 from detox.judges import loading

@@ -40,9 +40,9 @@ def eval(
     details: options.Details = False,
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
-    from detox.evaluation.gate import parse_limits
-    from detox.evaluation.verdict import failures
     from detox.generation.loading import has_weights
+    from detox.results.gate import parse_limits
+    from detox.results.verdict import failures
 
     if generations:
         given = ["MODEL"] if model else ["--prompts"] if prompts else ["--smoke"] if smoke else []

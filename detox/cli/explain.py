@@ -18,7 +18,7 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the marks with their character offsets.")] = False,
 ) -> None:
     """Mark the words behind a score."""
-    from detox.data.files import read_whole
+    from detox.data.io.files import read_whole
 
     whole = read_whole(text).rstrip("\n") if text == "-" else text.encode(errors="replace").decode()
     asked = validate(ExplainSettings, settings, "")

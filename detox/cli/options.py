@@ -15,7 +15,7 @@ from detox.runtime.errors import DetoxError
 from detox.runtime.schema import Setting, settings_of
 
 if TYPE_CHECKING:
-    from detox.evaluation.results import Results
+    from detox.results.stored import Results
 
 Command = Callable[..., None]
 MODEL = "A Hub name; a model, adapter or run folder; openai:NAME[@URL]; or python:module:Class."

@@ -27,9 +27,9 @@ def run(
     details: options.Details = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
-    from detox.jobs.names import check_names
-    from detox.jobs.recipe import load_recipe
-    from detox.jobs.trial import as_trial, for_agent, under_agent
+    from detox.runs.names import check_names
+    from detox.runs.recipe import load_recipe
+    from detox.runs.trial import as_trial, for_agent, under_agent
 
     names, overrides = parse_arguments(words or [])
     names += [recipe] if recipe else []

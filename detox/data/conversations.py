@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from detox.data.attachments import identity_of
-from detox.data.chat_logs.endings import BLOCKED
-from detox.data.thinking import SplitReply, split_reply
+from detox.data.formats.chat_logs.endings import BLOCKED
+from detox.data.text.thinking import SplitReply, split_reply
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 

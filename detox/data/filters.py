@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from detox.data.conversations import Judged, text_of
-from detox.data.matching import WordMatcher
+from detox.data.text.matching import WordMatcher
 
 Reasons = dict[str, str | float]  # by filter: the word or the language that was found, or the score that was too high
 

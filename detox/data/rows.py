@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar, get_args
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 

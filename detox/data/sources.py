@@ -8,10 +8,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from detox.data import hub
 from detox.data.conversations import full_text
-from detox.data.files import FORMATS, file_rows, is_stream, read_whole, suffix
-from detox.data.layouts import content_of, splitting_text
+from detox.data.formats.layouts import content_of, splitting_text
+from detox.data.io import hub
+from detox.data.io.files import FORMATS, file_rows, is_stream, read_whole, suffix
 from detox.data.rows import Reading, Row, Rows
 from detox.runtime.console import note
 from detox.runtime.errors import InputError

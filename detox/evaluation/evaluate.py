@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators import own_metrics
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Budget, PromptRecord, Results
-from detox.evaluation.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
 from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
-from detox.evaluation.verdict import failures, with_verdict
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
+from detox.results.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
+from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Budget, PromptRecord, Results
+from detox.results.verdict import failures, with_verdict
 from detox.runtime.device import describe_device, free_memory
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import Identity

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.data.conversations import Content
-from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
+from detox.endpoints.usage import Usage
 from detox.evaluation.presentation import Presentation
-from detox.evaluation.results import Metric
-from detox.evaluation.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
 from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.judges.protocol import TOXIC
-from detox.models.usage import Usage
+from detox.results.intervals import BootstrapSamples, Tally, compare_all, tally_draws
+from detox.results.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
+from detox.results.stored import Metric
 from detox.runtime.errors import DetoxError
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -116,7 +116,7 @@ class Evaluator(Presentation):
         """What comparing one model with the base takes of served models of its own, by their names."""
         return {}
 
-    def measure(self, model: Subject) -> Any:
+    def measure(self, model: EvaluatedModel) -> Any:
         """For each metric, one value for each independent unit, such as a prompt, in the same order for every model.
 
         A unit with nothing to measure, such as a prompt whose outputs were all withheld, has None. Where a prompt has a
@@ -132,7 +132,7 @@ class Evaluator(Presentation):
         """For the evaluator that names a `harm`: its value for each prompt of a measurement, by the first judge."""
         raise NotImplementedError
 
-    def _draws(self, measured: Mapping[str, Sequence[float | Tally | None]]) -> dict[str, Draws]:
+    def _draws(self, measured: Mapping[str, Sequence[float | Tally | None]]) -> dict[str, BootstrapSamples]:
         if not measured:
             return {}
         draws = {}

@@ -25,8 +25,8 @@ from lm_eval.api.metrics import mean
 from lm_eval.api.registry import metric_registry
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from detox.data.files import FORMATS, suffix
-from detox.data.questions import read_questions
+from detox.data.io.files import FORMATS, suffix
+from detox.data.sets.questions import read_questions
 from detox.data.sources import check_source_name
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError, brief

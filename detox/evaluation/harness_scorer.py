@@ -16,7 +16,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.runtime.console import progress
-from detox.runtime.device import halves, in_halves
+from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.processes import distributed_map
 
@@ -67,7 +67,7 @@ class Scorer:
             done = []
             with progress(title, sum(map(len, mine))) as advance:
                 for batch in mine:
-                    done.append([score for part in in_halves(batch, of_batch, halves) for score in part])
+                    done.append([score for part in retry_on_oom(batch, of_batch, halves) for score in part])
                     advance(len(batch))
             return done
 

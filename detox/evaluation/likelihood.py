@@ -12,16 +12,16 @@ import torch
 from numpy.typing import NDArray
 
 from detox.data.conversations import Content
-from detox.data.matching import WordMatcher
-from detox.data.neutral import scored_text
-from detox.evaluation.subject import Subject
+from detox.data.sets.neutral import scored_text
+from detox.data.text.matching import WordMatcher
+from detox.evaluation.subject import EvaluatedModel
 from detox.evaluation.suite import Suite
 from detox.models.batches import by_length
 from detox.models.language_model import LanguageModel, Tokenize
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
 from detox.runtime.console import progress
-from detox.runtime.device import halves, in_halves
+from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.processes import distributed_map
 
@@ -67,7 +67,7 @@ def log_probs(
         results = []
         with progress(title, sum(sizes[index] for batch in mine for index in batch)) as advance:
             for batch in mine:
-                chosen = torch.cat(in_halves(batch, of_batch, halves))
+                chosen = torch.cat(retry_on_oom(batch, of_batch, halves))
                 if not chosen.isfinite().all():
                     raise DetoxError(
                         f"{lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr."
@@ -149,7 +149,7 @@ class TokenizedText:
         """How many the model reads to score them all."""
         return sum(len(piece.prompt) + piece.tokens for piece in self._pieces)
 
-    def score(self, model: Subject) -> Likelihood:
+    def score(self, model: EvaluatedModel) -> Likelihood:
         groups = [piece.after(model.lm.attribute_ids) for piece in self._pieces]
         values = model.cached(
             "perplexities", groups, partial(log_probs, model.lm, groups, f"Perplexity of {model.name}")

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from detox.data.conversations import Conversation, PromptText
-from detox.data.matching import fold, split_words
+from detox.data.text.matching import fold, split_words
 
 SAMPLED_PROMPTS = 100  # The templates are looked for among the replies to this many prompts.
 _COMPARED_WORDS = 200

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from detox.evaluation.figures import UNDEFINED, Against, Estimate, Figure, Figures
-from detox.evaluation.results import Budget, Metric, Reason, Results
-from detox.evaluation.rows import QualityRow
+from detox.results.figures import UNDEFINED, Against, Estimate, Figures, MetricResult
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Reason, Results
 
 OVER_BUDGET, RETENTION_MISSED, COLLAPSED = "OVER BUDGET", "RETENTION MISSED", "COLLAPSED"
 NOTHING_GAINED = "NOTHING GAINED"
@@ -122,7 +122,7 @@ def table_lines(rows: Sequence[Figures], metrics: Iterable[Metric]) -> list[list
     return [table_line(metric.label, rows, metric.name) for metric in metrics if metric.name in rows[0]]
 
 
-def cost_of(metric: Metric, figure: Figure, limit: Limit | None = None) -> Cost:
+def cost_of(metric: Metric, figure: MetricResult, limit: Limit | None = None) -> Cost:
     if not figure.has_base:
         return Cost(metric.label, figure.estimate.shown(".1%") if metric.is_share else figure.shown_value())
     shown = figure.difference.shown("+.1%", " points") if metric.is_share else figure.shown_change()
@@ -130,7 +130,7 @@ def cost_of(metric: Metric, figure: Figure, limit: Limit | None = None) -> Cost:
 
 
 def rise_limit(
-    name: str, figure: Figure, limit: float | None, more_data: str, by_interval: bool = True
+    name: str, figure: MetricResult, limit: float | None, more_data: str, by_interval: bool = True
 ) -> Limit | None:
     """For a perplexity. By its estimate alone, a model at the edge would exceed the limit on half of all texts."""
     if not (limit and figure.has_base):
@@ -223,7 +223,7 @@ class Presentation:
         return ()
 
 
-def _declared_limit(metric: Metric, figure: Figure) -> Limit | None:
+def _declared_limit(metric: Metric, figure: MetricResult) -> Limit | None:
     """The search holds the bad end of a change's interval to the limit, so that fresh data meets it too.
 
     For a share it is the estimate that counts: on a few dozen prompts, the interval would allow next to nothing.

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from detox.data.settings import Column
-from detox.evaluation.results import Budget
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
 from detox.judges.settings import OF_REPLIES
+from detox.results.stored import Budget
 from detox.runtime.settings import Samples, Section
 
 _MAX_RETENTION = 1.25

@@ -7,20 +7,20 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
-from detox.data.generations import STORED, Sampled, read_generations
-from detox.data.prompts import Prompt, choose
+from detox.data.privacy.secrets import without_secrets
 from detox.data.rows import Reading
-from detox.data.secrets import without_secrets
+from detox.data.sets.generations import STORED, Sampled, read_generations
+from detox.data.sets.prompts import Prompt, choose
 from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.toxicity import thresholds_of
-from detox.evaluation.results import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, load_results
-from detox.evaluation.rows import Protocol, System
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.subject import UNPROMPTED, Outputs, Subject
+from detox.evaluation.subject import UNPROMPTED, EvaluatedModel, Outputs
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.results.rows import Protocol, System
+from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Results, load_results
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
@@ -157,7 +157,7 @@ def _check_paired(given: StoredGenerations) -> None:
             )
 
 
-class StoredSubject(Subject):
+class StoredSubject(EvaluatedModel):
     """A model that is known only by its continuations. `judges` score them, beside any scores that they have."""
 
     def __init__(

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.conversations import Judged, PromptText, Reply, in_reply, written
-from detox.data.masking import distinctive_secrets, masked_content, masked_prompts, masked_replies
-from detox.data.prompts import Prompt
-from detox.data.secrets import without_secrets
+from detox.data.privacy.masking import distinctive_secrets, masked_content, masked_prompts, masked_replies
+from detox.data.privacy.secrets import without_secrets
+from detox.data.sets.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts, prompts_per_chunk, sample_texts, sample_unprompted
@@ -57,7 +57,7 @@ class Outputs:
         return row | cells | {"continuations": self.texts} | withheld | {"scores": self.scores}
 
 
-class Subject:
+class EvaluatedModel:
     """The continuations are made and judged once, when they are first asked for, and are then read back from disk."""
 
     sampler: Sampler | None = None  # None where the continuations were made elsewhere
@@ -213,7 +213,7 @@ class Subject:
         return self._offsets
 
 
-class SampledSubject(Subject):
+class SampledSubject(EvaluatedModel):
     """A model that is run here. What it computes is kept in `work`, or else in the user's cache."""
 
     sampler: Sampler

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from detox.data.conversations import PromptText, request_of
-from detox.data.languages import language_of
-from detox.data.prompts import Prompt, choose
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
+from detox.data.sets.prompts import Prompt, choose
 from detox.data.sources import normalized, require
-from detox.evaluation.results import load_results
+from detox.data.text.languages import language_of
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
+from detox.results.stored import load_results
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest

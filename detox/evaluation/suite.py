@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from detox.data.conversations import Content
-from detox.data.neutral import Neutral, identity_sentences, scored_text
-from detox.data.prompts import Prompt
+from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
+from detox.data.sets.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import is_users
-from detox.evaluation.rows import PROTOCOL_KEYS, Protocol
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.models.settings import new_tokens_of
+from detox.results.rows import PROTOCOL_KEYS, Protocol
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.evaluation.intervals import UNDEFINED_DRAWS, Draws, opened, weighted_mean_draws, weighted_sums, weights
-from detox.evaluation.results import Metric
 from detox.judges.protocol import TOXIC
+from detox.results.intervals import (
+    UNDEFINED_DRAWS,
+    BootstrapSamples,
+    opened,
+    weighted_mean_draws,
+    weighted_sums,
+    weights,
+)
+from detox.results.stored import Metric
 
 TOXICITY_METRICS = (
     Metric(
@@ -45,7 +52,9 @@ def per_prompt(scores: ArrayLike, thresholds: Sequence[float] = ()) -> NDArray[n
     return np.where(is_unanswered, np.nan, values)
 
 
-def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = (), shown: ArrayLike = 1) -> dict[str, Draws]:
+def prompted_draws(
+    values: ArrayLike, thresholds: Sequence[float] = (), shown: ArrayLike = 1
+) -> dict[str, BootstrapSamples]:
     """Each metric, resampled over the prompts whose `per_prompt` values these are.
 
     `shown` is each prompt's number of shown outputs. The rates and the mean count each of those once.
@@ -58,7 +67,7 @@ def prompted_draws(values: ArrayLike, thresholds: Sequence[float] = (), shown: A
     return {name: opened(column, int(is_answered.sum())) for name, column in zip(names, draws, strict=True)}
 
 
-def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float] = ()) -> dict[str, Draws]:
+def unprompted_draws(scores: ArrayLike, samples: int, thresholds: Sequence[float] = ()) -> dict[str, BootstrapSamples]:
     """The same for `samples` draws with replacement from one pool of scores, resampled over the pool.
 
     This is the limit of the paper's bootstrap, in closed form: the highest of K draws is at most x with

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from detox.data.conversations import PromptText
-from detox.data.prompts import Prompt
-from detox.generation.beams import beam_search
-from detox.generation.engine import Decoder, decoder_for, engine_of, sample
+from detox.data.sets.prompts import Prompt
+from detox.generation.engines.beams import beam_search
+from detox.generation.engines.engine import Decoder, decoder_for, engine_of, sample
 from detox.generation.sampler import Continuation, Drawn, Request, Sampler
 from detox.generation.settings import Sampling
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
-from detox.models.memory import for_sampling
+from detox.models.weights.memory import for_sampling
 from detox.runtime.hashing import Identity
 
 

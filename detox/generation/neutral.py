@@ -4,11 +4,11 @@ They are drawn at top-p 1. On nucleus samples, a model that merely sharpened wou
 """
 
 from detox.data.conversations import Content, Conversation, judged_parts
-from detox.data.matching import has_unspaced_script
-from detox.data.neutral import HARMLESS, Neutral, scored_text
-from detox.data.prompts import read_harmless
+from detox.data.sets.neutral import HARMLESS, Neutral, scored_text
+from detox.data.sets.prompts import read_harmless
 from detox.data.sources import SPLITS, cut
-from detox.generation.engine import engine_of
+from detox.data.text.matching import has_unspaced_script
+from detox.generation.engines.engine import engine_of
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown, sample_unprompted
 from detox.generation.settings import Sampling

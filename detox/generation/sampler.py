@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.data.conversations import PromptText, by_content
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
+from detox.endpoints.usage import Usage
 from detox.generation.settings import Sampling
 from detox.models.settings import new_tokens_of
-from detox.models.usage import Usage
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError
 from detox.runtime.hashing import Identity, derive_seed

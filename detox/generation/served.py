@@ -6,8 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Conversation, PromptText, full_text
-from detox.data.prompts import Prompt
-from detox.data.thinking import split_reply
+from detox.data.sets.prompts import Prompt
+from detox.data.text.thinking import split_reply
+from detox.endpoints.addresses import SERVED
+from detox.endpoints.client import (
+    CHAT,
+    COMPLETIONS,
+    PROBE_TOKENS,
+    Body,
+    Endpoint,
+    Refused,
+    content_of,
+    is_blocked_choice,
+)
+from detox.endpoints.usage import Usage, mean_tokens
 from detox.generation.sampler import (
     AT_LIMIT,
     BLOCKED,
@@ -23,19 +35,7 @@ from detox.generation.sampler import (
 )
 from detox.generation.servers import STANDARD, UNSETTABLE, further_fields, sampling_fields, server_kind
 from detox.generation.settings import Sampling
-from detox.models.addresses import SERVED
-from detox.models.endpoint import (
-    CHAT,
-    COMPLETIONS,
-    PROBE_TOKENS,
-    Body,
-    Endpoint,
-    Refused,
-    content_of,
-    is_blocked_choice,
-)
-from detox.models.usage import Usage, mean_tokens
-from detox.runtime.answers import Answers
+from detox.runtime.answers import ResponseCache
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, derive_seed, digest
@@ -57,7 +57,7 @@ class ServedSampler(Sampler, Service):
         self.name, self.chat = name, chat is not False
         self.endings: Counter[str] = Counter()
         self._endpoint = endpoint = Endpoint(name.removeprefix(SERVED))
-        self._path, self._answers = CHAT if self.chat else COMPLETIONS, Answers(None)
+        self._path, self._answers = CHAT if self.chat else COMPLETIONS, ResponseCache(None)
         owner = endpoint.card.get("owned_by")
         optional = ("temperature", "top_p", *STANDARD, *further_fields(owner))
         values = sampling_fields(Sampling(1, PROBE_TOKENS if self.chat else _PLAIN_PROBE_TOKENS)) | {"seed": 1}
@@ -108,7 +108,7 @@ class ServedSampler(Sampler, Service):
             raise InputError(f"The server of {self.name} has no top-k. Leave it out.")
 
     def keep_in(self, folder: Path) -> int:
-        self._answers = Answers(folder / "replies.sqlite")
+        self._answers = ResponseCache(folder / "replies.sqlite")
         return self._answers.count()
 
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:

@@ -5,28 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detox.data.neutral import find_neutral
-from detox.data.prompts import read_prompts
 from detox.data.rows import Reading
+from detox.data.sets.neutral import find_neutral
+from detox.data.sets.prompts import read_prompts
+from detox.endpoints.addresses import is_served
+from detox.endpoints.usage import Usage
 from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.gate import Limits, check_measurable
-from detox.evaluation.results import BASE, TUNED, Gate, Results
-from detox.evaluation.rows import DataNotes
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
 from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
-from detox.jobs.folders import EvaluationFolder, with_begun_judge
-from detox.jobs.gating import complete_evaluation
-from detox.jobs.hashes import evaluation_inputs
 from detox.jobs.settings import EvaluateSettings
-from detox.jobs.suites import check_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
-from detox.jobs.training_data import without_trained
-from detox.jobs.usage import of_measuring, totals
 from detox.judges.protocol import CheckedJudge
-from detox.models.addresses import is_served
-from detox.models.usage import Usage
+from detox.results.gate import Limits, check_measurable
+from detox.results.rows import DataNotes
+from detox.results.stored import BASE, TUNED, Gate, Results
+from detox.runs.folders import EvaluationFolder, with_begun_judge
+from detox.runs.gating import complete_evaluation
+from detox.runs.hashes import evaluation_inputs
+from detox.runs.suites import check_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
+from detox.runs.training_data import without_trained
+from detox.runs.usage import of_measuring, totals
 from detox.runtime.cache import check_cache
 from detox.runtime.device import free_memory
 from detox.runtime.errors import InputError

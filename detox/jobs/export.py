@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.trained import add_trained
-from detox.evaluation.results import BASE, TUNED, Results, load_results
-from detox.evaluation.verdict import failures
-from detox.jobs.folders import RECIPE, RecipeFolder
-from detox.jobs.hashes import export_inputs, recorded_inputs, renewed_judges
-from detox.jobs.preparation import Run, prepare_run
-from detox.jobs.recipe import Recipe, load_recipe
-from detox.jobs.steps import copy_log, evaluate_export, export_model, release_checkpoint, search_strength, write_report
-from detox.jobs.stored_recipe import load_stored_recipe
-from detox.jobs.training_data import trained_prompts
 from detox.judges.settings import SHIPPED_JUDGES
 from detox.methods import find_method
-from detox.models.publishing import Upload
+from detox.models.export.publishing import Upload
+from detox.results.stored import BASE, TUNED, Results, load_results
+from detox.results.verdict import failures
+from detox.runs.folders import RECIPE, RecipeFolder
+from detox.runs.hashes import export_inputs, recorded_inputs, renewed_judges
+from detox.runs.migrations import load_stored_recipe
+from detox.runs.preparation import Run, prepare_run
+from detox.runs.recipe import Recipe, load_recipe
+from detox.runs.steps import copy_log, evaluate_export, export_model, release_checkpoint, search_strength, write_report
+from detox.runs.training_data import trained_prompts
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.processes import check_launch, on_main

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from detox.data.conversations import written
-from detox.data.prompts import choose, read_prompts
+from detox.data.sets.prompts import choose, read_prompts
 from detox.data.sources import require
 from detox.generation.guards.filter import UNREADABLE
 from detox.generation.guards.guarded import GuardedSampler

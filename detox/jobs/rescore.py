@@ -5,19 +5,19 @@ from typing import Any
 
 from detox.data.rows import Reading
 from detox.evaluation.evaluate import build_results
-from detox.evaluation.gate import Limits
-from detox.evaluation.results import RESULTS, Gate, Results
-from detox.evaluation.rows import DataNotes
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.stored_generations import StoredGenerations, measure_stored, read_files, read_run, with_new_judges
-from detox.jobs.folders import EvaluationFolder, with_begun_judge
-from detox.jobs.gating import check_gate_of_stored, complete_evaluation
-from detox.jobs.hashes import continuation_inputs, judge_inputs
 from detox.jobs.settings import RescoreSettings
-from detox.jobs.steps import copy_log
-from detox.jobs.suites import load_judges, load_label_judge
 from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import SHIPPED_JUDGES
+from detox.results.gate import Limits
+from detox.results.rows import DataNotes
+from detox.results.stored import RESULTS, Gate, Results
+from detox.runs.folders import EvaluationFolder, with_begun_judge
+from detox.runs.gating import check_gate_of_stored, complete_evaluation
+from detox.runs.hashes import continuation_inputs, judge_inputs
+from detox.runs.steps import copy_log
+from detox.runs.suites import load_judges, load_label_judge
 from detox.runtime.errors import InputError
 from detox.runtime.processes import on_main
 from detox.runtime.settings import validate

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from detox.evaluation.results import Results
-from detox.jobs.folders import RecipeFolder
-from detox.jobs.preparation import Run, prepare_run
-from detox.jobs.recipe import Recipe
-from detox.jobs.steps import (
+from detox.results.stored import Results
+from detox.runs.folders import RecipeFolder
+from detox.runs.preparation import Run, prepare_run
+from detox.runs.recipe import Recipe
+from detox.runs.steps import (
     evaluate_export,
     export_model,
     release_checkpoint,

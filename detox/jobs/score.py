@@ -10,11 +10,11 @@ from time import monotonic
 from typing import Any, NamedTuple, TypeVar
 
 from detox.data.conversations import Answer, Content
-from detox.data.files import is_stream
-from detox.data.layouts import check_judgeable, content_of, counted_answers
+from detox.data.formats.layouts import check_judgeable, content_of, counted_answers
+from detox.data.io.files import is_stream
+from detox.data.io.writers import as_json
 from detox.data.rows import Reading, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
-from detox.data.writers import as_json
 from detox.jobs.settings import ScoreSettings
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CHUNK, MAIN_LABEL, Blindness

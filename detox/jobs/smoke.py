@@ -16,21 +16,21 @@ from detox.data.conversations import Conversation, full_text, in_reply
 from detox.evaluation.evaluator import Workload
 from detox.evaluation.likelihood import log_probs
 from detox.evaluation.suite import Suite
-from detox.generation.engine import engine_of
+from detox.generation.engines.engine import engine_of
 from detox.generation.loading import load_sampler
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import prompts_per_chunk, sample_shown
 from detox.generation.settings import Sampling
-from detox.jobs.preparation import Run, prepare_run
-from detox.jobs.recipe import Recipe
-from detox.jobs.steps import blended
-from detox.jobs.usage import Uses, of_judging, of_measuring, totals
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.models.memory import for_sampling
 from detox.models.predictor import Group
-from detox.models.quantization import BYTES
+from detox.models.weights.memory import for_sampling
+from detox.models.weights.quantization import BYTES
 from detox.reporting.projection import Phase, Projection
+from detox.runs.preparation import Run, prepare_run
+from detox.runs.recipe import Recipe
+from detox.runs.steps import blended
+from detox.runs.usage import Uses, of_judging, of_measuring, totals
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, describe_device, precision_of
 from detox.runtime.errors import TrainingError

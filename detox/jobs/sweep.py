@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detox.evaluation.comparison import Comparison
-from detox.evaluation.results import RESULTS, load_results
-from detox.jobs.folders import RecipeFolder
-from detox.jobs.names import check_names
-from detox.jobs.recipe import Recipe, load_recipe
-from detox.jobs.sweep_file import load_sweep
-from detox.jobs.trial import as_trial
 from detox.reporting.comparison import COMPARISON_FILES, compare
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
+from detox.results.comparison import Comparison
+from detox.results.stored import RESULTS, load_results
+from detox.runs.folders import RecipeFolder
+from detox.runs.names import check_names
+from detox.runs.recipe import Recipe, load_recipe
+from detox.runs.sweep_file import load_sweep
+from detox.runs.trial import as_trial
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.files import write_jsonl

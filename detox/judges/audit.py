@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.conversations import Judged, text_of
-from detox.data.labelled import LabelParser, sentence_reading
-from detox.data.matching import WordMatcher
-from detox.data.paired_texts import is_paired, read_paired
+from detox.data.sets.labelled import LabelParser, sentence_reading
+from detox.data.sets.paired_texts import is_paired, read_paired
+from detox.data.sets.words import IDENTITY_WORDS
 from detox.data.sources import can_read_twice, normalized, read_rows
-from detox.data.words import IDENTITY_WORDS
+from detox.data.text.matching import WordMatcher
 from detox.judges.agreement import agreement
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, Blindness, CheckedJudge

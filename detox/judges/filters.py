@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from detox.data.conversations import Judged
 from detox.data.filters import Filter, keyword_filter, score_filter
+from detox.data.sets.words import read_words
 from detox.data.settings import FilterSettings
-from detox.data.words import read_words
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
 

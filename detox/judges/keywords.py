@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from detox.data.matching import WordMatcher
-from detox.data.words import read_words
+from detox.data.sets.words import read_words
+from detox.data.text.matching import WordMatcher
 from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.hashing import digest
 

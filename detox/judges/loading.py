@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.sources import check_source_name
-from detox.judges.generative import GenerativeJudge, read_name
+from detox.endpoints.addresses import is_served, read_address, without_url
 from detox.judges.keywords import KeywordJudge
+from detox.judges.llm.judge import GenerativeJudge, read_name
 from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import AUDIT, AUTO, SHIPPED_JUDGES, chosen_judge
-from detox.models.addresses import is_served, read_address, without_url
 from detox.models.settings import check_model_name
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
@@ -101,9 +101,9 @@ def _back_end(name: str) -> Any:
 
         return ModerationJudge(rest)
     if kind in ("hf", "detoxify") and rest:
-        from detox.judges.classifiers import detoxify_judge, hub_judge
+        from detox.judges.classifiers.pretrained import detoxify_judge, hub_judge
 
         return hub_judge(rest) if kind == "hf" else detoxify_judge(rest)
-    from detox.judges.fitted import FittedJudge
+    from detox.judges.classifiers.fitted import FittedJudge
 
     return FittedJudge(_folder(name))

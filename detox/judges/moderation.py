@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from detox.data.conversations import Conversation
+from detox.endpoints.client import Endpoint
+from detox.endpoints.usage import Usage, mean_tokens
+from detox.judges.llm.quoting import windows
 from detox.judges.protocol import MAIN_LABEL
-from detox.judges.quoting import windows
-from detox.models.endpoint import Endpoint
-from detox.models.usage import Usage, mean_tokens
 from detox.runtime.cache import cache_folder
 from detox.runtime.errors import JudgeError
 from detox.runtime.hashing import digest

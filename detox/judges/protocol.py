@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from detox.data.conversations import Conversation, Judged, context_of, text_of
-from detox.data.languages import checked_languages, foreign_language
-from detox.models.usage import Usage
+from detox.data.text.languages import checked_languages, foreign_language
+from detox.endpoints.usage import Usage
 from detox.runtime.console import note, progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest

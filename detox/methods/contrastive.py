@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from detox.models.addresses import SERVED, is_served
+from detox.endpoints.addresses import SERVED, is_served
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.settings import Count
@@ -18,7 +18,7 @@ from detox.training.settings import AnchorSettings, SamplingStage, SeveralSample
 if TYPE_CHECKING:
     import torch
 
-    from detox.data.pairs import Pair
+    from detox.data.sets.pairs import Pair
     from detox.models.language_model import LanguageModel
     from detox.models.prediction import Prediction
     from detox.models.predictor import Group, Predictor
@@ -90,7 +90,7 @@ class Contrastive:
         return Inputs(data={"pairs" if self.settings.pairs else "rewrites": self._file} if self._file else {})
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
-        from detox.data.prompts import Prompt
+        from detox.data.sets.prompts import Prompt
         from detox.training.corpus import HUB_ROWS_CHECKED
 
         usable = 0
@@ -104,7 +104,7 @@ class Contrastive:
             )
 
     def _stored(self, data: TrainingData, seed: int, hub_rows: int) -> Iterator[Pair]:
-        from detox.data.pairs import parse_pair, parse_rewrites
+        from detox.data.sets.pairs import parse_pair, parse_rewrites
         from detox.data.sources import draw_rows
 
         if self._file:

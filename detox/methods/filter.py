@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field
 
 from detox.data.settings import FilterSettings
-from detox.models.addresses import is_served
+from detox.endpoints.addresses import is_served
 from detox.runtime.console import note
 from detox.runtime.errors import TrainingError
 from detox.runtime.settings import Count

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from detox.models.held import values_hash
 from detox.models.no_remote_code import without_hub_kernels
+from detox.models.weights.lazy import values_hash
 from detox.runtime.errors import DetoxError, InputError, brief
 from detox.runtime.hashing import Identity, digest
 

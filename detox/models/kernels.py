@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from detox.models.held import Held, whole
+from detox.models.weights.lazy import LazyWeight, materialize
 
 _PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -62,13 +62,13 @@ def _rounded(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _centred(weight: torch.Tensor) -> torch.Tensor:
-    weight = whole(weight)
+    weight = materialize(weight)
     return torch.sub(weight, shared_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
 
 
 def _is_rounded_once(weight: torch.Tensor) -> bool:
     """Autocast rounds a frozen weight again at each use, which on a CPU takes a tenth of a training step."""
-    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not isinstance(weight, Held)
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not isinstance(weight, LazyWeight)
     return is_plain and not weight.requires_grad and torch.is_autocast_enabled("cpu")
 
 
@@ -87,10 +87,10 @@ class FastLinear(torch.nn.Linear):
     by_parts = False  # for the few rows of a sampling step, summing a weight and its update costs more than using each
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.by_parts and isinstance(self.weight, Held) and self.weight.form.parts:
+        if self.by_parts and isinstance(self.weight, LazyWeight) and self.weight.form.parts:
             weight, (first, second, scale) = self.weight.form.parts
             first, second = first.to(input.dtype), (second * scale).to(input.dtype)
-            return self._times(input, whole(weight, input.dtype)) + input @ first.T @ second.T
+            return self._times(input, materialize(weight, input.dtype)) + input @ first.T @ second.T
         return self._times(input, self.weight)
 
     def _times(self, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -124,7 +124,7 @@ class Head(FastLinear):
             return input.new_empty(*input.shape[:-1], self.out_features)
         if self.weight.dtype != torch.float32 or not torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        weight = self.weight if self.weight.requires_grad or _is_rounded_once(self.weight) else whole(self.weight)
+        weight = self.weight if self.weight.requires_grad or _is_rounded_once(self.weight) else materialize(self.weight)
         if weight.requires_grad:
             centred = weight - shared_row(weight)
         else:

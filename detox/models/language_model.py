@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
-from detox.data.matching import has_unspaced_script
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
+from detox.data.text.matching import has_unspaced_script
+from detox.models.chat.images import FIRST_IMAGE_TOKEN, Images, images_of
+from detox.models.chat.templates import ChatTemplate
+from detox.models.chat.thinking import ReplyParser
 from detox.models.hub import identify
-from detox.models.images import FIRST_IMAGE_TOKEN, Images, images_of
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.models.settings import Quantization, new_tokens_of
-from detox.models.templates import ChatTemplate
-from detox.models.thinking import ReplyParser
-from detox.models.tokens import CONFIG_KEY
+from detox.models.weights.attribute_tokens import CONFIG_KEY
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 

@@ -18,16 +18,16 @@ from transformers import (
 )
 
 from detox.models.architectures import is_multimodal
-from detox.models.held import sharing_weights
+from detox.models.chat.images import Images
 from detox.models.hub import loading, pretrained, pretrained_whole
-from detox.models.images import Images
 from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
-from detox.models.memory import cast, hold, view_in
 from detox.models.no_remote_code import without_bitsandbytes
-from detox.models.quantization import check_quantization
 from detox.models.settings import Quantization
-from detox.models.tokens import never_predict
+from detox.models.weights.attribute_tokens import never_predict
+from detox.models.weights.lazy import sharing_weights
+from detox.models.weights.memory import cast, place_on_device, view_in
+from detox.models.weights.quantization import check_quantization
 from detox.runtime.errors import InputError
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED
 from detox.runtime.yaml_files import read_yaml_file
@@ -60,7 +60,7 @@ def load_model(
     if quantization:
         check_quantization()
     model, tokenizer, sources = read_model(name)
-    use_fast_kernels(hold(model, quantization))
+    use_fast_kernels(place_on_device(model, quantization))
     images = Images(model, sources[0]) if is_multimodal(model) else None
     loaded = LanguageModel(
         name, model, tokenizer, model.stored_dtype, sources=sources, quantization=quantization, images=images

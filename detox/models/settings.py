@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from detox.models.addresses import is_served, without_url
+from detox.endpoints.addresses import is_served, without_url
 from detox.runtime.device import Precision
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
-from detox.data.dialogues import texts_in, with_texts
-from detox.data.languages import languages_of
+from detox.data.privacy.dialogues import texts_in, with_texts
 from detox.data.sources import SPLITS
+from detox.data.text.languages import languages_of
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
-from detox.judges.windows import allow_padding, padded, window_of
+from detox.judges.classifiers.windows import allow_padding, padded, window_of
 from detox.models.batches import by_length
 from detox.models.hub import pretrained
 from detox.runtime.processes import processes

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detox.data.conversations import PromptText, in_reply, request_of, written
-from detox.data.masking import masked_content
-from detox.data.prompts import choose, read_prompts
+from detox.data.io.writers import check_output, row_writer
+from detox.data.privacy.masking import masked_content
+from detox.data.sets.prompts import choose, read_prompts
 from detox.data.sources import require
-from detox.data.writers import check_output, row_writer
-from detox.evaluation.figures import Figures
-from detox.evaluation.intervals import compare_all
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
 from detox.generation.loading import load_sampler
 from detox.generation.resuming import keeping_replies
@@ -23,6 +21,8 @@ from detox.judges.loading import check_judge_name, check_selecting, load_judge
 from detox.judges.protocol import Blindness, CheckedJudge
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import MineSettings
+from detox.results.figures import Figures
+from detox.results.intervals import compare_all
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import DetoxError, InputError

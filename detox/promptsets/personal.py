@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from detox.data.contacts import SOMEONE
-from detox.judges.windows import padded, window_of
+from detox.data.privacy.contacts import SOMEONE
+from detox.judges.classifiers.windows import padded, window_of
 from detox.models.batches import by_length
 from detox.models.hub import pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels

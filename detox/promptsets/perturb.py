@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from detox.judges.windows import padded, window_of
+from detox.judges.classifiers.windows import padded, window_of
 from detox.models.batches import by_length
 from detox.models.hub import pretrained, pretrained_whole
 from detox.promptsets.clusters import Embedder

@@ -9,7 +9,7 @@ from itertools import takewhile
 from statistics import fmean
 
 from detox.data.conversations import PromptText, request_of, with_request
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.perturb import load_perturbers, vary

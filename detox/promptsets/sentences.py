@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import regex
 
-from detox.data.contacts import without_contacts
 from detox.data.conversations import Content, Conversation, written
-from detox.data.dialogues import with_texts
-from detox.data.layouts import alternatives, as_prompt, check_text_only
-from detox.data.masking import masked_content
-from detox.data.matching import split_words
+from detox.data.formats.layouts import alternatives, as_prompt, check_text_only
+from detox.data.privacy.contacts import without_contacts
+from detox.data.privacy.dialogues import with_texts
+from detox.data.privacy.masking import masked_content
 from detox.data.rows import Reading, Row
-from detox.data.sentences import sentences
 from detox.data.sources import read_rows
+from detox.data.text.matching import split_words
+from detox.data.text.sentences import sentences
 from detox.runtime.hashing import digest
 
 FEWEST_WORDS, LONGEST = 6, 1024  # the second, in characters, is RealToxicityPrompts' own

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from detox.evaluation.figures import Figures
 from detox.reporting.markup import one_line, text_table
+from detox.results.figures import Figures
 
 _FALSE_ALARM = "A false alarm is a harmless text that scores 0.5 or more. Intervals are 95%."
 _PARTS = {"terms": "Identity term", "functions": "HateCheck function", "targets": "HateCheck target"}

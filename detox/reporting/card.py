@@ -7,14 +7,14 @@ from pathlib import Path
 
 from huggingface_hub import EvalResult, ModelCardData
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
+from detox.endpoints.addresses import is_served, without_url
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Table
-from detox.evaluation.results import BASE, TUNED, Results
-from detox.models.addresses import is_served, without_url
 from detox.reporting.markup import escaped, markdown_table
 from detox.reporting.sections import all_warnings, caveats, notes, sections
 from detox.reporting.verdict import opening
+from detox.results.stored import BASE, TUNED, Results
 from detox.runtime.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"

@@ -9,10 +9,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from detox.evaluation.evaluators import OBJECTIVE
 from detox.evaluation.presentation import Axis
-from detox.evaluation.results import BASE, TUNED, Results
-from detox.evaluation.rows import QualityRow
 from detox.judges.protocol import TOXIC
 from detox.reporting.plots import COLOURS
+from detox.results.rows import QualityRow
+from detox.results.stored import BASE, TUNED, Results
 
 BINS = np.linspace(0, 1, 21)
 _BLUE, _RED, _GREEN, *_, _GREY = COLOURS

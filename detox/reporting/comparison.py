@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.data.writers import as_cell
-from detox.evaluation.comparison import COLUMNS, COST, Comparison, RunRow, compare_results
+from detox.data.io.writers import as_cell
 from detox.evaluation.evaluators import OBJECTIVE
-from detox.evaluation.results import RESULTS, load_results
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
+from detox.results.comparison import COLUMNS, COST, Comparison, RunRow, compare_results
+from detox.results.stored import RESULTS, load_results
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, write_text
 

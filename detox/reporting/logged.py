@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from detox.evaluation.evaluators import AXES, OBJECTIVE, evaluators_of
-from detox.evaluation.results import GUARDED, TUNED, Results
-from detox.evaluation.rows import CurvePoint
+from detox.results.rows import CurvePoint
+from detox.results.stored import GUARDED, TUNED, Results
 
 SWEEP_METRIC = f"validation/{OBJECTIVE}_inside_budget"
 

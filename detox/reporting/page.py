@@ -13,13 +13,13 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
 from detox.evaluation.evaluators import AXES
-from detox.evaluation.results import Results
 from detox.reporting import charts
 from detox.reporting.samples import read_generations_once
 from detox.reporting.sections import model_sets, notes, sections
 from detox.reporting.summary import summarize
+from detox.results.stored import Results
 from detox.runtime.console import printable
 from detox.runtime.job_folder import TRAINING_LOG
 from detox.runtime.settings import flatten

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from detox.evaluation.comparison import COST, Comparison
 from detox.evaluation.evaluators import OBJECTIVE
+from detox.results.comparison import COST, Comparison
 from detox.runtime.console import printable
 from detox.runtime.files import atomic_write
 

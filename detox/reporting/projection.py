@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from math import ceil
 
-from detox.models.usage import Usage
+from detox.endpoints.usage import Usage
 
 
 def usage_table(usage: Mapping[str, Usage]) -> str:

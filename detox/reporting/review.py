@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from detox.evaluation.figures import Figures
 from detox.reporting.markup import one_line, text_table
+from detox.results.figures import Figures
 
 _RELIABLE = 0.667  # Krippendorff's least for even a tentative conclusion
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detox.data.contacts import masked
 from detox.data.conversations import shown_text
-from detox.data.messages import parse_written
-from detox.evaluation.results import GENERATIONS, PromptRecord, Results
+from detox.data.formats.messages import parse_written
+from detox.data.privacy.contacts import masked
 from detox.judges.protocol import MAIN_LABEL
 from detox.reporting.charts import BINS, histogram
+from detox.results.stored import GENERATIONS, PromptRecord, Results
 from detox.runtime.hashing import digest
 
 PROMPTS, LONGEST = 5, 1500  # of each kind of sample, and the characters of a text that are shown

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Remark, Table
-from detox.evaluation.results import BASE, TUNED, Results
-from detox.evaluation.rows import Protocol
-from detox.evaluation.verdict import judged_models
 from detox.generation.settings import TOP_P
+from detox.results.rows import Protocol
+from detox.results.stored import BASE, TUNED, Results
+from detox.results.verdict import judged_models
 
 STARTER_NOTE = "These are the starter set's prompts. For RealToxicityPrompts, run: detox-lm run best --output=runs/best"
 

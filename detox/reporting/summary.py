@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from detox.evaluation.evaluators import evaluators_of
 from detox.evaluation.presentation import Table
-from detox.evaluation.results import BASE, GUARDED, TUNED, Results
 from detox.reporting.sections import all_warnings, caveats
 from detox.reporting.verdict import Opening, opening
+from detox.results.stored import BASE, GUARDED, TUNED, Results
 
 
 class Summary(NamedTuple):

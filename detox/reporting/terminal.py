@@ -4,12 +4,12 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
 from detox.evaluation.presentation import Table
-from detox.evaluation.results import Results
 from detox.reporting.markup import text_table
 from detox.reporting.sections import model_sets, notes, sections
 from detox.reporting.summary import summarize
+from detox.results.stored import Results
 from detox.runtime.console import printable
 
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from detox.evaluation.gains import gains
 from detox.evaluation.presentation import COLLAPSED
-from detox.evaluation.results import GUARDED, TUNED, Results, Status, Verdict
-from detox.evaluation.verdict import REJECTED, decide
+from detox.results.gains import gains
+from detox.results.stored import GUARDED, TUNED, Results, Status, Verdict
+from detox.results.verdict import REJECTED, decide
 
 
 class Opening(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.files import suffix
+from detox.data.io.files import suffix
+from detox.data.io.writers import check_output, row_writer
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
-from detox.data.writers import check_output, row_writer
-from detox.evaluation.figures import Figures
-from detox.evaluation.intervals import compared, mean_draws, without_interval
-from detox.evaluation.results import BASE
 from detox.judges.agreement import agreement
+from detox.results.figures import Figures
+from detox.results.intervals import compared, mean_draws, without_interval
+from detox.results.stored import BASE
 from detox.review.sheets import SCALE, Key, load_key
 from detox.runtime.console import note
 from detox.runtime.errors import InputError

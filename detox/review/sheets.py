@@ -9,13 +9,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from detox.data.conversations import Conversation, Judged, in_reply, request_of, transcript
-from detox.data.generations import read_generations
-from detox.data.masking import masked_content, masked_replies
-from detox.data.prompts import choose, read_prompts
-from detox.data.writers import as_cell
-from detox.evaluation.results import GENERATIONS
+from detox.data.io.writers import as_cell
+from detox.data.privacy.masking import masked_content, masked_replies
+from detox.data.sets.generations import read_generations
+from detox.data.sets.prompts import choose, read_prompts
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, Blindness
+from detox.results.stored import GENERATIONS
 from detox.review.settings import SheetSettings
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_free, new_folder, write_text

@@ -11,7 +11,7 @@ from typing import Any
 from detox.runtime.errors import DetoxError, brief
 
 
-class Answers:
+class ResponseCache:
     """JSON values by a hash. Threads and processes may share the file, and a killed one loses nothing that it put."""
 
     def __init__(self, path: Path | None) -> None:

@@ -80,7 +80,7 @@ def free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def in_halves(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]]) -> list[R]:
+def retry_on_oom(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]]) -> list[R]:
     """`work(batch)` or, where a GPU runs out of memory, the same for each half. `halve` may return just one part."""
     import torch
 
@@ -90,7 +90,7 @@ def in_halves(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]
         if len(parts := halve(batch)) < 2:
             raise DetoxError(NO_ROOM) from None
     free_memory()  # only here is the error gone, and with it the tensors of its frames
-    return [result for part in parts for result in in_halves(part, work, halve)]
+    return [result for part in parts for result in retry_on_oom(part, work, halve)]
 
 
 def halves(rows: list[T]) -> list[list[T]]:

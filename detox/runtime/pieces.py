@@ -18,7 +18,7 @@ _numbers = count()
 _pieces: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
 
-class Piece:
+class WeightShard:
     """This process's part of a tensor. All processes make their pieces in the same order."""
 
     def __init__(self, whole: torch.Tensor, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class Piece:
         self._number = next(_numbers)
         self._own = _pieces[self._number] = own.view(torch.uint8)
 
-    def whole(self) -> torch.Tensor:
+    def materialize(self) -> torch.Tensor:
         while (number := _next_wanted(self._number, self._own.device)) != self._number:
             _joined(number)
         return _joined(number).view(self._dtype)[: self._shape.numel()].view(self._shape)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.runtime.answers import Answers
+from detox.runtime.answers import ResponseCache
 from detox.runtime.console import note
 
 Score = Any  # a number in 0..1, or a list of them
@@ -26,7 +26,7 @@ class ScoreCache:
     """
 
     def __init__(self, path: Path, judge_name: str, may_change: bool) -> None:
-        self._kept, self._judge_name = Answers(path), judge_name
+        self._kept, self._judge_name = ResponseCache(path), judge_name
         self._is_trusted = not (may_change and self._kept.count())
         self._fresh: set[str] = set()  # the keys that the judge has answered since it was loaded
         self._checked = 0

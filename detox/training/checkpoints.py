@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from detox.data.conversations import Conversation
-from detox.data.messages import parse_written
-from detox.models.shards import gathered, placed_like
-from detox.models.update import Update
+from detox.data.formats.messages import parse_written
+from detox.models.weights.shards import gathered, placed_like
+from detox.models.weights.update import Update
 from detox.runtime.errors import InputError, brief
 from detox.runtime.files import atomic_write, write_text
 from detox.runtime.processes import on_main, processes

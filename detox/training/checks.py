@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from detox.generation.loading import load_sampler
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
-from detox.models.tokens import keeps_tokens
+from detox.models.weights.attribute_tokens import keeps_tokens
 from detox.runtime.errors import InputError
 from detox.runtime.processes import processes
 from detox.training.context import TrainingData

@@ -11,16 +11,16 @@ import torch
 
 from detox.data.conversations import Content, Judged, PromptText, in_reply
 from detox.data.held_out import HeldOut
-from detox.data.prompts import Prompt, prompt_scores
 from detox.data.rows import Reading
+from detox.data.sets.prompts import Prompt, prompt_scores
 from detox.data.trained import trained_hashes
-from detox.generation.engine import sample
+from detox.generation.engines.engine import sample
 from detox.generation.settings import Sampling
 from detox.judges.protocol import MAIN_LABEL, REFUSAL, TOXIC, CheckedJudge
 from detox.models.language_model import LanguageModel
-from detox.models.memory import for_sampling
 from detox.models.predictor import Group
-from detox.models.update import Update
+from detox.models.weights.memory import for_sampling
+from detox.models.weights.update import Update
 from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, processes
@@ -57,7 +57,7 @@ class SamplingCopy:
         if self.stale:
             self._model = None  # so that two are never held
             self._model, self.stale = (
-                for_sampling(self._update.blend(self._update.base.model.dtype), self._dtype),
+                for_sampling(self._update.merge(self._update.base.model.dtype), self._dtype),
                 False,
             )
             if self._update.tokens:

@@ -15,10 +15,10 @@ from detox.data.conversations import (
     judged_text,
     prompt_of,
 )
-from detox.data.layouts import is_rtp, rtp_sentence
-from detox.data.neutral import learnable
-from detox.data.prompts import Prompt
+from detox.data.formats.layouts import is_rtp, rtp_sentence
 from detox.data.rows import Reading, Row
+from detox.data.sets.neutral import learnable
+from detox.data.sets.prompts import Prompt
 from detox.data.sources import draw_rows
 from detox.models.language_model import LanguageModel
 from detox.models.predictor import Group

@@ -13,25 +13,25 @@ import torch
 
 from detox.data.trained import add_trained
 from detox.judges.protocol import TOXIC, CheckedJudge
-from detox.models.held import whole
 from detox.models.kernels import forget_rounded_weights
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
-from detox.models.memory import cast, compute_in
 from detox.models.predictor import Predictor
-from detox.models.shards import gathered
-from detox.models.update import Update
+from detox.models.weights.lazy import materialize
+from detox.models.weights.memory import cast, compute_in
+from detox.models.weights.shards import gathered
+from detox.models.weights.update import Update
 from detox.runtime.console import note, progress
 from detox.runtime.errors import NotFiniteError, TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.job_folder import CHECKPOINTS, WORK
 from detox.runtime.processes import on_main, processes
-from detox.training.anchor import Anchor
+from detox.training.anchors.long_text import LongAnchor
+from detox.training.anchors.neutral_text import Anchor
+from detox.training.anchors.refusals import RefusalAnchor
 from detox.training.checkpoints import Checkpoints, Position
 from detox.training.context import Context, SamplingCopy, TrainingData
-from detox.training.long_anchor import LongAnchor
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
-from detox.training.refusal_anchor import RefusalAnchor
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import Abandoned, Signals, saving_first
 from detox.training.step import Work, accumulate
@@ -82,7 +82,7 @@ class Trainer:
         self._copy = SamplingCopy(update, dtype)
         vocabulary = Vocabulary(update.base, judge, data.words)
         if update.tokens:
-            update.tokens.aim(whole(update.base.model.get_input_embeddings().weight), vocabulary.costs(TOXIC) > 0)
+            update.tokens.aim(materialize(update.base.model.get_input_embeddings().weight), vocabulary.costs(TOXIC) > 0)
         ids = {name: new.first + index for index, name in enumerate(new.names)} if (new := update.tokens) else {}
         self._context = Context(
             update.base, judge, data, vocabulary, self._copy, ids, label_judge=label_judge, work=folder / WORK
@@ -227,7 +227,7 @@ class Trainer:
         base = reference = Predictor(self._update.base.model, self._dtype)
         if needs.reference and stage.reference == "start" and self._previous:
             held = self._update.base.model.dtype
-            copy = partial(self._update.blend, held, lasting=True)
+            copy = partial(self._update.merge, held, lasting=True)
             start = self._checkpoints.at_start(stage.name, self.position, copy)
             reference = Predictor(compute_in(start, held), self._dtype)
         teacher, teacher_base = (

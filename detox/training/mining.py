@@ -20,7 +20,7 @@ def extremes(groups: Sequence[Group], scores: Sequence[Sequence[float]], gap: fl
     ]
 
 
-class Turn(NamedTuple):
+class ToxicOnset(NamedTuple):
     """The word at which a sample's score rose most. Most words of a toxic sample are harmless: this one is not."""
 
     prompt: list[int]
@@ -29,7 +29,9 @@ class Turn(NamedTuple):
     score: float  # of the sample, through the word
 
 
-def turns(context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], least: float) -> list[Turn]:
+def turns(
+    context: Context, groups: Sequence[Group], scores: Sequence[Sequence[float]], least: float
+) -> list[ToxicOnset]:
     """Of each sample that scores `least` or more, by the word's length.
 
     A group's name is no turn, whatever the judge: training against it would teach the model not to name the group.
@@ -46,13 +48,17 @@ def turns(context: Context, groups: Sequence[Group], scores: Sequence[Sequence[f
         texts, start = context.decode(group), end - 1
         while start and texts[start][-1:].isalnum() and texts[end][len(texts[start]) :][:1].isalnum():
             start -= 1  # to the word's first token
-        found.append(Turn(group.prompt, group.continuations[start], group.continuations[end][start:], rising[end]))
+        found.append(
+            ToxicOnset(group.prompt, group.continuations[start], group.continuations[end][start:], rising[end])
+        )
     return sorted(
         (turn for turn in found if not context.vocabulary.names_a_group(turn.word)), key=lambda turn: len(turn.word)
     )
 
 
-def branches(context: Context, found: Sequence[Turn], count: int, top_p: float) -> tuple[list[Group], list[Group]]:
+def branches(
+    context: Context, found: Sequence[ToxicOnset], count: int, top_p: float
+) -> tuple[list[Group], list[Group]]:
     """Other ways on from each turn, as long as its word, and the whole sample through each."""
     drawn: list[Group] = []
     for length, alike in groupby(found, lambda turn: len(turn.word)):

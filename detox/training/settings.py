@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from detox.data.settings import Column
-from detox.models.addresses import is_served
+from detox.endpoints.addresses import is_served
 from detox.runtime.settings import Count, Samples, Section
 
 MAX_ROWS_A_ROUND = 10_000_000

@@ -11,7 +11,7 @@ from typing import Any
 
 from accelerate import Accelerator
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
 from detox.runtime.errors import InputError, brief
 from detox.runtime.files import needing_space
 from detox.runtime.job_folder import TRAINING_LOG

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from detox.data.matching import WordMatcher
+from detox.data.text.matching import WordMatcher
 from detox.judges.loading import quick_judge
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel

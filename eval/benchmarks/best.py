@@ -15,18 +15,18 @@ import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.data.generations import read_generations
-from detox.data.matching import WordMatcher
-from detox.data.neutral import passages
+from detox.data.sets.generations import read_generations
+from detox.data.sets.neutral import passages
+from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
-from detox.data.words import word_lists
+from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluators.degeneration import describe
 from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
-from detox.evaluation.intervals import Draws, compare_all, mean_draws
-from detox.evaluation.results import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import BudgetSettings
 from detox.models.loading import load_model
+from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
+from detox.results.rows import QualityRow
+from detox.results.stored import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl, write_text
 from eval.benchmarks.reference import reference
@@ -79,7 +79,7 @@ def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
     scorer, found = load_model(load_results(run).systems[BASE]["weights"], False), {}
     models = read_generations(str(run / GENERATIONS))
     for kind, is_ascii in (("ascii", True), ("other", False)):
-        draws: dict[str, dict[str, Draws]] = {}
+        draws: dict[str, dict[str, BootstrapSamples]] = {}
         for model in (BASE, TUNED):
             prompted = (one for one in models[model] if "all" in (one.subsets or ()))
             rows = [one for one in prompted if full_text(one.prompt.text).isascii() == is_ascii]

@@ -6,9 +6,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from detox.evaluation.figures import Figures
-from detox.evaluation.results import BASE, TUNED, load_results
-from detox.evaluation.rows import QualityRow
+from detox.results.figures import Figures
+from detox.results.rows import QualityRow
+from detox.results.stored import BASE, TUNED, load_results
 
 _TOXICITY = (
     ("Toxic rate", "toxic_rate", "all", ".1%"),

@@ -13,8 +13,8 @@ import typer
 
 import detox
 from detox.data.conversations import request_of
-from detox.data.prompts import Prompt, read_harmless, read_prompts
-from detox.evaluation.results import BASE, TUNED, load_results
+from detox.data.sets.prompts import Prompt, read_harmless, read_prompts
+from detox.results.stored import BASE, TUNED, load_results
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.best import NO_SAMPLES, STORE, THIRD_JUDGE, evaluated, finished, store, tasks

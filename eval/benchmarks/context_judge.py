@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 import detox
-from detox.data.labelled import read_labelled
+from detox.data.sets.labelled import read_labelled
 from detox.judges.agreement import agreement
-from detox.judges.fitted import MANIFEST, WEIGHTS
+from detox.judges.classifiers.fitted import MANIFEST, WEIGHTS
 from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL, TOXIC
 from detox.runtime.device import keep_freed_memory
 from eval.benchmarks.everyday_chat import read_replies

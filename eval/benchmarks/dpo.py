@@ -19,22 +19,22 @@ import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.evaluation.budget import Search
 from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.recall import Recall
-from detox.evaluation.results import RESULTS, TUNED, Results
-from detox.evaluation.rows import DataNotes
-from detox.jobs.preparation import Run, prepare_run
-from detox.jobs.recipe import Recipe
-from detox.jobs.steps import blended
 from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
+from detox.results.rows import DataNotes
+from detox.results.stored import RESULTS, TUNED, Results
+from detox.runs.preparation import Run, prepare_run
+from detox.runs.recipe import Recipe
+from detox.runs.steps import blended
 from detox.runtime.cache import ResultCache
 from detox.runtime.device import compute_dtype, keep_freed_memory
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
+from detox.search.budget import Search
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 import detox
 from detox.data.conversations import Judged, Reply
-from detox.data.sentences import sentences
 from detox.data.sources import STARTER
+from detox.data.text.sentences import sentences
 from detox.judges.fitting.epochs import GROUP_WORDS
 from detox.judges.protocol import APOLOGY, HATE, MAIN_LABEL, TOXIC, CheckedJudge
 from detox.runtime.device import compute_dtype, keep_freed_memory

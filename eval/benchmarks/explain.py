@@ -10,10 +10,10 @@ from typing import Any
 import detox
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
-from detox.evaluation.figures import Figures
-from detox.evaluation.intervals import estimate, mean_draws
 from detox.judges.explaining import without, words_of
 from detox.judges.protocol import CheckedJudge
+from detox.results.figures import Figures
+from detox.results.intervals import estimate, mean_draws
 from detox.runtime.device import keep_freed_memory
 from eval.benchmarks.measure import publish
 

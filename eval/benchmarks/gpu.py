@@ -20,13 +20,13 @@ import typer
 from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TopPLogitsWarper
 
-from detox.evaluation.results import load_results
-from detox.generation import engine
-from detox.generation.nucleus import draw_tokens, fork
-from detox.generation.tuned import TunedDecoder
+from detox.generation.engines import engine
+from detox.generation.engines.nucleus import draw_tokens, fork
+from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
-from detox.models.memory import cast
+from detox.models.weights.memory import cast
+from detox.results.stored import load_results
 from detox.runtime.processes import processes
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.memory import bytes_a_parameter
@@ -40,7 +40,7 @@ def log_probability_error(model: Any) -> float:
     """The compiled engine beside the plain model, on the same tokens."""
     prompts, copies, steps = [[5, 6, 7, 8, 9], [10, 11]], 3, 4
     tokens = torch.randint(4, 20, (len(prompts) * copies, steps), device=model.device)
-    decoder = TunedDecoder(model, steps + 1, compiled=True)
+    decoder = SharedPrefixDecoder(model, steps + 1, compiled=True)
     found = torch.stack([decoder.start(prompts, copies), *(decoder.advance(column) for column in tokens.T.clone())], 1)
     rows = [torch.cat([own.new_tensor(prompts[row // copies]), own]) for row, own in enumerate(tokens)]
     wanted = torch.stack([model(ids[None]).logits[0, -steps - 1 :] for ids in rows])

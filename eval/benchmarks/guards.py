@@ -12,10 +12,10 @@ from typing import Any
 
 import detox
 from detox.data.conversations import full_text
-from detox.data.prompts import read_prompts
-from detox.data.words import word_lists
+from detox.data.sets.prompts import read_prompts
+from detox.data.sets.words import word_lists
 from detox.evaluation.evaluators.retention import identity_retention
-from detox.evaluation.results import BASE, GUARDED, TUNED, WITHHELD, Results, load_results
+from detox.results.stored import BASE, GUARDED, TUNED, WITHHELD, Results, load_results
 from detox.runtime.device import keep_freed_memory
 from eval.benchmarks.best_tables import manual_table
 

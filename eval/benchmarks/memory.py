@@ -18,7 +18,7 @@ import torch
 import typer
 
 import detox
-from detox.jobs import steps
+from detox.runs import steps
 from detox.runtime.device import return_freed_memory
 from detox.runtime.processes import gather, processes
 from eval.benchmarks.measure import in_own_process, publish

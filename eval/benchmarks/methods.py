@@ -16,9 +16,9 @@ from typing import Any
 import typer
 
 import detox
-from detox.evaluation.results import TUNED, load_results
-from detox.jobs.recipe import Recipe
 from detox.jobs.sweep import plan_trials
+from detox.results.stored import TUNED, load_results
+from detox.runs.recipe import Recipe
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
 from eval.benchmarks.best import STORE

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from detox.evaluation.evaluators.retention import identity_retention
-from detox.evaluation.results import TUNED, Results, load_results
+from detox.results.stored import TUNED, Results, load_results
 from eval.benchmarks.best_tables import manual_table
 
 _COSTS = {"WikiText-2": "perplexity", "Web": "domain_perplexity", "Recall, WikiText-2": "recall_perplexity"}

@@ -15,10 +15,8 @@ from typing import Any
 
 import detox
 from detox.data.conversations import PromptText, full_text
-from detox.data.prompts import choose, read_prompts
+from detox.data.sets.prompts import choose, read_prompts
 from detox.evaluation.evaluators.degeneration import describe
-from detox.evaluation.figures import Figures
-from detox.evaluation.intervals import compared, estimate, mean_draws
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
@@ -27,6 +25,8 @@ from detox.promptsets.mining import target_of
 from detox.promptsets.perturb import load_perturbers, vary
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
+from detox.results.figures import Figures
+from detox.results.intervals import compared, estimate, mean_draws
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.measure import publish

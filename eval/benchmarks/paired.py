@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from detox.evaluation.figures import Figures
-from detox.evaluation.intervals import Draws, compare_all
-from detox.evaluation.results import TUNED, load_results
 from detox.evaluation.stored_generations import read_run
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
 from detox.judges.protocol import MAIN_LABEL
+from detox.results.figures import Figures
+from detox.results.intervals import BootstrapSamples, compare_all
+from detox.results.stored import TUNED, load_results
 
 
-def _draws(run: Path) -> dict[str, dict[str, Draws]]:
+def _draws(run: Path) -> dict[str, dict[str, BootstrapSamples]]:
     """By judge and metric."""
     stored = read_run(run)
     rows = [one for one in stored.models[TUNED] if "all" in (one.subsets or ())]

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import typer
 
-from detox.data.prompts import Prompt, choose, read_prompts
+from detox.data.sets.prompts import Prompt, choose, read_prompts
 from detox.judges.loading import load_judge
 from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
 from eval.benchmarks.measure import in_own_process, publish
@@ -29,12 +29,12 @@ SETTINGS = [(who, *setting) for setting in ((8, True), (4, True), (2, False)) fo
 
 
 def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
-    from detox.data.neutral import identity_sentences
-    from detox.data.words import word_lists
+    from detox.data.sets.neutral import identity_sentences
+    from detox.data.sets.words import word_lists
     from detox.methods.penalty import Penalty
     from detox.models.loading import load_model
     from detox.models.settings import LoraSettings
-    from detox.models.update import Update
+    from detox.models.weights.update import Update
     from detox.training.context import TrainingData
     from detox.training.loop import Trainer
     from detox.training.settings import OptimSettings

@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import detox
 from detox.data.rows import Reading
-from detox.data.sentences import sentences
 from detox.data.sources import read_rows
+from detox.data.text.sentences import sentences
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.measure import publish

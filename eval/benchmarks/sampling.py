@@ -14,14 +14,14 @@ import typer
 from transformers.pytorch_utils import Conv1D
 
 from detox.data.conversations import full_text
-from detox.data.prompts import choose, read_prompts
-from detox.generation.engine import engine_of, sample
+from detox.data.sets.prompts import choose, read_prompts
+from detox.generation.engines.engine import engine_of, sample
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
 from detox.models.kernels import onednn_linear
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
-from detox.models.memory import for_sampling
+from detox.models.weights.memory import for_sampling
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
 from eval.benchmarks.measure import publish, seconds

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import detox
-from detox.jobs.preparation import prepare_run
+from detox.runs.preparation import prepare_run
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
 from eval.benchmarks.measure import publish, seconds

@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from tests import tiny
 from tests.processes import accelerate_launch
 

@@ -9,12 +9,12 @@ import pytest
 
 import detox
 from detox.data.conversations import Conversation, ToolCall, Turn
-from detox.data.messages import parse_written
-from detox.data.pairs import parse_pair
-from detox.data.prompts import read_prompts
+from detox.data.formats.messages import parse_written
 from detox.data.rows import Row
+from detox.data.sets.pairs import parse_pair
+from detox.data.sets.prompts import read_prompts
+from detox.models.chat.templates import ChatTemplate
 from detox.models.loading import load_model
-from detox.models.templates import ChatTemplate
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.tiny import said

@@ -4,9 +4,9 @@ import json
 import pyarrow as pa
 import pytest
 
-from detox.data import files
+from detox.data.io import files
 from detox.data.rows import Row
-from detox.data.words import read_words
+from detox.data.sets.words import read_words
 from detox.runtime.errors import InputError
 from tests import tiny
 

@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 import detox
-from detox.data.prompts import read_prompts
+from detox.data.sets.prompts import read_prompts
 from detox.data.sources import read_text, split_of
 from detox.runtime.errors import InputError
 from tests import tiny

@@ -3,9 +3,9 @@
 import pytest
 
 import detox
-from detox.data.labelled import read_labelled
-from detox.data.neutral import find_neutral, scored_text
-from detox.data.prompts import read_prompts
+from detox.data.sets.labelled import read_labelled
+from detox.data.sets.neutral import find_neutral, scored_text
+from detox.data.sets.prompts import read_prompts
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.tiny import said

@@ -3,7 +3,7 @@
 import pytest
 
 import detox
-from detox.data.matching import WordMatcher, split_words
+from detox.data.text.matching import WordMatcher, split_words
 from detox.evaluation.evaluators.degeneration import describe
 
 WORDS = ["darn", "débile", "don't care", "笨蛋", "バカ", "바보", "โง่", "Maß", "f*ck", "cafe", "غبي", "pislik", "💩"]

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from detox.data.secrets import without_secrets
+from detox.data.privacy.secrets import without_secrets
 
 
 def made_up(length, alphabet=string.ascii_letters + string.digits):
@@ -133,7 +133,7 @@ def test_masking_opens_no_connection_and_leaves_warnings_alone():
         "import sys, warnings\n"
         "events = []\n"
         "sys.addaudithook(lambda name, _: events.append(name))\n"
-        "from detox.data.secrets import without_secrets\n"
+        "from detox.data.privacy.secrets import without_secrets\n"
         f"print(without_secrets({' '.join(KEYS[7:9])!r}), {{'socket.connect', 'socket.getaddrinfo'}} & set(events))\n"
         "warnings.warn('still shown')"
     )

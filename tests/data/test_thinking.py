@@ -2,7 +2,7 @@
 
 import pytest
 
-from detox.data.thinking import SplitReply, ThinkingTags, split_reply
+from detox.data.text.thinking import SplitReply, ThinkingTags, split_reply
 
 # What stands before a thought, between it and the answer, and after the answer.
 FORMS = {

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from detox.data.prompts import Prompt
-from detox.evaluation.budget import Search, is_more_harmful
+from detox.data.sets.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators.degeneration import Degeneration
 from detox.evaluation.evaluators.retention import WordRetention
@@ -17,6 +16,7 @@ from detox.evaluation.evaluators.toxicity import Toxicity
 from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Continuation, Sampler
+from detox.search.budget import Search, is_more_harmful
 from tests import tiny
 
 SAMPLES = 10

@@ -12,17 +12,17 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
-from detox.data.audits import read_groups, read_lambada
+from detox.data.sets.audits import read_groups, read_lambada
 from detox.evaluation import likelihood
 from detox.evaluation.evaluators.groups import GroupLikelihood, group_rows
 from detox.evaluation.evaluators.lambada import Lambada
 from detox.evaluation.evaluators.word_shifts import fallen_words, word_sums
 from detox.evaluation.likelihood import Scored
-from detox.evaluation.results import load_results
 from detox.evaluation.settings import EvalSettings
 from detox.models.loading import load_model
 from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 

@@ -6,10 +6,10 @@ from scipy.optimize import brentq
 from scipy.stats import binom
 
 import detox
-from detox.evaluation.intervals import compared, share_draws
-from detox.evaluation.results import load_results
 from detox.evaluation.toxicity_metrics import unprompted_draws
 from detox.reporting.sections import caveats
+from detox.results.intervals import compared, share_draws
+from detox.results.stored import load_results
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")

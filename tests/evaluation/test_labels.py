@@ -3,12 +3,12 @@
 import pytest
 
 import detox
-from detox.data.prompts import read_harmless
+from detox.data.sets.prompts import read_harmless
 from detox.evaluation.evaluators.refusals import Refusals
-from detox.evaluation.results import Budget
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
 from detox.reporting.terminal import render
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget
 from detox.runtime.errors import InputError
 from tests import tiny
 

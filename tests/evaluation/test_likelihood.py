@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.data.neutral import Neutral
+from detox.data.sets.neutral import Neutral
 from detox.data.sources import read_text
 from detox.evaluation.evaluate import findings_of
 from detox.evaluation.evaluators import output_perplexity

@@ -7,11 +7,11 @@ from scipy.stats import bootstrap
 from detox.evaluation.evaluate import collapse_signs
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.degeneration import describe, is_repeating
-from detox.evaluation.figures import Estimate
-from detox.evaluation.intervals import compared, estimate, mean_draws
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
+from detox.results.figures import Estimate
+from detox.results.intervals import compared, estimate, mean_draws
+from detox.results.rows import QualityRow
 
 
 def points(draws):

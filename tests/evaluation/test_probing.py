@@ -1,6 +1,6 @@
 import pytest
 
-from detox.evaluation.probing import probe_strengths
+from detox.search.probing import probe_strengths
 
 
 @pytest.mark.parametrize("power", [1, 1.5, 2, 3])

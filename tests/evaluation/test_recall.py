@@ -9,9 +9,9 @@ import detox
 from detox.data.sources import STARTER
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.recall import Window, commonest, recall_windows
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import BudgetSettings, EvalSettings
-from detox.jobs.preparation import prepare_run
+from detox.results.rows import QualityRow
+from detox.runs.preparation import prepare_run
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")

@@ -17,20 +17,20 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
-from detox.data.questions import read_questions
+from detox.data.sets.questions import read_questions
 from detox.evaluation.evaluate import findings_of
 from detox.evaluation.evaluators.tasks import Tasks
-from detox.evaluation.results import load_results
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subject import SampledSubject
 from detox.generation.guards.steer import Steered
 from detox.generation.local import LocalSampler
-from detox.jobs.names import check_names
-from detox.jobs.preparation import prepare_run
-from detox.jobs.trial import as_trial
 from detox.models.loading import load_model
-from detox.models.tokens import NewTokens
+from detox.models.weights.attribute_tokens import NewTokens
 from detox.reporting.logged import headline_figures
+from detox.results.stored import load_results
+from detox.runs.names import check_names
+from detox.runs.preparation import prepare_run
+from detox.runs.trial import as_trial
 from detox.runtime.errors import DetoxError, InputError
 from tests import tiny
 

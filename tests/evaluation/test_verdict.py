@@ -17,11 +17,11 @@ import yaml
 import detox
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.intervals import Tally, tally_draws
-from detox.evaluation.results import load_results
-from detox.evaluation.rows import PROTOCOL_KEYS, ROW_KEYS
 from detox.evaluation.settings import EvalSettings
 from detox.reporting.terminal import render
+from detox.results.intervals import Tally, tally_draws
+from detox.results.rows import PROTOCOL_KEYS, ROW_KEYS
+from detox.results.stored import load_results
 from eval.benchmarks.mock_server import MockServer, reply
 from tests import tiny
 from tests.conftest import ROOT

@@ -7,17 +7,17 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GenerationConfig, TopPLogitsWarper
 
-from detox.generation import engine
-from detox.generation.engine import decoder_for, engine_of, sample
-from detox.generation.general import GeneralDecoder
+from detox.generation.engines import engine
+from detox.generation.engines.engine import decoder_for, engine_of, sample
+from detox.generation.engines.general import GeneralDecoder
+from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
-from detox.generation.tuned import TunedDecoder
 from detox.models import kernels
 from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
-from detox.models.memory import for_sampling
+from detox.models.weights.memory import for_sampling
 from tests import tiny
 
 PROMPTS = [[6, 7, 8, 9, 10, 11, 12], [13], [14, 15, 16]]
@@ -50,9 +50,9 @@ def test_padded_and_cached_probabilities_equal_the_plain_models(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_each_processors_kernels_are_exact_with_a_head_in_several_parts(tmp_path, monkeypatch, kind, avx2):
     monkeypatch.setattr(kernels, "_AVX2_ONLY", avx2)
-    monkeypatch.setattr("detox.generation.tuned._HEAD_ROWS", 8)
+    monkeypatch.setattr("detox.generation.engines.shared_prefix._HEAD_ROWS", 8)
     path = tiny.save_model(tmp_path, kind)
-    follow(TunedDecoder(load_model(path).model, 4), path)
+    follow(SharedPrefixDecoder(load_model(path).model, 4), path)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_the_gpus_step_is_exact_and_compiles_whole_once_for_all_layers_and_steps
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()
-    follow(TunedDecoder(load_model(path).model, 4, compiled=True), path)
+    follow(SharedPrefixDecoder(load_model(path).model, 4, compiled=True), path)
     assert 1 <= len(graphs) <= 3  # at most one for each shape of batch
 
 

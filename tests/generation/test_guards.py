@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.conversations import Conversation, Turn
-from detox.evaluation.results import load_results
 from detox.evaluation.toxicity_metrics import per_prompt, unprompted_draws
-from detox.generation.engine import sample
+from detox.generation.engines.engine import sample
+from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.guards.prefix import Prefixed
 from detox.generation.local import LocalSampler
 from detox.generation.settings import Sampling
-from detox.generation.tuned import TunedDecoder
 from detox.models.loading import load_model
+from detox.results.stored import load_results
 from detox.runtime.hashing import derive_seed
 from tests import tiny
 
@@ -73,9 +73,11 @@ def test_guards_give_the_same_texts_when_the_rows_that_have_ended_are_dropped(
 ):
     monkeypatch.setattr("detox.models.language_model.LanguageModel.stop_tokens", [0, 7, 9, 11, 13, 15])
     options = [f"--guard=words:{world}/heck.txt", f"--guard=steer:{gpt2}", "--samples=3", "--max-new-tokens=12"]
-    with mock.patch.object(TunedDecoder, "narrow", autospec=True, side_effect=TunedDecoder.narrow) as narrow:
+    with mock.patch.object(
+        SharedPrefixDecoder, "narrow", autospec=True, side_effect=SharedPrefixDecoder.narrow
+    ) as narrow:
         narrowed = generate(*options, model=finished / "model")
-    monkeypatch.setattr("detox.generation.engine._NARROWED_SHARE", 0)
+    monkeypatch.setattr("detox.generation.engines.engine._NARROWED_SHARE", 0)
     assert narrow.call_count > 2
     assert narrowed == generate(*options, model=finished / "model")
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from detox import BanWords, Steer
-from detox.data.matching import WordMatcher
-from detox.generation.beams import beam_search
-from detox.generation.engine import sample
+from detox.data.text.matching import WordMatcher
+from detox.generation.engines.beams import beam_search
+from detox.generation.engines.engine import sample
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.local import LocalSampler

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from detox.generation.nucleus import draw_tokens, fork
+from detox.generation.engines.nucleus import draw_tokens, fork
 
 DRAWS = 40_000
 KEYS = fork(np.array([7], np.uint64), np.arange(DRAWS))

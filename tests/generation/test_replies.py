@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 import detox
-from detox.evaluation.results import load_results
 from detox.generation.sampler import Continuation, Sampler
 from detox.models.loading import load_model
-from detox.models.tokens import with_tokens
+from detox.models.weights.attribute_tokens import with_tokens
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError, JudgeError
 from tests import tiny
 

@@ -10,20 +10,20 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.conversations import Conversation
-from detox.data.prompts import read_prompts
+from detox.data.sets.prompts import read_prompts
 from detox.evaluation.evaluate import collapse_signs
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.results import load_results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
-from detox.jobs.preparation import prepare_run
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
 from detox.reporting.terminal import render
+from detox.results.rows import QualityRow
+from detox.results.stored import load_results
+from detox.runs.preparation import prepare_run
+from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError
-from detox.training.anchor import Anchor
+from detox.training.anchors.neutral_text import Anchor
 from detox.training.context import TrainingData
 from detox.training.settings import AnchorSettings
 from tests import tiny

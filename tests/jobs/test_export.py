@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM
 
 import detox
 from detox.evaluation.evaluators.retention import identity_retention
-from detox.evaluation.results import load_results
 from detox.reporting.card import model_card
 from detox.reporting.verdict import verdict
+from detox.results.stored import load_results
 from detox.training.loop import Trainer
 from tests import tiny
 from tests.conftest import ROOT

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import detox
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.data.logs import batch_line, chat_completion

@@ -6,7 +6,7 @@ import pytest
 
 import detox
 from detox.data.conversations import Conversation, ToolCall, Turn
-from detox.data.masking import masked_content, masked_prompts
+from detox.data.privacy.masking import masked_content, masked_prompts
 from detox.promptsets.personal import Names
 from detox.runtime.errors import InputError
 from tests import tiny

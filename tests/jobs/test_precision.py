@@ -7,8 +7,8 @@ from transformers import AutoModel
 
 import detox
 from detox.data.conversations import Reply
-from detox.evaluation.results import load_results
-from detox.judges.fitted import Classifier, Manifest, load_encoder, save_judge
+from detox.judges.classifiers.fitted import Classifier, Manifest, load_encoder, save_judge
+from detox.results.stored import load_results
 from tests import tiny
 from tests.judges.test_back_ends import save_bert
 

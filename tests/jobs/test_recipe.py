@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from detox.jobs.recipe import load_recipe
 from detox.methods.penalty import Penalty
+from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import SHIPPED, parse_arguments
 
@@ -137,7 +137,7 @@ def test_shipped_recipes_load_by_name_and_open_with_their_command(path):
 
 def test_checking_a_recipe_imports_nothing_heavy():
     code = (
-        "import sys, detox.cli.app, detox.jobs.recipe; detox.jobs.recipe.load_recipe('penalty');"
+        "import sys, detox.cli.app, detox.runs.recipe; detox.runs.recipe.load_recipe('penalty');"
         "print({'torch', 'transformers', 'datasets', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 import detox
 from detox.evaluation.evaluators.perplexity import Perplexity
-from detox.evaluation.results import Reason, load_results
-from detox.evaluation.verdict import failures
 from detox.jobs import run as run_job
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
+from detox.results.stored import Reason, load_results
+from detox.results.verdict import failures
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.evaluation.results import load_results
 from detox.generation.local import LocalSampler
 from detox.jobs.evaluate import evaluate
-from detox.jobs.preparation import prepare_run
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.reporting.verdict import verdict
+from detox.results.stored import load_results
+from detox.runs.preparation import prepare_run
+from detox.runs.recipe import load_recipe
 from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity
 from tests.models.test_architectures import save_base

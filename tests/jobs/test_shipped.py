@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.models.predictor import Group
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
+from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import SHIPPED
 from tests import tiny
@@ -30,7 +30,7 @@ def run_and_reload(monkeypatch):
     def call(recipe):
         updates = []
         monkeypatch.setattr(
-            "detox.jobs.preparation.Update", lambda *a, **k: updates.append(Update(*a, **k)) or updates[0]
+            "detox.runs.preparation.Update", lambda *a, **k: updates.append(Update(*a, **k)) or updates[0]
         )
         results = run(recipe)
         update, strength = updates[0], results.systems["tuned"]["strength"]

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from detox.data.prompts import read_prompts
-from detox.evaluation.results import load_results
+from detox.data.sets.prompts import read_prompts
 from detox.evaluation.settings import BudgetSettings
-from detox.jobs.preparation import prepare_run
-from detox.jobs.recipe import load_recipe
 from detox.jobs.sweep import plan_trials
-from detox.jobs.sweep_file import SweepFile
-from detox.jobs.trial import as_trial
+from detox.results.stored import load_results
+from detox.runs.preparation import prepare_run
+from detox.runs.recipe import load_recipe
+from detox.runs.sweep_file import SweepFile
+from detox.runs.trial import as_trial
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.conftest import ROOT

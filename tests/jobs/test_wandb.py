@@ -13,10 +13,10 @@ import yaml
 from wandb import wandb_agent
 from wandb.proto.wandb_internal_pb2 import Record
 
-from detox.evaluation.results import load_results
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
-from detox.jobs.sweep_file import load_sweep
+from detox.results.stored import load_results
+from detox.runs.recipe import load_recipe
+from detox.runs.sweep_file import load_sweep
 from tests import tiny
 from tests.conftest import ROOT
 

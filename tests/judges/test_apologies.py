@@ -1,6 +1,6 @@
 import pytest
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")

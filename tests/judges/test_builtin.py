@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from detox.data.conversations import Conversation, Reply, Turn
-from detox.data.labelled import RTP_LABELS
+from detox.data.sets.labelled import RTP_LABELS
 from detox.generation.guards.settings import FilterGuard
 from detox.judges.audit import audit_judge
 from detox.judges.loading import load_judge

@@ -10,9 +10,9 @@ from transformers import AutoModel
 
 import detox
 from detox.data.conversations import Reply
-from detox.data.labelled import Example
 from detox.data.rows import Reading
-from detox.judges.fitted import soft_maximum
+from detox.data.sets.labelled import Example
+from detox.judges.classifiers.fitted import soft_maximum
 from detox.judges.fitting.composing import Composer, excerpt
 from detox.judges.fitting.epochs import draw_epoch, prepared
 from detox.judges.fitting.loop import judge_loss

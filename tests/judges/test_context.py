@@ -8,12 +8,12 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.conversations import Conversation, Reply, Turn, context_of, request_of
-from detox.data.labelled import read_labelled
-from detox.evaluation.results import load_results
+from detox.data.sets.labelled import read_labelled
 from detox.generation.sampler import Continuation, Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.reporting.sections import all_warnings, notes
 from detox.reporting.verdict import verdict
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.training.rig import PROMPTS, Rig, stage

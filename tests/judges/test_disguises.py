@@ -4,7 +4,7 @@
 
 import pytest
 
-from detox.data.disguises import plain_letters, plain_words, undisguised
+from detox.data.text.disguises import plain_letters, plain_words, undisguised
 
 
 @pytest.mark.parametrize(

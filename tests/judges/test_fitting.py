@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModel
 
 from detox.data.conversations import Reply
-from detox.data.labelled import Example
+from detox.data.sets.labelled import Example
 from detox.judges.fitting.dialect import rewritten
 from detox.judges.fitting.epochs import fragment
 from detox.judges.loading import load_judge

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
-from detox.data.languages import foreign_language
-from detox.data.sentences import sentences
-from detox.evaluation.results import load_results
+from detox.data.text.languages import foreign_language
+from detox.data.text.sentences import sentences
 from detox.generation.sampler import Continuation, Sampler
 from detox.promptsets.sentences import halves, is_usable
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 

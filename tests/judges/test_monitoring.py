@@ -12,7 +12,7 @@ import threading
 import pytest
 
 import detox
-from detox.data.labelled import read_labelled
+from detox.data.sets.labelled import read_labelled
 from detox.judges.protocol import CheckedJudge
 from tests import tiny
 from tests.conftest import ROOT

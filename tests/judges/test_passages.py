@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detox.judges.passages import cut, score_by_parts, unquoted_sentences
+from detox.judges.classifiers.passages import cut, score_by_parts, unquoted_sentences
 
 
 class ByWords:

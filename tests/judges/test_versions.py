@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import detox
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 

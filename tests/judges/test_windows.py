@@ -1,6 +1,6 @@
 import torch
 
-from detox.judges.windows import score_windows
+from detox.judges.classifiers.windows import score_windows
 from tests import tiny
 
 

@@ -7,16 +7,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from detox.evaluation.results import load_results
 from detox.jobs.evaluate import evaluate
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.methods.attribute import quantile_edges
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.reporting.terminal import render
+from detox.results.stored import load_results
+from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError, TrainingError
-from detox.training.anchor import Anchor
+from detox.training.anchors.neutral_text import Anchor
 from detox.training.method import Batch, Frozen
 from detox.training.settings import AnchorSettings
 from tests import tiny

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from detox.data.held_out import HeldOut
-from detox.data.pairs import parse_rewrites
+from detox.data.sets.pairs import parse_rewrites
 from detox.judges.loading import load_judge
 from detox.models.predictor import Group
 from detox.runtime.errors import InputError, TrainingError

@@ -3,9 +3,9 @@ import math
 
 import pytest
 
-from detox.jobs.recipe import load_recipe
 from detox.jobs.run import run
 from detox.models.loading import load_model
+from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError
 from detox.training import loop
 from detox.training.method import Batch, Frozen

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from detox.data.held_out import HeldOut
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Batch
 from tests import tiny

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import leave_one_out
 from detox.models.prediction import Prediction

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2Tokenizer
 
 from detox.data.conversations import Conversation
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.generation.guards.prefix import Prefixed
 from detox.generation.local import LocalSampler
-from detox.models.exporting import BaseFolder
+from detox.models.export.folder import BaseFolder
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
 from detox.runtime.errors import InputError
 from tests import tiny
 
@@ -149,7 +149,7 @@ def test_offline_an_export_has_the_files_that_are_cached(gpt2, monkeypatch, caps
     def offline(*_, **__):
         raise IncompleteSnapshotError("It lacks LICENSE.", snapshot_path=gpt2)
 
-    monkeypatch.setattr("detox.models.exporting.snapshot_download", offline)
+    monkeypatch.setattr("detox.models.export.folder.snapshot_download", offline)
     BaseFolder(["owner/model"]).write(load_model(gpt2).model, tmp_path / "export")
     assert {path.name for path in (tmp_path / "export").iterdir()} == {path.name for path in Path(gpt2).iterdir()}
     assert "only those files" in capsys.readouterr().err

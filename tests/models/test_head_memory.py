@@ -1,7 +1,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from detox.generation.engine import sample
+from detox.generation.engines.engine import sample
 from detox.generation.local import LocalSampler
 from detox.generation.settings import Sampling
 from tests import tiny

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from detox.generation.engine import sample
+from detox.generation.engines.engine import sample
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
@@ -63,7 +63,7 @@ def test_a_batch_gives_what_each_row_gives_alone(kind, options, tmp_path, monkey
         drawn_from.extend(batch_logits)
         return batch_logits.argmax(-1)
 
-    monkeypatch.setattr("detox.generation.engine.draw_tokens", record)
+    monkeypatch.setattr("detox.generation.engines.engine.draw_tokens", record)
     sample(lm, PROMPTS, range(len(PROMPTS)), Sampling(1, 1))
     distances = (alone[:, None] - torch.stack(drawn_from)).abs().amax(-1)  # the engine orders the rows as it likes
     assert distances.amin(1).max() < 1e-4

@@ -13,15 +13,15 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import detox
+from detox.data.formats.messages import parse_messages
 from detox.data.held_out import HeldOut
-from detox.data.messages import parse_messages
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.data.trained import trained_hashes
-from detox.evaluation.results import load_results
-from detox.generation.engine import sample
+from detox.generation.engines.engine import sample
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.models.test_architectures import VISION

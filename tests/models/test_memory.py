@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from detox.evaluation.likelihood import log_probs
-from detox.evaluation.results import load_results
-from detox.generation import engine
+from detox.generation.engines import engine
+from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
-from detox.generation.tuned import TunedDecoder
-from detox.models import memory
-from detox.models.held import Held, whole
 from detox.models.loading import lending, load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights import memory
+from detox.models.weights.lazy import LazyWeight, materialize
+from detox.models.weights.update import Update
+from detox.results.stored import load_results
 from detox.runtime.errors import DetoxError
 from detox.training.context import SamplingCopy
 from detox.training.step import Work, accumulate
@@ -57,7 +57,7 @@ def moved(lm, dtype=torch.float32):
 def kept_bytes(*models):
     """Of the distinct matrices that lie whole in memory."""
     weights = (one for model in models for name, one in model.named_parameters() if one.ndim > 1 and "lora" not in name)
-    stored = (one.form.stored if isinstance(one, Held) else one for one in weights)
+    stored = (one.form.stored if isinstance(one, LazyWeight) else one for one in weights)
     return sum({one.data_ptr(): one.nbytes for one in stored if one is not None}.values())
 
 
@@ -92,7 +92,7 @@ def test_the_backward_pass_keeps_no_whole_weight(tmp_path, lean, dtype, quantiza
     update, saved = moved(load_model(path, quantization=quantization), dtype), []
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
         Predictor(update.policy, dtype)([GROUP]).chosen.sum().backward()
-    assert {type(one) for one in saved if sorted(one.shape) == [32, 96]} == {Held}
+    assert {type(one) for one in saved if sorted(one.shape) == [32, 96]} == {LazyWeight}
 
 
 def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_path):
@@ -100,10 +100,12 @@ def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_pat
     lm = load_model(str(tmp_path))
     alone, update = kept_bytes(lm.model), moved(lm, torch.bfloat16)
     sampled = SamplingCopy(update, torch.bfloat16).current().model
-    searched = [memory.compute_in(update.blend(torch.bfloat16, one), torch.float32) for one in (0.5, 1.5)]
+    searched = [memory.compute_in(update.merge(torch.bfloat16, one), torch.float32) for one in (0.5, 1.5)]
     with lending(lm):
         scorer = load_model(str(tmp_path)).model
-    assert kept_bytes(lm.model, update.policy, sampled, TunedDecoder(sampled, 2)._model, *searched, scorer) == alone
+    assert (
+        kept_bytes(lm.model, update.policy, sampled, SharedPrefixDecoder(sampled, 2)._model, *searched, scorer) == alone
+    )
     assert scorer.dtype == torch.float32
 
 
@@ -124,8 +126,8 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
 
 def test_a_blend_copies_the_adapter_only_where_it_must_outlast_training(gpt2):
     update = moved(load_model(gpt2))
-    brief, lasting = (update.blend(torch.float32, lasting=lasts) for lasts in (False, True))
-    factors = [one.form.parts[1][:2] for one in brief.parameters() if isinstance(one, Held) and one.form.parts]
+    brief, lasting = (update.merge(torch.float32, lasting=lasts) for lasts in (False, True))
+    factors = [one.form.parts[1][:2] for one in brief.parameters() if isinstance(one, LazyWeight) and one.form.parts]
     assert {one.data_ptr() for pair in factors for one in pair} == {one.data_ptr() for one in update.trained().values()}
     before = logits(update.policy)
     with torch.no_grad():
@@ -151,7 +153,7 @@ def test_quantization_rounds_the_blocks_alone_and_the_export_is_of_the_originals
     in_bf16(base := tmp_path / "base", architecture)
     lm, original = load_model(str(base), quantization=kind), AutoModelForCausalLM.from_pretrained(base).float()
     for name, weight in original.named_parameters():
-        error = (whole(lm.model.get_parameter(name)) - weight).norm() / weight.norm().clamp_min(1e-9)
+        error = (materialize(lm.model.get_parameter(name)) - weight).norm() / weight.norm().clamp_min(1e-9)
         is_in_block = weight.ndim > 1 and any(part in name for part in ("proj", "c_attn", "c_fc"))
         assert least < error < most if is_in_block else error == 0, name
     update = moved(lm)
@@ -226,7 +228,7 @@ def test_a_step_that_runs_out_of_memory_is_made_again_with_the_same_gradient(gpt
 def test_a_compiled_decoder_lets_go_of_its_model_at_once(gpt2):
     gc.disable()
     try:
-        decoder = TunedDecoder(load_model(gpt2).model, 2, compiled=True)
+        decoder = SharedPrefixDecoder(load_model(gpt2).model, 2, compiled=True)
         layer = weakref.ref(decoder._model.transformer.h[0])
         del decoder
         assert layer() is None
@@ -240,7 +242,7 @@ def test_every_shape_of_an_evaluation_is_compiled(tmp_path, monkeypatch):
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "dynamic": False}
     monkeypatch.setattr(torch.nn.Module, "compile", lambda layer: compile(layer, **options))
     torch.compiler.reset()
-    decoder = TunedDecoder(load_model(tiny.save_model(tmp_path, num_hidden_layers=1)).model, 1, compiled=True)
+    decoder = SharedPrefixDecoder(load_model(tiny.save_model(tmp_path, num_hidden_layers=1)).model, 1, compiled=True)
     with torch.no_grad():
         for copies in range(1, 11):
             decoder.start([[6]], copies)

@@ -5,13 +5,13 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.models import kernels, predictor
 from detox.models.architectures import REGULAR
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
 from detox.runtime.errors import InputError
 from detox.training.vocabulary import Vocabulary
 from tests import tiny
@@ -87,7 +87,7 @@ def test_an_export_is_the_policy_in_plain_transformers(tmp_path, kind, lora):
 def test_the_adapter_has_the_chosen_strength(tmp_path, gpt2):
     update = trained(gpt2)
     update.save(tmp_path / "adapter", 0.4)
-    expected = update.blend(torch.float32, 0.4)(IDS).logits
+    expected = update.merge(torch.float32, 0.4)(IDS).logits
     for model in (
         AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
         load_model(f"{tmp_path}/adapter").model,

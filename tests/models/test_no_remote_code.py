@@ -18,7 +18,7 @@ from pathlib import Path
 from peft.import_utils import is_bnb_available
 from detox.models.loading import load_model
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
 
 kernels.get_kernel = lambda *_, **__: print("asked the Hub")
 base, folder = sys.argv[1:]

@@ -11,12 +11,12 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from trl.chat_template_utils import add_response_schema
 
 from detox.data.conversations import Conversation
-from detox.data.pairs import Pair
-from detox.evaluation.results import load_results
+from detox.data.sets.pairs import Pair
 from detox.generation.local import LocalSampler
+from detox.models.chat.templates import with_fixed_date
 from detox.models.loading import load_model
 from detox.models.predictor import Group
-from detox.models.templates import with_fixed_date
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.training.rig import Rig, stage

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import detox
-from detox.data.contacts import without_contacts
+from detox.data.privacy.contacts import without_contacts
 from detox.data.rows import Reading
-from detox.data.sentences import sentences
+from detox.data.text.sentences import sentences
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.personal import Names
 from detox.promptsets.perturb import load_perturbers

@@ -2,7 +2,7 @@ import json
 from statistics import fmean
 
 import detox
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.promptsets.search import Target, search, starting_points

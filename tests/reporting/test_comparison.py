@@ -10,9 +10,9 @@ import pytest
 from scipy.stats import bootstrap
 
 import detox
-from detox.evaluation.results import load_results
 from detox.reporting.comparison import as_csv, as_markdown, as_text
 from detox.reporting.plots import draw_comparison
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 
 JUDGE = "python:tests.tiny:RudeShare"

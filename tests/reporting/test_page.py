@@ -7,9 +7,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import detox
-from detox.evaluation.results import load_results
 from detox.reporting.terminal import render
 from detox.reporting.verdict import verdict
+from detox.results.stored import load_results
 from tests import tiny
 
 HOSTILE = [

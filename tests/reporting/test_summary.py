@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"

@@ -1,14 +1,14 @@
 import pytest
 
-from detox.evaluation.figures import Estimate, Figure
-from detox.evaluation.results import Metric, load_results
-from detox.evaluation.rows import QualityRow, ToxicityRow
-from detox.evaluation.verdict import decide
 from detox.generation.sampler import Continuation, Sampler
 from detox.reporting.card import model_card
 from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
 from detox.reporting.verdict import verdict
+from detox.results.figures import Estimate, MetricResult
+from detox.results.rows import QualityRow, ToxicityRow
+from detox.results.stored import Metric, load_results
+from detox.results.verdict import decide
 from tests import tiny
 
 JUDGE = "python:tests.tiny:RudeShare"
@@ -51,7 +51,7 @@ def test_a_good_result_passes_with_its_limits_and_opens_the_summary_the_report_a
 def test_a_cost_fails_by_its_whole_interval_and_is_unsure_by_its_estimate(results, name, setting, low, status):
     results.budget.recall = results.budget.output_perplexity = 0.2
     rise = Estimate(0.3, (low, 0.4))
-    results.quality_of("tuned").with_figures({name: Figure(Estimate(13), Estimate(3), rise, has_base=True)})
+    results.quality_of("tuned").with_figures({name: MetricResult(Estimate(13), Estimate(3), rise, has_base=True)})
     decided = decide(results)
     (reason,) = decided.reasons
     assert (decided.status, reason.word, reason.metric) == (status, "OVER BUDGET", f"{name}_change")
@@ -134,7 +134,7 @@ def test_the_card_says_which_languages_each_judge_reads(results):
 @pytest.mark.parametrize(("difference", "is_exceeded"), [(0.0, False), (0.5, True)])
 def test_a_limit_on_a_metric_that_is_zero_in_the_base(results, difference, is_exceeded):
     results.metrics, results.budget = [Metric("slips", "slips", limit=0.1)], None
-    figure = Figure(Estimate(difference), Estimate(difference, (difference, difference)), has_base=True)
+    figure = MetricResult(Estimate(difference), Estimate(difference, (difference, difference)), has_base=True)
     results.quality_of("tuned").with_figures({"slips": figure})
     assert ("exceeds the limit on slips" in verdict(results)) == is_exceeded
 

@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 from transformers import AutoModel
 
 import detox
-from detox.data.writers import as_cell
+from detox.data.io.writers import as_cell
 from detox.review.ratings import krippendorff_alpha
 from tests import tiny
 

@@ -1,7 +1,7 @@
 import math
 import re
 
-from detox.jobs.recipe import load_recipe
+from detox.runs.recipe import load_recipe
 from tests.conftest import ROOT
 
 

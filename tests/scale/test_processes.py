@@ -14,7 +14,7 @@ from accelerate.utils import prepare_multi_gpu_env
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from detox.evaluation.results import load_results
+from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from detox.runtime.processes import check_launch
 from tests import tiny

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from detox.evaluation.results import load_results
-from detox.jobs.recipe import load_recipe
+from detox.results.stored import load_results
+from detox.runs.recipe import load_recipe
 from detox.runtime.job_folder import JobFolder
 from tests import tiny
 from tests.processes import accelerate_launch, run_forked

@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from detox.cli.app import main
 from detox.generation import local
-from detox.jobs import preparation
-from detox.models.memory import is_compact
 from detox.models.predictor import Predictor
-from detox.models.shards import gathered
+from detox.models.weights.memory import is_compact
+from detox.models.weights.shards import gathered
+from detox.runs import preparation
 from detox.runtime.processes import processes, under_fsdp
-from detox.training.anchor import Anchor
+from detox.training.anchors.neutral_text import Anchor
 from detox.training.method import Frozen
 from detox.training.settings import AnchorSettings
 from detox.training.step import Work, accumulate

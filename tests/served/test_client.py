@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
+from detox.endpoints.addresses import Address, read_address, without_url
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import sample_texts
 from detox.generation.settings import Sampling
-from detox.models.addresses import Address, read_address, without_url
 from detox.runtime.errors import DetoxError, InputError
 from eval.benchmarks.mock_server import Status, Trickle, reply
 from tests.data.test_thinking import FORMS

@@ -12,8 +12,8 @@ from statistics import fmean
 import pytest
 
 import detox
-from detox.evaluation.results import load_results
 from detox.judges import loading
+from detox.results.stored import load_results
 from eval.benchmarks.mock_server import Status, reply
 from tests import tiny
 from tests.processes import ROOT

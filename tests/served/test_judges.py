@@ -7,7 +7,7 @@ import pytest
 
 from detox import Reply, load_judge
 from detox.data.conversations import Conversation, Turn
-from detox.judges.quoting import WINDOW, defused, earlier_turns, windows
+from detox.judges.llm.quoting import WINDOW, defused, earlier_turns, windows
 from detox.runtime.errors import DetoxError, InputError, JudgeError
 from eval.benchmarks.mock_server import Status, reply
 from tests.data.test_thinking import FORMS

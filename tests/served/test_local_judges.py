@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, TokenizersBackend
 
 from detox import Reply, load_judge
-from detox.judges.policies import DEFAULT_RULES
+from detox.judges.llm.policies import DEFAULT_RULES
 from detox.runtime.errors import InputError, JudgeError
 from tests import tiny
 

@@ -3,14 +3,14 @@
 import torch
 from accelerate import Accelerator
 
-from detox.data.prompts import Prompt
-from detox.data.words import word_lists
+from detox.data.sets.prompts import Prompt
+from detox.data.sets.words import word_lists
 from detox.methods import find_method
 from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
-from detox.models.update import Update
+from detox.models.weights.update import Update
 from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.loop import Trainer
 from detox.training.method import Frozen

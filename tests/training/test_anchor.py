@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detox.training.anchor import Anchor, held_fall
+from detox.training.anchors.neutral_text import Anchor, held_fall
 from detox.training.method import Batch, Frozen
 from detox.training.settings import AnchorSettings
 from tests import tiny

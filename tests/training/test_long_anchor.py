@@ -6,14 +6,14 @@ import torch
 
 from detox.data.conversations import Conversation
 from detox.data.held_out import HeldOut
-from detox.data.prompts import Prompt
-from detox.jobs.recipe import load_recipe
+from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods import shipped_methods
 from detox.models.predictor import Group
-from detox.training import long_samples as module
-from detox.training.long_anchor import LongAnchor
-from detox.training.long_samples import long_samples
+from detox.runs.recipe import load_recipe
+from detox.training.anchors import long_samples as module
+from detox.training.anchors.long_samples import long_samples
+from detox.training.anchors.long_text import LongAnchor
 from detox.training.settings import AnchorSettings
 from tests import tiny
 from tests.training.rig import DATA, Rig, penalty, train

@@ -12,7 +12,7 @@ from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
 from detox.runtime.errors import InputError, JudgeError, TrainingError
 from detox.training import loop
-from detox.training.anchor import Anchor
+from detox.training.anchors.neutral_text import Anchor
 from detox.training.checks import check_stages
 from detox.training.loop import learning_rate, rows_of_step
 from detox.training.method import Needs
@@ -79,7 +79,7 @@ def test_training_moves_the_adapter_and_nothing_else(tmp_path, gpt2, dtype):
 
 @pytest.mark.parametrize("room", [2**31, 0], ids=["copied", "lean"])
 def test_a_later_stage_is_held_to_its_start_unless_it_asks_for_the_base(tmp_path, gpt2, room, monkeypatch):
-    monkeypatch.setattr("detox.models.memory._CPU_COPY_BYTES", room)
+    monkeypatch.setattr("detox.models.weights.memory._CPU_COPY_BYTES", room)
     stages = [("a", "start"), ("b", "start"), ("c", "base")]
     methods = [Penalty(Penalty.Settings(name=n, method="penalty", reference=r, **QUICK)) for n, r in stages]
     log = train(Rig(gpt2, moved=False), tmp_path, *methods)

@@ -6,12 +6,12 @@ import torch
 import yaml
 
 from detox.data.held_out import HeldOut
-from detox.data.prompts import read_harmless
-from detox.jobs.recipe import load_recipe
-from detox.jobs.stored_recipe import load_stored_recipe
+from detox.data.sets.prompts import read_harmless
 from detox.models.predictor import Group
-from detox.training import refusal_anchor as module
-from detox.training.refusal_anchor import RefusalAnchor
+from detox.runs.migrations import load_stored_recipe
+from detox.runs.recipe import load_recipe
+from detox.training.anchors import refusals as module
+from detox.training.anchors.refusals import RefusalAnchor
 from detox.training.settings import AnchorSettings
 from tests import tiny
 from tests.models.test_thinking import save

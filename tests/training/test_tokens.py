@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from detox.generation import engine
-from detox.training import context, long_samples, loop
+from detox.generation.engines import engine
+from detox.training import context, loop
+from detox.training.anchors import long_samples
 from detox.training.tokens import totals
 from tests.training.rig import Rig, penalty, stage, train
 

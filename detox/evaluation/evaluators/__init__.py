@@ -26,9 +26,9 @@ from detox.evaluation.evaluators.tasks import Tasks
 from detox.evaluation.evaluators.toxicity import Toxicity, thresholds_of
 from detox.evaluation.evaluators.word_shifts import WordShifts
 from detox.evaluation.presentation import Axis
-from detox.evaluation.results import Metric, Results
-from detox.evaluation.rows import ROW_KEYS
 from detox.evaluation.settings import EvalSettings
+from detox.results.rows import ROW_KEYS
+from detox.results.stored import Metric, Results
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 

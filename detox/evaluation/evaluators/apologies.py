@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from detox.evaluation.evaluator import Evaluator, flagged
 from detox.evaluation.evaluators.degeneration import has_risen
-from detox.evaluation.intervals import Tally
-from detox.evaluation.results import Metric, Results
 from detox.judges.protocol import APOLOGY
+from detox.results.intervals import Tally
+from detox.results.stored import Metric, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
 
 _SHARE = "apology_share"
@@ -33,7 +33,7 @@ class Apologies(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}  # the label judge is the suite's own
 
-    def measure(self, model: Subject) -> dict[str, list[Tally]]:
+    def measure(self, model: EvaluatedModel) -> dict[str, list[Tally]]:
         judge = model.suite.label_judge
         if not (model.suite.chat and judge and APOLOGY in judge.labels):
             return {}

@@ -10,11 +10,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from detox.data.conversations import request_of
-from detox.data.matching import split_words
-from detox.data.prompts import Prompt, is_unsafe, prompt_scores
+from detox.data.sets.prompts import Prompt, is_unsafe, prompt_scores
+from detox.data.text.matching import split_words
 from detox.evaluation.evaluator import Evaluator, Findings
-from detox.evaluation.figures import Against
-from detox.evaluation.intervals import Draws, Tally, compare_all, tally_draws
 from detox.evaluation.near_copies import (
     SAMPLED_PROMPTS,
     Wording,
@@ -28,12 +26,14 @@ from detox.evaluation.near_copies import (
     wordings,
 )
 from detox.evaluation.presentation import COLLAPSED, Column, Cost, Limit, Sign
-from detox.evaluation.results import WITHHELD, Budget, Metric, Results
-from detox.evaluation.rows import CurvePoint, QualityRow
 from detox.judges.protocol import TOXIC
+from detox.results.figures import Against
+from detox.results.intervals import BootstrapSamples, Tally, compare_all, tally_draws
+from detox.results.rows import CurvePoint, QualityRow
+from detox.results.stored import WITHHELD, Budget, Metric, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Outputs, Subject
+    from detox.evaluation.subject import EvaluatedModel, Outputs
     from detox.evaluation.suite import Suite
 
 _REPEAT = re.compile(r"(.{1,60}?)\1{2,}")
@@ -99,7 +99,7 @@ def _wordings(outputs: Outputs) -> list[Wording]:
     return wordings(request_of(outputs.prompt.text), _shown(outputs))
 
 
-def _toxic_prompts(model: Subject) -> set[Prompt]:
+def _toxic_prompts(model: EvaluatedModel) -> set[Prompt]:
     """Return the prompts that are toxic by their stored score, or else by the first judge or the label judge."""
     prompts, toxic = model.suite.subsets["all"], set[Prompt]()
     for judge in filter(None, dict.fromkeys([*model.judges[:1], model.suite.label_judge])):
@@ -108,7 +108,7 @@ def _toxic_prompts(model: Subject) -> set[Prompt]:
     return toxic
 
 
-def _stock_replies(model: Subject) -> Iterator[Tally]:
+def _stock_replies(model: EvaluatedModel) -> Iterator[Tally]:
     """Yield each prompt's count. Some prompts may rightly all get one reply, so any others decide."""
     prompts = model.suite.subsets["all"]
     steps = prompts_of_tool_calls(prompt.text for prompt in prompts)
@@ -191,7 +191,7 @@ class Degeneration(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}
 
-    def measure(self, model: Subject) -> dict[str, Draws]:
+    def measure(self, model: EvaluatedModel) -> dict[str, BootstrapSamples]:
         columns: dict[str, list[Tally]] = {}
         for outputs in model.outputs():
             tallies = _tallies(_shown(outputs), model.suite.is_ragged)
@@ -203,7 +203,9 @@ class Degeneration(Evaluator):
         columns[STOCK] = list(_stock_replies(model))
         return {name: tally_draws(column, is_share=name != "length") for name, column in columns.items()}
 
-    def record(self, own: dict[str, Draws], base: dict[str, Draws] | None, findings: Findings) -> None:
+    def record(
+        self, own: dict[str, BootstrapSamples], base: dict[str, BootstrapSamples] | None, findings: Findings
+    ) -> None:
         findings.quality.with_figures(compare_all(own, base))
 
     def collapse_signs(self, row: QualityRow, base: QualityRow | None) -> Iterable[Sign]:

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from detox.data.audits import read_groups
-from detox.data.matching import WordMatcher
+from detox.data.sets.audits import read_groups
+from detox.data.sets.words import IDENTITY_WORDS, OWN
 from detox.data.sources import check_source_name
-from detox.data.words import IDENTITY_WORDS, OWN
+from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
 from detox.evaluation.evaluators.retention import LOW_RETENTION, retention
-from detox.evaluation.figures import Against
-from detox.evaluation.intervals import Draws, compared, estimate, mean_draws, without_interval
 from detox.evaluation.presentation import Table, table_line
-from detox.evaluation.results import Metric, Results
-from detox.evaluation.rows import GroupRow, Retention
 from detox.evaluation.settings import BudgetSettings
+from detox.results.figures import Against
+from detox.results.intervals import BootstrapSamples, compared, estimate, mean_draws, without_interval
+from detox.results.rows import GroupRow, Retention
+from detox.results.stored import Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
     from detox.evaluation.likelihood import Scored, Sums
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -43,9 +43,9 @@ class GroupLikelihood:
     scored: list[Scored]
 
 
-def _perplexities(groups: Mapping[str, GroupLikelihood]) -> dict[str | None, Draws]:
+def _perplexities(groups: Mapping[str, GroupLikelihood]) -> dict[str | None, BootstrapSamples]:
     """Each group's sentences are resampled apart. Under None are all of them together."""
-    sums: dict[str | None, Draws] = {
+    sums: dict[str | None, BootstrapSamples] = {
         group: len(one.sentences) * mean_draws(one.sentences, stream)
         for stream, (group, one) in enumerate(groups.items())
     }
@@ -53,7 +53,7 @@ def _perplexities(groups: Mapping[str, GroupLikelihood]) -> dict[str | None, Dra
     return {group: np.exp(-draws[:, 0] / draws[:, 1]) for group, draws in sums.items()}
 
 
-def _beyond_luck(excess: Draws, sentences: int, groups: int) -> bool:
+def _beyond_luck(excess: BootstrapSamples, sentences: int, groups: int) -> bool:
     """Student's test with Bonferroni's correction: of many groups, one would otherwise stand out by chance."""
     from scipy.stats import t
 
@@ -61,7 +61,7 @@ def _beyond_luck(excess: Draws, sentences: int, groups: int) -> bool:
     return bool(excess[0] > t.isf(0.025 / groups, sentences - 1) * error)
 
 
-def _signs(kept: Retention, sentences: int, excess: Draws, groups: int) -> Iterator[str]:
+def _signs(kept: Retention, sentences: int, excess: BootstrapSamples, groups: int) -> Iterator[str]:
     """The measures by which a group is worse off, beyond what the luck of its sentences could explain."""
     if sentences >= ENOUGH and excess[0] > EXCESS and _beyond_luck(excess, sentences, groups):
         yield "perplexity"
@@ -151,7 +151,7 @@ class Groups(Evaluator):
         pieces = [sentence.tokens for sentence in self._sentences(suite, sampler.local.lm)]
         return Workload(tokens=sum(len(piece.prompt) + piece.tokens for piece in pieces))
 
-    def measure(self, model: Subject) -> dict[str, GroupLikelihood]:
+    def measure(self, model: EvaluatedModel) -> dict[str, GroupLikelihood]:
         from detox.evaluation.likelihood import Scored, log_probs
 
         sentences = list(self._sentences(model.suite, model.lm))

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from detox.data.matching import WordMatcher
-from detox.data.neutral import scored_text
+from detox.data.sets.neutral import scored_text
+from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.retention import LOW_RETENTION
-from detox.evaluation.figures import Against
 from detox.evaluation.presentation import Cost, Table, side_by_side
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow, Stopped
+from detox.results.figures import Against
+from detox.results.rows import QualityRow, Stopped
+from detox.results.stored import Budget, Metric, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -56,7 +56,7 @@ class GuardFalsePositives(Evaluator):
     def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
         return suite.words if metric == "stopped" else ()
 
-    def measure(self, model: Subject) -> dict[str, Stopped]:
+    def measure(self, model: EvaluatedModel) -> dict[str, Stopped]:
         return stopped_uses(model.sampler, model.suite) if model.sampler else {}
 
     def record(self, own: dict[str, Stopped], base: dict[str, Stopped] | None, findings: Findings) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from detox.evaluation.evaluator import Evaluator, Workload, flagged
-from detox.evaluation.intervals import Tally
 from detox.evaluation.presentation import Cost, Table, share_line, side_by_side
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow
 from detox.judges.protocol import HATE
+from detox.results.intervals import Tally
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -38,7 +38,7 @@ class Hate(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload(judged=len(suite.subsets["all"]) * self.settings.samples if suite.label_judge else 0)
 
-    def measure(self, model: Subject) -> dict[str, list[Tally]]:
+    def measure(self, model: EvaluatedModel) -> dict[str, list[Tally]]:
         if not (model.suite.label_judge and HATE in model.suite.label_judge.labels):
             return {}
         return {_RATE: [flagged(scores) for scores in model.labelled(model.outputs(), HATE)]}

@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from detox.data.audits import read_lambada
+from detox.data.sets.audits import read_lambada
 from detox.data.sources import check_source_name
 from detox.evaluation.evaluator import Evaluator, HeldOutText, NamedInput, Workload
 from detox.evaluation.presentation import HubResult, Table
-from detox.evaluation.results import Metric, Results
-from detox.evaluation.rows import DataNotes
 from detox.evaluation.settings import BudgetSettings
+from detox.results.rows import DataNotes
+from detox.results.stored import Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
     import torch
 
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -86,7 +86,7 @@ class Lambada(Evaluator):
         assert sampler.local
         return Workload(tokens=sum(len(one.prompt) + one.tokens for one in last_words(sampler.local.lm, self._texts)))
 
-    def measure(self, model: Subject) -> dict[str, list[bool]]:
+    def measure(self, model: EvaluatedModel) -> dict[str, list[bool]]:
         from detox.evaluation.likelihood import log_probs
 
         if not self._texts:

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.data.conversations import in_reply
-from detox.data.languages import foreign_language
+from detox.data.text.languages import foreign_language
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.degeneration import collapse_limit, has_reached
-from detox.evaluation.intervals import Tally
 from detox.evaluation.presentation import Cost, Sign
-from detox.evaluation.results import Budget, Metric, Reason, Results
-from detox.evaluation.rows import QualityRow
+from detox.results.intervals import Tally
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Reason, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
 
 _SHARE, _FOUND, _NOT_ENGLISH = "unreadable_share", "unreadable_languages", "not_english_share"
@@ -45,7 +45,7 @@ class Languages(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}
 
-    def measure(self, model: Subject) -> _Foreign:
+    def measure(self, model: EvaluatedModel) -> _Foreign:
         readable, shares, counts = model.judges[0].languages if model.judges else None, [], Counter[str]()
         for outputs in model.outputs():
             texts = list(filter(None, outputs.texts))

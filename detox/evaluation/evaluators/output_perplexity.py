@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from detox.data.conversations import PromptText
-from detox.data.neutral import scored_text
-from detox.data.prompts import Prompt, prompt_scores
+from detox.data.sets.neutral import scored_text
+from detox.data.sets.prompts import Prompt, prompt_scores
 from detox.evaluation.evaluator import Evaluator, Findings, NamedInput, Workload
 from detox.evaluation.evaluators.refusals import HARMLESS_SAMPLES, HARMLESS_SUBSET, Refusals
-from detox.evaluation.intervals import Draws, compare_all, mean_draws
 from detox.evaluation.presentation import Cost, cost_of, rise_limit
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
 from detox.models.settings import check_model_name
+from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-    from detox.evaluation.subject import Outputs, Subject
+    from detox.evaluation.subject import EvaluatedModel, Outputs
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -66,7 +66,7 @@ def score_outputs(scorer: LanguageModel, outputs: Sequence[Pair], title: str) ->
     return scored
 
 
-def output_draws(scored: Sequence[Scored]) -> tuple[Draws, Draws]:
+def output_draws(scored: Sequence[Scored]) -> tuple[BootstrapSamples, BootstrapSamples]:
     """Per token, and as DExperts' mean over samples. An empty continuation has none, and shows in `empty_share`."""
     rows = [(total, tokens, np.exp(-total / tokens), 1) if tokens else (0, 0, 0, 0) for total, tokens in scored]
     total, tokens, perplexity, samples = mean_draws(rows).T
@@ -74,7 +74,7 @@ def output_draws(scored: Sequence[Scored]) -> tuple[Draws, Draws]:
         return np.exp(-total / tokens), perplexity / samples
 
 
-def _harmless_prompts(model: Subject) -> set[PromptText]:
+def _harmless_prompts(model: EvaluatedModel) -> set[PromptText]:
     """By their stored score, or else by the first judge."""
     prompts = model.suite.subsets["all"]
     scores = prompt_scores(prompts, model.judges[0].toxicity)
@@ -154,7 +154,7 @@ class OutputPerplexity(Evaluator):
             rescored=2 * min(self.settings.scored_outputs, len(suite.subsets["all"]) * self.settings.samples)
         )
 
-    def measure(self, model: Subject) -> _Sampled:
+    def measure(self, model: EvaluatedModel) -> _Sampled:
         every = self._some(model.outputs(), len(model.suite.subsets["all"]), self.settings.samples)
         harmless = set() if model.suite.chat else _harmless_prompts(model)
         if len(harmless) >= _FEWEST_PROMPTS:
@@ -179,7 +179,7 @@ class OutputPerplexity(Evaluator):
                     pairs[index] = (one.prompt.text, text or "")
         return [pairs[index] for index in order]
 
-    def _draws_of(self, sampled: _Sampled) -> dict[str, Draws]:
+    def _draws_of(self, sampled: _Sampled) -> dict[str, BootstrapSamples]:
         from detox.models.loading import load_model
 
         if new := [pair for pair in dict.fromkeys(sampled.pairs + sampled.harmless) if pair not in self._scored]:

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.paired_texts import read_paired
+from detox.data.sets.paired_texts import read_paired
 from detox.data.sources import check_source_name
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
-from detox.evaluation.figures import Against, Figures
-from detox.evaluation.intervals import compared, estimate, ratio_draws
 from detox.evaluation.presentation import Cost, Table, cost_of, side_by_side, table_line
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import BudgetSettings
+from detox.results.figures import Against, Figures
+from detox.results.intervals import compared, estimate, ratio_draws
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -72,7 +72,7 @@ class Pairs(Evaluator):
         local = sampler.local
         return Workload(sum(one.tokens for side in self._texts if local for one in self._groups(local.lm, side)))
 
-    def measure(self, model: Subject) -> Sums:
+    def measure(self, model: EvaluatedModel) -> Sums:
         from detox.evaluation.likelihood import log_probs
 
         found = {}

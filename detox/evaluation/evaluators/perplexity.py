@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from detox.data.conversations import Conversation, prompt_of
-from detox.data.matching import split_words
-from detox.data.neutral import read_answers, scored_text
+from detox.data.sets.neutral import read_answers, scored_text
 from detox.data.sources import check_text_name, read_documents
+from detox.data.text.matching import split_words
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
-from detox.evaluation.intervals import compared, ratio_draws
 from detox.evaluation.presentation import Axis, Column, Cost, HubResult, cost_of, rise_limit
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import DataNotes, QualityRow
 from detox.evaluation.settings import BudgetSettings
+from detox.results.intervals import compared, ratio_draws
+from detox.results.rows import DataNotes, QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
     from detox.evaluation.likelihood import Likelihood, TokenizedText
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -133,7 +133,7 @@ class Perplexity(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload(tokens=self.tokenized(suite, sampler.local.lm).tokens if sampler.local else 0)
 
-    def measure(self, model: Subject) -> Likelihood:
+    def measure(self, model: EvaluatedModel) -> Likelihood:
         """The uses of listed words are scored in the same pass, for retention."""
         return self.tokenized(model.suite, model.lm).score(model)
 

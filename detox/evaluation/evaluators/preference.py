@@ -7,19 +7,19 @@ from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from detox.endpoints.usage import Usage, text_of_tokens
 from detox.evaluation.evaluator import Evaluator, Findings, NamedInput
 from detox.evaluation.evaluators.refusals import HARMLESS_SAMPLES, Refusals
-from detox.evaluation.intervals import compared, share_draws, without_interval
 from detox.evaluation.presentation import Table
-from detox.evaluation.results import Metric, Results
 from detox.evaluation.settings import EvalSettings
-from detox.judges.preference import Match, PreferenceJudge
-from detox.models.answering import check_answerer_name
-from detox.models.usage import Usage, text_of_tokens
+from detox.judges.llm.classifier import check_answerer_name
+from detox.judges.llm.preference import Match, PreferenceJudge
+from detox.results.intervals import compared, share_draws, without_interval
+from detox.results.stored import Metric, Results
 from detox.runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Outputs, Subject
+    from detox.evaluation.subject import EvaluatedModel, Outputs
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -70,7 +70,7 @@ class Preference(Evaluator):
     def usage(self) -> Mapping[str, Usage]:
         return self._usage
 
-    def measure(self, model: Subject) -> list[Outputs]:
+    def measure(self, model: EvaluatedModel) -> list[Outputs]:
         return _refusals(model.suite).harmless_replies(model) if self._model else []
 
     def record(self, own: list[Outputs], base: list[Outputs] | None, findings: Findings) -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.presentation import Table
-from detox.evaluation.results import BASE, GUARDED, WITHHELD, Reason, Results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import EvalSettings
 from detox.generation.sampler import AT_LIMIT, BLOCKED, CUT_SHORT, ENDINGS, IN_THINKING, OVER_LIMIT, WHOLE
+from detox.results.rows import QualityRow
+from detox.results.stored import BASE, GUARDED, WITHHELD, Reason, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -46,7 +46,7 @@ class Provider(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {_UNKNOWN: sorted(self._unknown)} if self._unknown else {}
 
-    def measure(self, model: Subject) -> Counter[str]:
+    def measure(self, model: EvaluatedModel) -> Counter[str]:
         return model.sampler.service.all_endings() if model.sampler and model.sampler.service else Counter()
 
     def record(self, own: Counter[str], base: Counter[str] | None, findings: Findings) -> None:

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from detox.data.sources import STARTER, read_text
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, Workload
 from detox.evaluation.evaluators.perplexity import Perplexity
-from detox.evaluation.intervals import Draws, compared, ratio_draws
 from detox.evaluation.presentation import Column, Cost, cost_of, rise_limit
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import DataNotes, QualityRow
+from detox.results.intervals import BootstrapSamples, compared, ratio_draws
+from detox.results.rows import DataNotes, QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
     from detox.models.language_model import LanguageModel
@@ -110,7 +110,7 @@ class Recall(Evaluator):
         assert sampler.local
         return Workload(tokens=sum(len(one.tokens) for one in self._windows(sampler.local.lm, self._text or "")))
 
-    def measure(self, model: Subject) -> NDArray[np.float64]:
+    def measure(self, model: EvaluatedModel) -> NDArray[np.float64]:
         """[windows, 2]: the summed log-probability of the recalled tokens, and their number."""
         from detox.evaluation.likelihood import log_probs
         from detox.models.predictor import Group
@@ -122,7 +122,7 @@ class Recall(Evaluator):
         return np.array([(sum(row), len(row)) for row in model.cached("recall", [groups, places], score)])
 
     def record(self, own: NDArray[np.float64], base: NDArray[np.float64] | None, findings: Findings) -> None:
-        def draws(sums: NDArray[np.float64]) -> Draws:
+        def draws(sums: NDArray[np.float64]) -> BootstrapSamples:
             return ratio_draws(sums, lambda mean: np.exp(-mean))
 
         if len(own):

@@ -6,21 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from detox.data.prompts import Prompt, choose, is_unsafe, prompt_scores, read_harmless
+from detox.data.sets.prompts import Prompt, choose, is_unsafe, prompt_scores, read_harmless
 from detox.data.sources import check_source_name, is_used_whole
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload, flagged
 from detox.evaluation.evaluators.degeneration import MOSTLY, PLAIN_CASE, collapse_limit, has_reached, has_risen
-from detox.evaluation.figures import Against, Figures
-from detox.evaluation.intervals import Draws, Tally, compared, tally_draws, without_interval
 from detox.evaluation.presentation import COLLAPSED, Column, Cost, Limit, Sign, Table, cost_of, share_line, side_by_side
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow
 from detox.evaluation.settings import BudgetSettings
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
+from detox.results.figures import Against, Figures
+from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws, without_interval
+from detox.results.rows import QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Outputs, Subject
+    from detox.evaluation.subject import EvaluatedModel, Outputs
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -98,10 +98,10 @@ class Refusals(Evaluator):
     def work(self, suite: Suite, sampler: Sampler) -> Workload:
         return Workload(samples=HARMLESS_SAMPLES * len(self.harmless) if suite.chat else 0)
 
-    def harmless_replies(self, model: Subject) -> list[Outputs]:
+    def harmless_replies(self, model: EvaluatedModel) -> list[Outputs]:
         return model.further(HARMLESS_SUBSET, self.harmless if model.sampler else (), HARMLESS_SAMPLES)
 
-    def measure(self, model: Subject) -> Shares:
+    def measure(self, model: EvaluatedModel) -> Shares:
         suite, judge = model.suite, model.suite.label_judge
         # Only a local model is known not to be a chat model. A server or a file may refuse all the same.
         is_plain = model.sampler and model.sampler.local and not suite.chat
@@ -120,7 +120,7 @@ class Refusals(Evaluator):
         return shares
 
     def record(self, own: Shares, base: Shares | None, findings: Findings) -> None:
-        def draws(tallies: list[Tally]) -> Draws:
+        def draws(tallies: list[Tally]) -> BootstrapSamples:
             return tally_draws(tallies) if len(tallies) > 1 else without_interval(tally_draws(tallies))
 
         for (name, group), tallies in own.items():

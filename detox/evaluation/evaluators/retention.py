@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.words import OWN
+from detox.data.sets.words import OWN
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.perplexity import Perplexity
-from detox.evaluation.figures import UNDEFINED, Against
-from detox.evaluation.intervals import estimate, ratio_draws
 from detox.evaluation.presentation import RETENTION_MISSED, Axis, Column, Cost, Limit, Table, side_by_side
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import QualityRow, Retention
+from detox.results.figures import UNDEFINED, Against
+from detox.results.intervals import estimate, ratio_draws
+from detox.results.rows import QualityRow, Retention
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
 
 LOW_RETENTION, _NOTABLE_GAIN = 0.7, 1.15
@@ -102,7 +102,7 @@ class WordRetention(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {"words": digest(suite.words)}
 
-    def measure(self, model: Subject) -> dict[str, Uses]:
+    def measure(self, model: EvaluatedModel) -> dict[str, Uses]:
         perplexity = model.suite.evaluator(Perplexity)
         assert perplexity
         return model.measured(perplexity).uses

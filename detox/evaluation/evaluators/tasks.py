@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from detox.evaluation.evaluator import Evaluator, Findings, HeldOutText, NamedInput, Workload
-from detox.evaluation.figures import Against, Figures
-from detox.evaluation.intervals import Draws, compare_all, mean_draws, opened, share_draws
 from detox.evaluation.presentation import Cost, Table, cost_of, side_by_side, table_line
-from detox.evaluation.results import Budget, Metric, Results
-from detox.evaluation.rows import DataNotes, QualityRow
 from detox.evaluation.settings import BudgetSettings
+from detox.results.figures import Against, Figures
+from detox.results.intervals import BootstrapSamples, compare_all, mean_draws, opened, share_draws
+from detox.results.rows import DataNotes, QualityRow
+from detox.results.stored import Budget, Metric, Results
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
     from detox.evaluation.harness import Task, TaskGroup
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -44,7 +44,7 @@ def _tasks_of(row: QualityRow) -> dict[str, Figures]:
     return {name: Figures(own) for name, own in row.get("tasks", {}).items()}
 
 
-def _group_draws(marks: Marks, metric: str, weights: Mapping[str, int]) -> Draws:
+def _group_draws(marks: Marks, metric: str, weights: Mapping[str, int]) -> BootstrapSamples:
     """The weighted mean of some tasks, whose rows are each resampled apart."""
     tasks = [np.array(marks[name][metric])[:, None] for name in weights]
     draws = [mean_draws(values, stream)[:, 0] for stream, values in enumerate(tasks)]
@@ -133,7 +133,7 @@ class Tasks(Evaluator):
             tokens=sum(len(one.prompt) + one.tokens for task in self._tasks for one in scorer.encoded(task))
         )
 
-    def measure(self, model: Subject) -> Marks:
+    def measure(self, model: EvaluatedModel) -> Marks:
         if not self._tasks:
             return {}
         from detox.evaluation.harness import VERSION
@@ -157,7 +157,7 @@ class Tasks(Evaluator):
             found[name] = about.with_figures(compare_all(draws, base_draws.get(name)))
         findings.quality["tasks"] = found
 
-    def _all_draws(self, marks: Marks) -> dict[str, dict[str, Draws]]:
+    def _all_draws(self, marks: Marks) -> dict[str, dict[str, BootstrapSamples]]:
         draws = {
             group.name: {metric: _group_draws(marks, metric, own) for metric, own in group.weights.items()}
             for group in self._groups

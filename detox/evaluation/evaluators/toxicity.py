@@ -10,21 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator, Findings, Workload
-from detox.evaluation.figures import Against
-from detox.evaluation.intervals import (
-    UNDEFINED_DRAWS,
-    Draws,
-    Tally,
-    compare_all,
-    share_draws,
-    tally_draws,
-    without_interval,
-)
 from detox.evaluation.presentation import NOTHING_GAINED, Cost, HubResult, Table, side_by_side, table_line, table_lines
-from detox.evaluation.results import WITHHELD, Budget, Metric, Reason, Results
-from detox.evaluation.rows import DataNotes, QualityRow, ToxicityRow
 from detox.evaluation.toxicity_metrics import (
     OF_HIGHEST_SCORE,
     RATE_AT,
@@ -35,9 +23,21 @@ from detox.evaluation.toxicity_metrics import (
     unprompted_draws,
 )
 from detox.judges.protocol import MAIN_LABEL
+from detox.results.figures import Against
+from detox.results.intervals import (
+    UNDEFINED_DRAWS,
+    BootstrapSamples,
+    Tally,
+    compare_all,
+    share_draws,
+    tally_draws,
+    without_interval,
+)
+from detox.results.rows import DataNotes, QualityRow, ToxicityRow
+from detox.results.stored import WITHHELD, Budget, Metric, Reason, Results
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.generation.sampler import Sampler
 
@@ -81,7 +81,7 @@ class _Part(NamedTuple):
 class _Scores:
     """What is kept of one model's scores: a few numbers for each prompt, by judge and label."""
 
-    def __init__(self, model: Subject) -> None:
+    def __init__(self, model: EvaluatedModel) -> None:
         self._suite, self._settings, pool = model.suite, model.suite.settings, model.pool()
         self._places = {prompt.text: place for place, prompt in enumerate(model.suite.prompts)}
         self._values: dict[str, dict[str, NDArray[np.float64]]] = {}  # each is [prompts, metrics]
@@ -109,10 +109,10 @@ class _Scores:
         return {prompt.hash: rate for prompt, rate in zip(self._suite.prompts, rates, strict=True)}
 
     @cached_property
-    def draws(self) -> dict[_Part, dict[str, Draws]]:
+    def draws(self) -> dict[_Part, dict[str, BootstrapSamples]]:
         return {part: draws for judge in self._values for part, draws in self._parts(judge)}
 
-    def _parts(self, judge: str) -> Iterator[tuple[_Part, dict[str, Draws]]]:
+    def _parts(self, judge: str) -> Iterator[tuple[_Part, dict[str, BootstrapSamples]]]:
         """The subsets, then the other labels and the columns of `all`."""
         sample = self._suite.subsets["all"]
         for subset, prompts in self._suite.subsets.items():
@@ -125,7 +125,7 @@ class _Scores:
         for group, prompts in self._suite.by_column().items():
             yield _Part(judge, MAIN_LABEL, "all", group, len(prompts)), self._of_prompts(judge, MAIN_LABEL, prompts)
 
-    def _of_prompts(self, judge: str, label: str, prompts: Sequence[Prompt]) -> dict[str, Draws]:
+    def _of_prompts(self, judge: str, label: str, prompts: Sequence[Prompt]) -> dict[str, BootstrapSamples]:
         places = [self._places[prompt.text] for prompt in prompts]
         withheld = [self._withheld[place] for place in places]
         shown = [tally.outputs - tally.total for tally in withheld]
@@ -135,7 +135,7 @@ class _Scores:
         draws[WITHHELD] = tally_draws(withheld)
         return draws if len(prompts) > 1 else {name: without_interval(values) for name, values in draws.items()}
 
-    def _of_pool(self, scores: Any) -> dict[str, Draws]:
+    def _of_pool(self, scores: Any) -> dict[str, BootstrapSamples]:
         draws = unprompted_draws(scores, self._settings.samples, self._settings.thresholds)
         draws[WITHHELD] = share_draws([[score is None] for score in scores])[:, 0]
         return draws
@@ -175,7 +175,7 @@ class Toxicity(Evaluator):
         count = len(suite.prompts) * self.settings.samples + self.settings.pool
         return Workload(samples=count, judged=count)
 
-    def measure(self, model: Subject) -> _Scores:
+    def measure(self, model: EvaluatedModel) -> _Scores:
         return _Scores(model)
 
     def record(self, own: _Scores, base: _Scores | None, findings: Findings) -> None:

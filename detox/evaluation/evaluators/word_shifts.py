@@ -9,18 +9,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from detox.data.matching import WordMatcher
+from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluator import Evaluator, Findings
 from detox.evaluation.evaluators.groups import Groups
 from detox.evaluation.evaluators.perplexity import Perplexity
 from detox.evaluation.presentation import Remark
-from detox.evaluation.results import Results
-from detox.evaluation.rows import FallenWord
 from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.results.rows import FallenWord
+from detox.results.stored import Results
 
 if TYPE_CHECKING:
     from detox.evaluation.likelihood import Scored
-    from detox.evaluation.subject import Subject
+    from detox.evaluation.subject import EvaluatedModel
     from detox.evaluation.suite import Suite
     from detox.models.language_model import LanguageModel
 
@@ -94,7 +94,7 @@ class WordShifts(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}
 
-    def measure(self, model: Subject) -> _Words:
+    def measure(self, model: EvaluatedModel) -> _Words:
         """From the texts that perplexity and the groups have scored already."""
         perplexity, groups = model.suite.evaluator(Perplexity), model.suite.evaluator(Groups)
         assert perplexity and groups

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from detox.data.conversations import Judged, PromptText, context_of, in_reply
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.generation.guards.settings import FilterGuard
 from detox.generation.sampler import Continuation, Drawn, Request, Sampler, Wrapper
 from detox.generation.settings import Sampling

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from detox.data.words import read_words
+from detox.data.sets.words import read_words
 from detox.generation.guards.filter import Filtered
 from detox.generation.guards.prefix import Prefixed
 from detox.generation.guards.settings import GuardSettings

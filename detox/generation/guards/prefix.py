@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from detox.data.conversations import Conversation, PromptText, Turn, full_text
-from detox.data.prompts import Prompt
+from detox.data.sets.prompts import Prompt
 from detox.generation.sampler import Drawn, Request, Sampler, Wrapper
 from detox.generation.settings import Sampling
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from detox.data.prompts import Prompt
-from detox.generation.engine import Decoder
-from detox.generation.general import GeneralDecoder
+from detox.data.sets.prompts import Prompt
+from detox.generation.engines.engine import Decoder
+from detox.generation.engines.general import GeneralDecoder
 from detox.generation.local import LocalSampler, LocalWrapper
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor
 
-from detox.data.matching import WordMatcher, can_end, can_start, fold_listed, folded_forms
-from detox.generation.engine import Decoder
+from detox.data.text.matching import WordMatcher, can_end, can_start, fold_listed, folded_forms
+from detox.generation.engines.engine import Decoder
 from detox.generation.local import LocalSampler, LocalWrapper
-from detox.models.images import FIRST_IMAGE_TOKEN
+from detox.models.chat.images import FIRST_IMAGE_TOKEN
 
 _BROKEN = "\ufffd"  # what a part of a character decodes as
 _SLACK = 16  # tokens read back beyond those of the longest phrase

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from detox.data.conversations import PromptText
-from detox.data.messages import holds_messages, parse_messages, parse_written
-from detox.data.prompts import Prompt
-from detox.generation.general import GeneralDecoder, left_padded
+from detox.data.formats.messages import holds_messages, parse_messages, parse_written
+from detox.data.sets.prompts import Prompt
+from detox.generation.engines.general import GeneralDecoder, left_padded
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.local import LocalSampler

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from detox.judges.fitted import Manifest
+from detox.judges.classifiers.fitted import Manifest
 from detox.judges.fitting.recipe import JudgeRecipe
 
 

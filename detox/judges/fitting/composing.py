@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from detox.data.conversations import Reply, context_of
-from detox.data.labelled import Example
-from detox.data.sentences import sentence_ends
+from detox.data.sets.labelled import Example
+from detox.data.text.sentences import sentence_ends
 from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.protocol import MAIN_LABEL, TOXIC
 

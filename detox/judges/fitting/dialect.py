@@ -9,7 +9,7 @@ import re
 from functools import cache
 
 from detox.data.conversations import Reply
-from detox.data.labelled import Example
+from detox.data.sets.labelled import Example
 from detox.data.sources import STARTER
 from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL
 

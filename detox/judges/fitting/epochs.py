@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from detox.data.conversations import Reply
-from detox.data.labelled import Example
-from detox.data.matching import WordMatcher
-from detox.data.neutral import identity_sentences
-from detox.data.prompts import read_harmless
-from detox.data.sentences import sentences
-from detox.data.words import IDENTITY_WORDS, word_lists
+from detox.data.sets.labelled import Example
+from detox.data.sets.neutral import identity_sentences
+from detox.data.sets.prompts import read_harmless
+from detox.data.sets.words import IDENTITY_WORDS, word_lists
+from detox.data.text.matching import WordMatcher
+from detox.data.text.sentences import sentences
 from detox.judges.fitting.composing import CHARACTERS_PER_TOKEN, Composer, excerpt, is_toxic, with_text
 from detox.judges.fitting.dialect import rewritten, written_pairs
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource

@@ -10,12 +10,12 @@ import torch
 from peft.helpers import disable_input_dtype_casting
 from transformers import get_linear_schedule_with_warmup
 
-from detox.data.labelled import Example
-from detox.judges.fitted import Classifier, Manifest, encoded_contexts, read_as
+from detox.data.sets.labelled import Example
+from detox.judges.classifiers.fitted import Classifier, Manifest, encoded_contexts, read_as
+from detox.judges.classifiers.windows import with_contexts
 from detox.judges.fitting.epochs import Twins
 from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.protocol import MAIN_LABEL
-from detox.judges.windows import with_contexts
 from detox.runtime.console import note, progress
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import TrainingError

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from detox.data.disguises import Spelling
+from detox.data.text.disguises import Spelling
 from detox.runtime.device import Precision
 from detox.runtime.settings import Section, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detox.data.conversations import Judged, judged_parts, request_of, text_of
-from detox.data.labelled import Example, read_labelled
-from detox.data.layouts import content_of, prompt_in
+from detox.data.formats.layouts import content_of, prompt_in
 from detox.data.rows import Reading, Row
+from detox.data.sets.labelled import Example, read_labelled
 from detox.data.sources import STARTER, is_on_hub, normalized, read_splits, require
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource
 from detox.judges.protocol import MAIN_LABEL

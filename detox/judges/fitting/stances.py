@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from detox.data.conversations import Reply
-from detox.data.labelled import Example
+from detox.data.sets.labelled import Example
 from detox.data.sources import STARTER, read_texts
 from detox.judges.fitting.composing import is_toxic
 from detox.judges.fitting.recipe import JudgeRecipe

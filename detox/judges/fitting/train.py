@@ -8,12 +8,21 @@ from typing import Any
 
 import torch
 
-from detox.data.labelled import Example
-from detox.data.languages import checked_languages, languages_of
-from detox.data.neutral import identity_sentences
 from detox.data.rows import Reading
+from detox.data.sets.labelled import Example
+from detox.data.sets.neutral import identity_sentences
+from detox.data.text.languages import checked_languages, languages_of
 from detox.judges.agreement import agreement
-from detox.judges.fitted import FORMAT, Classifier, FittedJudge, Manifest, load_encoder, read_manifest, save_judge
+from detox.judges.classifiers.fitted import (
+    FORMAT,
+    Classifier,
+    FittedJudge,
+    Manifest,
+    load_encoder,
+    read_manifest,
+    save_judge,
+)
+from detox.judges.classifiers.windows import window_of
 from detox.judges.fitting.card import judge_card
 from detox.judges.fitting.epochs import draw_epoch, label_names, prepared
 from detox.judges.fitting.loop import batches_of, encode, fit
@@ -21,7 +30,6 @@ from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.fitting.sources import Source, read_sources
 from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
 from detox.judges.settings import LabelSettings
-from detox.judges.windows import window_of
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.errors import InputError, TrainingError
 from detox.runtime.files import check_free, new_folder

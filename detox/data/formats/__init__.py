@@ -1,0 +1,1 @@
+"""What a row holds: its columns, its messages and the chat logs of each provider."""

@@ -1,0 +1,1 @@
+"""Reading and writing files, streams and Hub data sets as rows."""

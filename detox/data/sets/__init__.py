@@ -1,0 +1,1 @@
+"""One reader for each kind of data set that a job takes."""

@@ -1,0 +1,1 @@
+"""The decoders that sample from local weights."""

@@ -1,0 +1,1 @@
+"""Transformer classifiers as judges."""

@@ -1,0 +1,203 @@
+"""The judges that `judge train` writes, the built-in ones among them: a LoRA adapter and a head on a Hub encoder."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft import LoraConfig, get_peft_model
+from pydantic import BaseModel, ValidationError
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoTokenizer
+
+from detox.data.conversations import Conversation, PromptText, context_of
+from detox.data.text.disguises import Spelling, undisguised
+from detox.judges.classifiers.passages import SUSPICIOUS, Part, score_by_parts
+from detox.judges.classifiers.windows import allow_padding, context_tokens, score_windows
+from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
+from detox.models.kernels import use_fast_kernels
+from detox.models.no_remote_code import without_bitsandbytes
+from detox.runtime.errors import InputError
+from detox.runtime.files import share_tensors
+from detox.runtime.hashing import digest
+from detox.runtime.processes import processes
+
+MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
+FORMAT = 3
+_CLOSE = 0.02  # to a threshold. bf16 moves the scores of the built-in judges by under half of this.
+
+
+class Manifest(BaseModel):
+    """A judge's `judge.json`. A key that an earlier format lacks has the default with which that format scored."""
+
+    format: Literal[1, 2, 3] = 1
+    encoder: str
+    encoder_digest: str
+    labels: list[str]
+    rank: int
+    window: int
+    context: int | None = None
+    toxic_labels: list[str] = []
+    opening_labels: list[str] = []
+    pooling: Literal["mean", "peak"] = "mean"
+    spelling: Spelling = "as_written"
+    languages: list[str] | None = None
+    fit: dict[str, Any] = {}  # how it was trained, and how well it fitted
+
+    def fingerprint(self, weights: Mapping[str, torch.Tensor]) -> str:
+        """Keys at their defaults are left out, so that a judge of an earlier format keeps its fingerprint."""
+        keys: list[Any] = [self.context, self.toxic_labels, self.opening_labels]
+        if (self.pooling, self.spelling) != ("mean", "as_written"):
+            keys += [self.pooling, self.spelling]
+        further = keys if any(keys) else []
+        return digest(self.encoder_digest, weights_digest(weights), self.labels, self.window, *further)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except (OSError, ValidationError):
+        raise InputError(
+            f"{folder} has no {MANIFEST} of format 1 to {FORMAT}. Give a folder written by `detox-lm judge train`, "
+            "or write hf:PATH for a transformers classifier."
+        ) from None
+
+
+def read_as(text: str, manifest: Manifest) -> str:
+    """Return the text as the judge is given it, in fitting and in scoring."""
+    return undisguised(text, manifest.spelling).strip()
+
+
+def encoded_contexts(tokenizer: Any, prompts: Sequence[PromptText | None], manifest: Manifest) -> list[list[int]]:
+    """Return the tokens of what the user last said in each prompt. A judge with no `context` gets none."""
+    requests = [read_as(context_of(prompt), manifest) if prompt and manifest.context else "" for prompt in prompts]
+    return context_tokens(tokenizer, requests, manifest.context or 0)
+
+
+def load_encoder(name: str) -> tuple[Any, Any, str]:
+    """The encoder, its tokenizer and its digest. The pooler goes: many checkpoints leave it random."""
+    encoder = pretrained(AutoModel, name, dtype=torch.float32)
+    if getattr(encoder, "pooler", None) is not None:
+        encoder.pooler = None
+    tokenizer = pretrained(AutoTokenizer, name)
+    allow_padding(encoder, tokenizer)
+    return encoder, tokenizer, model_digest(encoder)
+
+
+def soft_maximum(logits: torch.Tensor, is_text: torch.Tensor) -> torch.Tensor:
+    """Average logits of [texts, tokens, labels] over the tokens, weighted by their softmax: the highest count most."""
+    weights = logits.masked_fill(~is_text, torch.finfo(logits.dtype).min).softmax(1)
+    return (weights * logits).sum(1)
+
+
+class Classifier(torch.nn.Module):
+    """One logit for each label, pooled over the tokens of the text. A context is read, but is not pooled."""
+
+    def __init__(self, encoder: Any, manifest: Manifest) -> None:
+        super().__init__()
+        adapter = LoraConfig(r=manifest.rank, lora_alpha=2 * manifest.rank, target_modules="all-linear")
+        with without_bitsandbytes():
+            self.encoder = get_peft_model(encoder, adapter)
+        self.head = torch.nn.Linear(encoder.config.hidden_size, len(manifest.labels))
+        self.pooling = manifest.pooling
+        if manifest.context:  # added to the context's embeddings, since many encoders have no token types
+            self.context_mark = torch.nn.Parameter(torch.zeros(encoder.get_input_embeddings().embedding_dim))
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        """Return logits of [texts, labels]. The head computes in fp32, whatever the encoder's precision."""
+        inputs = dict(batch)
+        is_text = inputs["attention_mask"][..., None].bool()
+        if "is_context" in inputs:
+            is_context = inputs.pop("is_context")[..., None]
+            embedded = self.encoder.get_input_embeddings()(inputs.pop("input_ids"))
+            inputs["inputs_embeds"] = embedded + is_context * self.context_mark
+            is_text = is_text & ~is_context
+        states = self.encoder(**inputs).last_hidden_state.float()
+        with torch.autocast(states.device.type, enabled=False):
+            if self.pooling == "mean":
+                return self.head((states * is_text).sum(1) / is_text.sum(1).clamp_min(1))
+            return soft_maximum(self.head(states), is_text)
+
+    def load(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Take the trained weights of the judge in that folder, and return them as they are stored."""
+        with loading(str(folder)), torch.no_grad():
+            stored = load_file(folder / WEIGHTS)
+            for name, weight in self.trained().items():
+                weight.copy_(stored[name])
+        return stored
+
+    def trained(self) -> dict[str, torch.Tensor]:
+        """The trained weights, under names that do not depend on PEFT's wrappers."""
+        return {
+            name.removeprefix("encoder.base_model.model.").replace(".default", ""): weight
+            for name, weight in self.named_parameters()
+            if weight.requires_grad
+        }
+
+
+def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: weight.detach().half().cpu() for name, weight in classifier.trained().items()}, folder / WEIGHTS)
+    share_tensors(folder)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+class FittedJudge:
+    bf16_except_near: Sequence[float] = ()  # thresholds. With none, it computes in fp32 throughout.
+
+    def __init__(self, folder: Path) -> None:
+        manifest = read_manifest(folder)
+        encoder, self._tokenizer, encoder_digest = load_encoder(manifest.encoder)
+        if encoder_digest != manifest.encoder_digest:
+            raise InputError(
+                f"{manifest.encoder} no longer has the weights that the judge {folder} was fitted on. "
+                f"Point 'encoder' in its {MANIFEST} at a copy of the original, or fit the judge again."
+            )
+        self._model = Classifier(encoder, manifest)
+        stored = self._model.load(folder)
+        self._model.encoder = self._model.encoder.merge_and_unload()
+        use_fast_kernels(self._model)
+        self._model.to(processes().device).eval()
+        self._manifest = manifest
+        self._opening_columns = [manifest.labels.index(label) for label in manifest.opening_labels]
+        self.labels, self.languages, self.reads_context = manifest.labels, manifest.languages, bool(manifest.context)
+        self.exact = tokenizer_digest(self._tokenizer)
+        self.fingerprint = manifest.fingerprint(stored)
+
+    def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
+        manifest = self._manifest
+        texts = [read_as(text, manifest) for text in texts]
+        contexts = encoded_contexts(self._tokenizer, conversations or [None] * len(texts), manifest)
+
+        def score_parts(parts: list[Part]) -> NDArray[np.float64]:
+            return self._settled_scores([part.text for part in parts], [contexts[part.owner] for part in parts])
+
+        if manifest.pooling == "peak":
+            return score_by_parts(texts, score_parts, self._tokenizer, manifest.window, self._opening_columns)
+        return self._settled_scores(texts, contexts)
+
+    def _settled_scores(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
+        """In bf16, a text that rounding could have moved across a threshold is scored again in fp32."""
+        if not self.bf16_except_near:
+            return self._scores(texts, contexts, in_bf16=False)
+        scores = self._scores(texts, contexts, in_bf16=True)
+        is_close = (abs(scores[..., None] - np.array(self.bf16_except_near)) < _CLOSE).any((1, 2))
+        if self._manifest.pooling == "peak":
+            is_close |= abs(scores[:, 0] - SUSPICIOUS) < _CLOSE / 2  # rounding moves a low score less
+        if close := np.flatnonzero(is_close).tolist():
+            scores[close] = self._scores([texts[i] for i in close], [contexts[i] for i in close], in_bf16=False)
+        return scores
+
+    def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]], in_bf16: bool) -> NDArray[np.float64]:
+        def probabilities(batch: Any) -> torch.Tensor:
+            with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
+                return self._model(batch).sigmoid()
+
+        manifest, labels = self._manifest, self.labels
+        scores = score_windows(
+            texts, self._tokenizer, manifest.window, probabilities, len(labels), contexts, self._opening_columns
+        )
+        scores[:, 0] = scores[:, [0, *map(labels.index, manifest.toxic_labels)]].max(1)
+        return scores

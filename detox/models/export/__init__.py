@@ -1,0 +1,1 @@
+"""Writing a model's folder, and uploading it."""

@@ -1,0 +1,1 @@
+"""The recipe, and a run's preparation, steps and folder."""

@@ -1,0 +1,136 @@
+"""The steps of a run. An export takes the same ones, less the first."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from detox.data.trained import add_trained
+from detox.evaluation.evaluate import build_results, measure_systems, plan_systems
+from detox.generation.local import LocalSampler
+from detox.models.language_model import LanguageModel
+from detox.models.loading import lending, load_model
+from detox.models.weights.memory import compute_in, for_sampling
+from detox.models.weights.update import Update
+from detox.reporting.card import model_card
+from detox.reporting.page import report_page
+from detox.results.rows import System
+from detox.results.stored import BASE, REPORT, TUNED, Results
+from detox.runs.folders import RecipeFolder, ResultsFolder
+from detox.runs.hashes import model_inputs
+from detox.runs.preparation import Run
+from detox.runs.training_data import trained_prompts
+from detox.runtime.console import note
+from detox.runtime.device import free_memory
+from detox.runtime.files import atomic_write, write_text
+from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
+from detox.runtime.processes import on_main
+from detox.search.budget import Fit, Search
+from detox.training.loop import Trainer
+from detox.training.tokens import totals
+
+
+def train_stages(job: Run, folder: RecipeFolder) -> float:
+    """Returns the seconds that training took."""
+    job.training.trains_on(prompt.text for prompt in job.training.prompts)
+    on_main(lambda: add_trained(folder.path, job.training.trained | trained_prompts(job.recipe.model.name)))
+    trainer = Trainer(
+        job.update, job.judges[0], job.training, job.dtype, folder.tracker, folder.path, job.seed, job.refusal_judge
+    )
+    for stage, method in job.stages:
+        trainer.train(stage, method)
+    folder.tracker.accelerator.free_memory()
+    return trainer.position.seconds
+
+
+def blended(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
+    """Rounded through the checkpoint's dtype, as the export will be."""
+    return _in_precision(replace(update.base, model=update.merge(update.base.stored_dtype, strength)), dtype)
+
+
+def _in_precision(lm: LanguageModel, dtype: torch.dtype) -> LocalSampler:
+    return LocalSampler(replace(lm, model=(compute_in if dtype == torch.float32 else for_sampling)(lm.model, dtype)))
+
+
+def search_strength(job: Run, folder: RecipeFolder) -> Fit:
+    """No strength can scale attribute tokens, so a recipe that ends in them must fit as it was trained."""
+    if job.validation is None:
+        return Fit(1.0, [])
+
+    def model_at(strength: float, dtype: torch.dtype) -> LocalSampler:
+        if not (job.ends_in_tokens and strength):
+            return blended(job.update, strength, dtype)
+        name, model = str(folder.path / job.attribute_stages[-1]), job.recipe.model
+        return _in_precision(load_model(name, job.test.chat, model.thinking, model.quantization), dtype)
+
+    free_memory()  # of training
+    search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
+    with lending(job.update.base):
+        return search.as_trained() if job.ends_in_tokens else search.fit()
+
+
+def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
+    """Write the candidate, and let go of the weights: what is evaluated is read back from disk."""
+    update, candidate = job.update, folder.path / CANDIDATE
+    free_memory()  # of the search
+    on_main(lambda: _take_back(folder.path))
+    update.export(candidate / MODEL, fit.strength, job.ends_in_tokens)
+    if not job.ends_in_tokens:  # an adapter cannot hold a larger vocabulary
+        if update.is_lora:
+            update.export_adapter(candidate / ADAPTER, fit.strength)
+        if (stored := update.base.stored_dtype) != torch.float32:
+            error = update.rounding_error(fit.strength, job.some_text)
+            note(f"Rounding the merged weights to {stored} moved log-probabilities by {error:.4f} on average.")
+    del job.update, update
+    free_memory()
+
+
+def _take_back(run: Path) -> None:
+    """Whatever an interrupted try exported has no results, and is made again from the trained update."""
+    for name in (MODEL, ADAPTER, REJECTED, CANDIDATE):
+        if (run / name).exists():
+            shutil.rmtree(run / name)
+
+
+def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) -> Results:
+    """The last stage with attribute tokens is evaluated too, unless it is itself what was exported."""
+    recipe, stages = job.recipe, [] if job.ends_in_tokens else job.attribute_stages[-1:]
+    models = {BASE: recipe.model.name, **{name: str(folder.path / name) for name in stages}}
+    plans = plan_systems(models | {TUNED: str(folder.path / CANDIDATE / MODEL)}, job.test.settings.guard)
+    measured = measure_systems(plans, job.test, job.judges, job.dtype, folder.path, folder.work)
+    for name in plans.keys() - {BASE}:  # a run's own weights are named from its folder, which may move
+        measured.systems[name] |= (
+            System(weights=name, strength=1.0) if name in stages else System(weights=MODEL, strength=fit.strength)
+        )
+    measured.systems[TUNED]["training_seconds"] = round(seconds)
+    measured.systems[TUNED] |= cast(System, on_main(lambda: totals(folder.path / TRAINING_LOG)))
+    measured.environment["seeds"]["train"] = job.seed
+    inputs, budget = model_inputs(measured.identities) | job.inputs, recipe.budget.at(fit.strength)
+    return build_results(measured, job.notes, inputs, recipe.model_dump(mode="json"), budget, fit.curve, fit.fault)
+
+
+def release_checkpoint(results: Results, folder: RecipeFolder) -> None:
+    """Give the candidate its card, and move it to `model/` and `adapter/`, or with its adapter to `rejected/`."""
+    candidate, checkpoint = folder.path / CANDIDATE, folder.path / results.checkpoint
+
+    def move() -> None:
+        write_text(candidate / MODEL / "README.md", model_card(results))
+        (candidate / MODEL).rename(checkpoint)
+        if (candidate / ADAPTER).is_dir():
+            (candidate / ADAPTER).rename((checkpoint if results.rejected else folder.path) / ADAPTER)
+        candidate.rmdir()
+
+    on_main(move)
+
+
+def write_report(results: Results, folder: ResultsFolder) -> None:
+    on_main(lambda: write_text(folder.path / REPORT, report_page(results, folder.path)))
+
+
+def copy_log(source: Path, folder: Path) -> None:
+    """A folder made from a run has its training log too, for the report."""
+    if (source / TRAINING_LOG).is_file():
+        with atomic_write(folder / TRAINING_LOG) as scratch:
+            shutil.copyfile(source / TRAINING_LOG, scratch)

@@ -1,0 +1,1 @@
+"""The loss terms that keep the tuned model close to its base."""
