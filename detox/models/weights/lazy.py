@@ -42,7 +42,7 @@ class LazyWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type, form: Form, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> "Held":
+    def __new__(cls: type, form: Form, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> "LazyWeight":
         made: Any = torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=device)
         made.form = form
         return made
@@ -50,7 +50,7 @@ class LazyWeight(torch.Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
-    def __deepcopy__(self, memo: Any) -> "Held":
+    def __deepcopy__(self, memo: Any) -> "LazyWeight":
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -71,7 +71,7 @@ class LazyWeight(torch.Tensor):
             return LazyWeight(form, like, first.dtype, first.device)
         if func is _aten.embedding.default:
             return func(first.form.read(), *rest, **kwargs).to(first.dtype)
-        args, kwargs = tree_map_only(LazyWeight, whole, (args, kwargs))
+        args, kwargs = tree_map_only(LazyWeight, materialize, (args, kwargs))
         return func(*args, **kwargs)
 
 

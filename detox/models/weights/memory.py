@@ -155,7 +155,7 @@ def cast(model: Any, dtype: torch.dtype) -> Any:
 def view_in(model: Any, dtype: torch.dtype) -> Any:
     """Have the model compute in `dtype`, in place and with no more memory."""
     matrices = _matrices(model)
-    return replace_weights(model, lambda name, weight: (seen_as if name in matrices else whole)(weight, dtype))
+    return replace_weights(model, lambda name, weight: (seen_as if name in matrices else materialize)(weight, dtype))
 
 
 def compute_in(model: Any, dtype: torch.dtype) -> Any:
