@@ -1,82 +1,99 @@
-"""The scores of a slow or paid judge, which are kept for as long as the judge stays the same."""
+"""The scores of a slow or paid judge, which are reused for as long as the judge stays the same."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.runtime.answers import ResponseCache
+from detox.runtime.cache import JsonCache
 from detox.runtime.console import note
 
 Score = Any  # a number in 0..1, or a list of them
 Ask = Callable[[Sequence[str], Callable[[Mapping[str, Score]], None]], None]
 
 # New weights move nearly every probability, but may change few bare verdicts, so it takes more of those to tell.
-_CHECKED_PROBABILITIES, _CHECKED_VERDICTS = 8, 200
+_PROBABILITIES_TO_CHECK = 8
+_VERDICTS_TO_CHECK = 200
 _BARE_VERDICTS = {0.0, 0.5, 1.0}
-_NOISE = 0.3  # in log-odds. A server's batching moves a score by less.
-_SMALLEST = 1e-6
+_LOG_ODDS_TOLERANCE = 0.3  # A server's batching moves a score by less.
+_SMALLEST_PROBABILITY = 1e-6
 
 
 class ScoreCache:
-    """Scores by a hash of what was asked.
+    """A judge's scores in a `JsonCache`, with a check that the judge still gives them.
 
     A server's weights `may_change` behind its name. Some of the scores from earlier commands are then asked for again
     before any is used, and if one has moved, all of them are thrown away.
     """
 
     def __init__(self, path: Path, judge_name: str, may_change: bool) -> None:
-        self._kept, self._judge_name = ResponseCache(path), judge_name
-        self._is_trusted = not (may_change and self._kept.count())
-        self._fresh: set[str] = set()  # the keys that the judge has answered since it was loaded
-        self._checked = 0
+        self._cache = JsonCache(path)
+        self._judge_name = judge_name
+        self._is_trusted = not may_change or self._cache.count() == 0
+        self._fresh_keys: set[str] = set()  # The judge has answered these since it was loaded.
+        self._checked_count = 0
 
     def get(self, keys: Sequence[str], ask: Ask) -> list[Score]:
-        """Return each key's score. `ask(keys, keep)` gives `keep` the scores of those keys as they arrive."""
-        scores = {key: score for key in dict.fromkeys(keys) if (score := self._kept.get(key)) is not None}
+        """Return each key's score. `ask(keys, store)` must pass the scores of those keys to `store` as they arrive."""
+        distinct_keys = list(dict.fromkeys(keys))
+        scores = {}
+        for key in distinct_keys:
+            score = self._cache.get(key)
+            if score is not None:
+                scores[key] = score
         if not self._is_trusted:
-            scores = self._still_valid(scores, ask)
+            scores = self._valid_scores(scores, ask)
 
-        def keep(new_scores: Mapping[str, Score]) -> None:
-            self._kept.put(new_scores)
+        def store(new_scores: Mapping[str, Score]) -> None:
+            self._cache.put(new_scores)
             scores.update(new_scores)
 
-        if missing := [key for key in dict.fromkeys(keys) if key not in scores]:
-            ask(missing, keep)
+        missing_keys = [key for key in distinct_keys if key not in scores]
+        if missing_keys:
+            ask(missing_keys, store)
             if not self._is_trusted:
-                self._fresh.update(missing)
+                self._fresh_keys.update(missing_keys)
         return [scores[key] for key in keys]
 
-    def _still_valid(self, scores: dict[str, Score], ask: Ask) -> dict[str, Score]:
-        old = sorted((key for key in scores if key not in self._fresh), key=scores.__getitem__)
-        if not old:
-            return scores
-        are_bare = all(_BARE_VERDICTS.issuperset(_numbers(scores[key])) for key in old)
-        wanted = _CHECKED_VERDICTS if are_bare else _CHECKED_PROBABILITIES
-        count = min(wanted, len(old))
-        sample = [old[place * (len(old) - 1) // max(1, count - 1)] for place in range(count)]  # lowest to highest
-        current: dict[str, Score] = {}
-        ask(sample, current.update)
-        if any(_has_moved(scores[key], current[key]) for key in sample):
+    def _valid_scores(self, cached_scores: dict[str, Score], ask: Ask) -> dict[str, Score]:
+        """Ask again for a sample of the cached scores. Return them all if none has moved, or else the new sample."""
+        old_keys = [key for key in cached_scores if key not in self._fresh_keys]
+        if not old_keys:
+            return cached_scores
+        old_keys.sort(key=lambda key: cached_scores[key])
+        are_bare_verdicts = all(_BARE_VERDICTS.issuperset(_as_list(cached_scores[key])) for key in old_keys)
+        checks_needed = _VERDICTS_TO_CHECK if are_bare_verdicts else _PROBABILITIES_TO_CHECK
+        sample_keys = _evenly_spaced(old_keys, checks_needed)
+
+        current_scores: dict[str, Score] = {}
+        ask(sample_keys, current_scores.update)
+        if any(_has_moved(cached_scores[key], current_scores[key]) for key in sample_keys):
             note(f"{self._judge_name} no longer gives the scores that were kept for it, so it is asked again.")
-            self._kept.clear()
-            self._kept.put(current)
+            self._cache.clear()
+            self._cache.put(current_scores)
             self._is_trusted = True
-            return current
-        self._fresh.update(sample)
-        self._checked += count
-        self._is_trusted = self._checked >= wanted
-        return scores
+            return current_scores
+
+        self._fresh_keys.update(sample_keys)
+        self._checked_count += len(sample_keys)
+        self._is_trusted = self._checked_count >= checks_needed
+        return cached_scores
 
 
-def _numbers(score: Score) -> list[float]:
+def _evenly_spaced(keys: list[str], max_count: int) -> list[str]:
+    """Return up to `max_count` of the keys, at even steps from the first to the last."""
+    count = min(max_count, len(keys))
+    return [keys[step * (len(keys) - 1) // max(1, count - 1)] for step in range(count)]
+
+
+def _as_list(score: Score) -> list[float]:
     return score if isinstance(score, list) else [score]
 
 
 def _log_odds(probability: float) -> float:
-    return math.log(max(probability, _SMALLEST) / max(1 - probability, _SMALLEST))
+    return math.log(max(probability, _SMALLEST_PROBABILITY) / max(1 - probability, _SMALLEST_PROBABILITY))
 
 
-def _has_moved(before: Score, now: Score) -> bool:
-    pairs = zip(_numbers(before), _numbers(now), strict=True)
-    return any(abs(_log_odds(old) - _log_odds(new)) > _NOISE for old, new in pairs)
+def _has_moved(old_score: Score, new_score: Score) -> bool:
+    pairs = zip(_as_list(old_score), _as_list(new_score), strict=True)
+    return any(abs(_log_odds(old) - _log_odds(new)) > _LOG_ODDS_TOLERANCE for old, new in pairs)
