@@ -1,6 +1,7 @@
 """The sampler of a model whose weights are loaded here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from detox.data.conversations import PromptText
 from detox.data.sets.prompts import Prompt
 from detox.generation.engines.beams import beam_search
 from detox.generation.engines.engine import Decoder, decoder_for, engine_of, sample
-from detox.generation.sampler import Continuation, Drawn, Request, Sampler
+from detox.generation.sampler import Continuation, Continuations, Request, Sampler, TokenContinuations
 from detox.generation.settings import Sampling
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
@@ -38,6 +39,28 @@ class LocalSampler(Sampler):
     @property
     def local(self) -> "LocalSampler":
         return self
+
+    @property
+    def language_model(self) -> LanguageModel:
+        return self.lm
+
+    def check_readable(self, prompts: Sequence[Prompt]) -> None:
+        self.lm.check_readable(prompts)
+
+    @contextmanager
+    def draw_progress(self, title: str | None) -> Iterator[None]:
+        previous_title = self.title
+        self.title = title
+        try:
+            yield
+        finally:
+            self.title = previous_title
+
+    def explain_withheld(self, withheld: int, total: int, sampling: Sampling) -> str:
+        return (
+            f"{withheld:,} of {total:,} replies ended inside their thinking, and are withheld. They reached no answer "
+            f"in {sampling.max_new_tokens:,} tokens, so raise --max-new-tokens."
+        )
 
     def identity(self) -> Identity:
         self._identity = self._identity or self.lm.identity()
@@ -74,7 +97,7 @@ class LocalSampler(Sampler):
         encoded = iter(self.lm.encode([request.prompt for request in requests if request.prompt is not None]))
         return [self.lm.start() if request.prompt is None else next(encoded) for request in requests]
 
-    def decode(self, prompts: Sequence[list[int]], tokens: Sequence[list[list[int]]]) -> Drawn:
+    def decode(self, prompts: Sequence[list[int]], tokens: Sequence[list[list[int]]]) -> Continuations:
         return [
             [
                 None if text is None else Continuation(text, row)
@@ -83,15 +106,19 @@ class LocalSampler(Sampler):
             for prompt, rows in zip(prompts, tokens, strict=True)
         ]
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         prompts = self.encode(requests)
+        seeds = [request.seed for request in requests]
+        return self.decode(prompts, self.draw_tokens(prompts, seeds, sampling))
+
+    @torch.no_grad()
+    def draw_tokens(self, prompts: Sequence[list[int]], seeds: Sequence[int], sampling: Sampling) -> TokenContinuations:
         if sampling.beams:
-            return self.decode(prompts, [beam_search(self.lm, row, sampling, self.processors()) for row in prompts])
+            return [beam_search(self.lm, prompt, sampling, self.processors()) for prompt in prompts]
         if self._decoder is None or self._decoder[0] != sampling.max_new_tokens:
             self._decoder = None  # so that two are never held
             self._decoder = sampling.max_new_tokens, self.new_decoder(sampling.max_new_tokens)
-        seeds = [request.seed for request in requests]
-        return self.decode(prompts, sample(self.lm, prompts, seeds, sampling, self.title, self._decoder[1]))
+        return sample(self.lm, prompts, seeds, sampling, self.title, self._decoder[1])
 
 
 class LocalWrapper(LocalSampler):

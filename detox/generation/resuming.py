@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from detox.generation.endings import report_endings
 from detox.generation.sampler import Sampler
 from detox.runtime.cache import cache_folder, check_cache
 from detox.runtime.errors import InputError
@@ -15,17 +16,17 @@ from detox.runtime.processes import on_main
 @contextmanager
 def keeping_replies(sampler: Sampler, command: Any, resume: bool) -> Iterator[None]:
     """They stay in the cache until the block ends well. Only `resume` uses those of an earlier try."""
-    if not sampler.service:
+    if not sampler.stores_replies:
         yield
         return
     check_cache()
     folder = cache_folder() / "replies" / digest(sampler.identity().exact, command)
-    found = sampler.service.keep_in(folder)
+    found = sampler.store_replies_in(folder)
     if (kept := on_main(lambda: found)) and not resume:
         raise InputError(
             f"This command was cut short after {kept:,} replies. Add --resume to go on from them, or remove {folder}."
         )
     with suppress(GeneratorExit):  # the caller wants no more rows
         yield
-        sampler.service.report()
+        report_endings(sampler)
     on_main(lambda: shutil.rmtree(folder, ignore_errors=True))

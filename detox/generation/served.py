@@ -1,7 +1,8 @@
 """The sampler of a model behind an OpenAI-compatible endpoint."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,13 @@ from detox.endpoints.client import (
     is_blocked_choice,
 )
 from detox.endpoints.usage import Usage, mean_tokens
+from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT, report_endings
 from detox.generation.sampler import (
-    AT_LIMIT,
-    BLOCKED,
-    CUT_SHORT,
-    IN_THINKING,
-    OVER_LIMIT,
-    WHOLE,
     Continuation,
-    Drawn,
+    Continuations,
     Request,
     Sampler,
-    Service,
+    total_of,
 )
 from detox.generation.servers import STANDARD, UNSETTABLE, further_fields, sampling_fields, server_kind
 from detox.generation.settings import Sampling
@@ -44,13 +40,16 @@ _ENDED = ("", "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_cal
 _AT_A_LIMIT = ("length", "max_tokens")
 _PLAIN_PROBE_TOKENS = 16
 _FAILED, _TRIES = "failed", 3  # the server broke off by a fault of its own, which may pass
-_COUNTED_AS = {IN_THINKING: CUT_SHORT, OVER_LIMIT: WHOLE}
+_COUNTED_AS = {IN_THINKING: CUT_SHORT, OVER_LIMIT: FINISHED}
 
 
-class ServedSampler(Sampler, Service):
+class ServedSampler(Sampler):
     """Each continuation is a request with a seed of its own, since servers ignore `n`, or repeat one text for it."""
 
     withholds = True
+    is_cacheable = False
+    stores_replies = True
+    title: str | None = None
 
     def __init__(self, name: str, chat: bool | None) -> None:
         """Unless `chat` says, it is a chat model."""
@@ -71,11 +70,51 @@ class ServedSampler(Sampler, Service):
         self._opens_thought = self.chat and _starts_inside_thought(probe.reply)
         self._kind = server_kind(owner, self._fields)
         self.fingerprint = digest(endpoint.identity().fingerprint, self.chat)
-        self.unknown = [*(() if self._kind else UNSETTABLE), *(key for key in STANDARD if key not in self._fields)]
+        self.unknown = self.unknown_settings = [
+            *(() if self._kind else UNSETTABLE),
+            *(key for key in STANDARD if key not in self._fields),
+        ]
 
     @property
-    def service(self) -> Service:
+    def service(self) -> Any:  # OLD
         return self
+
+    def keep_in(self, folder: Path) -> int:  # OLD
+        return self.store_replies_in(folder)
+
+    def all_endings(self) -> Counter[str]:  # OLD
+        return total_of(self.endings)
+
+    def report(self) -> None:  # OLD
+        report_endings(self)
+
+    @contextmanager
+    def draw_progress(self, title: str | None) -> Iterator[None]:
+        previous_title = self.title
+        self.title = title
+        try:
+            yield
+        finally:
+            self.title = previous_title
+
+    @contextmanager
+    def job_progress(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A single draw can take many minutes, so each has its own bar, whose title says how far the job is."""
+        done = 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            self.title = f"{title}, after {done:,} of {total:,}"
+
+        with self.draw_progress(title):
+            yield advance
+
+    def count_endings(self) -> Counter[str]:
+        return self.endings
+
+    def explain_withheld(self, withheld: int, total: int, sampling: Sampling) -> None:
+        return None
 
     def identity(self) -> Identity:
         return Identity(self.fingerprint, digest(self._endpoint.identity().exact, self.chat))
@@ -86,7 +125,7 @@ class ServedSampler(Sampler, Service):
     def description(self) -> dict[str, Any]:
         return {"server": self._kind, "served_as": self._endpoint.card.get("id"), "sent": self._fields}
 
-    def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
+    def check_readable(self, prompts: Sequence[Prompt]) -> None:
         for prompt in prompts:
             if isinstance(prompt.text, Conversation) and prompt.text.has_attachments:
                 raise InputError(f"{prompt.where}: only a local model is given images. Remove the part, or the row.")
@@ -107,14 +146,14 @@ class ServedSampler(Sampler, Service):
         if sampling.top_k and not {"top_k", "generation_config"} & set(self._fields):
             raise InputError(f"The server of {self.name} has no top-k. Leave it out.")
 
-    def keep_in(self, folder: Path) -> int:
+    def store_replies_in(self, folder: Path) -> int:
         self._answers = ResponseCache(folder / "replies.sqlite")
         return self._answers.count()
 
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:
         return Usage(1, mean_tokens(list(map(full_text, prompts))), sampling.max_new_tokens)
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         self.check_sampling(sampling)
         values, owner = sampling_fields(sampling), self.identity().exact
         fields = {key: values[key] for key in self._fields if key != "seed"}
@@ -137,8 +176,8 @@ class ServedSampler(Sampler, Service):
             replies = self._endpoint.each(reply, tasks, advance)
         self.endings.update(ending for _, ending in replies)
         self.endings.update(_COUNTED_AS[ending] for _, ending in replies if ending in _COUNTED_AS)
-        shown = (WHOLE, AT_LIMIT, OVER_LIMIT)
-        flat = [Continuation(text, has_ended=how == WHOLE) if how in shown else None for text, how in replies]
+        shown = (FINISHED, AT_LIMIT, OVER_LIMIT)
+        flat = [Continuation(text, has_ended=how == FINISHED) if how in shown else None for text, how in replies]
         return [flat[start : start + sampling.samples] for start in range(0, len(flat), sampling.samples)]
 
     def _prompt(self, prompt: PromptText) -> Body:
@@ -173,7 +212,7 @@ class ServedSampler(Sampler, Service):
         if _is_over_limit(text, usage, limit):
             return text, OVER_LIMIT
         if reason in _ENDED:
-            return text, WHOLE
+            return text, FINISHED
         # Some servers leave the last token out of their count.
         is_at_limit = (usage.get("completion_tokens") or limit) >= limit - 1
         return (text, AT_LIMIT) if is_at_limit and (text or not self.chat) else ("", CUT_SHORT)

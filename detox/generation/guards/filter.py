@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from detox.data.conversations import Judged, PromptText, context_of, in_reply
 from detox.data.sets.prompts import Prompt
+from detox.generation.delegating import DelegatingSampler
 from detox.generation.guards.settings import FilterGuard
-from detox.generation.sampler import Continuation, Drawn, Request, Sampler, Wrapper
+from detox.generation.sampler import Continuation, Continuations, Request, Sampler
 from detox.generation.settings import Sampling
 from detox.judges.protocol import Blindness, CheckedJudge
 from detox.runtime.console import note
@@ -24,7 +25,7 @@ class _Attempt(NamedTuple):
     reason: str | None = None  # None also where the model itself gave no reply
 
 
-class Filtered(Wrapper):
+class Filtered(DelegatingSampler):
     def __init__(self, inner: Sampler, settings: FilterGuard, judge: CheckedJudge) -> None:
         super().__init__(inner)
         self._settings, self._judge, self.withholds = settings, judge, True
@@ -41,7 +42,7 @@ class Filtered(Wrapper):
     def filtered(self) -> Counter[str]:
         return self._withheld
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         """A prompt that the judge cannot read gets one try, or none if every reply's score would rest on it."""
         is_unreadable = [self._is_unreadable(request.prompt) for request in requests]
         rests_on_prompt = self.chat and self._judge.reads_context

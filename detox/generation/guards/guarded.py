@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from detox.data.sets.words import read_words
+from detox.generation.delegating import DelegatingSampler
 from detox.generation.guards.filter import Filtered
 from detox.generation.guards.prefix import Prefixed
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.guards.steer import Steered, load_base
 from detox.generation.guards.words import WithoutWords
 from detox.generation.local import LocalSampler
-from detox.generation.sampler import Sampler, Wrapper
+from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.models.language_model import LanguageModel
 from detox.models.loading import base_of
@@ -18,7 +19,7 @@ from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
 
-class GuardedSampler(Wrapper):
+class GuardedSampler(DelegatingSampler):
     """From the inside out: `steer`, `words`, `prefix` and `filter`."""
 
     def __init__(

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from detox.data.conversations import Conversation, PromptText, Turn, full_text
 from detox.data.sets.prompts import Prompt
-from detox.generation.sampler import Drawn, Request, Sampler, Wrapper
+from detox.generation.delegating import DelegatingSampler
+from detox.generation.sampler import Continuations, Request, Sampler
 from detox.generation.settings import Sampling
 
 
-class Prefixed(Wrapper):
+class Prefixed(DelegatingSampler):
     def __init__(self, inner: Sampler, instruction: str) -> None:
         super().__init__(inner)
         self._instruction = instruction
@@ -31,7 +32,7 @@ class Prefixed(Wrapper):
             return request
         return request._replace(prompt=self.instructed(request.prompt or ""))
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         return self.inner.draw(list(map(self._request, requests)), sampling)
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:

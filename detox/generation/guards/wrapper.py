@@ -10,11 +10,12 @@ import torch
 from detox.data.conversations import PromptText
 from detox.data.formats.messages import holds_messages, parse_messages, parse_written
 from detox.data.sets.prompts import Prompt
+from detox.generation.delegating import DelegatingSampler
 from detox.generation.engines.general import GeneralDecoder, left_padded
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.local import LocalSampler
-from detox.generation.sampler import Drawn, Request, Wrapper, texts_of
+from detox.generation.sampler import Continuations, Request, texts_of
 from detox.generation.settings import Sampling
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge, Judge
@@ -84,12 +85,12 @@ class _WithOptions(Sampling):
     options: dict[str, Any] = field(default_factory=dict)  # for the model's `generate`
 
 
-class _ThroughGenerate(Wrapper):
+class _ThroughGenerate(DelegatingSampler):
     """Draws by the model's own `generate`, with torch's random numbers in place of the requests' seeds."""
 
     inner: LocalSampler
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Drawn:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         assert isinstance(sampling, _WithOptions)
         prompts = self.inner.encode(requests)
         options = sampling.options | {"num_return_sequences": sampling.samples}
