@@ -31,7 +31,7 @@ from detox.generation.sampler import (
 )
 from detox.generation.servers import STANDARD, UNSETTABLE, further_fields, sampling_fields, server_kind
 from detox.generation.settings import Sampling
-from detox.runtime.answers import ResponseCache
+from detox.runtime.cache import JsonCache
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, derive_seed, digest
@@ -56,7 +56,7 @@ class ServedSampler(Sampler):
         self.name, self.chat = name, chat is not False
         self.endings: Counter[str] = Counter()
         self._endpoint = endpoint = Endpoint(name.removeprefix(SERVED))
-        self._path, self._answers = CHAT if self.chat else COMPLETIONS, ResponseCache(None)
+        self._path, self._answers = CHAT if self.chat else COMPLETIONS, JsonCache(None)
         owner = endpoint.card.get("owned_by")
         optional = ("temperature", "top_p", *STANDARD, *further_fields(owner))
         values = sampling_fields(Sampling(1, PROBE_TOKENS if self.chat else _PLAIN_PROBE_TOKENS)) | {"seed": 1}
@@ -147,7 +147,7 @@ class ServedSampler(Sampler):
             raise InputError(f"The server of {self.name} has no top-k. Leave it out.")
 
     def store_replies_in(self, folder: Path) -> int:
-        self._answers = ResponseCache(folder / "replies.sqlite")
+        self._answers = JsonCache(folder / "replies.sqlite")
         return self._answers.count()
 
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage:

@@ -3,33 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heapreplace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch.distributed.fsdp import FSDPModule
 
 from detox.models.architectures import REGULAR, can_pack, logit_cap
+from detox.models.groups import Group
 from detox.models.kernels import any_shift
 from detox.models.prediction import Prediction
 
 _ATTENTION_TOKENS = 1000  # in a row of about this length, attention takes as long as all else
 _MOST_PARTS = 8
-
-
-class Group(NamedTuple):
-    """Continuations of one prompt, as token ids. Only the continuations are predicted."""
-
-    prompt: list[int]
-    continuations: list[list[int]]
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.continuations))
-
-    def after(self, tokens: Sequence[int]) -> "Group":
-        """The same, with `tokens` put before the prompt."""
-        return Group([*tokens, *self.prompt], self.continuations)
 
 
 @dataclass
