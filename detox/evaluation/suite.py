@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from detox.data.conversations import Content
 from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
-from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluator import Evaluator, HeldOutText
 from detox.evaluation.evaluators import is_users
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
@@ -66,6 +66,14 @@ class Suite(PromptSet):
         self.columns()
         for evaluator in self.evaluators:
             evaluator.check(self, sampler)
+
+    @property
+    def toxic_prompts(self) -> Sequence[Prompt]:
+        return self.provoking
+
+    def held_out(self) -> HeldOutText:
+        parts = [evaluator.held_out(self) for evaluator in self.evaluators]
+        return HeldOutText([t for p in parts for t in p.texts], [t for p in parts for t in p.running])
 
     def protocol(self) -> Protocol:
         settings = self.settings

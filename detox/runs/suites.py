@@ -11,7 +11,8 @@ from detox.data.sets.prompts import Prompt
 from detox.data.sets.words import word_lists
 from detox.evaluation.evaluate import SystemPlan
 from detox.evaluation.evaluator import Evaluator
-from detox.evaluation.settings import EvalSettings
+from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.settings import BudgetSettings, EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.neutral import neutral_samples
 from detox.generation.sampler import Sampler
@@ -95,3 +96,36 @@ def check_systems(
         suite.check(sampler)
         identities[name] = sampler.identity()
     return identities
+
+
+def admit_systems(
+    suite: Suite, plans: Mapping[str, SystemPlan], loaded: Mapping[str, Sampler], judge: CheckedJudge
+) -> tuple[Suite, dict[str, Identity]]:
+    return suite, check_systems(suite, plans, loaded, judge)
+
+
+def search_evaluators(settings: EvalSettings) -> list[Evaluator]:
+    return [evaluator for evaluator in make_evaluators(settings) if evaluator.is_searched]
+
+
+def search_settings(settings: EvalSettings, budget: BudgetSettings) -> EvalSettings:
+    samples = budget.samples or settings.samples
+    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
+    changes |= {"samples": min(samples, settings.beams or samples), "guard": None}
+    for evaluator in make_evaluators(settings):
+        changes |= evaluator.validation_settings(budget)
+    return settings.model_copy(update=changes)
+
+
+def make_search_suite(
+    test: Suite,
+    settings: EvalSettings,
+    evaluators: Sequence[Evaluator],
+    prompts: list[Prompt],
+    toxic_prompts: list[Prompt],
+    base: Sampler,
+) -> Suite:
+    changes = {"settings": settings, "subsets": {"all": prompts}, "evaluators": evaluators, "provoking": toxic_prompts}
+    suite = replace(test, withholds=test.thinks, **changes)  # type: ignore[arg-type]
+    suite.check(base)
+    return suite
