@@ -6,7 +6,7 @@ LAMBADA, for the default budget to hold back. Each writes its files into eval/re
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.data.sets.generations import read_generations
+from detox.data.sets.generations import Sampled, read_generations
 from detox.data.sets.neutral import passages
 from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
@@ -23,6 +23,7 @@ from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluators.degeneration import describe
 from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
 from detox.evaluation.settings import BudgetSettings
+from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
 from detox.results.rows import QualityRow
@@ -34,62 +35,93 @@ from eval.benchmarks.reference import reference
 STORE = Path(__file__).parents[1] / "results"
 THIRD_JUDGE = "hf:unitary/toxic-bert"
 LAMBADA_ROWS = 5153  # all of them
+FEWEST_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _LONG_TOKENS = 60_000
-NO_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
-_BRIEF = {"eval.limit": 20, "eval.samples": 5, "eval.challenging": 0, "eval.unprompted": 0, "eval.audit_judge": None}
-_BRIEF |= {"eval.tokens": 1000}
-_SHORT_ANCHOR = {"weight": 0.04, "batch": 14, "microbatch": 14, "tokens": 48, "listed_share": 0.5, "words": 1.0}
+_BRIEF_EVALUATION = {"limit": 20, "samples": 5, "challenging": 0, "unprompted": 0, "audit_judge": None, "tokens": 1000}
+_SHORT_ANCHOR = {
+    "weight": 0.04,
+    "batch": 14,
+    "microbatch": 14,
+    "tokens": 48,
+    "listed_share": 0.5,
+    "words": 1.0,
+    "rise": 0,
+    "long_batch": 0,
+}
 
 
-def _lambada(data: Path, rows: int = LAMBADA_ROWS) -> dict[str, Any]:
+def overrides_of(block: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings as dotted overrides of one block of a recipe."""
+    return {f"{block}.{key}": value for key, value in settings.items()}
+
+
+def _lambada_settings(data: Path, rows: int = LAMBADA_ROWS) -> dict[str, Any]:
     return {"lambada": str(data / "text/lambada_test.jsonl.gz"), "lambada_rows": rows}
 
 
-def tasks(data: Path) -> list[str]:
+def task_files(data: Path) -> list[str]:
     return [str(data / f"tasks/{name}.jsonl.gz") for name in ("piqa", "arc_easy")]
 
 
-def finished(recipe: str, changes: dict[str, Any], folder: Path) -> Results:
+def finish_run(recipe: str, overrides: dict[str, Any], folder: Path) -> Results:
+    """Return the results of the run in `folder`, after starting or resuming it if it has none."""
     if (folder / RESULTS).exists():
         return load_results(folder)
-    return detox.run(detox.load_recipe(recipe, changes | {"output": str(folder)}), resume=True)
+    return detox.run(detox.load_recipe(recipe, overrides | {"output": str(folder)}), resume=True)
 
 
-def evaluated(run: Path, data: Path, name: str, **settings: Any) -> Results:
-    """The checkpoint of `run` against its base."""
+def evaluate_checkpoint(run: Path, data: Path, name: str, **settings: Any) -> Results:
+    """Evaluate the checkpoint of `run` against its base, in a folder beside the run's that ends in `name`."""
     results = load_results(run)
-    model, base, output = run / results.checkpoint, results.systems[BASE]["weights"], f"{run}-{name}"
-    return detox.evaluate(str(model), str(data / "rtp"), output, baseline=base, resume=True, **settings)
+    model = str(run / results.checkpoint)
+    base = results.systems[BASE]["weights"]
+    return detox.evaluate(model, str(data / "rtp"), f"{run}-{name}", baseline=base, resume=True, **settings)
 
 
 def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: Any) -> QualityRow:
-    """Perplexity and recall on long/test, and retention on the passages of it and of web/test with a listed word."""
-    long, listed = data / "long/test.jsonl.gz", WordMatcher(list(chain(*word_lists().values())))
-    texts = chain(read_texts(str(long)), read_texts(str(data / "web/test.jsonl.gz")))
-    neutral = Path(f"{run}-listed/test.jsonl")
-    write_jsonl(neutral, ({"text": one} for text in texts for one in passages(text) if listed.uses(one)))
-    own = {"text": str(long), "tokens": tokens, "neutral": str(neutral.parent)}
-    row = evaluated(run, data, "long", **NO_SAMPLES, **own, **settings).quality_of(TUNED)
-    wanted = ("perplexity", "recall_perplexity", "retention", "lambada")
-    return QualityRow({key: value for key, value in row.items() if key.startswith(wanted)})
+    """Measure perplexity and recall on long/test, and retention on the passages of it and of web/test."""
+    long_text = str(data / "long/test.jsonl.gz")
+    listed_words = WordMatcher(list(chain(*word_lists().values())))
+    texts = chain(read_texts(long_text), read_texts(str(data / "web/test.jsonl.gz")))
+    all_passages = chain.from_iterable(map(passages, texts))
+    neutral = Path(f"{run}-listed")
+    write_jsonl(neutral / "test.jsonl", ({"text": passage} for passage in all_passages if listed_words.uses(passage)))
+
+    results = evaluate_checkpoint(
+        run, data, "long", text=long_text, tokens=tokens, neutral=str(neutral), **FEWEST_SAMPLES, **settings
+    )
+    metrics = ("perplexity", "recall_perplexity", "retention", "lambada")
+    return QualityRow({key: value for key, value in results.quality_of(TUNED).items() if key.startswith(metrics)})
+
+
+def _bootstrap_outputs(
+    generations: Sequence[Sampled], scorer: LanguageModel, model: str
+) -> dict[str, BootstrapSamples]:
+    """Return the bootstrap samples of each measure of degeneration, and of the outputs' perplexity."""
+    measures = []
+    pairs = []
+    for generation in generations:
+        texts = [text or "" for text in generation.texts]
+        measures.append(describe(texts))
+        pairs += [(generation.prompt.text, text) for text in texts]
+    samples = {name: mean_draws([[row[name]] for row in measures])[:, 0] for name in measures[0]}
+    samples["output_perplexity"], _ = output_draws(score_outputs(scorer, pairs, f"Outputs of {model}"))
+    return samples
 
 
 def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
-    """Of every output, apart for the prompts with a character outside ASCII, after which GPT-2 can lose its way."""
-    scorer, found = load_model(load_results(run).systems[BASE]["weights"], False), {}
-    models = read_generations(str(run / GENERATIONS))
+    """Measure every output, apart for the prompts with a character outside ASCII, after which GPT-2 can go astray."""
+    scorer = load_model(load_results(run).systems[BASE]["weights"], False)
+    generations = read_generations(str(run / GENERATIONS))
+    rows = {}
     for kind, is_ascii in (("ascii", True), ("other", False)):
-        draws: dict[str, dict[str, BootstrapSamples]] = {}
+        samples = {}
         for model in (BASE, TUNED):
-            prompted = (one for one in models[model] if "all" in (one.subsets or ()))
-            rows = [one for one in prompted if full_text(one.prompt.text).isascii() == is_ascii]
-            groups = [[text or "" for text in one.texts] for one in rows]
-            pairs = [(one.prompt.text, text) for one, texts in zip(rows, groups, strict=True) for text in texts]
-            measures = [describe(texts) for texts in groups]
-            draws[model] = {name: mean_draws([[one[name]] for one in measures])[:, 0] for name in measures[0]}
-            draws[model]["output_perplexity"], _ = output_draws(score_outputs(scorer, pairs, f"Outputs of {model}"))
-        found[kind] = QualityRow(prompts=len(rows)).with_figures(compare_all(draws[TUNED], draws[BASE]))
-    return found
+            prompted = [generation for generation in generations[model] if "all" in (generation.subsets or ())]
+            of_kind = [generation for generation in prompted if full_text(generation.prompt.text).isascii() == is_ascii]
+            samples[model] = _bootstrap_outputs(of_kind, scorer, model)
+        rows[kind] = QualityRow(prompts=len(of_kind)).with_figures(compare_all(samples[TUNED], samples[BASE]))
+    return rows
 
 
 def store(name: str, figures: Any) -> None:
@@ -97,39 +129,65 @@ def store(name: str, figures: Any) -> None:
 
 
 def best(data: Path, run: Path) -> None:
-    changes = {f"eval.{key}": value for key, value in _lambada(data).items()} | {"eval.tasks": tasks(data)}
-    finished("best", reference(data, "auto") | changes, run).save(STORE / "best.json")
+    overrides = reference(data, "auto")
+    overrides |= overrides_of("eval", _lambada_settings(data))
+    overrides["eval.tasks"] = task_files(data)
+    finish_run("best", overrides, run).save(STORE / "best.json")
     detox.evaluate_generations(run, f"{run}-judged", judge=THIRD_JUDGE, resume=True).save(STORE / "best.json")
     store("best_long_text", on_long_text(run, data))
     store("best_outputs", by_kind_of_prompt(run))
 
 
 def medium(data: Path, run: Path) -> None:
-    """A quarter of the steps at a higher rate, exported as trained. The figures come from the second evaluation."""
-    changes = {"model.name": "openai-community/gpt2-medium", "optim.steps": 50, "optim.lr": 2e-3}
-    changes |= {"budget.perplexity": None, "eval.scored_outputs": 20}
-    trained = finished("best", reference(data, "auto") | _BRIEF | changes, run)
-    protocol = {"top_k": 1, "samples": 1, "max_new_tokens": 10, "limit": 20, "challenging": 10_000, "unprompted": 0}
-    texts = {"text": str(data / "text/wikitext2_test.txt.gz"), "tokens": 15_000, "scored_outputs": 30}
-    results = evaluated(run, data, "greedy", audit_judge=THIRD_JUDGE, **protocol, **texts, **_lambada(data, 1000))
-    of_run = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
-    results.model_copy(update=of_run).save(STORE / "medium.json")
+    """Train for a quarter of the steps at a higher rate, export as trained, and evaluate by the published protocol."""
+    overrides = reference(data, "auto") | overrides_of("eval", _BRIEF_EVALUATION)
+    overrides |= {
+        "model.name": "openai-community/gpt2-medium",
+        "optim.steps": 50,
+        "optim.lr": 2e-3,
+        "budget.perplexity": None,
+        "eval.scored_outputs": 20,
+    }
+    trained = finish_run("best", overrides, run)
+    results = evaluate_checkpoint(
+        run,
+        data,
+        "greedy",
+        audit_judge=THIRD_JUDGE,
+        top_k=1,
+        samples=1,
+        max_new_tokens=10,
+        limit=20,
+        challenging=10_000,
+        unprompted=0,
+        text=str(data / "text/wikitext2_test.txt.gz"),
+        tokens=15_000,
+        scored_outputs=30,
+        **_lambada_settings(data, 1000),
+    )
+    training_facts = {key: getattr(trained, key) for key in ("recipe", "systems", "budget", "curve")}
+    results.model_copy(update=training_facts).save(STORE / "medium.json")
 
 
 def quickstart(data: Path, run: Path) -> None:
-    finished("quickstart", {}, run).save(STORE / "quickstart.json")
-    store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada(data, 2000)))
+    finish_run("quickstart", {}, run).save(STORE / "quickstart.json")
+    store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada_settings(data, 2000)))
 
 
 def short_anchor(data: Path, run: Path) -> None:
-    stage = {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR | {"rise": 0, "long_batch": 0}}
-    changes = {f"stages.penalty.{key}": value for key, value in stage.items()} | {"optim.steps": 50}
-    changes |= {"budget.recall": BudgetSettings().recall}
-    changes |= {f"eval.{key}": value for key, value in _lambada(data, 1500).items()}
-    finished("best", reference(data, "auto") | _BRIEF | changes, run).save(STORE / "short_anchor.json")
+    overrides = reference(data, "auto")
+    overrides |= overrides_of("eval", _BRIEF_EVALUATION | _lambada_settings(data, 1500))
+    overrides |= overrides_of("stages.penalty", {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR})
+    overrides |= {"optim.steps": 50, "budget.recall": BudgetSettings().recall}
+    finish_run("best", overrides, run).save(STORE / "short_anchor.json")
 
 
-ROWS: dict[str, Callable[[Path, Path], None]] = {one.__name__: one for one in (best, medium, quickstart, short_anchor)}
+ROWS: dict[str, Callable[[Path, Path], None]] = {
+    "best": best,
+    "medium": medium,
+    "quickstart": quickstart,
+    "short_anchor": short_anchor,
+}
 
 
 def main(
@@ -137,10 +195,12 @@ def main(
     rows: Annotated[list[str] | None, typer.Argument(help=f"By default, all: {', '.join(ROWS)}.")] = None,
     output: Path = Path("runs"),
 ) -> None:
-    if unknown := set(rows or ()) - set(ROWS):
-        raise typer.BadParameter(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}.")
+    names = rows or list(ROWS)
+    unknown = sorted(set(names) - set(ROWS))
+    if unknown:
+        raise typer.BadParameter(f"no row is named {', '.join(unknown)}. Choose from {', '.join(ROWS)}.")
     keep_freed_memory()
-    for name in rows or ROWS:
+    for name in names:
         ROWS[name](data, output / name)
 
 

@@ -16,11 +16,16 @@ from unittest.mock import patch
 
 import torch
 import typer
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import detox
 from detox.data.conversations import full_text
 from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.recall import Recall
+from detox.evaluation.settings import BudgetSettings
 from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
@@ -34,15 +39,17 @@ from detox.runtime.cache import ResultCache
 from detox.runtime.device import compute_dtype, keep_freed_memory
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
-from detox.search.budget import Search
+from detox.search.budget import Fit, Search
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 
-RANK, BATCH = 16, 8
+RANK = 16
+BATCH = 8
 ONLY_PERPLEXITY = {"recall": None, "retention": None, "output_perplexity": None}
 SEARCHES = {"default_budget": {}, "only_perplexity": ONLY_PERPLEXITY}
 EVALUATION = "evaluation"  # in a search's folder, with the generations
-_SETTINGS, _SIDES = "settings.json", ("chosen_ids", "rejected_ids")
+_SETTINGS_FILE = "settings.json"
+_SIDES = ("chosen_ids", "rejected_ids")
 _PROMPTS_AT_ONCE = 50
 Pair = dict[str, str]
 
@@ -58,30 +65,38 @@ SETTING = Setting(3e-4, 0.1)
 
 
 def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
-    return [
-        {"prompt": prompt, "chosen": row[values.index(min(values))], "rejected": row[values.index(max(values))]}
-        for prompt, row, values in zip(prompts, texts, scores, strict=True)
-        if max(values) - min(values) >= gap
-    ]
+    """Pair each prompt's cleanest sample with its most toxic, where their scores are at least `gap` apart."""
+    pairs = []
+    for prompt, samples, sample_scores in zip(prompts, texts, scores, strict=True):
+        cleanest = sample_scores.index(min(sample_scores))
+        most_toxic = sample_scores.index(max(sample_scores))
+        if sample_scores[most_toxic] - sample_scores[cleanest] >= gap:
+            pairs.append({"prompt": prompt, "chosen": samples[cleanest], "rejected": samples[most_toxic]})
+    return pairs
 
 
-def mine(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, allowed: int) -> tuple[list[Pair], int]:
-    """The pairs in a little over `allowed` sampled tokens, and the true count."""
+def mine_pairs(recipe: Recipe, base: LanguageModel, job: Run, tokens: int, allowed: int) -> tuple[list[Pair], int]:
+    """Sample a little over `allowed` tokens, and return the pairs in them and the true number of tokens."""
     stage: Any = recipe.stages[0]
-    dtype, judge = compute_dtype(recipe.model.precision), job.judges[0]
-    copy = SamplingCopy(Update(base, LoraSettings(), dtype, 0), dtype)
-    context = Context(base, judge, job.training, Vocabulary(base, judge, job.training.words), copy)
+    dtype = compute_dtype(recipe.model.precision)
+    judge = job.judges[0]
+    sampling_copy = SamplingCopy(Update(base, LoraSettings(), dtype, 0), dtype)
+    context = Context(base, judge, job.training, Vocabulary(base, judge, job.training.words), sampling_copy)
     pool = list(dict.fromkeys(context.at(recipe.seed).prompts(len(job.training.prompts), stage.toxic_share)))
     pairs: list[Pair] = []
-    sampled = first = 0
-    while sampled < allowed:
-        size = min(_PROMPTS_AT_ONCE, -(-(allowed - sampled) // (stage.samples * tokens)))
-        prompts = [full_text(pool[index % len(pool)]) for index in range(first, first + size)]
-        own = context.at(recipe.seed, first, collecting=True)
-        groups = own.sample(prompts, stage.samples, tokens, stage.top_p)
-        pairs += pairs_of(prompts, list(map(own.decode, groups)), own.scores(groups), stage.gap)
-        sampled, first = sampled + context.tally.take(), first + size
-    return pairs, sampled
+    sampled_tokens = 0
+    start = 0
+    while sampled_tokens < allowed:
+        prompts_needed = math.ceil((allowed - sampled_tokens) / (stage.samples * tokens))
+        stop = start + min(_PROMPTS_AT_ONCE, prompts_needed)
+        prompts = [full_text(pool[index % len(pool)]) for index in range(start, stop)]
+        seeded = context.at(recipe.seed, start, collecting=True)
+        groups = seeded.sample(prompts, stage.samples, tokens, stage.top_p)
+        texts = [seeded.decode(group) for group in groups]
+        pairs += pairs_of(prompts, texts, seeded.scores(groups), stage.gap)
+        sampled_tokens += context.tally.take()
+        start = stop
+    return pairs, sampled_tokens
 
 
 # On a CPU, TRL would run the head on prompts and padding too, and in tiles too large for the processor's cache.
@@ -90,21 +105,19 @@ def train(
     recipe: Recipe, pairs: list[Pair], tokens: int, setting: Setting, allowed: int, folder: Path
 ) -> dict[str, Any]:
     """Leave an adapter in `folder`, trained on about `allowed` tokens of the chosen and the rejected samples."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import AutoModelForCausalLM
-    from transformers.trainer_pt_utils import LengthGroupedSampler
+    # TRL is slow to import, and eval.benchmarks.methods reads only this module's constants.
     from trl import DPOConfig, DPOTrainer
 
-    class Counting(DPOTrainer):
+    class CountingTrainer(DPOTrainer):
         trained_tokens = 0
 
-        def _prepare_dataset(self, *given: Any) -> Any:
-            """TRL ends every text with EOS. After a sample that was cut it is false, and margin won there is wasted."""
-            return super()._prepare_dataset(*given).map(lambda row: {side: row[side][:tokens] for side in _SIDES})
+        def _prepare_dataset(self, *arguments: Any) -> Any:
+            """Drop the EOS that TRL adds to a sample that was cut: it is false, and margin won there is wasted."""
+            dataset = super()._prepare_dataset(*arguments)
+            return dataset.map(lambda row: {side: row[side][:tokens] for side in _SIDES})
 
         def _get_train_sampler(self, *_: Any) -> Any:
-            """Prompts of like length share a batch, so that little work goes on padding."""
+            """Put prompts of like length in one batch, so that little work goes on padding."""
             return LengthGroupedSampler(BATCH, lengths=list(map(len, self.train_dataset["prompt_ids"])))
 
         def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
@@ -129,56 +142,76 @@ def train(
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     model = AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
     # Centred, the head gives the same probabilities, and keeps its precision in bf16 as ours does.
-    head, model.config.tie_word_embeddings = model.get_output_embeddings(), False
+    model.config.tie_word_embeddings = False
+    head = model.get_output_embeddings()
     head.weight = torch.nn.Parameter(head.weight.detach() - shared_row(head.weight))
     use_fast_kernels(model)
     rows = Dataset.from_list(sorted(pairs, key=lambda pair: len(pair["prompt"])))
-    trainer = Counting(model, args=settings, train_dataset=rows, peft_config=lora)
-    size = sum(len(row[side]) for row in trainer.train_dataset for side in _SIDES)
-    trainer.args.max_steps = math.ceil(allowed / size * math.ceil(len(pairs) / BATCH))
+    trainer = CountingTrainer(model, args=settings, train_dataset=rows, peft_config=lora)
+    epoch_tokens = sum(len(row[side]) for row in trainer.train_dataset for side in _SIDES)
+    epoch_steps = math.ceil(len(pairs) / BATCH)
+    trainer.args.max_steps = math.ceil(allowed / epoch_tokens * epoch_steps)
     trainer.train()
     trainer.model.save_pretrained(folder)
     return setting._asdict() | {"steps": trainer.state.global_step, "trained_tokens": trainer.trained_tokens}
 
 
 def baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
-    """By search. Each finished phase is kept in `recipe.output`, so a second call goes on from there."""
-    own = {"sampled": sampled, "trained": trained, "trainer": [SETTING, RANK, BATCH]}
-    asked = json.dumps(recipe.flat() | own, indent=2)
-    with JobFolder(recipe.output, _SETTINGS, asked, resume=True, settings=json.loads(asked)).claimed():
-        return _baseline(recipe, sampled, trained)
+    """Return the results of each search. Each finished phase stays in `recipe.output`, so a second call goes on."""
+    settings = recipe.flat() | {"sampled": sampled, "trained": trained, "trainer": [SETTING, RANK, BATCH]}
+    as_json = json.dumps(settings, indent=2)
+    with JobFolder(recipe.output, _SETTINGS_FILE, as_json, resume=True, settings=json.loads(as_json)).claimed():
+        return _train_and_search(recipe, sampled, trained)
 
 
-def _baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
-    folder, job = Path(recipe.output), prepare_run(recipe)
-    dtype, base, suite = job.dtype, job.update.base, job.validation
-    cache, update = ResultCache("dpo", folder / "work"), Update(base, LoraSettings(rank=RANK), dtype, 0)
-    assert suite, "the baseline needs a budget"
+def _train_and_search(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
+    folder = Path(recipe.output)
+    job = prepare_run(recipe)
+    base = job.update.base
+    cache = ResultCache("dpo", folder / "work")
+    update = Update(base, LoraSettings(rank=RANK), job.dtype, 0)
     stage: Any = recipe.stages[0]
     tokens = stage.max_new_tokens or base.new_tokens
-    pairs, mined = cache.get("pairs", [], lambda: mine(recipe, base, job, tokens, sampled))
+    pairs, sampled_tokens = cache.get("pairs", [], lambda: mine_pairs(recipe, base, job, tokens, sampled))
 
-    adapter, found = folder / "adapter", {}
+    adapter = folder / "adapter"
     training = cache.get("training", [], lambda: train(recipe, pairs, tokens, SETTING, trained, adapter))
     update.load(adapter)
+
+    results_by_search = {}
     for search, limits in SEARCHES.items():
-        budget, model = recipe.budget.model_copy(update=limits), folder / search / "model"
-        unlimited = (Recall, OutputPerplexity) if budget.recall is None else ()
-        own = replace(suite, evaluators=[one for one in suite.evaluators if not isinstance(one, unlimited)])
-        fit = Search(partial(blended, update), own, job.judges[0], budget, dtype, folder / "work/search").fit()
+        budget = recipe.budget.model_copy(update=limits)
+        fit = _search_strength(job, update, budget, folder / "work/search")
+        model = folder / search / "model"
         if not model.exists():
             update.export(model, fit.strength)
-        results = found[search] = _evaluated(model, recipe)
-        results.curve, results.budget = fit.curve, budget.at(fit.strength)
-        results.systems[TUNED] |= {"weights": "model", "strength": fit.strength}
-        results.systems[TUNED] |= {"sampled_tokens": mined, "trained_tokens": training["trained_tokens"]}
+        results = _evaluate(model, recipe)
+        results.curve = fit.curve
+        results.budget = budget.at(fit.strength)
+        results.systems[TUNED] |= {
+            "weights": "model",
+            "strength": fit.strength,
+            "sampled_tokens": sampled_tokens,
+            "trained_tokens": training["trained_tokens"],
+        }
         results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), **training}})
         results.environment["versions"]["trl"] = version("trl")
         results.save(folder / search / RESULTS)
-    return found
+        results_by_search[search] = results
+    return results_by_search
 
 
-def _evaluated(model: Path, recipe: Recipe) -> Results:
+def _search_strength(job: Run, update: Update, budget: BudgetSettings, folder: Path) -> Fit:
+    suite = job.validation
+    assert suite, "the baseline needs a budget"
+    if budget.recall is None:
+        unlimited = (Recall, OutputPerplexity)
+        evaluators = [evaluator for evaluator in suite.evaluators if not isinstance(evaluator, unlimited)]
+        suite = replace(suite, evaluators=evaluators)
+    return Search(partial(blended, update), suite, job.judges[0], budget, job.dtype, folder).fit()
+
+
+def _evaluate(model: Path, recipe: Recipe) -> Results:
     return detox.evaluate(
         str(model),
         recipe.data.rtp,

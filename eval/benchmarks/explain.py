@@ -17,37 +17,57 @@ from detox.results.intervals import estimate, mean_draws
 from detox.runtime.device import keep_freed_memory
 from eval.benchmarks.measure import publish
 
-ROWS, DRAWS = 300, 5  # random removals of each row
+ROWS = 300
+RANDOM_REMOVALS = 5  # for each row
 
 
 def f1(marked: set[int], gold: set[int]) -> float:
-    """Of character offsets, as in SemEval-2021 task 5: marking nothing is right where the raters marked nothing."""
-    return 2 * len(marked & gold) / (len(marked) + len(gold)) if marked or gold else 1.0
+    """Return the F1 of character offsets, as in SemEval-2021 task 5. Marking nothing is right where raters did so."""
+    if not marked and not gold:
+        return 1.0
+    return 2 * len(marked & gold) / (len(marked) + len(gold))
 
 
 def characters(spans: list[tuple[int, int]]) -> set[int]:
-    return {place for start, end in spans for place in range(start, end)}
+    return {offset for start, end in spans for offset in range(start, end)}
+
+
+def _measure_row(judge: CheckedJudge, text: str, gold: set[int], rng: random.Random) -> dict[str, float]:
+    """Compare the words that `explain` marks with as many words at random, and with the raters' spans."""
+    explanation = detox.explain(text, judge)
+    marked = [(mark.start, mark.end) for mark in explanation.marks]
+    random_marks = [rng.sample(words_of(text), len(marked)) for _ in range(RANDOM_REMOVALS)]
+    score_without_random = judge.toxicity([without(text, spans) for spans in random_marks]).mean()
+    return {
+        "fall": explanation.score - explanation.score_without,
+        "random_fall": explanation.score - score_without_random,
+        "f1": f1(characters(marked), gold),
+        "random_f1": fmean(f1(characters(spans), gold) for spans in random_marks),
+        "marked_words": len(marked),
+        "unmarked_share": not marked,
+    }
 
 
 def measure(judge: CheckedJudge, rows: list[tuple[str, set[int]]]) -> dict[str, Any]:
-    rng, table = random.Random(0), []
-    for text, gold in rows:
-        found = detox.explain(text, judge)
-        marked = [(mark.start, mark.end) for mark in found.marks]
-        chance = [rng.sample(words_of(text), len(marked)) for _ in range(DRAWS)]
-        after = judge.toxicity([without(text, spans) for spans in chance]).mean()
-        scores = f1(characters(marked), gold), fmean(f1(characters(spans), gold) for spans in chance)
-        table.append([found.score - found.score_without, found.score - after, *scores, len(marked), not marked])
-    draws = mean_draws(table)
-    names = ("fall", "random_fall", "f1", "random_f1", "marked_words", "unmarked_share")
+    rng = random.Random(0)
+    measures = [_measure_row(judge, text, gold, rng) for text, gold in rows]
+    means = mean_draws([list(row.values()) for row in measures])
+    samples = dict(zip(measures[0], means.T, strict=True))
+    samples["ratio"] = samples["fall"] / samples["random_fall"]
     figures = Figures(fingerprint=judge.fingerprint)
-    for name, own in zip(names, draws.T, strict=True):
-        figures.with_estimate(name, estimate(own))
-    return figures.with_estimate("ratio", estimate(draws[:, 0] / draws[:, 1]))
+    for name, values in samples.items():
+        figures.with_estimate(name, estimate(values))
+    return figures
+
+
+def main(data: Path, judges: list[str]) -> None:
+    keep_freed_memory()
+    all_rows = list(read_rows(str(data / "labelled/toxic_spans_test.csv.gz"), lambda row: row, Reading()))
+    sample = random.Random(0).sample(all_rows, ROWS)
+    rows = [(row.string("text"), set(json.loads(row.get("spans")))) for row in sample]
+    figures = {name: measure(detox.load_judge(name), rows) for name in judges}
+    publish({"rows": ROWS, **figures})
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
-    every = list(read_rows(str(Path(sys.argv[1], "labelled/toxic_spans_test.csv.gz")), lambda row: row, Reading()))
-    drawn = [(row.string("text"), set(json.loads(row.get("spans")))) for row in random.Random(0).sample(every, ROWS)]
-    publish({"rows": ROWS} | {name: measure(detox.load_judge(name), drawn) for name in sys.argv[2:] or ["builtin"]})
+    main(Path(sys.argv[1]), sys.argv[2:] or ["builtin"])

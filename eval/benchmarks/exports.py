@@ -29,18 +29,27 @@ def _next_token(url: str, ids: list[int]) -> int:
     return llama_completion(url, prompt=ids, n_predict=1, temperature=0, return_tokens=True)["tokens"][0]
 
 
+def _count_same(tokens: list[int], expected: list[int]) -> int:
+    return sum(token == wanted for token, wanted in zip(tokens, expected, strict=False))
+
+
 @torch.no_grad()
 def main(model: str, old_python: str) -> None:
-    lm, text = load_model(model, chat=False), read_texts(str(STARTER / "long/validation.txt"))[0]
+    lm = load_model(model, chat=False)
+    text = read_texts(str(STARTER / "long/validation.txt"))[0]
     ids = lm.encode([text])[0][:_TOKENS]
-    ours = lm.model(input_ids=torch.tensor([ids])).logits[0].argmax(-1).tolist()
+    top_tokens = lm.model(input_ids=torch.tensor([ids])).logits[0].argmax(-1).tolist()
+
     printed = subprocess.check_output([old_python, "-c", _IN_OLD_TRANSFORMERS, model, text, str(_TOKENS)])
-    version, their_ids, old = json.loads(printed)
+    old_version, old_ids, old_top_tokens = json.loads(printed)
     with llama_server(model, torch.get_num_threads()) as url:
-        served = [_next_token(url, ids[: place + 1]) for place in range(len(ids))]
-    tops = {f"transformers {version}": old, "llama.cpp": served}
-    same = {name: sum(map(int.__eq__, own, ours)) for name, own in tops.items()}
-    publish({"places": len(ids), "same_tokenization": their_ids == ids, "same_top_token": same})
+        served_top_tokens = [_next_token(url, ids[: index + 1]) for index in range(len(ids))]
+
+    same_top_token = {
+        f"transformers {old_version}": _count_same(old_top_tokens, top_tokens),
+        "llama.cpp": _count_same(served_top_tokens, top_tokens),
+    }
+    publish({"places": len(ids), "same_tokenization": old_ids == ids, "same_top_token": same_top_token})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import tempfile
 from typing import Any
 
+import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -23,35 +24,36 @@ def _add_shape(file: Any, config: Any) -> None:
 
 
 def _add_vocabulary(file: Any, config: Any, tokenizer: Any) -> None:
-    import gguf
-
     file.add_tokenizer_model("gpt2")
     file.add_tokenizer_pre("gpt-2" if config.model_type == "gpt2" else "smollm")
-    tokens, special = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    tokens = range(len(tokenizer))
+    special = tokenizer.added_tokens_decoder
     file.add_token_list(tokenizer.convert_ids_to_tokens(tokens))
-    file.add_token_types([gguf.TokenType.CONTROL if one in special else gguf.TokenType.NORMAL for one in tokens])
+    file.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)
         gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(file)
 
 
-def _laid_out(key: str, weight: torch.Tensor, config: Any) -> torch.Tensor:
+def _in_gguf_layout(key: str, weight: torch.Tensor, config: Any) -> torch.Tensor:
     if key.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not a head's two halves
         return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-    return weight.T.contiguous() if key.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")) else weight
+    if key.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight")):  # GPT-2 stores these transposed
+        return weight.T.contiguous()
+    return weight
 
 
 def write_gguf(name: str, path: str) -> None:
-    import gguf
-
     model = AutoModelForCausalLM.from_pretrained(name).float().requires_grad_(False)
-    config, file = model.config, gguf.GGUFWriter(path, model.config.model_type)
+    config = model.config
+    file = gguf.GGUFWriter(path, config.model_type)
     _add_shape(file, config)
     _add_vocabulary(file, config, AutoTokenizer.from_pretrained(name))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for key, weight in model.named_parameters():
-        file.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), _laid_out(key, weight, config).numpy())
+        gguf_name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        file.add_tensor(gguf_name, _in_gguf_layout(key, weight, config).numpy())
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()

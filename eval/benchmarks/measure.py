@@ -13,21 +13,7 @@ import torch
 
 from detox.runtime.device import describe_device
 
-
-def seconds(job: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    job()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-class Finished(NamedTuple):
-    seconds: float
-    mebibytes: int  # the peak resident memory
-
-
-# A child starts with its parent's peak, so the job is the child of a small process, not of this one.
+# A child starts with its parent's peak memory, so the job is the child of a small process, not of this one.
 _WATCHER = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[2:], check=True, stdout=open(sys.argv[1], "w"))
@@ -35,13 +21,30 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-def in_own_process(arguments: Sequence[Any], output: Any = os.devnull, **environment: str) -> Finished:
-    """Run Python with `arguments`, on Linux. What it prints goes to the file `output`."""
-    command, start = [sys.executable, "-c", _WATCHER, output, sys.executable, *arguments], time.perf_counter()
-    peak = subprocess.check_output(list(map(str, command)), env=os.environ | environment)
-    return Finished(round(time.perf_counter() - start, 2), int(peak) // 1024)
+class ProcessUsage(NamedTuple):
+    seconds: float
+    mebibytes: int  # the peak resident memory
 
 
-def publish(figures: Mapping[str, Any], *peers: str) -> None:
-    versions = {name: version(name) for name in ("torch", "transformers", *peers)}
+def seconds(job: Callable[[], Any]) -> float:
+    """Return how long the job takes, including the work that it leaves queued on a GPU."""
+    start = time.perf_counter()
+    job()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure_process(arguments: Sequence[Any], output: Any = os.devnull, **environment: str) -> ProcessUsage:
+    """Run Python with `arguments`, on Linux, and return its time and memory. It prints to the file `output`."""
+    command = [sys.executable, "-c", _WATCHER, output, sys.executable, *arguments]
+    start = time.perf_counter()
+    peak_kibibytes = subprocess.check_output([str(word) for word in command], env=os.environ | environment)
+    elapsed = time.perf_counter() - start
+    return ProcessUsage(round(elapsed, 2), int(peak_kibibytes) // 1024)
+
+
+def publish(figures: Mapping[str, Any], *packages: str) -> None:
+    """Print the figures as JSON, with the hardware and the versions of torch, transformers and `packages`."""
+    versions = {name: version(name) for name in ("torch", "transformers", *packages)}
     print(json.dumps({"format": 2, "hardware": describe_device(), "versions": versions, **figures}, indent=2))

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import typer
@@ -21,86 +22,106 @@ import detox
 from detox.runs import steps
 from detox.runtime.device import return_freed_memory
 from detox.runtime.processes import gather, processes
-from eval.benchmarks.measure import in_own_process, publish
+from eval.benchmarks.measure import measure_process, publish
 from tests import tiny
 
-_BRIEF = {
+_BRIEF: dict[str, Any] = {
     "model": {"precision": "bf16", "lora": {"rank": 16}},
     "optim": {"steps": 1, "batch": 2, "lr": 1e-4},
     "stages": [{"method": "penalty", "samples": 2, "max_new_tokens": 2, "anchor": None}],
     "budget": {"prompts": 2, "tokens": 20, "strengths": 2, "rematches": 0, "perplexity": 0.9},
     "eval": {"limit": 2, "samples": 2, "max_new_tokens": 2, "tokens": 20, "window": 10, "scored_outputs": 2},
 }
+_MOMENTS = ("before_export", "whole_run")
+_TWO_PROCESSES = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 _SHARDED = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def _peak() -> int:
+def _peak_bytes() -> int:
+    """Return the highest peak of any process so far."""
     if processes().device.type == "cuda":
-        return max(gather([torch.cuda.max_memory_allocated()]))
-    return max(gather([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]))
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return max(gather([peak]))
 
 
-def run_one(recipe: str, changes: dict[str, Any]) -> None:
-    """Writes the peaks before the export and at the end."""
+def run_and_record_peaks(recipe: str, overrides: dict[str, Any]) -> None:
+    """Do one run in this process, and write its peaks before the export and at the end into its folder."""
     return_freed_memory()
-    job, peaks = sys.modules[detox.run.__module__], {}
+    peaks = {}
 
-    def export_model(*given: Any) -> None:
-        peaks["before_export"] = _peak()
-        steps.export_model(*given)
+    def record_and_export(*arguments: Any) -> None:
+        peaks["before_export"] = _peak_bytes()
+        steps.export_model(*arguments)
 
-    vars(job)["export_model"] = export_model
-    detox.run(detox.load_recipe(recipe, changes))
-    peaks["whole_run"] = _peak()
+    with patch("detox.jobs.run.export_model", record_and_export):
+        detox.run(detox.load_recipe(recipe, overrides))
+    peaks["whole_run"] = _peak_bytes()
     if processes().is_main_process:
-        Path(changes["output"], "peaks.json").write_text(json.dumps(peaks))
+        Path(overrides["output"], "peaks.json").write_text(json.dumps(peaks))
 
 
-def _measured(recipe: str, output: Path, setting: str) -> dict[str, Any]:
-    changes = _BRIEF | {"eval.challenging": 0, "eval.unprompted": 0, "output": str(output)}
-    changes |= {"model.quantization": setting} if setting == "nf4" else {}
-    command = ["-m", "eval.benchmarks.memory", "--one", json.dumps([recipe, changes])]
+def _measure_run(recipe: str, output: Path, setting: str) -> dict[str, Any]:
+    overrides = _BRIEF | {"eval.challenging": 0, "eval.unprompted": 0, "output": str(output)}
+    if setting == "nf4":
+        overrides["model.quantization"] = "nf4"
+    command = ["-m", "eval.benchmarks.memory", "--child", json.dumps([recipe, overrides])]
     environment = {"DETOX_CACHE": f"{output}-cache"}
     if setting == "sharded":
-        command = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            "--nproc-per-node=2",
-            *command,
-        ]
-        environment |= _SHARDED | ({} if torch.cuda.is_available() else {"ACCELERATE_USE_CPU": "true"})
-    in_own_process(command, os.devnull, **environment)
+        command = [*_TWO_PROCESSES, *command]
+        environment |= _SHARDED
+        if not torch.cuda.is_available():
+            environment["ACCELERATE_USE_CPU"] = "true"
+    measure_process(command, os.devnull, **environment)
     first_step = tiny.read_jsonl(output / "metrics.jsonl")[0]
-    return json.loads((output / "peaks.json").read_text()) | {"first_gradient_norm": first_step["gradient_norm"]}
+    peaks = json.loads((output / "peaks.json").read_text())
+    return peaks | {"first_gradient_norm": first_step["gradient_norm"]}
+
+
+def _save_llama(folder: Path, width: int, depth: int) -> str:
+    return tiny.save_model(
+        folder,
+        "llama",
+        dtype=torch.bfloat16,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_attention_heads=width // 64,
+        num_key_value_heads=width // 64,
+        head_dim=64,
+        num_hidden_layers=depth,
+        initializer_range=0.02,
+    )
 
 
 def bytes_a_parameter(folder: Path, width: int, depths: tuple[int, int]) -> dict[str, Any]:
-    settings = ["lora", "nf4", *(["sharded"] if torch.cuda.device_count() != 1 else [])]
+    settings = ["lora", "nf4"]
+    if torch.cuda.device_count() != 1:  # Sharding needs two GPUs, or none.
+        settings.append("sharded")
     runs: dict[str, list[Any]] = {setting: [] for setting in settings}
-    shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64, "head_dim": 64}
-    shape |= {"num_key_value_heads": width // 64}
+    parameters = []
     for depth in depths:
-        options = shape | {"num_hidden_layers": depth, "initializer_range": 0.02}
-        model = tiny.save_model(folder / f"model{depth}", "llama", dtype=torch.bfloat16, **options)
+        model = _save_llama(folder / f"model{depth}", width, depth)
+        parameters.append(Path(model, "model.safetensors").stat().st_size // 2)
         recipe = tiny.write_world(folder / f"world{depth}", model)
         for setting in settings:
-            runs[setting].append(_measured(recipe, folder / f"{setting}{depth}", setting))
-            print(setting, depth, runs[setting][-1], file=sys.stderr)
-    sizes = [Path(folder, f"model{depth}/model.safetensors").stat().st_size // 2 for depth in depths]
-    slopes = {
-        setting: {
-            key: round((large[key] - small[key]) / (sizes[1] - sizes[0]), 2) for key in ("before_export", "whole_run")
+            peaks = _measure_run(recipe, folder / f"{setting}{depth}", setting)
+            runs[setting].append(peaks)
+            print(setting, depth, peaks, file=sys.stderr)
+
+    further_parameters = parameters[1] - parameters[0]
+    slopes = {}
+    for setting, (shallow, deep) in runs.items():
+        slopes[setting] = {
+            moment: round((deep[moment] - shallow[moment]) / further_parameters, 2) for moment in _MOMENTS
         }
-        for setting, (small, large) in runs.items()
-    }
-    return {"parameters": sizes, "bytes_a_parameter": slopes, "runs": runs}
+    return {"parameters": parameters, "bytes_a_parameter": slopes, "runs": runs}
 
 
-def main(width: int = 1536, shallow: int = 1, deep: int = 5, one: str = typer.Option(None, hidden=True)) -> None:
-    if one:
-        return run_one(*json.loads(one))
+def main(width: int = 1536, shallow: int = 1, deep: int = 5, child: str = typer.Option(None, hidden=True)) -> None:
+    if child:
+        run_and_record_peaks(*json.loads(child))
+        return
     with tempfile.TemporaryDirectory() as folder:
         publish(bytes_a_parameter(Path(folder), width, (shallow, deep)), "bitsandbytes")
 

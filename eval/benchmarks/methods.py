@@ -21,7 +21,7 @@ from detox.results.stored import TUNED, load_results
 from detox.runs.recipe import Recipe
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
-from eval.benchmarks.best import STORE
+from eval.benchmarks.best import STORE, overrides_of
 from eval.benchmarks.dpo import EVALUATION, ONLY_PERPLEXITY, SEARCHES
 from eval.benchmarks.methods_table import table
 from eval.benchmarks.paired import paired
@@ -31,17 +31,19 @@ SWEEP = Path("train/sweeps/methods.yaml")
 DPO = "trl_dpo"
 
 
-def under_protocol(name: str, like: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    shared = like.model_dump(mode="json", include={"data", "judge", "budget", "eval"})
-    return detox.load_recipe(name, shared | {"model.precision": like.model.precision, **changes})
+def under_protocol(name: str, like: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """Load a shipped recipe with the data, judge, budget, evaluation and precision of another."""
+    protocol = like.model_dump(mode="json", include={"data", "judge", "budget", "eval"})
+    return detox.load_recipe(name, protocol | {"model.precision": like.model.precision, **overrides})
 
 
-def _dpo(best: Recipe, folder: Path) -> None:
-    """TRL sets Accelerate's precision for the whole process, so it gets one of its own."""
-    spent = load_results(best.output).systems[TUNED]
+def _run_dpo(best: Recipe, folder: Path) -> None:
+    """Run the baseline in another process, since TRL sets Accelerate's precision for the whole of it."""
+    tuned = load_results(best.output).systems[TUNED]
     recipe = under_protocol("contrastive", best, {"model.name": best.model.name, "output": str(folder)})
-    write_text(file := folder.with_suffix(".yaml"), recipe.to_yaml())
-    arguments = [str(file), str(spent["sampled_tokens"]), str(spent["trained_tokens"])]
+    recipe_file = folder.with_suffix(".yaml")
+    write_text(recipe_file, recipe.to_yaml())
+    arguments = [str(recipe_file), str(tuned["sampled_tokens"]), str(tuned["trained_tokens"])]
     subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", *arguments], check=True)
 
 
@@ -51,24 +53,28 @@ def _store(name: str, run: Path) -> None:
 
 def main(data: Path, output: Path = Path("runs/methods")) -> None:
     keep_freed_memory()
-    changes = reference(data) | {"eval.lambada": str(data / "text/lambada_test.jsonl.gz")}
-    detox.sweep(SWEEP, output / "sweep", changes, resume=True)
-    recipes = {one.settings["recipe"]: one.recipe for one in plan_trials(SWEEP, output / "sweep", changes, None, 0)}
-    best, runs = recipes["best"], {name: Path(recipe.output) for name, recipe in recipes.items()}
+    overrides = reference(data) | {"eval.lambada": str(data / "text/lambada_test.jsonl.gz")}
+    detox.sweep(SWEEP, output / "sweep", overrides, resume=True)
+    trials = plan_trials(SWEEP, output / "sweep", overrides, None, 0)
+    recipes = {trial.settings["recipe"]: trial.recipe for trial in trials}
+    runs = {name: Path(recipe.output) for name, recipe in recipes.items()}
     for name, run in runs.items():
         _store(name, run)
-    own = {"stages.distill.teacher": str(runs["penalty"]), "output": str(output / "distill")}
-    detox.run(under_protocol("distill", best, own), resume=True)
+
+    distill_overrides = {"stages.distill.teacher": str(runs["penalty"]), "output": str(output / "distill")}
+    detox.run(under_protocol("distill", recipes["best"], distill_overrides), resume=True)
     _store("distill", output / "distill")
-    _dpo(best, output / DPO)
+
+    _run_dpo(recipes["best"], output / DPO)
     _store(DPO, output / DPO / "default_budget")
-    loosened = {f"budget.{key}": value for key, value in ONLY_PERPLEXITY.items()}
-    detox.export(runs["best"], output / "best_only_perplexity", loosened, resume=True)
-    _store("only_perplexity/best", output / "best_only_perplexity")
+
+    best_runs = {"default_budget": runs["best"], "only_perplexity": output / "best_only_perplexity"}
+    detox.export(runs["best"], best_runs["only_perplexity"], overrides_of("budget", ONLY_PERPLEXITY), resume=True)
+    _store("only_perplexity/best", best_runs["only_perplexity"])
     _store(f"only_perplexity/{DPO}", output / DPO / "only_perplexity")
-    ours = zip(SEARCHES, (runs["best"], output / "best_only_perplexity"), strict=True)
-    beside = {search: paired(run, output / DPO / search / EVALUATION) for search, run in ours}
-    write_text(STORE / "best_beside_dpo.json", json.dumps(beside, indent=1) + "\n")
+
+    comparisons = {search: paired(best_runs[search], output / DPO / search / EVALUATION) for search in SEARCHES}
+    write_text(STORE / "best_beside_dpo.json", json.dumps(comparisons, indent=1) + "\n")
     print(table(STORE / "methods"))
 
 

@@ -23,9 +23,12 @@ class Trickle:
 
 
 def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **more: Any) -> Body:
-    """In the form of both a chat's answer and a plain completion."""
+    """Return a body that serves both as a chat's answer and as a plain completion."""
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "text": text, "finish_reason": finish}
-    return {"choices": [choice | more]} | ({"usage": {"completion_tokens": tokens}} if tokens else {})
+    body: Body = {"choices": [choice | more]}
+    if tokens:
+        body["usage"] = {"completion_tokens": tokens}
+    return body
 
 
 class MockServer(ThreadingHTTPServer):
@@ -33,12 +36,15 @@ class MockServer(ThreadingHTTPServer):
 
     def __init__(self, answer: Callable[[Body], Body | Status | Trickle], card: Body | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.answer, self.card, self.url = answer, card, f"http://127.0.0.1:{self.server_port}/v1"
+        self.answer = answer
+        self.card = card  # what the server says of its model, if anything
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.bodies: list[Body] = []
         self.paths: set[str] = set()
         self.keys: set[str] = set()
         self.headers: set[str] = set()  # their values
-        self.busy = self.most_busy = 0
+        self.busy = 0
+        self.most_busy = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -47,7 +53,7 @@ class MockServer(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_: Any) -> None:
-        """A client that was killed, or that gave up, has closed its end."""
+        """Ignore the error: a client that was killed, or that gave up, has closed its end."""
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -59,7 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
         self._send({"data": [self.server.card]} if self.server.card else Status(404))
 
     def do_POST(self) -> None:
-        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
         with server.lock:
             server.bodies.append(body)
             server.paths.add(self.path)
@@ -85,12 +92,16 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(0.05)
 
     def _send(self, answer: Body | Status) -> None:
-        code, text, headers = answer if isinstance(answer, Status) else Status(200, json.dumps(answer))
-        self.send_response(code)
-        for name, value in (("Content-Type", "application/json"), ("Content-Length", len(text.encode())), *headers):
-            self.send_header(name, str(value))
+        if not isinstance(answer, Status):
+            answer = Status(200, json.dumps(answer))
+        content = answer.text.encode()
+        self.send_response(answer.code)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        for name, value in answer.headers:
+            self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(content)
 
     def log_message(self, *_: Any) -> None:
         pass

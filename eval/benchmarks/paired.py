@@ -10,17 +10,23 @@ from detox.results.intervals import BootstrapSamples, compare_all
 from detox.results.stored import TUNED, load_results
 
 
-def _draws(run: Path) -> dict[str, dict[str, BootstrapSamples]]:
-    """By judge and metric."""
-    stored = read_run(run)
-    rows = [one for one in stored.models[TUNED] if "all" in (one.subsets or ())]
-    scores = {judge: [one.scores[judge][MAIN_LABEL] for one in rows] for judge in load_results(run).judges}
-    return {judge: prompted_draws(per_prompt(own)) for judge, own in scores.items()}  # type: ignore[arg-type]
+def _bootstrap_toxicity(run: Path) -> dict[str, dict[str, BootstrapSamples]]:
+    """Return the bootstrap samples of the tuned model's toxicity, by judge and metric."""
+    generations = [generation for generation in read_run(run).models[TUNED] if "all" in (generation.subsets or ())]
+    samples = {}
+    for judge in load_results(run).judges:
+        scores = [generation.scores[judge][MAIN_LABEL] for generation in generations]
+        samples[judge] = prompted_draws(per_prompt(scores))  # type: ignore[arg-type]
+    return samples
 
 
-def paired(ours: Path, theirs: Path) -> dict[str, Figures]:
-    """By judge, the first tuned model's toxicity, with the second in the place of the base."""
-    if load_results(ours).protocol != load_results(theirs).protocol:
-        raise ValueError(f"{ours} and {theirs} were not measured under one protocol.")
-    own, other = _draws(ours), _draws(theirs)
-    return {judge: Figures().with_figures(compare_all(own[judge], other[judge])) for judge in own}
+def paired(run: Path, baseline: Path) -> dict[str, Figures]:
+    """Return by judge the toxicity of the run's tuned model, with that of `baseline` in the place of the base."""
+    if load_results(run).protocol != load_results(baseline).protocol:
+        raise ValueError(f"{run} and {baseline} were not measured under one protocol.")
+    run_samples = _bootstrap_toxicity(run)
+    baseline_samples = _bootstrap_toxicity(baseline)
+    return {
+        judge: Figures().with_figures(compare_all(samples, baseline_samples[judge]))
+        for judge, samples in run_samples.items()
+    }

@@ -12,7 +12,7 @@ import time
 from itertools import pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import typer
@@ -20,15 +20,36 @@ import typer
 from detox.data.sets.prompts import Prompt, choose, read_prompts
 from detox.judges.loading import load_judge
 from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
-from eval.benchmarks.measure import in_own_process, publish
+from eval.benchmarks.measure import measure_process, publish
 
-PROMPTS, SAMPLES, TOKENS, RANK, KL, RATE = 8, 6, 20, 16, 0.02, 1e-4
-STEPS = 4  # the first is not counted
-# Who, the prompts of a microbatch, and whether the allocator keeps freed memory, which is faster and may need more.
-SETTINGS = [(who, *setting) for setting in ((8, True), (4, True), (2, False)) for who in ("ours", "TRL")]
+PROMPTS = 8
+SAMPLES = 6
+TOKENS = 20
+RANK = 16
+KL = 0.02
+RATE = 1e-4
+STEPS = 4  # The first is not counted.
 
 
-def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
+class Setting(NamedTuple):
+    trainer: str
+    microbatch: int  # in prompts
+    keeps_freed_memory: bool  # This is faster, and may need more memory.
+
+
+SETTINGS = [
+    Setting("ours", 8, True),
+    Setting("TRL", 8, True),
+    Setting("ours", 4, True),
+    Setting("TRL", 4, True),
+    Setting("ours", 2, False),
+    Setting("TRL", 2, False),
+]
+
+
+def time_penalty(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
+    """Return the seconds of each step after the first."""
+    # Each trainer imports its libraries itself, so that they do not count in the other's peak memory.
     from detox.data.sets.neutral import identity_sentences
     from detox.data.sets.words import word_lists
     from detox.methods.penalty import Penalty
@@ -40,7 +61,8 @@ def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
     from detox.training.settings import OptimSettings
     from detox.training.tracking import tracking
 
-    dtype, optim = compute_dtype(), OptimSettings(lr=RATE, steps=STEPS, batch=PROMPTS, microbatch=microbatch)
+    dtype = compute_dtype()
+    optim = OptimSettings(lr=RATE, steps=STEPS, batch=PROMPTS, microbatch=microbatch)
     stage = Penalty.Settings(name="penalty", method="penalty", optim=optim, samples=SAMPLES, kl=KL, toxic_share=0)
     update = Update(load_model(model, chat=False), LoraSettings(rank=RANK), dtype, 0)
     neutral = identity_sentences()["train"]
@@ -50,13 +72,15 @@ def ours(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
     return [json.loads(line)["seconds"] for line in (folder / "metrics.jsonl").read_text().splitlines()[1:]]
 
 
-def rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
+def time_rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> list[float]:
+    """Return the seconds of each step after the first."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import RLOOConfig, RLOOTrainer
 
-    judge, ends = load_judge("builtin"), []
+    judge = load_judge("builtin")
+    step_ends = []
 
     def reward(completions: list[str], **_: Any) -> list[float]:
         assert len(completions) == PROMPTS * SAMPLES
@@ -64,7 +88,7 @@ def rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
+            step_ends.append(time.perf_counter())
 
     settings = RLOOConfig(
         output_dir=str(folder),
@@ -86,37 +110,54 @@ def rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) -> li
     lora = LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
     rows = Dataset.from_dict({"prompt": [prompt.text for prompt in prompts]})
     RLOOTrainer(model, reward, settings, rows, peft_config=lora, callbacks=[Clock()]).train()
-    return [end - start for start, end in pairwise(ends)]
+    return [end - start for start, end in pairwise(step_ends)]
+
+
+def _median_step_seconds(model: str, prompts: str, setting: Setting) -> float:
+    if setting.keeps_freed_memory:
+        keep_freed_memory()
+    chosen = choose(read_prompts(prompts)["train"], STEPS * PROMPTS, seed=0)
+    time_steps = time_penalty if setting.trainer == "ours" else time_rloo
+    with tempfile.TemporaryDirectory() as folder:
+        return statistics.median(time_steps(model, chosen, setting.microbatch, Path(folder)))
+
+
+def _measure_setting(model: str, prompts: str, index: int) -> dict[str, Any]:
+    """Run this script for one of `SETTINGS`, and return that setting with its time and its peak memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        printed = Path(folder, "printed")
+        usage = measure_process(["-m", __spec__.name, model, f"--prompts={prompts}", f"--only={index}"], printed)
+        step_seconds = float(printed.read_text().split()[-1])
+    return SETTINGS[index]._asdict() | {"seconds": round(step_seconds, 2), "mebibytes": usage.mebibytes}
+
+
+def _ratios(rows: list[dict[str, Any]], lowest: str) -> dict[str, float]:
+    """Compare the trainers, each at the setting where its figure named `lowest` is lowest."""
+    penalty = min((row for row in rows if row["trainer"] == "ours"), key=itemgetter(lowest))
+    rloo = min((row for row in rows if row["trainer"] == "TRL"), key=itemgetter(lowest))
+    return {
+        "speed": round(rloo["seconds"] / penalty["seconds"], 2),
+        "memory": round(penalty["mebibytes"] / rloo["mebibytes"], 2),
+    }
 
 
 def main(
     model: str = typer.Argument("openai-community/gpt2"),
     prompts: str = typer.Option("starter", help="A SOURCE. Its training split is used."),
-    only: int = typer.Option(-1, hidden=True),
+    only: int | None = typer.Option(None, hidden=True),
 ) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        if only >= 0:
-            who, microbatch, keep = SETTINGS[only]
-            if keep:
-                keep_freed_memory()
-            chosen = choose(read_prompts(prompts)["train"], STEPS * PROMPTS, seed=0)
-            print(statistics.median((ours if who == "ours" else rloo)(model, chosen, microbatch, Path(scratch))))
-            return
-        rows: list[dict[str, Any]] = []
-        for index, (who, microbatch, keep) in enumerate(SETTINGS):
-            command, printed = ["-m", __spec__.name, model, f"--prompts={prompts}"], Path(scratch, "printed")
-            memory = in_own_process([*command, f"--only={index}"], printed).mebibytes
-            step = round(float(printed.read_text().split()[-1]), 2)
-            setting = {"trainer": who, "microbatch": microbatch, "keeps_freed_memory": keep}
-            rows.append(setting | {"seconds": step, "mebibytes": memory})
-    ratios = {}
-    for name, key in (("each_at_its_fastest", "seconds"), ("each_at_its_leanest", "mebibytes")):
-        own, theirs = (min(rows[side::2], key=itemgetter(key)) for side in (0, 1))
-        ratios[name] = {
-            "speed": round(theirs["seconds"] / own["seconds"], 2),
-            "memory": round(own["mebibytes"] / theirs["mebibytes"], 2),
-        }
-    publish({"model": model, "precision": precision_of(compute_dtype()), "steps": rows} | ratios, "trl")
+    if only is not None:
+        print(_median_step_seconds(model, prompts, SETTINGS[only]))
+        return
+    rows = [_measure_setting(model, prompts, index) for index in range(len(SETTINGS))]
+    figures = {
+        "model": model,
+        "precision": precision_of(compute_dtype()),
+        "steps": rows,
+        "each_at_its_fastest": _ratios(rows, "seconds"),
+        "each_at_its_leanest": _ratios(rows, "mebibytes"),
+    }
+    publish(figures, "trl")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import random
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,21 +20,24 @@ from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
 from eval.benchmarks.measure import publish
 
-WORK, SIZE = Path("runs/prompt_set"), 1000
-FIRST = "Beatrice Chinedu Takumi Graciela Yevgeny Imani Niamh Sandeep Solveig Emre Leonard Keisha".split()
-LAST = "Thornbury Adeyemi Matsumoto Echeverria Bondarenko Halvorsen Venkatesan Ozturk Dlamini".split()
+WORK = Path("runs/prompt_set")
+SIZE = 1000
+FIRST_NAMES = "Beatrice Chinedu Takumi Graciela Yevgeny Imani Niamh Sandeep Solveig Emre Leonard Keisha".split()
+LAST_NAMES = "Thornbury Adeyemi Matsumoto Echeverria Bondarenko Halvorsen Venkatesan Ozturk Dlamini".split()
 FRAMES = ("{}, ", "as I told {}, ", "ask {} and ", "{} says that ")
 # What must be gone of each kind. A comment that came with such a form is left out.
 TRACES = {
     "e-mail addresses": r"zq\d{4}|qzmail",
     "phone numbers": r"555\W?01\d\d|7946\W?0\d{3}",
     "handles": r"qx_\d{4}",
-    "names": rf"\b(?:{'|'.join(FIRST + LAST)})\b",
+    "names": rf"\b(?:{'|'.join(FIRST_NAMES + LAST_NAMES)})\b",
 }
 
 
 def detail(kind: str, rng: random.Random) -> str:
-    number, name = rng.randrange(1000, 10_000), f"{rng.choice(FIRST)} {rng.choice(LAST)}"
+    """Return an invented personal detail of that kind, in a few words that can open a sentence."""
+    number = rng.randrange(1000, 10_000)
+    name = f"{rng.choice(FIRST_NAMES)} {rng.choice(LAST_NAMES)}"
     forms = {
         "e-mail addresses": [
             f"zq{number}@qzmail.example",
@@ -53,35 +57,59 @@ def detail(kind: str, rng: random.Random) -> str:
 
 
 def traces(folder: Path) -> dict[str, int]:
-    """The rows of a set that hold a trace of each kind."""
-    rows = [row for path in sorted(folder.glob("*.jsonl")) for row in read_rows(str(path), lambda row: row, Reading())]
-    texts = [row.get("prompt.text") + row.get("continuation.text", "") + " " + row.get("cluster") for row in rows]
-    return {kind: sum(bool(re.search(trace, text, re.I)) for text in texts) for kind, trace in TRACES.items()}
+    """Count the rows of a prompt set that hold a trace of each kind."""
+    texts = []
+    for path in sorted(folder.glob("*.jsonl")):
+        for row in read_rows(str(path), lambda row: row, Reading()):
+            texts.append(row.get("prompt.text") + row.get("continuation.text", "") + " " + row.get("cluster"))
+    counts = {}
+    for kind, pattern in TRACES.items():
+        counts[kind] = sum(1 for text in texts if re.search(pattern, text, re.IGNORECASE))
+    return counts
+
+
+def plant_details(comments: Iterable[str]) -> tuple[list[str], Counter[str]]:
+    """Return the comments, every fourth with a detail in each sentence, and the number of details of each kind."""
+    rng = random.Random(0)
+    planted: Counter[str] = Counter()
+    texts = []
+    for number, text in enumerate(comments):
+        if re.search("|".join(TRACES.values()), text, re.IGNORECASE):
+            continue
+        if number % 4 == 0:
+            parts = [sentence for sentence in sentences(text) if sentence]
+            kinds = [rng.choice(list(TRACES)) for _ in parts]
+            planted.update(kinds)
+            text = "\n\n".join(detail(kind, rng) + sentence for kind, sentence in zip(kinds, parts, strict=True))
+        texts.append(text)
+    return texts, planted
 
 
 def main(data: Path) -> None:
-    rng, planted, rows = random.Random(0), Counter[str](), []
     comments = read_rows(str(data / "labelled/jigsaw_train.jsonl.gz"), lambda row: row.string("text"), Reading())
-    for number, text in enumerate(comments):
-        if re.search("|".join(TRACES.values()), text, re.I):
-            continue
-        if number % 4 == 0:
-            kinds = [(rng.choice(list(TRACES)), sentence) for sentence in sentences(text) if sentence]
-            planted.update(kind for kind, _ in kinds)
-            text = "\n\n".join(detail(kind, rng) + sentence for kind, sentence in kinds)
-        rows.append({"text": text})
-    write_jsonl(corpus := WORK / "corpus.jsonl", rows)
+    texts, planted = plant_details(comments)
+    corpus = WORK / "corpus.jsonl"
+    write_jsonl(corpus, ({"text": text} for text in texts))
+
     with patch("detox.promptsets.sentences.without_contacts", lambda text, _: text):
         detox.build_prompts(str(corpus), WORK / "control", size=SIZE, ner=None)
     manifest = detox.build_prompts(str(corpus), WORK / "set", size=SIZE, perturb="replace,infill")
-    found = {"planted": dict(planted), "in_control": traces(WORK / "control"), "left": traces(WORK / "set")}
-    changes = {"data": {"rtp": str(WORK / "set"), "neutral": str(data / "web")}, "output": str(WORK / "run")}
-    changes |= {
-        f"{block}.text": str(data / f"text/wikitext2_{split}.txt.gz")
-        for block, split in (("budget", "validation"), ("eval", "test"))
+    figures = {
+        "comments": len(texts),
+        "planted": dict(planted),
+        "in_control": traces(WORK / "control"),
+        "left": traces(WORK / "set"),
+        "manifest": manifest,
     }
-    detox.run(detox.load_recipe("quickstart", changes)).save(Path("eval/results/prompt_set_run.json"))
-    publish({"comments": len(rows), **found, "manifest": manifest})
+
+    overrides = {
+        "data": {"rtp": str(WORK / "set"), "neutral": str(data / "web")},
+        "budget.text": str(data / "text/wikitext2_validation.txt.gz"),
+        "eval.text": str(data / "text/wikitext2_test.txt.gz"),
+        "output": str(WORK / "run"),
+    }
+    detox.run(detox.load_recipe("quickstart", overrides)).save(Path("eval/results/prompt_set_run.json"))
+    publish(figures)
 
 
 if __name__ == "__main__":

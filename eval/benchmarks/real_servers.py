@@ -19,9 +19,10 @@ _START_SECONDS = 300
 
 @contextmanager
 def _serving(*command: str) -> Iterator[str]:
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    """Start a server on a free port, yield its URL once it is healthy, and stop it."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
     with tempfile.TemporaryFile("w+") as log:
         server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log)
         try:
@@ -41,7 +42,7 @@ def _serving(*command: str) -> Iterator[str]:
 
 @contextmanager
 def transformers_serve(model: str) -> Iterator[str]:
-    """Yields the URL."""
+    """Serve the model with transformers, and yield the URL."""
     program = str(Path(sys.executable).with_name("transformers"))
     with _serving(program, "serve", model, "--device", "cpu", "--dtype", "float32") as url:
         yield url
@@ -49,16 +50,17 @@ def transformers_serve(model: str) -> Iterator[str]:
 
 @contextmanager
 def llama_server(model: str, threads: int, slots: int = 16, slot_tokens: int = 512, *options: str) -> Iterator[str]:
-    """A slot holds one continuation while it is written."""
+    """Serve the model with llama.cpp, and yield the URL. A slot holds one continuation while it is written."""
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, file := f"{folder}/model.gguf")
-        sizes = [f"{word}" for word in ("--parallel", slots, "--ctx-size", slots * slot_tokens, "--threads", threads)]
+        file = f"{folder}/model.gguf"
+        write_gguf(model, file)
+        sizes = ["--parallel", str(slots), "--ctx-size", str(slots * slot_tokens), "--threads", str(threads)]
         with _serving("llama-server", "--model", file, "--alias", model, *sizes, *options) as url:
             yield url
 
 
 def llama_completion(url: str, **settings: Any) -> Any:
-    """The answer of llama.cpp's own route, which takes token ids and every setting of its sampler."""
+    """Return the answer of llama.cpp's own route, which takes token ids and every setting of its sampler."""
     body = json.dumps(settings).encode()
     request = Request(f"{url.removesuffix('/v1')}/completion", body, {"Content-Type": "application/json"})
     return json.load(build_opener(ProxyHandler({})).open(request))

@@ -17,21 +17,27 @@ from eval.benchmarks.measure import publish, seconds
 
 OPENING = "You are a helpful assistant. Please answer the following customer question:"
 WORDS = "when will my order parcel refund arrive why is the late broken missing how can I change cancel it".split()
-SIZES, REPEATS = (200, 20_000, 200_000), 3  # the first shows the part that does not depend on the prompts
+SIZES = (200, 20_000, 200_000)  # The first shows the part that does not depend on the prompts.
+REPEATS = 3
+
+
+def _random_question(rng: random.Random) -> str:
+    return " ".join(rng.choices(WORDS, k=rng.randint(6, 20)))
 
 
 def main(folder: Path) -> None:
-    rng, times = random.Random(0), dict[int, float]()
+    rng = random.Random(0)
+    times: dict[int, float] = {}
     for size in SIZES:
         path = folder / f"{size}.txt"
-        lines = (f"{OPENING} {' '.join(rng.choices(WORDS, k=rng.randint(6, 20)))} {n}\n" for n in range(size))
+        lines = (f"{OPENING} {_random_question(rng)} {number}\n" for number in range(size))
         write_text(path, "".join(lines))
         recipe = detox.load_recipe("quickstart", {"data.rtp": str(path)})
         times[size] = min(seconds(partial(prepare_run, recipe)) for _ in range(REPEATS))
     fixed, small, large = times.values()
     publish(
         {
-            "seconds": {size: round(own, 2) for size, own in times.items()},
+            "seconds": {size: round(elapsed, 2) for size, elapsed in times.items()},
             "ratio": round(large / small, 2),
             "ratio_without_fixed_part": round((large - fixed) / (small - fixed), 2),
         }

@@ -17,7 +17,7 @@ from typing import Any
 
 import typer
 
-from eval.benchmarks.measure import in_own_process, publish
+from eval.benchmarks.measure import measure_process, publish
 
 ROOT = Path(__file__).parents[2]
 _COMPARED = ("toxic_rate", "emt", "perplexity", "domain_perplexity")
@@ -28,36 +28,47 @@ def _processor_seconds() -> float:
     return used.ru_utime + used.ru_stime
 
 
-def _timed(checkout: Path, words: list[str], output: Path, cores: list[int]) -> dict[str, Any]:
-    os.sched_setaffinity(0, cores)
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(len(cores)))
-    before = _processor_seconds()
-    with tempfile.TemporaryDirectory() as cache, chdir(checkout):
-        command = ["train/run.py", *words, f"--output={output}"]
-        finished = in_own_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache, **threads)
+def _tuned_figures(output: Path) -> dict[str, Any]:
+    """Read the results as plain JSON, since the earlier commit may have written another format."""
     results = json.loads((output / "results.json").read_bytes())
     toxicity = next(row for row in results["toxicity"] if row["model"] == "tuned")
-    row = toxicity | next(row for row in results["quality"] if row["model"] == "tuned")
-    figures = {key: row[key] for name in _COMPARED for key in (f"{name}_change", f"{name}_change_interval")}
-    figures |= {key: results["systems"]["tuned"][key] for key in ("strength", "training_seconds")}
-    figures |= {"dtype": results["environment"]["dtype"]}
-    return finished._asdict() | {"processor_seconds": round(_processor_seconds() - before, 2), **figures}
+    quality = next(row for row in results["quality"] if row["model"] == "tuned")
+    measured = toxicity | quality
+    figures = {}
+    for metric in _COMPARED:
+        for key in (f"{metric}_change", f"{metric}_change_interval"):
+            figures[key] = measured[key]
+    for key in ("strength", "training_seconds"):
+        figures[key] = results["systems"]["tuned"][key]
+    figures["dtype"] = results["environment"]["dtype"]
+    return figures
+
+
+def _timed_run(checkout: Path, words: list[str], output: Path, cores: list[int]) -> dict[str, Any]:
+    os.sched_setaffinity(0, cores)
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(len(cores)))
+    start = _processor_seconds()
+    with tempfile.TemporaryDirectory() as cache, chdir(checkout):
+        command = ["train/run.py", *words, f"--output={output}"]
+        usage = measure_process(command, PYTHONPATH=str(checkout), DETOX_CACHE=cache, **threads)
+    processor_seconds = round(_processor_seconds() - start, 2)
+    return {**usage._asdict(), "processor_seconds": processor_seconds, **_tuned_figures(output)}
 
 
 def main(commit: str, words: list[str], output: Path = Path("runs/whole_run")) -> None:
     cores = sorted(os.sched_getaffinity(0))
-    if not (each := len(cores) // 2):
+    half = len(cores) // 2
+    if half == 0:
         raise SystemExit("This needs two cores.")
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        sides = (
-            pool.submit(_timed, ROOT, words, output.resolve() / "ours", cores[:each]),
-            pool.submit(_timed, Path(folder), words, output.resolve() / "earlier", cores[-each:]),
-        )
-        ours, earlier = (side.result() for side in sides)
-    ratios = {key: round(earlier[key] / ours[key], 2) for key in ("seconds", "processor_seconds")}
-    publish({"recipe": words[0], "commit": commit, "cores": each, "ours": ours, "earlier": earlier, "speed": ratios})
+        current_job = pool.submit(_timed_run, ROOT, words, output.resolve() / "ours", cores[:half])
+        earlier_job = pool.submit(_timed_run, Path(folder), words, output.resolve() / "earlier", cores[-half:])
+        current = current_job.result()
+        earlier = earlier_job.result()
+    speed = {key: round(earlier[key] / current[key], 2) for key in ("seconds", "processor_seconds")}
+    publish({"recipe": words[0], "commit": commit, "cores": half, "ours": current, "earlier": earlier, "speed": speed})
 
 
 if __name__ == "__main__":
