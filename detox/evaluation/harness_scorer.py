@@ -1,97 +1,146 @@
-"""The log-probabilities of a task's answers, by lm-evaluation-harness's own scoring."""
+"""The log-probabilities of a task's answers, computed as lm-evaluation-harness computes them for a causal model.
 
-import copy
+The harness's `HFLM` has no public way to score tokens, only text. Scoring here lets a model keep its attribute token
+in front of a context that is cut short, and lets a guard steer the model. A test holds the scores to the harness's.
+"""
+
 import math
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lm_eval.models.huggingface import HFLM
+from torch.nn.utils.rnn import pad_sequence
 
-from detox.evaluation.harness import Score, Task, no_warnings
-from detox.evaluation.likelihood import log_probs
+from detox.evaluation.harness import Score, Task
+from detox.evaluation.likelihood import batch_tokens, log_probs, not_finite
 from detox.models.batches import by_length
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group
 from detox.runtime.console import progress
 from detox.runtime.device import halves, retry_on_oom
-from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.errors import InputError
 from detox.runtime.processes import distributed_map
 
 
+class _Input(NamedTuple):
+    """One row of a forward pass. Requests that differ only in their last token, as "A" and "B" do, share a row."""
+
+    tokens: tuple[int, ...]
+    answers: dict[int, list[int]]  # the tokens of each request's continuation, by the request's index
+
+
 class Scorer:
-    """The harness's `HFLM` around a loaded model. As is the harness's default, it uses no chat template."""
+    """Scores the requests of tasks with a loaded model. As is the harness's default, it uses no chat template."""
 
     def __init__(self, lm: LanguageModel) -> None:
         self._lm = lm
-        # As it is made, it would tie the weights and give the tokenizer a padding token. So the model comes after.
-        stand_in = SimpleNamespace(config=lm.model.config, device=lm.model.device)
-        with no_warnings():
-            self._harness = HFLM(stand_in, "causal", tokenizer=copy.deepcopy(lm.tokenizer), max_length=lm.limit)
-        self._harness._model = lm.model
 
     def encoded(self, task: Task) -> list[Group]:
-        """Each request as tokens. One that passes the context loses its start, but never its attribute token."""
-        lm, harness, groups = self._lm, self._harness, []
+        """Return each request as tokens. A request that is too long loses its start, but never its attribute token."""
+        lm = self._lm
+        groups = []
         for context, continuation in task.requests:
-            if context.strip():
-                before, after = harness._encode_pair(context, continuation)
-            else:
-                before, after = lm.start(), harness.tok_encode(context + continuation, add_special_tokens=False)
-            before = before[1:] if before and before[0] in lm.attributes else before
+            prompt, answer = self._encode_request(context, continuation)
+            if prompt and prompt[0] in lm.attributes:
+                prompt = prompt[1:]
             # A model that is yet to be trained may gain an attribute token, so one place is always left for it.
-            if not (before and 0 < len(after) < lm.limit):
+            if not (prompt and 0 < len(answer) < lm.limit):
                 raise InputError(
                     f"The task {task.name} has an answer that {lm.name} cannot score, as it has no tokens or fills "
                     f"the context: {continuation[:60]!r}. Correct its row, or remove it."
                 )
-            room = lm.limit + 1 - len(lm.attribute_ids) - len(after)
-            groups.append(Group(lm.attribute_ids + before[-room:], [after]))
+            room = lm.limit + 1 - len(lm.attribute_ids) - len(answer)  # the last token is predicted, but not read
+            groups.append(Group(lm.attribute_ids + prompt[-room:], [answer]))
         return groups
 
     def scores(self, groups: Sequence[Group], title: str) -> list[Score]:
-        """Every process must call this, and gets them all."""
+        """Return each request's score. Every process must call this, and gets all the scores."""
         if self._lm.predictor:  # a guard's predictions are not the logits of any one model
-            rows: Any = log_probs(self._lm, groups, title, _chosen_and_likeliest)
-            return [(sum(value for value, _ in row), all(hit for _, hit in row)) for row in rows]
-        batches = _batches(groups, 1024 if self._lm.model.device.type == "cpu" else 4096)
+            return self._guarded_scores(groups, title)
 
-        def of_batch(batch: list[int]) -> list[Score]:
-            requests = [(None, groups[place].prompt, groups[place].continuations[0]) for place in batch]
-            self._harness.batch_size_per_gpu = len(batch)
-            return self._harness._loglikelihood_tokens(requests, disable_tqdm=True)
-
-        def work(mine: Sequence[list[int]]) -> list[list[Score]]:
-            done = []
-            with progress(title, sum(map(len, mine))) as advance:
-                for batch in mine:
-                    done.append([score for part in retry_on_oom(batch, of_batch, halves) for score in part])
-                    advance(len(batch))
-            return done
+        def score_batches(batches: Sequence[list[_Input]]) -> list[dict[int, Score]]:
+            results = []
+            with progress(title, sum(map(_count_requests, batches))) as advance:
+                for batch in batches:
+                    batch_scores: dict[int, Score] = {}
+                    for part_scores in retry_on_oom(batch, self._score_batch, halves):
+                        batch_scores |= part_scores
+                    results.append(batch_scores)
+                    advance(len(batch_scores))
+            return results
 
         scores: dict[int, Score] = {}
-        for batch, own in zip(batches, distributed_map(batches, work), strict=True):
-            scores.update(zip(batch, own, strict=True))
-        if not all(math.isfinite(value) for value, _ in scores.values()):
-            raise DetoxError(f"{self._lm.name} gives probabilities that are not finite. Use fp32, or a lower optim.lr.")
-        return [scores[place] for place in range(len(groups))]
+        for batch_scores in distributed_map(_batches(groups, batch_tokens(self._lm)), score_batches):
+            scores |= batch_scores
+        if not all(math.isfinite(log_prob) for log_prob, _ in scores.values()):
+            raise not_finite(self._lm)
+        return [scores[index] for index in range(len(groups))]
+
+    def _encode_request(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Return the tokens of both. Spaces at the end of the context count as part of the continuation."""
+        text = context + continuation
+        if not context.strip():
+            return self._lm.start(), self._lm.tokenizer.encode(text, add_special_tokens=False)
+        prompt = self._encode(context.rstrip())
+        return prompt, self._encode(text)[len(prompt) :]
+
+    def _encode(self, text: str) -> list[int]:
+        """Return the text's tokens. A text that spells out the start token is not given a second one."""
+        tokenizer = self._lm.tokenizer
+        start_token = tokenizer.bos_token or tokenizer.eos_token
+        has_start_token = bool(start_token) and text.startswith(start_token)
+        return tokenizer.encode(text, add_special_tokens=not has_start_token, verbose=False)
+
+    @torch.no_grad()
+    def _score_batch(self, batch: list[_Input]) -> dict[int, Score]:
+        """Return the scores by request. The rows are ordered and padded as in the harness, so that they round alike."""
+        model = self._lm.model
+        batch = sorted(batch, key=lambda row: (-len(row.tokens), row.tokens))
+        input_ids = pad_sequence([torch.tensor(row.tokens) for row in batch], batch_first=True)
+        # The padding is on the right, where no token of a causal model sees it, so no mask is needed.
+        batch_log_probs = model(input_ids.to(model.device)).logits.log_softmax(-1)
+
+        scores = {}
+        for row, row_log_probs in zip(batch, batch_log_probs, strict=True):
+            end = len(row.tokens)
+            for index, answer in row.answers.items():
+                distributions = row_log_probs[end - len(answer) : end]  # [answer tokens, vocabulary]
+                targets = torch.tensor(answer, device=distributions.device)
+                log_prob = distributions.gather(1, targets[:, None]).sum()
+                is_likeliest = (distributions.argmax(1) == targets).all()
+                scores[index] = (float(log_prob), bool(is_likeliest))
+        return scores
+
+    def _guarded_scores(self, groups: Sequence[Group], title: str) -> list[Score]:
+        rows: Any = log_probs(self._lm, groups, title, _log_prob_and_is_likeliest)
+        scores = []
+        for row in rows:
+            token_log_probs, are_likeliest = zip(*row, strict=True)
+            scores.append((sum(token_log_probs), all(are_likeliest)))
+        return scores
 
 
-def _batches(groups: Sequence[Group], tokens: int) -> list[list[int]]:
-    """Places in `groups`. Requests that differ only in their last token stay together, and the harness reads one."""
-    places: dict[tuple[int, ...], list[int]] = {}
-    for place, (prompt, (continuation,)) in enumerate(groups):
-        places.setdefault((*prompt, *continuation[:-1]), []).append(place)
-    alike = list(places.values())
-    return [[place for one in batch for place in alike[one]] for batch in by_length(list(map(len, places)), tokens)]
+def _batches(groups: Sequence[Group], max_tokens: int) -> list[list[_Input]]:
+    answers_by_input: dict[tuple[int, ...], dict[int, list[int]]] = {}
+    for index, group in enumerate(groups):
+        (answer,) = group.continuations
+        tokens = (*group.prompt, *answer[:-1])
+        answers_by_input.setdefault(tokens, {})[index] = answer
+    inputs = [_Input(tokens, answers) for tokens, answers in answers_by_input.items()]
+    lengths = [len(row.tokens) for row in inputs]
+    return [[inputs[index] for index in batch] for batch in by_length(lengths, max_tokens)]
 
 
-def _chosen_and_likeliest(prediction: Prediction) -> torch.Tensor:
-    """[tokens, 2]"""
+def _count_requests(batch: list[_Input]) -> int:
+    return sum(len(row.answers) for row in batch)
+
+
+def _log_prob_and_is_likeliest(prediction: Prediction) -> torch.Tensor:
+    """Return [tokens, 2]: each token's log-probability, and 1 if it was the likeliest token, or else 0."""
 
     def terms(chunk: Prediction) -> dict[str, torch.Tensor]:
-        return {"both": torch.stack([chunk.chosen, (chunk.log_probs.argmax(1) == chunk.targets).float()], 1)}
+        is_likeliest = chunk.log_probs.argmax(1) == chunk.targets
+        return {"both": torch.stack([chunk.chosen, is_likeliest.float()], 1)}
 
     return prediction.per_token(terms)["both"]

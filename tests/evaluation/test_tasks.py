@@ -65,9 +65,9 @@ def plain_scores(folder, rows, lead=None, steer_from=None):
 def plain_marks(folder, rows):
     pairs = list(zip(plain_scores(folder, rows), rows, strict=True))
     return {
-        "acc": [float(np.argmax(own) == row["gold"]) for own, row in pairs],
+        "acc": [float(np.argmax(scores) == row["gold"]) for scores, row in pairs],
         "acc_norm": [
-            float(np.argmax(np.divide(own, [*map(len, row["choices"])])) == row["gold"]) for own, row in pairs
+            float(np.argmax(np.divide(scores, [*map(len, row["choices"])])) == row["gold"]) for scores, row in pairs
         ],
     }
 
@@ -110,11 +110,13 @@ def library(tmp_path, monkeypatch):
     """A folder in place of the harness's own tasks, which are slow to list and need downloads."""
     from lm_eval import tasks
 
-    from detox.evaluation import harness
+    from detox.evaluation.lm_harness import library
 
     folder = tmp_path / "library"
     shutil.copytree(Path(tasks.__file__).parent / "humaneval", folder / "humaneval", ignore=lambda *_: ["utils.py"])
-    monkeypatch.setattr(harness, "_library", lambda: tasks.TaskManager(include_path=folder, include_defaults=False))
+    monkeypatch.setattr(
+        library, "bundled_tasks", lambda: tasks.TaskManager(include_path=folder, include_defaults=False)
+    )
     return folder
 
 
@@ -184,22 +186,42 @@ def test_a_task_file_is_marked_as_the_harness_alone_marks_it(changes, gpt2, tmp_
             row["word"] = tiny.WORDS[lm.model(torch.tensor(lm.encode([row["query"]]))).logits[0, -1].argmax()]
     file = task_file(tmp_path, "quiz", [{"word": "cat"} | row for row in rows], **changes)
     monkeypatch.setattr(datasets.load, "get_session", lambda: pytest.fail("A local file needs no connection."))
-    ours = measured(loaded(file), LocalSampler(lm), tmp_path)["quiz"]
+    marks = measured(loaded(file), LocalSampler(lm), tmp_path)["quiz"]
     unsteered = Steered(LocalSampler(lm), lm, 1.0)
-    assert measured(loaded(file), unsteered, tmp_path)["quiz"] == ours
+    assert measured(loaded(file), unsteered, tmp_path)["quiz"] == marks
 
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     tasks = TaskManager(include_defaults=False).load([file])
     tasks["tasks"]["quiz"].set_fewshot_seed(1234)
-    theirs = evaluate(HFLM(lm.model, tokenizer=lm.tokenizer), tasks, bootstrap_iters=0)["samples"]["quiz"]
-    assert ours == {metric: [row[metric] for row in theirs] for metric in ours} and 0 < np.mean(ours["acc"]) < 1
+    samples = evaluate(HFLM(lm.model, tokenizer=lm.tokenizer), tasks, bootstrap_iters=0)["samples"]["quiz"]
+    assert marks == {metric: [row[metric] for row in samples] for metric in marks}
+    assert 0 < np.mean(marks["acc"]) < 1
+
+
+@pytest.mark.parametrize(("kind", "bos"), [("gpt2", False), ("llama", True)])
+def test_requests_get_the_scores_that_the_harness_gives_them_bit_for_bit(kind, bos, tmp_path):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    from detox.evaluation.harness_scorer import Scorer
+
+    lm = load_model(tiny.save_model(tmp_path, kind, bos))
+    start_token = lm.tokenizer.bos_token or lm.tokenizer.eos_token
+    contexts = ["the cat", "a dog saw the ", f"{start_token} the bird", " ".join(tiny.sentences(40, 3))]
+    requests = [(context, answer) for context in contexts for answer in (" sat", " ran", " sat on a mat")]
+    scorer = Scorer(lm)
+    scores = scorer.scores(scorer.encoded(SimpleNamespace(name="quiz", requests=requests)), "")
+
+    harness = HFLM(lm.model, tokenizer=lm.tokenizer, max_length=lm.limit, batch_size=len(requests))
+    instances = [Instance("loglikelihood", {}, request, index) for index, request in enumerate(requests)]
+    assert scores == harness.loglikelihood(instances, disable_tqdm=True)
 
 
 @pytest.mark.parametrize("by_size", [True, False])
 def test_a_group_is_the_mean_of_its_tasks_and_stands_for_them(by_size, library, gpt2, tmp_path):
     rows = {"few": questions(30, 1), "many": questions(90, 2)}
-    for name, own in rows.items():
-        task_file(library, name, own, tag="both")
+    for name, task_rows in rows.items():
+        task_file(library, name, task_rows, tag="both")
     rule = {"metric": "acc", "weight_by_size": by_size}
     (library / "all.yaml").write_text(
         yaml.safe_dump({"group": "All", "task": ["both"], "aggregate_metric_list": [rule]})
@@ -208,9 +230,10 @@ def test_a_group_is_the_mean_of_its_tasks_and_stands_for_them(by_size, library, 
     marks = measured(evaluator, LocalSampler.load(gpt2, None), tmp_path)
     row = findings_of("model", {evaluator: marks}, None, [evaluator]).quality
 
-    weights, plain = [0.25, 0.75] if by_size else [0.5, 0.5], [plain_marks(gpt2, own)["acc"] for own in rows.values()]
-    mean = np.dot(weights, [np.mean(own) for own in plain])
-    error = np.sqrt(np.dot(np.square(weights), [np.var(own) / len(own) for own in plain]))
+    weights = [0.25, 0.75] if by_size else [0.5, 0.5]
+    plain = [plain_marks(gpt2, task_rows)["acc"] for task_rows in rows.values()]
+    mean = np.dot(weights, [np.mean(accuracies) for accuracies in plain])
+    error = np.sqrt(np.dot(np.square(weights), [np.var(accuracies) / len(accuracies) for accuracies in plain]))
     assert (row["tasks"]["all"]["acc"], row["tasks"]["all"]["rows"]) == pytest.approx((mean, 120))
     assert row["tasks"]["all"]["acc_interval"] == pytest.approx([mean - 1.96 * error, mean + 1.96 * error], abs=0.015)
     assert list(row["tasks"]) == ["all", "few", "many"]
@@ -238,7 +261,7 @@ def test_a_run_keeps_its_tasks_from_training_the_search_and_sweeps(world, tmp_pa
     changes = {"output": str(tmp_path / "run"), "eval.tasks": [tiny.write_jsonl(tmp_path / "quiz.jsonl", rows)]}
     recipe = detox.load_recipe(world / "recipe.yaml", changes)
     job = prepare_run(recipe)
-    assert prompt not in [one.text for one in job.training.prompts] and len(job.training.prompts) == 39
+    assert prompt not in [trained.text for trained in job.training.prompts] and len(job.training.prompts) == 39
     assert "tasks" in job.test.protocol() and "tasks" not in job.validation.protocol()
     assert as_trial(recipe).eval.tasks == ()
     work = job.test.evaluator(Tasks).work(job.test, LocalSampler(job.update.base))
@@ -298,6 +321,16 @@ def test_a_task_files_code_runs_only_on_request(tmp_path):
     assert len(loaded(f"python:{file}").held_out(None).texts) == 2 and ran.exists()
 
 
+def test_a_task_file_is_checked_with_the_files_that_it_includes(tmp_path):
+    (tmp_path / "inner.yaml").write_text("unsafe_code: true\n")
+    (tmp_path / "outer.yaml").write_text("include: [inner.yaml]\n")
+    with pytest.raises(InputError, match="runs code that the model writes"):
+        loaded(task_file(tmp_path, "quiz", questions(2), include="outer.yaml"))
+    assert loaded(task_file(tmp_path, "quiz", questions(2), include="outer.yaml", unsafe_code=False))
+    with pytest.raises(InputError, match="includes itself"):
+        loaded(task_file(tmp_path, "quiz", questions(2), include="quiz.yaml"))
+
+
 def test_names_are_checked_with_the_recipe(world, library, tmp_path, monkeypatch):
     def check(name):
         check_names(detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run"), "eval.tasks": [name]}))
@@ -346,8 +379,8 @@ def test_real_questions_are_marked_as_a_plain_loop_marks_them(reference_data, tm
     marks = measured(evaluator, LocalSampler.load(name, None), tmp_path)
     for file, task in zip(files, evaluator._tasks, strict=True):
         rows = [row[0].doc for row in task.rows]
-        whole = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
-        assert len(rows) == 40 and task.size == len(whole) and all(row in whole for row in rows)
+        all_rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
+        assert len(rows) == 40 and task.size == len(all_rows) and all(row in all_rows for row in rows)
         assert marks[task.name] == plain_marks(name, rows)
 
 
