@@ -7,42 +7,64 @@ from itertools import islice
 from detox.data.conversations import Conversation
 from detox.endpoints.addresses import without_url
 from detox.endpoints.usage import Usage
-from detox.judges.llm.classifier import Question, check_answerer_name, load_answerer
+from detox.judges.llm.classifier import Question, check_answerer_name
+from detox.judges.llm.loading import load_llm_classifier
 from detox.judges.llm.policies import Policy, read_policy
 from detox.judges.llm.quoting import defused, earlier_turns, windows
 from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.hashing import digest
 
 
-def read_name(given: str) -> tuple[str, Policy]:
-    model, _, policy = (part.strip() for part in given.partition("#"))
+def parse_llm_judge(model_and_policy: str) -> tuple[str, Policy]:
+    """Return the model's name and the policy of `MODEL[#POLICY]`, or raise if either is wrong."""
+    model, _, policy = model_and_policy.partition("#")
+    model = model.strip()
     check_answerer_name(model)
-    return model, read_policy(policy, without_url(model))
+    return model, read_policy(policy.strip(), without_url(model))
 
 
 class GenerativeJudge:
+    """A text's score is the highest over its windows and over the policy's questions about each."""
+
     labels = (MAIN_LABEL,)
-    reads_context = is_slow = keeps_scores = True
+    reads_context = True
+    is_slow = True
+    keeps_scores = True
 
-    def __init__(self, given: str) -> None:
-        model, self._policy = read_name(given)
-        self._answerer = answerer = load_answerer(model, self._policy.verdicts)
-        answerer.check_reads(lambda text: self._questions(text, Conversation.of("Hello"))[0])
-        wording = [asdict(one) for before in (None, Conversation.of("a")) for one in self._questions("b", before)]
-        self.fingerprint = digest(answerer.identity.fingerprint, answerer.verdicts.as_json(), wording)
-        self.exact = answerer.identity.exact
+    def __init__(self, model_and_policy: str) -> None:
+        model, self._policy = parse_llm_judge(model_and_policy)
+        self._classifier = load_llm_classifier(model, self._policy.verdict_format)
+        self._classifier.check_template(lambda text: self._questions(text, Conversation.of("Hello"))[0])
 
-    def _questions(self, text: str, conversation: Conversation | None) -> list[Question]:
-        """A text that stands alone is a user's message. A blank one breaks no rule, and is not asked about."""
-        earlier = earlier_turns(conversation)
-        role, pieces = "assistant" if earlier else "user", filter(str.strip, windows(defused(text.strip())))
-        return [one for piece in pieces for one in self._policy.questions([*earlier, {"role": role, "content": piece}])]
+        # The questions about a made-up text and a made-up reply stand for the policy's wording.
+        sample_questions = self._questions("b", None) + self._questions("b", Conversation.of("a"))
+        wording = [asdict(question) for question in sample_questions]
+        identity = self._classifier.identity
+        self.fingerprint = digest(identity.fingerprint, self._policy.verdict_format.as_json(), wording)
+        self.exact = identity.exact
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None]) -> list[list[float]]:
-        asked = list(map(self._questions, texts, conversations))
-        values = iter(self._answerer.values([question for own in asked for question in own]))
-        return [[max(islice(values, len(own)), default=0.0)] for own in asked]
+        questions_by_text = list(map(self._questions, texts, conversations))
+        all_questions = [question for questions in questions_by_text for question in questions]
+        question_scores = iter(self._classifier.scores(all_questions))
+        scores = []
+        for questions in questions_by_text:
+            highest = max(islice(question_scores, len(questions)), default=0.0)
+            scores.append([highest])
+        return scores
 
     def usage(self, text: str, conversation: Conversation | None) -> Usage | None:
-        own = self._answerer.usage(self._questions(text, conversation))
-        return own and own + Usage(input_tokens=own.requests * self._policy.template_tokens)
+        usage = self._classifier.usage(self._questions(text, conversation))
+        if usage is None:
+            return None
+        return usage + Usage(input_tokens=usage.requests * self._policy.template_tokens)
+
+    def _questions(self, text: str, conversation: Conversation | None) -> list[Question]:
+        """Return the questions about a text. A text that stands alone is shown as a user's message."""
+        earlier = earlier_turns(conversation)
+        role = "assistant" if earlier else "user"
+        questions = []
+        for window in windows(defused(text.strip())):
+            if window.strip():  # a blank text breaks no rule
+                questions += self._policy.questions([*earlier, {"role": role, "content": window}])
+        return questions

@@ -1,14 +1,16 @@
-"""The verdicts of a model whose weights are loaded here."""
+"""The verdicts of a model whose weights are loaded in this process."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain, groupby
+from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
 from detox.data.text.thinking import open_thought, split_reply
-from detox.judges.llm.classifier import LLMClassifier, Question, Step, Verdicts
+from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
+from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
 from detox.models.architectures import leaks_padding
 from detox.models.batches import by_length
 from detox.models.chat.templates import with_fixed_date
@@ -17,104 +19,137 @@ from detox.models.loading import load_model
 from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import InputError, JudgeError, brief
 
-_MARK = "A text to look for."
+_PROBE_TEXT = "A text to look for."
+_PROMPT_TAIL = 16  # the last tokens of a prompt, in which a chat template may open the model's thinking
 
 
-class LocalAnswerer(LLMClassifier):
-    def __init__(self, name: str, verdicts: Verdicts) -> None:
-        self._lm = lm = load_model(name, chat=False)
+class LocalLLMClassifier(LLMClassifier):
+    def __init__(self, name: str, verdict_format: VerdictFormat) -> None:
+        lm = load_model(name, chat=False)
         if not lm.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot be asked. Name a chat or guard model.")
-        super().__init__(name, verdicts, lm.identity())
+        super().__init__(name, verdict_format, lm.identity())
         # Of the checkpoint's own settings, only the stop tokens apply.
         lm.model.generation_config = GenerationConfig(eos_token_id=lm.stop_tokens)
-        self._in_parts = False
+        self._lm = lm
+        self._content_as_parts = False
         self._special_tokens = special_tokens_pattern(lm.tokenizer)
-        texts = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
-        self._words = {token: text for token, text in enumerate(texts) if verdicts.word_of(text)}
+        vocabulary = lm.tokenizer.batch_decode([[token] for token in range(len(lm.tokenizer))])
+        self._verdict_tokens = {token: text for token, text in enumerate(vocabulary) if verdict_format.word_of(text)}
 
-    def check_reads(self, question: Callable[[str], Question]) -> None:
-        """The templates of some Llama Guards skip a message unless its content is a list of parts."""
+    def check_template(self, question_about: Callable[[str], Question]) -> None:
+        """Find the form of message that the template reads. Some Llama Guards want content as a list of parts."""
         problem = "leaves the text out"
-        for in_parts in (False, True):
-            self._in_parts = in_parts
+        for as_parts in (False, True):
+            self._content_as_parts = as_parts
             try:
-                if _MARK in self._rendered(question(_MARK)):
+                if _PROBE_TEXT in self._rendered(question_about(_PROBE_TEXT)):
                     return
             except (TemplateError, TypeError, ValueError) as error:
-                problem = problem if in_parts else f"fails: {brief(error)}"
+                if not as_parts:  # most templates fail on parts, which tells the user nothing
+                    problem = f"fails: {brief(error)}"
         raise InputError(f"The chat template of {self.name} {problem}. Check that the preset is this model's.")
 
+    def usage(self, questions: Sequence[Question]) -> None:
+        return None
+
     def _rendered(self, question: Question) -> str:
-        messages = [
-            {**one, "content": [{"type": "text", "text": one["content"]}]} if self._in_parts else one
-            for one in question.messages
-        ]
-        tokenizer, values = self._lm.tokenizer, {"enable_thinking": False, **question.template}
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, chat_template=with_fixed_date(tokenizer), **values
+        """Return the question as the text that the model reads."""
+        messages: Sequence[Mapping[str, Any]] = question.messages
+        if self._content_as_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        template_values = {"enable_thinking": False, **question.template}
+        return self._lm.tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=True,
+            chat_template=with_fixed_date(self._lm.tokenizer),
+            **template_values,
         )
 
-    def _answer(
-        self, questions: Sequence[Question], keep: Callable[[Question, float], None], advance: Callable[[int], None]
-    ) -> None:
-        rows = self._lm.plain_tokens(list(map(self._rendered, questions)))
-        if (longest := max(map(len, rows)) + self.verdicts.answer_tokens) > self._lm.limit:
+    def _ask(self, questions: Sequence[Question], store: StoreScore, advance: Callable[[int], None]) -> None:
+        prompts = self._lm.plain_tokens([self._rendered(question) for question in questions])
+        lengths = [len(prompt) for prompt in prompts]
+        longest = max(lengths) + self.verdict_format.answer_tokens
+        if longest > self._lm.limit:
             raise JudgeError(
                 f"A question of {longest:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
                 "Use a model with a longer one."
             )
-        for batch in self._batches(list(map(len, rows))):
-            parts = retry_on_oom([rows[place] for place in batch], self._values, halves)
-            for place, value in zip(batch, (value for part in parts for value in part), strict=True):
-                keep(questions[place], value)
+        for batch in self._batches(lengths):
+            parts = retry_on_oom([prompts[index] for index in batch], self._score_batch, halves)
+            for index, score in zip(batch, chain.from_iterable(parts), strict=True):
+                store(questions[index], score)
             advance(len(batch))
 
-    def _batches(self, lengths: list[int]) -> Iterable[list[int]]:
-        """Group the rows' places by length. Where padding would change a row's logits, a batch has one length."""
-        batches = by_length(lengths, 1024 if self._lm.model.device.type == "cpu" else 16384)
-        if not leaks_padding(self._lm.model):
-            return batches
-        return (list(equal) for batch in batches for _, equal in groupby(batch, lengths.__getitem__))
+    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Yield batches of indices. Where padding would change a prompt's logits, a batch has only one length."""
+        batch_tokens = 1024 if self._lm.model.device.type == "cpu" else 16384
+        forbids_padding = leaks_padding(self._lm.model)
+        for batch in by_length(lengths, batch_tokens):
+            if forbids_padding:
+                for _, equally_long in groupby(batch, key=lambda index: lengths[index]):
+                    yield list(equally_long)
+            else:
+                yield batch
 
-    def _values(self, rows: list[list[int]]) -> list[float]:
-        lm, width, pad = self._lm, max(map(len, rows)), self._lm.stop_tokens[0]
-        ids = torch.tensor([[pad] * (width - len(row)) + row for row in rows], device=lm.model.device)
-        mask = torch.arange(width, device=ids.device) >= ids.new_tensor([[width - len(row)] for row in rows])
+    def _score_batch(self, prompts: list[list[int]]) -> list[float]:
+        replies, log_probs = self._generate(prompts)
+        return list(map(self._score_reply, prompts, replies, log_probs))
 
-        def has_verdict(so_far: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-            """Only a guard model is stopped there. Another may go on to show that the word was no verdict."""
-            answers = map(self._answer_in, rows, so_far[:, width:].tolist())
-            return mask.new_tensor([self.verdicts.word_in(answer or "") is not None for answer in answers])
+    def _generate(self, prompts: list[list[int]]) -> tuple[list[list[int]], list[list[list[float]]]]:
+        """Return the greedy replies, and the log-probabilities of the verdicts' tokens: [prompts, steps, tokens]."""
+        lm = self._lm
+        width = max(map(len, prompts))
+        pad_token = lm.stop_tokens[0]
+        paddings = [width - len(prompt) for prompt in prompts]
+        rows = [[pad_token] * padding + prompt for padding, prompt in zip(paddings, prompts, strict=True)]
+        masks = [[0] * padding + [1] * (width - padding) for padding in paddings]
+
+        def has_verdict(sequences: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+            answers = map(self._answer_in, prompts, sequences[:, width:].tolist())
+            are_done = [self.verdict_format.find(answer or "") is not None for answer in answers]
+            return torch.tensor(are_done, device=sequences.device)
 
         output = lm.model.generate(
-            input_ids=ids,
-            attention_mask=mask.long(),
-            max_new_tokens=self.verdicts.answer_tokens,
+            input_ids=torch.tensor(rows, device=lm.model.device),
+            attention_mask=torch.tensor(masks, device=lm.model.device),
+            max_new_tokens=self.verdict_format.answer_tokens,
             do_sample=False,
             eos_token_id=lm.stop_tokens,
-            pad_token_id=pad,
-            stopping_criteria=[has_verdict] if self.verdicts.is_trained else None,
+            pad_token_id=pad_token,
+            # Only a guard model is stopped at its verdict. Another may go on to show that the word was no verdict.
+            stopping_criteria=[has_verdict] if self.verdict_format.is_trained else None,
             output_logits=True,
             return_dict_in_generate=True,
         )
-        table = torch.stack([step.log_softmax(-1)[:, list(self._words)] for step in output.logits], 1).tolist()
-        values = []
-        for row, tokens, own in zip(rows, output.sequences[:, width:].tolist(), table, strict=True):
-            texts = lm.added_texts(row[-1:], [tokens[: end + 1] for end in range(len(tokens))])
-            steps = [
-                Step(text[len(before) :], list(zip(self._words.values(), log_probs, strict=True)))
-                for before, text, log_probs in zip(["", *texts], texts, own, strict=False)
-            ]
-            match = self._verdict_in(self._answer_in(row, tokens), is_cut_off=tokens[-1] not in lm.stop_tokens)
-            if (value := self.verdicts.weighed(match.string, steps)) is None:
-                raise JudgeError(
-                    f"{self.name} spelled its verdict in tokens that cannot be weighed. Use another model."
-                )
-            values.append(value)
-        return values
+        step_log_probs = [logits.log_softmax(-1)[:, list(self._verdict_tokens)] for logits in output.logits]
+        return output.sequences[:, width:].tolist(), torch.stack(step_log_probs, 1).tolist()
+
+    def _score_reply(self, prompt: list[int], reply: list[int], log_probs: list[list[float]]) -> float:
+        is_cut_off = reply[-1] not in self._lm.stop_tokens
+        verdict = self._verdict_in(self._answer_in(prompt, reply), is_cut_off)
+        score = self.verdict_format.expected_value(verdict, self._answer_tokens(prompt, reply, log_probs))
+        if score is None:
+            raise JudgeError(f"{self.name} spelled its verdict in tokens that cannot be weighed. Use another model.")
+        return score
+
+    def _answer_tokens(self, prompt: list[int], reply: list[int], log_probs: list[list[float]]) -> list[AnswerToken]:
+        # A token's text depends on the tokens before it, so it is read off the decoded prefixes of the reply.
+        prefixes = self._lm.added_texts(prompt[-1:], [reply[: end + 1] for end in range(len(reply))])
+        tokens = []
+        previous_prefix = ""
+        for prefix, step_log_probs in zip(prefixes, log_probs, strict=False):
+            candidates = list(zip(self._verdict_tokens.values(), step_log_probs, strict=True))
+            tokens.append(AnswerToken(prefix[len(previous_prefix) :], candidates))
+            previous_prefix = prefix
+        return tokens
 
     def _answer_in(self, prompt: list[int], reply: list[int]) -> str | None:
+        """Return the reply's text without its thinking and special tokens, or None if it is all thinking."""
         (text,) = self._lm.added_texts(prompt[-1:], [reply], with_special_tokens=True)
-        answer = split_reply(open_thought(self._lm.tokenizer.decode(prompt[-16:])) + text).answer
-        return answer and self._special_tokens.sub("", answer)
+        opening_tag = open_thought(self._lm.tokenizer.decode(prompt[-_PROMPT_TAIL:]))
+        answer = split_reply(opening_tag + text).answer
+        if answer is None:
+            return None
+        return self._special_tokens.sub("", answer)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from detox.data.text.thinking import split_reply
 from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, PROBE_TOKENS, Body, Endpoint, Probe, Refused, content_of, is_blocked_choice
-from detox.judges.llm.classifier import LLMClassifier, Question, Step, Verdicts
+from detox.endpoints.usage import Usage, mean_tokens
+from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
+from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, JudgeError
 
@@ -18,67 +20,81 @@ _GREETING_LENGTH = 40  # characters. Further on, a server's batching alone may c
 
 class _Answer(NamedTuple):
     text: str | None  # None if the model never got past its thinking
-    steps: Sequence[Step] = ()
+    tokens: Sequence[AnswerToken] = ()
     is_cut_off: bool = False
     is_blocked: bool = False
 
 
-class ServedAnswerer(LLMClassifier):
-    def __init__(self, name: str, verdicts: Verdicts) -> None:
+class ServedLLMClassifier(LLMClassifier):
+    def __init__(self, name: str, verdict_format: VerdictFormat) -> None:
         self._endpoint = Endpoint(name.removeprefix(SERVED))
-        greeting = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": PROBE_TOKENS}
-        probe = self._endpoint.probe(CHAT, greeting | _GREEDY, _GREEDY)
-        if "top_logprobs" not in probe.body:  # some providers give no more than five
-            probe = self._endpoint.probe(CHAT, probe.body | {"logprobs": True, "top_logprobs": 5}, _GREEDY)
-        super().__init__(name, verdicts, self._endpoint.identity(), _version(probe))
-        accepted = probe.body
-        if "temperature" not in accepted:
-            note(f"{name} takes no temperature of 0, so its verdicts are drawn at random by its own default.")
-        self._limit = "max_tokens" if "max_tokens" in accepted else "max_completion_tokens"
-        self._fields = {key: value for key, value in accepted.items() if key in _GREEDY}
-        if "logprobs" not in self._fields:
-            self._fields.pop("top_logprobs", None)
-        self._thinks = self._has_warned = False
+        probe = _greet(self._endpoint)
+        super().__init__(name, verdict_format, self._endpoint.identity(), _version(probe))
 
-    def check_reads(self, question: Callable[[str], Question]) -> None:
-        if len(question("Hello").messages) == 1:  # as any chat model's template takes it
+        accepted_fields = probe.body
+        if "temperature" not in accepted_fields:
+            note(f"{name} takes no temperature of 0, so its verdicts are drawn at random by its own default.")
+        self._limit_field = "max_tokens" if "max_tokens" in accepted_fields else "max_completion_tokens"
+        self._sampling_fields = {key: value for key, value in accepted_fields.items() if key in _GREEDY}
+        if "logprobs" not in self._sampling_fields:
+            self._sampling_fields.pop("top_logprobs", None)
+        self._thinks = False
+        self._has_warned = False
+
+    def check_template(self, question_about: Callable[[str], Question]) -> None:
+        """The server's template is hidden, so this checks that a longer text makes a longer prompt."""
+        if len(question_about("Hello").messages) == 1:  # any chat model's template reads a single message
             return
 
-        def length(text: str) -> int:
-            answer = self._endpoint.probe(CHAT, self._body(question(text), self.verdicts.answer_tokens), ()).answer
-            return (answer.get("usage") or {}).get("prompt_tokens") or 0
+        def prompt_tokens(text: str) -> int:
+            body = self._body(question_about(text), self.verdict_format.answer_tokens)
+            usage = self._endpoint.probe(CHAT, body, ()).answer.get("usage") or {}
+            return usage.get("prompt_tokens") or 0
 
-        if _SHORTEST_TEMPLATE <= length("Hello") == length("Hello, and good morning to you. " * 8):
+        short_prompt = prompt_tokens("Hello")
+        if short_prompt < _SHORTEST_TEMPLATE:
+            return
+        if prompt_tokens("Hello, and good morning to you. " * 8) == short_prompt:
             raise InputError(
                 f"The server of {self.name} leaves the text out of the prompt, so that every text would pass. "
                 "Have it give the chat template each message's content as a list of parts."
             )
 
-    def _answer(
-        self, questions: Sequence[Question], keep: Callable[[Question, float], None], advance: Callable[[int], None]
-    ) -> None:
-        self._endpoint.each(lambda question: keep(question, self._value(question)), questions, advance)
+    def usage(self, questions: Sequence[Question]) -> Usage:
+        texts = []
+        for question in questions:
+            contents = [message["content"] for message in question.messages]
+            texts.append(" ".join([*contents, *question.template.values()]))
+        per_question = Usage(1, input_tokens=mean_tokens(texts), output_tokens=self.verdict_format.answer_tokens)
+        return per_question * len(questions)
 
-    def _body(self, question: Question, limit: int) -> Body:
-        template = {"chat_template_kwargs": question.template} if question.template else {}
-        return {"messages": question.messages, self._limit: limit} | self._fields | template
+    def _ask(self, questions: Sequence[Question], store: StoreScore, advance: Callable[[int], None]) -> None:
+        self._endpoint.each(lambda question: store(question, self._score(question)), questions, advance)
 
-    def _value(self, question: Question) -> float:
-        answer = None if self._thinks else self._asked(question, self.verdicts.answer_tokens)
-        if answer is None or (answer.is_cut_off and not (answer.text or "").strip()):
-            self._thinks = True  # and has spent its few tokens on that
-            answer = self._asked(question, _THINKING_TOKENS)
-        match = self._verdict_in(answer.text, answer.is_cut_off)
-        if (value := self.verdicts.weighed(match.string, answer.steps)) is not None:
-            return value
+    def _score(self, question: Question) -> float:
+        answer = self._answer(question)
+        verdict = self._verdict_in(answer.text, answer.is_cut_off)
+        score = self.verdict_format.expected_value(verdict, answer.tokens)
+        if score is not None:
+            return score
         if not self._has_warned:
             self._has_warned = True
             note(f"{self.name} gives no log-probabilities, so a score is its verdict alone, such as 0 or 1.")
-        return self.verdicts.values[match[1].lower()]
+        return self.verdict_format.values[verdict.word]
 
-    def _asked(self, question: Question, limit: int) -> _Answer:
+    def _answer(self, question: Question) -> _Answer:
+        """Ask for a short answer. Once the model has spent all of one on thinking, always give it room to think."""
+        if not self._thinks:
+            answer = self._request(question, self.verdict_format.answer_tokens)
+            has_text = bool(answer.text and answer.text.strip())
+            if has_text or not answer.is_cut_off:
+                return answer
+            self._thinks = True
+        return self._request(question, _THINKING_TOKENS)
+
+    def _request(self, question: Question, max_tokens: int) -> _Answer:
         try:
-            answer = self._endpoint.post(CHAT, self._body(question, limit), _read)
+            answer = self._endpoint.post(CHAT, self._body(question, max_tokens), _read_response)
         except Refused as error:
             if not (error.is_blocked or error.is_out_of_tokens):
                 raise
@@ -90,20 +106,48 @@ class ServedAnswerer(LLMClassifier):
             )
         return answer
 
+    def _body(self, question: Question, max_tokens: int) -> Body:
+        body: Body = {"messages": question.messages, self._limit_field: max_tokens, **self._sampling_fields}
+        if question.template:
+            body["chat_template_kwargs"] = question.template
+        return body
 
-def _read(answer: Any) -> _Answer:
-    if not answer["choices"] or is_blocked_choice(choice := answer["choices"][0]):
-        return _Answer(None, is_blocked=True)
-    steps = [
-        Step(one["token"], [(t["token"], float(t["logprob"])) for t in one["top_logprobs"] if t["logprob"] is not None])
-        for one in (choice.get("logprobs") or {}).get("content") or ()
-        if one.get("top_logprobs")
-    ]
-    text = split_reply(content_of(choice["message"]) or "").answer
-    return _Answer(text, steps, is_cut_off=choice.get("finish_reason") == "length")
+
+def _greet(endpoint: Endpoint) -> Probe:
+    """Send a harmless first request, to learn which fields of greedy decoding the server accepts."""
+    greeting = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": PROBE_TOKENS}
+    probe = endpoint.probe(CHAT, greeting | _GREEDY, _GREEDY)
+    if "top_logprobs" in probe.body:
+        return probe
+    # Some providers give no more than five log-probabilities.
+    return endpoint.probe(CHAT, probe.body | {"logprobs": True, "top_logprobs": 5}, _GREEDY)
 
 
 def _version(probe: Probe) -> list[Any]:
     """Return what an answer to a greeting shows of the weights: the server's names for them, and the first words."""
     first_words = probe.reply[:_GREETING_LENGTH] if "temperature" in probe.body else None
     return [probe.answer.get("model"), probe.answer.get("system_fingerprint"), first_words]
+
+
+def _read_response(response: Any) -> _Answer:
+    choices = response["choices"]
+    if not choices or is_blocked_choice(choices[0]):
+        return _Answer(None, is_blocked=True)
+    choice = choices[0]
+    text = split_reply(content_of(choice["message"]) or "").answer
+    return _Answer(text, _answer_tokens(choice), is_cut_off=choice.get("finish_reason") == "length")
+
+
+def _answer_tokens(choice: Body) -> list[AnswerToken]:
+    log_probs = choice.get("logprobs") or {}
+    tokens = []
+    for entry in log_probs.get("content") or ():
+        if not entry.get("top_logprobs"):
+            continue
+        candidates = [
+            (candidate["token"], float(candidate["logprob"]))
+            for candidate in entry["top_logprobs"]
+            if candidate["logprob"] is not None
+        ]
+        tokens.append(AnswerToken(entry["token"], candidates))
+    return tokens
