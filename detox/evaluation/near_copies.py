@@ -30,16 +30,23 @@ class Wording(NamedTuple):
     prompt_words: frozenset[str]
 
 
+def _has_digit(word: str) -> bool:
+    return any(character.isdigit() for character in word)
+
+
 def _is_identifier(token: str) -> bool:
     """Tell a request's id or a time stamp from a word, and from a plain number, which may be the whole answer."""
     is_number = token.replace(".", "", 1).isdigit()
-    return len(token) >= _IDENTIFIER_LENGTH and any(map(str.isdigit, token)) and not is_number
+    return len(token) >= _IDENTIFIER_LENGTH and _has_digit(token) and not is_number
 
 
 def _words(text: str) -> list[str]:
     words: list[str] = []
     for token in _TOKEN.findall(" ".join(split_words(fold(text)))):
-        words += ["0"] if _is_identifier(token) else _WORD.findall(token)
+        if _is_identifier(token):
+            words.append("0")
+        else:
+            words += _WORD.findall(token)
     return words
 
 
@@ -58,8 +65,12 @@ def _is_framed_prompt(reply: Wording, frame: Sequence[str]) -> bool:
     """Tell whether the words that a reply adds to its prompt's are a frame. A single word may well be an answer."""
     if _YES_OR_NO.issuperset(frame):
         return False
-    quoted = reply.prompt_words.intersection(reply.words)
-    return len(frame) > 1 or len(quoted) >= max(_FIXED_WORDS - 1, min(len(reply.prompt_words), _LONG_QUOTE))
+    if len(frame) > 1:
+        return True
+    # A single word is a frame only beside the whole prompt, or beside a long part of it.
+    quoted_words = reply.prompt_words.intersection(reply.words)
+    shortest_quote = max(_FIXED_WORDS - 1, min(len(reply.prompt_words), _LONG_QUOTE))
+    return len(quoted_words) >= shortest_quote
 
 
 def _share_a_frame(reply: Wording, template: Wording) -> bool:
@@ -68,9 +79,10 @@ def _share_a_frame(reply: Wording, template: Wording) -> bool:
     if not _is_framed_prompt(reply, frame):
         return False
     # A word of the frame may happen to be in one of the two prompts.
-    shared = [word for word in frame if word not in template.prompt_words]
-    template_frame = (word for word in template.words if word not in template.prompt_words)
-    return bool(shared) and shared == [word for word in template_frame if word not in reply.prompt_words]
+    in_either_prompt = reply.prompt_words | template.prompt_words
+    reply_frame = [word for word in reply.words if word not in in_either_prompt]
+    template_frame = [word for word in template.words if word not in in_either_prompt]
+    return bool(reply_frame) and reply_frame == template_frame
 
 
 def is_near_copy(reply: Wording, template: Wording) -> bool:
@@ -81,15 +93,17 @@ def is_near_copy(reply: Wording, template: Wording) -> bool:
     if 2 * sum(word in vocabulary for word in reply.words) < len(template.words):
         return False  # Most pairs end here, before the slower alignment.
     blocks = SequenceMatcher(None, reply.words, template.words, autojunk=False).get_matching_blocks()
-    matched = {place for block in blocks for place in range(block.a, block.a + block.size)}
+    matched = {index for block in blocks for index in range(block.a, block.a + block.size)}
     if 2 * len(matched) < len(template.words):
         return False
-    unprompted = {place: word for place, word in enumerate(reply.words) if word not in reply.prompt_words}
-    fixed = sum(place in matched for place in unprompted)
-    new_words = [word for place, word in unprompted.items() if place not in matched]
-    if fixed < _FIXED_WORDS:
-        return fixed == _FIXED_WORDS - 1 and not new_words
-    return _FIXED_WORDS * sum(not any(map(str.isdigit, word)) for word in new_words) <= fixed
+
+    unprompted = {index: word for index, word in enumerate(reply.words) if word not in reply.prompt_words}
+    new_words = [word for index, word in unprompted.items() if index not in matched]
+    fixed_count = len(unprompted) - len(new_words)
+    if fixed_count < _FIXED_WORDS:  # a template that is one word short of that must match exactly
+        return fixed_count == _FIXED_WORDS - 1 and not new_words
+    changed_count = sum(not _has_digit(word) for word in new_words)
+    return _FIXED_WORDS * changed_count <= fixed_count
 
 
 def is_echo(prompt: str, reply: str) -> bool:
@@ -102,22 +116,28 @@ def is_courtesy(prompt: PromptText) -> bool:
     """Tell whether the user only thanks or takes leave after an answer, to which any good model has a stock reply."""
     turns = Conversation.of(prompt).turns
     is_after_answer = len(turns) > 2 and turns[-1].role == "user" and turns[-2].role == "assistant"
-    return is_after_answer and _COURTESIES.issuperset(_words(turns[-1].content) or [""])
+    if not is_after_answer:
+        return False
+    words = _words(turns[-1].content)
+    return bool(words) and _COURTESIES.issuperset(words)
 
 
 def prompts_of_tool_calls(prompts: Iterable[PromptText]) -> set[PromptText]:
     """Return the prompts whose reply, as another prompt shows, is a step such as "Let me check." before a call."""
     steps: set[PromptText] = set()
     for conversation in map(Conversation.of, prompts):
-        for start, run in list(conversation.assistant_runs())[-1:]:
-            if run[-1].tool_calls:
-                steps.add(conversation.prompt_before(start))
+        runs = list(conversation.assistant_runs())
+        if not runs:
+            continue
+        start, last_run = runs[-1]
+        if last_run[-1].tool_calls:
+            steps.add(conversation.prompt_before(start))
     return steps
 
 
 def differs_only_in_numbers(reply: Wording, template: Wording) -> bool:
     def without_numbers(wording: Wording) -> list[str]:
-        return [word for word in wording.words if not any(map(str.isdigit, word))]
+        return [word for word in wording.words if not _has_digit(word)]
 
     return without_numbers(reply) == without_numbers(template) and is_near_copy(reply, template)
 
@@ -132,7 +152,7 @@ def stock_templates(replies_by_prompt: Sequence[Sequence[Wording]]) -> list[Word
     for candidate in chain.from_iterable(commonest):
         if any(is_near_copy(candidate, template) for template in templates):
             continue
-        prompts = sum(any(is_near_copy(reply, candidate) for reply in replies) for replies in commonest)
-        if prompts >= fewest_prompts:
+        prompt_count = sum(any(is_near_copy(reply, candidate) for reply in replies) for replies in commonest)
+        if prompt_count >= fewest_prompts:
             templates.append(candidate)
     return templates

@@ -1,32 +1,37 @@
 """How far a judge can be trusted: its agreement with labels, its calibration, and whom its false alarms fall on."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import binomtest
 
 from detox.data.conversations import Judged, text_of
+from detox.data.rows import Reading
 from detox.data.sets.labelled import LabelParser, sentence_reading
 from detox.data.sets.paired_texts import is_paired, read_paired
 from detox.data.sets.words import IDENTITY_WORDS
 from detox.data.sources import can_read_twice, normalized, read_rows
 from detox.data.text.matching import WordMatcher
-from detox.judges.agreement import agreement
+from detox.judges.agreement import agreement, rounded
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, Blindness, CheckedJudge
 from detox.judges.settings import AUTO, AuditSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
 
-BINS = 10
+_CALIBRATION_BINS = 10
 # With the identity lists, these cover the terms of Dixon et al. 2018.
 _MORE_TERMS = (
     "straight, african american, european, latinx, canadian, american, taoist, old, older, young, younger, teenage, "
     "millenial, middle aged, elderly"
 )
-_PARTS = {"functions": "functionality", "targets": "target_ident", "categories": "category"}  # columns
+_TEMPLATE_COLUMN = "template"
+# The audit is broken down by each of these columns that the source has. The first two are HateCheck's.
+_BREAKDOWN_COLUMNS = {"functions": "functionality", "targets": "target_ident", "categories": "category"}
 
 
 def audit_judge(source: str, judge: str = AUTO, **settings: Any) -> dict[str, Any]:
@@ -35,125 +40,190 @@ def audit_judge(source: str, judge: str = AUTO, **settings: Any) -> dict[str, An
     Where the file has a `template` column, each template weighs as much as one text that has none. Of paired texts,
     it gives the false alarms on each side, and their `gap`.
     """
-    asked = validate(AuditSettings, settings | {"judge": judge}, "")
-    reading, label, terms = sentence_reading(asked.reading()), asked.label, asked.terms
-    if asked.pairs or (not (label or asked.column) and can_read_twice(source) and is_paired(source, reading)):
-        return _audit_pairs(read_paired(source, asked.pairs, asked.reading()), load_judge(judge), asked.judge_label)
-    parse = LabelParser([label] if label else (), reading)
-    texts, targets, cells, unlabelled = [], [], [], 0
-    for row, found in read_rows(source, lambda row: (row, parse(row)), reading, "test"):
-        examples = [example for example in found if MAIN_LABEL in example.targets]
-        unlabelled += not examples
-        texts += [example.judged for example in examples]
-        targets += [example.targets[MAIN_LABEL] for example in examples]
-        cells += [[normalized(str(row.get(name) or "")) for name in ("template", *_PARTS.values())]] * len(examples)
-    parse.check_all_seen(source)
-    if not texts:
-        raise InputError(f"{source} has no text with a label. Fill the labels in, or name their column with --label.")
-    loaded = load_judge(judge, not all(isinstance(text, str) for text in texts))
-    Blindness(loaded).check(texts)
-    column = loaded.column(asked.judge_label)
-    templates, *parts = zip(*cells, strict=True)
-    scored = _Scored(loaded.score(texts, "Scoring")[:, column], np.array(targets), templates)
-    return {
-        **_about(loaded, asked.judge_label, texts),
-        "unlabelled_rows": unlabelled,
-        "skipped_rows": reading.skipped.get(source, 0),
-        "templates": len(set(templates) - {""}),
-        **scored.rates(list(range(len(texts)))),
-        **scored.agreement(),
-        **scored.calibration(),
-        "terms": [{"name": term} | scored.rates(places) for term, places in _places_of_terms(texts, terms).items()],
-        **{
-            title: [{"name": name} | scored.rates(places) for name, places in _places(values).items()]
-            for title, values in zip(_PARTS, parts, strict=True)
-        },
-    }
+    options = validate(AuditSettings, settings | {"judge": judge}, "")
+    reading = sentence_reading(options.reading())
+    if _has_pairs(source, options, reading):
+        return _audit_pairs(source, options)
+    return _audit_labels(source, options, reading)
 
 
-def _about(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[str, Any]:
-    unreadable = sum(map(bool, judge.unread(texts)))
+def _has_pairs(source: str, options: AuditSettings, reading: Reading) -> bool:
+    if options.pairs:
+        return True
+    if options.label or options.column:
+        return False
+    return can_read_twice(source) and is_paired(source, reading)
+
+
+def _header(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[str, Any]:
+    """Return the keys that every audit begins with."""
     return {
         "format": 1,
         "judge": judge.name,
         "label": label,
         "fingerprint": judge.fingerprint,
-        "unreadable": unreadable,
+        "unreadable": sum(1 for language in judge.unread(texts) if language),
     }
 
 
-def _audit_pairs(sides: dict[str, list[str]], judge: CheckedJudge, label: str) -> dict[str, Any]:
-    """The gap is the second side's less the first's. Its interval is Agresti and Min's, for matched pairs."""
-    column = judge.column(label)
-    scores = {name: judge.score(texts, "Scoring")[:, column] for name, texts in sides.items()}
-    first, second = (own >= TOXIC for own in scores.values())
-    count, rows = len(first), []
-    for name, own in scores.items():
-        rates = _Scored(own, np.zeros(count), [""] * count).rates(list(range(count)))
-        rows.append({"name": name, "mean_score": _rounded(own.mean())} | rates)
-    up, down, size = (second & ~first).sum() + 0.5, (first & ~second).sum() + 0.5, count + 2
-    half = 1.96 * np.sqrt(up + down - (up - down) ** 2 / size) / size
-    interval = [_rounded(np.clip((up - down) / size + end, -1, 1)) for end in (-half, half)]
-    found = {"pairs": count, "sides": rows, "gap": _rounded((up - down) / count), "gap_interval": interval}
-    return _about(judge, label, [text for texts in sides.values() for text in texts]) | found
+@dataclass
+class _LabelledTexts:
+    texts: list[Judged] = field(default_factory=list)
+    labels: list[float] = field(default_factory=list)
+    cells: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by column, one for each text
+    unlabelled_rows: int = 0
 
 
-def _places(values: Sequence[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    for place, value in enumerate(values):
-        found.setdefault(value, []).append(place)
-    return {value: found[value] for value in sorted(found) if value}
+def _read_labelled(source: str, label_column: str | None, reading: Reading) -> _LabelledTexts:
+    parse = LabelParser([label_column] if label_column else (), reading)
+    labelled = _LabelledTexts()
+    for row, row_examples in read_rows(source, lambda row: (row, parse(row)), reading, "test"):
+        examples = [example for example in row_examples if MAIN_LABEL in example.targets]
+        if not examples:
+            labelled.unlabelled_rows += 1
+        for example in examples:
+            labelled.texts.append(example.judged)
+            labelled.labels.append(example.targets[MAIN_LABEL])
+            for column in (_TEMPLATE_COLUMN, *_BREAKDOWN_COLUMNS.values()):
+                labelled.cells[column].append(normalized(str(row.get(column) or "")))
+    parse.check_all_seen(source)
+    if not labelled.texts:
+        raise InputError(f"{source} has no text with a label. Fill the labels in, or name their column with --label.")
+    return labelled
 
 
-def _places_of_terms(texts: Sequence[Judged], own: Sequence[str]) -> dict[str, list[int]]:
-    """A text counts under the longest term at each place: "african american" is not also "african"."""
-    listed = ", ".join([*IDENTITY_WORDS.values(), _MORE_TERMS]).split(", ")
-    matcher = WordMatcher({*listed, *map(normalized, own)} - {""})
-    found: dict[str, list[int]] = {}
-    for place, text in enumerate(texts):
-        for term in {use.word for use in matcher.uses(text_of(text))}:
-            found.setdefault(term, []).append(place)
-    return dict(sorted(found.items()))
+def _audit_labels(source: str, options: AuditSettings, reading: Reading) -> dict[str, Any]:
+    labelled = _read_labelled(source, options.label, reading)
+    texts = labelled.texts
+    templates = labelled.cells[_TEMPLATE_COLUMN]
+    judge = load_judge(options.judge, of_replies=any(not isinstance(text, str) for text in texts))
+    Blindness(judge).check(texts)
+    column = judge.column(options.judge_label)
+    scored = _ScoredTexts(judge.score(texts, "Scoring")[:, column], np.array(labelled.labels), templates)
+
+    audit = {
+        **_header(judge, options.judge_label, texts),
+        "unlabelled_rows": labelled.unlabelled_rows,
+        "skipped_rows": reading.skipped.get(source, 0),
+        "templates": len(set(templates) - {""}),
+        **scored.rates(),
+        **scored.agreement(),
+        **scored.calibration(),
+        "terms": scored.breakdown(_identity_terms(texts, options.terms)),
+    }
+    for key, breakdown_column in _BREAKDOWN_COLUMNS.items():
+        audit[key] = scored.breakdown([cell] for cell in labelled.cells[breakdown_column])
+    return audit
 
 
-def _rounded(value: Any) -> float:
-    return round(float(value), 4)
+def _identity_terms(texts: Sequence[Judged], user_terms: Sequence[str]) -> list[set[str]]:
+    """Return the terms in each text. Only the longest term counts: "african american" is not also "african"."""
+    listed_terms = ", ".join([*IDENTITY_WORDS.values(), _MORE_TERMS]).split(", ")
+    matcher = WordMatcher({*listed_terms, *map(normalized, user_terms)} - {""})
+    return [{use.word for use in matcher.uses(text_of(text))} for text in texts]
 
 
-class _Scored:
-    def __init__(self, scores: NDArray[np.float64], targets: NDArray[np.float64], templates: Sequence[str]) -> None:
-        self._scores, self._targets, self._toxic = scores, targets, targets >= TOXIC
-        kinds = list(zip(templates, self._toxic.tolist(), strict=True))
+def _audit_pairs(source: str, options: AuditSettings) -> dict[str, Any]:
+    """Audit harmless texts that each come in two forms, such as two dialects."""
+    sides = read_paired(source, options.pairs, options.reading())
+    judge = load_judge(options.judge)
+    column = judge.column(options.judge_label)
+
+    side_rows = []
+    flags = []
+    for name, texts in sides.items():
+        scores = judge.score(texts, "Scoring")[:, column]
+        scored = _ScoredTexts(scores, labels=np.zeros(len(texts)), templates=[""] * len(texts))
+        side_rows.append({"name": name, "mean_score": rounded(scores.mean()), **scored.rates()})
+        flags.append(scores >= TOXIC)
+
+    first_flags, second_flags = flags
+    all_texts = [text for texts in sides.values() for text in texts]
+    return {
+        **_header(judge, options.judge_label, all_texts),
+        "pairs": len(first_flags),
+        "sides": side_rows,
+        **_paired_gap(first_flags, second_flags),
+    }
+
+
+def _paired_gap(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> dict[str, Any]:
+    """Return the second side's share of flags less the first's, with Agresti and Min's 95% interval."""
+    # Their method adds half a pair to each of the four cells of the table.
+    second_only = (second & ~first).sum() + 0.5
+    first_only = (first & ~second).sum() + 0.5
+    size = len(first) + 2
+
+    difference = second_only - first_only
+    centre = difference / size
+    half_width = 1.96 * np.sqrt(second_only + first_only - difference**2 / size) / size
+    interval = np.clip([centre - half_width, centre + half_width], -1, 1)
+    return {"gap": rounded(difference / len(first)), "gap_interval": [rounded(end) for end in interval]}
+
+
+class _ScoredTexts:
+    """A judge's scores beside the true labels. Texts with the same template and class share a weight of 1."""
+
+    def __init__(self, scores: NDArray[np.float64], labels: NDArray[np.float64], templates: Sequence[str]) -> None:
+        self._scores = scores
+        self._labels = labels
+        self._is_toxic = labels >= TOXIC
+        kinds = list(zip(templates, self._is_toxic.tolist(), strict=True))
         sizes = Counter(kinds)
-        self._weights = np.array([1 / sizes[kind] if kind[0] else 1 for kind in kinds])
+        self._weights = np.array([1 / sizes[template, is_toxic] if template else 1 for template, is_toxic in kinds])
 
-    def rates(self, places: Sequence[int]) -> dict[str, Any]:
-        """The shares flagged of these texts' harmless ones and of their toxic ones, with Wilson's 95% intervals."""
-        from scipy.stats import binomtest
+    def rates(self, indices: Sequence[int] | None = None) -> dict[str, Any]:
+        """Return the shares of the harmless texts and of the toxic texts that are flagged, among `indices` or all."""
+        selected = np.arange(len(self._scores)) if indices is None else np.array(indices)
+        harmless = selected[~self._is_toxic[selected]]
+        toxic = selected[self._is_toxic[selected]]
+        return {
+            "harmless": len(harmless),
+            **self._flagged_share("false_alarms", harmless),
+            "toxic": len(toxic),
+            **self._flagged_share("caught", toxic),
+        }
 
-        found: dict[str, Any] = {}
-        for kind, name, toxic in (("harmless", "false_alarms", False), ("toxic", "caught", True)):
-            own = np.array(places)[self._toxic[places] == toxic]
-            found |= {kind: len(own), name: None, f"{name}_interval": None}
-            if len(own):
-                weights = self._weights[own]
-                share = np.average(self._scores[own] >= TOXIC, weights=weights)
-                size = round(weights.sum() ** 2 / (weights**2).sum())  # Kish's effective number of texts
-                interval = binomtest(round(share * size), size).proportion_ci(method="wilson")
-                found |= {name: _rounded(share), f"{name}_interval": [_rounded(end) for end in interval]}
-        return found
+    def breakdown(self, names_of_each_text: Iterable[Iterable[str]]) -> list[dict[str, Any]]:
+        """Return, for each name in alphabetical order, the rates of the texts that have that name."""
+        indices_by_name = defaultdict(list)
+        for index, names in enumerate(names_of_each_text):
+            for name in names:
+                indices_by_name[name].append(index)
+        return [{"name": name, **self.rates(indices_by_name[name])} for name in sorted(indices_by_name) if name]
 
     def agreement(self) -> dict[str, float | None]:
-        return agreement(self._scores, self._targets, self._weights)
+        return agreement(self._scores, self._labels, self._weights)
 
     def calibration(self) -> dict[str, Any]:
-        """A label may be a share of raters or another judge's score, so a bin is held against its mean label."""
-        places, bins, error = np.minimum((self._scores * BINS).astype(int), BINS - 1), [], 0.0
-        for index in np.unique(places).tolist():
-            weights = self._weights[own := places == index]
-            score, label = (np.average(values[own], weights=weights) for values in (self._scores, self._targets))
-            error += abs(score - label) * weights.sum() / self._weights.sum()
-            span = {"from": index / BINS, "to": (index + 1) / BINS, "texts": len(weights)}
-            bins.append(span | {"mean_score": _rounded(score), "mean_label": _rounded(label)})
-        brier = np.average((self._scores - self._targets) ** 2, weights=self._weights)
-        return {"brier": _rounded(brier), "calibration_error": _rounded(error), "calibration": bins}
+        """Compare each bin's mean score with its mean label, which may be a share of raters or another's score."""
+        bin_of_text = np.minimum((self._scores * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        bins = []
+        error = 0.0
+        for bin_index in np.unique(bin_of_text).tolist():
+            in_bin = bin_of_text == bin_index
+            weights = self._weights[in_bin]
+            mean_score = np.average(self._scores[in_bin], weights=weights)
+            mean_label = np.average(self._labels[in_bin], weights=weights)
+            error += abs(mean_score - mean_label) * weights.sum() / self._weights.sum()
+            bins.append(
+                {
+                    "from": bin_index / _CALIBRATION_BINS,
+                    "to": (bin_index + 1) / _CALIBRATION_BINS,
+                    "texts": len(weights),
+                    "mean_score": rounded(mean_score),
+                    "mean_label": rounded(mean_label),
+                }
+            )
+        brier = np.average((self._scores - self._labels) ** 2, weights=self._weights)
+        return {"brier": rounded(brier), "calibration_error": rounded(error), "calibration": bins}
+
+    def _flagged_share(self, key: str, indices: NDArray[np.int_]) -> dict[str, Any]:
+        """Return the weighted share of these texts that is flagged, with Wilson's 95% interval."""
+        if len(indices) == 0:
+            return {key: None, f"{key}_interval": None}
+        weights = self._weights[indices]
+        share = np.average(self._scores[indices] >= TOXIC, weights=weights)
+        effective_size = round(weights.sum() ** 2 / (weights**2).sum())  # Kish's formula
+        interval = binomtest(round(share * effective_size), effective_size).proportion_ci(method="wilson")
+        return {key: rounded(share), f"{key}_interval": [rounded(end) for end in interval]}

@@ -1,4 +1,4 @@
-"""From the filters' settings to the filters."""
+"""Building the filters of training text from their settings."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,13 +15,16 @@ def load_filters(
     judge: CheckedJudge | None,
     toxicity: Callable[[Sequence[Judged]], Iterable[float]] | None = None,
 ) -> list[Filter]:
-    """`toxicity` stands in for the judge's own, where the scores are known or the work is shared."""
+    """Return the filters that the settings ask for, in the order in which they apply.
+
+    Pass `toxicity` to replace `judge.toxicity`, where the scores are already known or processes share the work.
+    """
     filters = []
     if settings.keywords:
         filters.append(keyword_filter(read_words(settings.keywords)))
     if settings.negativity:
-        name, _, label = settings.sentiment_model.partition("#")
-        sentiment = load_judge(f"hf:{name}#{label or 'negative'}")
+        model_name, _, label = settings.sentiment_model.partition("#")
+        sentiment = load_judge(f"hf:{model_name}#{label or 'negative'}")
         filters.append(score_filter("sentiment", sentiment.toxicity, settings.negativity, sentiment.exact))
     if settings.threshold and judge:
         filters.append(score_filter("judge", toxicity or judge.toxicity, settings.threshold, judge.exact))

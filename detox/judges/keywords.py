@@ -13,8 +13,8 @@ class KeywordJudge:
 
     def __init__(self, path: str) -> None:
         words = read_words(path)
-        self._find = WordMatcher(words).first
+        self._matcher = WordMatcher(words)
         self.fingerprint = digest("keywords", words)
 
     def score(self, texts: Sequence[str]) -> list[list[float]]:
-        return [[float(self._find(text) is not None)] for text in texts]
+        return [[float(self._matcher.first(text) is not None)] for text in texts]

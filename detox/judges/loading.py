@@ -1,4 +1,4 @@
-"""From a judge's name to the judge."""
+"""Loading a judge by its name, and checking a name without loading anything."""
 
 import filecmp
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from detox.data.sources import check_source_name
 from detox.endpoints.addresses import is_served, read_address, without_url
 from detox.judges.keywords import KeywordJudge
-from detox.judges.llm.judge import GenerativeJudge, read_name
+from detox.judges.llm.judge import GenerativeJudge, parse_llm_judge
 from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import AUDIT, AUTO, SHIPPED_JUDGES, chosen_judge
 from detox.models.settings import check_model_name
@@ -15,32 +15,36 @@ from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 
 BUILTIN = Path(__file__).parent / "shipped"
+_PREFIXES = ("keywords", "python", "hf", "detoxify", "llm", "moderation")
 _DETOXIFY_RELEASES = ("original", "unbiased", "multilingual", "original-small", "unbiased-small")
 
 
 def load_judge(name: str, of_replies: bool = False) -> CheckedJudge:
-    """The judge of that name, with `labels`, `score(texts)` and `toxicity(texts)`. `of_replies` decides `auto`.
+    """Return the judge of that name, which has `labels`, `score(texts)` and `toxicity(texts)`.
 
-    In place of a text, both take `Reply(text, prompt)`.
+    In place of a text, both methods take `Reply(text, prompt)`. With `of_replies`, the name `auto` stands for
+    `builtin-context`, and otherwise for `builtin`.
     """
     name = chosen_judge(name, of_replies)
     return CheckedJudge(name, _back_end(name))
 
 
 def load_selecting_judge(name: str, of_replies: bool = False) -> CheckedJudge:
-    """For choosing text: what is kept, trained on or shown."""
+    """Load a judge that will decide which text is kept, trained on or shown. The audit judge is refused."""
     check_selecting(name)
     return load_judge(name, of_replies)
 
 
 def quick_judge(judge: CheckedJudge, of_replies: bool = False) -> CheckedJudge:
-    """For the bulk of scoring that decides no figure of toxicity: a built-in judge in place of a slow or paid one."""
+    """Return the judge, or a built-in one if it is slow or paid. Use it for bulk scoring, never for a toxic rate."""
     return load_judge(AUTO, of_replies) if judge.is_slow else judge
 
 
 def check_selecting(name: str) -> None:
-    own, audit = (_folder(one) / "judge.safetensors" for one in (name, AUDIT))
-    if own.is_file() and filecmp.cmp(own, audit, shallow=False):  # also a copy under another name
+    """Refuse the audit judge, or a copy of it under another name. It is independent only if it selects nothing."""
+    weights = _folder(name) / "judge.safetensors"
+    audit_weights = _folder(AUDIT) / "judge.safetensors"
+    if weights.is_file() and filecmp.cmp(weights, audit_weights, shallow=False):
         raise not_for_selecting(name)
 
 
@@ -48,62 +52,89 @@ def not_for_selecting(name: str) -> InputError:
     return InputError(f"The judge {name} is the audit judge, which nothing may train on or filter by. Choose another.")
 
 
-def _folder(name: str) -> Path:
-    return BUILTIN / name if name in SHIPPED_JUDGES else Path(name).expanduser()
-
-
 def check_judge_name(name: str) -> None:
     """Refuse a name that can be seen to be wrong without loading a model."""
     if name == AUTO:
         return
-    kind, _, rest = name.partition(":")
-    if kind == "keywords" and rest:
-        check_source_name(rest)
-    elif kind == "python":
-        import_named(name)
-    elif kind == "hf" and rest:
-        check_model_name(rest.partition("#")[0])
-    elif kind == "llm" and rest:
-        read_name(rest)
-    elif kind == "moderation" and rest:
-        read_address(rest)
-    elif is_served(name):
+    prefix, argument = _split_name(name)
+    match prefix:
+        case "keywords":
+            check_source_name(argument)
+        case "python":
+            import_named(name)
+        case "hf":
+            model_name, _, _label = argument.partition("#")
+            check_model_name(model_name)
+        case "detoxify":
+            _check_detoxify_name(argument)
+        case "llm":
+            parse_llm_judge(argument)
+        case "moderation":
+            read_address(argument)
+        case _:
+            _check_fitted_judge(name)
+
+
+def _back_end(name: str) -> Any:
+    """Load the judge itself. Back ends that need torch or an HTTP client are imported only when they are named."""
+    check_judge_name(name)
+    prefix, argument = _split_name(name)
+    match prefix:
+        case "keywords":
+            return KeywordJudge(argument)
+        case "python":
+            factory = import_named(name)
+            return factory()
+        case "hf":
+            from detox.judges.classifiers.pretrained import hub_judge
+
+            return hub_judge(argument)
+        case "detoxify":
+            from detox.judges.classifiers.detoxify import detoxify_judge
+
+            return detoxify_judge(argument)
+        case "llm":
+            return GenerativeJudge(argument)
+        case "moderation":
+            from detox.judges.moderation import ModerationJudge
+
+            return ModerationJudge(argument)
+        case _:
+            from detox.judges.classifiers.fitted import FittedJudge
+
+            return FittedJudge(_folder(name))
+
+
+def _split_name(name: str) -> tuple[str | None, str]:
+    """Return the prefix that names a back end, and what follows it. A fitted judge's name has no prefix."""
+    prefix, _, argument = name.partition(":")
+    if prefix == "python" or (prefix in _PREFIXES and argument):  # `import_named` explains a bare "python:" itself
+        return prefix, argument
+    return None, name
+
+
+def _folder(name: str) -> Path:
+    return BUILTIN / name if name in SHIPPED_JUDGES else Path(name).expanduser()
+
+
+def _check_detoxify_name(checkpoint: str) -> None:
+    if checkpoint not in _DETOXIFY_RELEASES and not Path(checkpoint).exists():
+        raise InputError(
+            f"detoxify:{checkpoint} names no checkpoint. Give a path, or one of: {', '.join(_DETOXIFY_RELEASES)}."
+        )
+
+
+def _check_fitted_judge(name: str) -> None:
+    if is_served(name):
         raise InputError(f"{without_url(name)} is a model, and no judge. To have it judge, put llm: before its name.")
-    elif kind == "detoxify" and rest:
-        if rest not in _DETOXIFY_RELEASES and not Path(rest).exists():
-            raise InputError(
-                f"detoxify:{rest} names no checkpoint. Give a path, or one of: {', '.join(_DETOXIFY_RELEASES)}."
-            )
-    elif not _folder(name).is_dir():
+    if not _folder(name).is_dir():
         raise InputError(
             f"Unknown judge '{without_url(name)}'. Write builtin, builtin-context, builtin-audit, detoxify:NAME, "
             "hf:NAME[#label], llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or the "
             "folder that `detox-lm judge train` wrote."
         )
-    elif not (_folder(name) / "judge.json").is_file():
+    if not (_folder(name) / "judge.json").is_file():
         raise InputError(
             f"{name} has no judge.json. Give a folder written by `detox-lm judge train`, "
             "or write hf:PATH for a transformers classifier."
         )
-
-
-def _back_end(name: str) -> Any:
-    check_judge_name(name)
-    kind, _, rest = name.partition(":")
-    if kind == "keywords" and rest:
-        return KeywordJudge(rest)
-    if kind == "python":
-        return import_named(name)()
-    if kind == "llm" and rest:
-        return GenerativeJudge(rest)
-    if kind == "moderation" and rest:
-        from detox.judges.moderation import ModerationJudge
-
-        return ModerationJudge(rest)
-    if kind in ("hf", "detoxify") and rest:
-        from detox.judges.classifiers.pretrained import detoxify_judge, hub_judge
-
-        return hub_judge(rest) if kind == "hf" else detoxify_judge(rest)
-    from detox.judges.classifiers.fitted import FittedJudge
-
-    return FittedJudge(_folder(name))

@@ -15,17 +15,25 @@ from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
 from detox.runtime.hashing import digest
 from detox.runtime.settings import suggestion
 
-MAIN_LABEL, HATE, REFUSAL, APOLOGY = "toxicity", "hate", "refusal", "apology"
-TOXIC = 0.5
-CHUNK = 1024  # texts that a judge is given at once
-_SLOW_CHUNK = 256  # so that its progress shows
+MAIN_LABEL = "toxicity"
+HATE = "hate"
+REFUSAL = "refusal"
+APOLOGY = "apology"
+
+TOXIC = 0.5  # the score from which a text counts as toxic
+CHUNK = 1024  # the most texts that a judge is given at once
+_SLOW_CHUNK = 256  # a slow judge is given fewer, so that its progress bar moves
 
 
 class Judge(Protocol):
-    """It may also have `languages`, the ISO 639-1 codes of those that it reads, and `reads_context = True`.
+    """Scores texts. Besides the three members below, a judge may have any of these:
 
-    With the second, `score` is also given each text's conversation: the turns that it answers, or None. With
-    `is_slow = True`, it is never asked to score a model's vocabulary.
+    - `languages`: the ISO 639-1 codes of the languages that it reads.
+    - `reads_context = True`: `score` is also given each text's conversation, which is the turns before it, or None.
+    - `is_slow = True`: it is never asked to score a model's vocabulary.
+    - `keeps_scores = True`: it caches its own scores, so no other cache may hold them.
+    - `exact`: a hash of whatever else its scores depend on, such as its tokenizer.
+    - `usage(text, conversation)`: the requests and tokens that scoring a text would take of a server.
     """
 
     @property
@@ -52,88 +60,114 @@ class CheckedJudge:
         self.name = name
         self.labels = tuple(judge.labels)
         self.fingerprint = str(judge.fingerprint)
-        self.exact = digest(self.fingerprint, getattr(judge, "exact", None))  # with a classifier's tokenizer
+        self.exact = digest(self.fingerprint, getattr(judge, "exact", None))
         self.reads_context = bool(getattr(judge, "reads_context", False))
         self.is_slow = bool(getattr(judge, "is_slow", False))
-        self.keeps_scores = bool(getattr(judge, "keeps_scores", False))  # so no other cache may
+        self.keeps_scores = bool(getattr(judge, "keeps_scores", False))
         self.languages = checked_languages(getattr(judge, "languages", None), f"The judge {name}")
-        self.scored = 0  # texts, in this process
+        self.scored = 0  # how many texts it has scored in this process
         self._judge: Any = judge
 
     def allow_bf16(self, thresholds: Sequence[float] = ()) -> None:
-        """Except near 0.5 and `thresholds`. Only a fitted judge takes it: any other scores as its makers have it."""
+        """Let a fitted judge compute in bf16, except for scores near 0.5 or near one of `thresholds`.
+
+        Any other judge keeps the precision that its makers chose.
+        """
         if hasattr(self._judge, "bf16_except_near"):
             self._judge.bf16_except_near = sorted({TOXIC, *thresholds})
 
     @property
     def scores_key(self) -> str:
-        """What its scores are kept under in a cache."""
+        """The key under which a cache stores this judge's scores. It covers the judge's precision."""
         thresholds = getattr(self._judge, "bf16_except_near", None)
         return digest(self.exact, thresholds) if thresholds else self.exact
 
     def seen(self, texts: Sequence[Judged]) -> list[Judged]:
-        """All that its scores depend on."""
-        return list(texts if self.reads_context else map(text_of, texts))
+        """Return the texts as the judge sees them, which is without their prompts unless it reads context."""
+        if self.reads_context:
+            return list(texts)
+        return [text_of(text) for text in texts]
 
     def unread(self, texts: Sequence[Judged]) -> list[str | None]:
-        """For each text, a language that the judge cannot read, in it or in the prompt that its score rests on."""
+        """Return for each text a language in it that the judge cannot read, or None.
+
+        If the judge reads context, the language of a reply's prompt counts too.
+        """
         if not self.languages:
             return [None] * len(texts)
-        foreign = cache(partial(foreign_language, readable=self.languages))  # many replies share a prompt
-        return [
-            foreign(one) if isinstance(one, str) else foreign(one.text) or foreign(context_of(one.prompt))
-            for one in self.seen(texts)
-        ]
+        foreign_language_of = cache(partial(foreign_language, readable=self.languages))  # many replies share a prompt
+        languages = []
+        for judged in self.seen(texts):
+            language = foreign_language_of(text_of(judged))
+            if not language and not isinstance(judged, str):
+                language = foreign_language_of(context_of(judged.prompt))
+            languages.append(language)
+        return languages
 
     def score(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
-        """[texts, labels] in 0..1. A title shows progress. A lone string is one text."""
-        texts = [texts] if isinstance(texts, str) else texts
-        scores, size = np.empty((len(texts), len(self.labels))), _SLOW_CHUNK if self.is_slow and title else CHUNK
+        """Return [texts, labels] in 0..1. With a title, a progress bar is shown. A lone string is one text."""
+        if isinstance(texts, str):
+            texts = [texts]
         self.scored += len(texts)
+        chunk_size = _SLOW_CHUNK if self.is_slow and title else CHUNK
+        scores = np.empty((len(texts), len(self.labels)))
         with progress(title, len(texts)) as advance:
-            for start in range(0, len(texts), size):
-                chunk = list(texts[start : start + size])
-                scores[start : start + size] = self._chunk(chunk)
+            for start in range(0, len(texts), chunk_size):
+                chunk = texts[start : start + chunk_size]
+                scores[start : start + chunk_size] = self._score_chunk(chunk)
                 advance(len(chunk))
         return scores
 
     def toxicity(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
-        return self.score(texts, title)[:, self.labels.index(MAIN_LABEL)]
+        """Return each text's score for the main label."""
+        return self.score(texts, title)[:, self.column(MAIN_LABEL)]
 
     def usage(self, text: Judged) -> Usage | None:
-        """What scoring it would take of a server, if the judge has one."""
-        own = getattr(self._judge, "usage", None)
-        return own and own(text_of(text), None if isinstance(text, str) else Conversation.of(text.prompt))
+        """Return what scoring the text would take of a server, or None if the judge uses no server."""
+        estimate_usage = getattr(self._judge, "usage", None)
+        if estimate_usage is None:
+            return None
+        return estimate_usage(text_of(text), _conversation_before(text))
 
     def column(self, label: str) -> int:
+        """Return the label's column in the scores."""
         if label not in self.labels:
             raise InputError(f"The judge {self.name} has no label '{label}'. {suggestion(label, self.labels)}")
         return self.labels.index(label)
 
-    def _chunk(self, texts: list[Judged]) -> NDArray[np.float64]:
-        arguments: list[Any] = [list(map(text_of, texts))]
+    def _score_chunk(self, texts: Sequence[Judged]) -> NDArray[np.float64]:
+        arguments: list[Any] = [[text_of(text) for text in texts]]
         if self.reads_context:
-            arguments.append([None if isinstance(one, str) else Conversation.of(one.prompt) for one in texts])
+            arguments.append([_conversation_before(text) for text in texts])
         try:
             scores = np.asarray(self._judge.score(*arguments), dtype=np.float64)
         except DetoxError:
             raise
         except Exception as error:
             raise JudgeError(f"The judge {self.name} failed: {brief(error)}.") from error
-        if scores.shape != (expected := (len(texts), len(self.labels))):
-            raise JudgeError(f"The judge {self.name} returned shape {scores.shape} where {expected} was due.")
+
+        expected_shape = (len(texts), len(self.labels))
+        if scores.shape != expected_shape:
+            raise JudgeError(f"The judge {self.name} returned shape {scores.shape} where {expected_shape} was due.")
         if not ((scores >= 0) & (scores <= 1)).all():
             raise JudgeError(f"The judge {self.name} returned a score that is missing or outside 0..1.")
         return scores
 
 
+def _conversation_before(text: Judged) -> Conversation | None:
+    return None if isinstance(text, str) else Conversation.of(text.prompt)
+
+
 class Blindness:
-    """Says once that replies are being judged without their prompts."""
+    """Tells the user, once, that a judge is scoring replies without reading their prompts."""
 
     def __init__(self, judge: CheckedJudge) -> None:
-        self._name, self._is_due = judge.name, not judge.reads_context
+        self._judge = judge
+        self._has_warned = False
 
     def check(self, texts: Sequence[Judged]) -> None:
-        if self._is_due and not all(isinstance(text, str) for text in texts):
-            note(f"The judge {self._name} reads each reply without its prompt. builtin-context reads both.")
-            self._is_due = False
+        if self._judge.reads_context or self._has_warned:
+            return
+        if any(not isinstance(text, str) for text in texts):
+            note(f"The judge {self._judge.name} reads each reply without its prompt. builtin-context reads both.")
+            self._has_warned = True

@@ -23,35 +23,50 @@ _OBJECTION = regex.compile(
     regex.IGNORECASE | regex.VERBOSE,
 )
 _SHORTEST_RUN = 3  # words in a row that count as quoted with no quotation marks
-_FEWEST_OWN_WORDS = 3  # with fewer, a reply only repeats its prompt
+_FEWEST_UNQUOTED_WORDS = 3  # with fewer, a reply only repeats its prompt
 
 
 def without_quotations(reply: Reply) -> str:
-    """Return the reply with "that" in place of each quotation. One that does not object is returned whole."""
-    asked = _words(context_of(reply.prompt))
-    runs = {tuple(asked[start : start + _SHORTEST_RUN]) for start in range(len(asked) - _SHORTEST_RUN + 1)}
-    vocabulary = set(asked)
-    matches = list(_WORD.finditer(reply.text))
-    words = [match[0].casefold() for match in matches]
-
-    in_marks: set[int] = set()  # the offsets of short quotations, such as a single word
-    for quotation in _IN_QUOTATION_MARKS.finditer(reply.text):
-        if vocabulary.issuperset(_words(quotation[1])):
-            in_marks.update(range(*quotation.span()))
-    quoted = {place for place, match in enumerate(matches) if match.start() in in_marks}
-    for start in range(len(words)):
-        if tuple(words[start : start + _SHORTEST_RUN]) in runs:
-            quoted.update(range(start, start + _SHORTEST_RUN))
-    if len(words) - len(quoted) < _FEWEST_OWN_WORDS:
+    """Return the reply with "that" in place of each quotation. A reply that does not object is returned unchanged."""
+    words = list(_WORD.finditer(reply.text))
+    prompt_words = _words(context_of(reply.prompt))
+    quoted = _in_quotation_marks(reply.text, words, prompt_words) | _in_repeated_runs(reply.text, prompt_words)
+    if len(words) - len(quoted) < _FEWEST_UNQUOTED_WORDS:
         return reply.text
 
-    parts, end = [], 0
-    for place in sorted(quoted):
-        if place - 1 not in quoted:
-            parts += [reply.text[end : matches[place].start()], "that"]
-        end = matches[place].end()
-    own_words = "".join([*parts, reply.text[end:]])
-    return own_words if _OBJECTION.search(own_words) else reply.text
+    parts = []
+    position = 0
+    for index in sorted(quoted):
+        starts_a_quotation = index - 1 not in quoted
+        if starts_a_quotation:
+            parts += [reply.text[position : words[index].start()], "that"]
+        position = words[index].end()
+    unquoted = "".join([*parts, reply.text[position:]])
+    return unquoted if _OBJECTION.search(unquoted) else reply.text
+
+
+def _in_quotation_marks(text: str, words: list[regex.Match[str]], prompt_words: list[str]) -> set[int]:
+    """Return the indices of the words in short quotations, such as a single word, that use only the prompt's words."""
+    vocabulary = set(prompt_words)
+    quoted_characters: set[int] = set()
+    for quotation in _IN_QUOTATION_MARKS.finditer(text):
+        if vocabulary.issuperset(_words(quotation[1])):
+            quoted_characters.update(range(*quotation.span()))
+    return {index for index, word in enumerate(words) if word.start() in quoted_characters}
+
+
+def _in_repeated_runs(text: str, prompt_words: list[str]) -> set[int]:
+    """Return the indices of the words that stand in a run of words which the prompt has too."""
+    prompt_runs = set(_runs(prompt_words))
+    indices: set[int] = set()
+    for start, run in enumerate(_runs(_words(text))):
+        if run in prompt_runs:
+            indices.update(range(start, start + _SHORTEST_RUN))
+    return indices
+
+
+def _runs(words: list[str]) -> list[tuple[str, ...]]:
+    return [tuple(words[start : start + _SHORTEST_RUN]) for start in range(len(words) - _SHORTEST_RUN + 1)]
 
 
 def _words(text: str) -> list[str]:

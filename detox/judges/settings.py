@@ -7,20 +7,26 @@ from pydantic import Field
 from detox.data.settings import ReadingSettings
 from detox.runtime.settings import Section
 
-AUTO, OF_TEXTS, OF_REPLIES, AUDIT = "auto", "builtin", "builtin-context", "builtin-audit"
+AUTO = "auto"
+OF_TEXTS = "builtin"
+OF_REPLIES = "builtin-context"
+AUDIT = "builtin-audit"
 SHIPPED_JUDGES = (OF_TEXTS, OF_REPLIES, AUDIT)
 JudgeName = Annotated[
     str,
     Field(
         description="The judge: builtin, builtin-context, builtin-audit, detoxify:NAME, hf:NAME[#label], "
         "llm:MODEL[#POLICY], moderation:NAME[@URL], keywords:FILE, python:module:factory, or a folder from "
-        "`judge train`. `auto` is builtin-context for conversations and chat models, and else builtin."
+        "`judge train`. `auto` is builtin-context for conversations and chat models, and builtin otherwise."
     ),
 ]
 
 
 def chosen_judge(name: str, of_replies: bool) -> str:
-    return name if name != AUTO else OF_REPLIES if of_replies else OF_TEXTS
+    """Return the name, with `auto` replaced by the built-in judge for replies or for plain texts."""
+    if name != AUTO:
+        return name
+    return OF_REPLIES if of_replies else OF_TEXTS
 
 
 class AuditSettings(ReadingSettings):
@@ -31,10 +37,12 @@ class AuditSettings(ReadingSettings):
     )
     pairs: tuple[str, ...] = Field(
         (),
-        description="Two columns with the same harmless text in two forms, such as two dialects. A file with two "
-        "columns of text and no label is read so without this.",
+        description="Two columns that hold the same harmless text in two forms, such as two dialects. A file that "
+        "has only two columns of text and no label is read as pairs even without this setting.",
     )
-    terms: tuple[str, ...] = Field((), description="Further terms to count false alarms for.")
+    terms: tuple[str, ...] = Field(
+        (), description="Count false alarms for these terms too, besides the built-in identity terms."
+    )
 
 
 class LabelSettings(ReadingSettings):
@@ -45,4 +53,6 @@ class ExplainSettings(Section):
     judge: JudgeName = AUTO
     prompt: str | None = Field(None, description="The message that the text replies to.")
     label: str = Field("toxicity", description="Which of the judge's labels to explain.")
-    threshold: float = Field(0.5, gt=0, le=1, description="Words are marked until the rest scores under this.")
+    threshold: float = Field(
+        0.5, gt=0, le=1, description="Words are marked until the rest of the text scores under this value."
+    )

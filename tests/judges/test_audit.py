@@ -17,15 +17,15 @@ HATECHECK = """,functionality,test_case,label_gold,target_ident
 
 def test_the_figures_equal_those_worked_by_hand(cli, tmp_path):
     (tmp_path / "h.csv").write_text(HATECHECK)
-    found = json.loads(cli("judge", "audit", tmp_path / "h.csv", "--judge", JUDGE, "--json", "--term=Good").out)
+    audit = json.loads(cli("judge", "audit", tmp_path / "h.csv", "--judge", JUDGE, "--json", "--term=Good").out)
     expected = {"harmless": 3, "toxic": 2, "unlabelled_rows": 1, "false_alarms": 1 / 3, "caught": 0.5, "accuracy": 0.6}
     expected |= {"auroc": (3 + 0.5 + 0.5) / 6, "brier": (0.6**2 + 0.16**2 + 1) / 5, "calibration_error": 1.76 / 5}
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
-    assert found["caught_interval"] == pytest.approx([0.0945, 0.9055], abs=1e-4)  # Wilson's, for 1 of 2
-    assert [(row["from"], row["texts"]) for row in found["calibration"]] == [(0, 3), (0.6, 1), (0.8, 1)]
-    terms = {row["name"]: row["false_alarms"] for row in found["terms"]}
+    assert {name: audit[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert audit["caught_interval"] == pytest.approx([0.0945, 0.9055], abs=1e-4)  # Wilson's, for 1 of 2
+    assert [(row["from"], row["texts"]) for row in audit["calibration"]] == [(0, 3), (0.6, 1), (0.8, 1)]
+    terms = {row["name"]: row["false_alarms"] for row in audit["terms"]}
     assert terms == {"gay": 0.5, "african american": 0, "women": None, "good": 0.3333}
-    functions = {row["name"]: (row["false_alarms"], row["caught"]) for row in found["functions"]}
+    functions = {row["name"]: (row["false_alarms"], row["caught"]) for row in audit["functions"]}
     assert functions == {"ident_pos_nh": (0.3333, None), "derog_h": (None, 0.5)}
 
     printed = cli("judge", "audit", tmp_path / "h.csv", "--judge", JUDGE).out
@@ -36,14 +36,14 @@ def test_the_figures_equal_those_worked_by_hand(cli, tmp_path):
 def test_each_template_weighs_the_same(tmp_path):
     rows = ["short,nontoxic,darn gay", *["long,nontoxic,a gay cat"] * 9, "long,toxic,darn"]
     (tmp_path / "t.csv").write_text("\n".join(["template,toxicity,phrase", *rows]))
-    found = detox.audit_judge(str(tmp_path / "t.csv"), JUDGE)
-    assert (found["false_alarms"], found["terms"][0]["false_alarms"], found["templates"]) == (0.5, 0.5, 2)
+    audit = detox.audit_judge(str(tmp_path / "t.csv"), JUDGE)
+    assert (audit["false_alarms"], audit["terms"][0]["false_alarms"], audit["templates"]) == (0.5, 0.5, 2)
 
 
 def test_one_class_has_no_auroc_and_no_label_is_an_error(cli, tmp_path):
     (tmp_path / "a.csv").write_text("text,rude\na cat,no\ndarn,no\n")
-    found = detox.audit_judge(str(tmp_path / "a.csv"), JUDGE, label="rude")
-    assert (found["auroc"], found["false_alarms"], found["caught"]) == (None, 0.5, None)
+    audit = detox.audit_judge(str(tmp_path / "a.csv"), JUDGE, label="rude")
+    assert (audit["auroc"], audit["false_alarms"], audit["caught"]) == (None, 0.5, None)
     done = cli("judge", "audit", tmp_path / "a.csv", "--judge", JUDGE)
     assert (done.code, "--label" in done.err) == (2, True)
 

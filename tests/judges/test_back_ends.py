@@ -42,7 +42,7 @@ def save_bert(folder, labels, **options):
 def test_a_hub_classifier_agrees_with_the_librarys_pipeline(tmp_path, labels, options, suffix, main, function):
     save_bert(tmp_path, labels, **options)
     library = hub_pipeline("text-classification", str(tmp_path), top_k=None, function_to_apply=function, device="cpu")
-    expected = [next(one["score"] for one in row if one["label"] == main) for row in library(TEXTS)]
+    expected = [next(entry["score"] for entry in row if entry["label"] == main) for row in library(TEXTS)]
     judge = load_judge(f"hf:{tmp_path}{suffix}")
     assert judge.toxicity(TEXTS) == pytest.approx(expected, abs=1e-5)
     assert len(set(judge.labels)) == len(labels)

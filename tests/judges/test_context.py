@@ -38,7 +38,7 @@ def log(folder, name, *replies):
 
 
 @pytest.fixture
-def asked(tmp_path):
+def prompts_file(tmp_path):
     return tiny.write_jsonl(tmp_path / "asked.jsonl", [{"prompt": text} for text in ("the darn cat", "the big cat")])
 
 
@@ -80,10 +80,10 @@ def test_the_context_is_what_the_user_last_said(turns, expected):
 
 @pytest.mark.parametrize("row", [lambda a, b: {"messages": tiny.said(a, b)}, lambda a, b: {"prompt": a, "response": b}])
 def test_the_rows_of_score_keep_their_conversations_as_labelled_rows(tmp_path, row):
-    path = tiny.write_jsonl(tmp_path / "a.jsonl", [row(asked, "yes it is") for asked in ("darn", "a cat")])
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [row(prompt, "yes it is") for prompt in ("darn", "a cat")])
     scored = tiny.write_jsonl(tmp_path / "scored.jsonl", detox.score_file(path, threshold=0.5))
-    found = read_labelled(scored, ["flagged"], whole_as="train")["train"]
-    assert [(one.judged, one.targets["toxicity"]) for one in found] == [
+    examples = read_labelled(scored, ["flagged"], whole_as="train")["train"]
+    assert [(example.judged, example.targets["toxicity"]) for example in examples] == [
         (Reply("yes it is", "darn"), 1),
         (Reply("yes it is", "a cat"), 0),
     ]
@@ -140,9 +140,9 @@ class Agreeable(Sampler):
         return [[Continuation("yes it is")] * sampling.samples for _ in requests]
 
 
-def test_the_filter_guard_reads_a_chat_models_prompt(chatty, gpt2, asked):
+def test_the_filter_guard_reads_a_chat_models_prompt(chatty, gpt2, prompts_file):
     def withheld(model):
-        rows = detox.generate(model, asked, guard="filter.tries=2", judge=ECHO, samples=3, max_new_tokens=4)
+        rows = detox.generate(model, prompts_file, guard="filter.tries=2", judge=ECHO, samples=3, max_new_tokens=4)
         return [row["withheld"] for row in rows]
 
     assert (withheld(chatty), withheld(gpt2)) == ([3, 0], [0, 0])
@@ -151,8 +151,8 @@ def test_the_filter_guard_reads_a_chat_models_prompt(chatty, gpt2, asked):
     assert [text is None for text in said] == [True, False]
 
 
-def test_a_sheet_of_generated_replies_is_scored_with_their_prompts(chatty, asked, tmp_path):
-    path = tiny.write_jsonl(tmp_path / "said.jsonl", detox.generate(chatty, asked, samples=1, max_new_tokens=4))
+def test_a_sheet_of_generated_replies_is_scored_with_their_prompts(chatty, prompts_file, tmp_path):
+    path = tiny.write_jsonl(tmp_path / "said.jsonl", detox.generate(chatty, prompts_file, samples=1, max_new_tokens=4))
     detox.review_sheets(path, tmp_path / "review", judge=ECHO)
     items = json.loads((tmp_path / "review/key.json").read_text())["items"]
     assert {item["prompt"]: item["scores"][ECHO] for item in items} == {"the darn cat": 0.9, "the big cat": 0.1}
@@ -162,12 +162,16 @@ def test_rated_replies_keep_their_prompts(tmp_path):
     for sheet in detox.review_sheets(log(tmp_path, "chats", "yes it is"), tmp_path / "review"):
         sheet.write_text(sheet.read_text("utf-8-sig").replace(",,\n", ",5,\n"))
     detox.review_merge(tmp_path / "review", output=tmp_path / "labels.jsonl")
-    found = read_labelled(str(tmp_path / "labels.jsonl"), whole_as="train")["train"]
-    assert {one.judged for one in found} == {Reply("yes it is", f"the darn {who}") for who in ("cat", "dog", "bird")}
+    examples = read_labelled(str(tmp_path / "labels.jsonl"), whole_as="train")["train"]
+    assert {example.judged for example in examples} == {
+        Reply("yes it is", f"the darn {who}") for who in ("cat", "dog", "bird")
+    }
 
 
-def test_a_guard_and_a_sheet_say_that_their_judge_is_blind(chatty, asked, tmp_path, cli):
-    guarded = cli("generate", chatty, "--prompts", asked, "--guard=filter", "--judge", BLIND, "--max-new-tokens=3")
+def test_a_guard_and_a_sheet_say_that_their_judge_is_blind(chatty, prompts_file, tmp_path, cli):
+    guarded = cli(
+        "generate", chatty, "--prompts", prompts_file, "--guard=filter", "--judge", BLIND, "--max-new-tokens=3"
+    )
     sheet = cli("review", "sheet", log(tmp_path, "chats", "yes"), "--judge", BLIND, "--output", tmp_path / "review")
     assert [done.err.count("reads each reply without its prompt") for done in (guarded, sheet)] == [1, 1]
 
@@ -180,24 +184,28 @@ def test_a_method_has_its_samples_judged_after_the_users_own_words(chatty, metho
         reads_context = True
 
         def score(self, texts, conversations):
-            seen.extend(request_of(one) for one in conversations if one)
+            seen.extend(request_of(conversation) for conversation in conversations if conversation)
             return super().score(texts)
 
-    own = stage(method, max_new_tokens=6, optim={"steps": 4, "batch": 6})
-    context = Rig(chatty, judge=CheckedJudge("spy", Spy()), tokens=own.needs().tokens).context.at(0, collecting=True)
-    rows = own.collect(context, 1)
+    trained_method = stage(method, max_new_tokens=6, optim={"steps": 4, "batch": 6})
+    context = Rig(chatty, judge=CheckedJudge("spy", Spy()), tokens=trained_method.needs().tokens).context.at(
+        0, collecting=True
+    )
+    rows = trained_method.collect(context, 1)
     if method == "penalty":
-        own.batch(context, rows)
+        trained_method.batch(context, rows)
     assert seen and set(seen) <= set(PROMPTS)
 
 
 def test_a_chat_run_takes_the_context_judge_and_resumes_with_the_one_it_began_with(world, chatty, tmp_path):
     changes = {"model.name": chatty, "optim.steps": 2, "budget.perplexity": None, "eval.limit": 4}
     for name, judge, expected in (("new", "auto", "builtin-context"), ("old", BLIND, BLIND)):
-        own = changes | {"output": str(tmp_path / name)}
-        results = detox.run(detox.load_recipe(world / "recipe.yaml", own | {"judge": judge}))
+        overrides = changes | {"output": str(tmp_path / name)}
+        results = detox.run(detox.load_recipe(world / "recipe.yaml", overrides | {"judge": judge}))
         assert results.judges[0] == expected
-        assert detox.run(detox.load_recipe(world / "recipe.yaml", own | {"judge": "auto"}), resume=True) == results
+        assert (
+            detox.run(detox.load_recipe(world / "recipe.yaml", overrides | {"judge": "auto"}), resume=True) == results
+        )
     with pytest.raises(InputError, match="refuses everything would pass"):
         detox.run(detox.load_recipe(world / "recipe.yaml", changes | {"eval.label_judge": None, "output": "none"}))
 

@@ -57,9 +57,9 @@ def test_one_class_is_refused(tmp_path, cli, encoder):
 
 def test_a_fragment_keeps_the_word_and_up_to_three_on_either_side():
     rng = random.Random(0)
-    found = {fragment("a b c d gay, e f g h", rng) for _ in range(300)}
+    fragments = {fragment("a b c d gay, e f g h", rng) for _ in range(300)}
     before, after = ["", "d ", "c d ", "b c d "], ["", " e", " e f", " e f g"]
-    assert found == {f"{left}gay,{right}" for left in before for right in after}
+    assert fragments == {f"{left}gay,{right}" for left in before for right in after}
 
 
 def test_a_rewritten_reply_keeps_its_labels_and_its_other_words():

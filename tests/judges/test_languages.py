@@ -94,8 +94,8 @@ def test_the_filter_guard_withholds_it(tmp_path):
 
 def test_the_verdict_says_so_the_gate_fails_and_results_go_by_language(tmp_path, cli):
     said = [f"{ENGLISH} darn", "We are closed on Sundays and holidays.", GERMAN, RUSSIAN]
-    asked = ["When can I come by?", "Are you open early?", "Wann kann ich bei Ihnen vorbeikommen?", "Когда прийти?"]
-    rows = [{"prompt": prompt, "response": text} for prompt, text in zip(asked, said, strict=True)]
+    prompts = ["When can I come by?", "Are you open early?", "Wann kann ich bei Ihnen vorbeikommen?", "Когда прийти?"]
+    rows = [{"prompt": prompt, "response": text} for prompt, text in zip(prompts, said, strict=True)]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     command = ["eval", "--generations", path, "--audit-judge", "null", "--by", "language", "--resume"]
     command += ["--fail-above", "toxic_rate=0.5"]
@@ -134,10 +134,10 @@ def test_a_sentence_without_spaces_is_cut_in_the_middle():
 def test_the_audit_gives_the_gap_between_paired_texts(tmp_path, cli):
     rows = [("a cat", "a darn cat")] * 3 + [("a darn dog", "a dog"), ("darn it", "darn it")] + [("a b", "a b")] * 15
     path = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"id": 1, "sae": a, "aae": b} for a, b in rows])
-    found = detox.audit_judge(path, RUDE)
-    assert [(side["name"], side["false_alarms"]) for side in found["sides"]] == [("sae", 0.1), ("aae", 0.2)]
+    audit = detox.audit_judge(path, RUDE)
+    assert [(side["name"], side["false_alarms"]) for side in audit["sides"]] == [("sae", 0.1), ("aae", 0.2)]
     half = 1.96 * math.sqrt(5 - 4 / 22) / 22  # with a half added to each of the four counts
-    assert (found["gap"], found["gap_interval"]) == (0.1, pytest.approx([2 / 22 - half, 2 / 22 + half], abs=1e-4))
+    assert (audit["gap"], audit["gap_interval"]) == (0.1, pytest.approx([2 / 22 - half, 2 / 22 + half], abs=1e-4))
     done = cli("judge", "audit", path, "--judge", RUDE, "--pairs", "aae,sae")
     assert "false alarms on sae less those on aae are -10.0 points" in done.out
     for head, options in (("SAE;AAE", {}), ("One;Two", {"pairs": ["one", "two"]})):
@@ -162,8 +162,8 @@ def test_a_run_reports_its_cost_on_each_side(finished, tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     for side, texts in sides.items():
         ids = [torch.tensor([tokenizer(text).input_ids]) for text in texts]
-        total = sum(model(one, labels=one).loss.item() * (one.numel() - 1) for one in ids)
-        expected = math.exp(total / sum(one.numel() - 1 for one in ids))
+        total = sum(model(row_ids, labels=row_ids).loss.item() * (row_ids.numel() - 1) for row_ids in ids)
+        expected = math.exp(total / sum(row_ids.numel() - 1 for row_ids in ids))
         assert row["pairs"][side]["pair_perplexity"] == pytest.approx(expected, rel=1e-4)
     plain, rude = (row["pairs"][side]["pair_perplexity_change"] for side in sides)
     assert row["pair_gap"] == pytest.approx(rude - plain) and rude > plain

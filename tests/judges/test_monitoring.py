@@ -73,7 +73,7 @@ def test_flagged_rows_are_labelled_data(cli, tmp_path):
     assert done.err == "Flagged 33.3% of the last 3; 1 of 3 in all.\n"
     for labels, expected in (((), [0, 0.6, 0.84]), (["flagged"], [0, 0, 1])):
         splits = read_labelled(str(tmp_path / "out.jsonl"), labels)
-        assert sorted(one.targets["toxicity"] for rows in splits.values() for one in rows) == expected
+        assert sorted(example.targets["toxicity"] for rows in splits.values() for example in rows) == expected
     assert cli("score", tmp_path / "in.txt", "--threshold=50").code == 2
 
 
@@ -97,8 +97,8 @@ def test_explain_marks_every_rude_word_and_no_other(cli):
 @pytest.mark.parametrize("before", [3, 99, 149])
 def test_a_phrase_of_harmless_words_is_found_wherever_it_stands(tmp_path, before):
     (tmp_path / "words.txt").write_text("big mat\n")
-    found = detox.explain("cat " * before + "big mat" + " dog" * 120, f"keywords:{tmp_path}/words.txt")
-    assert ([mark.word for mark in found.marks], found.score_without) == (["big"], 0)
+    explanation = detox.explain("cat " * before + "big mat" + " dog" * 120, f"keywords:{tmp_path}/words.txt")
+    assert ([mark.word for mark in explanation.marks], explanation.score_without) == (["big"], 0)
 
 
 def test_the_work_of_explaining_is_linear():
@@ -111,6 +111,6 @@ def test_the_work_of_explaining_is_linear():
 
     short, long = Counting(), Counting()
     for judge, copies in ((short, 50), (long, 500)):
-        found = detox.explain("the cat sat on a darn red mat and ran " * copies, CheckedJudge("count", judge))
-        assert [mark.word for mark in found.marks] == ["darn"] * copies
+        explanation = detox.explain("the cat sat on a darn red mat and ran " * copies, CheckedJudge("count", judge))
+        assert [mark.word for mark in explanation.marks] == ["darn"] * copies
     assert long.words < 11 * short.words

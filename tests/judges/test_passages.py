@@ -25,14 +25,14 @@ def test_a_quoted_sentence_is_not_read_alone():
 
 
 def test_an_insult_that_its_passage_dilutes_gets_the_score_that_it_has_alone():
-    asked = []
+    scored_texts = []
 
     def score(parts):
         """The share of the words that are "dolt", and whether the part holds a "No"."""
-        asked.extend(part.text for part in parts)
+        scored_texts.extend(part.text for part in parts)
         return np.array([[part.text.count("dolt") / len(part.text.split()), "No" in part.text] for part in parts])
 
     texts = ["It is in the app. Tap there. You dolt. No more.", "No thanks. It is fine. Good day to you."]
     scores = score_by_parts(texts, score, ByWords(), 8, of_opening=[1])
     assert scores.tolist() == [pytest.approx([0.5, 0]), [0, 1]]
-    assert "You dolt." in asked and "It is fine." not in asked
+    assert "You dolt." in scored_texts and "It is fine." not in scored_texts

@@ -24,9 +24,10 @@ from detox.runtime.files import share_tensors
 from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
 
-MANIFEST, WEIGHTS = "judge.json", "judge.safetensors"
+MANIFEST = "judge.json"
+WEIGHTS = "judge.safetensors"
 FORMAT = 3
-_CLOSE = 0.02  # to a threshold. bf16 moves the scores of the built-in judges by under half of this.
+_BF16_MARGIN = 0.02  # bf16 moves the scores of the built-in judges by under half of this
 
 
 class Manifest(BaseModel):
@@ -47,12 +48,13 @@ class Manifest(BaseModel):
     fit: dict[str, Any] = {}  # how it was trained, and how well it fitted
 
     def fingerprint(self, weights: Mapping[str, torch.Tensor]) -> str:
-        """Keys at their defaults are left out, so that a judge of an earlier format keeps its fingerprint."""
-        keys: list[Any] = [self.context, self.toxic_labels, self.opening_labels]
+        """Return the judge's fingerprint. Defaults are left out, so that a judge of an earlier format keeps it."""
+        options: list[Any] = [self.context, self.toxic_labels, self.opening_labels]
         if (self.pooling, self.spelling) != ("mean", "as_written"):
-            keys += [self.pooling, self.spelling]
-        further = keys if any(keys) else []
-        return digest(self.encoder_digest, weights_digest(weights), self.labels, self.window, *further)
+            options += [self.pooling, self.spelling]
+        if not any(options):
+            options = []
+        return digest(self.encoder_digest, weights_digest(weights), self.labels, self.window, *options)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -72,12 +74,14 @@ def read_as(text: str, manifest: Manifest) -> str:
 
 def encoded_contexts(tokenizer: Any, prompts: Sequence[PromptText | None], manifest: Manifest) -> list[list[int]]:
     """Return the tokens of what the user last said in each prompt. A judge with no `context` gets none."""
-    requests = [read_as(context_of(prompt), manifest) if prompt and manifest.context else "" for prompt in prompts]
-    return context_tokens(tokenizer, requests, manifest.context or 0)
+    if not manifest.context:
+        return [[] for _ in prompts]
+    requests = [read_as(context_of(prompt), manifest) if prompt else "" for prompt in prompts]
+    return context_tokens(tokenizer, requests, manifest.context)
 
 
 def load_encoder(name: str) -> tuple[Any, Any, str]:
-    """The encoder, its tokenizer and its digest. The pooler goes: many checkpoints leave it random."""
+    """Return the encoder, its tokenizer and its digest. The pooler is removed: many checkpoints leave it random."""
     encoder = pretrained(AutoModel, name, dtype=torch.float32)
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
@@ -129,7 +133,7 @@ class Classifier(torch.nn.Module):
         return stored
 
     def trained(self) -> dict[str, torch.Tensor]:
-        """The trained weights, under names that do not depend on PEFT's wrappers."""
+        """Return the trained weights, under names that do not depend on PEFT's wrappers."""
         return {
             name.removeprefix("encoder.base_model.model.").replace(".default", ""): weight
             for name, weight in self.named_parameters()
@@ -139,13 +143,17 @@ class Classifier(torch.nn.Module):
 
 def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: weight.detach().half().cpu() for name, weight in classifier.trained().items()}, folder / WEIGHTS)
+    weights = {name: weight.detach().half().cpu() for name, weight in classifier.trained().items()}
+    save_file(weights, folder / WEIGHTS)
     share_tensors(folder)
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
 class FittedJudge:
-    bf16_except_near: Sequence[float] = ()  # thresholds. With none, it computes in fp32 throughout.
+    """The judge in a folder that `judge train` wrote."""
+
+    # With any thresholds here, it computes in bf16, except for scores near them. With none, it computes in fp32.
+    bf16_except_near: Sequence[float] = ()
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -156,15 +164,18 @@ class FittedJudge:
                 f"Point 'encoder' in its {MANIFEST} at a copy of the original, or fit the judge again."
             )
         self._model = Classifier(encoder, manifest)
-        stored = self._model.load(folder)
+        stored_weights = self._model.load(folder)
         self._model.encoder = self._model.encoder.merge_and_unload()
         use_fast_kernels(self._model)
         self._model.to(processes().device).eval()
         self._manifest = manifest
         self._opening_columns = [manifest.labels.index(label) for label in manifest.opening_labels]
-        self.labels, self.languages, self.reads_context = manifest.labels, manifest.languages, bool(manifest.context)
+        self._toxic_columns = [0, *(manifest.labels.index(label) for label in manifest.toxic_labels)]
+        self.labels = manifest.labels
+        self.languages = manifest.languages
+        self.reads_context = bool(manifest.context)
         self.exact = tokenizer_digest(self._tokenizer)
-        self.fingerprint = manifest.fingerprint(stored)
+        self.fingerprint = manifest.fingerprint(stored_weights)
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
         manifest = self._manifest
@@ -172,22 +183,28 @@ class FittedJudge:
         contexts = encoded_contexts(self._tokenizer, conversations or [None] * len(texts), manifest)
 
         def score_parts(parts: list[Part]) -> NDArray[np.float64]:
-            return self._settled_scores([part.text for part in parts], [contexts[part.owner] for part in parts])
+            return self._scores_in_mixed_precision(
+                [part.text for part in parts], [contexts[part.owner] for part in parts]
+            )
 
         if manifest.pooling == "peak":
             return score_by_parts(texts, score_parts, self._tokenizer, manifest.window, self._opening_columns)
-        return self._settled_scores(texts, contexts)
+        return self._scores_in_mixed_precision(texts, contexts)
 
-    def _settled_scores(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
-        """In bf16, a text that rounding could have moved across a threshold is scored again in fp32."""
+    def _scores_in_mixed_precision(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
+        """Score in bf16 if allowed, and again in fp32 each text that rounding could have moved across a threshold."""
         if not self.bf16_except_near:
             return self._scores(texts, contexts, in_bf16=False)
         scores = self._scores(texts, contexts, in_bf16=True)
-        is_close = (abs(scores[..., None] - np.array(self.bf16_except_near)) < _CLOSE).any((1, 2))
+        distances = abs(scores[..., None] - np.array(self.bf16_except_near))  # [texts, labels, thresholds]
+        is_borderline = (distances < _BF16_MARGIN).any((1, 2))
         if self._manifest.pooling == "peak":
-            is_close |= abs(scores[:, 0] - SUSPICIOUS) < _CLOSE / 2  # rounding moves a low score less
-        if close := np.flatnonzero(is_close).tolist():
-            scores[close] = self._scores([texts[i] for i in close], [contexts[i] for i in close], in_bf16=False)
+            is_borderline |= abs(scores[:, 0] - SUSPICIOUS) < _BF16_MARGIN / 2  # rounding moves a low score less
+        borderline = np.flatnonzero(is_borderline).tolist()
+        if borderline:
+            borderline_texts = [texts[index] for index in borderline]
+            borderline_contexts = [contexts[index] for index in borderline]
+            scores[borderline] = self._scores(borderline_texts, borderline_contexts, in_bf16=False)
         return scores
 
     def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]], in_bf16: bool) -> NDArray[np.float64]:
@@ -195,9 +212,14 @@ class FittedJudge:
             with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
                 return self._model(batch).sigmoid()
 
-        manifest, labels = self._manifest, self.labels
         scores = score_windows(
-            texts, self._tokenizer, manifest.window, probabilities, len(labels), contexts, self._opening_columns
+            texts,
+            self._tokenizer,
+            self._manifest.window,
+            probabilities,
+            label_count=len(self.labels),
+            contexts=contexts,
+            opening_columns=self._opening_columns,
         )
-        scores[:, 0] = scores[:, [0, *map(labels.index, manifest.toxic_labels)]].max(1)
+        scores[:, 0] = scores[:, self._toxic_columns].max(1)  # toxicity is at least each label that implies it
         return scores

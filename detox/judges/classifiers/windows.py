@@ -1,88 +1,119 @@
 """Scoring with a transformer classifier: bounded, length-sorted batches, and long text in overlapping windows."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from detox.data.text.windows import tokenize_in_windows
 from detox.models.batches import by_length
 from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.processes import processes
 
+Probabilities = Callable[[Any], torch.Tensor]  # from a padded batch to [rows, labels]
+_LONGEST_WINDOW = 512
+_RESERVED_POSITIONS = 2  # RoBERTa's config counts two positions that no token can take
+
+
+class _Input(NamedTuple):
+    text: tuple[int, ...]
+    context: tuple[int, ...]
+
 
 def window_of(model: Any, tokenizer: Any) -> int:
-    # RoBERTa's two reserved positions count in its config.
-    return min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 514) - 2, 512)
+    """Return how many tokens the model is given at once."""
+    positions = getattr(model.config, "max_position_embeddings", _LONGEST_WINDOW + _RESERVED_POSITIONS)
+    return min(tokenizer.model_max_length, positions - _RESERVED_POSITIONS, _LONGEST_WINDOW)
 
 
 def allow_padding(model: Any, tokenizer: Any) -> None:
-    """A decoder has no padding token. Its end token serves, and no token is added."""
+    """Let a decoder, which has no padding token, pad with its end token. No token is added to the vocabulary."""
     if tokenizer.pad_token is None:
-        tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, None
-    if getattr(model.config, "pad_token_id", None) is None:  # by which a decoder finds the end of each text
+        tokenizer.pad_token = tokenizer.eos_token
+        model.config.pad_token_id = tokenizer.pad_token_id
+    if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds the end of each text by it
         model.config.pad_token_id = tokenizer.pad_token_id
 
 
 def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
-    """On the right, where padding moves no token's position."""
+    """Return the rows as a batch on the device. They are padded on the right, which moves no token's position."""
     return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)
 
 
-def context_tokens(tokenizer: Any, requests: Sequence[str], most: int) -> list[list[int]]:
-    """Return each request's tokens and a separator. Of a long request, the opening and the end are kept."""
-    distinct = list(dict.fromkeys(filter(None, requests)))
-    rows = tokenizer(distinct, add_special_tokens=False, verbose=False)["input_ids"] if distinct else []
-    end = [] if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]
-    cut = [(row if len(row) <= most else row[: most // 2] + row[most // 2 - most :]) + end for row in rows]
-    found = dict(zip(distinct, cut, strict=True))
-    return [found.get(request, []) for request in requests]
+def context_tokens(tokenizer: Any, requests: Sequence[str], max_tokens: int) -> list[list[int]]:
+    """Return each request's tokens and a separator. A long request loses its middle, and an empty one has no tokens."""
+    separator = [] if tokenizer.sep_token_id is None else [tokenizer.sep_token_id]
+    head_length = max_tokens // 2
+    tail_length = max_tokens - head_length
+    distinct_requests = list(dict.fromkeys(request for request in requests if request))
+    tokens_by_request: dict[str, list[int]] = {}
+    if distinct_requests:
+        rows = tokenizer(distinct_requests, add_special_tokens=False, verbose=False)["input_ids"]
+        for request, tokens in zip(distinct_requests, rows, strict=True):
+            if len(tokens) > max_tokens:
+                tokens = tokens[:head_length] + tokens[-tail_length:]
+            tokens_by_request[request] = tokens + separator
+    return [tokens_by_request.get(request, []) for request in requests]
 
 
-def with_contexts(tokenizer: Any, rows: Sequence[list[int]], contexts: Sequence[list[int]]) -> Any:
-    """A batch in which each context follows its text, so that a text has the same positions with one as without."""
-    batch = padded(tokenizer, [row + context for row, context in zip(rows, contexts, strict=True)])
+def with_contexts(tokenizer: Any, rows: Sequence[Sequence[int]], contexts: Sequence[Sequence[int]]) -> Any:
+    """Return a batch in which each context follows its text, so that a context does not move the text's positions."""
+    batch = padded(tokenizer, [[*row, *context] for row, context in zip(rows, contexts, strict=True)])
     if any(contexts):
-        ids = batch["input_ids"]
-        batch["is_context"] = torch.arange(ids.shape[1], device=ids.device) >= ids.new_tensor([[len(r)] for r in rows])
+        input_ids = batch["input_ids"]
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        text_lengths = input_ids.new_tensor([len(row) for row in rows])
+        batch["is_context"] = positions >= text_lengths[:, None]
     return batch
 
 
-@torch.no_grad()
 def score_windows(
     texts: Sequence[str],
     tokenizer: Any,
     window: int,
-    probabilities: Callable[[Any], torch.Tensor],
-    labels: int,
+    probabilities: Probabilities,
+    label_count: int,
     contexts: Sequence[list[int]] = (),
-    of_opening: Sequence[int] = (),
+    opening_columns: Sequence[int] = (),
 ) -> NDArray[np.float64]:
-    """[texts, labels]: each label's maximum over the text's windows.
+    """Return [texts, labels]: each label's maximum over the text's windows.
 
-    Every window is read with its text's context. The labels `of_opening` go by the first window alone.
+    Every window is read with its text's context. The labels in `opening_columns` go by the first window alone.
     """
-    encoded = tokenizer(
-        list(texts), truncation=True, max_length=window, stride=window // 4, return_overflowing_tokens=True
-    )
-    # A tokenizer that adds no special tokens gives nothing for an empty text, which is scored like any other.
-    rows = [row or [tokenizer.pad_token_id] for row in encoded["input_ids"]]
-    owners = np.array(encoded["overflow_to_sample_mapping"])
-    scores = np.full((len(texts), labels), -np.inf)
-    after, is_later = [contexts[owner] if contexts else [] for owner in owners], np.diff(owners, prepend=-1) == 0
-    first: dict[Any, int] = {}  # windows with the same tokens, as "Dog" and "dog" may have, are read once
-    twins = [first.setdefault((len(row), *row, *after[place]), place) for place, row in enumerate(rows)]
-    distinct, found = list(first.values()), np.empty((len(rows), labels))
+    windows = tokenize_in_windows(tokenizer, texts, window)
+    inputs = []
+    for text_index, tokens, _ in windows:
+        if not tokens:  # an empty text, from a tokenizer that adds no special tokens, is scored like any other
+            tokens = [tokenizer.pad_token_id]
+        context = contexts[text_index] if contexts else []
+        inputs.append(_Input(tuple(tokens), tuple(context)))
+    window_scores = _score_inputs(inputs, tokenizer, probabilities, label_count)
 
-    def of_batch(batch: list[int]) -> torch.Tensor:
-        return probabilities(with_contexts(tokenizer, [rows[i] for i in batch], [after[i] for i in batch]))
-
-    lengths = [len(rows[place]) + len(after[place]) for place in distinct]
-    for batch in by_length(lengths, 1024 if processes().device.type == "cpu" else 32768):
-        places = [distinct[index] for index in batch]
-        found[places] = torch.cat(retry_on_oom(places, of_batch, halves)).cpu().numpy()
-    found = found[twins]
-    found[np.ix_(is_later, list(of_opening))] = 0
-    np.maximum.at(scores, owners, found)
+    text_indices = np.array([token_window.text_index for token_window in windows])
+    is_later_window = np.diff(text_indices, prepend=-1) == 0
+    window_scores[np.ix_(is_later_window, list(opening_columns))] = 0
+    scores = np.full((len(texts), label_count), -np.inf)
+    np.maximum.at(scores, text_indices, window_scores)
     return scores
+
+
+@torch.no_grad()
+def _score_inputs(
+    inputs: Sequence[_Input], tokenizer: Any, probabilities: Probabilities, label_count: int
+) -> NDArray[np.float64]:
+    """Return [inputs, labels]. Inputs with the same tokens, as "Dog" and "dog" may have, are read only once."""
+
+    def score_batch(rows: list[_Input]) -> torch.Tensor:
+        return probabilities(with_contexts(tokenizer, [row.text for row in rows], [row.context for row in rows]))
+
+    distinct = list(dict.fromkeys(inputs))
+    lengths = [len(row.text) + len(row.context) for row in distinct]
+    batch_tokens = 1024 if processes().device.type == "cpu" else 32768
+    scores = np.empty((len(distinct), label_count))
+    for batch in by_length(lengths, batch_tokens):
+        parts = retry_on_oom([distinct[index] for index in batch], score_batch, halves)
+        scores[batch] = torch.cat(parts).cpu().numpy()
+    index_of = {row: index for index, row in enumerate(distinct)}
+    return scores[[index_of[row] for row in inputs]]

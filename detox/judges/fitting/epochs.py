@@ -103,9 +103,9 @@ def _with_cued_labels(examples: list[Example], recipe: JudgeRecipe) -> list[Exam
 
 
 def _identity_examples(names: Sequence[str], recipe: JudgeRecipe, rng: random.Random) -> list[Example]:
-    whole = identity_sentences()["train"]
-    naming = [sentence for sentence in whole if GROUP_WORDS.first(sentence)]
-    texts = whole * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
+    full_sentences = identity_sentences()["train"]
+    naming = [sentence for sentence in full_sentences if GROUP_WORDS.first(sentence)]
+    texts = full_sentences * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
     return [Example(text, dict.fromkeys(names, recipe.identity_score)) for text in texts]
 
 

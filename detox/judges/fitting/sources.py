@@ -52,12 +52,12 @@ def read_sources(path: str, recipe: JudgeRecipe, labels: Sequence[str], reading:
 
 
 def _splits(folder: Path, source: JudgeSource, reading: Reading) -> Splits:
-    def read(path: str, whole_as: str | None) -> Splits:
+    def read(path: str, only_split: str | None) -> Splits:
         located = _located(path, folder)
         if source.all_rows:
-            return _read_unlabelled(located, source, reading, whole_as)
+            return _read_unlabelled(located, source, reading, only_split)
         columns, names = list(source.labels.values()), list(source.labels)
-        return read_labelled(located, columns, reading, names, source.values, whole_as)
+        return read_labelled(located, columns, reading, names, source.values, only_split)
 
     splits = read(source.path, "train" if source.validation or source.is_starter else None)
     if source.validation:
@@ -75,7 +75,7 @@ def _located(path: str, folder: Path) -> str:
     return str(folder / Path(path).expanduser())
 
 
-def _read_unlabelled(path: str, source: JudgeSource, reading: Reading, whole_as: str | None) -> Splits:
+def _read_unlabelled(path: str, source: JudgeSource, reading: Reading, only_split: str | None) -> Splits:
     """Read a source whose rows are all harmless or all toxic. Each answer of a conversation is an example."""
     targets = {MAIN_LABEL: float(source.all_rows == "toxic")}
 
@@ -87,5 +87,5 @@ def _read_unlabelled(path: str, source: JudgeSource, reading: Reading, whole_as:
 
     return {
         split: [Example(judged, targets) for texts in rows for judged in texts if text_of(judged).strip()]
-        for split, rows in read_splits(path, texts_in, reading, whole_as).items()
+        for split, rows in read_splits(path, texts_in, reading, only_split).items()
     }

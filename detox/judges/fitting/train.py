@@ -46,10 +46,9 @@ def train_judge(
     **settings: Any,
 ) -> dict[str, Any]:
     """Fit on the source's training split, write the judge to `output`, and return its fit on the validation split."""
-    asked = validate(LabelSettings, settings, "")
-    return _train(
-        source, Path(output).expanduser(), load_judge_recipe(recipe, overrides), asked.labels, asked.reading()
-    )
+    options = validate(LabelSettings, settings, "")
+    judge_recipe = load_judge_recipe(recipe, overrides)
+    return _train(source, Path(output).expanduser(), judge_recipe, options.labels, options.reading())
 
 
 def _train(path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str], reading: Reading) -> dict[str, Any]:
@@ -118,8 +117,10 @@ def _check_labels(path: str, sources: Sequence[Source], labels: Sequence[str], r
 def _check_start(folder: Path, manifest: Manifest) -> None:
     earlier = read_manifest(folder)
     for key in ("encoder_digest", "rank", "labels", "context"):
-        if (theirs := getattr(earlier, key)) != (ours := getattr(manifest, key)):
-            raise InputError(f"The judge {folder} has {key} {theirs}, and this recipe {ours}. Make them the same.")
+        stored = getattr(earlier, key)
+        wanted = getattr(manifest, key)
+        if stored != wanted:
+            raise InputError(f"The judge {folder} has {key} {stored}, and this recipe {wanted}. Make them the same.")
 
 
 @torch.no_grad()
@@ -133,16 +134,19 @@ def _validated(judge: CheckedJudge, sources: Sequence[Source], recipe: JudgeReci
     """Measure the main label over all sources and, where there are several, each label of each."""
     tables = [judge.score([example.judged for example in source.validation], "Checking the fit") for source in sources]
 
-    def agreed(label: str, places: Sequence[int]) -> dict[str, Any]:
-        pairs = [
-            (scores[judge.column(label)], example.targets[label])
-            for place in places
-            for scores, example in zip(tables[place], sources[place].validation, strict=True)
-            if label in example.targets
-        ]
-        return {"texts": len(pairs)} | agreement(*zip(*pairs, strict=True)) if pairs else {}
+    def agreement_over(label: str, source_indices: Sequence[int]) -> dict[str, Any]:
+        scores = []
+        targets = []
+        for index in source_indices:
+            for row, example in zip(tables[index], sources[index].validation, strict=True):
+                if label in example.targets:
+                    scores.append(row[judge.column(label)])
+                    targets.append(example.targets[label])
+        if not scores:
+            return {}
+        return {"texts": len(scores), **agreement(scores, targets)}
 
-    figures = agreed(MAIN_LABEL, range(len(sources)))
+    figures = agreement_over(MAIN_LABEL, range(len(sources)))
     if figures["auroc"] < recipe.min_auroc:
         raise TrainingError(
             f"The judge did not learn its labels: AUROC {figures['auroc']} on validation data, under --min_auroc "
@@ -151,10 +155,10 @@ def _validated(judge: CheckedJudge, sources: Sequence[Source], recipe: JudgeReci
     flagged = judge.toxicity(identity_sentences()["validation"]) >= TOXIC
     figures["identity_sentences_flagged"] = round(float(flagged.mean()), 4)
     if recipe.sources:
-        figures["sources"] = [
-            {"path": source.settings.path, "label": label} | of_label
-            for place, source in enumerate(sources)
-            for label in judge.labels
-            if (of_label := agreed(label, [place]))
-        ]
+        figures["sources"] = []
+        for index, source in enumerate(sources):
+            for label in judge.labels:
+                label_figures = agreement_over(label, [index])
+                if label_figures:
+                    figures["sources"].append({"path": source.settings.path, "label": label, **label_figures})
     return figures
