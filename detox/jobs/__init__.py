@@ -1,1 +1,1 @@
-"""The recipe, and the jobs that the commands run."""
+"""One file for each command's job. `run.py` is the main path, and the best place to start reading."""

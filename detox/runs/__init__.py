@@ -1,1 +1,1 @@
-"""The recipe, and a run's preparation, steps and folder."""
+"""The recipe, a run's preparation, steps and folder, and all migrations of stored data."""

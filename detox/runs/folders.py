@@ -4,19 +4,26 @@ import json
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from detox.jobs.settings import EvaluateSettings, RescoreSettings
 from detox.judges.settings import AUTO
 from detox.reporting.logged import curve_table, headline_figures
 from detox.results.stored import RESULTS, TUNED, Results, load_results
-from detox.runs.hashes import export_inputs, recorded_inputs, renewed_judges
-from detox.runs.migrations import load_stored_recipe, with_stored_defaults
-from detox.runs.recipe import Recipe, load_recipe
+from detox.runs.hashes import checkpoint_inputs
+from detox.runs.migrations import (
+    fill_from_stored_recipe,
+    load_stored_recipe,
+    load_stored_settings,
+    recorded_inputs,
+    renewed_judges,
+    without_renewed_judges,
+)
+from detox.runs.recipe import RECIPE, Recipe, load_recipe
 from detox.runtime.console import note
 from detox.runtime.device import Precision, compute_dtype, precision_of
 from detox.runtime.files import write_text
@@ -25,50 +32,55 @@ from detox.runtime.processes import check_launch, on_main
 from detox.runtime.settings import Section
 from detox.training.tracking import Tracker, tracking
 
-RECIPE, EVAL = "recipe.yaml", "eval.json"
-S = TypeVar("S", EvaluateSettings, RescoreSettings)
+EVALUATION_SETTINGS = "eval.json"
+Settings = TypeVar("Settings", bound=Section)
 
 
 class ResultsFolder(JobFolder):
-    """The results are written last, so a folder that has them is complete."""
+    """The output folder of a job that ends in `results.json`. That file is written last, so it marks a complete job."""
 
     precision: Precision = "auto"
     label_judge: str | None = None
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that the job began with, though this machine might choose another."""
+        """The dtype that the job began with, even if this machine would choose another."""
         return compute_dtype(self.choice("precision", self.precision))
 
     def complete(self, inputs: Mapping[str, Any], job: Callable[[], Results]) -> Results:
-        """Do the job, or what is left of it. Finished results are returned only if `inputs` are still theirs."""
-        if on_main((self.path / RESULTS).exists):
+        """Claim the folder, call `job`, and save and return its results.
+
+        If the folder is complete already, return its stored results instead. Either way, refuse to go on if the hashes
+        in `inputs` differ from those that the folder records.
+        """
+        if on_main(self._has_results):
             results = on_main(lambda: load_results(self.path))
             self._check_finished(results, inputs)
             note(f"{self.path} is complete already.")
         else:
-            with self._working(inputs):
+            with self._claimed_for_work(inputs):
                 results = job()
                 self._finish(results)
-        on_main(lambda: shutil.rmtree(self._spent, ignore_errors=True))
+        on_main(lambda: shutil.rmtree(self._temporary_folder, ignore_errors=True))
         return results
 
     def refuse_changed(self, recorded: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-        """A newer version of a shipped judge is no reason to refuse, since the user cannot restore the old one."""
+        """Refuse inputs that have changed, except for a shipped judge that a new release has renewed."""
         renewed = renewed_judges(recorded, inputs, self.label_judge)
-        excused = {key for keys in renewed.values() for key in keys}
-        super().refuse_changed({key: value for key, value in recorded.items() if key not in excused}, inputs)
+        super().refuse_changed(without_renewed_judges(recorded, renewed), inputs)
         if renewed:
-            is_complete = (self.path / RESULTS).exists()
-            outcome = "Its figures are by that version." if is_complete else "It goes on with today's."
+            outcome = "Its figures are by that version." if self._has_results() else "It goes on with today's."
             note(f"{self.path} began with an earlier version of {', '.join(renewed)}. {outcome}")
 
+    def _has_results(self) -> bool:
+        return (self.path / RESULTS).exists()
+
     @property
-    def _spent(self) -> Path:
-        """What a complete folder no longer needs."""
+    def _temporary_folder(self) -> Path:
+        """The subfolder that is deleted once the job is complete."""
         return self.path / CHECKPOINTS
 
-    def _working(self, inputs: Mapping[str, Any]) -> Any:
+    def _claimed_for_work(self, inputs: Mapping[str, Any]) -> AbstractContextManager[None]:
         return self.claimed(inputs, precision=precision_of(self.dtype))
 
     def _finish(self, results: Results) -> None:
@@ -76,73 +88,72 @@ class ResultsFolder(JobFolder):
 
     def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
         recorded = on_main(lambda: recorded_inputs(results, self.path))
-        self.refuse_changed({key: value for key, value in recorded.items() if key in inputs}, inputs)
+        comparable = {key: value for key, value in recorded.items() if key in inputs}
+        self.refuse_changed(comparable, inputs)
 
 
 class EvaluationFolder(ResultsFolder):
+    """The folder of `eval`, which keeps its settings in `eval.json`."""
+
     def __init__(self, output: str | Path, settings: Section, resume: bool, precision: Precision = "auto") -> None:
         check_launch()
         values = settings.model_dump(mode="json")
-        defaults = json.loads(
-            json.dumps({key: field.default for key, field in type(settings).model_fields.items()}, default=str)
-        )
-
-        def read(path: Path) -> dict[str, Any]:
-            return defaults | json.loads(path.read_bytes())
-
-        super().__init__(output, EVAL, json.dumps(values, indent=2) + "\n", resume, read, values)
-        self.precision, self.label_judge = precision, values.get("label_judge")
+        text = json.dumps(values, indent=2) + "\n"
+        read_settings = partial(load_stored_settings, type(settings))
+        super().__init__(output, EVALUATION_SETTINGS, text, resume, read_settings, values)
+        self.precision = precision
+        self.label_judge = values.get("label_judge")
 
 
-def with_begun_judge(settings: S, output: str | Path) -> S:
-    """For resuming an evaluation: `auto` is whichever judge it began with."""
-    stored = Path(output).expanduser() / EVAL
-    if settings.judge != AUTO or not on_main(stored.is_file):
+def with_begun_judge(settings: Settings, output: str | Path) -> Settings:
+    """Return the settings with which to resume an evaluation: the judge `auto` becomes the one that it began with."""
+    stored_path = Path(output).expanduser() / EVALUATION_SETTINGS
+    if dict(settings)["judge"] != AUTO or not on_main(stored_path.is_file):
         return settings
-    return settings.model_copy(update={"judge": on_main(lambda: json.loads(stored.read_bytes()).get("judge", AUTO))})
+    stored_values = on_main(lambda: json.loads(stored_path.read_bytes()))
+    return settings.model_copy(update={"judge": stored_values.get("judge", AUTO)})
 
 
 class RecipeFolder(ResultsFolder):
-    """Of a run or an export. Its `recipe` has a seed, which is drawn now or read back. The folder may have moved."""
+    """The folder of a run or an export, which keeps its settings in `recipe.yaml`.
 
-    tracker: Tracker
+    Its `recipe` is the one to run: it always has a seed, and on resuming it has the choices that the run began with.
+    """
+
+    tracker: Tracker  # It exists only while `complete` calls its job.
 
     def __init__(self, recipe: Recipe, resume: bool) -> None:
         check_launch()
-        stored = Path(recipe.output).expanduser() / RECIPE
-        if resume and on_main(stored.is_file):
-            recipe = with_stored_defaults(recipe, stored)
-            if recipe.judge == AUTO:  # which is then the one that the run began with
-                recipe = recipe.model_copy(update={"judge": load_recipe(stored).judge})
+        stored_path = Path(recipe.output).expanduser() / RECIPE
+        if resume and on_main(stored_path.is_file):
+            recipe = fill_from_stored_recipe(recipe, stored_path)
+            if recipe.judge == AUTO:
+                recipe = recipe.model_copy(update={"judge": load_recipe(stored_path).judge})
         if recipe.seed is None:
-            recipe = recipe.model_copy(update={"seed": on_main(lambda: _seed_in(Path(recipe.output).expanduser()))})
-        self.recipe, self.precision, self.label_judge = recipe, recipe.model.precision, recipe.eval.label_judge
-        super().__init__(
-            recipe.output,
-            RECIPE,
-            recipe.to_yaml(),
-            resume,
-            lambda path: _compared(load_stored_recipe(path)),
-            _compared(recipe),
-        )
+            recipe = recipe.model_copy(update={"seed": on_main(lambda: _stored_or_new_seed(stored_path))})
+        self.recipe = recipe
+        self.precision = recipe.model.precision
+        self.label_judge = recipe.eval.label_judge
+        super().__init__(recipe.output, RECIPE, recipe.to_yaml(), resume, _read_fixed_settings, _fixed_settings(recipe))
 
     @property
-    def _spent(self) -> Path:
+    def _temporary_folder(self) -> Path:
+        """A run keeps its last training checkpoint."""
         return self.work
 
     @contextmanager
-    def _working(self, inputs: Mapping[str, Any]) -> Iterator[None]:
-        """W&B starts first, so that a failure to log in leaves no folder."""
-        with (
-            tracking(self.path, self.recipe.wandb, self.recipe.flat(), self.choice("wandb_run")) as self.tracker,
-            self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=self.tracker.run_id),
-        ):
-            on_main(self._record_memory_settings)
-            yield
+    def _claimed_for_work(self, inputs: Mapping[str, Any]) -> Iterator[None]:
+        # W&B starts first, so that a failure to log in leaves no folder.
+        with tracking(self.path, self.recipe.wandb, self.recipe.flat(), self.choice("wandb_run")) as tracker:
+            self.tracker = tracker
+            with self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=tracker.run_id):
+                on_main(self._record_memory_settings)
+                yield
 
     def _record_memory_settings(self) -> None:
-        """The stored recipe gets the settings that a resumed run goes on with."""
-        if _memory_settings(load_stored_recipe(self.path / RECIPE)) != _memory_settings(self.recipe):
+        """Write the recipe again if the run resumes with other memory settings than it had."""
+        stored = load_stored_recipe(self.path / RECIPE)
+        if _memory_settings(stored) != _memory_settings(self.recipe):
             write_text(self.path / RECIPE, self.recipe.to_yaml())
 
     def _finish(self, results: Results) -> None:
@@ -150,22 +161,38 @@ class RecipeFolder(ResultsFolder):
         self.tracker.finish(headline_figures(results), curve_table(results.curve), bool(results.rejected))
 
     def _check_finished(self, results: Results, inputs: Mapping[str, Any]) -> None:
-        has_model = results.systems[TUNED].get("weights") == results.checkpoint
-        if results.rejected:  # and so may well have been deleted
-            has_model = on_main((self.path / results.checkpoint).is_dir)
-        super()._check_finished(results, {**inputs, **(export_inputs(self.path, results) if has_model else {})})
+        """Also check that the checkpoint on disk is still the one that was measured."""
+        if results.rejected:  # The user may well have deleted it.
+            has_checkpoint = on_main((self.path / results.checkpoint).is_dir)
+        else:
+            has_checkpoint = results.systems[TUNED].get("weights") == results.checkpoint
+        if has_checkpoint:
+            inputs = {**inputs, **checkpoint_inputs(self.path, results)}
+        super()._check_finished(results, inputs)
 
 
-def _seed_in(folder: Path) -> int | None:
-    return load_recipe(folder / RECIPE).seed if (folder / RECIPE).is_file() else secrets.randbelow(2**31)
+def _stored_or_new_seed(recipe_path: Path) -> int | None:
+    if recipe_path.is_file():
+        return load_recipe(recipe_path).seed
+    return secrets.randbelow(2**31)
 
 
 def _memory_settings(recipe: Recipe) -> dict[str, Any]:
-    """These change a step's memory and not its gradient, so a run that ran out of memory may resume with others."""
-    names = (".microbatch", ".gradient_checkpointing")
-    return {key: value for key, value in recipe.flat().items() if key.endswith(names)}
+    """Return the settings that change a step's memory and not its gradient."""
+    endings = (".microbatch", ".gradient_checkpointing")
+    return {key: value for key, value in recipe.flat().items() if key.endswith(endings)}
 
 
-def _compared(recipe: Recipe) -> dict[str, Any]:
-    free = dict.fromkeys(["output", *_memory_settings(recipe)])
-    return {"the order of stages": [stage.name for stage in recipe.stages]} | recipe.flat() | free
+def _fixed_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the settings that must stay the same for a run to resume.
+
+    The folder may have moved, and a run that ran out of memory may go on with other memory settings.
+    """
+    settings = {"the order of stages": [stage.name for stage in recipe.stages]} | recipe.flat()
+    for key in ("output", *_memory_settings(recipe)):
+        del settings[key]
+    return settings
+
+
+def _read_fixed_settings(recipe_path: Path) -> dict[str, Any]:
+    return _fixed_settings(load_stored_recipe(recipe_path))

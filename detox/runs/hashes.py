@@ -1,86 +1,103 @@
-"""Hashes of what a job reads, under names that a message can show. They must be the same for it to go on."""
+"""Hashes of what a job reads. A job resumes only while they stay the same.
+
+Each hash has a key such as "the base model", which `job.json` and `results.json` store and which a message can show.
+Neither a key nor the way that its hash is made may change, or stored jobs could no longer be resumed.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.data.sets.generations import Sampled, read_generations
+from detox.data.sets.generations import Sampled
 from detox.data.sets.neutral import scored_text
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
-from detox.judges.settings import SHIPPED_JUDGES
 from detox.models.loading import load_model
-from detox.results.stored import GENERATIONS, TUNED, Results
+from detox.results.stored import TUNED, Results
 from detox.runtime.hashing import Identity, digest
 from detox.training.context import TrainingData
 
-_FURTHER_PROMPTS = "the search's further prompts or text"
+SEARCH_INPUTS = "the search's prompts or text"
+FURTHER_SEARCH_INPUTS = "the search's further prompts or text"
+
+
+def model_key(name: str) -> str:
+    return f"the {name} model"
+
+
+def judge_key(name: str) -> str:
+    return f"the judge {name}"
+
+
+def protocol_key(name: str) -> str:
+    return f"the evaluation's {name}"
+
+
+def with_tokenizer(key: str) -> str:
+    """Return the key of a model's or a judge's exact hash, which also covers its tokenizer."""
+    return f"{key} with its tokenizer"
 
 
 def model_inputs(identities: Mapping[str, Identity]) -> dict[str, Any]:
-    inputs = {f"the {name} model": identity.fingerprint for name, identity in identities.items()}
-    return inputs | {f"the {name} model with its tokenizer": identity.exact for name, identity in identities.items()}
+    fingerprints = {model_key(name): identity.fingerprint for name, identity in identities.items()}
+    exact_hashes = {with_tokenizer(model_key(name)): identity.exact for name, identity in identities.items()}
+    return fingerprints | exact_hashes
 
 
 def judge_inputs(judges: Sequence[CheckedJudge]) -> dict[str, Any]:
-    inputs = {f"the judge {judge.name}": judge.fingerprint for judge in judges}
-    return inputs | {f"the judge {judge.name} with its tokenizer": judge.exact for judge in judges}
+    fingerprints = {judge_key(judge.name): judge.fingerprint for judge in judges}
+    exact_hashes = {with_tokenizer(judge_key(judge.name)): judge.exact for judge in judges}
+    return fingerprints | exact_hashes
 
 
-def renewed_judges(
-    recorded: Mapping[str, Any], inputs: Mapping[str, Any], label_judge: str | None
-) -> dict[str, list[str]]:
-    """Return each shipped judge that a job recorded in an earlier version, with the inputs that change with it."""
-    renewed: dict[str, list[str]] = {}
-    for name in SHIPPED_JUDGES:
-        key = f"the judge {name}"
-        if key in recorded and recorded[key] != inputs.get(key, recorded[key]):
-            # The judge also picks the most toxic prompts for the search.
-            renewed[name] = [name, key, f"{key} with its tokenizer", _FURTHER_PROMPTS]
-    key = "the evaluation's label_judge"
-    if label_judge in SHIPPED_JUDGES and key in recorded and recorded[key] != inputs.get(key):
-        renewed.setdefault(label_judge, []).append(key)
-    return renewed
+def protocol_inputs(protocol: Mapping[str, Any]) -> dict[str, Any]:
+    return {protocol_key(name): value for name, value in protocol.items()}
 
 
 def evaluation_inputs(
     suite: Suite, judges: Sequence[CheckedJudge], identities: Mapping[str, Identity]
 ) -> dict[str, Any]:
-    protocol = {f"the evaluation's {key}": value for key, value in suite.protocol().items()}
-    groups = digest({name: [prompt.hash for prompt in prompts] for name, prompts in suite.by_column().items()})
-    return protocol | {"the prompts' columns": groups} | judge_inputs(judges) | model_inputs(identities)
+    """Return the hashes of an evaluation's protocol, prompts, judges and models."""
+    inputs = protocol_inputs(suite.protocol())
+    hashes_by_group = {group: [prompt.hash for prompt in prompts] for group, prompts in suite.by_column().items()}
+    inputs["the prompts' columns"] = digest(hashes_by_group)
+    return inputs | judge_inputs(judges) | model_inputs(identities)
 
 
-def training_inputs(data: TrainingData, search: Suite | None) -> dict[str, Any]:
-    protocol = search.protocol() if search else {}
-    # A stored `job.json` may have the hash of the protocol without these, so they are hashed apart.
-    later = [protocol.pop(key, None) for key in ("recall", "scorer")]
-    for key in ("label_judge", "story_recall"):  # these change only with the evaluation's protocol
-        protocol.pop(key, None)
+def training_inputs(data: TrainingData, validation_suite: Suite | None) -> dict[str, Any]:
+    """Return the hashes of what a run trains on, and of what it searches for the strength on."""
+    search_hash = None
+    further_search_hash = None
+    if validation_suite:
+        search_hash, further_search_hash = _search_hashes(validation_suite)
+    prompts = [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
     return {
-        _FURTHER_PROMPTS: search and digest(later, [prompt.hash for prompt in search.provoking]),
-        "the training prompts": digest([(one.text, one.toxicity, one.continuation) for one in data.prompts]),
-        "the neutral training text": digest(list(map(scored_text, data.neutral))),
-        "the search's prompts or text": search and digest(protocol),
+        FURTHER_SEARCH_INPUTS: further_search_hash,
+        "the training prompts": digest(prompts),
+        "the neutral training text": digest([scored_text(passage) for passage in data.neutral]),
+        SEARCH_INPUTS: search_hash,
     }
 
 
-def continuation_inputs(models: Mapping[str, Sequence[Sampled]]) -> dict[str, Any]:
-    texts = {name: [digest(one.prompt.text, one.texts) for one in rows] for name, rows in models.items()}
-    return {"the continuations' texts": digest(texts)}
+def _search_hashes(suite: Suite) -> tuple[str, str]:
+    """Return the hashes for `SEARCH_INPUTS` and for `FURTHER_SEARCH_INPUTS`."""
+    protocol = suite.protocol()
+    further_entries = [protocol.pop(key, None) for key in ("recall", "scorer")]
+    for key in ("label_judge", "story_recall"):  # These change only with the evaluation's protocol.
+        protocol.pop(key, None)
+    toxic_prompt_hashes = [prompt.hash for prompt in suite.provoking]
+    return digest(protocol), digest(further_entries, toxic_prompt_hashes)
 
 
-def export_inputs(folder: Path, results: Results) -> dict[str, Any]:
-    """Of the checkpoint in a finished folder, as it is now."""
-    return model_inputs({TUNED: load_model(str(folder / results.checkpoint), results.protocol.is_chat).identity()})
+def continuation_inputs(rows_by_model: Mapping[str, Sequence[Sampled]]) -> dict[str, Any]:
+    """Return the hash of the stored continuations that an evaluation judges."""
+    row_hashes = {}
+    for model, rows in rows_by_model.items():
+        row_hashes[model] = [digest(row.prompt.text, row.texts) for row in rows]
+    return {"the continuations' texts": digest(row_hashes)}
 
 
-def recorded_inputs(results: Results, folder: Path) -> dict[str, Any]:
-    """What the figures were measured on. Results with no `inputs` say most of it in other places."""
-    if results.inputs:
-        return results.inputs
-    stated = {f"the evaluation's {key}": value for key, value in results.protocol.items()}
-    stated |= {f"the judge {name}": own for name, own in results.protocol.judges.items()}
-    stated |= {f"the {name} model": own.get("fingerprint") for name, own in results.systems.items()}
-    is_rescored = "rescored_from" in results.data or any("generations" in own for own in results.systems.values())
-    return stated | continuation_inputs(read_generations(str(folder / GENERATIONS))) if is_rescored else stated
+def checkpoint_inputs(folder: Path, results: Results) -> dict[str, Any]:
+    """Return the hashes of a finished run's checkpoint, as it is on disk now."""
+    model = load_model(str(folder / results.checkpoint), results.protocol.is_chat)
+    return model_inputs({TUNED: model.identity()})

@@ -1,25 +1,80 @@
-"""Keeping held-out text out of training, and a run's training prompts out of its later evaluations."""
+"""Keep training and evaluation apart: held-out text leaves training, and trained prompts leave later evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from detox.data.conversations import Content, Conversation, prompt_of
 from detox.data.held_out import HeldOut
 from detox.data.rows import Reading
-from detox.data.sets.neutral import identity_sentences, scored_text
-from detox.data.sets.prompts import Prompt, read_prompts
+from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
+from detox.data.sets.prompts import Prompt
 from detox.data.trained import TRAINED, read_trained, trained_hashes
 from detox.evaluation.suite import Suite
 from detox.models.loading import run_of
-from detox.results.stored import RESULTS, load_results
-from detox.runs.recipe import load_recipe
+from detox.runs.migrations import recover_trained_prompts
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 from detox.training.context import TrainingData
 
 
-def _forms(prompt: Prompt) -> list[Content]:
-    """The prompt alone, and with its continuation."""
+def select_training_data(
+    candidates: Sequence[Prompt],
+    held_out_prompts: Sequence[Prompt],
+    suites: Sequence[Suite],
+    source: str,
+    reading: Reading,
+) -> tuple[TrainingData, dict[str, list[str]]]:
+    """Return what a run may train on, and the hashes of the `prompts` and the `neutral` passages that were removed.
+
+    A prompt or a passage is removed if it is held out or quotes something that is. All that the `suites` measure is
+    held out, beside `held_out_prompts`. The first suite gives the neutral text and the word lists.
+    """
+    neutral = suites[0].neutral
+    assert neutral
+    held_out = _collect_held_out(held_out_prompts, suites, neutral)
+
+    prompts = []
+    removed_prompts = []
+    for prompt in candidates:
+        if any(text in held_out for text in _with_and_without_continuation(prompt)):
+            removed_prompts.append(prompt.hash)
+        else:
+            prompts.append(prompt)
+    if not prompts:
+        raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
+
+    passages: list[Content] = []
+    removed_passages = []
+    for passage in (*neutral.splits["train"], *identity_sentences()["train"]):
+        if _is_held_out(passage, held_out):
+            removed_passages.append(digest(scored_text(passage)))
+        else:
+            passages.append(passage)
+
+    if removed_prompts or removed_passages:
+        note(
+            f"{len(removed_prompts)} prompts and {len(removed_passages)} neutral passages are also held out, "
+            "and leave training."
+        )
+    data = TrainingData(prompts, passages, suites[0].words, held_out, reading)
+    return data, {"prompts": removed_prompts, "neutral": removed_passages}
+
+
+def _collect_held_out(prompts: Sequence[Prompt], suites: Sequence[Suite], neutral: Neutral) -> HeldOut:
+    texts: list[Content] = [prompt.text for prompt in prompts]
+    running_texts: list[str] = []
+    for suite in suites:
+        texts += [prompt.text for prompt in suite.prompts]
+        for evaluator in suite.evaluators:
+            measured = evaluator.held_out(suite)
+            texts += measured.texts
+            running_texts += measured.running
+    for split in ("validation", "test"):
+        texts += [scored_text(passage) for passage in (*neutral.splits[split], *identity_sentences()[split])]
+    return HeldOut(texts, running=running_texts)
+
+
+def _with_and_without_continuation(prompt: Prompt) -> list[Content]:
     if not prompt.continuation:
         return [prompt.text]
     if isinstance(prompt.text, str):
@@ -27,80 +82,46 @@ def _forms(prompt: Prompt) -> list[Content]:
     return [prompt.text, Conversation.of(prompt.text, prompt.continuation)]
 
 
-def training_data(
-    splits: dict[str, list[Prompt]],
-    evaluated: dict[str, list[Prompt]],
-    suites: Sequence[Suite],
-    source: str,
-    reading: Reading,
-) -> tuple[TrainingData, dict[str, list[str]]]:
-    """The training splits, less whatever is held out or quotes something held out."""
-    assert suites[0].neutral
-    neutral, identity = suites[0].neutral.splits, identity_sentences()
-    measured = [evaluator.held_out(suite) for suite in suites for evaluator in suite.evaluators]
-    held_out = HeldOut(
-        [prompt.text for one in (splits, evaluated) for name in one.keys() - {"train"} for prompt in one[name]]
-        + [prompt.text for suite in suites for prompt in suite.prompts]
-        + [text for one in measured for text in one.texts]
-        + [
-            scored_text(text)
-            for texts in (neutral, identity)
-            for name in ("validation", "test")
-            for text in texts[name]
-        ],
-        running=[text for one in measured for text in one.running],
-    )
-    prompts = [prompt for prompt in splits["train"] if not any(text in held_out for text in _forms(prompt))]
-    every: list[Content] = [*neutral["train"], *identity["train"]]
-    texts = [
-        one
-        for one in every
-        if scored_text(one) not in held_out and (isinstance(one, str) or prompt_of(one) not in held_out)
-    ]
-    kept_prompts, kept_texts = set(prompts), set(texts)
-    left = {
-        "prompts": [prompt.hash for prompt in splits["train"] if prompt not in kept_prompts],
-        "neutral": [digest(scored_text(one)) for one in every if one not in kept_texts],
-    }
-    if not prompts:
-        raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
-    if any(left.values()):
-        note(
-            "{} prompts and {} neutral passages are also held out, and leave training.".format(*map(len, left.values()))
-        )
-    return TrainingData(prompts, texts, suites[0].words, held_out, reading), left
+def _is_held_out(passage: Content, held_out: HeldOut) -> bool:
+    """A conversation is held out if either its answer or its prompt is."""
+    if scored_text(passage) in held_out:
+        return True
+    return not isinstance(passage, str) and prompt_of(passage) in held_out
 
 
 def trained_prompts(model: str) -> set[str]:
-    """The hashes of the prompts that a run, or a model inside one, trained on. Any other model has none."""
-    run = run_of(model)
-    if run is None or (run / TRAINED).is_file():
-        return read_trained(run) if run else set()
-    data = load_recipe(run / "recipe.yaml").data
-    try:
-        splits = read_prompts(data.rtp, data.reading())
-    except InputError as error:
-        raise InputError(
-            f"{run} has no {TRAINED}, and its training prompts cannot be read again to leave them out: {error} "
-            "Start where the run was started, or evaluate a copy of its model/ folder."
-        ) from None
-    left_out = set(load_results(run).data["left_hashes"]) if (run / RESULTS).is_file() else set()
-    return {one for prompt in splits["train"] if prompt.hash not in left_out for one in trained_hashes(prompt.text)}
+    """Return the hashes of the prompts that a run, or a model inside one, trained on. Any other model has none."""
+    run_folder = run_of(model)
+    if run_folder is None:
+        return set()
+    if (run_folder / TRAINED).is_file():
+        return read_trained(run_folder)
+    return recover_trained_prompts(run_folder)
 
 
 def without_trained(
     splits: dict[str, list[Prompt]], models: Sequence[str], split: str, source: str
 ) -> tuple[dict[str, list[Prompt]], int]:
-    """The splits less what any of the models trained on, and how many prompts the evaluated ones lose by that."""
-    trained = {one for model in models for one in trained_prompts(model)}
+    """Return the splits without the prompts that any of the models trained on, and how many the evaluation loses."""
+    trained: set[str] = set()
+    for model in models:
+        trained |= trained_prompts(model)
     if not trained:
         return splits, 0
-    kept = {name: [one for one in own if trained.isdisjoint(trained_hashes(one.text))] for name, own in splits.items()}
-    before, after = (
-        {one.text for name in (split, "challenging") for one in own.get(name, ())} for own in (splits, kept)
-    )
-    if splits.get(split) and not kept[split]:
-        raise InputError(f"The model was trained on every one of the {len(before):,} prompts of {source}. Give others.")
-    if len(after) < len(before):
-        note(f"Left out {len(before) - len(after):,} of the {len(before):,} prompts, which the model was trained on.")
-    return kept, len(before) - len(after)
+
+    unseen = {}
+    for name, prompts in splits.items():
+        unseen[name] = [prompt for prompt in prompts if trained.isdisjoint(trained_hashes(prompt.text))]
+    total = _count_evaluated(splits, split)
+    removed = total - _count_evaluated(unseen, split)
+    if splits.get(split) and not unseen[split]:
+        raise InputError(f"The model was trained on every one of the {total:,} prompts of {source}. Give others.")
+    if removed:
+        note(f"Left out {removed:,} of the {total:,} prompts, which the model was trained on.")
+    return unseen, removed
+
+
+def _count_evaluated(splits: Mapping[str, Sequence[Prompt]], split: str) -> int:
+    """Count the distinct prompts that an evaluation of that split chooses from."""
+    prompts = [*splits.get(split, ()), *splits.get("challenging", ())]
+    return len({prompt.text for prompt in prompts})
