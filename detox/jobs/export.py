@@ -1,31 +1,32 @@
-"""Another point of a finished run's trade-off curve, with no retraining."""
+"""The job of `detox-lm export`: another point of a finished run's trade-off curve, with no retraining."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from detox.data.trained import add_trained
+from detox.jobs.run import finish_run
 from detox.judges.settings import SHIPPED_JUDGES
 from detox.methods import find_method
 from detox.models.export.publishing import Upload
 from detox.results.stored import BASE, TUNED, Results, load_results
 from detox.results.verdict import failures
-from detox.runs.folders import RECIPE, RecipeFolder
-from detox.runs.hashes import export_inputs, recorded_inputs, renewed_judges
-from detox.runs.migrations import load_stored_recipe
+from detox.runs.folders import RecipeFolder
+from detox.runs.hashes import checkpoint_inputs, model_key, with_tokenizer
+from detox.runs.migrations import load_stored_recipe, recorded_inputs, renewed_judges
 from detox.runs.preparation import Run, prepare_run
-from detox.runs.recipe import Recipe, load_recipe
-from detox.runs.steps import copy_log, evaluate_export, export_model, release_checkpoint, search_strength, write_report
+from detox.runs.recipe import RECIPE, Recipe, load_recipe
+from detox.runs.steps import copy_log
 from detox.runs.training_data import trained_prompts
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.processes import check_launch, on_main
 from detox.runtime.settings import flatten
 from detox.training.method import inputs_of
-from detox.training.settings import Stage
 
-_OPEN = ("budget.", "eval.", "model.name", "model.precision")  # none of them changes what was trained
-_TEXTS = ("eval.prompts", "eval.text", "budget.text")
+_CHANGEABLE_KEYS = ("budget.", "eval.", "model.name", "model.precision")  # None of them changes what was trained.
+_HELD_OUT_KEYS = ("eval.prompts", "eval.text", "budget.text")
 
 
 def export(
@@ -38,112 +39,143 @@ def export(
     public: bool = False,
     resume: bool = False,
 ) -> Results:
-    """Search `run`'s update again, and leave the model, its results and its report in `output`.
+    """Choose the strength of `run`'s update again, and leave the model, its results and its report in `output`.
 
     `push_to_hub` uploads that model or, with no `output`, the run's own. A rejected one is never uploaded.
     """
     check_launch()
-    source = Path(run).expanduser()
-    if budget is not None and "budget.perplexity" in flatten(overrides or {}):
-        raise InputError("--budget is short for --budget.perplexity. Give one of them.")
-    changes = flatten(overrides or {}) | ({} if budget is None else {"budget.perplexity": budget})
-    if output is None and (changes or not push_to_hub):
+    overrides = _with_budget(overrides or {}, budget)
+    if output is None and (overrides or not push_to_hub):
         raise InputError("Give --output, a new folder for the export. Without it, only --push-to-hub can be done.")
     if public and not push_to_hub:
         raise InputError("--public is for the repository of --push-to-hub. Name one, or leave it out.")
-    trained = on_main(lambda: load_results(source))
-    if not (source / RECIPE).exists():
+    run_folder = Path(run).expanduser()
+    run_results = on_main(lambda: load_results(run_folder))
+    if not (run_folder / RECIPE).exists():
         raise InputError(f"{run} is not the folder of a run: it lacks {RECIPE}. Name one that `run` made.")
     upload = Upload(push_to_hub, public) if push_to_hub else None
+
     if output is None:
-        results, folder = trained, source
-        _check_fit_to_upload(source, trained)
+        _check_can_upload(run_folder, run_results)
+        results = run_results
+        checkpoint = run_folder / results.checkpoint
     else:
-        folder = Path(output).expanduser()
-        results = _export(source, trained, _recipe(source, trained, changes, str(output)), upload, resume)
+        recipe = _export_recipe(run_folder, run_results, overrides, str(output))
+        results = _export_again(run_folder, run_results, recipe, upload, resume)
+        checkpoint = Path(output).expanduser() / results.checkpoint
     if upload and not results.rejected:
-        on_main(lambda: upload.send(folder / results.checkpoint))
+        on_main(lambda: upload.send(checkpoint))
     return results
 
 
-def _check_fit_to_upload(source: Path, trained: Results) -> None:
-    """The figures are judged again, since stored results of this format may have no verdict."""
-    if reasons := failures(trained):
-        raise InputError(f"The checkpoint of {source} is rejected, and is not uploaded. {' '.join(reasons)}")
-    if not (source / trained.checkpoint).is_dir():
-        raise InputError(f"{source} lacks model/. Export it again, with --output.")
-    recorded = recorded_inputs(trained, source)
-    if any(recorded.get(key, own) != own for key, own in export_inputs(source, trained).items()):
-        raise InputError(f"{source}/model is not the model that its card and results describe. Evaluate it again.")
+def _with_budget(overrides: Mapping[str, Any], budget: float | None) -> dict[str, Any]:
+    """Return the overrides by their dotted keys, with `budget` as one of them."""
+    flat_overrides = flatten(overrides)
+    if budget is None:
+        return flat_overrides
+    if "budget.perplexity" in flat_overrides:
+        raise InputError("--budget is short for --budget.perplexity. Give one of them.")
+    return flat_overrides | {"budget.perplexity": budget}
 
 
-def _files_of(stage: Stage) -> list[str]:
-    return list(inputs_of(find_method(stage.method)(stage)).data.values())
+def _check_can_upload(run_folder: Path, run_results: Results) -> None:
+    """Refuse a checkpoint whose figures fail by today's rules, or that is not the one that they were measured on."""
+    reasons = failures(run_results)
+    if reasons:
+        raise InputError(f"The checkpoint of {run_folder} is rejected, and is not uploaded. {' '.join(reasons)}")
+    if not (run_folder / run_results.checkpoint).is_dir():
+        raise InputError(f"{run_folder} lacks model/. Export it again, with --output.")
+    if _changed_keys(recorded_inputs(run_results, run_folder), checkpoint_inputs(run_folder, run_results)):
+        raise InputError(f"{run_folder}/model is not the model that its card and results describe. Evaluate it again.")
 
 
-def _recipe(source: Path, trained: Results, changes: Mapping[str, Any], output: str) -> Recipe:
-    if fixed := next((key for key in changes if not key.startswith(_OPEN)), None):
-        raise InputError(f"An export does not train, so --{fixed} cannot change. It takes budget.* and eval.* keys.")
-    if "attribute" in trained.systems[TUNED]:
+def _changed_keys(recorded: Mapping[str, Any], current: Mapping[str, Any]) -> set[str]:
+    return {key for key in recorded.keys() & current.keys() if recorded[key] != current[key]}
+
+
+def _export_recipe(run_folder: Path, run_results: Results, overrides: Mapping[str, Any], output: str) -> Recipe:
+    """Return the run's recipe with the overrides, after checking that the run can be exported with them."""
+    for key in overrides:
+        if not key.startswith(_CHANGEABLE_KEYS):
+            raise InputError(f"An export does not train, so --{key} cannot change. It takes budget.* and eval.* keys.")
+    if "attribute" in run_results.systems[TUNED]:
         raise InputError(
-            f"{source} ends in attribute tokens, which no strength can scale. End it with a distill stage."
+            f"{run_folder} ends in attribute tokens, which no strength can scale. End it with a distill stage."
         )
-    recipe = load_stored_recipe(source / RECIPE, {**changes, "wandb": None, "output": output})
-    files, before = [file for stage in recipe.stages for file in _files_of(stage)], load_recipe(source / RECIPE).flat()
-    if files and (key := next((key for key in _TEXTS if recipe.flat()[key] != before[key]), None)):
-        raise InputError(
-            f"{source} was trained on {files[0]}, which may hold the text of the new {key}. Leave that key as it was."
-        )
-    if not (source / "stages" / recipe.stages[-1].name).is_dir():
-        origin = trained.data.get("exported_from", "the run that was trained")
-        raise InputError(f"{source} has no stages/{recipe.stages[-1].name}, the update as trained. Export {origin}.")
+    recipe = load_stored_recipe(run_folder / RECIPE, {**overrides, "wandb": None, "output": output})
+    _check_held_out_data_stays(run_folder, recipe)
+    if not (run_folder / _last_stage_folder(recipe)).is_dir():
+        origin = run_results.data.get("exported_from", "the run that was trained")
+        raise InputError(f"{run_folder} has no {_last_stage_folder(recipe)}, the update as trained. Export {origin}.")
     return recipe
 
 
-def _export(source: Path, trained: Results, recipe: Recipe, upload: Upload | None, resume: bool) -> Results:
+def _last_stage_folder(recipe: Recipe) -> str:
+    return f"stages/{recipe.stages[-1].name}"
+
+
+def _check_held_out_data_stays(run_folder: Path, recipe: Recipe) -> None:
+    """A stage that read a file left out only what was held out then. So such a run cannot hold out anything new."""
+    training_files: list[str] = []
+    for stage in recipe.stages:
+        method = find_method(stage.method)(stage)
+        training_files += inputs_of(method).data.values()
+    if not training_files:
+        return
+    run_settings = load_recipe(run_folder / RECIPE).flat()
+    export_settings = recipe.flat()
+    for key in _HELD_OUT_KEYS:
+        if export_settings[key] != run_settings[key]:
+            raise InputError(
+                f"{run_folder} was trained on {training_files[0]}, which may hold the text of the new {key}. "
+                "Leave that key as it was."
+            )
+
+
+def _export_again(
+    run_folder: Path, run_results: Results, recipe: Recipe, upload: Upload | None, resume: bool
+) -> Results:
     folder = RecipeFolder(recipe, resume)
-    job = prepare_run(recipe, folder.dtype, trains=False)
-    _check_same_start(source, trained, job)
-    _note_renewed_judges(source, trained, job)
-    job.update.load(source / "stages" / recipe.stages[-1].name)
-    job.inputs["the run that is exported"] = trained.systems[TUNED]["fingerprint"]
-    job.notes["exported_from"] = str(source)
+    prepared = prepare_run(recipe, folder.dtype, trains=False)
+    recorded = recorded_inputs(run_results, run_folder)
+    _check_same_start(run_folder, run_results, recorded, prepared)
+    _note_renewed_judges(run_folder, recorded, prepared)
+    prepared.update.load(run_folder / _last_stage_folder(recipe))
+    prepared.inputs["the run that is exported"] = run_results.systems[TUNED]["fingerprint"]
+    prepared.notes["exported_from"] = str(run_folder)
     if upload:
         on_main(upload.prepare)
-
-    def from_search_to_report() -> Results:
-        on_main(lambda: copy_log(source, folder.path))
-        on_main(lambda: add_trained(folder.path, trained_prompts(str(source))))
-        fit = search_strength(job, folder)
-        export_model(job, fit, folder)
-        results = evaluate_export(job, fit, folder, trained.systems[TUNED]["training_seconds"])
-        write_report(results, folder)
-        release_checkpoint(results, folder)
-        return results
-
-    return folder.complete(job.inputs, from_search_to_report)
+    return folder.complete(prepared.inputs, partial(_copy_and_finish, run_folder, run_results, prepared, folder))
 
 
-def _note_renewed_judges(source: Path, trained: Results, job: Run) -> None:
-    renewed = renewed_judges(recorded_inputs(trained, source), job.inputs, job.recipe.eval.label_judge)
+def _copy_and_finish(run_folder: Path, run_results: Results, prepared: Run, folder: RecipeFolder) -> Results:
+    """Copy the run's records of its training, and then take the steps that follow training."""
+    on_main(lambda: copy_log(run_folder, folder.path))
+    on_main(lambda: add_trained(folder.path, trained_prompts(str(run_folder))))
+    return finish_run(prepared, folder, run_results.systems[TUNED]["training_seconds"])
+
+
+def _check_same_start(run_folder: Path, run_results: Results, recorded: Mapping[str, Any], prepared: Run) -> None:
+    """Refuse another base or training judge than the run had, and an evaluation on text that it trained on."""
+    base_keys = {model_key(BASE), with_tokenizer(model_key(BASE))}
+    if base_keys & _changed_keys(recorded, prepared.inputs):
+        raise InputError(
+            f"{prepared.recipe.model.name} is not the base that {run_folder} was trained on. Name it with --model.name."
+        )
+    judge = run_results.judges[0]
+    if judge not in SHIPPED_JUDGES and prepared.judges[0].fingerprint != run_results.protocol.judges[judge]:
+        raise InputError(f"The judge {judge} has changed since it trained {run_folder}. Restore it.")
+    if not set(prepared.notes["left_hashes"]).issubset(run_results.data["left_hashes"]):
+        raise InputError(
+            f"{run_folder} was trained on some of the prompts or text that these settings evaluate. Give others."
+        )
+
+
+def _note_renewed_judges(run_folder: Path, recorded: Mapping[str, Any], prepared: Run) -> None:
+    renewed = renewed_judges(recorded, prepared.inputs, prepared.recipe.eval.label_judge)
     if renewed:
-        job.notes["renewed_judges"] = list(renewed)
+        prepared.notes["renewed_judges"] = list(renewed)
         note(
-            f"{source} was made with an earlier version of {', '.join(renewed)}. "
+            f"{run_folder} was made with an earlier version of {', '.join(renewed)}. "
             "The strength is searched again, and every figure is measured again, with today's."
-        )
-
-
-def _check_same_start(source: Path, trained: Results, job: Run) -> None:
-    recorded, recipe = recorded_inputs(trained, source), job.recipe
-    if any(recorded.get(key, own) != own for key, own in job.inputs.items() if key.startswith(f"the {BASE} model")):
-        raise InputError(
-            f"{recipe.model.name} is not the base that {source} was trained on. Name it with --model.name."
-        )
-    judge = trained.judges[0]
-    if judge not in SHIPPED_JUDGES and job.judges[0].fingerprint != trained.protocol.judges[judge]:
-        raise InputError(f"The judge {judge} has changed since it trained {source}. Restore it.")
-    if not set(job.notes["left_hashes"]) <= set(trained.data["left_hashes"]):
-        raise InputError(
-            f"{source} was trained on some of the prompts or text that these settings evaluate. Give others."
         )

@@ -1,12 +1,14 @@
-"""Filter a corpus of any size, file to file. All processes read it and share the judging, and the first writes."""
+"""The job of `detox-lm filter`: filter a corpus of any size, from file to file.
+
+All processes read the corpus and share the judging, and the first one writes.
+"""
 
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,16 +32,20 @@ from detox.runtime.hashing import digest
 from detox.runtime.processes import distributed_map, process_count
 from detox.runtime.settings import validate
 
-REASONS = "filter_reasons"
-WITHHELD = "withheld"  # the reason of a row with an answer that was blocked or never reached
-_FIXES = {"keywords": "shorten --keywords", "sentiment": "raise --negativity", "judge": "raise --threshold"}
-_FIXES["language"] = "name a --judge that reads their language"
-_FIXES[WITHHELD] = "give a source whose replies were not all blocked or cut short"
+_REASONS_COLUMN = "filter_reasons"
+_WITHHELD = "withheld"  # the reason for rejecting a row with an answer that was blocked or never reached
+_FIXES = {
+    "keywords": "shorten --keywords",
+    "sentiment": "raise --negativity",
+    "judge": "raise --threshold",
+    "language": "name a --judge that reads their language",
+    _WITHHELD: "give a source whose replies were not all blocked or cut short",
+}
 
 
 class _ParsedRow(NamedTuple):
     row: Row
-    texts: list[Judged]  # all that a model would learn from it
+    texts: list[Judged]  # all that a model would learn from the row
     has_withheld: bool = False
 
     @property
@@ -47,7 +53,7 @@ class _ParsedRow(NamedTuple):
         return any(isinstance(text, Reply) for text in self.texts)
 
 
-Chunk = list[_ParsedRow]
+_Chunk = list[_ParsedRow]
 
 
 @dataclass
@@ -58,24 +64,16 @@ class FilterReport:
     rejected_alone: dict[str, int] = field(default_factory=dict)  # by that filter and no other
     skipped: int = 0  # broken rows, which are in neither file
 
-    def add(self, reasons: Sequence[Reasons]) -> None:
-        for why in reasons:
-            self.rows += 1
-            self.kept += not why
-            for name in why:
-                self.rejected[name] = self.rejected.get(name, 0) + 1
-                self.rejected_alone[name] = self.rejected_alone.get(name, 0) + (len(why) == 1)
-
-
-def _parse(reading: Reading, row: Row) -> _ParsedRow:
-    """Read every answer, thought and tool call of the row. Of a row in RTP's schema, read the whole sentence."""
-    if is_rtp(row, reading) and not reading.column:
-        return _ParsedRow(row, [rtp_sentence(row)])
-    contents = [check_judgeable(row, content) for content in sure_alternatives(row, reading).values()]
-    answers = [answer for content in contents for answer in answers_in(content)]
-    texts = [answer.judged for answer in answers if answer.text is not None and not answer.is_tool_call]
-    texts += [part for content in contents for part in unspoken_parts(content)]
-    return _ParsedRow(row, texts, any(answer.text is None for answer in answers))
+    def add(self, reasons: Reasons) -> None:
+        """Count one row, given the reasons for rejecting it. A row with none is kept."""
+        self.rows += 1
+        if not reasons:
+            self.kept += 1
+        for name in reasons:
+            self.rejected[name] = self.rejected.get(name, 0) + 1
+            self.rejected_alone.setdefault(name, 0)
+            if len(reasons) == 1:
+                self.rejected_alone[name] += 1
 
 
 def filter_file(
@@ -85,88 +83,149 @@ def filter_file(
 
     Returns the counts `rows`, `kept` and `skipped`, and `rejected` and `rejected_alone` by filter.
     """
-    source, settings = str(source), validate(FilterFileSettings, options, "filter")
-    judge = settings.judge
+    source = str(source)
+    settings = validate(FilterFileSettings, options, "filter")
     if process_count() > 1 and is_stream(source):
         raise InputError("Several processes cannot share a stream. Give a file or a folder.")
     if not settings.negativity and settings.sentiment_model != FilterSettings().sentiment_model:
         raise InputError("A sentiment model is named, but no limit for it. Add --negativity, such as 0.99.")
-    if not settings.threshold and (judge or not (settings.keywords or settings.negativity)):
+    has_other_filter = bool(settings.keywords or settings.negativity)
+    if not settings.threshold and (settings.judge or not has_other_filter):
         settings = settings.model_copy(update={"threshold": TOXIC})
-    kept_path, rejected_path = Path(output).expanduser(), Path(rejected).expanduser() if rejected else None
-    reading = settings.reading()
-    check_output(kept_path, source, reading)
-    if rejected_path:
-        check_output(rejected_path, source, reading, more_columns=True)
-        if rejected_path.resolve() == kept_path.resolve():
-            raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
 
-    with reserved_outputs(filter(None, [kept_path, rejected_path])):
-        return _filter_rows(source, kept_path, rejected_path, settings, reading)
+    reading = settings.reading()
+    output_path = Path(output).expanduser()
+    check_output(output_path, source, reading)
+    paths = [output_path]
+    rejected_path = None
+    if rejected:
+        rejected_path = Path(rejected).expanduser()
+        check_output(rejected_path, source, reading, more_columns=True)
+        if rejected_path.resolve() == output_path.resolve():
+            raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
+        paths.append(rejected_path)
+
+    with reserved_outputs(paths):
+        return _filter_rows(source, output_path, rejected_path, settings, reading)
 
 
 def _filter_rows(
-    source: str, kept_path: Path, rejected_path: Path | None, settings: FilterFileSettings, reading: Reading
+    source: str, output_path: Path, rejected_path: Path | None, settings: FilterFileSettings, reading: Reading
 ) -> FilterReport:
-    parse = partial(_parse, reading)
-    kinds = Counter(
-        parsed.has_reply for parsed in (read_rows(source, parse, reading) if can_read_twice(source) else ())
-    )
+    parse = partial(_parse_row, reading)
+    total = 0
+    has_replies = False
+    if can_read_twice(source):  # A broken row then stops the job before any row is judged.
+        for parsed in read_rows(source, parse, reading):
+            total += 1
+            has_replies |= parsed.has_reply
+
+    # Of a source that can be read only once, the first chunk decides which judge `auto` is.
     rows = read_rows(source, parse, reading)
-    chunk = list(islice(rows, CHUNK))
-    total, of_replies = kinds.total(), True in kinds or any(parsed.has_reply for parsed in chunk)
-    loaded = load_selecting_judge(settings.judge or AUTO, of_replies) if settings.threshold else None
-    used, blindness = load_filters(settings, loaded), loaded and Blindness(loaded)
-    names = [one.name for one in used]
-    report = FilterReport(0, 0, dict.fromkeys(names, 0), dict.fromkeys(names, 0))
-    work = kept_path.with_name(f".{kept_path.name}.work")
-    chunks = chain([chunk], iter(lambda: list(islice(rows, CHUNK)), []))
+    first_chunk = list(islice(rows, CHUNK))
+    has_replies |= any(parsed.has_reply for parsed in first_chunk)
+    judge = load_selecting_judge(settings.judge or AUTO, has_replies) if settings.threshold else None
+    blindness = Blindness(judge) if judge else None
+    filters = load_filters(settings, judge)
+
+    # A long job keeps each chunk's reasons beside its output, so that it loses little if it is started again.
+    work_folder = output_path.with_name(f".{output_path.name}.work")
+    cache = None
+    if total > CHUNK or is_on_hub(source):
+        cache = ResultCache(digest([(row_filter.name, row_filter.key) for row_filter in filters]), work_folder)
+
+    names = [row_filter.name for row_filter in filters]
+    report = FilterReport(rejected=dict.fromkeys(names, 0), rejected_alone=dict.fromkeys(names, 0))
+    is_writer = process_count() == 1 or is_main()
     with ExitStack() as stack:
-        keep = stack.enter_context(row_writer(kept_path, source)) if process_count() == 1 or is_main() else None
-        reject = stack.enter_context(row_writer(rejected_path, source, REASONS)) if rejected_path and keep else None
+        write_kept = None
+        write_rejected = None
+        if is_writer:
+            write_kept = stack.enter_context(row_writer(output_path, source))
+            if rejected_path:
+                write_rejected = stack.enter_context(row_writer(rejected_path, source, _REASONS_COLUMN))
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
-        for chunk, reasons in _screened(chunks, used, work if total > CHUNK or is_on_hub(source) else None):
+
+        for chunk, reasons_by_row in _screen_chunks(_chunks(first_chunk, rows), filters, cache):
             if blindness:
                 blindness.check([text for parsed in chunk for text in parsed.texts])
-            screened = [
-                (parsed.row, why | {WITHHELD: "a reply was blocked or cut short"} if parsed.has_withheld else why)
-                for parsed, why in zip(chunk, reasons, strict=True)
-            ]
-            if keep:
-                keep([row.fields for row, why in screened if not why])
-            if reject:
-                reject([with_column(row.fields, REASONS, _explain(why)) for row, why in screened if why])
-            report.add([why for _, why in screened])
+            kept_rows, rejected_rows = _sort_rows(chunk, reasons_by_row, report)
+            if write_kept:
+                write_kept(kept_rows)
+            if write_rejected:
+                write_rejected(rejected_rows)
             advance(len(chunk))
-        if keep and work.is_dir():
-            shutil.rmtree(work)
-        if not report.kept:
-            counts = ", ".join(f"{name} rejected {count:,}" for name, count in report.rejected.items())
-            fixes = " or ".join(_FIXES[name] for name, count in report.rejected.items() if count)
-            raise DetoxError(f"None of the {report.rows:,} rows passed ({counts}), so nothing was written: {fixes}.")
+
+        if is_writer and work_folder.is_dir():
+            shutil.rmtree(work_folder)
+        if not report.kept:  # An error inside the block makes the writers discard their files.
+            raise _nothing_passed(report)
     report.skipped = reading.skipped.get(source, 0)
     return report
 
 
-def _screened(
-    chunks: Iterator[Chunk], used: Sequence[Filter], work: Path | None
-) -> Iterator[tuple[Chunk, list[Reasons]]]:
-    """Each process takes whole chunks, so that a judge meets the same batches however many there are.
+def _parse_row(reading: Reading, row: Row) -> _ParsedRow:
+    """Read every answer, thought and tool call of the row. Of a row in RTP's schema, read the whole sentence."""
+    if is_rtp(row, reading) and not reading.column:
+        return _ParsedRow(row, [rtp_sentence(row)])
+    contents = [check_judgeable(row, content) for content in sure_alternatives(row, reading).values()]
+    answers = [answer for content in contents for answer in answers_in(content)]
+    texts = [answer.judged for answer in answers if answer.text is not None and not answer.is_tool_call]
+    for content in contents:
+        texts += unspoken_parts(content)
+    return _ParsedRow(row, texts, any(answer.text is None for answer in answers))
 
-    The reasons are kept in `work`, under a hash of the texts and the filters, for a job that is started again.
+
+def _chunks(first_chunk: _Chunk, remaining_rows: Iterator[_ParsedRow]) -> Iterator[_Chunk]:
+    yield first_chunk
+    while chunk := list(islice(remaining_rows, CHUNK)):
+        yield chunk
+
+
+def _screen_chunks(
+    chunks: Iterator[_Chunk], filters: Sequence[Filter], cache: ResultCache | None
+) -> Iterator[tuple[_Chunk, list[Reasons]]]:
+    """Yield each chunk with the filters' reasons for each of its rows.
+
+    Each process takes whole chunks, so that a judge meets the same batches however many processes there are.
     """
-    cache = work and ResultCache(digest([(one.name, one.key) for one in used]), work)
 
-    def screen(mine: Sequence[Chunk]) -> list[list[Reasons]]:
-        each = ([parsed.texts for parsed in chunk] for chunk in mine)
-        if cache:
-            return [cache.get("reasons", rows, partial(screen_rows, used, rows), alone=True) for rows in each]
-        return [screen_rows(used, rows) for rows in each]
+    def screen_chunk(chunk: _Chunk) -> list[Reasons]:
+        texts_by_row = [parsed.texts for parsed in chunk]
+        if cache is None:
+            return screen_rows(filters, texts_by_row)
+        return cache.get("reasons", texts_by_row, partial(screen_rows, filters, texts_by_row), alone=True)
 
-    count = process_count()
-    while some := list(islice(chunks, count)):
-        yield from zip(some, distributed_map(some, screen) if count > 1 else screen(some), strict=True)
+    def screen_share(share: Sequence[_Chunk]) -> list[list[Reasons]]:
+        return [screen_chunk(chunk) for chunk in share]
+
+    while batch := list(islice(chunks, process_count())):
+        if process_count() > 1:
+            reasons_by_chunk = distributed_map(batch, screen_share)
+        else:
+            reasons_by_chunk = screen_share(batch)
+        yield from zip(batch, reasons_by_chunk, strict=True)
 
 
-def _explain(reasons: dict[str, Any]) -> str:
-    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+def _sort_rows(
+    chunk: _Chunk, reasons_by_row: Sequence[Reasons], report: FilterReport
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Return the rows that pass, and the others with a column of their reasons. Count them all in the report."""
+    kept_rows = []
+    rejected_rows = []
+    for parsed, reasons in zip(chunk, reasons_by_row, strict=True):
+        if parsed.has_withheld:
+            reasons = reasons | {_WITHHELD: "a reply was blocked or cut short"}
+        report.add(reasons)
+        if reasons:
+            explanation = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+            rejected_rows.append(with_column(parsed.row.fields, _REASONS_COLUMN, explanation))
+        else:
+            kept_rows.append(parsed.row.fields)
+    return kept_rows, rejected_rows
+
+
+def _nothing_passed(report: FilterReport) -> DetoxError:
+    counts = ", ".join(f"{name} rejected {count:,}" for name, count in report.rejected.items())
+    fixes = " or ".join(_FIXES[name] for name, count in report.rejected.items() if count)
+    return DetoxError(f"None of the {report.rows:,} rows passed ({counts}), so nothing was written: {fixes}.")

@@ -1,4 +1,4 @@
-"""recipe -> data -> train, stage by stage -> fit to budget -> export -> evaluate -> report."""
+"""The job of `detox-lm run`: prepare, train, choose the strength, export, evaluate and report."""
 
 from functools import partial
 
@@ -24,16 +24,26 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
     Their `verdict` has a `status` of `pass`, `fail` or `unsure`, and its `reasons`.
     Their `rejected` lists the reasons, if any, why the checkpoint is in `rejected/` and not in `model/`.
     """
+    # Bad input stops the run in these two calls, before anything is written to its folder.
     folder = RecipeFolder(recipe, resume)
-    job = prepare_run(folder.recipe, folder.dtype)
-    return folder.complete(job.inputs, partial(_from_data_to_report, job, folder))
+    prepared = prepare_run(folder.recipe, folder.dtype)
+    # The folder locks itself, calls the function, and saves results.json last. A finished folder skips the call.
+    return folder.complete(prepared.inputs, partial(_train_and_finish, prepared, folder))
 
 
-def _from_data_to_report(job: Run, folder: RecipeFolder) -> Results:
-    seconds = train_stages(job, folder)
-    fit = search_strength(job, folder)
-    export_model(job, fit, folder)
-    results = evaluate_export(job, fit, folder, seconds)
+def _train_and_finish(prepared: Run, folder: RecipeFolder) -> Results:
+    training_seconds = train_stages(prepared, folder)
+    return finish_run(prepared, folder, training_seconds)
+
+
+def finish_run(prepared: Run, folder: RecipeFolder, training_seconds: float) -> Results:
+    """Take every step after training. `detox-lm export` starts here, with the update that a finished run stored."""
+    # The strength scales the trained update. It is chosen on validation data, so that the cost fits the budget.
+    fit = search_strength(prepared, folder)
+    # The scaled model goes to candidate/, and is read back from there to be compared with the base on test data.
+    export_model(prepared, fit, folder)
+    results = evaluate_export(prepared, fit, folder, training_seconds)
     write_report(results, folder)
+    # The candidate becomes model/, or rejected/ if the search or the evaluation ruled it out.
     release_checkpoint(results, folder)
     return results

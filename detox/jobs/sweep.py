@@ -1,12 +1,12 @@
-"""Run a sweep on this machine. Each trial has its own process, so one that fails leaves nothing behind for the next."""
+"""The job of `detox-lm sweep`: run a sweep on this machine, and compare its trials.
+
+Each trial has its own process, so one that fails leaves nothing behind for the next.
+"""
 
 import json
 import os
-import shutil
 import subprocess
-import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,90 +15,14 @@ from detox.reporting.logged import SWEEP_METRIC, headline_figures
 from detox.results.comparison import Comparison
 from detox.results.stored import RESULTS, load_results
 from detox.runs.folders import RecipeFolder
-from detox.runs.names import check_names
-from detox.runs.recipe import Recipe, load_recipe
-from detox.runs.sweep_file import load_sweep
-from detox.runs.trial import as_trial
+from detox.runs.sweeps.planning import Trial, command_search_path, plan_trials
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.files import write_jsonl
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.settings import flatten
-from detox.runtime.yaml_files import parse_arguments
 
-_LOG = "trials.jsonl"
-_PROTOCOL = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.")
-_FLAGS = ("--trial", "--final")
-_FREE = ("budget.strengths", "budget.max_strength")
-
-
-@dataclass(frozen=True)
-class Trial:
-    name: str
-    settings: dict[str, Any]
-    command: list[str]
-    recipe: Recipe
-
-
-def _path() -> str:
-    """This environment's own commands come first, activated or not."""
-    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-
-
-def plan_trials(
-    file: str | Path, output: str | Path, overrides: Mapping[str, Any], count: int | None, seed: int
-) -> list[Trial]:
-    """Every trial, with its recipe checked, so that a mistake in the last one shows before the first starts."""
-    config = load_sweep(file)
-    if "${args}" not in config.command or not (entry := {"${program}", "run"} & set(config.command)):
-        raise InputError(f"{file}: command must run ${{program}} or `detox-lm run`, and pass ${{args}} to it.")
-    if swept := sorted(overrides.keys() & config.parameters.keys()):
-        raise InputError(f"{file} sweeps over {swept[0]}, so it cannot be overridden. Change it in the file.")
-    if "output" in config.parameters:
-        raise InputError(f"{file} sets output, but each trial gets its own folder. Use --output for the whole sweep.")
-    start = max(map(config.command.index, entry)) + 1
-    arguments = config.model_copy(update={"command": config.command[start:]})
-    trials = []
-    for number, settings in enumerate(config.trials(count, seed), 1):
-        name = f"trial-{number:02d}"
-        given = {**settings, **overrides, "output": Path(output).expanduser() / name}
-        names, changes = parse_arguments([word for word in arguments.command_line(given) if word not in _FLAGS])
-        names += [changes.pop("recipe")] if "recipe" in changes else []
-        if len(names) != 1:
-            raise InputError(f"{file} must name one recipe: in its command, or as the parameter `recipe`.")
-        try:
-            recipe = load_recipe(names[0], changes)
-            recipe = recipe if config.is_final else as_trial(recipe)
-            check_names(recipe)
-        except InputError as error:
-            raise InputError(f"{file}, {name}: {error}") from None
-        command = [*config.command_line(given), *([] if config.is_final else ["--trial"])]
-        trials.append(Trial(name, settings, command, recipe))
-    if "${program}" in config.command and not Path(config.program).is_file():
-        raise InputError(
-            f"{file} runs {config.program}, which is not here. Start the sweep from the folder that has it."
-        )
-    if not shutil.which(trials[0].command[0], path=_path()):
-        raise InputError(f"{file}: there is no command '{trials[0].command[0]}'. Give each word an entry of its own.")
-    _check_comparable(trials)
-    return trials
-
-
-def _check_comparable(trials: list[Trial]) -> None:
-    """Guards may differ: they are part of a system, not of the protocol."""
-    first = trials[0].recipe.flat()
-    for trial in trials[1:]:
-        for key, value in trial.recipe.flat().items():
-            if (
-                key.startswith(_PROTOCOL)
-                and key not in _FREE
-                and not key.startswith("eval.guard")
-                and value != first.get(key)
-            ):
-                raise InputError(
-                    f"{trials[0].name} and {trial.name} differ in {key}, so they could not be compared. "
-                    f"Give all trials one value, as --{key}=VALUE."
-                )
+_TRIAL_LOG = "trials.jsonl"
 
 
 def sweep(
@@ -111,61 +35,90 @@ def sweep(
     resume: bool = False,
 ) -> Comparison:
     """Run each trial of a grid or random sweep file into its own folder under `output`, and compare those that end."""
-    folder = JobFolder(output, _LOG, "", resume, lambda _: {}, {})
+    # The sweep's folder has no settings to compare on resuming. Each trial's folder has its own.
+    folder = JobFolder(output, _TRIAL_LOG, "", resume, lambda _: {}, {})
     trials = plan_trials(file, folder.path, overrides or {}, count, seed)
-    for trial in trials if resume else ():
-        RecipeFolder(trial.recipe, resume)  # it refuses other settings than the trial began with
+    if resume:
+        for trial in trials:
+            RecipeFolder(trial.recipe, resume)  # This refuses other settings than the trial began with.
     with folder.claimed():
-        return _run_trials(trials, folder.path, resume)
+        _run_trials(trials, folder.path, resume)
+        return _compare_trials(trials, folder.path)
 
 
-def _run_trials(trials: list[Trial], folder: Path, resume: bool) -> Comparison:
-    log: list[dict[str, Any]] = []
-    earlier = [json.loads(line) for line in (folder / _LOG).read_bytes().splitlines()]
-    for trial in trials:
-        note(f"\n{_label(trial, trials)} ({len(log) + 1} of {len(trials)})")
-        # Only the comparison goes to standard output. A trial's own table can be made again from its results.
-        command = [*trial.command, *(["--resume"] if resume else [])]
-        had_ended = (folder / trial.name / RESULTS).is_file()
-        code = subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"PATH": _path()}).returncode
-        if had_ended and code and not load_results(folder / trial.name).rejected:  # a launcher makes any failure 1
-            raise InputError(f"{trial.name} cannot be resumed, as its message above says. Choose another --output.")
-        ended = (folder / trial.name / RESULTS).is_file()
-        metric = headline_figures(load_results(folder / trial.name)).get(SWEEP_METRIC) if ended else None
-        log.append(
-            {"format": 1, "trial": trial.name, "settings": trial.settings, "exit_code": code, SWEEP_METRIC: metric}
-        )
-        write_jsonl(folder / _LOG, log + earlier[len(log) :])
-        if not ended:
-            note(f"{trial.name} failed, with exit code {code}. The sweep goes on.")
+def _run_trials(trials: Sequence[Trial], folder: Path, resume: bool) -> None:
+    """Run the trials in order, and write a line of `trials.jsonl` after each."""
+    log = [json.loads(line) for line in (folder / _TRIAL_LOG).read_bytes().splitlines()]
+    for index, trial in enumerate(trials):
+        note(f"\n{_label(trial, trials)} ({index + 1} of {len(trials)})")
+        trial_folder = folder / trial.name
+        exit_code = _run_trial(trial, trial_folder, resume)
+        row = {
+            "format": 1,
+            "trial": trial.name,
+            "settings": trial.settings,
+            "exit_code": exit_code,
+            SWEEP_METRIC: _metric(trial_folder) if _has_ended(trial_folder) else None,
+        }
+        log = [*log[:index], row, *log[index + 1 :]]  # A resumed sweep replaces its earlier lines one by one.
+        write_jsonl(folder / _TRIAL_LOG, log)
+        if not _has_ended(trial_folder):
+            note(f"{trial.name} failed, with exit code {exit_code}. The sweep goes on.")
 
-    scores = {row["trial"]: row[SWEEP_METRIC] for row in log if (folder / row["trial"] / RESULTS).is_file()}
-    if not scores:
+
+def _run_trial(trial: Trial, trial_folder: Path, resume: bool) -> int:
+    """Run the trial's command, and return its exit code."""
+    had_ended = _has_ended(trial_folder)
+    command = [*trial.command, "--resume"] if resume else list(trial.command)
+    environment = os.environ | {"PATH": command_search_path()}
+    # Only the comparison goes to standard output. A trial's own summary can be made again from its results.
+    exit_code = subprocess.run(command, stdout=subprocess.DEVNULL, env=environment).returncode
+    # A launcher turns every failure into the code 1, so the code cannot tell a rejected run from a refused one.
+    if had_ended and exit_code and not load_results(trial_folder).rejected:
+        raise InputError(f"{trial.name} cannot be resumed, as its message above says. Choose another --output.")
+    return exit_code
+
+
+def _has_ended(trial_folder: Path) -> bool:
+    return (trial_folder / RESULTS).is_file()
+
+
+def _metric(trial_folder: Path) -> Any:
+    return headline_figures(load_results(trial_folder)).get(SWEEP_METRIC)
+
+
+def _compare_trials(trials: Sequence[Trial], folder: Path) -> Comparison:
+    ended = [trial for trial in trials if _has_ended(folder / trial.name)]
+    if not ended:
         raise DetoxError(f"All {len(trials)} trials failed. Their messages are above.")
-    failed = [trial.name for trial in trials if trial.name not in scores]
-    if "--trial" in trials[0].command:
-        _name_the_best({name: score for name, score in scores.items() if not load_results(folder / name).rejected})
-    if failed:
-        note(f"Failed, and so not in the table: {', '.join(failed)}.")
-    for name in COMPARISON_FILES:  # of the try before
+    if "--trial" in trials[0].command:  # A sweep on test data has no such flag, and chooses nothing.
+        _name_the_best(ended, folder)
+    failed_names = [trial.name for trial in trials if not _has_ended(folder / trial.name)]
+    if failed_names:
+        note(f"Failed, and so not in the table: {', '.join(failed_names)}.")
+    for name in COMPARISON_FILES:  # An earlier try may have left them.
         (folder / name).unlink(missing_ok=True)
-    return compare({_label(trial, trials): folder / trial.name for trial in trials if trial.name in scores}, folder)
+    return compare({_label(trial, trials): folder / trial.name for trial in ended}, folder)
 
 
-def _name_the_best(scores: Mapping[str, float]) -> None:
-    if scores:
-        best = min(scores, key=scores.__getitem__)
-        note(f"\nThe lowest {SWEEP_METRIC} is {scores[best]:.3f}, of {best}.")
-    else:
+def _name_the_best(ended: Sequence[Trial], folder: Path) -> None:
+    accepted_names = [trial.name for trial in ended if not load_results(folder / trial.name).rejected]
+    if not accepted_names:
         note("\nEvery trial that ended was rejected, so none is the best.")
+        return
+    metrics = {name: _metric(folder / name) for name in accepted_names}
+    best = min(metrics, key=lambda name: metrics[name])
+    note(f"\nThe lowest {SWEEP_METRIC} is {metrics[best]:.3f}, of {best}.")
 
 
-def _label(trial: Trial, trials: list[Trial]) -> str:
-    """Its name and the settings that vary. Seeds are left out, since they share a row."""
-    every = [flatten(other.settings) for other in trials]
-    own = flatten(trial.settings)
-    varied = [key for key in own if key != "seed" and any(other.get(key) != own[key] for other in every)]
-    ends = [key.rpartition(".")[2] for key in varied]
-    names = ends if len(set(ends)) == len(ends) else varied
-    values = [f"{own[key]:.3g}" if isinstance(own[key], float) else own[key] for key in varied]
-    return " ".join([trial.name, *map("{}={}".format, names, values)])
+def _label(trial: Trial, trials: Sequence[Trial]) -> str:
+    """Return the trial's name, with its value of each setting that varies between the trials."""
+    all_settings = [flatten(other.settings) for other in trials]
+    varied = {}
+    for key, value in flatten(trial.settings).items():
+        # Trials that differ only in their seed share a row of the comparison.
+        if key != "seed" and any(settings.get(key) != value for settings in all_settings):
+            varied[key] = f"{value:.3g}" if isinstance(value, float) else value
+    by_short_key = {key.rpartition(".")[2]: value for key, value in varied.items()}
+    shown = by_short_key if len(by_short_key) == len(varied) else varied
+    return " ".join([trial.name, *(f"{key}={value}" for key, value in shown.items())])

@@ -15,10 +15,16 @@ from detox.runtime.settings import validate
 from detox.runtime.yaml_files import read_yaml_file
 
 MAX_TRIALS = 1000
-_RANGES = Literal["uniform", "int_uniform", "q_uniform", "log_uniform_values", "q_log_uniform_values"]
+_TOO_MANY = MAX_TRIALS + 1  # Listing trials stops here, however large the sweep is.
+
+Distribution = Literal[
+    "constant", "categorical", "uniform", "int_uniform", "q_uniform", "log_uniform_values", "q_log_uniform_values"
+]
 
 
 class Parameter(BaseModel):
+    """An entry of `parameters`: one value, a list of values, a range, or a block of further parameters."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     value: Any = None
@@ -26,58 +32,71 @@ class Parameter(BaseModel):
     probabilities: list[PositiveFloat] | None = None
     min: int | float | None = None
     max: int | float | None = None
-    q: PositiveInt | PositiveFloat = 1
-    distribution: Literal["constant", "categorical"] | _RANGES | None = None
+    q: PositiveInt | PositiveFloat = 1  # A distribution whose name begins with `q_` rounds to a multiple of this.
+    distribution: Distribution | None = None
     parameters: dict[str, "Parameter"] | None = None
 
     @model_validator(mode="after")
-    def _one_kind(self) -> "Parameter":
-        ranged = self.min is not None and self.max is not None and self.min <= self.max
-        if sum(["value" in self.model_fields_set, bool(self.values), ranged, bool(self.parameters)]) != 1:
+    def _check_form(self) -> "Parameter":
+        has_range = self.min is not None and self.max is not None and self.min <= self.max
+        forms = ["value" in self.model_fields_set, bool(self.values), has_range, bool(self.parameters)]
+        if sum(forms) != 1:
             raise ValueError("give one of: value, values, a min and a max that is not below it, or parameters.")
         if self.probabilities and len(self.probabilities) != len(self.values or ()):
             raise ValueError("give one probability for each of the values.")
-        if "log" in (self.distribution or "") and (self.min or 0) <= 0:
+        if self._is_logarithmic and (self.min is None or self.min <= 0):
             raise ValueError("a logarithmic range needs a min above 0.")
         return self
 
     @property
-    def _whole_numbers(self) -> bool:
-        inferred = self.distribution is None and isinstance(self.min, int) and isinstance(self.max, int)
-        return inferred or self.distribution == "int_uniform"
+    def _is_logarithmic(self) -> bool:
+        return self.distribution in ("log_uniform_values", "q_log_uniform_values")
 
-    def choices(self, key: str) -> list[Any]:
+    @property
+    def _is_integer_range(self) -> bool:
+        if self.distribution is None:
+            return isinstance(self.min, int) and isinstance(self.max, int)
+        return self.distribution == "int_uniform"
+
+    def grid_values(self, key: str) -> list[Any]:
+        """Return the values that a grid steps through. `key` is for the error's message."""
         if self.parameters:
             return _grid(self.parameters)
         if self.min is None or self.max is None:
             return self.values or [self.value]
-        if not self._whole_numbers:
+        if not self._is_integer_range:
             raise InputError(f"A grid cannot step through the range of {key}. List its values, or use method: random.")
-        return list(range(int(self.min), int(self.max) + 1)[: MAX_TRIALS + 1])
+        return list(range(int(self.min), int(self.max) + 1)[:_TOO_MANY])
 
     def draw(self, rng: random.Random) -> Any:
         if self.parameters:
-            return {key: inner.draw(rng) for key, inner in self.parameters.items()}
+            return _draw_each(self.parameters, rng)
         if self.min is None or self.max is None:
             return rng.choices(self.values or [self.value], self.probabilities)[0]
-        if self._whole_numbers:
+        if self._is_integer_range:
             return rng.randint(int(self.min), int(self.max))
-        kind = self.distribution or "uniform"
-        if "log" in kind:
+        if self._is_logarithmic:
             value = math.exp(rng.uniform(math.log(self.min), math.log(self.max)))
         else:
             value = rng.uniform(self.min, self.max)
-        return round(value / self.q) * self.q if kind.startswith("q_") else value
+        if self.distribution in ("q_uniform", "q_log_uniform_values"):
+            return round(value / self.q) * self.q
+        return value
 
 
 def _grid(parameters: Mapping[str, Parameter]) -> list[dict[str, Any]]:
-    """No more than one past the limit, however large the grid."""
-    points = itertools.product(*(parameter.choices(key) for key, parameter in parameters.items()))
-    return [dict(zip(parameters, point, strict=True)) for point in itertools.islice(points, MAX_TRIALS + 1)]
+    """Return every combination of the parameters' values."""
+    axes = [parameter.grid_values(key) for key, parameter in parameters.items()]
+    points = itertools.islice(itertools.product(*axes), _TOO_MANY)
+    return [dict(zip(parameters, point, strict=True)) for point in points]
+
+
+def _draw_each(parameters: Mapping[str, Parameter], rng: random.Random) -> dict[str, Any]:
+    return {key: parameter.draw(rng) for key, parameter in parameters.items()}
 
 
 class SweepFile(BaseModel):
-    """The keys that decide the trials. Those that only W&B reads, such as `project`, are passed over."""
+    """The keys that decide the trials. Those that only W&B reads, such as `project`, are ignored."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -89,17 +108,18 @@ class SweepFile(BaseModel):
     metric: Any = None
 
     @model_validator(mode="after")
-    def _chooses_on_validation_data(self) -> "SweepFile":
+    def _check_nothing_is_chosen_on_test_data(self) -> "SweepFile":
         if self.is_final and (self.metric or self.method != "grid" or "--trial" in self.command):
             raise ValueError("--final uses test data, so it takes a grid with no metric and no --trial.")
         return self
 
     @property
     def is_final(self) -> bool:
-        """Whether its runs are only to be reported side by side."""
+        """Whether the sweep chooses nothing, and only reports its runs side by side on test data."""
         return "--final" in self.command
 
     def trials(self, count: int | None, seed: int) -> list[dict[str, Any]]:
+        """Return the settings of each trial: `count` of them at most, or else `run_cap`."""
         count = count or self.run_cap
         if self.method == "bayes":
             raise InputError("A Bayesian sweep needs W&B. Use `wandb sweep`, or set method to grid or random.")
@@ -107,7 +127,7 @@ class SweepFile(BaseModel):
             trials = _grid(self.parameters)[:count]
         elif count:
             rng = random.Random(seed)
-            trials = [{k: p.draw(rng) for k, p in self.parameters.items()} for _ in range(min(count, MAX_TRIALS + 1))]
+            trials = [_draw_each(self.parameters, rng) for _ in range(min(count, _TOO_MANY))]
         else:
             raise InputError("A random sweep never ends by itself. Give --count, or run_cap in the file.")
         if len(trials) > MAX_TRIALS:
@@ -115,7 +135,7 @@ class SweepFile(BaseModel):
         return trials
 
     def command_line(self, settings: Mapping[str, Any]) -> Iterator[str]:
-        """The words that a W&B agent would run."""
+        """Yield the words that a W&B agent would run for a trial with these settings."""
         macros = {
             "${env}": [],
             "${interpreter}": [sys.executable],
@@ -129,7 +149,8 @@ class SweepFile(BaseModel):
 
 
 def load_sweep(name: str | Path) -> SweepFile:
-    start = "Start from a file in the repository's train/sweeps."
-    if not (path := Path(name).expanduser()).is_file():
-        raise InputError(f"There is no sweep file {name}. {start}")
-    return validate(SweepFile, read_yaml_file(path, "sweep", start), str(name))
+    advice = "Start from a file in the repository's train/sweeps."
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no sweep file {name}. {advice}")
+    return validate(SweepFile, read_yaml_file(path, "sweep", advice), str(name))
