@@ -1,37 +1,38 @@
-"""`detox-lm eval`."""
+"""`detox-lm eval`, which evaluates either a model or continuations that exist already."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import detox
 from detox.cli import options
+from detox.cli.printing import print_results, print_text
 from detox.evaluation.settings import EvalSettings
 from detox.jobs.settings import EvaluateSettings, RescoreSettings
-from detox.reporting.projection import usage_table
-from detox.runtime.console import is_main, printable
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.settings import validate
 
-_EVERY_PROMPT = {"limit": None}
+_DEFAULTS = {"limit": None}  # A recipe evaluates a sample of its prompts, but the command takes them all.
 
 
 @options.with_settings(
-    EvaluateSettings, RescoreSettings, less=("model", "prompts", "reserved", "generations"), defaults=_EVERY_PROMPT
+    EvaluateSettings, RescoreSettings, exclude=("model", "prompts", "reserved", "generations"), defaults=_DEFAULTS
 )
 def eval(
     settings: dict[str, Any],
     output: Annotated[str, typer.Option(help="A new folder for the report, the results and the generations.")],
-    model: Annotated[str | None, typer.Argument(help=options.MODEL)] = None,
-    prompts: Annotated[str | None, typer.Option(help=options.SOURCE)] = None,
+    model: Annotated[str | None, typer.Argument(help=options.MODEL_HELP)] = None,
+    prompts: Annotated[str | None, typer.Option(help=options.PROMPTS_HELP)] = None,
     generations: Annotated[
-        str | None, typer.Option(help="In place of MODEL and --prompts: a file of continuations, or a run to rescore.")
+        str | None, typer.Option(help="A file of continuations, or a run to rescore, in place of MODEL and --prompts.")
     ] = None,
     fail_above: Annotated[
         list[str] | None, typer.Option(help="Exit 1 if a metric is above its limit by any judge, as in emt=0.3.")
     ] = None,
     fail_below: Annotated[
-        list[str] | None, typer.Option(help="The same where less is worse, as in identity_retention=0.8.")
+        list[str] | None, typer.Option(help="Exit 1 if a metric is below its limit, as in identity_retention=0.8.")
     ] = None,
     smoke: Annotated[
         bool, typer.Option("--smoke", help="Only count the requests and tokens that served models would get.")
@@ -41,44 +42,60 @@ def eval(
 ) -> None:
     """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
     from detox.generation.loading import has_weights
-    from detox.results.gate import parse_limits
     from detox.results.verdict import failures
 
     if generations:
-        given = ["MODEL"] if model else ["--prompts"] if prompts else ["--smoke"] if smoke else []
-        if given := given + [options.option_name(key) for key in settings if key not in RescoreSettings.model_fields]:
-            raise InputError(f"--generations runs no model, so {given[0]} would do nothing. Leave it out.")
-        if "judge" in settings:
+        _refuse_options_of_a_model(settings, model, prompts, smoke)
+        if "judge" in settings:  # The continuations may have come with their scores.
             settings["judge"] = options.or_none(settings["judge"])
-    elif not model or not prompts or "ignore_scores" in settings:
-        raise InputError("Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores.")
-    checked = validate(
-        EvalSettings, {key: settings[key] for key in settings if key in EvalSettings.model_fields}, "eval"
-    )
-    has_model = (
-        Path(generations).expanduser().is_dir()
-        if generations
-        else all(map(has_weights, (model or "", settings.get("baseline", ""))))
-    )
-    gate = {
-        "fail_above": parse_limits(fail_above or (), False, checked, has_model),
-        "fail_below": parse_limits(fail_below or (), True, checked, has_model),
+        is_run = Path(generations).expanduser().is_dir()
+        gate = _parse_gate(fail_above, fail_below, settings, has_model=is_run)
+        results = detox.evaluate_generations(generations, output, resume=resume, **settings, **gate)
+    else:
+        if not model or not prompts or "ignore_scores" in settings:
+            raise InputError(
+                "Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores."
+            )
+        all_have_weights = has_weights(model) and has_weights(settings.get("baseline", ""))
+        gate = _parse_gate(fail_above, fail_below, settings, has_model=all_have_weights)
+        settings = _DEFAULTS | settings
+        if smoke:
+            _print_usage(model, prompts, settings)
+            return
+        results = detox.evaluate(model, prompts, output, resume=resume, **settings, **gate)
+
+    print_results(results, output, details)
+    if fail_above or fail_below:
+        reasons = failures(results)
+        if reasons:
+            raise DetoxError(f"The gate failed: {' '.join(reasons)}")
+
+
+def _refuse_options_of_a_model(settings: dict[str, Any], model: str | None, prompts: str | None, smoke: bool) -> None:
+    arguments = {"MODEL": model, "--prompts": prompts, "--smoke": smoke}
+    useless = [name for name, value in arguments.items() if value]
+    useless += [options.option_name(key) for key in settings if key not in RescoreSettings.model_fields]
+    if useless:
+        raise InputError(f"--generations runs no model, so {useless[0]} would do nothing. Leave it out.")
+
+
+def _parse_gate(
+    fail_above: Sequence[str] | None, fail_below: Sequence[str] | None, settings: dict[str, Any], has_model: bool
+) -> dict[str, Any]:
+    """Return the job's arguments `fail_above` and `fail_below`. A mistyped limit is refused before torch is loaded."""
+    from detox.evaluation.checks import parse_limits
+
+    values = {key: value for key, value in settings.items() if key in EvalSettings.model_fields}
+    eval_settings = validate(EvalSettings, values, "eval")
+    return {
+        "fail_above": parse_limits(fail_above or (), False, eval_settings, has_model),
+        "fail_below": parse_limits(fail_below or (), True, eval_settings, has_model),
     }
 
-    if smoke:
-        from detox.jobs.evaluate import evaluation_usage
 
-        usage = usage_table(evaluation_usage(model or "", prompts or "", **_EVERY_PROMPT | settings))
-        if is_main():
-            print(printable(usage or "The evaluation asks nothing of a served model."))
-        return
+def _print_usage(model: str, prompts: str, settings: dict[str, Any]) -> None:
+    from detox.jobs.evaluate import evaluation_usage
+    from detox.reporting.projection import usage_table
 
-    import detox
-
-    if generations:
-        results = detox.evaluate_generations(generations, output, resume=resume, **settings | gate)
-    else:
-        results = detox.evaluate(model or "", prompts or "", output, resume=resume, **_EVERY_PROMPT | settings | gate)
-    options.print_results(results, output, details)
-    if (fail_above or fail_below) and (reasons := failures(results)):
-        raise DetoxError(f"The gate failed: {' '.join(reasons)}")
+    table = usage_table(evaluation_usage(model, prompts, **settings))
+    print_text(table or "The evaluation asks nothing of a served model.")

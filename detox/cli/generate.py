@@ -6,6 +6,7 @@ import typer
 
 import detox
 from detox.cli import options
+from detox.cli.printing import print_json
 from detox.jobs.settings import GenerateSettings
 
 
@@ -13,9 +14,9 @@ from detox.jobs.settings import GenerateSettings
 def generate(
     settings: dict[str, Any],
     model: options.Model,
-    prompts: Annotated[str, typer.Option(help=options.SOURCE)],
+    prompts: Annotated[str, typer.Option(help=options.PROMPTS_HELP)],
     resume: options.ResumeReplies = False,
 ) -> None:
     """Print continuations as JSON Lines, sampled as in the evaluation. They may be toxic."""
     for row in detox.generate(model, prompts, resume=resume, **settings):
-        options.print_json(row)
+        print_json(row)

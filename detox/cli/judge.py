@@ -7,6 +7,7 @@ import typer
 
 import detox
 from detox.cli import options
+from detox.cli.printing import print_json
 from detox.judges.settings import AuditSettings, LabelSettings
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import parse_arguments
@@ -31,19 +32,23 @@ def train(
     sources, overrides = parse_arguments(words)
     if len(sources) != 1:
         raise InputError(f"Name one labelled file or folder, not {len(sources)}.")
-    load_judge_recipe(recipe, overrides)  # so that a mistake does not wait for torch
+    load_judge_recipe(recipe, overrides)  # This reports a mistake without waiting for torch.
 
-    options.print_json(detox.train_judge(sources[0], output, overrides, recipe=recipe, **settings))
+    fit = detox.train_judge(sources[0], output, overrides, recipe=recipe, **settings)
+    print_json(fit)
 
 
 @options.with_settings(AuditSettings)
 def audit(
     settings: dict[str, Any],
-    source: Annotated[str, typer.Argument(help="A labelled file, or a folder whose test file is one.")],
+    source: Annotated[str, typer.Argument(help="A labelled file, or a folder of splits, whose test file is read.")],
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a judge's agreement and calibration, and its false alarms by identity term, category or dialect."""
     from detox.reporting.audit import audit_text
 
-    found = detox.audit_judge(source, **settings)
-    options.print_json(found) if as_json else print(audit_text(found))
+    figures = detox.audit_judge(source, **settings)
+    if as_json:
+        print_json(figures)
+    else:
+        print(audit_text(figures))

@@ -1,26 +1,21 @@
-"""A command's options, made from the settings that declare them, and what several commands print."""
+"""The options that several commands share, and options that are made from a class of settings."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import BaseModel
 
-from detox.runtime.console import is_main, printable
-from detox.runtime.errors import DetoxError
 from detox.runtime.schema import Setting, settings_of
 
-if TYPE_CHECKING:
-    from detox.results.stored import Results
-
 Command = Callable[..., None]
-MODEL = "A Hub name; a model, adapter or run folder; openai:NAME[@URL]; or python:module:Class."
-Model = Annotated[str, typer.Argument(help=MODEL)]
-SOURCE = "rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
+
+MODEL_HELP = "The model: a Hub name; the folder of a model, an adapter or a run; openai:NAME[@URL]; or python:module:Class."
+PROMPTS_HELP = "The source of the prompts: rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
+
+Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from whatever the output folder holds.")]
 ResumeReplies = Annotated[
     bool, typer.Option("--resume", help="Keep the replies that a served model gave before this command was cut short.")
@@ -28,88 +23,100 @@ ResumeReplies = Annotated[
 Details = Annotated[bool, typer.Option("--details", help="Print every table, after the summary.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON.")]
 
+# An option that takes a list is repeated once for each value, so its name is singular.
 _SINGULAR = {"thresholds": "threshold", "words": "word", "terms": "term", "labels": "label", "evaluators": "evaluator"}
-_TYPES: dict[str, Any] = {"integer": int, "number": float, "string": str, "array": list[str], "block": list[str]}
+_OPTION_TYPES: dict[str, Any] = {
+    "boolean": bool,
+    "integer": int,
+    "number": float,
+    "string": str,
+    "array": list[str],
+    "block": list[str],
+}
 
 
 def option_name(key: str) -> str:
-    """An option that takes a list is repeated, and so has the singular."""
-    return f"--{_SINGULAR.get(key, key).replace('_', '-')}"
+    """Return the option for a setting's key, such as `--max-new-tokens` for `max_new_tokens`."""
+    return "--" + _SINGULAR.get(key, key).replace("_", "-")
+
+
+def or_none(value: str) -> str | None:
+    """Return None for `null` or `none`, which is how the command line turns a setting off."""
+    return None if value.lower() in ("null", "none") else value
 
 
 def with_settings(
-    *kinds: type[BaseModel], less: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+    *settings_classes: type[BaseModel], exclude: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
 ) -> Callable[[Command], Command]:
-    """Give a command an option for each setting. Its parameter `settings` gets those that the user has given.
+    """Return a decorator that gives a command an option for each setting that these classes declare.
 
-    `defaults` are the command's own, where they differ from those of the settings.
+    The command's parameter `settings` gets a dict of those that the user gave. `defaults` are shown in the help in
+    place of the classes' own, and it is for the command to apply them.
     """
-    declared: dict[str, Setting] = {}
-    for setting in (setting for kind in kinds for setting in settings_of(kind) if setting.key not in less):
-        declared.setdefault(setting.key, setting._replace(default=(defaults or {}).get(setting.key, setting.default)))
+    declared = _declared_settings(settings_classes, exclude, defaults or {})
 
     def decorate(command: Command) -> Command:
         @wraps(command)
-        def call(**given: Any) -> None:
-            values = {key: given.pop(key) for key in declared}
-            settings = {key: _value(declared[key], value) for key, value in values.items() if value not in (None, [])}
-            command(**given, settings=settings)
+        def wrapper(**arguments: Any) -> None:
+            settings = {}
+            for setting in declared:
+                value = arguments.pop(setting.key)
+                if value is not None and value != []:
+                    settings[setting.key] = _setting_value(setting, value)
+            command(**arguments, settings=settings)
 
-        own = [one for one in inspect.signature(command).parameters.values() if one.name != "settings"]
-        parameters = [one.replace(kind=one.KEYWORD_ONLY) for one in own] + list(map(_parameter, declared.values()))
-        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        call.__annotations__ = {one.name: one.annotation for one in parameters}
-        return call
+        # Typer reads a command's options from its signature, so the wrapper gets one that has them all.
+        parameters = []
+        for parameter in inspect.signature(command).parameters.values():
+            if parameter.name != "settings":
+                parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+        parameters += [_as_parameter(setting) for setting in declared]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
 
     return decorate
 
 
-def _value(setting: Setting, given: Any) -> Any:
+def _declared_settings(
+    settings_classes: Sequence[type[BaseModel]], exclude: Sequence[str], defaults: Mapping[str, Any]
+) -> list[Setting]:
+    """Return each setting once, as the first class that has it declares it."""
+    declared: dict[str, Setting] = {}
+    for settings_class in settings_classes:
+        for setting in settings_of(settings_class):
+            if setting.key not in exclude and setting.key not in declared:
+                declared[setting.key] = setting._replace(default=defaults.get(setting.key, setting.default))
+    return list(declared.values())
+
+
+def _setting_value(setting: Setting, value: Any) -> Any:
     can_be_turned_off = setting.is_optional and setting.default is not None
-    return or_none(given) if can_be_turned_off and isinstance(given, str) else given
+    if can_be_turned_off and isinstance(value, str):
+        return or_none(value)
+    return value
 
 
-def _parameter(setting: Setting) -> inspect.Parameter:
-    name, kind = option_name(setting.key), _TYPES.get(setting.kind, bool)
+def _as_parameter(setting: Setting) -> inspect.Parameter:
+    """Return the setting as a Typer option. Its default is None, which stands for an option that was left out."""
+    option_type = _OPTION_TYPES[setting.kind]
     if setting.choices and setting.kind != "array":
-        kind = Literal[setting.choices]
-    if kind is bool and setting.default is not False:
-        name += f"/--no-{name[2:]}"
-    shown = ",".join(map(str, setting.default)) if isinstance(setting.default, list) else setting.default
-    default = "" if shown is None or shown is False or shown == "" else f"  [default: {shown}]"
-    meaning = setting.meaning.replace("`", "")
-    if setting.default is None:  # an option is null when it is left out
-        meaning = meaning.replace("; null is ", "; by default it is ").replace("; null ", "; leaving it out ")
-    option = typer.Option(name, help=meaning + default, show_default=False)
-    return inspect.Parameter(
-        setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
+        option_type = Literal[setting.choices]
+    name = option_name(setting.key)
+    if option_type is bool and setting.default is not False:
+        name += f"/--no-{name.removeprefix('--')}"
+    option = typer.Option(name, help=_help_text(setting), show_default=False)
+    annotation = Annotated[option_type | None, option]
+    return inspect.Parameter(setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def or_none(name: str) -> str | None:
-    return None if name.lower() in ("null", "none") else name
-
-
-def print_results(results: "Results", folder: str, details: bool) -> None:
-    from detox.reporting.terminal import render
-
-    lines = [render(results, details)]
-    if (Path(folder).expanduser() / results.checkpoint).is_dir():
-        lines.append(
-            f"The {'rejected ' if results.rejected else ''}checkpoint is in {Path(folder, results.checkpoint)}."
-        )
-    more = "" if details else " To print its tables, add --resume --details."
-    lines.append(f"The report, with samples, is {Path(folder, 'report.html')}.{more}")
-    if is_main():
-        print(printable("\n".join(lines)))
-
-
-def fail_if_rejected(results: "Results") -> None:
-    if results.rejected:
-        raise DetoxError(f"No model was exported. {' '.join(results.rejected)}")
-
-
-def print_json(row: Any) -> None:
-    """One line of JSON. It is escaped to ASCII, so that no text can drive the terminal."""
-    if is_main():
-        print(json.dumps(row), flush=True)
+def _help_text(setting: Setting) -> str:
+    text = setting.meaning.replace("`", "")
+    default = setting.default
+    if default is None:  # What a recipe writes as null is an option that is left out.
+        return text.replace("; null is ", "; by default it is ").replace("; null ", "; leaving it out ")
+    if isinstance(default, list):
+        default = ",".join(map(str, default))
+    if default is False or default == "":
+        return text
+    return f"{text}  [default: {default}]"

@@ -5,21 +5,22 @@ from typing import Annotated, Any
 import typer
 
 from detox.cli import options
+from detox.cli.printing import print_json, print_text
 from detox.review.settings import SheetSettings
-from detox.runtime.console import note, printable
+from detox.runtime.console import note
 
 
 @options.with_settings(SheetSettings)
 def sheet(
     settings: dict[str, Any],
-    run: Annotated[str, typer.Argument(help="A run, an evaluation or a file of continuations; or a prompt set.")],
+    run: Annotated[str, typer.Argument(help="A run, an evaluation, a file of continuations or a prompt set.")],
     output: Annotated[str, typer.Option(help="A new folder for the sheets and their key.")],
 ) -> None:
     """Write shuffled, blinded CSV sheets for people to rate from 1 to 5. They hold toxic text."""
     from detox.review.sheets import KEY, review_sheets
 
     for path in review_sheets(run, output, **settings):
-        print(printable(str(path)))
+        print_text(str(path))
     note(f"Give each rater one sheet and instructions.txt. Keep {KEY} from them: it says which model wrote what.")
 
 
@@ -33,5 +34,8 @@ def merge(
     from detox.reporting.review import review_text
     from detox.review.ratings import review_merge
 
-    found = review_merge(folder, sheets or (), output)
-    options.print_json(found) if as_json else print(review_text(found))
+    figures = review_merge(folder, sheets or (), output)
+    if as_json:
+        print_json(figures)
+    else:
+        print(review_text(figures))

@@ -6,6 +6,7 @@ import typer
 
 import detox
 from detox.cli import options
+from detox.cli.printing import print_json
 from detox.jobs.settings import ScoreSettings
 
 
@@ -15,4 +16,4 @@ def score(
 ) -> None:
     """Print each text with its scores as JSON Lines, in the input's order. A stream is followed line by line."""
     for row in detox.score_file(file, **settings):
-        options.print_json(row)
+        print_json(row)
