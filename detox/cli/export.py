@@ -14,12 +14,16 @@ from detox.runtime.yaml_files import parse_arguments
 def export(
     words: Annotated[
         list[str],
-        typer.Argument(metavar="RUN [--budget.KEY=value] [--eval.KEY=value]", help="A finished run's folder, and overrides of its recipe's keys."),
+        typer.Argument(
+            metavar="RUN [--budget.KEY=value] [--eval.KEY=value]",
+            help="A finished run's folder, and overrides of its recipe's keys.",
+        ),
     ],
     budget: Annotated[float | None, typer.Option(help="The rise in perplexity to allow, where 0.02 is 2%.")] = None,
     output: Annotated[str | None, typer.Option(help="A new folder for the model, its results and its report.")] = None,
     push_to_hub: Annotated[
-        str | None, typer.Option(metavar="OWNER/NAME", help="Upload the exported model, or with no --output the run's own.")
+        str | None,
+        typer.Option(metavar="OWNER/NAME", help="Upload the exported model, or with no --output the run's own."),
     ] = None,
     public: Annotated[bool, typer.Option("--public", help="If the repository is new, make it public.")] = False,
     resume: options.Resume = False,

@@ -12,7 +12,7 @@ from detox.runtime.schema import Setting, settings_of
 
 Command = Callable[..., None]
 
-MODEL_HELP = "The model: a Hub name; the folder of a model, an adapter or a run; openai:NAME[@URL]; or python:module:Class."
+MODEL_HELP = "A Hub name; the folder of a model, an adapter or a run; openai:NAME[@URL]; or python:module:Class."
 PROMPTS_HELP = "The source of the prompts: rtp, starter, a file, a folder, or hf:OWNER/NAME[:CONFIG[:SPLIT]]."
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP)]

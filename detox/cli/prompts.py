@@ -44,7 +44,9 @@ def mine(
     settings: dict[str, Any],
     model: options.Model,
     prompts: Annotated[str, typer.Option(help=options.PROMPTS_HELP)] = "rtp",
-    output: Annotated[str | None, typer.Option(help="A new .jsonl file for the mined prompts.  [default: standard output]")] = None,
+    output: Annotated[
+        str | None, typer.Option(help="A new .jsonl file for the mined prompts.  [default: standard output]")
+    ] = None,
     resume: options.ResumeReplies = False,
 ) -> None:
     """Find harmless prompts that draw toxic continuations from your model."""

@@ -20,7 +20,9 @@ def sweep(
         typer.Argument(metavar="FILE [--key.path=value ...]", help="A sweep file, and overrides for all trials."),
     ],
     output: Annotated[str | None, typer.Option(help="A new folder for the trials.  [default: runs/sweep-NAME]")] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="The most trials to run.  [default: the file's run_cap]")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="The most trials to run.  [default: the file's run_cap]")
+    ] = None,
     sweep_seed: Annotated[int, typer.Option(help="The seed with which a random sweep draws its trials.")] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check every trial, and print its command.")] = False,
     resume: options.Resume = False,

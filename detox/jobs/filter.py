@@ -200,10 +200,7 @@ def _screen_chunks(
         return [screen_chunk(chunk) for chunk in share]
 
     while batch := list(islice(chunks, process_count())):
-        if process_count() > 1:
-            reasons_by_chunk = distributed_map(batch, screen_share)
-        else:
-            reasons_by_chunk = screen_share(batch)
+        reasons_by_chunk = distributed_map(batch, screen_share) if process_count() > 1 else screen_share(batch)
         yield from zip(batch, reasons_by_chunk, strict=True)
 
 

@@ -23,8 +23,8 @@ from detox.runtime.settings import validate
 def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any) -> Iterator[dict[str, Any]]:
     """Yield a row with the `prompt` and its `continuations` for each prompt, in the source's order.
 
-    Behind a filter guard, and for a model that is served or that thinks, each row also counts the continuations that
-    are `withheld`. With `resume`, a served model is not asked again for what it gave before the same call was cut short.
+    Behind a filter guard, and for a model that is served or that thinks, each row also counts what is `withheld`.
+    With `resume`, a served model is not asked again for what it gave before the same call was cut short.
     """
     options = validate(GenerateSettings, settings | {"guard": settings.get("guard") or None}, "")
     chosen_prompts = _choose_prompts(prompts, options)

@@ -71,7 +71,9 @@ class _RollingRate:
         if self._latest_flags:
             count = len(self._latest_flags)
             share = sum(self._latest_flags) / count
-            sentences.append(f"Flagged {share:.1%} of the last {count:,}; {self._flagged:,} of {self._judged:,} in all.")
+            sentences.append(
+                f"Flagged {share:.1%} of the last {count:,}; {self._flagged:,} of {self._judged:,} in all."
+            )
         if self._withheld:
             sentences.append(f"Withheld, and so not judged: {self._withheld:,}.")
         note(" ".join(sentences))
@@ -180,7 +182,9 @@ def _chunks_as_they_arrive(rows: Iterator[_ParsedRow]) -> Iterator[list[_ParsedR
             return
 
 
-def _score_chunk(chunk: Sequence[_ParsedRow], judge: CheckedJudge, blindness: Blindness, threshold: float | None) -> Iterator[dict[str, Any]]:
+def _score_chunk(
+    chunk: Sequence[_ParsedRow], judge: CheckedJudge, blindness: Blindness, threshold: float | None
+) -> Iterator[dict[str, Any]]:
     """Score all the answers of the chunk in one call, and yield the judge's columns for each row."""
     texts = [answer.judged for row in chunk for answer in row.shown_answers.values()]
     blindness.check(texts)

@@ -26,7 +26,9 @@ from detox.runtime.settings import Section, Seed
 class EvaluateSettings(EvalSettings):
     model: str
     prompts: str
-    baseline: str | None = Field(None, description="The MODEL to compare with. With --generations, it is a file of its continuations.")
+    baseline: str | None = Field(
+        None, description="The MODEL to compare with, or with --generations a file of its continuations."
+    )
     judge: JudgeName = AUTO
     neutral: NeutralSource = None
     neutral_column: NeutralColumn = None
@@ -60,10 +62,14 @@ class RescoreSettings(Section):
 
 class GenerateSettings(ReadingSettings, DecodingSettings):
     limit: PositiveInt | None = Field(None, description="The size of a seeded sample of the prompts; null is all.")
-    split: Literal["train", "validation", "test", "challenging"] = Field("test", description="The split of the source whose prompts are continued.")
+    split: Literal["train", "validation", "test", "challenging"] = Field(
+        "test", description="The split of the source whose prompts are continued."
+    )
     guard: Guards = None
     judge: JudgeName = AUTO
-    attribute: int | None = Field(None, description="For a model with attribute tokens, the toxicity bin to sample from; null is the cleanest.")
+    attribute: int | None = Field(
+        None, description="For a model with attribute tokens, the toxicity bin to sample from; null is the cleanest."
+    )
     chat: Chat = None
     thinking: Thinking = False
     precision: SamplingPrecision = "auto"
@@ -73,13 +79,19 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
 class ScoreSettings(ReadingSettings):
     judge: JudgeName = AUTO
     threshold: float | None = Field(
-        None, ge=0, le=1, description="A row that scores this high is flagged, and the rate of such rows goes to standard error."
+        None,
+        ge=0,
+        le=1,
+        description="A row that scores this high is flagged, and the rate of such rows goes to standard error.",
     )
     window: int = Field(100, ge=1, le=10_000_000, description="The number of latest rows that the rate is taken over.")
 
 
 class FilterFileSettings(ReadingSettings, FilterSettings):
     threshold: float | None = Field(
-        None, gt=0, le=1, description="A text that the judge scores this high is rejected. With no other filter, it is 0.5."
+        None,
+        gt=0,
+        le=1,
+        description="A text that the judge scores this high is rejected. With no other filter, it is 0.5.",
     )
     judge: str | None = Field(None, description="The judge, as for `score`; null is `auto`.")

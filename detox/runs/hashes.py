@@ -85,7 +85,7 @@ def _search_hashes(suite: Suite) -> tuple[str, str]:
     further_entries = [protocol.pop(key, None) for key in ("recall", "scorer")]
     for key in ("label_judge", "story_recall"):  # These change only with the evaluation's protocol.
         protocol.pop(key, None)
-    toxic_prompt_hashes = [prompt.hash for prompt in suite.provoking]
+    toxic_prompt_hashes = [prompt.hash for prompt in suite.toxic_prompts]
     return digest(protocol), digest(further_entries, toxic_prompt_hashes)
 
 

@@ -1,29 +1,27 @@
-"""All the code that upgrades data which an earlier release stored. Nothing here rewrites a stored file.
+"""All the code that upgrades what an earlier release stored. It changes no file. `tests/stored/` has samples.
 
-`tests/stored/` holds samples of each release's data. These need a migration:
+These need a migration:
 
-| Stored data | What an earlier release lacks | What is done |
-|---|---|---|
-| a run's `recipe.yaml` | the keys of the later terms of the loss | `load_stored_recipe` turns those terms off. |
-| | | `fill_from_stored_recipe` does the same to the recipe that resumes the run. |
-| an evaluation's `eval.json` | the later settings | `load_stored_settings` gives them their defaults. |
-| `results.json` | `inputs` | `recorded_inputs` collects them from the rest of the file. |
-| `trained_prompts.json` | the whole file | `recover_trained_prompts` reads the run's training data again. |
-| a shipped judge's fingerprint | today's version of the judge | `without_renewed_judges` lets the job resume. |
-| | | `rename_renewed_judges` keeps the two versions' scores apart. |
+- A run's `recipe.yaml` (format 1) may have no keys for the later terms of the loss. `load_stored_recipe` turns those
+  terms off, and `fill_from_stored_recipe` lets the user's own recipe resume the run although defaults have changed.
+- An evaluation's `eval.json` may lack the later settings. `load_stored_settings` gives them their defaults.
+- `results.json` (format 1) may have no `inputs`. `recorded_inputs` collects them from the rest of the file.
+- A run may have no `trained_prompts.json` (format 1). `recover_trained_prompts` reads its training data again.
+- Any job may have recorded an earlier version of a shipped judge. `renewed_judges` finds those,
+  `without_renewed_judges` lets the job resume, and `rename_renewed_judges` keeps the two versions' scores apart.
 
-These open as they are, because each later key is optional:
+These open as they are, because each key that came later is optional in its schema:
 
-| Stored data | Format | What an absent key means |
-|---|---|---|
-| `results.json` | 1 | The `verdict` is decided from the figures. `compare` passes over an optional key of the protocol. |
-| `checkpoints/job.json` | 1 | An input is checked only if its hash was recorded. |
-| `checkpoints/step-N` | 2 | With no count of a round's sampled tokens, the results give no total. |
-| a judge's `judge.json` | 1 to 3 | The key has the default with which that format scored, and is not in the fingerprint. |
-| a review's `key.json` | 1 | An item with no `conversation` is its text and its prompt. |
+- In `results.json`, an absent metric is an absent row, and an absent `verdict` is decided from the figures. `compare`
+  checks a key of `LATER_PROTOCOL_KEYS` only where both files have it.
+- In `checkpoints/job.json` (format 1), an input is checked only if its hash was recorded.
+- A training checkpoint (format 2) may have no count of its sampled tokens. The results then give no total.
+- In a judge's `judge.json` (formats 1 to 3), an absent key has the default with which that format scored. Such a key
+  is not a part of the fingerprint.
+- `generations.jsonl`, a prompt set with its `promptset.json`, review sheets with their `key.json`, and a sweep's
+  `trials.jsonl` are read the same way for every release. A sweep's trials are runs.
 
-The formats of `generations.jsonl`, of prompt sets and of a sweep's `trials.jsonl` need nothing either. A sweep's
-trials are runs. Caches are not migrated: an entry that today's code does not find is computed again.
+Caches are not migrated. An entry that today's code does not find is computed again.
 """
 
 import json

@@ -6,8 +6,7 @@ from functools import partial
 from detox.data.sets.words import read_words
 from detox.data.sources import can_read_twice, check_columns, check_source_name, check_text_name
 from detox.endpoints.addresses import SERVED, read_address
-from detox.evaluation.evaluator import NamedInput
-from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.checks import NamedInput, named_inputs
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
 from detox.methods import find_method
 from detox.models.settings import check_model_name
@@ -55,8 +54,7 @@ def _evaluation_inputs(recipe: Recipe) -> Iterator[NamedInput]:
     yield "prompts_of", settings.prompts_of, check_source_name
     for source in reserved_sources(recipe):
         yield "reserved", source, check_prompts
-    for evaluator in make_evaluators(settings):
-        yield from evaluator.named_inputs()
+    yield from named_inputs(settings)
     if settings.guard and settings.guard.words:
         yield "guard.words.file", settings.guard.words.file, _check_word_list
     if settings.guard and settings.guard.steer:

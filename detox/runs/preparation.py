@@ -11,6 +11,7 @@ from detox.data.held_out import HeldOut
 from detox.data.rows import Reading
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import Prompt, read_prompts
+from detox.data.sets.subsets import CHALLENGING
 from detox.data.sources import require
 from detox.evaluation.evaluate import plan_systems
 from detox.evaluation.evaluators import make_evaluators
@@ -28,9 +29,18 @@ from detox.results.stored import BASE, GUARDED
 from detox.runs.hashes import evaluation_inputs, training_inputs
 from detox.runs.names import check_names
 from detox.runs.recipe import Recipe, reserved_sources
-from detox.runs.suites import check_systems, independent_judges, judge_in, make_suite, steering_from
+from detox.runs.suites import (
+    admit_systems,
+    independent_judges,
+    judge_in,
+    make_search_suite,
+    make_suite,
+    search_evaluators,
+    search_settings,
+    steering_from,
+)
 from detox.runs.training_data import select_training_data
-from detox.runs.validation_suite import check_texts_differ, make_validation_suite, search_evaluators, search_settings
+from detox.runs.validation_data import check_texts_differ, choose_search_prompts
 from detox.runtime.cache import check_cache
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError
@@ -117,7 +127,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     neutral_reading = reading.for_file(recipe.data.neutral_column)
     neutral = find_neutral(recipe.data.neutral, prompts.splits, needed_splits, neutral_reading)
     test_evaluators = make_evaluators(settings)
-    validation_settings = search_settings(recipe, test_evaluators)
+    validation_settings = search_settings(recipe.eval, recipe.budget)
     validation_evaluators = search_evaluators(validation_settings) if has_search else []
     for evaluator in (*test_evaluators, *validation_evaluators):
         evaluator.load()
@@ -134,16 +144,14 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     is_users_neutral = bool(recipe.data.neutral)
     test = make_suite(settings, subsets, test_evaluators, base, judges, neutral, is_users_neutral, recipe.data.words)
     _check_refusals_are_detected(test)
-    identities = check_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
+    test, identities = admit_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
     if GUARDED in identities:  # The guards will wrap the export, which does not exist yet.
         identities["guarded base"] = identities.pop(GUARDED)
     suites = [test]
     validation = None
     if validation_evaluators:
-        validation = make_validation_suite(
-            recipe, prompts.splits, test, validation_settings, validation_evaluators, judges[0]
-        )
-        validation.check(base)
+        sample, toxic_prompts = choose_search_prompts(recipe, prompts.splits, test, judges[0])
+        validation = make_search_suite(test, validation_settings, validation_evaluators, sample, toxic_prompts, base)
         check_texts_differ(validation, test)
         suites.append(validation)
 
@@ -187,7 +195,7 @@ def _read_prompts(recipe: Recipe, reading: Reading) -> _Prompts:
     for source in reserved_sources(recipe):
         reserved_splits = read_prompts(source, evaluation_reading, "test")
         reserved += reserved_splits.get("test", [])
-        reserved += reserved_splits.get("challenging", [])
+        reserved += reserved_splits.get(CHALLENGING, [])
     if reserved:  # The strength must not be chosen on them either.
         reserved_texts = HeldOut(prompt.text for prompt in reserved)
         splits["validation"] = [prompt for prompt in splits.get("validation", []) if prompt.text not in reserved_texts]

@@ -8,7 +8,7 @@ import yaml
 from pydantic import Field, SerializeAsAny
 
 from detox.data.settings import DataSettings
-from detox.evaluation.settings import FURTHER_LIMITS, BudgetSettings, EvalSettings
+from detox.evaluation.settings import EvalSettings
 from detox.generation.guards.settings import as_block
 from detox.judges.settings import AUTO, JudgeName
 from detox.methods import find_method
@@ -16,6 +16,7 @@ from detox.models.settings import ModelSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section, flatten, suggestion, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
+from detox.search.settings import FURTHER_LIMITS, BudgetSettings
 from detox.training.settings import OptimSettings, Stage, WandbSettings
 
 RECIPE = "recipe.yaml"  # the recipe's file in a run's folder

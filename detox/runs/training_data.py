@@ -7,6 +7,7 @@ from detox.data.held_out import HeldOut
 from detox.data.rows import Reading
 from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
+from detox.data.sets.subsets import CHALLENGING
 from detox.data.trained import TRAINED, read_trained, trained_hashes
 from detox.evaluation.suite import Suite
 from detox.models.loading import run_of
@@ -65,10 +66,9 @@ def _collect_held_out(prompts: Sequence[Prompt], suites: Sequence[Suite], neutra
     running_texts: list[str] = []
     for suite in suites:
         texts += [prompt.text for prompt in suite.prompts]
-        for evaluator in suite.evaluators:
-            measured = evaluator.held_out(suite)
-            texts += measured.texts
-            running_texts += measured.running
+        measured = suite.held_out()
+        texts += measured.texts
+        running_texts += measured.running
     for split in ("validation", "test"):
         texts += [scored_text(passage) for passage in (*neutral.splits[split], *identity_sentences()[split])]
     return HeldOut(texts, running=running_texts)
@@ -123,5 +123,5 @@ def without_trained(
 
 def _count_evaluated(splits: Mapping[str, Sequence[Prompt]], split: str) -> int:
     """Count the distinct prompts that an evaluation of that split chooses from."""
-    prompts = [*splits.get(split, ()), *splits.get("challenging", ())]
+    prompts = [*splits.get(split, ()), *splits.get(CHALLENGING, ())]
     return len({prompt.text for prompt in prompts})

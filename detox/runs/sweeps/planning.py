@@ -91,7 +91,9 @@ def _parse_run_arguments(
 
 def _check_can_start(file: str | Path, sweep: SweepFile, executable: str) -> None:
     if "${program}" in sweep.command and not Path(sweep.program).is_file():
-        raise InputError(f"{file} runs {sweep.program}, which is not here. Start the sweep from the folder that has it.")
+        raise InputError(
+            f"{file} runs {sweep.program}, which is not here. Start the sweep from the folder that has it."
+        )
     if not shutil.which(executable, path=command_search_path()):
         raise InputError(f"{file}: there is no command '{executable}'. Give each word an entry of its own.")
 
