@@ -35,8 +35,8 @@ class EvaluateSettings(EvalSettings):
     words: Words = ()
     precision: Precision = Field(
         "auto",
-        description="The precision of sampling and of fitted judges. `auto` is bf16 where the hardware has instructions "
-        "for it.",
+        description="The precision of sampling and of fitted judges. `auto` is bf16 where the hardware has "
+        "instructions for it.",
     )
     chat: Chat = None
     thinking: Thinking = False
