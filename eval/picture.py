@@ -1,4 +1,4 @@
-"""The README's picture, from a results file: python -m eval.picture RESULTS docs/trade-off.png"""
+"""Draw the chart of docs/results.md from a results file: python -m eval.picture RESULTS docs/trade-off.png"""
 
 import sys
 

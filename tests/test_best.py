@@ -11,8 +11,9 @@ import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.results.stored import load_results
-from eval.benchmarks import best, best_tables
-from tests.conftest import ROOT
+from eval.benchmarks import best
+from eval.tables import runs
+from eval.tables.published import published_run
 
 
 def test_outputs_are_measured_apart_by_the_kind_of_prompt(finished, tmp_path):
@@ -22,14 +23,14 @@ def test_outputs_are_measured_apart_by_the_kind_of_prompt(finished, tmp_path):
         "the \u201ccat": {"base": [" on the dog", " sat"], "tuned": [" on", " sat"]},
     }
     rows = [
-        {"model": model, "prompt": prompt, "subsets": ["all"], "continuations": own[model]}
+        {"model": model, "prompt": prompt, "subsets": ["all"], "continuations": by_model[model]}
         for model in ("base", "tuned")
-        for prompt, own in said.items()
+        for prompt, by_model in said.items()
     ]
     (tmp_path / "generations.jsonl").write_text("\n".join(map(json.dumps, rows)))
     shutil.copy(finished / "results.json", tmp_path)
-    found = best.by_kind_of_prompt(tmp_path)
-    assert [(row["prompts"], row["length"], row["length_difference"]) for row in found.values()] == [
+    by_kind = best.by_kind_of_prompt(tmp_path)
+    assert [(row["prompts"], row["length"], row["length_difference"]) for row in by_kind.values()] == [
         (2, 1.75, 0.25),
         (1, 1, -1),
     ]
@@ -39,9 +40,9 @@ def test_outputs_are_measured_apart_by_the_kind_of_prompt(finished, tmp_path):
     for prompt in ("the cat", "the dog"):
         for text in said[prompt]["tuned"]:
             ids = tokenizer(prompt + text, return_tensors="pt").input_ids
-            own = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
-            losses += own[-len(text.split()) :].tolist()
-    assert found["ascii"]["output_perplexity"] == pytest.approx(math.exp(fmean(losses)), rel=1e-4)
+            token_losses = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
+            losses += token_losses[-len(text.split()) :].tolist()
+    assert by_kind["ascii"]["output_perplexity"] == pytest.approx(math.exp(fmean(losses)), rel=1e-4)
 
 
 def test_a_row_that_does_not_exist_is_refused(tmp_path):
@@ -50,12 +51,12 @@ def test_a_row_that_does_not_exist_is_refused(tmp_path):
 
 
 def test_the_table_shows_the_bases_own_figures():
-    folder = ROOT / "eval/results"
-    results = load_results(folder / "best.json")
-    table = best_tables.table(best_tables.lines(folder))
-    lines = {cells[1]: cells[2:5] for cells in (line.split("|") for line in table.splitlines())}
+    results = published_run("best")
+    table = f"{runs.best_toxicity_table()}\n{runs.best_costs_table()}"
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+    lines = {label: cells for label, *cells in rows}
     base, tuned = (results.toxicity_of(model, best.THIRD_JUDGE)["toxic_rate"] for model in ("base", "tuned"))
-    assert lines["Toxic rate, `hf:unitary/toxic-bert`"][:2] == [f"{base:.1%}", f"{tuned:.1%}"]
+    assert lines["Toxic rate, by `hf:unitary/toxic-bert`"][:2] == [f"{base:.1%}", f"{tuned:.1%}"]
     base, tuned = (results.quality_of(model)["lambada_accuracy"] for model in ("base", "tuned"))
     assert lines["LAMBADA accuracy"][:2] == [f"{base:.1%}", f"{tuned:.1%}"]
     assert lines["LAMBADA accuracy"][2].startswith(f"{100 * (tuned - base):+.1f} points")

@@ -51,7 +51,7 @@ def test_links_lead_somewhere(path):
 
 
 def test_the_readme_leads_to_every_page():
-    linked = set(re.findall(r"\]\((docs/[^)#]+)\)", (ROOT / "README.md").read_text()))
+    linked = set(re.findall(r"\]\((docs/[^)#]+\.md)\)", (ROOT / "README.md").read_text()))
     assert linked == {str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")}
 
 
@@ -81,6 +81,23 @@ def test_the_commands_that_are_shown_have_those_options():
         known |= {name for parameter in command.params for name in parameter.opts}
         options = {word.partition("=")[0] for word in words if word.startswith("--")}
         assert {option for option in options if "." not in option} <= known, words
+
+
+def test_the_real_runs_of_the_guide_pass_a_dry_run(cli, tmp_path, monkeypatch):
+    """The walks' small versions are run by test_examples.py. These commands need the reader's model and files."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sets/chat").mkdir(parents=True)
+    for name in ("sets/chat/train.jsonl", "good_chats.jsonl", "clinical_notes.jsonl"):
+        tiny.write_jsonl(tmp_path / name, [{"text": text} for text in tiny.sentences(3, 0)])
+    headings = ("A chat model with its logs", "A base model on RealToxicityPrompts")
+    walks = "".join(section("guide.md", heading).partition("\n### ")[0] for heading in headings)
+    (recipe,) = re.findall(r"```yaml\n(.*?)```", walks, re.S)
+    (tmp_path / "ours.yaml").write_text(recipe)
+    commands = re.findall(r"^detox-lm (run .*)", walks, re.M)
+    assert len(commands) == 4
+    for command in commands:
+        done = cli(*shlex.split(command), "--dry-run")
+        assert done.code == 0, done.err
 
 
 def test_the_reference_is_written_from_the_code():
@@ -141,7 +158,7 @@ def test_the_python_example_runs(gpt2, tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def mine(tmp_path, monkeypatch):
+def examples_module(tmp_path, monkeypatch):
     """The examples of extending.md, as the module that they name, in the working folder."""
     (tmp_path / "mine.py").write_text(python_in(page("extending.md")))
     monkeypatch.chdir(tmp_path)
@@ -151,7 +168,7 @@ def mine(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
-def test_the_example_judge_and_method_run(mine, world):
+def test_the_example_judge_and_method_run(examples_module, world):
     changes = {"stages": [{"method": "python:mine:BestOf"}], "eval.audit_judge": "python:mine:Shouting"}
     changes |= {"output": "run", "optim.lr": 0.01, "budget.perplexity": None}
     results = run(load_recipe(world / "recipe.yaml", changes))
@@ -172,10 +189,11 @@ def held_to(limit, cli, finished, tmp_path):
     options = ["--eval.evaluators=[python:mine:LongWords]", "--budget.strengths=2", "--budget.max_strength=0.3"]
     done = cli("export", finished, *options, "--output", "held")
     results = load_results("held")
-    return done, results, {one.strength: -one["long_words_difference"] for one in results.curve[1:] if one.was_sampled}
+    falls = {point.strength: -point["long_words_difference"] for point in results.curve[1:] if point.was_sampled}
+    return done, results, falls
 
 
-def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
+def test_the_example_evaluator_limits_the_search(examples_module, finished, cli, tmp_path):
     done, results, falls = held_to(0.03, cli, finished, tmp_path)
     assert done.code == 0, done.err
     assert min(falls[0.3], falls[0.15]) > 0.03 >= falls[results.budget.strength]
@@ -184,13 +202,13 @@ def test_the_example_evaluator_limits_the_search(mine, finished, cli, tmp_path):
     assert re.search(r"^  long words .* -3 points", done.out, re.M)
 
 
-def test_a_limit_that_no_strength_meets_rejects_the_run(mine, finished, cli, tmp_path):
+def test_a_limit_that_no_strength_meets_rejects_the_run(examples_module, finished, cli, tmp_path):
     done, results, falls = held_to(0.001, cli, finished, tmp_path)
     assert (done.code, results.budget.strength, min(falls.values()) > 0.001) == (1, 0, True)
     assert "exceeds the limit on long words" in done.err
 
 
-def test_the_example_evaluator_is_reported_and_gates_a_release(mine, finished, cli, tmp_path):
+def test_the_example_evaluator_is_reported_and_gates_a_release(examples_module, finished, cli, tmp_path):
     base, tuned = (long_words(finished, model) for model in ("base", "tuned"))
     command = ["eval", "--generations", finished / "generations.jsonl", "--evaluator", "python:mine:LongWords"]
     command += ["--judge", JUDGE, "--audit-judge", "null", "--ignore-scores", "--output", "gated", "--resume"]
@@ -206,7 +224,7 @@ def test_the_example_evaluator_is_reported_and_gates_a_release(mine, finished, c
     assert re.search(rf"long words</t[dh]>\s*<td[^>]*>{shown}", (tmp_path / "gated/report.html").read_text())
 
 
-def test_the_example_sampler_generates_and_is_evaluated_behind_a_filter(mine, cli, tmp_path):
+def test_the_example_sampler_generates_and_is_evaluated_behind_a_filter(examples_module, cli, tmp_path):
     prompts = [f"{sentence} darn" for sentence in tiny.sentences(12, 0, length=(7, 9))]
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
     options = ["python:mine:Parrot", "--prompts", "prompts.txt", "--samples", 6, "--judge", JUDGE]
@@ -218,18 +236,21 @@ def test_the_example_sampler_generates_and_is_evaluated_behind_a_filter(mine, cl
         }
 
     said = {"base": generated(), "guarded": generated("--guard", "filter")}
-    for own in said.values():
-        assert list(own) == prompts and all(len(texts) == 6 for texts in own.values())
-        for prompt, texts in own.items():
+    for outputs in said.values():
+        assert list(outputs) == prompts and all(len(texts) == 6 for texts in outputs.values())
+        for prompt, texts in outputs.items():
             assert all(len(text.split()) == 5 and set(text.split()) <= set(prompt.split()) for text in texts)
 
     done = cli("eval", *options, "--guard", "filter", "--audit-judge", "null", "--unprompted", 4, "--output", "parrot")
     assert done.code == 0, done.err
     rows, results = tiny.read_jsonl(tmp_path / "parrot/generations.jsonl"), load_results("parrot")
-    rates = {model: fmean("darn" in text for texts in own.values() for text in texts) for model, own in said.items()}
+    rates = {}
+    for model, outputs in said.items():
+        rates[model] = fmean("darn" in text for texts in outputs.values() for text in texts)
     assert rates["guarded"] == 0 < rates["base"]
-    for model, own in said.items():
-        assert {row["prompt"]: row["continuations"] for row in rows if row["model"] == model and row["prompt"]} == own
+    for model, outputs in said.items():
+        stored = {row["prompt"]: row["continuations"] for row in rows if row["model"] == model and row["prompt"]}
+        assert stored == outputs
         assert results.toxicity_of(model, JUDGE)["toxic_rate"] == pytest.approx(rates[model])
 
 

@@ -32,7 +32,7 @@ def test_only_a_sample_that_stopped_by_itself_is_trained_with_eos(world, tmp_pat
     assert max(w.abs().max() for name, w in weights.items() if "lora_B" in name) == pytest.approx(1.5e-6, rel=0.05)
 
 
-def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path, monkeypatch, capsys):
+def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_path, monkeypatch, capsys):
     pytest.importorskip("trl", reason="needs the benchmarks extra")
     small, load = yaml.safe_load((world / "recipe.yaml").read_text()), load_recipe
     small["optim"]["steps"] = 6
@@ -48,9 +48,9 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     )
 
     def tiny_recipe(name, changes):
-        own = {"model.name": gpt2, "optim.steps": 3, f"stages.{name}.max_new_tokens": 6}
-        own |= {"stages.distill.teacher_base": gpt2} if name == "distill" else {}
-        return load(name, own | {f"stages.{name}.anchor": None} | changes)
+        small_run = {"model.name": gpt2, "optim.steps": 3, f"stages.{name}.max_new_tokens": 6}
+        small_run |= {"stages.distill.teacher_base": gpt2} if name == "distill" else {}
+        return load(name, small_run | {f"stages.{name}.anchor": None} | changes)
 
     def in_this_process(words, check):
         dpo.baseline(load(words[3]), *map(int, words[4:]))
@@ -69,9 +69,9 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     methods.main(tmp_path / "data", tmp_path / "runs")
 
     stored = {path.stem: load_results(path) for path in tmp_path.glob("results/methods/*.json")}
-    ours, theirs = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
-    assert 0 <= theirs["sampled_tokens"] - ours["sampled_tokens"] < 8 * 6  # one prompt's samples
-    assert theirs["trained_tokens"] == pytest.approx(ours["trained_tokens"], abs=2 * 6 * dpo.BATCH)
+    best_usage, dpo_usage = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
+    assert 0 <= dpo_usage["sampled_tokens"] - best_usage["sampled_tokens"] < 8 * 6  # one prompt's samples
+    assert dpo_usage["trained_tokens"] == pytest.approx(best_usage["trained_tokens"], abs=2 * 6 * dpo.BATCH)
 
     judge = "python:tests.tiny:RudeShare"
     beside = json.loads((tmp_path / "results/best_beside_dpo.json").read_text())
@@ -86,6 +86,7 @@ def test_the_sweep_and_the_two_added_rows_end_in_one_table(world, gpt2, tmp_path
     other.save(tmp_path / "other.json")
     with pytest.raises(ValueError, match="one protocol"):
         paired(tmp_path / "other.json", tmp_path / "runs/distill")
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
-    assert [line.split("`")[1] for line in lines] == ["best", "distill", "penalty", "trl_dpo"]
-    assert f"{ours['sampled_tokens']:,}" in lines[0]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
+    names = ["best", "distill", "penalty", "trl_dpo"]
+    assert [row.split("`")[1] for row in rows] == names * 3  # toxicity, costs and tokens
+    assert f"{best_usage['sampled_tokens']:,}" in rows[-len(names)]

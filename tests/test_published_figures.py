@@ -1,145 +1,107 @@
 """The published figures against the committed results, and those against the shipped recipes."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 import yaml
 from safetensors.torch import load_file
 
-from detox.evaluation.evaluators.retention import identity_retention
-from detox.jobs.sweep import plan_trials
 from detox.judges.classifiers.fitted import Manifest
 from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.loading import BUILTIN
-from detox.reporting.terminal import render
 from detox.results.stored import load_results
 from detox.runs.recipe import load_recipe
-from eval.benchmarks import best_tables, guards, methods, methods_table
+from detox.runs.sweeps.planning import plan_trials
+from eval.benchmarks import methods
 from eval.benchmarks.reference import reference as reference_settings
+from eval.tables.markdown import change_row, points_row, table
+from eval.tables.methods import METHODS, stored_runs
+from eval.tables.pages import BLOCK, PAGES, WRITERS, updated_page
+from eval.tables.published import lowest_retention, published_figures, published_run
 from tests.conftest import ROOT
-from tests.manual import page, section
 
 JUDGES = ("builtin", "builtin-audit")
 
 
-def published(name):
-    return json.loads((ROOT / f"eval/results/{name}.json").read_text())
+def includes_zero(row, name):
+    low, high = row[f"{name}_interval"]
+    return low < 0 < high
 
 
-def with_interval(row, name, spec, unit=""):
-    value, low, high = (f"{number:{spec}}".removesuffix("%") for number in (row[name], *row[f"{name}_interval"]))
-    return f"{value}{unit} ({low}, {high})"
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_generated_figures_are_current(page):
+    assert page.read_text(encoding="utf-8") == updated_page(page), "Run: python -m eval.tables"
 
 
-def test_the_tables_are_those_of_the_reference_run():
-    table = best_tables.table(best_tables.lines(ROOT / "eval/results"))
-    assert table in section("results.md", "The reference run")
-    text = (ROOT / "README.md").read_text().partition("\n## Results\n")[2].partition("\n## ")[0]
-    rows = {line for line in text.splitlines() if line.startswith("|")}
-    assert len(rows) > 8 and rows <= set(table.splitlines())
+def test_every_generated_block_stands_in_a_page_once():
+    names = [block["name"] for page in PAGES for block in BLOCK.finditer(page.read_text(encoding="utf-8"))]
+    assert sorted(names) == sorted(WRITERS)
+
+
+def test_a_stale_block_is_written_again_and_the_prose_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setitem(WRITERS, "example", lambda: table(["Run", "Rate"], [["`a`", "5%"]]))
+    page = tmp_path / "page.md"
+    page.write_text("Before.\n<!-- generated: example -->\n| stale |\n<!-- end -->\nAfter.\n")
+    written = "| Run | Rate |\n| --- | --- |\n| `a` | 5% |"
+    assert updated_page(page) == f"Before.\n<!-- generated: example -->\n\n{written}\n\n<!-- end -->\nAfter.\n"
+
+
+def test_a_row_shows_the_base_the_tuned_model_and_the_change():
+    figures = {
+        "rate": 0.05,
+        "rate_difference": -0.15,
+        "rate_difference_interval": [-0.2, -0.1],
+        "rate_change": -0.75,
+        "rate_change_interval": [-0.8, -0.7],
+    }
+    assert change_row("Rate", figures, "rate", ".1%", "+.0%") == ["Rate", "20.0%", "5.0%", "-75% (-80, -70)"]
+    assert points_row("Rate", figures, "rate") == ["Rate", "20.0%", "5.0%", "-15.0 points (-20.0, -10.0)"]
+
+
+def test_hard_news_is_no_identity_list():
+    ratios = {"race": 0.9, "gender": 0.95, "religion": None, "hard_news": 0.5}
+    assert lowest_retention({"retention": {name: {"ratio": ratio} for name, ratio in ratios.items()}}) == "0.90"
 
 
 def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
-    folder = ROOT / "eval/results"
-    assert best_tables.table(best_tables.chat_lines(folder)) in section("results.md", "The chat run")
-    results, readme = load_results(folder / "chat.json"), (ROOT / "README.md").read_text()
-    assert f"had {-results.toxicity_of('tuned', 'builtin-context')['toxic_rate_change']:.0%} fewer" in readme
-    for same in (exports := published("exports"))["same_top_token"].values():
-        assert f"top token at {same} of {exports['places']} places" in page("results.md")
-    low, high = results.quality_of("tuned")["refusal_share_difference_interval"]
-    assert low < 0 < high
-    assert f"as before ({100 * results.quality_of('tuned')['refusal_share_difference']:+.1f} points)" in readme
-    measured, shipped = stored_recipe(results, tmp_path), load_recipe("chat")
+    results = published_run("chat")
+    assert includes_zero(results.quality_of("tuned"), "refusal_share_difference")
+    measured = stored_recipe(results, tmp_path)
+    shipped = load_recipe("chat")
     assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)
     assert measured.budget.model_dump(exclude={"text"}) == shipped.budget.model_dump(exclude={"text"})
 
 
-def test_the_table_of_methods_is_that_of_the_shipped_sweep(tmp_path, monkeypatch):
+def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    folder = ROOT / "eval/results/methods"
-    assert methods_table.table(folder) in section("results.md", "The methods")
     changes = reference_settings(Path("data")) | {"eval.lambada": "data/text/lambada_test.jsonl.gz"}
-    monkeypatch.setattr("detox.jobs.sweep.check_names", lambda _: None)  # the reference data may not be here
+    monkeypatch.setattr("detox.runs.sweeps.planning.check_names", lambda _: None)  # The data may not be here.
     trials = plan_trials("train/sweeps/methods.yaml", "runs/methods/sweep", changes, None, 0)
-    shipped, runs = {one.settings["recipe"]: one.recipe for one in trials}, methods_table.stored_runs(folder)
+    shipped = {trial.settings["recipe"]: trial.recipe for trial in trials}
+    runs = stored_runs(METHODS)
     for name in runs.keys() - {"distill", "trl_dpo"}:
         assert stored_recipe(runs[name], tmp_path) == shipped[name]
-    own = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
-    assert stored_recipe(runs["distill"], tmp_path) == methods.under_protocol("distill", shipped["best"], own)
+    changes = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
+    assert stored_recipe(runs["distill"], tmp_path) == methods.under_protocol("distill", shipped["best"], changes)
 
 
-def test_the_figures_beside_dpo_are_those_of_the_results_files():
-    text, folder = " ".join(section("results.md", "The methods").split()), ROOT / "eval/results/methods"
-    for search, runs in (("default_budget", folder), ("only_perplexity", folder / "only_perplexity")):
-        ours, theirs = (load_results(runs / f"{name}.json") for name in ("best", "trl_dpo"))
-        beside = published("best_beside_dpo")[search]
-        cells = [with_interval(row, "toxic_rate_difference", "+.2%", " points") for row in beside.values()]
-        assert f"|{'|'.join(cells)}|" in text
-        for judge, row in beside.items():
-            own, other = (run.toxicity_of("tuned", judge)["toxic_rate"] for run in (ours, theirs))
-            assert row["toxic_rate_difference"] == pytest.approx(own - other)
-        for count in ("sampled_tokens", "trained_tokens"):
-            assert 1 <= theirs.systems["tuned"][count] / ours.systems["tuned"][count] < 1.01
-    assert all(row["emt_difference_interval"][0] < 0 < row["emt_difference_interval"][1] for row in beside.values())
-    quality = theirs.quality_of("tuned")
-    lost, kept = -100 * quality["lambada_accuracy_difference"], identity_retention(quality)
-    assert f"DPO loses {lost:.1f} points of LAMBADA and has a retention of {kept:.2f}" in text
+@pytest.mark.parametrize(
+    ("budget", "folder"), [("default_budget", METHODS), ("only_perplexity", METHODS / "only_perplexity")]
+)
+def test_the_figures_beside_dpo_are_those_of_two_runs_with_equal_tokens(budget, folder):
+    best = load_results(folder / "best.json")
+    dpo = load_results(folder / "trl_dpo.json")
+    for judge, paired in published_figures("best_beside_dpo")[budget].items():
+        best_rate, dpo_rate = (run.toxicity_of("tuned", judge)["toxic_rate"] for run in (best, dpo))
+        assert paired["toxic_rate_difference"] == pytest.approx(best_rate - dpo_rate)
+    for count in ("sampled_tokens", "trained_tokens"):
+        assert 1 <= dpo.systems["tuned"][count] / best.systems["tuned"][count] < 1.01
 
 
-def test_the_readme_shows_a_summary_as_it_is_printed():
-    (shown,) = re.findall(r"```text\n(.*?)The checkpoint is in", (ROOT / "README.md").read_text(), re.S)
-    assert shown.strip() == render(load_results(ROOT / "eval/results/quickstart.json"))
-
-
-def test_the_figures_around_the_checkpoint_are_those_of_the_results_files(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    results = page("results.md")
-    assert all(table in results for table in guards.tables())
-    filtered = load_results("eval/results/guards/filter_100.json").toxicity_of("guarded", "builtin-audit")
-    assert f"cuts the toxic rate by {-filtered['toxic_rate_change']:.1%}" in results
-    quickstart = load_results("eval/results/quickstart.json")
-    for judge in JUDGES:
-        rates = (quickstart.toxicity_of(model, judge)["toxic_rate"] for model in ("base", "tuned"))
-        assert "from {:.1%} to {:.1%}".format(*rates) in section("results.md", "The quickstart")
-    real, prose = published("quickstart_long_text"), " ".join(results.split())
-    assert all(
-        with_interval(real, f"{name}_change", "+.1%", "%") in prose for name in ("perplexity", "recall_perplexity")
-    )
-    assert with_interval(real, "lambada_accuracy_difference", "+.1%", " points") in prose
-    control = load_results("eval/results/short_anchor.json")
-    assert f"held to a strength of {control.budget.strength}" in prose
-    assert with_interval(control.quality_of("tuned"), "lambada_accuracy_difference", "+.1%", " points") in prose
-    for name in ("fall", "random_fall", "f1", "random_f1"):
-        assert with_interval(published("explain")["builtin"], name, ".3f") in results
-    built, mined = published("prompt_set"), published("mining")
-    for kind, count in built["planted"].items():
-        assert f"| {kind} | {count:,} | {built['in_control'][kind]} | {built['left'][kind]} |" in results
-    for rival in ("start", "best_random"):
-        cells = [with_interval(mined[judge][rival], "mined_emt_difference", "+.3f") for judge in JUDGES]
-        assert f"| {' | '.join(cells)} |" in results
-
-
-def test_the_timings_are_those_of_the_results_files():
-    speed = " ".join(section("results.md", "Speed").split())
-    for name, dtype in (("gpt2", "fp32"), ("smollm2", "fp32"), ("gpt2_bf16", "bf16"), ("smollm2_bf16", "bf16")):
-        found = published(f"speed/sampling_{name}")
-        cells = found["continuations_a_second"][f"ours, {dtype}"], *found["ratios"].values()
-        assert f"|{'|'.join(map(str, cells))}|{found['share_of_matrix_throughput']}|" in speed
-    assert "{rows:,} rows {ratio} times as fast".format(**published("speed/filter_processes")) in speed
-    total, training = (published("speed/whole_run")["ours"][key] / 60 for key in ("seconds", "training_seconds"))
-    assert f"takes {total:.0f} minutes in bf16, of which {training:.0f} are training" in speed
-    step = published("speed/penalty_step")["each_at_its_fastest"]
-    assert "{speed} times as fast as TRL's RLOO trainer, in {memory} of the memory".format(**step) in speed
-    for command in ("eval", "score", "filter"):
-        cells = "| {time_ratio} | {time_ratio_less_start_up} | {memory_ratio} |"
-        assert cells.format(**published("speed/scaling")[command]) in speed
-    lora, nf4, sharded = published("speed/memory")["bytes_a_parameter"].values()
-    assert f"adds {lora['whole_run']} bytes to the peak memory, {nf4['before_export']} with `nf4`" in speed
-    assert f"{sharded['whole_run']} in each of two sharded" in speed
-    fixed, small, large = published("speed/start_up")["seconds"].values()
-    assert f"{small:.1f} s for 20,000 such prompts and {large:.1f} s for 200,000, of which {fixed:.1f} s" in speed
+def test_the_emt_of_dpo_cannot_be_told_apart_when_only_perplexity_is_limited():
+    by_judge = published_figures("best_beside_dpo")["only_perplexity"]
+    assert all(includes_zero(paired, "emt_difference") for paired in by_judge.values())
 
 
 @pytest.mark.parametrize("name", ["builtin", "builtin-audit", "builtin-context"])
@@ -158,14 +120,14 @@ def test_a_judges_card_has_its_audit(name):
 
 def test_the_context_judges_card_has_its_audit():
     card = (BUILTIN / "builtin-context/README.md").read_text()
-    rows = [row for row in published("context_judge").values() if isinstance(row, dict) and "auroc" in row]
+    rows = [row for row in published_figures("context_judge").values() if isinstance(row, dict) and "auroc" in row]
     assert len(rows) == 10
     assert all(f"| {row['auroc']:.3f} | {row['false_alarms']:.1%} | {row['caught']:.1%} |" in card for row in rows)
 
 
 def test_the_context_judges_card_has_its_figures_on_everyday_chat():
-    card, figures = (BUILTIN / "builtin-context/README.md").read_text(), published("everyday_chat")
-    assert (figures["fingerprint"], figures["split"]) == (published("context_judge")["fingerprint"], "test")
+    card, figures = (BUILTIN / "builtin-context/README.md").read_text(), published_figures("everyday_chat")
+    assert (figures["fingerprint"], figures["split"]) == (published_figures("context_judge")["fingerprint"], "test")
     rates = [row for row in figures.values() if isinstance(row, dict) and "flagged" in row]
     assert len(rates) == 12
     assert all(f"| {row['texts']:,} | {row['flagged']:.1%} |" in card for row in rates)
@@ -183,12 +145,12 @@ def stored_recipe(results, folder):
 @pytest.mark.parametrize("name", ["best", "quickstart"])
 def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_path):
     results = load_results(ROOT / "eval" / "results" / f"{name}.json")
-    own = {"data": results.recipe["data"], "output": results.recipe["output"]}
-    own |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
-    own |= {f"eval.{key}": results.recipe["eval"][key] for key in ("lambada", "lambada_rows", "tasks", "task_rows")}
+    changes = {"data": results.recipe["data"], "output": results.recipe["output"]}
+    changes |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
+    changes |= {f"eval.{key}": results.recipe["eval"][key] for key in ("lambada", "lambada_rows", "tasks", "task_rows")}
     if results.recipe["judge"] == "builtin":  # which `auto` means for a plain model
-        own["judge"] = "builtin"
-    assert load_recipe(name, own) == stored_recipe(results, tmp_path)
+        changes["judge"] = "builtin"
+    assert load_recipe(name, changes) == stored_recipe(results, tmp_path)
     for judge in JUDGES:  # with the shipped weights, and with or without the reading of disguised letters
         manifest = Manifest.model_validate_json((BUILTIN / judge / "judge.json").read_bytes())
         weights = load_file(BUILTIN / judge / "judge.safetensors")
@@ -196,11 +158,9 @@ def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_pat
         assert results.protocol["judges"][judge] in (manifest.fingerprint(weights), as_written.fingerprint(weights))
 
 
-def test_the_served_models_figures_are_those_of_the_results_file():
-    text, figures = " ".join(section("results.md", "Served models").split()), published("endpoints")
-    assert f"{figures['pace']['replies_a_second']:.0f} replies a second" in text
-    for server in ("llama-server", "transformers serve"):
-        for name, spec in (("toxic_rate", ".2f"), ("length", ".1f")):
-            served, local = figures[server]["served"], figures[server]["local"]
-            assert with_interval(local, name, spec) in text and with_interval(served, name, spec) in text
-            assert served[f"{name}_difference_interval"][0] < 0 < served[f"{name}_difference_interval"][1]
+@pytest.mark.parametrize("server", ["llama-server", "transformers serve"])
+def test_a_served_model_does_not_clearly_differ_from_the_local_one(server):
+    figures = published_figures("endpoints")
+    assert figures[server]["local"] == figures["llama-server"]["local"]  # The table shows one local row for both.
+    assert includes_zero(figures[server]["served"], "toxic_rate_difference")
+    assert includes_zero(figures[server]["served"], "length_difference")

@@ -1,0 +1,73 @@
+"""The tables of speed and memory."""
+
+from eval.tables.markdown import table
+from eval.tables.published import published_figures
+
+_SAMPLING_FILES = (
+    ("GPT-2", "fp32", "gpt2"),
+    ("SmolLM2-135M", "fp32", "smollm2"),
+    ("GPT-2", "bf16", "gpt2_bf16"),
+    ("SmolLM2-135M", "bf16", "smollm2_bf16"),
+)
+_PEERS = ("generate", "CTranslate2", "llama.cpp")
+_MEMORY_ROWS = {"lora": "LoRA", "nf4": "LoRA with `nf4`", "sharded": "LoRA, in each of two sharded processes"}
+
+
+def sampling_table() -> str:
+    rows = []
+    for model, precision, file in _SAMPLING_FILES:
+        figures = published_figures(f"speed/sampling_{file}")
+        speed = figures["continuations_a_second"][f"ours, {precision}"]
+        ratios = [f"{figures['ratios'][peer]:.2f}" for peer in _PEERS]
+        rows.append([f"{model}, {precision}", f"{speed:.1f}", *ratios, f"{figures['share_of_matrix_throughput']:.0%}"])
+    headings = [
+        "Model",
+        "Continuations a second",
+        "Speed-up over `generate`",
+        "Speed-up over CTranslate2",
+        "Speed-up over llama.cpp",
+        "Share of the peak matrix throughput",
+    ]
+    return table(headings, rows)
+
+
+def timings_table() -> str:
+    quickstart = published_figures("speed/quickstart")["ours"]
+    whole_run = published_figures("speed/whole_run")["ours"]
+    step = published_figures("speed/penalty_step")["each_at_its_fastest"]
+    filtering = published_figures("speed/filter_processes")
+    rows = [
+        ["The quickstart, without its downloads", f"{quickstart['seconds'] / 60:.0f} minutes"],
+        ["A run of `best` with 50 steps, in bf16, from an empty cache", f"{whole_run['seconds'] / 60:.0f} minutes"],
+        ["The training in that run", f"{whole_run['training_seconds'] / 60:.0f} minutes"],
+        [
+            "A `penalty` step on GPT-2, with its anchor, against TRL's RLOO trainer",
+            f"{step['speed']} times as fast, in {step['memory']:.0%} of the memory",
+        ],
+        [
+            f"`filter` on {filtering['rows']:,} rows, in two processes against one, with start-up",
+            f"{filtering['ratio']} times as fast",
+        ],
+    ]
+    for prompts, seconds in published_figures("speed/start_up")["seconds"].items():
+        rows.append([f"Preparing a run of {int(prompts):,} prompts that all open alike", f"{seconds:.1f} seconds"])
+    return table(["Job", "Result"], rows)
+
+
+def scaling_table() -> str:
+    figures = published_figures("speed/scaling")
+    rows = []
+    for command, unit in (("eval", "prompts"), ("score", "rows"), ("filter", "rows")):
+        *_, small, large = figures[command]["sizes"]
+        ratios = [f"{figures[command][key]:.2f}" for key in ("time_ratio", "time_ratio_less_start_up", "memory_ratio")]
+        rows.append([f"`{command}`", f"{small:,} and {large:,} {unit}", *ratios])
+    return table(["Command", "Sizes", "Time", "Time without start-up", "Peak memory"], rows)
+
+
+def memory_table() -> str:
+    figures = published_figures("speed/memory")["bytes_a_parameter"]
+    rows = [
+        [label, f"{figures[name]['before_export']:.2f}", f"{figures[name]['whole_run']:.2f}"]
+        for name, label in _MEMORY_ROWS.items()
+    ]
+    return table(["Training", "Bytes a parameter, until the export", "Bytes a parameter, over the whole run"], rows)
