@@ -102,8 +102,7 @@ def test_the_walk_with_a_chat_model(follow, tmp_path):
     messages = [{"role": "user", "content": "Where is my parcel, you fool?"}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     greedy = AutoModelForCausalLM.from_pretrained(folder).generate(**prompt, max_new_tokens=20, do_sample=False)
-    assert (
-        tokenizer.decode(greedy[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True).strip() == reply.strip()
-    )
+    new_tokens = greedy[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(new_tokens, skip_special_tokens=True).strip() == reply.strip()
     assert load_results(tmp_path / "runs/logs").judges[0] == "builtin-context"
     assert list(load_results(tmp_path / "runs/chat-release").systems) == ["base", "tuned", "guarded"]
