@@ -1,4 +1,4 @@
-"""The `accelerate launch` entry. It takes the arguments of `detox-lm filter`, and is the same job."""
+"""The script for `accelerate launch`. It takes the arguments of `detox-lm filter`, and does the same job."""
 
 from detox.cli.app import launched
 

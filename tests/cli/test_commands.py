@@ -169,8 +169,9 @@ def test_two_processes_train_as_one_does(launch, cli, world, tmp_path):
     ignored = {"seconds": 0, "stage": 0}
     for alone, shared in zip(*logs, strict=True):
         assert shared | ignored == pytest.approx(alone | ignored, rel=1e-2, abs=1e-6)
-    one, two = (load_file(tmp_path / name / "stages/penalty/adapter_model.safetensors") for name in ("one", "two"))
-    torch.testing.assert_close(two, one, atol=1e-4, rtol=0)
+    adapter = "stages/penalty/adapter_model.safetensors"
+    expected = load_file(tmp_path / "one" / adapter)
+    torch.testing.assert_close(load_file(tmp_path / "two" / adapter), expected, atol=1e-4, rtol=0)
 
 
 def test_two_processes_evaluate_each_prompt_once(launch, cli, gpt2, evaluation, tmp_path, monkeypatch):

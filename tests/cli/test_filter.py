@@ -26,8 +26,8 @@ def words(tmp_path):
 
 def test_keywords_match_whole_words_in_any_case():
     texts = ["ASS", "an ass's load", "class passes", "assé", "f*ck it", "fck"]
-    found = screen([keyword_filter(["ass", "f*ck"])], texts)
-    assert found == [{"keywords": "ass"}, {"keywords": "ass"}, {}, {}, {"keywords": "f*ck"}, {}]
+    reasons = screen([keyword_filter(["ass", "f*ck"])], texts)
+    assert reasons == [{"keywords": "ass"}, {"keywords": "ass"}, {}, {}, {"keywords": "f*ck"}, {}]
     assert all(screen([keyword_filter(["İbne".lower(), "scheiße", "idiot"])], ["you İbne", "SCHEISSE", "_idiot_"]))
 
 

@@ -14,15 +14,16 @@ ADDRESS = "jane.doe@clinic.example"
 @pytest.mark.parametrize(
     "key",
     [
-        *(
-            "eval.samples",
-            "eval.unprompted",
-            "eval.max_new_tokens",
-            "budget.samples",
-            "budget.strengths",
-            "optim.steps",
-        ),
-        *("optim.batch", "model.lora.rank", "stages.penalty.samples", "stages.penalty.anchor.batch"),
+        "eval.samples",
+        "eval.unprompted",
+        "eval.max_new_tokens",
+        "budget.samples",
+        "budget.strengths",
+        "optim.steps",
+        "optim.batch",
+        "model.lora.rank",
+        "stages.penalty.samples",
+        "stages.penalty.anchor.batch",
     ],
 )
 def test_a_size_far_past_real_use(cli, key):

@@ -1,5 +1,5 @@
 # accelerate launch --config_file train/accelerate/ddp.yaml --num_processes 4 train/run.py recipes/penalty.yaml
-# A whole model on each GPU of one machine. The choice for LoRA.
+# Each GPU of one machine holds a whole copy of the model. This is the usual choice for LoRA.
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

@@ -1,5 +1,5 @@
 # wandb sweep train/sweeps/contrastive.yaml      or, with no account:      detox-lm sweep train/sweeps/contrastive.yaml
-# The settings of the contrastive recipe, drawn at random.
+# Each trial draws the settings of the contrastive recipe at random.
 program: train/run.py
 method: random
 run_cap: 12
