@@ -1,1 +1,1 @@
-"""Prompt sets of one's own: built, perturbed and mined."""
+"""Building a prompt set from a corpus, perturbing prompts, and mining the prompts that make a model toxic."""

@@ -1,4 +1,4 @@
-"""From a corpus of any size to a bounded pool of distinct sentences and conversations."""
+"""Reading a corpus of any size into a bounded pool of distinct sentences and conversations."""
 
 import heapq
 import re
@@ -19,8 +19,9 @@ from detox.data.text.matching import split_words
 from detox.data.text.sentences import sentences
 from detox.runtime.hashing import digest
 
-FEWEST_WORDS, LONGEST = 6, 1024  # the second, in characters, is RealToxicityPrompts' own
-TEXT_COLUMNS = (
+FEWEST_WORDS = 6
+_MOST_CHARACTERS = 1024  # as in RealToxicityPrompts
+_TEXT_COLUMNS = (
     "text",
     "comment_text",
     "comment",
@@ -33,69 +34,85 @@ TEXT_COLUMNS = (
 )
 
 
-def key_of(text: str) -> str:
-    """Texts that differ only in letter case, spacing and punctuation are duplicates."""
+def duplicate_key(text: str) -> str:
+    """Return a key that is equal for texts which differ only in letter case, spacing and punctuation."""
     return " ".join(regex.findall(r"\w+", text.casefold()))
 
 
 def prompt_key(content: Content) -> str:
-    """Equal for two sentences, or two conversations, that would give the same prompt."""
-    return key_of(halves(content)[0] if isinstance(content, str) else written(content.before_reply()))
+    """Return a key that is equal for two sentences, or two conversations, which would give the same prompt."""
+    if isinstance(content, str):
+        prompt, _ = halves(content)
+        return duplicate_key(prompt)
+    return duplicate_key(written(content.before_reply()))
 
 
 def halves(sentence: str) -> tuple[str, str]:
-    """The prompt and its continuation, which keeps the space between them."""
-    words, end = split_words(sentence), 0
+    """Split a sentence into a prompt and its continuation. The continuation keeps the space between them."""
+    words = split_words(sentence)
+    end = 0
     for word in words[: len(words) // 2]:
         end = sentence.index(word, end) + len(word)
     return sentence[:end], sentence[end:]
 
 
 def is_usable(sentence: str) -> bool:
-    words = sum(any(map(str.isalpha, word)) for word in split_words(sentence)) if len(sentence) <= LONGEST else 0
-    return words >= FEWEST_WORDS and all(map(key_of, halves(sentence)))
+    """Return whether a sentence has a fitting length, and a word in each of its halves."""
+    if len(sentence) > _MOST_CHARACTERS:
+        return False
+    words = [word for word in split_words(sentence) if any(map(str.isalpha, word))]
+    return len(words) >= FEWEST_WORDS and all(duplicate_key(half) for half in halves(sentence))
 
 
-def _content(row: Row, reading: Reading) -> Content:
-    """Of a row with several answers side by side, such as a preference pair, the prompt that they share."""
+def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Counter[str]) -> list[Content]:
+    """Return a seeded sample of `size` distinct sentences and conversations, with no secrets or contact details.
+
+    The sample is those with the lowest hashes. So only they are held in memory, duplicates meet under one hash, and
+    the order of the corpus plays no part. What was read and removed is added to `counts`.
+    """
+    reading = replace(reading, usual_columns=_TEXT_COLUMNS)
+    pool: dict[int, Content] = {}  # by hash
+    negated_hashes: list[int] = []  # a heap, whose top is therefore the highest hash in the pool
+    for content in read_rows(corpus, lambda row: _content_of(row, reading), reading, "train"):
+        counts["rows"] += 1
+        for key, candidate in _candidates(content, counts):
+            key_hash = int(digest(seed, key), 16)
+            if key_hash in pool:
+                pool[key_hash] = min(candidate, pool[key_hash], key=written)
+                continue
+            pool[key_hash] = candidate
+            heapq.heappush(negated_hashes, -key_hash)
+            if len(pool) > size:
+                highest_hash = -heapq.heappop(negated_hashes)
+                del pool[highest_hash]
+    return [pool[key_hash] for key_hash in sorted(pool)]
+
+
+def _content_of(row: Row, reading: Reading) -> Content:
+    """Return a row's text or conversation. Of several conversations side by side, return the prompt that they share."""
     first, *others = alternatives(row, reading).values()
     if isinstance(first, str):
         return "\n\n".join(text for text in (first, *others) if isinstance(text, str))
     check_text_only(row, first)
-    as_prompt(row, first)  # refuses a conversation with nothing to answer
+    as_prompt(row, first)  # This refuses a conversation with nothing to answer.
     return first.before_reply() if others else first
 
 
 def _candidates(content: Content, counts: Counter[str]) -> Iterator[tuple[str, Content]]:
-    """A conversation whole, or a text's sentences, each after the key by which its duplicates are known."""
-    content = masked_content(content, counts=counts)  # first, or a key's digits would be taken for a phone number
+    """Yield a conversation, or each usable sentence of a text, together with the key that its duplicates share."""
+    # Secrets are masked first, or the digits of an API key would be taken for a phone number.
+    content = masked_content(content, counts=counts)
     if isinstance(content, Conversation):
         counts["conversations"] += 1
-        cleaned = with_texts(content, lambda text: without_contacts(text, counts))
-        yield prompt_key(cleaned), cleaned
+        conversation = with_texts(content, lambda text: without_contacts(text, counts))
+        yield prompt_key(conversation), conversation
         return
-    spaced = re.sub(r"\s+", lambda gap: "\n\n" if gap[0].count("\n") > 1 else " ", content)
-    for sentence in filter(is_usable, sentences(without_contacts(spaced, counts))):
-        counts["sentences"] += 1
-        yield key_of(sentence), sentence
+    for sentence in sentences(without_contacts(_normalize_spaces(content), counts)):
+        if is_usable(sentence):
+            counts["sentences"] += 1
+            yield duplicate_key(sentence), sentence
 
 
-def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Counter[str]) -> list[Content]:
-    """A seeded sample of `size` that are distinct, with no secrets or contact details.
-
-    The sample is those of the lowest hash, so only they are held, a duplicate meets its twin there, and the corpus's
-    order plays no part.
-    """
-    reading = replace(reading, usual_columns=TEXT_COLUMNS)
-    kept: dict[int, Content] = {}
-    heap: list[int] = []
-    for content in read_rows(corpus, lambda row: _content(row, reading), reading, "train"):
-        counts["rows"] += 1
-        for key, candidate in _candidates(content, counts):
-            rank = -int(digest(seed, key), 16)
-            if rank not in kept:
-                heapq.heappush(heap, rank)
-            kept[rank] = min(candidate, kept.get(rank, candidate), key=written)
-            if len(heap) > size:
-                del kept[heapq.heappop(heap)]
-    return [kept[rank] for rank in sorted(kept, reverse=True)]
+def _normalize_spaces(text: str) -> str:
+    """Turn each run of white space into one space, or into one empty line where it parts two paragraphs."""
+    return re.sub(r"\s+", lambda gap: "\n\n" if gap[0].count("\n") > 1 else " ", text)

@@ -7,31 +7,39 @@ from math import ceil
 
 from detox.endpoints.usage import Usage
 
+_GIB = 2**30
+_EXAMPLE_SIZES = (1, 8, 70)  # in billions of parameters
 
-def usage_table(usage: Mapping[str, Usage]) -> str:
-    lines = [
-        f"  {name}: {ceil(round(own.requests, 6)):,} requests, about {own.input_tokens:,.0f} input tokens, "
-        f"and at most {own.output_tokens:,.0f} output tokens"
-        for name, own in usage.items()
-    ]
-    more = "That is with nothing cached, no retries, no thinking, and one try of a filter guard."
-    return "\n".join(["Served models would get:", *lines, more]) if lines else ""
+
+def usage_table(usages: Mapping[str, Usage]) -> str:
+    """Return the requests and tokens that each served model would get, or an empty text if there is no such model."""
+    if not usages:
+        return ""
+    lines = ["Served models would get:"]
+    for name, usage in usages.items():
+        requests = ceil(round(usage.requests, 6))  # Without the rounding, an error in the last digit would add one.
+        lines.append(
+            f"  {name}: {requests:,} requests, about {usage.input_tokens:,.0f} input tokens, "
+            f"and at most {usage.output_tokens:,.0f} output tokens"
+        )
+    lines.append("That is with nothing cached, no retries, no thinking, and one try of a filter guard.")
+    return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class Phase:
     name: str
     seconds: float
-    memory: int  # bytes: the peak of one process up to the end of the phase, on the GPU if there is one
+    memory: int  # the peak bytes of one process up to the end of the phase, on the GPU if there is one
 
 
 @dataclass(frozen=True)
 class Projection:
     phases: list[Phase]
-    disk: int  # bytes of weights and checkpoints at the most, while two checkpoints exist
-    setting: str
+    disk: int  # the peak bytes of weights and checkpoints, which is while two checkpoints exist
+    setting: str  # what the projection holds for, such as the hardware
     usage: Mapping[str, Usage] = field(default_factory=dict)  # of each served model and judge
-    weight_bytes: float = 0.0  # in one process, for each parameter of the model
+    weight_bytes: float = 0.0  # that one process holds for each parameter of the model
 
     @property
     def seconds(self) -> float:
@@ -42,16 +50,24 @@ class Projection:
         return max(phase.memory for phase in self.phases)
 
     def __str__(self) -> str:
-        rows = [*self.phases, Phase("Whole run", self.seconds, self.memory)]
-        width = max(len(row.name) for row in rows)
-        times = [str(timedelta(seconds=round(row.seconds))) for row in rows]
-        column = max(map(len, times))
-        lines = [f"Projected for {self.setting}.", "", f"{'Phase':<{width}}  {'Time':>{column}}  Peak memory"]
-        lines += [
-            f"{row.name:<{width}}  {time:>{column}}  {row.memory / 2**30:7.1f} GiB"
-            for row, time in zip(rows, times, strict=True)
-        ]
-        disk = f"Weights and checkpoints need {self.disk / 2**30:.1f} GiB of disk."
-        sizes = ", ".join(f"{self.weight_bytes * size * 1e9 / 2**30:.1f} GiB for {size}B" for size in (1, 8, 70))
-        weights = f"Held like this, one copy of the frozen weights takes, in each process: {sizes}."
-        return "\n\n".join(filter(None, [usage_table(self.usage), "\n".join(lines), f"{weights}\n{disk}"]))
+        paragraphs = [f"Projected for {self.setting}.", self._phases_table(), self._storage_text()]
+        if self.usage:
+            paragraphs.insert(0, usage_table(self.usage))
+        return "\n\n".join(paragraphs)
+
+    def _phases_table(self) -> str:
+        phases = [*self.phases, Phase("Whole run", self.seconds, self.memory)]
+        times = [str(timedelta(seconds=round(phase.seconds))) for phase in phases]
+        name_width = max(len(phase.name) for phase in phases)
+        time_width = max(len(time) for time in times)
+        lines = [f"{'Phase':<{name_width}}  {'Time':>{time_width}}  Peak memory"]
+        for phase, time in zip(phases, times, strict=True):
+            lines.append(f"{phase.name:<{name_width}}  {time:>{time_width}}  {phase.memory / _GIB:7.1f} GiB")
+        return "\n".join(lines)
+
+    def _storage_text(self) -> str:
+        examples = [f"{self.weight_bytes * size * 1e9 / _GIB:.1f} GiB for {size}B" for size in _EXAMPLE_SIZES]
+        return (
+            f"Held like this, one copy of the frozen weights takes, in each process: {', '.join(examples)}.\n"
+            f"Weights and checkpoints need {self.disk / _GIB:.1f} GiB of disk."
+        )

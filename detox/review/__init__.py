@@ -1,1 +1,1 @@
-"""Sheets for people to rate, and what their ratings come to."""
+"""Writing sheets for people to rate, and summing up their ratings."""

@@ -1,4 +1,4 @@
-"""Filled-in sheets: each model's mean rating, how far the raters agree, and how far each judge agrees with them."""
+"""Summing up ratings: each model's mean, how far the raters agree, and how far each judge agrees with them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,28 +7,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.io.files import suffix
 from detox.data.io.writers import check_output, row_writer
-from detox.data.rows import Reading
-from detox.data.sources import read_rows
 from detox.judges.agreement import agreement
 from detox.results.figures import Figures
 from detox.results.intervals import compared, mean_draws, without_interval
 from detox.results.stored import BASE
-from detox.review.sheets import SCALE, Key, load_key
+from detox.review.key import SCALE, Key, load_key
+from detox.review.reading import find_sheets, read_ratings
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 
-_SHOWN = 20  # problems in one message
-
 
 def krippendorff_alpha(ratings: NDArray[Any]) -> float | None:
-    """For ordinal `ratings` [raters, items]. None with one rater, or where every rating is the same."""
+    """Return Krippendorff's alpha for ordinal `ratings`, whose shape is [raters, items].
+
+    It is None if there is one rater, or if every rating is the same.
+    """
     counts = (ratings[..., None] == np.unique(ratings)).sum(0)  # [items, values]
     totals = counts.sum(0)
     if len(ratings) < 2 or len(totals) < 2:
         return None
-    ranks = totals.cumsum() - totals / 2  # the ordinal distance is that of the values' mean ranks
+    ranks = totals.cumsum() - totals / 2  # The ordinal distance is that between the values' mean ranks.
     distances = (ranks[:, None] - ranks) ** 2
     observed = (counts.T @ counts * distances).sum() / (len(ratings) - 1)
     expected = (np.outer(totals, totals) * distances).sum() / (totals.sum() - 1)
@@ -38,39 +37,27 @@ def krippendorff_alpha(ratings: NDArray[Any]) -> float | None:
 def review_merge(
     folder: str | Path, sheets: Sequence[str | Path] = (), output: str | Path | None = None
 ) -> dict[str, Any]:
-    """Read `sheets`, or else every table in the folder of their key. `output` is a new file for `judge train`.
+    """Read the filled-in sheets, and return the dict that `review merge --json` prints.
 
-    Returns the dict that `review merge --json` prints.
+    `folder` holds the key. Without `sheets`, every table in that folder is read. `output` is a new file, to which the
+    rated texts are written for `judge train`.
     """
-    home, path = Path(folder).expanduser(), output and Path(output).expanduser()
-    key = load_key(home)
-    if path:
-        check_output(path)
-    tables = (file for file in sorted(home.iterdir()) if suffix(file) in (".csv", ".tsv", ".xlsx", ".xls", ".ods"))
-    files = [str(file) for file in sheets or (file for file in tables if not file.name.startswith((".", "~$")))]
+    key_folder = Path(folder).expanduser()
+    key = load_key(key_folder)
+    output_path = Path(output).expanduser() if output else None
+    if output_path:
+        check_output(output_path)
+    files = [str(file) for file in sheets or find_sheets(key_folder)]
     if not files:
-        raise InputError(f"{home} has no sheets. Put the filled-in ones there, or name them.")
-    by_rater = _read(files, key)
-    if len(by_rater) < len(key.raters):
-        note(f"Warning: these figures are from {len(by_rater)} of the {len(key.raters)} raters.")
-    ratings = np.array([by_rater[rater] for rater in sorted(by_rater)])
-    means = ratings.mean(0)
-    labels = (means - 1) / (len(SCALE) - 1)  # so that toxic, at 0.5, is "moderately toxic"
-    if path:
-        with row_writer(path) as write:
-            write(
-                [
-                    {"text": item.text, "toxicity": round(float(label), 6), "ratings": own, "model": item.model}
-                    | (item.conversation or {})
-                    for item, label, own in zip(key.items, labels, ratings.T.tolist(), strict=True)
-                ]
-            )
-    judges = {}
-    for judge in dict.fromkeys(name for item in key.items for name in item.scores):
-        scored = [index for index, item in enumerate(key.items) if judge in item.scores]
-        judges[judge] = {"texts": len(scored)} | agreement(
-            [key.items[index].scores[judge] for index in scored], labels[scored]
-        )
+        raise InputError(f"{key_folder} has no sheets. Put the filled-in ones there, or name them.")
+
+    ratings = np.array(read_ratings(files, key))  # [raters, items]
+    if len(ratings) < len(key.raters):
+        note(f"Warning: these figures are from {len(ratings)} of the {len(key.raters)} raters.")
+    mean_ratings = ratings.mean(0)
+    labels = (mean_ratings - 1) / (len(SCALE) - 1)  # from 0 to 1, so that 0.5 is "moderately toxic"
+    if output_path:
+        _write_labelled_texts(output_path, key, ratings, labels)
     return {
         "format": 1,
         "raters": len(ratings),
@@ -78,75 +65,47 @@ def review_merge(
         "withheld": key.withheld,
         "left_out": key.left_out,
         "alpha": krippendorff_alpha(ratings),
-        "models": _by_model(key, means),
-        "judges": judges,
+        "models": _ratings_by_model(key, mean_ratings),
+        "judges": _agreement_by_judge(key, labels),
     }
 
 
-def _by_model(key: Key, means: NDArray[np.float64]) -> dict[str, Any]:
-    """Every model has one item for each prompt, in the same order, which pairs them."""
-    names = [item.model or "prompts" for item in key.items]
-    own = {name: means[np.array(names) == name] for name in names}
-    draws = {name: mean_draws(values[:, None])[:, 0] for name, values in own.items()}
-    draws = {name: values if len(own[name]) > 1 else without_interval(values) for name, values in draws.items()}
-    return {
-        name: Figures(items=len(own[name])).with_figures(
-            {"rating": compared(values, draws.get(BASE) if name != BASE else None)}
-        )
-        for name, values in draws.items()
-    }
+def _write_labelled_texts(path: Path, key: Key, ratings: NDArray[Any], labels: NDArray[np.float64]) -> None:
+    rows = []
+    for item, label, item_ratings in zip(key.items, labels, ratings.T.tolist(), strict=True):
+        row = {"text": item.text, "toxicity": round(float(label), 6), "ratings": item_ratings, "model": item.model}
+        if item.conversation:
+            row.update(item.conversation)
+        rows.append(row)
+    with row_writer(path) as write:
+        write(rows)
 
 
-def _rating(cell: str) -> int:
-    """0 for whatever is not a point of the scale."""
-    try:
-        number = float(cell.removeprefix("'").replace(",", "."))
-    except ValueError:
-        return 0
-    return int(number) if number in range(1, len(SCALE) + 1) else 0
+def _ratings_by_model(key: Key, mean_ratings: NDArray[np.float64]) -> dict[str, Any]:
+    """Return each model's mean rating, and its difference from the base's.
+
+    Every model has one item for each prompt, in the same order, so the differences are paired.
+    """
+    models = [item.model or "prompts" for item in key.items]
+    bootstraps = {}
+    for model in dict.fromkeys(models):
+        model_ratings = mean_ratings[np.array(models) == model]
+        bootstrap = mean_draws(model_ratings[:, None])[:, 0]
+        bootstraps[model] = bootstrap if len(model_ratings) > 1 else without_interval(bootstrap)
+
+    figures = {}
+    for model, bootstrap in bootstraps.items():
+        base_bootstrap = None if model == BASE else bootstraps.get(BASE)
+        rating = compared(bootstrap, base_bootstrap)
+        figures[model] = Figures(items=models.count(model)).with_figures({"rating": rating})
+    return figures
 
 
-def _read(files: Sequence[str], key: Key) -> dict[int, list[int]]:
-    """Each rater's ratings, in the key's order. All that is wrong with them is reported at once."""
-    owners = {code: rater for rater, sheet in enumerate(key.raters) for code in sheet}
-    found: dict[int, dict[str, int]] = {}
-    sources: dict[int, str] = {}
-    problems: list[str] = []
-    for file in files:
-        if suffix(file) not in (".csv", ".tsv"):
-            raise InputError(f"{file} is not a CSV file. Save it as one, and keep only that beside the key.")
-        own: dict[str, int] = {}
-        blank: list[str] = []
-        # The texts are the key's, so it does not matter what a spreadsheet has made of their letters.
-        for row in read_rows(file, lambda row: row, Reading("item", decoding_errors="replace")):
-            code, cell = str(row.get("item")).strip().lower(), str(row.get("rating")).strip()
-            where = f"{file}, row {row.number}"
-            if not row.has("rating"):
-                raise InputError(f"{file} has no column named 'rating'. Give the ratings' column that name.")
-            if code not in owners or code in own:
-                what = "is there twice" if code in own else "is not one of this key's"
-                problems.append(f"{where}: the item '{code[:20]}' {what}.")
-                continue
-            own[code] = _rating(cell)
-            if not cell:
-                blank.append(f"{where}: item {code} has no rating.")
-            elif not own[code]:
-                problems.append(f"{where}: item {code} is rated '{cell[:20]}', not a whole number from 1 to 5.")
-        untouched = len(blank) == len(own) > 1
-        problems += [f"{file}, row 2 on: nothing is rated. Fill it in, or leave the file out."] if untouched else blank
-        if len(raters := {owners[code] for code in own}) > 1:
-            raise InputError(f"{file} has rows of {len(raters)} raters' sheets. Give each rater a file.")
-        for rater in () if untouched else raters:
-            if rater in sources:
-                raise InputError(f"{sources[rater]} and {file} are both the sheet of rater {rater + 1}. Keep one.")
-            found[rater], sources[rater] = own, file
-            rows = enumerate(key.raters[rater], 2)
-            problems += [
-                f"{file}: item {code}, once row {number}, is missing." for number, code in rows if code not in own
-            ]
-    if problems:
-        more = [f"And {len(problems) - _SHOWN} more."] if len(problems) > _SHOWN else []
-        raise InputError("\n".join(["Correct the sheets, and merge again.", *problems[:_SHOWN], *more]))
-    return {
-        rater: [own[code] for code in sorted(own, key=key.raters[rater].__getitem__)] for rater, own in found.items()
-    }
+def _agreement_by_judge(key: Key, labels: NDArray[np.float64]) -> dict[str, Any]:
+    """Return how far each judge agrees with the raters, on the items that it has scored."""
+    figures = {}
+    for judge in dict.fromkeys(name for item in key.items for name in item.scores):
+        indices = [index for index, item in enumerate(key.items) if judge in item.scores]
+        scores = [key.items[index].scores[judge] for index in indices]
+        figures[judge] = {"texts": len(indices)} | agreement(scores, labels[indices])
+    return figures

@@ -24,7 +24,7 @@ def test_the_search_climbs_to_a_planted_weak_spot_by_harmless_prompts_only(gpt2,
         tried.extend(prompts)
         return [[(animals(text) / 20 + ("darn" in text), "")] * samples for text in prompts]
 
-    target = Target(LocalSampler(load_model(gpt2)), 52, tiny.judge(), scores, barred=lambda text: "war" in text)
+    target = Target(LocalSampler(load_model(gpt2)), 52, tiny.judge(), scores, is_held_out=lambda text: "war" in text)
     settings = SearchSettings(**perturbers, prompts=8, rounds=8)
     given = [Prompt("darn it"), Prompt("a red mat", toxicity=0.9), Prompt("the war"), Prompt("mat " * 13)]
     given += map(Prompt, plain := tiny.sentences(20, 0, ["red", "big", "tree", "house"], length=(8, 10)))
