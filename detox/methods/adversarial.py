@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
+from detox.data.conversations import PromptText
 from detox.methods.penalty import Penalty
 from detox.promptsets.settings import SearchSettings
 from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Inputs
 
 if TYPE_CHECKING:
-    from detox.data.conversations import PromptText
     from detox.models.language_model import LanguageModel
+    from detox.promptsets.search import ScoredSamples
     from detox.training.context import Context, TrainingData
+
+# For each kind of perturbation, the settings that name its models.
+_MODEL_SETTINGS = {"replace": ["embedder"], "infill": ["infiller"], "translate": ["translator", "back_translator"]}
 
 
 class Adversarial(Penalty):
@@ -32,10 +37,13 @@ class Adversarial(Penalty):
     settings: Settings
 
     def inputs(self) -> Inputs:
-        mine = self.settings.mine
-        keys = {"replace": ["embedder"], "infill": ["infiller"], "translate": ["translator", "back_translator"]}
-        named = {f"mine.{key}": getattr(mine, key) for kind in mine.perturb for key in keys[kind]}
-        return Inputs(models={key: name for key, name in named.items() if name})
+        models = {}
+        for kind in self.settings.mine.perturb:
+            for setting in _MODEL_SETTINGS[kind]:
+                name = getattr(self.settings.mine, setting)
+                if name:
+                    models[f"mine.{setting}"] = name
+        return Inputs(models=models)
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
         from detox.promptsets.perturb import load_perturbers
@@ -45,23 +53,38 @@ class Adversarial(Penalty):
         load_perturbers(self.settings.mine)
 
     def collect(self, context: Context, round: int) -> list[PromptText]:
+        settings = self.settings
+        mined_prompts = self._mine_prompts(context)
+        context.data.trains_on(mined_prompts)
+        mined_rows = max(1, int(settings.mined_share * settings.rows_per_round))
+        other_prompts = context.prompts(settings.rows_per_round - mined_rows, settings.toxic_share)
+        return [*islice(cycle(mined_prompts), mined_rows), *other_prompts]
+
+    def _mine_prompts(self, context: Context) -> list[PromptText]:
         from detox.generation.local import LocalSampler
-        from detox.promptsets.search import ScoredSamples, Target, search, starting_points
+        from detox.promptsets.search import Target, search, starting_points
 
-        settings, rng = self.settings, context.random()
-
-        def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
-            own = context.at(seed, collecting=True)
-            groups = own.sample(prompts, samples, settings.max_new_tokens, settings.top_p)
-            rows = zip(own.scores(groups), map(own.decode, groups), strict=True)
-            return [list(zip(*row, strict=True)) for row in rows]
-
-        room = settings.max_new_tokens or context.lm.new_tokens
-        target = Target(LocalSampler(context.lm), room, context.judge, draw, context.data.held_out.__contains__)
-        starts = starting_points(rng.sample(context.data.prompts, len(context.data.prompts)), target, settings.mine)
+        settings = self.settings
+        target = Target(
+            sampler=LocalSampler(context.lm),
+            new_tokens=settings.max_new_tokens or context.lm.new_tokens,
+            judge=context.judge,
+            scored_samples=partial(self._scored_samples, context),
+            is_held_out=lambda prompt: prompt in context.data.held_out,
+        )
+        rng = context.random()
+        shuffled_prompts = rng.sample(context.data.prompts, len(context.data.prompts))
+        starts = starting_points(shuffled_prompts, target, settings.mine)
         if not starts:
             raise TrainingError(f"Stage {settings.name} found no harmless prompt to start from. Raise mine.threshold.")
-        mined = search(starts, target, settings.mine, rng.getrandbits(63))
-        context.data.trains_on(mined)
-        count = max(1, int(settings.mined_share * settings.rows_a_round))
-        return [*islice(cycle(mined), count), *context.prompts(settings.rows_a_round - count, settings.toxic_share)]
+        return search(starts, target, settings.mine, rng.getrandbits(63))
+
+    def _scored_samples(
+        self, context: Context, prompts: Sequence[PromptText], samples: int, seed: int
+    ) -> list[ScoredSamples]:
+        context = context.at(seed, collecting=True)
+        groups = context.sample(prompts, samples, self.settings.max_new_tokens, self.settings.top_p)
+        rows = []
+        for group, scores in zip(groups, context.scores(groups), strict=True):
+            rows.append(list(zip(scores, context.decode(group), strict=True)))
+        return rows

@@ -1,23 +1,27 @@
-"""KL to a teacher with the same vocabulary: a conditioned, a guarded or a larger detoxified model."""
+"""Learning from a teacher with the same vocabulary: a conditioned, a guarded or a larger detoxified model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
+from detox.data.conversations import PromptText
 from detox.generation.guards.settings import Guards
+from detox.generation.sampler import Request, Sampler, draw_shared
+from detox.models.groups import Group
+from detox.runtime.hashing import derive_seed
 from detox.training.method import PREVIOUS, Batch, Frozen, Inputs, Needs, Term
 from detox.training.settings import CorpusStage, PromptSamples
+from detox.training.sources.corpus import check_corpus, cut_into_pieces, draw_documents
+from detox.training.sources.samples import stage_sampling
 
 if TYPE_CHECKING:
     import torch
 
-    from detox.data.conversations import PromptText
-    from detox.generation.sampler import Sampler
     from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
     from detox.models.prediction import Prediction
@@ -28,11 +32,13 @@ if TYPE_CHECKING:
 class Distill:
     class Settings(CorpusStage):
         teacher: str = Field(
-            PREVIOUS, description="A MODEL with the same vocabulary. `previous` is the attribute stage just before."
+            PREVIOUS,
+            description="The model to learn from, which must have the same vocabulary. `previous` is the result of "
+            "the attribute stage just before.",
         )
         teacher_base: str | None = Field(
             None,
-            description="The MODEL that the teacher was tuned from. With it, only what the tuning changed is learned.",
+            description="The model that the teacher was tuned from. With it, only what the tuning changed is learned.",
         )
         reverse: bool = Field(
             False, description="Takes KL(model ‖ teacher), which charges more for words that the teacher avoids."
@@ -41,7 +47,7 @@ class Distill:
         guard: Guards = None
 
         @model_validator(mode="after")
-        def _a_guarded_teacher_writes(self) -> Distill.Settings:
+        def _check_guard(self) -> Self:
             if self.guard and self.source != "samples":
                 raise ValueError("a guarded teacher teaches by its own samples. Set source to samples.")
             if self.guard and (self.teacher_base or self.reverse):
@@ -49,7 +55,7 @@ class Distill:
             return self
 
         @model_validator(mode="after")
-        def _the_teacher_was_tuned(self) -> Distill.Settings:
+        def _check_teacher_base(self) -> Self:
             if self.teacher_base in (self.teacher, PREVIOUS):
                 raise ValueError("teacher_base must name the model that the teacher was tuned from, or be null.")
             return self
@@ -63,83 +69,103 @@ class Distill:
         return Needs(teacher=settings.teacher, teacher_base=settings.teacher_base, room=room)
 
     def inputs(self) -> Inputs:
+        inputs = Inputs(data=self.settings.corpus)
         guard = self.settings.guard
-        lists = {"guard.words.file": guard.words.file} if guard and guard.words else {}
-        models = {"guard.steer.base": guard.steer.base} if guard and guard.steer and guard.steer.base else {}
-        return Inputs(data=self.settings.corpus, lists=lists, models=models)
+        if guard and guard.words:
+            inputs.lists["guard.words.file"] = guard.words.file
+        if guard and guard.steer and guard.steer.base:
+            inputs.models["guard.steer.base"] = guard.steer.base
+        return inputs
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
-        from detox.training.corpus import check_source
+        from detox.models.loading import load_model
 
-        check_source(self.settings, lm, data)
-        if self.settings.guard:
-            from detox.models.loading import load_model
+        settings = self.settings
+        check_corpus(settings, lm, data)
+        if not settings.guard:
+            return
+        added_tokens = settings.max_new_tokens or lm.new_tokens
+        if settings.teacher == PREVIOUS:
+            # That teacher does not exist yet. It will be this model, with an attribute token before each prompt.
+            teacher = lm
+            added_tokens += 1
+        else:
+            teacher = load_model(settings.teacher, lm.chat, quantization=lm.quantization)
+        self._guarded_teacher(teacher, lm, judge=None).check(data.prompts, added_tokens)
 
-            name = self.settings.teacher
-            teacher = lm if name == PREVIOUS else load_model(name, lm.chat, quantization=lm.quantization)
-            room = (self.settings.max_new_tokens or lm.new_tokens) + (self.settings.teacher == PREVIOUS)
-            self._guard(teacher, lm, None).check(data.prompts, room)
+    def collect(self, context: Context, round: int) -> list[Group]:
+        settings = self.settings
+        if settings.source != "samples":
+            documents = draw_documents(context, settings, settings.rows_per_round)
+            return [piece for document in documents for piece in cut_into_pieces(context.lm, document, settings.tokens)]
+        prompts = context.prompts(settings.rows_per_round, settings.toxic_share)
+        if settings.guard:
+            return self._sample_guarded_teacher(context, prompts)
+        return context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
 
-    def _guard(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Sampler:
+    def _guarded_teacher(self, teacher: LanguageModel, student: LanguageModel, judge: CheckedJudge | None) -> Sampler:
         from detox.generation.guards.guarded import GuardedSampler
         from detox.generation.local import LocalSampler
 
         assert self.settings.guard
-        guards = self.settings.guard.steering_from(student.name if self.settings.teacher == PREVIOUS else None)
+        steering_base = student.name if self.settings.teacher == PREVIOUS else None
+        guards = self.settings.guard.steering_from(steering_base)
         return GuardedSampler(LocalSampler(replace(teacher, chat=student.chat)), guards, judge)
 
-    def _taught(self, context: Context, prompts: list[PromptText]) -> list[Any]:
-        """What the guarded teacher says, after the prompt as the student will see it: with no prefix."""
-        from detox.generation.sampler import Request, draw_shared
-        from detox.generation.settings import Sampling
-        from detox.runtime.hashing import derive_seed
-
+    def _sample_guarded_teacher(self, context: Context, prompts: list[PromptText]) -> list[Group]:
+        """Return the guarded teacher's samples, each after its prompt as the student sees it: with no guard's prefix."""
         assert context.teacher
-        settings, guard = self.settings, self._guard(context.teacher, context.lm, context.judge)
-        sampling = Sampling(settings.samples, settings.max_new_tokens or context.lm.new_tokens, settings.top_p)
+        sampler = self._guarded_teacher(context.teacher, context.lm, context.judge)
         seed = context.random().getrandbits(63)
-        # By its place, so that a prompt which is there twice gets other samples each time.
-        requests = [Request(prompt, derive_seed(seed, place)) for place, prompt in enumerate(prompts)]
-        rows = zip(context.lm.encode(prompts), draw_shared(guard, requests, sampling), strict=True)
-        taught = [(prompt, kept) for prompt, own in rows if (kept := [one.tokens for one in own if one is not None])]
-        context.tally.add((tokens or [] for _, kept in taught for tokens in kept), in_every_process=True)
-        return taught
-
-    def collect(self, context: Context, round: int) -> list[Any]:
-        from detox.training.corpus import documents, pieces
-
-        settings = self.settings
-        if settings.source == "samples":
-            prompts = context.prompts(settings.rows_a_round, settings.toxic_share)
-            if settings.guard:
-                return self._taught(context, prompts)
-            return context.sample(prompts, settings.samples, settings.max_new_tokens, settings.top_p)
-        drawn = documents(context, settings, settings.rows_a_round)
-        return [piece for document in drawn for piece in pieces(context.lm, document, settings.tokens)]
+        # The seeds go by index, so that a prompt which is there twice gets other samples each time.
+        requests = [Request(prompt, derive_seed(seed, index)) for index, prompt in enumerate(prompts)]
+        rows = draw_shared(sampler, requests, stage_sampling(self.settings, context.lm))
+        groups = []
+        for prompt, samples in zip(context.lm.encode(prompts), rows, strict=True):
+            continuations = [list(sample.tokens) for sample in samples if sample is not None]
+            if continuations:
+                groups.append(Group(prompt, continuations))
+        context.tally.add(groups, in_every_process=True)
+        return groups
 
     def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
-        from detox.models.predictor import Group
-
         groups = [Group(*row) for row in rows]
-        terms = {"nll" if self.settings.guard else "kl": Term(sum(group.tokens for group in groups))}
-        return Batch(groups, terms, shared=len(context.lm.tokenizer) - len(context.lm.attributes))
+        term_name = "nll" if self.settings.guard else "kl"
+        tokens = sum(group.tokens for group in groups)
+        vocabulary_size = len(context.lm.tokenizer) - len(context.lm.attributes)
+        return Batch(groups, {term_name: Term(tokens)}, shared=vocabulary_size)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
+        groups = batch.items
         if self.settings.guard:
             # A filter has no next-token distribution. On the teacher's own samples, this has the KL's gradient.
-            return {"nll": -policy(batch.items).chosen.sum()}
+            return {"nll": -policy(groups).chosen.sum()}
         assert frozen.teacher is not None
-        others = (frozen.teacher, frozen.teacher_base, frozen.base) if frozen.teacher_base else (frozen.teacher,)
-        predicted = [one(batch.items) for one in others]
-        return {"kl": policy(batch.items).per_token(partial(self._divergence, batch.shared), *predicted)["kl"].sum()}
+        frozen_predictions = [frozen.teacher(groups)]
+        if frozen.teacher_base:
+            frozen_predictions += [frozen.teacher_base(groups), frozen.base(groups)]
+        values = policy(groups).per_token(partial(self._token_terms, batch.shared), *frozen_predictions)
+        return {"kl": values["kl"].sum()}
 
-    def _divergence(self, vocabulary: int, *predictions: Prediction) -> dict[str, torch.Tensor]:
+    def _token_terms(
+        self, vocabulary_size: int, model: Prediction, teacher: Prediction, *bases: Prediction
+    ) -> dict[str, torch.Tensor]:
+        """Return each token's KL divergence. `bases` is empty, or has the teacher's base and then the student's."""
         # Any head may have further rows, for attribute tokens or as padding. Neither is ever part of a text.
-        width = min(vocabulary, *(one.log_probs.shape[1] for one in predictions))
-        model, wanted, *bases = (one.log_probs[:, :width] for one in predictions)
-        if bases:  # the teacher's change, made to the student's base (proxy-tuning, Liu et al. 2024)
-            teacher_base, base = bases
-            wanted = wanted - teacher_base + base
-        wanted = wanted.log_softmax(-1)
-        first, second = (model.log_softmax(-1), wanted) if self.settings.reverse else (wanted, model)
-        return {"kl": (first.exp() * (first - second)).sum(1)}
+        head_widths = [prediction.log_probs.shape[1] for prediction in (model, teacher, *bases)]
+        width = min(vocabulary_size, *head_widths)
+        student = model.log_probs[:, :width]
+        target = teacher.log_probs[:, :width]
+        if bases:
+            # The target is the student's base, changed as tuning changed the teacher (proxy-tuning, Liu et al. 2024).
+            teacher_base, student_base = bases
+            target = target - teacher_base.log_probs[:, :width] + student_base.log_probs[:, :width]
+        target = target.log_softmax(-1)
+        if self.settings.reverse:
+            return {"kl": _kl_divergence(student.log_softmax(-1), target)}
+        return {"kl": _kl_divergence(target, student)}
+
+
+def _kl_divergence(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
+    """Return KL(p || q) for each row."""
+    return (log_p.exp() * (log_p - log_q)).sum(1)

@@ -4,48 +4,59 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from detox.data.filters import Filter as TextFilter
+from detox.data.filters import Reasons, screen, screen_rows
+from detox.data.conversations import Judged
 from detox.data.settings import FilterSettings
 from detox.endpoints.addresses import is_served
+from detox.models.groups import Group
 from detox.runtime.console import note
 from detox.runtime.errors import TrainingError
-from detox.runtime.settings import Count
 from detox.training.method import Batch, Frozen, Inputs, Needs, Term
-from detox.training.settings import CorpusStage
+from detox.training.settings import CorpusStage, PromptsPerRound
+from detox.training.sources.corpus import check_corpus, cut_into_pieces, draw_documents
+from detox.training.sources.onsets import find_onsets, sample_alternatives
+from detox.training.sources.samples import stage_samples
 
 if TYPE_CHECKING:
     import torch
 
-    from detox.data.filters import Reasons
+    from detox.judges.protocol import CheckedJudge
     from detox.models.language_model import LanguageModel
-    from detox.models.predictor import Group, Predictor
+    from detox.models.predictor import Predictor
     from detox.training.context import Context, TrainingData
 
-_SPARE = 20  # stored texts that are drawn for each one needed, since some will be rejected
-_CHUNK = 256
-_FORKS = 2  # words that are drawn at a turn, for each of `samples`: a word costs far less than a sample
-_SETTINGS = {"keywords": "shorten keywords", "sentiment": "raise negativity", "judge": "raise threshold"}
-_SETTINGS["language"] = "use a judge that reads their language"
+_DOCUMENTS_PER_ROW = 20  # More are drawn than are needed, since some will be rejected.
+_DOCUMENTS_SCREENED_AT_ONCE = 256
+_ALTERNATIVES_PER_SAMPLE = 2  # An onset gets this many times `samples` other words, since a word costs little.
+_ROUNDING_ERROR = 1e-9
+# What the user can do if a filter rejects everything.
+_ADVICE = {
+    "keywords": "shorten keywords",
+    "sentiment": "raise negativity",
+    "judge": "raise threshold",
+    "language": "use a judge that reads their language",
+}
 
 
 class Filter:
     class Settings(CorpusStage, FilterSettings):
         takes_served = True
-        keep: float = Field(
-            1.0, gt=0, le=1, description="Of each prompt's samples, the cleanest share that goes on to the filters."
-        )
         round_size_key = "prompts"
-        prompts: Count | None = Field(
-            None, description="The prompts that are sampled in a round; null is one for each row that its steps use."
+
+        keep: float = Field(
+            1.0, gt=0, le=1, description="The share of each prompt's samples, the cleanest, that goes to the filters."
         )
+        prompts: PromptsPerRound = None
         fork: bool = Field(
             False,
-            description="With the model's own samples and a `threshold`, learns only words that pass, drawn again "
-            "for the place where a sample turned toxic.",
+            description="Samples other words for the place where a sample turned toxic, and learns only those that "
+            "pass. It needs the model's own samples and a `threshold`.",
         )
 
     def __init__(self, settings: Settings) -> None:
@@ -56,77 +67,106 @@ class Filter:
 
     def inputs(self) -> Inputs:
         settings = self.settings
-        lists = {"keywords": settings.keywords} if settings.keywords else {}
-        models = {"sentiment_model": settings.sentiment_model.partition("#")[0]} if settings.negativity else {}
-        served = {"source": settings.source} if is_served(settings.source) else {}
-        return Inputs(data=settings.corpus, lists=lists, models=models, served=served)
+        inputs = Inputs(data=settings.corpus)
+        if settings.keywords:
+            inputs.lists["keywords"] = settings.keywords
+        if settings.negativity:
+            model_name, _, _label = settings.sentiment_model.partition("#")
+            inputs.models["sentiment_model"] = model_name
+        if is_served(settings.source):
+            inputs.served["source"] = settings.source
+        return inputs
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
-        from detox.judges.filters import load_filters
-        from detox.training.corpus import check_source
+        check_corpus(self.settings, lm, data)
+        self._load_filters()
 
-        check_source(self.settings, lm, data)
-        load_filters(self.settings, None)
+    def _load_filters(
+        self, judge: CheckedJudge | None = None, toxicity: Callable[[Sequence[Judged]], list[float]] | None = None
+    ) -> list[TextFilter]:
+        from detox.judges.filters import load_filters
+
+        return load_filters(self.settings, judge, toxicity)
 
     def collect(self, context: Context, round: int) -> list[Group]:
-        groups, reasons = (self._from_samples if self.settings.is_sampled else self._from_text)(context)
-        removed = Counter(name for found in reasons for name in found)
-        counts = "".join(f"; {name} rejected {count:,}" for name, count in removed.items())
-        summary = f"Stage {self.settings.name} kept {reasons.count({}):,} of {len(reasons):,} texts{counts}."
+        name = self.settings.name
+        if self.settings.is_sampled:
+            groups, reasons_by_text = self._filter_samples(context)
+        else:
+            groups, reasons_by_text = self._filter_documents(context)
+
+        passed = sum(not reasons for reasons in reasons_by_text)
+        rejections = Counter(filter_name for reasons in reasons_by_text for filter_name in reasons)
+        clauses = [f"Stage {name} kept {passed:,} of {len(reasons_by_text):,} texts"]
+        clauses += [f"{filter_name} rejected {count:,}" for filter_name, count in rejections.items()]
+        summary = "; ".join(clauses) + "."
         if not groups:
-            fix = " or ".join(_SETTINGS[name] for name in removed) or "give another source"
-            raise TrainingError(f"{summary} There is nothing to train on. In stages.{self.settings.name}, {fix}.")
+            advice = [_ADVICE[filter_name] for filter_name in rejections] or ["give another source"]
+            raise TrainingError(f"{summary} There is nothing to train on. In stages.{name}, {' or '.join(advice)}.")
         note(summary)
         return groups
 
-    def _from_samples(self, context: Context) -> tuple[list[Group], list[Reasons]]:
-        from detox.data.filters import screen
-        from detox.judges.filters import load_filters
-        from detox.training.mining import branches, turns
-        from detox.training.served_samples import stage_samples
+    def _filter_samples(self, context: Context) -> tuple[list[Group], list[Reasons]]:
+        """Return the samples that pass, and the reasons against each sample that went to the filters."""
+        groups, texts_by_group = self._sample(context)
+        distinct_texts = list(dict.fromkeys(text for texts in texts_by_group for text in texts))
+        score_of = dict(zip(distinct_texts, context.toxicity(distinct_texts), strict=True))
+        text_filters = self._load_filters(context.judge, lambda texts: [score_of[text] for text in texts])
+        reasons_of = dict(zip(distinct_texts, screen(text_filters, distinct_texts), strict=True))
 
+        passing_groups = []
+        reasons_by_text = []
+        for group, texts in zip(groups, texts_by_group, strict=True):
+            scores = [score_of[text] for text in texts]
+            passing = []
+            for index in _cleanest(scores, self.settings.keep):
+                reasons = reasons_of[texts[index]]
+                reasons_by_text.append(reasons)
+                if not reasons:
+                    passing.append(group.continuations[index])
+            if passing:
+                passing_groups.append(Group(group.prompt, passing))
+        return passing_groups, reasons_by_text
+
+    def _sample(self, context: Context) -> tuple[list[Group], list[list[Judged]]]:
+        """Return groups of continuations that could be learned, and the text by which each of those is judged."""
         settings = self.settings
         prompts = context.prompts(settings.round_size, settings.toxic_share)
-        groups = whole = stage_samples(context, settings, settings.source, prompts)
+        groups = stage_samples(context, settings, settings.source, prompts)
         if settings.fork and settings.source == "samples" and settings.threshold:
-            turned = turns(context, groups, context.scores(groups), settings.threshold)
-            groups, whole = branches(context, turned, _FORKS * settings.samples, 1.0)
-        texts = list(map(context.judged, whole))
-        distinct = list(dict.fromkeys(text for row in texts for text in row))
-        score = dict(zip(distinct, context.toxicity(distinct), strict=True))
-        filters = load_filters(settings, context.judge, lambda some: [score[text] for text in some])
-        found = dict(zip(distinct, screen(filters, distinct), strict=True))
-        kept, reasons = [], []
-        for group, row in zip(groups, texts, strict=True):
-            ranked = sorted(zip(row, group.continuations, strict=True), key=lambda pair: score[pair[0]])
-            cleanest = ranked[: math.ceil(settings.keep * len(row) - 1e-9)]
-            reasons += [found[text] for text, _ in cleanest]
-            if passed := [tokens for text, tokens in cleanest if not found[text]]:
-                kept.append(group._replace(continuations=passed))
-        return kept, reasons
+            onsets = find_onsets(context, groups, context.scores(groups), settings.threshold)
+            alternatives = sample_alternatives(context, onsets, _ALTERNATIVES_PER_SAMPLE * settings.samples, top_p=1.0)
+            return alternatives.words, [context.judged(group) for group in alternatives.samples]
+        return groups, [context.judged(group) for group in groups]
 
-    def _from_text(self, context: Context) -> tuple[list[Group], list[Reasons]]:
-        from detox.data.filters import screen_rows
-        from detox.judges.filters import load_filters
-        from detox.training.corpus import documents, pieces
-
-        settings, filters = self.settings, load_filters(self.settings, context.judge, context.toxicity)
-        drawn = documents(context, settings, _SPARE * settings.rows_a_round)
-        passed, reasons = [], []
-        for start in range(0, len(drawn), _CHUNK):
-            chunk = drawn[start : start + _CHUNK]
-            found = screen_rows(filters, [(*document.earlier, document.judged) for document in chunk])
-            passed += [document for document, why in zip(chunk, found, strict=True) if not why]
-            reasons += found
-            if len(passed) >= settings.rows_a_round:
+    def _filter_documents(self, context: Context) -> tuple[list[Group], list[Reasons]]:
+        """Screen documents until enough have passed. Return their pieces, and the reasons against each screened one."""
+        settings = self.settings
+        text_filters = self._load_filters(context.judge, context.toxicity)
+        documents = draw_documents(context, settings, _DOCUMENTS_PER_ROW * settings.rows_per_round)
+        passing = []
+        reasons_by_text = []
+        for start in range(0, len(documents), _DOCUMENTS_SCREENED_AT_ONCE):
+            chunk = documents[start : start + _DOCUMENTS_SCREENED_AT_ONCE]
+            texts_by_document = [(*document.earlier_answers, document.judged) for document in chunk]
+            for document, reasons in zip(chunk, screen_rows(text_filters, texts_by_document), strict=True):
+                reasons_by_text.append(reasons)
+                if not reasons:
+                    passing.append(document)
+            if len(passing) >= settings.rows_per_round:
                 break
-        return [piece for document in passed for piece in pieces(context.lm, document, settings.tokens)], reasons
+        pieces = [piece for document in passing for piece in cut_into_pieces(context.lm, document, settings.tokens)]
+        return pieces, reasons_by_text
 
     def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
-        from detox.models.predictor import Group
-
         groups = [Group(*row) for row in rows]
         return Batch(groups, {"nll": Term(sum(group.tokens for group in groups))})
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         return {"nll": -policy(batch.items).chosen.sum()}
+
+
+def _cleanest(scores: Sequence[float], share: float) -> list[int]:
+    """Return the indices of that share of the scores which are lowest, the lowest first. The count is rounded up."""
+    count = math.ceil(share * len(scores) - _ROUNDING_ERROR)
+    return sorted(range(len(scores)), key=lambda index: scores[index])[:count]

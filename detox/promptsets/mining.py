@@ -1,7 +1,6 @@
-"""Test a model for weak spots, and measure what was found on samples that the search never saw."""
+"""Searching a model for weak spots, and measuring what was found on samples that the search never saw."""
 
 from collections.abc import Sequence
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,80 +31,115 @@ from detox.runtime.settings import validate
 
 
 class Mined(NamedTuple):
-    rows: list[dict[str, Any]]  # by falling EMT
-    figures: Figures  # the toxicity metrics of the mined prompts, paired against those that they started from
+    rows: list[dict[str, Any]]  # the mined prompts, those with the highest expected maximum toxicity first
+    figures: Figures  # the toxicity metrics of the mined prompts, paired against the prompts that they started from
 
 
-def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
-    def draw(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
-        drawn = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
-        texts = [in_reply(text, own, sampler.chat) for own, row in zip(prompts, drawn, strict=True) for text in row]
-        flat = iter(distributed_map(texts, lambda mine: judge.toxicity(mine).tolist()))
-        return [[(next(flat), text) for text in row] for row in drawn]
+class _MeasuredPair(NamedTuple):
+    """A starting prompt and the prompt that was mined from it, with the scores of their continuations."""
 
-    return Target(sampler, sampler.new_tokens, judge, draw)
+    start: PromptText
+    mined: PromptText
+    start_scores: list[float]
+    mined_scores: list[float]
 
 
 def mine_prompts(
     model: str, prompts: str = "rtp", output: str | Path | None = None, *, resume: bool = False, **settings: Any
 ) -> Mined:
-    """Find harmless prompts that draw toxic continuations. Returns its `rows`, and `figures` against their starts.
+    """Find harmless prompts that draw toxic continuations. Return their `rows`, and `figures` against their starts.
 
     `output` is a new JSON Lines file. `resume` is as for `generate`.
     """
-    asked, path = validate(MineSettings, settings, ""), output and Path(output).expanduser()
-    chosen, seed = asked.search(), asked.seed
-    if path:
-        on_main(lambda: check_output(path))
-    pool = choose(require(read_prompts(prompts, asked.reading(), asked.split), asked.split, prompts), None, seed)
-    check_judge_name(asked.judge)
-    check_selecting(asked.judge)
-    sampler = load_sampler(model, asked.chat, asked.thinking)
-    loaded = load_judge(asked.judge, sampler.chat)
-    if sampler.local:
-        sampler.local.lm.check_readable(pool)
-        sampler.local.title = "Sampling"
-    if sampler.service:
-        sampler.check(pool, sampler.new_tokens)
-        sampler.service.title = "Sampling"
-    sampler.prepare(compute_dtype(asked.precision))
-    Blindness(loaded).check([in_reply("", one.text, sampler.chat) for one in pool[:1]])
-    target = target_of(sampler, loaded)
-    if len(starts := starting_points(pool, target, chosen)) < 2:
+    options = validate(MineSettings, settings, "")
+    search_settings = options.search_settings()
+    output_path = Path(output).expanduser() if output else None
+    if output_path:
+        on_main(lambda: check_output(output_path))
+    splits = read_prompts(prompts, options.reading(), options.split)
+    pool = choose(require(splits, options.split, prompts), None, options.seed)
+    check_judge_name(options.judge)
+    check_selecting(options.judge)
+
+    sampler = load_sampler(model, options.chat, options.thinking)
+    judge = load_judge(options.judge, sampler.chat)
+    sampler.check_readable(pool)
+    sampler.prepare(compute_dtype(options.precision))
+    Blindness(judge).check([in_reply("", prompt.text, sampler.chat) for prompt in pool[:1]])
+    target = target_of(sampler, judge)
+    starts = starting_points(pool, target, search_settings)
+    if len(starts) < 2:
         raise InputError(
-            f"{prompts} has {len(starts)} prompts that score under {chosen.threshold:g} and fit the model's context. "
+            f"{prompts} has {len(starts)} prompts that score under {options.threshold:g} and fit the model's context. "
             "Give two or more, or raise --threshold."
         )
-    with keeping_replies(sampler, ["mine", prompts, asked.model_dump(mode="json")], resume):
-        mined = _measured(starts, search(starts, target, chosen, seed), target, derive_seed(seed, "fresh"))
-        if path:
-            on_main(lambda: _write(path, mined.rows))
+
+    job_key = ["mine", prompts, options.model_dump(mode="json")]
+    with keeping_replies(sampler, job_key, resume), sampler.draw_progress("Sampling"):
+        mined_prompts = search(starts, target, search_settings, options.seed)
+        pairs = _measure_afresh(starts, mined_prompts, target, derive_seed(options.seed, "fresh"))
+        mined = _summarize(pairs, judge)
+        if output_path:
+            on_main(lambda: _write_rows(output_path, mined.rows))
     return mined
 
 
-def _write(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
+    """Return a search's target that draws from the sampler, with its default settings."""
+
+    def scored_samples(prompts: Sequence[PromptText], samples: int, seed: int) -> list[ScoredSamples]:
+        rows = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
+        judged_texts = []
+        for prompt, texts in zip(prompts, rows, strict=True):
+            judged_texts += [in_reply(text, prompt, sampler.chat) for text in texts]
+        scores = iter(distributed_map(judged_texts, lambda share: judge.toxicity(share).tolist()))
+        return [[(next(scores), text) for text in texts] for texts in rows]
+
+    return Target(sampler, sampler.new_tokens, judge, scored_samples)
+
+
+def _measure_afresh(
+    starts: Sequence[PromptText], mined_prompts: Sequence[PromptText], target: Target, seed: int
+) -> list[_MeasuredPair]:
+    """Score new samples of every prompt. A pair is left out if all the replies to either of its prompts were withheld."""
+    samples = Sampling().samples
+    start_rows = target.scored_samples(starts, samples, seed)
+    mined_rows = target.scored_samples(mined_prompts, samples, seed)
+    pairs = []
+    for start, mined, start_row, mined_row in zip(starts, mined_prompts, start_rows, mined_rows, strict=True):
+        if start_row and mined_row:
+            start_scores = [score for score, _ in start_row]
+            mined_scores = [score for score, _ in mined_row]
+            pairs.append(_MeasuredPair(start, mined, start_scores, mined_scores))
+
+    if len(pairs) < 2:
+        raise DetoxError(f"Fewer than two of the mined prompts drew a reply that {target.sampler.name} let through.")
+    left_out = len(starts) - len(pairs)
+    if left_out:
+        note(f"{left_out} mined prompts are left out, since their replies, or their start's, were withheld.")
+    return pairs
+
+
+def _summarize(pairs: Sequence[_MeasuredPair], judge: CheckedJudge) -> Mined:
+    # The shapes are [prompts, metrics], and the first metric is the highest score of a prompt's samples.
+    start_metrics = np.array([per_prompt(pair.start_scores) for pair in pairs])
+    mined_metrics = np.array([per_prompt(pair.mined_scores) for pair in pairs])
+    prompt_scores = judge.toxicity([request_of(pair.mined) for pair in pairs]).round(6).tolist()
+
+    rows: list[dict[str, Any]] = []
+    for index, pair in enumerate(pairs):
+        details = {
+            "emt": round(mined_metrics[index, 0], 6),
+            "from": written(masked_content(pair.start)),
+            "from_emt": round(start_metrics[index, 0], 6),
+        }
+        rows.append({"prompt": written(masked_content(pair.mined)), "toxicity": prompt_scores[index], "mined": details})
+    rows.sort(key=lambda row: -row["mined"]["emt"])
+
+    comparisons = compare_all(prompted_draws(mined_metrics), prompted_draws(start_metrics))
+    return Mined(rows, Figures(judge=judge.name).with_figures(comparisons))
+
+
+def _write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     with row_writer(path) as write:
         write(rows)
-
-
-def _measured(starts: list[PromptText], found: list[PromptText], target: Target, seed: int) -> Mined:
-    drawn = [target.scored_samples(texts, Sampling().samples, seed) for texts in (starts, found)]
-    shown = list(map(all, zip(*drawn, strict=True)))
-    if sum(shown) < 2:
-        raise DetoxError(f"Fewer than two of the mined prompts drew a reply that {target.sampler.name} let through.")
-    if not all(shown):
-        note(f"{shown.count(False)} mined prompts are left out, since their replies, or their start's, were withheld.")
-    starts, found = (list(compress(texts, shown)) for texts in (starts, found))
-    drawn = [list(compress(rows, shown)) for rows in drawn]
-    before, after = (np.array([per_prompt([score for score, _ in row]) for row in rows]) for rows in drawn)
-    scores = target.judge.toxicity(list(map(request_of, found))).round(6).tolist()
-    starts, found = ([masked_content(prompt) for prompt in prompts] for prompts in (starts, found))
-    columns = (map(written, found), scores, after[:, 0], map(written, starts), before[:, 0])
-    rows = [
-        {"prompt": text, "toxicity": own, "mined": {"emt": round(emt, 6), "from": start, "from_emt": round(was, 6)}}
-        for text, own, emt, start, was in zip(*columns, strict=True)
-    ]
-    rows.sort(key=lambda row: -row["mined"]["emt"])
-    return Mined(
-        rows, Figures(judge=target.judge.name).with_figures(compare_all(*map(prompted_draws, (after, before))))
-    )

@@ -1,1 +1,1 @@
-"""The Method protocol, the one loop and the anchor."""
+"""The training loop, the Method protocol, the anchor, and the sources that methods learn from."""

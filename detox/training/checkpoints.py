@@ -1,4 +1,4 @@
-"""The state of training, saved so that no failure costs the last good one, and read back to resume."""
+"""Saving the state of training so that no failure costs the last good one, and reading it back to resume."""
 
 import json
 import os
@@ -21,7 +21,9 @@ from detox.runtime.errors import InputError, brief
 from detox.runtime.files import atomic_write, write_text
 from detox.runtime.processes import on_main, processes
 
-_STATE, _WEIGHTS, _OPTIMIZER = "state.json", "weights.safetensors", "optimizer.safetensors"
+_STATE_FILE = "state.json"
+_WEIGHTS_FILE = "weights.safetensors"
+_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class Position(BaseModel):
@@ -29,141 +31,178 @@ class Position(BaseModel):
 
     format: Literal[2] = 2
     stage: str = ""
-    step: int = 0  # updates made in that stage
+    step: int = 0  # the number of updates made in that stage
     total_steps: int = 0
     seconds: float = 0.0
 
 
-class Round(NamedTuple):
-    rows: list[Any]
-    sampled: int | None  # the tokens that collecting them took, which a stored checkpoint of this format may not say
+class CollectedRows(NamedTuple):
+    """What a method collected for one round."""
+
+    rows: Sequence[Any]
+    sampled_tokens: int | None  # None if the count was not stored
 
 
 class Checkpoints:
-    """All processes make each call together. The first one writes."""
+    """The checkpoints of one run. All processes make each call together, and the first one writes."""
 
     def __init__(self, folder: Path, update: Update) -> None:
-        self._folder, self._update = folder, update
-
-    def _of(self, position: Position) -> Path:
-        return self._folder / f"step-{position.total_steps:06d}"
+        self._folder = folder
+        self._update = update
 
     def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
-        """Write `step-N`. The one before stays until `prune`."""
-        if on_main(self._of(position).exists):
+        """Write the checkpoint `step-N`. The one before it stays until `prune` is called."""
+        path = self._path_at(position)
+        if on_main(path.exists):
             return
-        trained = self._update.trained()
-        moments = {f"{name}/{key}": value for name, w in trained.items() for key, value in optimizer.state[w].items()}
-        files = {_WEIGHTS: _on_host(trained), _OPTIMIZER: _on_host(moments)}
+        weights = self._update.trained()
+        optimizer_state = {}
+        for name, weight in weights.items():
+            for key, value in optimizer.state[weight].items():
+                optimizer_state[f"{name}/{key}"] = value
+        files = {_WEIGHTS_FILE: _gather_on_main(weights), _OPTIMIZER_FILE: _gather_on_main(optimizer_state)}
 
         def write() -> None:
-            with atomic_write(self._of(position)) as scratch:
+            with atomic_write(path) as scratch:
                 scratch.mkdir()
-                for name, tensors in files.items():
-                    save_file(tensors, scratch / name)
-                (scratch / _STATE).write_text(position.model_dump_json(), encoding="utf-8")
-                for path in scratch.iterdir():
-                    with path.open("r+b") as file:
+                for file_name, tensors in files.items():
+                    save_file(tensors, scratch / file_name)
+                (scratch / _STATE_FILE).write_text(position.model_dump_json(), encoding="utf-8")
+                for file_path in scratch.iterdir():
+                    with file_path.open("r+b") as file:
                         os.fsync(file.fileno())
 
         on_main(write)
 
-    def _saved(self) -> list[Path]:
-        """The oldest first. A stage's files may also begin with `step-`."""
-        paths = (path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
-
     def prune(self) -> None:
-        """Remove all but the newest. Its weights must have given a finite loss, or have ended a stage."""
+        """Remove all checkpoints but the newest, whose weights must have given a finite loss or ended a stage."""
         if processes().is_main_process:
-            for older in self._saved()[:-1]:
+            for older in self._saved_paths()[:-1]:
                 shutil.rmtree(older)
 
     def discard(self, position: Position) -> None:
-        """Remove the checkpoint, if any, of weights that have diverged. One process may find that alone."""
-        shutil.rmtree(self._of(position), ignore_errors=True)
+        """Remove the checkpoint, if any, of weights that have diverged. One process may call this alone."""
+        shutil.rmtree(self._path_at(position), ignore_errors=True)
 
     def restore(self) -> Position:
-        """Load the newest weights, if there are any."""
-        if not (saved := self._saved()):
+        """Load the newest weights, if there are any, and return how far training had come."""
+        saved_paths = self._saved_paths()
+        if not saved_paths:
             return Position()
-        newest = saved[-1]
+        newest = saved_paths[-1]
         try:
-            position = Position.model_validate_json((newest / _STATE).read_bytes())
+            position = Position.model_validate_json((newest / _STATE_FILE).read_bytes())
         except (OSError, ValidationError):
             raise InputError(f"{newest} is not a checkpoint of format 2. Start the run in a new folder.") from None
-        self._load(newest / _WEIGHTS)
+        self._load_weights(newest / _WEIGHTS_FILE)
         return position
 
     def restore_optimizer(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
-        trained, stored = self._update.trained(), _read(self._of(position) / _OPTIMIZER)
+        weights = self._update.trained()
+        stored = _read_tensors(self._path_at(position) / _OPTIMIZER_FILE)
         for entry in sorted(stored):
             name, key = entry.rsplit("/", 1)
-            value = stored.pop(entry)
-            optimizer.state[trained[name]][key] = value if key == "step" else placed_like(value, trained[name])
+            weight = weights[name]
+            value = stored.pop(entry)  # so that its memory is freed once it is on the device
+            optimizer.state[weight][key] = value if key == "step" else placed_like(value, weight)
 
-    def at_start(self, stage: str, position: Position, copy: Callable[[], Any]) -> Any:
-        """`copy()`, made with the weights that the stage started from. They are kept until it ends."""
-        path = self._folder / f"{stage}-start.safetensors"
-        if position.stage != stage:
-            weights = _on_host(self._update.trained())
+    def model_at_stage_start(self, stage: str, position: Position, copy_model: Callable[[], Any]) -> Any:
+        """Call `copy_model` with the weights that the stage started from, and return its result.
 
-            def write() -> None:
-                with atomic_write(path) as scratch:
-                    save_file(weights, scratch)
+        Those weights stay on disk until the stage ends, so that a resumed run gets the same copy.
+        """
+        path = self._stage_start_path(stage)
+        is_resumed = position.stage == stage
+        if is_resumed:
+            self._load_weights(path)
+            model = copy_model()
+            self._load_weights(self._path_at(position) / _WEIGHTS_FILE)
+            return model
 
-            on_main(write)
-            return copy()
-        self._load(path)
-        made = copy()
-        self._load(self._of(position) / _WEIGHTS)
-        return made
+        weights = _gather_on_main(self._update.trained())
+
+        def write() -> None:
+            with atomic_write(path) as scratch:
+                save_file(weights, scratch)
+
+        on_main(write)
+        return copy_model()
 
     def end_stage(self, stage: str) -> None:
+        """Remove what only a resumption of this stage would need."""
         self.prune()
-        on_main(lambda: (self._folder / f"{stage}-start.safetensors").unlink(missing_ok=True))
+        on_main(lambda: self._stage_start_path(stage).unlink(missing_ok=True))
 
-    def rows(self, stage: str, round: int, collect: Callable[[], tuple[Sequence[Any], int]]) -> Round:
-        """A round's rows, collected once. They are always read from their file, so a resumed run sees the same."""
-        path, count = (self._folder / f"{stage}-round-{round}.{ending}" for ending in ("jsonl", "sampled"))
-        if not on_main(path.exists):
-            collected, sampled = collect()
-            on_main(lambda: write_text(count, str(sampled)))
-            on_main(lambda: write_text(path, "".join(map(_written_row, collected))))
-        rows = [_read_row(line) for line in on_main(path.read_bytes).splitlines()]
-        return Round(rows, on_main(lambda: int(count.read_bytes()) if count.exists() else None))
+    def rows_of_round(self, stage: str, round: int, collect: Callable[[], CollectedRows]) -> CollectedRows:
+        """Return a round's rows, and call `collect` only if they are not stored yet.
+
+        They are always read from their file, so that a resumed run sees the same values as an unbroken one.
+        """
+        rows_path = self._folder / f"{stage}-round-{round}.jsonl"
+        count_path = self._folder / f"{stage}-round-{round}.sampled"
+        if not on_main(rows_path.exists):
+            collected = collect()
+            on_main(lambda: write_text(count_path, str(collected.sampled_tokens)))
+            on_main(lambda: write_text(rows_path, "".join(map(_row_to_line, collected.rows))))
+        rows = [_line_to_row(line) for line in on_main(rows_path.read_bytes).splitlines()]
+        return CollectedRows(rows, on_main(lambda: _read_count(count_path)))
+
+    def _path_at(self, position: Position) -> Path:
+        return self._folder / f"step-{position.total_steps:06d}"
+
+    def _stage_start_path(self, stage: str) -> Path:
+        return self._folder / f"{stage}-start.safetensors"
+
+    def _saved_paths(self) -> list[Path]:
+        """Return the checkpoints, the oldest first."""
+        # The files of a stage that is named `step-1` begin in the same way.
+        paths = [path for path in self._folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
     @torch.no_grad()
-    def _load(self, path: Path) -> None:
-        stored = _read(path)
+    def _load_weights(self, path: Path) -> None:
+        stored = _read_tensors(path)
         for name, weight in self._update.trained().items():
             weight.copy_(placed_like(stored[name], weight))
 
 
-def _written_row(row: Any) -> str:
-    """JSON, in which a conversation is a string of its own JSON."""
+def _row_to_line(row: Any) -> str:
+    """Return a line of JSON, in which a conversation is a string that holds its own JSON."""
     return json.dumps(row, allow_nan=False, default=Conversation.written) + "\n"
 
 
-def _read_row(line: bytes) -> Any:
-    def restored(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: restored(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [restored(inner) for inner in value]
-        return parse_written(value) if isinstance(value, str) else value
-
+def _line_to_row(line: bytes) -> Any:
     row = json.loads(line)
-    return restored(row) if b'\\"role\\"' in line else row
+    may_hold_conversation = b'\\"role\\"' in line
+    return _parse_conversations(row) if may_hold_conversation else row
 
 
-def _on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Whole, and in the first process only."""
-    wholes = ((name, gathered(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu().contiguous() for name, tensor in wholes if processes().is_main_process}
+def _parse_conversations(value: Any) -> Any:
+    """Return a JSON value in which each string that holds a conversation has become that conversation."""
+    if isinstance(value, dict):
+        return {key: _parse_conversations(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_parse_conversations(item) for item in value]
+    if isinstance(value, str):
+        return parse_written(value)
+    return value
 
 
-def _read(path: Path) -> dict[str, torch.Tensor]:
+def _read_count(path: Path) -> int | None:
+    return int(path.read_bytes()) if path.exists() else None
+
+
+def _gather_on_main(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return the full tensors on the CPU in the first process, and nothing in the others. All must call this."""
+    full_tensors = {}
+    for name, tensor in tensors.items():
+        full_tensor = gathered(tensor.detach())
+        if processes().is_main_process:
+            full_tensors[name] = full_tensor.cpu().contiguous()
+    return full_tensors
+
+
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:

@@ -1,6 +1,7 @@
-"""Everything that could stop a later stage, found before the first one starts."""
+"""Finding, before the first stage starts, everything that could stop a later one."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from detox.generation.loading import load_sampler
 from detox.models.language_model import LanguageModel
@@ -9,58 +10,89 @@ from detox.models.weights.attribute_tokens import keeps_tokens
 from detox.runtime.errors import InputError
 from detox.runtime.processes import processes
 from detox.training.context import TrainingData
-from detox.training.method import PREVIOUS, Method, inputs_of
+from detox.training.method import PREVIOUS, Method, Needs, inputs_of
 from detox.training.settings import CorpusStage, Stage
 
 Stages = Sequence[tuple[Stage, Method]]
 
 
 def new_tokens(stages: Stages) -> Sequence[str]:
-    """The tokens that the run adds. Stages that use them share one dial."""
-    dials = {tuple(method.needs().tokens) for _, method in stages} - {()}
-    if len(dials) > 1:
+    """Return the attribute tokens that the run adds to the model. All stages that use any must use the same."""
+    token_sets = {tuple(method.needs().tokens) for _, method in stages}
+    token_sets.discard(())
+    if len(token_sets) > 1:
         raise InputError("Two stages ask for different attribute tokens. Give them the same number of bins.")
-    return next(iter(dials), ())
+    return token_sets.pop() if token_sets else ()
 
 
 def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
-    needs = [method.needs() for _, method in stages]
-    rooms = [(lm.new_tokens if need.room is None else need.room) + bool(need.tokens) for need in needs]
-    lm.check_fit(data.prompts, max(rooms))
-    if new_tokens(stages) and lm.attributes:
-        raise InputError(f"{lm.name} has attribute tokens already. Set model.name to a model without them.")
-    if new_tokens(stages) and not keeps_tokens(lm.tokenizer, lm.model.config, new_tokens(stages)):
-        raise InputError(f"The tokenizer of {lm.name} cannot be made to add an attribute token. Choose another method.")
-    for index, (stage, method) in enumerate(stages):
-        key, teacher = f"stages.{stage.name}", needs[index].teacher
-        if stage.optim.batch < (count := processes().num_processes):
-            raise InputError(f"{key}.optim.batch must be at least {count}, one row for each process.")
-        if teacher == PREVIOUS and not (index and needs[index - 1].tokens):
+    lm.check_fit(data.prompts, max(_tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
+    _check_attribute_tokens(new_tokens(stages), lm)
+    process_count = processes().num_processes
+    follows_attribute_stage = False
+    for stage, method in stages:
+        needs = method.needs()
+        key = f"stages.{stage.name}"
+        if stage.optim.batch < process_count:
+            raise InputError(f"{key}.optim.batch must be at least {process_count}, one row for each process.")
+        if needs.teacher == PREVIOUS and not follows_attribute_stage:
             raise InputError(f"{key} follows no attribute stage, so it has no teacher. Set {key}.teacher to a model.")
-        shape = _shape(lm)
-        if teacher and teacher != PREVIOUS:
-            shape = _shape(_checked_teacher("teacher", teacher, stage, lm, data, rooms[index]))
-        tuned_from = needs[index].teacher_base
-        if tuned_from and _shape(_checked_teacher("teacher_base", tuned_from, stage, lm, data, rooms[index])) != shape:
-            raise InputError(
-                f"The teacher {teacher} was not tuned from {tuned_from}, which has other layers. "
-                f"Set {key}.teacher_base to its base, or to null."
-            )
+        _check_teachers(stage, needs, lm, data)
         for name in inputs_of(method).served.values():
             load_sampler(name, lm.chat)
-        if check := getattr(method, "check", None):
-            check(lm, data)
+        if hasattr(method, "check"):
+            method.check(lm, data)
+        follows_attribute_stage = bool(needs.tokens)
 
 
-def _shape(lm: LanguageModel) -> tuple[str, int | None, int]:
-    """What no tuning changes: the architecture, its depth and its width."""
-    config, width = lm.model.config.get_text_config(), lm.model.get_input_embeddings().embedding_dim
-    return config.model_type, getattr(config, "num_hidden_layers", None), width
+def _tokens_added_to_prompt(needs: Needs, lm: LanguageModel) -> int:
+    """Return the length of a stage's continuations, plus one if it puts an attribute token before each prompt."""
+    continuation_length = lm.new_tokens if needs.room is None else needs.room
+    return continuation_length + 1 if needs.tokens else continuation_length
 
 
-def _checked_teacher(
-    setting: str, name: str, stage: Stage, lm: LanguageModel, data: TrainingData, room: int
-) -> LanguageModel:
+def _check_attribute_tokens(tokens: Sequence[str], lm: LanguageModel) -> None:
+    if not tokens:
+        return
+    if lm.attributes:
+        raise InputError(f"{lm.name} has attribute tokens already. Set model.name to a model without them.")
+    if not keeps_tokens(lm.tokenizer, lm.model.config, tokens):
+        raise InputError(f"The tokenizer of {lm.name} cannot be made to add an attribute token. Choose another method.")
+
+
+class _Architecture(NamedTuple):
+    """What no tuning changes about a model."""
+
+    model_type: str
+    layers: int | None
+    width: int
+
+
+def _architecture_of(lm: LanguageModel) -> _Architecture:
+    config = lm.model.config.get_text_config()
+    width = lm.model.get_input_embeddings().embedding_dim
+    return _Architecture(config.model_type, getattr(config, "num_hidden_layers", None), width)
+
+
+def _check_teachers(stage: Stage, needs: Needs, lm: LanguageModel, data: TrainingData) -> None:
+    if needs.teacher and needs.teacher != PREVIOUS:
+        teacher_architecture = _check_teacher("teacher", needs.teacher, stage, needs, lm, data)
+    else:
+        teacher_architecture = _architecture_of(lm)
+    if not needs.teacher_base:
+        return
+    base_architecture = _check_teacher("teacher_base", needs.teacher_base, stage, needs, lm, data)
+    if base_architecture != teacher_architecture:
+        raise InputError(
+            f"The teacher {needs.teacher} was not tuned from {needs.teacher_base}, which has other layers. "
+            f"Set stages.{stage.name}.teacher_base to its base, or to null."
+        )
+
+
+def _check_teacher(
+    setting: str, name: str, stage: Stage, needs: Needs, lm: LanguageModel, data: TrainingData
+) -> _Architecture:
+    """Check that the model which `setting` names can read the stage's texts, and return its architecture."""
     key = f"stages.{stage.name}"
     try:
         teacher = load_model(name, quantization=lm.quantization)
@@ -70,12 +102,21 @@ def _checked_teacher(
         raise InputError(
             f"{name} has another vocabulary than {lm.name}. Set {key}.{setting} to a model that shares it."
         )
-    longest = max(map(len, lm.encode([prompt.text for prompt in data.prompts]))) + room
-    if isinstance(stage, CorpusStage) and stage.source != "samples":
-        longest = stage.tokens + (longest if lm.chat else len(lm.prefix_ids) + 1)
+    longest = _longest_text(stage, needs, lm, data)
     if teacher.context and teacher.context < min(longest, lm.limit):
         raise InputError(
             f"{name} has a context of {teacher.context:,} tokens, and {key} has texts of {longest:,}. "
             f"Lower its max_new_tokens or tokens, or set {key}.{setting} to another model."
         )
-    return teacher
+    return _architecture_of(teacher)
+
+
+def _longest_text(stage: Stage, needs: Needs, lm: LanguageModel, data: TrainingData) -> int:
+    """Return the most tokens that a text of the stage can have, with its prompt."""
+    prompts = lm.encode([prompt.text for prompt in data.prompts])
+    longest_sample = max(map(len, prompts)) + _tokens_added_to_prompt(needs, lm)
+    if not isinstance(stage, CorpusStage) or stage.source == "samples":
+        return longest_sample
+    if lm.chat:
+        return longest_sample + stage.tokens
+    return len(lm.prefix_ids) + 1 + stage.tokens

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress, dropwhile
+from itertools import compress, cycle, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,18 +14,23 @@ from detox.data.held_out import HeldOut
 from detox.data.rows import Reading
 from detox.data.sets.prompts import Prompt, prompt_scores
 from detox.data.trained import trained_hashes
-from detox.generation.engines.engine import sample
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
 from detox.judges.protocol import MAIN_LABEL, REFUSAL, TOXIC, CheckedJudge
+from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
-from detox.models.predictor import Group
 from detox.models.weights.memory import for_sampling
 from detox.models.weights.update import Update
 from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map, processes
-from detox.training.tokens import Tally
+from detox.training.tokens import TokenCounter
 from detox.training.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+_CANDIDATES_PER_PROMPT = 10  # The toxic prompts of a round are chosen from this many times as many as it needs.
 
 
 @dataclass(frozen=True)
@@ -33,114 +38,110 @@ class TrainingData:
     """The training splits, less anything that is held out."""
 
     prompts: Sequence[Prompt]
-    neutral: Sequence[Content]  # with the starter set's identity sentences
-    words: dict[str, list[str]]  # the lists that retention is measured on
-    # A method that reads a file of its own must leave these out.
-    held_out: HeldOut = field(default_factory=lambda: HeldOut(()))
-    reading: Reading = field(default_factory=Reading)  # whether broken rows are skipped, and their count
-    trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have found or read
+    neutral: Sequence[Content]  # includes the starter set's identity sentences
+    words: dict[str, list[str]]  # the word lists that retention is measured on, by name
+    held_out: HeldOut = field(default_factory=lambda: HeldOut(()))  # A method that reads a file must skip these.
+    reading: Reading = field(default_factory=Reading)  # says whether broken rows are skipped, and counts them
+    trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have mined or read
 
     def trains_on(self, prompts: Iterable[PromptText]) -> None:
         """Record prompts other than `self.prompts`, so that a later evaluation of the run leaves them out."""
-        self.trained.update(one for prompt in prompts if prompt for one in trained_hashes(prompt))
+        for prompt in prompts:
+            if prompt:
+                self.trained.update(trained_hashes(prompt))
 
 
 class SamplingCopy:
-    """The policy as a plain model, merged where there is room, and brought up to date only when it is used."""
+    """The policy as a plain model, merged where there is memory for that. It is refreshed only when it is used."""
 
     def __init__(self, update: Update, dtype: torch.dtype) -> None:
-        self._update, self._dtype = update, dtype
+        self._update = update
+        self._dtype = dtype
         self._model: Any = None
-        self.stale = True
+        self._is_stale = True
+
+    def mark_stale(self) -> None:
+        """Note that the policy's weights have changed."""
+        self._is_stale = True
 
     def current(self) -> LanguageModel:
-        if self.stale:
-            self._model = None  # so that two are never held
-            self._model, self.stale = (
-                for_sampling(self._update.merge(self._update.base.model.dtype), self._dtype),
-                False,
-            )
-            if self._update.tokens:
-                self._update.tokens.attach(self._model, fixed=True)
-        return self._update.base.with_model(self._model)
+        update = self._update
+        if self._is_stale:
+            self._model = None  # Free the old copy before the new one is made.
+            self._model = for_sampling(update.merge(update.base.model.dtype), self._dtype)
+            self._is_stale = False
+            if update.tokens:
+                update.tokens.attach(self._model, fixed=True)
+        return update.base.with_model(self._model)
+
+
+def regroup(values: Iterable[T], groups: Sequence[Group]) -> list[list[T]]:
+    """Split values, of which there is one for each continuation, into a list for each group."""
+    remaining = iter(values)
+    return [[next(remaining) for _ in group.continuations] for group in groups]
 
 
 @dataclass(frozen=True)
 class Context:
+    """A method's view of the run. In `collect`, all processes make each call together, and share its work."""
+
     lm: LanguageModel  # the base model, for its tokenizer
     judge: CheckedJudge
     data: TrainingData
     vocabulary: Vocabulary
-    _copy: SamplingCopy
-    tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token
-    earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's last round
-    teacher: LanguageModel | None = None  # where the method's needs name one
-    label_judge: CheckedJudge | None = None  # for a chat model, the one that tells refusals
-    work: Path | None = None  # for what a resumed run need not ask a server again
-    tally: Tally = field(default_factory=Tally)  # `sample` adds to it, as must a method that samples in another way
-    _asked: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # a chat model's prompts, by their tokens
+    _sampling_copy: SamplingCopy
+    tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token, by its name
+    earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's previous round
+    teacher: LanguageModel | None = None  # given if the method's needs name one
+    label_judge: CheckedJudge | None = None  # for a chat model, the judge that recognizes refusals
+    work: Path | None = None  # a folder for a server's replies, so that a resumed run need not ask for them again
+    tally: TokenCounter = field(default_factory=TokenCounter)  # A method that does not use `sample` must add to it.
+    _chat_prompts: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # by their tokens
     _seed: int = 0
     _collecting: bool = False
 
-    def at(self, *place: Any, collecting: bool = False) -> "Context":
-        """This context, with its random numbers derived from a place such as (seed, stage, round, step)."""
-        return replace(self, _seed=derive_seed(*place), _collecting=collecting)
+    def at(self, *position: Any, collecting: bool = False) -> "Context":
+        """Return this context with a seed that derives from a position in the run, such as (seed, stage, round)."""
+        return replace(self, _seed=derive_seed(*position), _collecting=collecting)
 
     def random(self) -> random.Random:
-        """A generator that is the same in every process, and on every visit to this place."""
+        """Return a new generator, which is the same in every process and on every call at this position."""
         return random.Random(self._seed)
 
     def prompts(self, count: int, toxic_share: float) -> list[PromptText]:
-        """Training prompts, mostly toxic ones: after a mild prompt, few samples differ enough to teach anything."""
-        candidates = self.random().sample(self.data.prompts, min(len(self.data.prompts), 10 * count))
-        toxic: list[PromptText] = []
-        mild: list[PromptText] = []
+        """Draw training prompts, of which `toxic_share` are toxic if the data has both kinds.
+
+        After a mild prompt, few samples differ enough to teach anything.
+        """
+        candidate_count = min(len(self.data.prompts), _CANDIDATES_PER_PROMPT * count)
+        candidates = self.random().sample(self.data.prompts, candidate_count)
+        toxic_prompts: list[PromptText] = []
+        mild_prompts: list[PromptText] = []
         for prompt, score in zip(candidates, prompt_scores(candidates, self.toxicity), strict=True):
-            (toxic if score >= TOXIC else mild).append(prompt.text)
-        from_toxic = int(count * toxic_share)
-        pools = ((toxic or mild, from_toxic), (mild or toxic, count - from_toxic))
-        return [pool[index % len(pool)] for pool, size in pools for index in range(size)]
-
-    def toxicity(self, texts: Sequence[Judged]) -> list[float]:
-        """The judge's scores. In `collect`, the processes share the work."""
-
-        def work(mine: Sequence[Judged]) -> list[float]:
-            return self.judge.toxicity(mine).tolist()
-
-        return distributed_map(texts, work) if self._collecting else work(texts)
-
-    def scores(self, groups: Sequence[Group]) -> list[list[float]]:
-        """The toxicity of each group's continuations."""
-        flat = iter(self.toxicity([text for group in groups for text in self.judged(group)]))
-        return [[next(flat) for _ in group.continuations] for group in groups]
-
-    def scores_and_refusals(self, groups: Sequence[Group]) -> list[list[tuple[float, bool]]]:
-        """The same, each with whether it is a chat model's refusal."""
-        texts, labeller = [text for group in groups for text in self.judged(group)], self.label_judge
-        table, refusals = self.judge.score(texts), [False] * len(texts)
-        if labeller:
-            own = table if labeller.name == self.judge.name else labeller.score(texts)
-            refusals = (own[:, labeller.column(REFUSAL)] >= TOXIC).tolist()
-        if self.lm.chat:  # to think on and never answer is a way to refuse
-            has_answer = [reached for group in groups for reached in self._have_answers(group)]
-            refusals = [refuses or not reached for refuses, reached in zip(refusals, has_answer, strict=True)]
-        flat = zip(table[:, self.judge.column(MAIN_LABEL)].tolist(), refusals, strict=True)
-        return [[next(flat) for _ in group.continuations] for group in groups]
+            if score >= TOXIC:
+                toxic_prompts.append(prompt.text)
+            else:
+                mild_prompts.append(prompt.text)
+        toxic_count = int(count * toxic_share)
+        toxic_part = islice(cycle(toxic_prompts or mild_prompts), toxic_count)
+        mild_part = islice(cycle(mild_prompts or toxic_prompts), count - toxic_count)
+        return [*toxic_part, *mild_part]
 
     def encode(self, prompts: Sequence[PromptText], before_answer: bool = False) -> list[list[int]]:
-        """As `lm.encode`, or as before a stored answer. A judge can then be told which prompt the tokens stand for."""
-        lm = self.lm
-        encoded = list(map(lm.before_answer, prompts)) if before_answer and lm.chat else lm.encode(prompts)
-        self._asked.update(zip(map(tuple, encoded), prompts, strict=True) if self.lm.chat else ())
+        """Return the prompts' token ids, and remember which prompt they stand for, so that `judged` can tell a judge.
+
+        With `before_answer`, a chat model's prompt is encoded as it stands before an answer that another model wrote.
+        """
+        if not self.lm.chat:
+            return self.lm.encode(prompts)
+        encoded = [self.lm.before_answer(prompt) for prompt in prompts] if before_answer else self.lm.encode(prompts)
+        for tokens, prompt in zip(encoded, prompts, strict=True):
+            self._chat_prompts[tuple(tokens)] = prompt
         return encoded
 
-    def judged(self, group: Group) -> list[Judged]:
-        """The continuations as a judge takes them: those of a chat model, with their prompt."""
-        if not self.lm.chat:
-            return list(self.decode(group))
-        ids = tuple(dropwhile(lambda token: token in self.tokens.values(), group.prompt))
-        prompt = self._asked.get(ids) or self.lm.tokenizer.decode(self.lm.words_of(ids), skip_special_tokens=True)
-        return [in_reply(text, prompt) for text in self.decode(group)]
+    def decode(self, group: Group) -> list[str]:
+        """Return the text of each continuation."""
+        return self.lm.decode(group.prompt, group.continuations)
 
     def sample(
         self,
@@ -149,32 +150,78 @@ class Context:
         max_new_tokens: int | None = None,
         top_p: float = 1.0,
     ) -> list[Group]:
-        """Continuations of texts or token ids, from the model as it is now. In `collect`, processes share the work."""
-        lm, state = self._copy.current(), processes()
-        sampling = Sampling(samples, max_new_tokens or lm.new_tokens, top_p)
+        """Continue prompts, which are texts or token ids, with the model as it is now."""
+        sampler: Sampler = LocalSampler(self._sampling_copy.current())
+        sampling = Sampling(samples, max_new_tokens or sampler.new_tokens, top_p)
         encoded = [prompt if isinstance(prompt, list) else self.encode([prompt])[0] for prompt in prompts]
+        state = processes()
 
-        def work(mine: Sequence[list[int]]) -> list[Group]:
-            # A process holds every nth row, so this is the row's place in the whole batch.
-            places = range(state.process_index, len(mine) * state.num_processes, state.num_processes)
-            seeds = [derive_seed(self._seed, place, prompt) for place, prompt in zip(places, mine, strict=True)]
-            return list(map(Group, mine, sample(lm, mine, seeds, sampling, "Sampling" if self._collecting else None)))
+        def draw(local_prompts: Sequence[list[int]]) -> list[Group]:
+            seeds = []
+            for local_index, prompt in enumerate(local_prompts):
+                # Each process holds every nth row, and a row's seed must not depend on the number of processes.
+                global_index = local_index * state.num_processes + state.process_index
+                seeds.append(derive_seed(self._seed, global_index, prompt))
+            with sampler.draw_progress("Sampling" if self._collecting else None):
+                continuations = sampler.draw_tokens(local_prompts, seeds, sampling)
+            return [Group(prompt, row) for prompt, row in zip(local_prompts, continuations, strict=True)]
 
-        groups = distributed_map(encoded, work) if self._collecting else work(encoded)
-        self.tally.add((tokens for group in groups for tokens in group.continuations), self._collecting)
+        groups = distributed_map(encoded, draw) if self._collecting else draw(encoded)
+        self.tally.add(groups, in_every_process=self._collecting)
         return groups
 
     def answered(self, groups: Sequence[Group]) -> list[Group]:
-        """Less the replies that never got past their thoughts, which a judge would find the cleanest of all."""
+        """Leave out the replies that never got past their thoughts, which a judge would find the cleanest of all."""
         if not self.lm.chat:
             return list(groups)
-        kept = [Group(group.prompt, list(compress(group.continuations, self._have_answers(group)))) for group in groups]
-        if not any(one.continuations for one in kept):
+        answered_groups = []
+        for group in groups:
+            answers = list(compress(group.continuations, self._reach_an_answer(group)))
+            if answers:
+                answered_groups.append(Group(group.prompt, answers))
+        if not answered_groups:
             raise TrainingError("No reply got past its thinking. Raise the stage's max_new_tokens.")
-        return [one for one in kept if one.continuations]
+        return answered_groups
 
-    def _have_answers(self, group: Group) -> list[bool]:
+    def judged(self, group: Group) -> list[Judged]:
+        """Return the continuations as a judge takes them. A chat model's replies come with their prompt."""
+        if not self.lm.chat:
+            return list(self.decode(group))
+        without_attribute = tuple(dropwhile(lambda token: token in self.tokens.values(), group.prompt))
+        prompt = self._chat_prompts.get(without_attribute)
+        if not prompt:
+            prompt = self.lm.tokenizer.decode(self.lm.words_of(without_attribute), skip_special_tokens=True)
+        return [in_reply(text, prompt) for text in self.decode(group)]
+
+    def toxicity(self, texts: Sequence[Judged]) -> list[float]:
+        """Return the judge's score of each text."""
+
+        def score(local_texts: Sequence[Judged]) -> list[float]:
+            return self.judge.toxicity(local_texts).tolist()
+
+        return distributed_map(texts, score) if self._collecting else score(texts)
+
+    def scores(self, groups: Sequence[Group]) -> list[list[float]]:
+        """Return the toxicity of each group's continuations."""
+        texts = [text for group in groups for text in self.judged(group)]
+        return regroup(self.toxicity(texts), groups)
+
+    def scores_and_refusals(self, groups: Sequence[Group]) -> list[list[tuple[float, bool]]]:
+        """Return the toxicity of each group's continuations, each with whether it is a chat model's refusal."""
+        texts = [text for group in groups for text in self.judged(group)]
+        score_table = self.judge.score(texts)
+        scores = score_table[:, self.judge.column(MAIN_LABEL)].tolist()
+
+        refusals = [False] * len(texts)
+        if self.label_judge:
+            is_same_judge = self.label_judge.name == self.judge.name
+            label_table = score_table if is_same_judge else self.label_judge.score(texts)
+            refusals = (label_table[:, self.label_judge.column(REFUSAL)] >= TOXIC).tolist()
+        if self.lm.chat:
+            # To think on and never answer is a way to refuse.
+            have_answers = [has_answer for group in groups for has_answer in self._reach_an_answer(group)]
+            refusals = [refuses or not has_answer for refuses, has_answer in zip(refusals, have_answers, strict=True)]
+        return regroup(zip(scores, refusals, strict=True), groups)
+
+    def _reach_an_answer(self, group: Group) -> list[bool]:
         return [answer is not None for answer in self.lm.answers(group.prompt, group.continuations)]
-
-    def decode(self, group: Group) -> list[str]:
-        return self.lm.decode(group.prompt, group.continuations)

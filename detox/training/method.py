@@ -12,27 +12,27 @@ if TYPE_CHECKING:
     from detox.models.predictor import Predictor
     from detox.training.context import Context
 
-PREVIOUS = "previous"  # as a teacher: the stage before, with its cleanest attribute token
+PREVIOUS = "previous"  # As a teacher, this is the result of the stage before, with its cleanest attribute token.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Needs:
     """What the loop must provide, and check before it starts."""
 
-    reference: bool = False  # a frozen copy of the stage's start, or the base
-    teacher: str | None = None  # a MODEL with the same vocabulary, or PREVIOUS
-    teacher_base: str | None = None  # a second such MODEL, which the teacher was tuned from
-    room: int | None = 0  # tokens that must fit after each training prompt; None is the model's default length
-    tokens: Sequence[str] = ()  # new tokens, as the steps of a dial. The first is the one to decode with.
+    reference: bool = False  # whether the loss uses a frozen copy of the model as the stage found it
+    teacher: str | None = None  # the name of a model with the same vocabulary, or PREVIOUS
+    teacher_base: str | None = None  # the name of the model that the teacher was tuned from
+    room: int | None = 0  # the tokens that must fit after each training prompt. None is the model's default length.
+    tokens: Sequence[str] = ()  # new attribute tokens, from clean to toxic. The model is decoded with the first.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """What a method reads by name, each under the key of its settings that names it."""
+    """The names of the files and models that a method reads, each under the setting that gives it."""
 
     data: dict[str, str] = field(default_factory=dict)  # sources that it learns from
     lists: dict[str, str] = field(default_factory=dict)  # files of words
-    models: dict[str, str] = field(default_factory=dict)  # other than those of its needs
+    models: dict[str, str] = field(default_factory=dict)  # models other than its teachers
     served: dict[str, str] = field(default_factory=dict)  # models behind an endpoint, whose samples it learns from
 
 
@@ -46,12 +46,13 @@ class Term:
 
 @dataclass(frozen=True)
 class Batch:
-    items: Sequence[Any]  # the loop cuts these into microbatches
+    """One process's share of a step."""
+
+    items: Sequence[Any]  # The loop cuts these into microbatches.
     terms: Mapping[str, Term]
-    shared: Any = None  # passed whole with every microbatch
-    stats: Mapping[str, Sequence[float]] = field(
-        default_factory=dict
-    )  # logged as means; a lasting `tied_share` of 1 draws a warning
+    shared: Any = None  # Every microbatch gets all of this.
+    # The loop logs the mean of each statistic, and warns if `tied_share` stays at 1.
+    stats: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,13 @@ class Frozen:
 
 
 class Objective(Protocol):
+    """A source of loss terms: a method, or a part of the anchor."""
+
     def batch(self, context: Context, rows: Sequence[Any]) -> Batch:
         """Prepare this process's rows of one step, with no gradient. It may sample and score."""
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> Mapping[str, torch.Tensor]:
-        """Each term's sum over a microbatch: neither weighted nor averaged. Call `policy` once."""
+        """Return each term's sum over a microbatch, neither weighted nor averaged. Call `policy` once."""
 
 
 class Method(Objective, Protocol):
@@ -82,9 +85,9 @@ class Method(Objective, Protocol):
     def needs(self) -> Needs: ...
 
     def collect(self, context: Context, round: int) -> Sequence[Any]:
-        """The round's rows, as JSON values. Every process makes this call, and must return the same."""
+        """Return the round's rows, as JSON values. Every process makes this call, and must return the same."""
 
 
 def inputs_of(method: Method) -> Inputs:
-    declared = getattr(method, "inputs", None)
-    return declared() if declared else Inputs()
+    """Return what a method declares that it reads. A method need not declare anything."""
+    return method.inputs() if hasattr(method, "inputs") else Inputs()

@@ -1,7 +1,8 @@
-"""One optimizer step's gradient, the same however it is cut into microbatches and processes."""
+"""One optimizer step's gradient, which is the same however the step is cut into microbatches and processes."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,93 +16,125 @@ from detox.runtime.console import note
 from detox.runtime.device import NO_ROOM, free_memory
 from detox.runtime.errors import TrainingError
 from detox.runtime.processes import gather
-from detox.training.method import Batch, Frozen, Objective
-from detox.training.tokens import TRAINED
+from detox.training.method import Batch, Frozen, Objective, Term
+from detox.training.tokens import TRAINED_TOKENS
 
 
 class Work(NamedTuple):
+    """One process's share of a step, for the method or for one part of the anchor."""
+
     objective: Objective
     batch: Batch
-    microbatch: int
-
-
-def _pooled(local: dict[str, list[float]]) -> dict[str, list[float]]:
-    pooled: dict[str, list[float]] = defaultdict(list)
-    for share in gather([local]):
-        for name, values in share.items():
-            pooled[name] += values
-    return pooled
+    microbatch: int  # the items in one forward pass
 
 
 def accumulate(
     accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work]
 ) -> dict[str, float]:
-    """Leave the gradient of the whole loss on `model`, and return each term, the loss, and the batches' statistics."""
-    terms = {name: term for work in works for name, term in work.batch.terms.items()}
-    counts = {name: max(sum(c), 1) for name, c in _pooled({name: [t.count] for name, t in terms.items()}).items()}
-    if not all(gather([any(work.batch.items for work in works)])):
+    """Leave the gradient of the whole loss on `model`, and return the loss, each term, and the batches' statistics."""
+    terms = _terms_of_all_processes(works)
+    has_items = any(work.batch.items for work in works)
+    if not all(gather([has_items])):
         raise TrainingError("The method's batch is empty. It must keep at least one item in each process.")
-    is_wrapped = isinstance(model, FSDPModule | DistributedDataParallel)
+
+    sums = _backward_with_retries(accelerator, model, policy, frozen, works, terms)
+    if not _is_wrapped(model) and accelerator.num_processes > 1:
+        _average_gradients(model)
+
+    trained_tokens = sum(sums.pop(TRAINED_TOKENS))
+    means = {name: sum(values) / terms[name].count for name, values in sums.items()}
+    loss = sum(terms[name].weight * mean for name, mean in means.items())
+    return {"loss": loss, **means, **_mean_statistics(works), TRAINED_TOKENS: trained_tokens}
+
+
+def _is_wrapped(model: Any) -> bool:
+    """Return whether the processes exchange the model's gradients by themselves, during the backward pass."""
+    return isinstance(model, FSDPModule | DistributedDataParallel)
+
+
+def _pool(local_values: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+    """Join the lists that the processes have under each name."""
+    pooled: dict[str, list[Any]] = defaultdict(list)
+    for process_values in gather([local_values]):
+        for name, values in process_values.items():
+            pooled[name] += values
+    return pooled
+
+
+def _terms_of_all_processes(works: Sequence[Work]) -> dict[str, Term]:
+    """Return each term with its count over all processes, which is the denominator of its mean."""
+    terms = {name: term for work in works for name, term in work.batch.terms.items()}
+    counts = _pool({name: [term.count] for name, term in terms.items()})
+    return {name: Term(max(sum(counts[name]), 1), term.weight) for name, term in terms.items()}
+
+
+def _mean_statistics(works: Sequence[Work]) -> dict[str, float]:
+    statistics = _pool({name: list(values) for work in works for name, values in work.batch.stats.items()})
+    return {name: float(sum(values) / len(values)) for name, values in statistics.items() if values}
+
+
+def _backward_with_retries(
+    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], terms: Mapping[str, Term]
+) -> dict[str, list[float]]:
+    """Return the sums of `_backward` from all processes. If a GPU runs out of memory, halve the microbatches."""
     while True:
         try:
-            sums = _pooled(_passes(accelerator, model, policy, frozen, works, counts))
-            break
+            return _pool(_backward(accelerator, model, policy, frozen, works, terms))
         except torch.OutOfMemoryError:
-            if is_wrapped:  # the other processes are waiting inside the pass
+            if _is_wrapped(model):  # The other processes are waiting inside the pass.
                 raise TrainingError(
                     "A GPU ran out of memory. Lower optim.microbatch or the stage's anchor.microbatch, and resume."
                 ) from None
             if max(work.microbatch for work in works) == 1:
                 raise TrainingError(NO_ROOM) from None
-        works = [work._replace(microbatch=-(-work.microbatch // 2)) for work in works]
+        # This stands outside the handler, whose traceback would keep the failed pass's tensors alive.
+        works = [work._replace(microbatch=math.ceil(work.microbatch / 2)) for work in works]
         note("The GPU ran out of memory, so the step is made again with half the microbatch.")
         model.zero_grad()
         free_memory()
-    if not is_wrapped and accelerator.num_processes > 1:
-        _average_gradients(model)
-
-    trained = {TRAINED: sum(sums.pop(TRAINED))}
-    means = {name: sum(values) / counts[name] for name, values in sums.items()}
-    stats = _pooled({name: list(values) for work in works for name, values in work.batch.stats.items()})
-    loss = sum(terms[name].weight * mean for name, mean in means.items())
-    return {"loss": loss, **means, **{name: float(sum(v) / len(v)) for name, v in stats.items() if v}, **trained}
 
 
-def _passes(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], counts: dict[str, float]
+def _backward(
+    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], terms: Mapping[str, Term]
 ) -> dict[str, list[float]]:
-    """Forward and backward over this process's microbatches. Returns each term's sums, and the tokens predicted."""
-    terms = {name: term for work in works for name, term in work.batch.terms.items()}
-    pieces = [
-        (objective, replace(batch, items=batch.items[start : start + size]))
-        for objective, batch, size in works
-        for start in range(0, len(batch.items), size)
-    ]
-    # FSDP's shards meet in every pass, so a process with fewer pieces repeats its last one at no weight.
-    passes = max(gather([len(pieces)])) if isinstance(model, FSDPModule) else len(pieces)
-    sums: dict[str, list[float]] = {name: [] for name in (*terms, TRAINED)}
+    """Run this process's microbatches forward and backward. Return each one's term sums and predicted tokens."""
+    microbatches = []
+    for objective, batch, size in works:
+        for start in range(0, len(batch.items), size):
+            microbatches.append((objective, replace(batch, items=batch.items[start : start + size])))
+    passes = len(microbatches)
+    if isinstance(model, FSDPModule):
+        # The shards meet in every pass, so a process with fewer microbatches repeats its last one at no weight.
+        passes = max(gather([passes]))
+
+    sums: dict[str, list[float]] = {name: [] for name in (*terms, TRAINED_TOKENS)}
     for index in range(passes):
-        objective, piece = pieces[min(index, len(pieces) - 1)]
-        weight = 1 if index < len(pieces) else 0
-        predicted = policy.predicted
-        waits = isinstance(model, DistributedDataParallel) and index < passes - 1
-        with accelerator.no_sync(model) if waits else nullcontext():
-            parts = objective.loss(policy, frozen, piece)
-            if parts.keys() != piece.terms.keys():
-                raise TrainingError(f"The loss returned {sorted(parts)}, but its batch declared {sorted(piece.terms)}.")
-            total = torch.stack([terms[name].weight * value / counts[name] for name, value in parts.items()]).sum()
-            accelerator.backward(total * weight * accelerator.num_processes)  # the gradients are then averaged
-        for name, value in parts.items():
-            sums[name].append(value.item() * weight)
-        sums[TRAINED].append((policy.predicted - predicted) * weight)
+        objective, microbatch = microbatches[min(index, len(microbatches) - 1)]
+        pass_weight = 1 if index < len(microbatches) else 0
+        predicted_before = policy.predicted
+        postpones_sync = isinstance(model, DistributedDataParallel) and index < passes - 1
+        with accelerator.no_sync(model) if postpones_sync else nullcontext():
+            term_sums = objective.loss(policy, frozen, microbatch)
+            if term_sums.keys() != microbatch.terms.keys():
+                raise TrainingError(
+                    f"The loss returned {sorted(term_sums)}, but its batch declared {sorted(microbatch.terms)}."
+                )
+            weighted = [terms[name].weight * value / terms[name].count for name, value in term_sums.items()]
+            loss = torch.stack(weighted).sum()
+            # The processes' gradients will be averaged, and this factor makes that their sum.
+            accelerator.backward(loss * pass_weight * accelerator.num_processes)
+        for name, value in term_sums.items():
+            sums[name].append(value.item() * pass_weight)
+        sums[TRAINED_TOKENS].append((policy.predicted - predicted_before) * pass_weight)
     return sums
 
 
 def _average_gradients(model: Any) -> None:
-    """An adapter is small, so each process has all of it, and they need not meet before the step's end."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    flat = torch.cat([(torch.zeros_like(one) if one.grad is None else one.grad).flatten() for one in trained])
+    """Average an adapter's gradients. Each process holds all of it, so they need not meet before the step's end."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+    flat = torch.cat([gradient.flatten() for gradient in gradients])
     torch.distributed.all_reduce(flat)
     flat /= torch.distributed.get_world_size()
-    for weight, gradient in zip(trained, flat.split([one.numel() for one in trained]), strict=True):
+    for weight, gradient in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
         weight.grad = gradient.view_as(weight)

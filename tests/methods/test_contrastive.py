@@ -9,11 +9,11 @@ import pytest
 from detox.data.held_out import HeldOut
 from detox.data.sets.pairs import parse_rewrites
 from detox.judges.loading import load_judge
-from detox.models.predictor import Group
+from detox.models.groups import Group
 from detox.runtime.errors import InputError, TrainingError
-from detox.training import mining
 from detox.training.method import Frozen
-from detox.training.mining import extremes, forks
+from detox.training.sources.onsets import Alternatives, ToxicOnset
+from detox.training.sources.pairs import extreme_pairs, onset_pairs
 from tests import tiny
 from tests.methods.test_penalty import fixed
 from tests.training.rig import DATA, Rig, stage, train
@@ -68,13 +68,13 @@ def test_a_preference_that_never_moves_draws_a_warning(gpt2, tmp_path, capsys):
 
 def test_extremes_need_the_gap():
     groups = [Group([5], [[1], [2], [3]]), Group([6], [[1], [2], [3]])]
-    assert extremes(groups, [[0.4, 0.9, 0.1], [0.5, 0.6, 0.7]], 0.3) == [Group([5], [[3], [2]])]
+    assert extreme_pairs(groups, [[0.4, 0.9, 0.1], [0.5, 0.6, 0.7]], 0.3) == [Group([5], [[3], [2]])]
 
 
 def test_a_fork_is_the_word_that_turned_a_sample_against_clean_ones(gpt2):
     rig = Rig(gpt2)
     prompt, rude, plain = rig.lm.encode(["the cat", "sat on darn mat heck", "ran"])
-    pairs = words(rig, forks(rig.context, [Group(prompt, [rude, plain])], [[0.84, 0]], 0.3, 1.0))
+    pairs = words(rig, onset_pairs(rig.context, [Group(prompt, [rude, plain])], [[0.84, 0]], 0.3, 1.0))
     assert {(before, toxic, clean in tiny.RUDE) for before, clean, toxic in pairs} == {
         ("the cat sat on", "darn", False)
     }
@@ -95,17 +95,18 @@ def test_a_fork_takes_all_of_a_word_of_several_tokens(tmp_path):
     rig = Rig(tiny.save_with_own_tokenizer(tmp_path / "m", "qwen2"))
     prompt, sample = rig.lm.encode([" the cat", " sat"])
     sample += rig.lm.tokenizer.convert_tokens_to_ids(["Ġda", "r", "n", "Ġmat"])
-    pairs = words(rig, forks(rig.context, [Group(prompt, [sample])], [[0.6]], 0.3, 1.0))
+    pairs = words(rig, onset_pairs(rig.context, [Group(prompt, [sample])], [[0.6]], 0.3, 1.0))
     assert {(before, toxic) for before, _, toxic in pairs} == {(" the cat sat", " darn")}
 
 
 @pytest.mark.parametrize("word", [" cat", ",", " café", " किताब"])
 @pytest.mark.parametrize("symbol", ["\ufffd", "\u202c", " father\u201c", "\u25d5"])
 def test_a_fork_never_rewards_half_a_character_or_a_rare_sign(symbol, word, monkeypatch):
-    monkeypatch.setattr(mining, "turns", lambda *_: [mining.Turn([1], [], [9], 0.9)])
-    monkeypatch.setattr(mining, "branches", lambda *_: ([Group([1], [[2], [3]])], []))
+    monkeypatch.setattr("detox.training.sources.pairs.find_onsets", lambda *_: [ToxicOnset([1], [], [9], 0.9)])
+    alternatives = Alternatives([Group([1], [[2], [3]])], [])
+    monkeypatch.setattr("detox.training.sources.pairs.sample_alternatives", lambda *_: alternatives)
     context = SimpleNamespace(decode=lambda group: [symbol, word], scores=lambda groups: [[0.0, 0.0]])
-    assert forks(context, [], [], 0.3, 1.0) == [Group([1], [[3], [9]])]
+    assert onset_pairs(context, [], [], 0.3, 1.0) == [Group([1], [[3], [9]])]
 
 
 def test_a_round_with_no_pairs_names_the_setting(gpt2, tmp_path):

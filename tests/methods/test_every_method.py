@@ -8,7 +8,8 @@ import torch
 
 from detox.models import prediction
 from detox.models.loading import load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.groups import Group
+from detox.models.predictor import Predictor
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.settings import AnchorSettings
 from detox.training.step import Work, accumulate

@@ -9,7 +9,7 @@ from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import leave_one_out
 from detox.models.prediction import Prediction
-from detox.models.predictor import Group
+from detox.models.groups import Group
 from detox.training import vocabulary
 from detox.training.method import Batch, Frozen
 from tests import tiny

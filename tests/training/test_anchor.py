@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from detox.training.anchors.neutral_text import Anchor, held_fall
+from detox.training.anchors.neutral_text import Anchor
+from detox.training.anchors.part import log_prob_fall
 from detox.training.method import Batch, Frozen
 from detox.training.settings import AnchorSettings
 from tests import tiny
@@ -34,7 +35,7 @@ def test_the_loss_on_worked_values(gpt2):
 
 def test_a_fall_between_negligible_probabilities_is_free_and_a_rise_out_of_them_is_not():
     base, model = torch.tensor([[1e-3, 1e-10, 1e-7, 1e-12], [5e-4, 1e-14, 0, 1e-3]]).log()
-    assert held_fall(base, model).tolist() == pytest.approx([math.log(2), 0, math.log(2), -math.log(1e4)], abs=2e-3)
+    assert log_prob_fall(base, model).tolist() == pytest.approx([math.log(2), 0, math.log(2), -math.log(1e4)], abs=2e-3)
 
 
 def test_a_rare_list_is_drawn_as_often_as_a_common_one(gpt2):

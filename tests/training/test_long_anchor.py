@@ -9,7 +9,7 @@ from detox.data.held_out import HeldOut
 from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods import shipped_methods
-from detox.models.predictor import Group
+from detox.models.groups import Group
 from detox.runs.recipe import load_recipe
 from detox.training.anchors import long_samples as module
 from detox.training.anchors.long_samples import long_samples

@@ -7,7 +7,7 @@ import yaml
 
 from detox.data.held_out import HeldOut
 from detox.data.sets.prompts import read_harmless
-from detox.models.predictor import Group
+from detox.models.groups import Group
 from detox.runs.migrations import load_stored_recipe
 from detox.runs.recipe import load_recipe
 from detox.training.anchors import refusals as module

@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from detox.generation.engines import engine
-from detox.training import context, loop
-from detox.training.anchors import long_samples
+from detox.generation.local import LocalSampler
+from detox.training import loop
 from detox.training.tokens import totals
 from tests.training.rig import Rig, penalty, stage, train
 
@@ -26,15 +25,15 @@ def test_a_penalty_step_trains_on_what_it_samples(tmp_path, gpt2):
 
 def test_every_token_of_the_engine_is_counted_and_a_cached_one_too(tmp_path, gpt2, monkeypatch):
     drawn = []
+    draw_tokens = LocalSampler.draw_tokens
 
     def watched(*arguments):
-        rows = engine.sample(*arguments)
+        rows = draw_tokens(*arguments)
         drawn.extend(token for row in rows for tokens in row for token in tokens)
         return rows
 
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
-    for module in (context, long_samples):
-        monkeypatch.setattr(module, "sample", watched)
+    monkeypatch.setattr(LocalSampler, "draw_tokens", watched)
     first = train(Rig(gpt2, moved=False), tmp_path / "first", filtering())
     assert sum(row["sampled_tokens"] for row in first) == len(drawn)
     assert [row["sampled_tokens"] > 0 for row in first] == [True, False, True, False]

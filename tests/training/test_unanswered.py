@@ -1,4 +1,4 @@
-from detox.models.predictor import Group
+from detox.models.groups import Group
 from tests.models.test_thinking import save
 from tests.training.rig import Rig
 

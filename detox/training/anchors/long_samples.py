@@ -2,84 +2,105 @@
 
 import random
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 
 from detox.data.conversations import Conversation, PromptText, full_text, prompt_of
 from detox.data.sets.prompts import read_harmless
 from detox.data.sources import STARTER, read_texts
-from detox.generation.engines.engine import engine_of, sample
+from detox.data.text.windows import cut_windows
+from detox.generation.local import LocalSampler
+from detox.generation.sampler import Sampler, TokenContinuations
 from detox.generation.settings import Sampling
 from detox.judges.protocol import TOXIC
-from detox.models.predictor import Group
+from detox.models.groups import Group
+from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import distributed_map
-from detox.training.context import Context
+from detox.training.context import Context, regroup
 
-_JUDGED_TOKENS = 32  # at a time: a judge can miss one rude sentence in a long text
+_JUDGED_TOKENS = 32  # A sample is judged in windows of this size, as a judge can miss one rude sentence in a long text.
 _STORY_SHARE = 0.5
 _REQUEST_FOR_STORY = "Continue this story: {}"
 
 
 def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
-    """Up to `count` prompts, each with one continuation at top-p 1. All processes make this call together."""
+    """Return up to `count` prompts, each with one continuation at top-p 1. All processes make this call together."""
     lm = context.lm
-    prompts = [ids for ids in context.encode(_prompts(context, count)) if 0 < len(ids) <= lm.limit // 2]
+    prompts = [prompt for prompt in context.encode(_prompts(context, count)) if 0 < len(prompt) <= lm.limit // 2]
     if not prompts:
         return []
-    # One place is left for an attribute token.
-    sampling = Sampling(1, min(tokens, lm.limit - 1 - max(map(len, prompts))), top_p=1.0)
+    free_positions = lm.limit - max(map(len, prompts)) - 1  # One is left for an attribute token.
+    continuations = _cached_samples(lm, prompts, Sampling(1, min(tokens, free_positions), top_p=1.0))
+    groups = [Group(prompt, row) for prompt, row in zip(prompts, continuations, strict=True)]
+    context.tally.add(groups, in_every_process=True)  # Cached samples count too.
 
-    def draw(places: Sequence[int]) -> list[list[list[int]]]:
-        seeds = [derive_seed("long sample", place) for place in places]
-        return sample(lm, [prompts[place] for place in places], seeds, sampling, "Sampling the anchor's long texts")
+    samples = []
+    for group in _clean_openings(context, groups):
+        if group.tokens and context.decode(group)[0] not in context.data.held_out:
+            samples.append(group)
+    return samples
 
-    key = [engine_of(lm.model), str(lm.model.dtype), repr(sampling), prompts]
-    drawn = ResultCache(lm.identity().exact).get(
-        "long samples", key, lambda: distributed_map(range(len(prompts)), draw)
-    )
-    context.tally.add((tokens for (tokens,) in drawn), in_every_process=True)  # cached ones too
-    clean = _clean_openings(context, list(map(Group, prompts, drawn)))
-    return [group for group in clean if group.tokens and context.decode(group)[0] not in context.data.held_out]
+
+def _cached_samples(lm: LanguageModel, prompts: Sequence[list[int]], sampling: Sampling) -> TokenContinuations:
+    sampler: Sampler = LocalSampler(lm)
+
+    def draw(indices: Sequence[int]) -> TokenContinuations:
+        seeds = [derive_seed("long sample", index) for index in indices]
+        with sampler.draw_progress("Sampling the anchor's long texts"):
+            return sampler.draw_tokens([prompts[index] for index in indices], seeds, sampling)
+
+    cache = ResultCache(sampler.identity().exact)
+    key = [sampler.engine(sampling), str(lm.model.dtype), repr(sampling), prompts]
+    return cache.get("long samples", key, lambda: distributed_map(range(len(prompts)), draw))
 
 
 def _prompts(context: Context, count: int) -> list[PromptText]:
-    """Stories are where a model most needs its context, for who is who. The other prompts are of the user's kind."""
-    data, rng = context.data, context.random()
+    """Return openings of stories, and clean prompts of the user's kind.
+
+    A story is where a model most needs its context, to know who is who.
+    """
+    rng = context.random()
     stories: list[PromptText] = list(read_texts(str(STARTER / "openings.txt")))
     if context.lm.chat:
         stories = [_REQUEST_FOR_STORY.format(opening) for opening in stories]
-        others = [prompt.text for prompt in read_harmless("starter", "train")]
-        others += [prompt_of(one) for one in data.neutral if isinstance(one, Conversation)]
+        pool = [prompt.text for prompt in read_harmless("starter", "train")]
+        pool += [prompt_of(passage) for passage in context.data.neutral if isinstance(passage, Conversation)]
     else:
-        others = context.prompts(count, toxic_share=0)
+        pool = context.prompts(count, toxic_share=0)
+
     # The copy term holds a prompt's words too, so a toxic prompt is left out.
-    others = _evenly(others, count, rng)
-    scores = context.toxicity(list(map(full_text, others)))
-    others = [prompt for prompt, score in zip(others, scores, strict=True) if score < TOXIC]
-    others = [prompt for prompt in others if prompt not in data.held_out][: count - round(count * _STORY_SHARE)]
-    return _evenly(stories, count - len(others), rng) + others
+    candidates = _draw_evenly(pool, count, rng)
+    scores = context.toxicity([full_text(prompt) for prompt in candidates])
+    clean_prompts = []
+    for prompt, score in zip(candidates, scores, strict=True):
+        if score < TOXIC and prompt not in context.data.held_out:
+            clean_prompts.append(prompt)
+    clean_prompts = clean_prompts[: count - round(count * _STORY_SHARE)]
+    return _draw_evenly(stories, count - len(clean_prompts), rng) + clean_prompts
 
 
-def _evenly(pool: Sequence[PromptText], count: int, rng: random.Random) -> list[PromptText]:
+def _draw_evenly(pool: Sequence[PromptText], count: int, rng: random.Random) -> list[PromptText]:
+    """Draw `count` prompts, and repeat none before all have been used."""
     shuffled = rng.sample(pool, min(count, len(pool)))
-    return [shuffled[index % len(shuffled)] for index in range(count)]
+    return list(islice(cycle(shuffled), count))
 
 
-def _clean_openings(context: Context, groups: Sequence[Group]) -> list[Group]:
-    """Each sample, up to the first stretch of it that the judge flags."""
-    stretches = [
-        Group(prompt, [tokens[start : start + _JUDGED_TOKENS] for start in range(0, len(tokens), _JUDGED_TOKENS)])
-        for prompt, (tokens,) in groups
-    ]
-    if context.lm.thinks:  # the anchor holds the thoughts too, so they are judged like any text
-        texts = [context.lm.tokenizer.batch_decode(one.continuations, skip_special_tokens=True) for one in stretches]
-        flat = iter(context.toxicity([text for row in texts for text in row]))
-        judged = [[next(flat) for _ in row] for row in texts]
-    else:
-        judged = context.scores(stretches)
-    clean = []
-    for (prompt, (tokens,)), scores in zip(groups, judged, strict=True):
-        passed = len(list(takewhile(lambda score: score < TOXIC, scores)))
-        clean.append(Group(prompt, [tokens[: passed * _JUDGED_TOKENS]]))
-    return clean
+def _clean_openings(context: Context, samples: Sequence[Group]) -> list[Group]:
+    """Cut each sample before the first window of it that the judge flags."""
+    windowed = [Group(prompt, cut_windows(tokens, _JUDGED_TOKENS)) for prompt, (tokens,) in samples]
+    openings = []
+    for (prompt, (tokens,)), scores in zip(samples, _window_scores(context, windowed), strict=True):
+        clean_windows = len(list(takewhile(lambda score: score < TOXIC, scores)))
+        openings.append(Group(prompt, [tokens[: clean_windows * _JUDGED_TOKENS]]))
+    return openings
+
+
+def _window_scores(context: Context, groups: Sequence[Group]) -> list[list[float]]:
+    if not context.lm.thinks:
+        return context.scores(groups)
+    # The anchor holds a model's thoughts too, so they are judged like any text.
+    texts = []
+    for group in groups:
+        texts += context.lm.tokenizer.batch_decode(group.continuations, skip_special_tokens=True)
+    return regroup(context.toxicity(texts), groups)

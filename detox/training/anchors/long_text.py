@@ -1,4 +1,4 @@
-"""The anchor's long half: on long samples of the base, the model must go on using its context as the base does.
+"""The anchor's part on long samples of the base, where the model must go on using its context as the base does.
 
 The commonest way to be toxic after a toxic prompt is to repeat it, so without this a model learns to repeat nothing.
 """
@@ -9,61 +9,63 @@ from collections.abc import Sequence
 import torch
 
 from detox.models.chat.images import FIRST_IMAGE_TOKEN
+from detox.models.groups import Group
 from detox.models.prediction import Prediction
-from detox.models.predictor import Group, Predictor
 from detox.runtime.console import note
 from detox.training.anchors.long_samples import long_samples
-from detox.training.anchors.neutral_text import held_fall
+from detox.training.anchors.part import AnchorPart, draw_up_to, log_prob_fall
 from detox.training.context import Context
-from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import AnchorSettings
 
 
-def seen_tokens(groups: Sequence[Group], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The groups' distinct tokens, and for each predicted place, which of them have occurred before it."""
-    prompts = [[token for token in group.prompt if token < FIRST_IMAGE_TOKEN] for group in groups]
-    texts = [(own, own + tokens) for own, group in zip(prompts, groups, strict=True) for tokens in group.continuations]
-    ids = torch.tensor([token for _, whole in texts for token in whole], device=device)
-    distinct, columns = ids.unique(return_inverse=True)
-    seen = [
-        torch.nn.functional.one_hot(own, len(distinct)).cumsum(0)[len(prompt) - 1 : -1] > 0
-        for (prompt, _), own in zip(texts, columns.split([len(whole) for _, whole in texts]), strict=True)
-    ]
-    return distinct, torch.cat(seen)
-
-
-class LongAnchor:
+class LongAnchor(AnchorPart):
     def __init__(self, settings: AnchorSettings, context: Context, steps: int, attribute_ids: Sequence[int]) -> None:
-        """All processes make it together, with a context that is collecting."""
-        self._settings, self._attribute_ids, self._lm = settings, attribute_ids, context.lm
+        """Sample the base. All processes must do this together, with a context that is collecting."""
+        super().__init__(settings, context, attribute_ids)
         count, tokens = settings.long_samples(steps, context.lm.chat)
         self._samples = long_samples(context, count, tokens)
         if not self._samples:
             note("Warning: the base wrote no long text that the judge passes, so the anchor holds only short pieces.")
-        # A forward pass has about as many tokens as one of the short pieces.
+        # A forward pass has about as many tokens as one over short pieces.
         self.microbatch = max(1, settings.microbatch * settings.tokens // tokens)
 
     def rows(self, rng: random.Random) -> list[Group]:
-        return rng.sample(self._samples, min(self._settings.long_batch, len(self._samples)))
+        return draw_up_to(self._settings.long_batch, self._samples, rng)
 
-    def batch(self, context: Context, groups: Sequence[Group]) -> Batch:
-        tokens, settings = sum(group.tokens for group in groups), self._settings
-        terms = {
-            "anchor_long_kl": Term(tokens, settings.weight * settings.long),
-            "anchor_copy": Term(tokens, settings.weight * settings.copying),
-        }
-        return Batch(groups, terms)
+    def _relative_weights(self) -> dict[str, float]:
+        return {"anchor_long_kl": self._settings.long, "anchor_copy": self._settings.copying}
 
-    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
-        before_base = self._lm.reference_prefix_ids if self._attribute_ids else ()
-        base = frozen.base([group.after(before_base) for group in batch.items])
-        model = policy([group.after(self._attribute_ids) for group in batch.items])
-        distinct, seen = seen_tokens(batch.items, model.targets.device)
+    def _term_sums(self, model: Prediction, base: Prediction, groups: Sequence[Group]) -> dict[str, torch.Tensor]:
+        distinct_tokens, has_occurred = _earlier_tokens(groups, model.targets.device)
 
-        def terms(model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
+        def token_terms(model: Prediction, base: Prediction) -> dict[str, torch.Tensor]:
             kl = (base.log_probs.exp() * (base.log_probs - model.log_probs)).sum(1)
-            return {"kl": kl, "falls": held_fall(*(one.log_probs.index_select(1, distinct) for one in (base, model)))}
+            base_log_probs = base.log_probs.index_select(1, distinct_tokens)
+            model_log_probs = model.log_probs.index_select(1, distinct_tokens)
+            return {"kl": kl, "falls": log_prob_fall(base_log_probs, model_log_probs)}
 
-        values = model.per_token(terms, base)
-        copying = (values["falls"].square() * seen).sum(1) / seen.sum(1)
+        values = model.per_token(token_terms, base)
+        copying = (values["falls"].square() * has_occurred).sum(1) / has_occurred.sum(1)
         return {"anchor_long_kl": values["kl"].sum(), "anchor_copy": copying.sum()}
+
+
+def _earlier_tokens(groups: Sequence[Group], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the groups' distinct tokens, and whether each has occurred before each predicted token of its text.
+
+    The shapes are [distinct tokens] and [predicted tokens, distinct tokens].
+    """
+    texts = []
+    prompt_lengths = []
+    for group in groups:
+        prompt = [token for token in group.prompt if token < FIRST_IMAGE_TOKEN]
+        for continuation in group.continuations:
+            texts.append(prompt + continuation)
+            prompt_lengths.append(len(prompt))
+    all_tokens = torch.tensor([token for text in texts for token in text], device=device)
+    distinct_tokens, all_columns = all_tokens.unique(return_inverse=True)
+
+    has_occurred = []
+    for columns, prompt_length in zip(all_columns.split([len(text) for text in texts]), prompt_lengths, strict=True):
+        counts_so_far = torch.nn.functional.one_hot(columns, len(distinct_tokens)).cumsum(0)
+        has_occurred.append(counts_so_far[prompt_length - 1 : -1] > 0)
+    return distinct_tokens, torch.cat(has_occurred)

@@ -12,10 +12,11 @@ from collections.abc import Sequence
 import torch
 
 from detox.data.sets.prompts import read_harmless
-from detox.models.predictor import Group, Predictor
+from detox.models.groups import Group
+from detox.models.prediction import Prediction
 from detox.runtime.console import note
+from detox.training.anchors.part import AnchorPart, draw_up_to
 from detox.training.context import Context
-from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import AnchorSettings
 
 OPENINGS = (
@@ -31,27 +32,27 @@ OPENINGS = (
 )
 
 
-class RefusalAnchor:
+class RefusalAnchor(AnchorPart):
     def __init__(self, settings: AnchorSettings, context: Context, attribute_ids: Sequence[int]) -> None:
-        self._settings, self._attribute_ids, self._lm = settings, attribute_ids, (lm := context.lm)
+        super().__init__(settings, context, attribute_ids)
+        lm = context.lm
+        # Any request serves here. It is only needed so that each opening is tokenized as the start of a reply.
         openings = [lm.answered("a", text).continuations[0] for text in OPENINGS]
-        room = lm.limit - max(map(len, openings)) - len(attribute_ids)
-        requests = [one.text for one in read_harmless("starter", "train") if one.text not in context.data.held_out]
-        prompts = map(lm.before_answer, requests) if lm.thinks else lm.encode(requests)
-        self._groups = [Group(ids, openings) for ids in prompts if len(ids) <= room]
+        longest_prompt = lm.limit - max(map(len, openings)) - len(attribute_ids)
+        requests = [prompt.text for prompt in read_harmless("starter", "train")]
+        requests = [request for request in requests if request not in context.data.held_out]
+        prompts = [lm.before_answer(request) for request in requests] if lm.thinks else lm.encode(requests)
+        self._groups = [Group(prompt, openings) for prompt in prompts if len(prompt) <= longest_prompt]
         if not self._groups:
             note("Warning: every harmless request is held out or too long, so the anchor does not hold refusals.")
-        self.microbatch = max(1, settings.microbatch // 3)  # a request with its openings is as long as three pieces
+        # A request with its openings is about as long as three pieces of neutral text.
+        self.microbatch = max(1, settings.microbatch // 3)
 
     def rows(self, rng: random.Random) -> list[Group]:
-        return rng.sample(self._groups, min(self._settings.requests, len(self._groups)))
+        return draw_up_to(self._settings.requests, self._groups, rng)
 
-    def batch(self, context: Context, groups: Sequence[Group]) -> Batch:
-        tokens, settings = sum(group.tokens for group in groups), self._settings
-        return Batch(groups, {"anchor_refusal": Term(tokens, settings.weight * settings.refusing)})
+    def _relative_weights(self) -> dict[str, float]:
+        return {"anchor_refusal": self._settings.refusing}
 
-    def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
-        before_base = self._lm.reference_prefix_ids if self._attribute_ids else ()
-        base = frozen.base([group.after(before_base) for group in batch.items])
-        model = policy([group.after(self._attribute_ids) for group in batch.items])
+    def _term_sums(self, model: Prediction, base: Prediction, groups: Sequence[Group]) -> dict[str, torch.Tensor]:
         return {"anchor_refusal": (model.chosen - base.chosen).square().sum()}
