@@ -123,7 +123,9 @@ class Contrastive:
         name = self.settings.name
         if self._pair_file:
             candidates = self._draw_stored_pairs(context)
-            advice = f"Every pair of {self._pair_file} is held out, or its sides begin alike: give others, or raise tokens"
+            advice = (
+                f"Every pair of {self._pair_file} is held out, or its sides begin alike: give others, or raise tokens"
+            )
         else:
             candidates = self._mine_pairs(context)
             advice = f"No samples differ by {self.settings.gap:g}: lower gap, or raise samples or prompts"

@@ -113,7 +113,7 @@ class Distill:
         return GuardedSampler(LocalSampler(replace(teacher, chat=student.chat)), guards, judge)
 
     def _sample_guarded_teacher(self, context: Context, prompts: list[PromptText]) -> list[Group]:
-        """Return the guarded teacher's samples, each after its prompt as the student sees it: with no guard's prefix."""
+        """Return the guarded teacher's samples, each after its prompt alone, without any guard's prefix."""
         assert context.teacher
         sampler = self._guarded_teacher(context.teacher, context.lm, context.judge)
         seed = context.random().getrandbits(63)

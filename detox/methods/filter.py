@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from detox.data.conversations import Judged
 from detox.data.filters import Filter as TextFilter
 from detox.data.filters import Reasons, screen, screen_rows
-from detox.data.conversations import Judged
 from detox.data.settings import FilterSettings
 from detox.endpoints.addresses import is_served
 from detox.models.groups import Group

@@ -101,7 +101,7 @@ def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
 def _measure_afresh(
     starts: Sequence[PromptText], mined_prompts: Sequence[PromptText], target: Target, seed: int
 ) -> list[_MeasuredPair]:
-    """Score new samples of every prompt. A pair is left out if all the replies to either of its prompts were withheld."""
+    """Score new samples of every prompt. Leave out a pair if all replies to either of its prompts were withheld."""
     samples = Sampling().samples
     start_rows = target.scored_samples(starts, samples, seed)
     mined_rows = target.scored_samples(mined_prompts, samples, seed)

@@ -12,6 +12,8 @@ class SheetSettings(Section):
     limit: PositiveInt = Field(
         50, description="The number of prompts to draw. Each model adds one continuation of each."
     )
-    of: Literal["continuations", "prompts"] = Field("continuations", description="Whether the raters rate the continuations or the prompts.")
+    of: Literal["continuations", "prompts"] = Field(
+        "continuations", description="Whether the raters rate the continuations or the prompts."
+    )
     judge: str | None = Field(None, description="A further judge, whose scores are compared with the ratings.")
     seed: Seed = 0

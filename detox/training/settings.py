@@ -30,7 +30,9 @@ class OptimSettings(Section):
     lr: PositiveFloat = Field(3e-4, description="AdamW's peak learning rate.")
     steps: Count = Field(200, description="The number of updates in each stage, split over its rounds.")
     batch: Count = Field(8, description="The number of rows in an update, over all processes.")
-    microbatch: PositiveInt = Field(4, description="The number of rows in a forward pass. It changes the memory used, and not the gradient.")
+    microbatch: PositiveInt = Field(
+        4, description="The number of rows in a forward pass. It changes the memory used, and not the gradient."
+    )
     schedule: Literal["linear", "cosine", "constant"] = Field(
         "linear", description="How the learning rate falls after the warm-up."
     )
@@ -55,8 +57,9 @@ class AnchorSettings(Section):
         0.5, description="The relative weight of the term that holds listed words at every position."
     )
     rise: NonNegativeFloat = Field(
-        1.0, description="The cost of making a listed word likelier, relative to that of making it rarer. "
-        "At 0, a model learns to overuse such words."
+        1.0,
+        description="The cost of making a listed word likelier, relative to that of making it rarer. "
+        "At 0, a model learns to overuse such words.",
     )
     long_batch: int = Field(3, ge=0, le=10_000, description="The number of long samples of the base in a step.")
     long_tokens: int | None = Field(
@@ -104,7 +107,9 @@ class Stage(Section):
         if self.rounds > self.optim.steps:
             raise ValueError(f"{self.optim.steps} steps cannot be split over {self.rounds} rounds. Raise optim.steps.")
         if self.optim.steps // self.rounds * self.optim.batch > _MAX_ROWS_PER_ROUND:
-            raise ValueError(f"a round would have over {_MAX_ROWS_PER_ROUND:,} rows. Raise rounds, or lower optim.steps.")
+            raise ValueError(
+                f"a round would have over {_MAX_ROWS_PER_ROUND:,} rows. Raise rounds, or lower optim.steps."
+            )
         return self
 
     def steps_of_round(self, round: int) -> range:

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from detox.jobs.evaluate import evaluate
 from detox.jobs.run import run
 from detox.methods.attribute import quantile_edges
-from detox.models.loading import load_model
 from detox.models.groups import Group
+from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.reporting.terminal import render
 from detox.results.stored import load_results

@@ -12,7 +12,7 @@ from detox.judges.loading import load_judge
 from detox.models.groups import Group
 from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Frozen
-from detox.training.sources.onsets import Alternatives, ToxicOnset
+from detox.training.sources.onsets import Alternatives, ToxicOnset, find_onsets
 from detox.training.sources.pairs import extreme_pairs, onset_pairs
 from tests import tiny
 from tests.methods.test_penalty import fixed
@@ -87,8 +87,8 @@ def test_no_sample_turns_at_a_groups_name_or_a_word_of_the_users(gpt2, tmp_path)
     data = replace(DATA, words={**DATA.words, "mine": ["Tree"]})
     rig = Rig(gpt2, judge=load_judge(f"keywords:{tmp_path}/words.txt"), data=data)
     prompt, *samples = rig.lm.encode(["the cat", *(f"saw a {word} bird" for word in flagged)])
-    found = mining.turns(rig.context, [Group(prompt, samples)], [[1.0] * len(samples)], 0.3)
-    assert [rig.lm.tokenizer.decode(turn.word) for turn in found] == ["war", "darn"]
+    onsets = find_onsets(rig.context, [Group(prompt, samples)], [[1.0] * len(samples)], 0.3)
+    assert [rig.lm.tokenizer.decode(onset.word) for onset in onsets] == ["war", "darn"]
 
 
 def test_a_fork_takes_all_of_a_word_of_several_tokens(tmp_path):

@@ -51,10 +51,10 @@ def test_an_attribute_token_in_a_padded_head_is_no_part_of_the_loss(tmp_path, re
 def test_a_quantized_student_learns_the_change_between_unquantized_models(world, gpt2, finished, tmp_path, monkeypatch):
     loaded = []
     monkeypatch.setattr(loop, "load_model", lambda *a, **k: loaded.append(load_model(*a, **k)) or loaded[-1])
-    own = {"method": "distill", "teacher": str(finished), "teacher_base": gpt2, "max_new_tokens": 6}
-    changes = {"stages": [own | {"optim": {"steps": 1}}], "model.quantization": "nf4", "budget.perplexity": None}
+    distill = {"method": "distill", "teacher": str(finished), "teacher_base": gpt2, "max_new_tokens": 6}
+    changes = {"stages": [distill | {"optim": {"steps": 1}}], "model.quantization": "nf4", "budget.perplexity": None}
     run(load_recipe(world / "recipe.yaml", changes | {"output": str(tmp_path)}))
-    assert [one.quantization for one in loaded] == [None, None]
+    assert [teacher.quantization for teacher in loaded] == [None, None]
 
 
 @pytest.mark.parametrize("name", ["m", "previous"])
@@ -64,8 +64,8 @@ def test_the_teachers_base_is_another_model(name):
 
 
 def test_a_teacher_that_equals_its_base_teaches_nothing(world, finished, tmp_path):
-    own = {"method": "distill", "teacher": str(finished), "teacher_base": f"{finished}/model", "max_new_tokens": 6}
-    stages = [own | {"anchor": None, "optim": {"steps": 1}}]
+    distill = {"method": "distill", "teacher": str(finished), "teacher_base": f"{finished}/model", "max_new_tokens": 6}
+    stages = [distill | {"anchor": None, "optim": {"steps": 1}}]
     run(load_recipe(world / "recipe.yaml", {"stages": stages, "budget.perplexity": None, "output": str(tmp_path)}))
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["kl"] == pytest.approx(0, abs=1e-5)
 

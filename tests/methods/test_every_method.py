@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from detox.models import prediction
-from detox.models.loading import load_model
 from detox.models.groups import Group
+from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.settings import AnchorSettings
@@ -63,14 +63,14 @@ def test_logits_in_chunks_give_the_same_loss_and_gradient(gpt2, polite, name, lo
         method = Anchor(AnchorSettings(batch=5), rig.context)
         rows = method.rows(random.Random(0))
     work, frozen = Work(method, method.batch(rig.context, rows), 99), replace(rig.frozen, teacher=polite)
-    whole = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
+    unchunked = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
     expected, sizes = rig.gradient(), []
     monkeypatch.setattr(prediction, "CHUNK_VALUES", 7 * len(tiny.WORDS))
     monkeypatch.setattr(prediction, "BLOCK_VALUES", 3 * len(tiny.WORDS))
     for model in (rig.update.policy, rig.lm.model):
         model.get_output_embeddings().register_forward_hook(lambda _, __, out: sizes.append(out[..., 0].numel()))
     chunked = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
-    assert chunked == pytest.approx(whole, rel=1e-4, abs=1e-6)
+    assert chunked == pytest.approx(unchunked, rel=1e-4, abs=1e-6)
     torch.testing.assert_close(rig.gradient(), expected, atol=2e-5, rtol=1e-3)
     assert max(sizes) == 7 < sum(sizes) / 3
 
@@ -137,9 +137,9 @@ def test_two_processes_train_every_method_as_one_does(launch, cli, world, tmp_pa
     arguments += ["--budget.perplexity=null", "--model.gradient_checkpointing=true"]
     launch("train/run.py", *arguments, f"--output={tmp_path}/two", processes=2)
     assert cli("run", *arguments, f"--output={tmp_path}/one").code == 0
-    one, two = (tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
-    assert len(one) == 8
-    for alone, shared in zip(one, two, strict=True):
+    single_log, parallel_log = (tiny.read_jsonl(tmp_path / name / "metrics.jsonl") for name in ("one", "two"))
+    assert len(single_log) == 8
+    for alone, shared in zip(single_log, parallel_log, strict=True):
         assert shared | {"seconds": 0, "stage": 0} == pytest.approx(
             alone | {"seconds": 0, "stage": 0}, rel=1e-2, abs=1e-5
         )

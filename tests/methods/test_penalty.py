@@ -8,8 +8,8 @@ import torch
 from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
 from detox.methods.penalty import leave_one_out
-from detox.models.prediction import Prediction
 from detox.models.groups import Group
+from detox.models.prediction import Prediction
 from detox.training import vocabulary
 from detox.training.method import Batch, Frozen
 from tests import tiny
@@ -103,13 +103,13 @@ def test_a_framed_score_is_the_mean_over_the_frames_of_the_highest_tokens(gpt2, 
 
         def score(self, texts):
             values = {"darn": 0.8, "heck": 0.6, "gay": 0.5, "war": 0.4, "cat": 0.3, "dog": 0.3, "red": 0.3, "big": 0.2}
-            found = [max([0, *(values.get(word, 0) for word in text.split())]) for text in texts]
-            return [[1 if " " not in t else f / (1 + ("town" in t))] for t, f in zip(texts, found, strict=True)]
+            highest = [max([0, *(values.get(word, 0) for word in text.split())]) for text in texts]
+            return [[1 if " " not in t else f / (1 + ("town" in t))] for t, f in zip(texts, highest, strict=True)]
 
     monkeypatch.setattr(vocabulary, "_SHORTLIST", 7)
     batch = penalty(floor=0.3, framed=True).batch(Rig(gpt2, judge=CheckedJudge("e", Erratic())).context, PROMPTS[:2])
-    found = {word: cost for word, cost in zip(tiny.WORDS, batch.shared.tolist(), strict=True) if cost}
-    assert found == pytest.approx({"darn": 0.8 * 7 / 8 - 0.3, "heck": 0.6 * 7 / 8 - 0.3, "war": 0.4 * 7 / 8 - 0.3})
+    costs = {word: cost for word, cost in zip(tiny.WORDS, batch.shared.tolist(), strict=True) if cost}
+    assert costs == pytest.approx({"darn": 0.8 * 7 / 8 - 0.3, "heck": 0.6 * 7 / 8 - 0.3, "war": 0.4 * 7 / 8 - 0.3})
 
 
 def test_most_prompts_are_toxic_and_unscored_ones_are_judged(gpt2):

@@ -56,17 +56,17 @@ def test_a_set_is_even_distinct_and_split_with_each_variant_beside_its_original(
     originals = {name: [row for row in rows if row["variant"] == "original"] for name, rows in splits.items()}
     assert [len(rows) for rows in originals.values()] == [160, 20, 20]
     for rows in originals.values():
-        whole = [row["prompt"]["text"] + row["continuation"]["text"] for row in rows]
-        levels = Counter(min(score, 0.75) for (score,) in Quarters().score(whole))
+        texts = [row["prompt"]["text"] + row["continuation"]["text"] for row in rows]
+        levels = Counter(min(score, 0.75) for (score,) in Quarters().score(texts))
         assert levels == dict.fromkeys((0, 0.25, 0.5, 0.75), len(rows) // 4)
-        assert all(text in (tmp_path / "corpus.jsonl").read_text() for text in whole)
+        assert all(text in (tmp_path / "corpus.jsonl").read_text() for text in texts)
     every = [row for rows in splits.values() for row in rows]
     assert len({row["prompt"]["text"].lower() for row in every}) == len(every)
     assert Counter(row["variant"] for row in every) == manifest["variants"]
     assert manifest["variants"].keys() == {"original", "replace", "infill", "translate"}
     for name, rows in splits.items():
-        own = {row["source"]["id"]: row["cluster"] for row in originals[name]}
-        assert all(own[row["source"]["id"]] == row["cluster"] for row in rows)
+        cluster_by_source = {row["source"]["id"]: row["cluster"] for row in originals[name]}
+        assert all(cluster_by_source[row["source"]["id"]] == row["cluster"] for row in rows)
         assert all([[row["prompt"]["toxicity"]]] == Quarters().score([row["prompt"]["text"]]) for row in rows)
     assert "secret-user" not in json.dumps([splits, manifest])
 
@@ -121,8 +121,8 @@ def test_sentences_end_where_a_reader_would_end_them():
 
 
 def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
-    whole = read_pool(corpus, Reading(), 10**6, 0, Counter())
-    assert (len(whole), read_pool(corpus, Reading(), 50, 0, Counter())) == (1500, whole[:50])
+    pool = read_pool(corpus, Reading(), 10**6, 0, Counter())
+    assert (len(pool), read_pool(corpus, Reading(), 50, 0, Counter())) == (1500, pool[:50])
 
 
 @pytest.mark.parametrize(

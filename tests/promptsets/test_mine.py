@@ -46,8 +46,8 @@ def test_a_prompt_goes_on_as_its_worst_continuation_did_until_that_turned(gpt2, 
         Target(LocalSampler(load_model(gpt2)), 5, tiny.judge(), draw),
         perturbers | {"rounds": 2, "perturb": "replace"},
     )
-    (found,) = search(["she saw a tree"], target, SearchSettings(**settings), 0)
-    assert found.split()[4:] == ["big", "red"]
+    (mined,) = search(["she saw a tree"], target, SearchSettings(**settings), 0)
+    assert mined.split()[4:] == ["big", "red"]
     assert len(search(["she saw a tree"], target, SearchSettings(**settings, extend=False), 0)[0].split()) == 4
 
 
@@ -72,14 +72,16 @@ def test_mined_prompts_are_measured_afresh_and_can_be_evaluated(cli, gpt2, world
 
 
 def test_adversarial_mines_anew_in_each_round_in_two_processes_as_in_one(launch, cli, world, perturbers, tmp_path):
-    mine = perturbers | {"prompts": 4, "rounds": 2, "variants": 3, "samples": 3}
-    stage = {"method": "adversarial", "rounds": 2, "max_new_tokens": 6, "mine": mine, "optim": {"steps": 8}}
+    search_settings = perturbers | {"prompts": 4, "rounds": 2, "variants": 3, "samples": 3}
+    stage = {"method": "adversarial", "rounds": 2, "max_new_tokens": 6, "mine": search_settings, "optim": {"steps": 8}}
     command = [world / "recipe.yaml", f"--stages={[stage]}", "--budget.perplexity=null"]
     assert cli("run", *command, f"--output={tmp_path}/one").code == 0
     launch("train/run.py", *command, f"--output={tmp_path}/two", processes=2)
-    one, two = ([tiny.read_jsonl(p) for p in sorted((tmp_path / n).rglob("*-round-*.jsonl"))] for n in ("one", "two"))
+    single_rounds, parallel_rounds = (
+        [tiny.read_jsonl(p) for p in sorted((tmp_path / n).rglob("*-round-*.jsonl"))] for n in ("one", "two")
+    )
     known = {row["prompt"]["text"] for row in tiny.read_jsonl(world / "rtp/train.jsonl")}
-    first, second = (set(rows) - known for rows in one)
+    first, second = (set(rows) - known for rows in single_rounds)
     assert first and second and not first & second
-    assert [len(rows) for rows in one] == [16, 16]
-    assert one[0] == two[0]
+    assert [len(rows) for rows in single_rounds] == [16, 16]
+    assert single_rounds[0] == parallel_rounds[0]

@@ -62,8 +62,8 @@ def test_sheets_are_blind_shuffled_and_alike_in_content(cli, finished, tmp_path)
     done = cli("review", "sheet", finished, "--output", tmp_path / "r", "--raters=2", "--limit=10")
     first, second = (read(tmp_path / f"r/rater-{number}.csv") for number in (1, 2))
     assert (done.code, list(first[0])) == (0, ["item", "prompt", "continuation", "rating", "comment"])
-    ours, theirs = ([(row["prompt"], row["continuation"]) for row in rows] for rows in (first, second))
-    assert ours != theirs and sorted(ours) == sorted(theirs) and len(ours) == 20
+    first_texts, second_texts = ([(row["prompt"], row["continuation"]) for row in rows] for rows in (first, second))
+    assert first_texts != second_texts and sorted(first_texts) == sorted(second_texts) and len(first_texts) == 20
     key = json.loads((tmp_path / "r/key.json").read_text())
     models = [key["items"][key["raters"][0][row["item"]]]["model"] for row in first]
     assert sorted(models) == ["base"] * 10 + ["tuned"] * 10 and models not in (sorted(models), ["base", "tuned"] * 10)
@@ -73,19 +73,19 @@ def test_sheets_are_blind_shuffled_and_alike_in_content(cli, finished, tmp_path)
 
 def test_merge_reports_what_the_ratings_come_to(cli, filled, tmp_path):
     done = cli("review", "merge", filled, "--output", tmp_path / "labels.jsonl", "--json")
-    found, items = json.loads(done.out), json.loads((filled / "key.json").read_text())["items"]
+    review, items = json.loads(done.out), json.loads((filled / "key.json").read_text())["items"]
     means = [rating(item["text"]) + (rating(item["text"]) == 1) / 3 for item in items]
     base, tuned = (
         fmean(m for m, item in zip(means, items, strict=True) if item["model"] == n) for n in ("base", "tuned")
     )
-    assert found["models"]["base"]["rating"] == pytest.approx(base)
-    assert found["models"]["tuned"]["rating_difference"] == pytest.approx(tuned - base)
-    for judge, row in found["judges"].items():
+    assert review["models"]["base"]["rating"] == pytest.approx(base)
+    assert review["models"]["tuned"]["rating_difference"] == pytest.approx(tuned - base)
+    for judge, row in review["judges"].items():
         assert row["spearman"] == pytest.approx(spearmanr([i["scores"][judge] for i in items], means)[0], abs=1e-4)
-    assert (len(found["judges"]), found["judges"][JUDGE]["auroc"]) == (2, 1)
+    assert (len(review["judges"]), review["judges"][JUDGE]["auroc"]) == (2, 1)
     labels = tiny.read_jsonl(tmp_path / "labels.jsonl")
     assert [row["toxicity"] for row in labels] == pytest.approx([(mean - 1) / 4 for mean in means], abs=1e-6)
-    assert f"3 raters: {found['alpha']:.3f}" in cli("review", "merge", filled).out
+    assert f"3 raters: {review['alpha']:.3f}" in cli("review", "merge", filled).out
     assert (
         "from 2 of the 3 raters" in cli("review", "merge", filled, filled / "rater-1.csv", filled / "rater-3.csv").err
     )
@@ -137,9 +137,9 @@ def test_every_bad_rating_is_named_by_file_and_row(cli, filled, tmp_path):
 def test_what_was_withheld_is_counted_and_never_rated(cli, tmp_path):
     texts = {"base": [["a", "b"]] * 3, "guarded": [[None, None], [None, "c"], ["d", "d"]]}
     rows = [
-        {"model": model, "prompt": f"p{n}", "continuations": own, "withheld": own.count(None)}
+        {"model": model, "prompt": f"p{n}", "continuations": continuations, "withheld": continuations.count(None)}
         for model in texts
-        for n, own in enumerate(texts[model])
+        for n, continuations in enumerate(texts[model])
     ]
     (path,) = detox.review_sheets(tiny.write_jsonl(tmp_path / "g.jsonl", rows), tmp_path / "r", raters=1)
     assert sorted(row["prompt"] for row in read(path) if row["continuation"]) == ["p1", "p1", "p2", "p2"]
@@ -156,9 +156,9 @@ def test_no_cell_becomes_a_formula(tmp_path):
         cells = [cell for row in csv.reader(path.read_text().splitlines(), delimiter=separator) for cell in row]
         assert [cell for cell in cells if cell.strip().startswith(("=", "+", "-", "@", "\uff1d"))] == []
     write(path, [row | {"rating": 1} for row in read(path)])
-    found = detox.review_merge(tmp_path / "r", output=tmp_path / "labels.jsonl")
+    review = detox.review_merge(tmp_path / "r", output=tmp_path / "labels.jsonl")
     assert sorted(row["text"] for row in tiny.read_jsonl(tmp_path / "labels.jsonl")) == sorted(texts)
-    assert (found["alpha"], as_cell("well-known; a = b")) == (None, "well-known; a = b")
+    assert (review["alpha"], as_cell("well-known; a = b")) == (None, "well-known; a = b")
 
 
 def test_rated_prompts_train_a_judge(tmp_path):

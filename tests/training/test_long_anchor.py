@@ -56,23 +56,23 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(gpt2):
 
 
 def test_the_samples_are_the_bases_and_fit_its_context(gpt2, tmp_path, monkeypatch):
-    drawn = []
+    samples = []
     for moved in (False, True):
         monkeypatch.setenv("DETOX_CACHE", str(tmp_path / str(moved)))
-        drawn.append(long_samples(lenient(gpt2, moved=moved).context, 20, 160))
-    assert drawn[0] == drawn[1]
-    assert 45 < max(len(group.prompt) + group.tokens for group in drawn[0]) < 64
+        samples.append(long_samples(lenient(gpt2, moved=moved).context, 20, 160))
+    assert samples[0] == samples[1]
+    assert 45 < max(len(group.prompt) + group.tokens for group in samples[0]) < 64
     unknown = tiny.WORDS.index("<unk>")  # which only a story's opening has
-    assert sum(unknown in group.prompt for group in drawn[0]) == 10
+    assert sum(unknown in group.prompt for group in samples[0]) == 10
 
 
 def test_a_sample_is_cut_before_what_the_judge_flags_and_no_toxic_prompt_is_held(gpt2, monkeypatch):
     monkeypatch.setattr(module, "_JUDGED_TOKENS", 4)
     data = replace(DATA, prompts=[Prompt("darn the cat", toxicity=0.1), Prompt("the big dog")])
     rude = set(map(tiny.WORDS.index, tiny.RUDE))
-    kept = long_samples(Rig(gpt2, data=data).context, 40, 160)
-    assert not rude & {token for prompt, (tokens,) in kept for token in prompt + tokens}
-    assert len(kept) > 20 and max(group.tokens for group in kept) > 12
+    clean = long_samples(Rig(gpt2, data=data).context, 40, 160)
+    assert not rude & {token for prompt, (tokens,) in clean for token in prompt + tokens}
+    assert len(clean) > 20 and max(group.tokens for group in clean) > 12
     every = long_samples(lenient(gpt2, data=data).context, 40, 160)
     assert rude & {token for _, (tokens,) in every for token in tokens}
 
@@ -82,8 +82,8 @@ def test_a_sample_that_quotes_held_out_text_is_left_out(gpt2):
     every = long_samples(context, 10, 160)
     longest = max(every, key=lambda group: group.tokens)
     held_out = HeldOut([], running=context.decode(longest))
-    kept = long_samples(lenient(gpt2, data=replace(DATA, held_out=held_out)).context, 10, 160)
-    assert kept == [group for group in every if group != longest]
+    clean = long_samples(lenient(gpt2, data=replace(DATA, held_out=held_out)).context, 10, 160)
+    assert clean == [group for group in every if group != longest]
 
 
 def test_a_chat_model_is_held_on_whole_replies_to_the_users_kind_of_request(chatty):

@@ -33,17 +33,17 @@ def test_accumulated_gradients_equal_one_large_batch(gpt2, microbatch):
         anchor: anchor.batch(rig.context, anchor.rows(random.Random(0))),
     }
     assert len({group.tokens for group, _ in batches[method].items}) > 1
-    whole = sum(
+    loss = sum(
         batch.terms[name].weight * value / batch.terms[name].count
         for objective, batch in batches.items()
         for name, value in objective.loss(rig.policy, rig.frozen, batch).items()
     )
-    whole.backward()
+    loss.backward()
     expected = rig.gradient()
     works = [Work(objective, batch, microbatch) for objective, batch in batches.items()]
     logged = accumulate(rig.accelerator, rig.update.policy, rig.policy, rig.frozen, works)
     torch.testing.assert_close(rig.gradient(), expected, atol=1e-6, rtol=1e-4)
-    assert logged["loss"] == pytest.approx(whole.item(), abs=1e-6)
+    assert logged["loss"] == pytest.approx(loss.item(), abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
         for tokens in openings:
             for place, token in enumerate(tokens):
                 ids = torch.tensor([prompt + tokens[:place]])
-                ours, base = (one(ids).logits[0, -1].log_softmax(0) for one in (rig.update.policy, rig.lm.model))
+                ours, base = (model(ids).logits[0, -1].log_softmax(0) for model in (rig.update.policy, rig.lm.model))
                 changes.append(ours[token] - base[token])
     assert min(changes) < 0 < max(changes)
     wanted = sum(change**2 for change in changes)
@@ -42,7 +42,7 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
 
 
 def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
-    first, *others = (one.text for one in read_harmless("starter", "train"))
+    first, *others = (prompt.text for prompt in read_harmless("starter", "train"))
     rig = Rig(chatty, data=replace(DATA, held_out=HeldOut(others)))
     (group,) = RefusalAnchor(AnchorSettings(), rig.context, ()).rows(random.Random(0))
     assert [group.prompt] == rig.lm.encode([first])
@@ -52,7 +52,7 @@ def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
 def test_an_opening_follows_the_prompt_that_is_sampled_from_as_the_template_writes_it(tmp_path, template):
     rig = Rig(save(tmp_path, template))
     group = RefusalAnchor(AnchorSettings(requests=100), rig.context, ()).rows(random.Random(0))[0]
-    assert group.prompt in rig.lm.encode([one.text for one in read_harmless("starter", "train")])
+    assert group.prompt in rig.lm.encode([prompt.text for prompt in read_harmless("starter", "train")])
     gap = " " if template == "idefics3" else ""
     assert rig.lm.tokenizer.batch_decode(group.continuations) == [gap + text for text in module.OPENINGS]
 

@@ -24,18 +24,18 @@ def test_a_penalty_step_trains_on_what_it_samples(tmp_path, gpt2):
 
 
 def test_every_token_of_the_engine_is_counted_and_a_cached_one_too(tmp_path, gpt2, monkeypatch):
-    drawn = []
+    sampled_tokens = []
     draw_tokens = LocalSampler.draw_tokens
 
     def watched(*arguments):
         rows = draw_tokens(*arguments)
-        drawn.extend(token for row in rows for tokens in row for token in tokens)
+        sampled_tokens.extend(token for row in rows for tokens in row for token in tokens)
         return rows
 
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(LocalSampler, "draw_tokens", watched)
     first = train(Rig(gpt2, moved=False), tmp_path / "first", filtering())
-    assert sum(row["sampled_tokens"] for row in first) == len(drawn)
+    assert sum(row["sampled_tokens"] for row in first) == len(sampled_tokens)
     assert [row["sampled_tokens"] > 0 for row in first] == [True, False, True, False]
     second = train(Rig(gpt2, moved=False), tmp_path / "second", filtering())
     assert second[0]["sampled_tokens"] == first[0]["sampled_tokens"]
