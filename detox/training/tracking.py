@@ -68,9 +68,8 @@ class Tracker:
         figures = _masked(figures)  # A figure's name has its judge's, which may be an address.
         logged: dict[str, Any] = dict(figures)
         if curve:
-            columns = list(curve[0])
-            table = wandb.Table(columns=columns, data=[list(row.values()) for row in curve])
-            cost_column, toxicity_column = columns[:2]
+            table = wandb.Table(columns=list(curve[0]), data=[list(row.values()) for row in curve])
+            cost_column, toxicity_column, *_ = curve[0]
             plot = wandb.plot.line(table, cost_column, toxicity_column, title="Validation toxicity against its cost")
             logged |= {"curve": table, "trade_off": plot}
         run.log(logged)
