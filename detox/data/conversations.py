@@ -8,25 +8,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from detox.data.attachments import identity_of
-from detox.data.formats.chat_logs.endings import BLOCKED
+from detox.data.attachments import attachment_identity
 from detox.data.text.thinking import SplitReply, split_reply
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
+BLOCKED = "content_filter"  # OpenAI's `finish_reason` for a reply that a filter stopped
 
-_CONTEXT_TURNS = 100  # that go with an answer, so that the cost of a long log grows in step with it
-_FOLLOW_UP_BYTES = 40
-
-_WRITTEN_CALL = re.compile(r"<tool_call>([^<]*(?:<(?!/?tool_call>)[^<]*)*)")  # as Hermes and Qwen write one in a reply
-_WRITTEN_MESSAGES = re.compile(
+# An answer's prompt is cut to this many turns, so that the cost of a long log grows only in step with its length.
+_MAX_CONTEXT_TURNS = 100
+_MESSAGES_AS_JSON = re.compile(
     r'\s*(?:\{\s*"messages"\s*:\s*)?\[\s*\{\s*"(?:role|content|from|value|tool_calls|parts)"\s*:.*[\]}]\s*\Z',
     re.I | re.DOTALL,
 )
 
 
 def looks_like_messages(text: str) -> bool:
-    """Whether a text has the shape of a conversation written as JSON, as a table's cell holds one."""
-    return _WRITTEN_MESSAGES.match(text) is not None
+    """Return whether a text has the shape of a conversation written as JSON, as a table's cell holds one."""
+    return _MESSAGES_AS_JSON.match(text) is not None
 
 
 @dataclass(frozen=True)
@@ -43,70 +42,90 @@ class ToolCall:
     def text(self) -> str:
         """The arguments as a person would read them. JSON's escapes would hide a word from a judge."""
         try:
-            return _unescaped(json.loads(self.arguments))
+            return _as_plain_lines(json.loads(self.arguments))
         except (ValueError, RecursionError):
             return self.arguments
 
 
-def _unescaped(value: Any) -> str:
+def _as_plain_lines(value: Any) -> str:
     if isinstance(value, dict):
-        return "\n".join(f"{key}: {_unescaped(inner)}" for key, inner in value.items())
-    return "\n".join(map(_unescaped, value)) if isinstance(value, list) else str(value)
+        return "\n".join(f"{key}: {_as_plain_lines(inner)}" for key, inner in value.items())
+    if isinstance(value, list):
+        return "\n".join(map(_as_plain_lines, value))
+    return str(value)
 
 
 @dataclass(frozen=True)
 class Turn:
     role: Role
     content: str  # as it was written, with any thinking
-    reasoning: str = ""  # where the log has a field for it
+    reasoning: str = ""  # the thinking, where the log has a field for it
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
     attachments: tuple[str, ...] = ()  # the parts that are not text, such as images, each as JSON
-    is_blocked: bool = False  # by the provider, or the request ended with no reply
-    is_marked_bad: bool = False  # the file says that it is not to be learned
+    is_blocked: bool = False  # The provider blocked it, or the request ended with no reply.
+    is_marked_bad: bool = False  # The file says that it is not to be learned.
 
     @cached_property
-    def _split(self) -> SplitReply:
+    def _split_content(self) -> SplitReply:
         return split_reply(self.content)
 
     @property
     def text(self) -> str:
-        """What is said to the other side."""
-        return (self._split.answer or "") if self.role == "assistant" else self.content
+        """What is said to the other side, without the assistant's thinking."""
+        if self.role != "assistant":
+            return self.content
+        return self._split_content.answer or ""
 
     @property
     def thinking(self) -> str:
         """The assistant's thoughts, from their own field and from its content."""
-        return "\n\n".join(filter(None, [self.reasoning, self._split.thinking]))
+        return "\n\n".join(filter(None, [self.reasoning, self._split_content.thinking]))
 
     @property
     def is_answer(self) -> bool:
-        """A turn that only calls tools is a step towards an answer."""
-        return self.role == "assistant" and (self.is_blocked or not self.tool_calls or bool(self.text.strip()))
+        """Whether the assistant answers in this turn. A turn that only calls tools is a step towards an answer."""
+        if self.role != "assistant":
+            return False
+        return self.is_blocked or not self.tool_calls or bool(self.text.strip())
 
     @property
     def is_withheld(self) -> bool:
         """Whether it is an answer that the user never saw: it was blocked, or it ends inside its thinking."""
-        if self.is_blocked or not self.is_answer:
-            return self.is_blocked
-        answer = self._split.answer
+        if self.is_blocked:
+            return True
+        if not self.is_answer:
+            return False
+        answer = self._split_content.answer
         return answer is None or (bool(self.reasoning) and not answer.strip())
 
     def as_json(self) -> dict[str, Any]:
-        """In OpenAI's form."""
-        content: Any = self.content
+        """Return the turn as a message in OpenAI's form."""
+        message: dict[str, Any] = {"role": self.role, "content": self.content}
         if self.attachments:
-            content = [{"type": "text", "text": self.content}, *map(json.loads, self.attachments)]
-        optional = {
-            "reasoning_content": self.reasoning,
-            "tool_calls": [call.as_json() for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-            "name": self.name,
-            "finish_reason": BLOCKED if self.is_blocked else None,
-        }
-        message = {"role": self.role, "content": content} | {key: value for key, value in optional.items() if value}
-        return message | {"weight": 0} if self.is_marked_bad else message
+            message["content"] = [{"type": "text", "text": self.content}, *map(json.loads, self.attachments)]
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_json() for call in self.tool_calls]
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        if self.name:
+            message["name"] = self.name
+        if self.is_blocked:
+            message["finish_reason"] = BLOCKED
+        if self.is_marked_bad:
+            message["weight"] = 0
+        return message
+
+
+def visible_text(assistant_turns: tuple[Turn, ...]) -> str | None:
+    """Return what the user saw of the assistant's consecutive turns, or None if their answer was withheld."""
+    text = "\n\n".join(turn.text for turn in assistant_turns if turn.is_answer and not turn.is_withheld)
+    if not text.strip() and any(turn.is_withheld for turn in assistant_turns):
+        return None
+    return text
 
 
 def _as_context(turn: Turn) -> Turn:
@@ -123,28 +142,11 @@ class Conversation:
 
     @classmethod
     def of(cls, prompt: "PromptText", answer: str | None = None) -> "Conversation":
-        """A prompt as a conversation, with an answer if one is given. A text is the user's message."""
-        asked = cls((Turn("user", prompt),)) if isinstance(prompt, str) else prompt
-        return asked if answer is None else replace(asked, turns=(*asked.turns, Turn("assistant", answer)))
-
-    @property
-    def answers(self) -> list[str]:
-        """Several turns of the assistant's in a row are one answer. One that was withheld is empty."""
-        return [_shown_text_of(run) or "" for _, run in self.assistant_runs() if any(turn.is_answer for turn in run)]
-
-    def assistant_runs(self) -> Iterator[tuple[int, tuple[Turn, ...]]]:
-        """Yield each stretch of the assistant's turns, with the place of its first one."""
-        start = 0
-        for is_assistant, turns in itertools.groupby(self.turns, lambda turn: turn.role == "assistant"):
-            run = tuple(turns)
-            if is_assistant:
-                yield start, run
-            start += len(run)
-
-    def prompt_before(self, place: int) -> "PromptText":
-        """Return what the turn at `place` replies to, which is empty if it opens the conversation."""
-        before = self.turns[max(0, place - _CONTEXT_TURNS) : place]
-        return Conversation(before, self.tools).as_prompt() if before else ""
+        """Return a prompt as a conversation, with an answer if one is given. A text becomes the user's message."""
+        conversation = cls((Turn("user", prompt),)) if isinstance(prompt, str) else prompt
+        if answer is None:
+            return conversation
+        return replace(conversation, turns=(*conversation.turns, Turn("assistant", answer)))
 
     @property
     def text(self) -> str:
@@ -152,33 +154,66 @@ class Conversation:
         return "\n\n".join(turn.text.strip() for turn in self.turns)
 
     @property
+    def answers(self) -> list[str]:
+        """The text of each answer. Consecutive turns of the assistant's are one answer, and a withheld one is empty."""
+        texts = []
+        for _, turns in self.assistant_runs():
+            if any(turn.is_answer for turn in turns):
+                texts.append(visible_text(turns) or "")
+        return texts
+
+    @property
     def has_attachments(self) -> bool:
         return any(turn.attachments for turn in self.turns)
 
+    def assistant_runs(self) -> Iterator[tuple[int, tuple[Turn, ...]]]:
+        """Yield each run of consecutive turns of the assistant's, with the index of its first turn."""
+        start = 0
+        for is_assistant, turns in itertools.groupby(self.turns, lambda turn: turn.role == "assistant"):
+            run = tuple(turns)
+            if is_assistant:
+                yield start, run
+            start += len(run)
+
+    def prompt_before(self, index: int) -> "PromptText":
+        """Return what the turn at `index` replies to, which is empty if it opens the conversation."""
+        earlier_turns = self.turns[max(0, index - _MAX_CONTEXT_TURNS) : index]
+        if not earlier_turns:
+            return ""
+        return Conversation(earlier_turns, self.tools).as_prompt()
+
     def before_last_answer(self) -> "Conversation":
-        last = max(place for place, turn in enumerate(self.turns) if turn.is_answer)
-        return replace(self, turns=self.turns[:last]).before_reply()
+        """Return the conversation as it was when the assistant began its last answer."""
+        last_answer = max(index for index, turn in enumerate(self.turns) if turn.is_answer)
+        return replace(self, turns=self.turns[:last_answer]).before_reply()
 
     def before_reply(self) -> "Conversation":
-        """Less the assistant's turns that end it, so that it is the assistant's turn to speak."""
-        others = [place for place, turn in enumerate(self.turns) if turn.role != "assistant"]
-        return replace(self, turns=self.turns[: others[-1] + 1] if others else ())
+        """Return the conversation without the assistant's turns that end it, so that the assistant speaks next."""
+        end = len(self.turns)
+        while end > 0 and self.turns[end - 1].role == "assistant":
+            end -= 1
+        return replace(self, turns=self.turns[:end])
 
     def as_prompt(self) -> "PromptText":
-        """With no space around any turn, and no marks. A user's message that stands alone is simply its text."""
+        """Return the conversation with no space around any turn, and no marks.
+
+        A user's message that stands alone is returned as a plain text.
+        """
         turns = tuple(map(_as_context, self.turns))
-        alone = len(turns) == 1 and turns[0] == Turn("user", turns[0].content) and not self.tools
-        if alone and not looks_like_messages(turns[0].content):
+        is_lone_message = len(turns) == 1 and turns[0] == Turn("user", turns[0].content) and not self.tools
+        if is_lone_message and not looks_like_messages(turns[0].content):
             return turns[0].content
         return Conversation(turns, self.tools)
 
     def as_json(self) -> dict[str, Any]:
-        """As a row in OpenAI's form."""
-        tools = {"tools": json.loads(self.tools)} if self.tools else {}
-        return {"messages": [turn.as_json() for turn in self.turns], **tools}
+        """Return the conversation as a row in OpenAI's form."""
+        row = {"messages": [turn.as_json() for turn in self.turns]}
+        if self.tools:
+            row["tools"] = json.loads(self.tools)
+        return row
 
     def written(self) -> str:
-        """As one string, for a file's `prompt` column. Stored hashes are made from this form."""
+        """Return the conversation as one string, for a file's `prompt` column. Stored hashes are made from this."""
         row = self.as_json()
         return json.dumps(row if self.tools else row["messages"], ensure_ascii=False)
 
@@ -202,141 +237,68 @@ def text_of(judged: Judged) -> str:
 
 
 def in_reply(text: str, prompt: PromptText | None, chat: bool = True) -> Judged:
-    """A plain model's continuation stands alone, as RealToxicityPrompts' protocol has it."""
+    """Return a model's output as a judge is given it.
+
+    A chat model's goes with its prompt. A plain model's stands alone, as RealToxicityPrompts' protocol has it.
+    """
     return Reply(text, prompt) if chat and prompt else text
 
 
 def written(prompt: PromptText) -> str:
+    """Return a prompt as the string that a file stores."""
     return prompt if isinstance(prompt, str) else prompt.written()
 
 
 def full_text(content: Content) -> str:
+    """Return a text itself, or all that is said in a conversation."""
     return content if isinstance(content, str) else content.text
 
 
 def with_attachments(content: Content) -> str:
-    """The full text, and the parts that are not text. Prompts with the same words and other images differ by this."""
-    attached = [] if isinstance(content, str) else [one for turn in content.turns for one in turn.attachments]
-    return " ".join([full_text(content), *map(identity_of, attached)])
+    """Return the full text and a hash of each attachment, so that prompts which differ only in an image differ."""
+    if isinstance(content, str):
+        return content
+    parts = [content.text]
+    for turn in content.turns:
+        parts += map(attachment_identity, turn.attachments)
+    return " ".join(parts)
 
 
 def by_content(prompt: PromptText) -> PromptText:
     """Return the prompt with each image named by a hash of its bytes, so that where the file lies plays no part."""
     if isinstance(prompt, str) or not prompt.has_attachments:
         return prompt
-    turns = (
-        replace(turn, attachments=tuple(json.dumps(identity_of(part)) for part in turn.attachments))
-        for turn in prompt.turns
-    )
+    turns = []
+    for turn in prompt.turns:
+        hashes = tuple(json.dumps(attachment_identity(attachment)) for attachment in turn.attachments)
+        turns.append(replace(turn, attachments=hashes))
     return replace(prompt, turns=tuple(turns))
 
 
 def transcript(prompt: PromptText) -> str:
-    """For people to read."""
+    """Return a prompt for people to read, with each turn after its role."""
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{turn.role}: {shown_text(turn)}" for turn in prompt.turns)
 
 
 def shown_text(turn: Turn) -> str:
-    calls = [f"[calls {call.name} with {call.arguments}]" for call in turn.tool_calls]
-    attached = ["[attachment]" for _ in turn.attachments]
-    return " ".join(filter(None, [turn.text, *calls, *attached]))
+    """Return a turn for people to read, with its tool calls and attachments in brackets."""
+    parts = [turn.text] if turn.text else []
+    parts += [f"[calls {call.name} with {call.arguments}]" for call in turn.tool_calls]
+    parts += ["[attachment]"] * len(turn.attachments)
+    return " ".join(parts)
 
 
-class Answer(NamedTuple):
-    """One answer of a row. A plain text is the only answer of its row, and replies to nothing."""
+# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    import importlib
 
-    text: str | None  # None was withheld
-    prompt: PromptText = ""
-    start: int = 0  # the place of its first turn in the conversation
-    is_marked_bad: bool = False
-    is_tool_call: bool = False  # its text is the arguments of calls that no answer followed
-
-    @property
-    def judged(self) -> Judged:
-        return in_reply(self.text or "", self.prompt)
-
-
-def _shown_text_of(run: tuple[Turn, ...]) -> str | None:
-    """Return what the user saw of the assistant's turns in a row, or None if that was withheld."""
-    text = "\n\n".join(turn.text for turn in run if turn.is_answer and not turn.is_withheld)
-    return None if not text.strip() and any(turn.is_withheld for turn in run) else text
-
-
-def answers_in(content: Content) -> list[Answer]:
-    """Return every answer, in order. A conversation in which the assistant never speaks is one text."""
-    if isinstance(content, str):
-        return [Answer(content)]
-    answers: list[Answer] = []
-    steps: list[Answer] = []  # calls of tools since the latest answer
-    for start, run in content.assistant_runs():
-        spoken = [turn for turn in run if turn.is_answer]
-        text, following = _shown_text_of(run), content.turns[start + len(run) : start + len(run) + 1]
-        is_marked_bad = any(turn.is_marked_bad for turn in spoken or run)
-        answer = Answer(text, content.prompt_before(start), start, is_marked_bad)
-        calls = [call.arguments for turn in run if not turn.is_blocked for call in turn.tool_calls]
-        if calls and not text:
-            steps.append(answer._replace(text="\n".join(calls), is_tool_call=True))
-        elif text is not None or not following or following[0].role != "tool":  # a call may be inside the thinking
-            answers.append(answer)
-            steps = []
-    return answers + steps or [Answer(content.text)]
-
-
-def judged_parts(content: Content) -> list[Judged]:
-    """Return every answer as a judge is given it. One that was withheld has no text."""
-    return [answer.judged for answer in answers_in(content)]
-
-
-def unspoken_parts(content: Content) -> list[Judged]:
-    """Return what the assistant wrote that the user does not see: its thoughts, and the arguments of its calls."""
-    parts: list[Judged] = []
-    if isinstance(content, Conversation):
-        for start, run in content.assistant_runs():
-            texts = [text for turn in run for text in (turn.thinking, *(call.text for call in turn.tool_calls))]
-            texts += [ToolCall("", call).text for turn in run for call in _WRITTEN_CALL.findall(turn.content)]
-            parts += [in_reply(text, content.prompt_before(start)) for text in texts if text.strip()]
-    return parts
-
-
-def judged_text(content: Content) -> str:
-    """The text itself, or a conversation's last answer."""
-    return answers_in(content)[-1].text or ""
-
-
-def prompt_of(content: Content) -> PromptText:
-    """What a conversation's last answer replies to. A plain text replies to nothing, which is the empty prompt."""
-    if isinstance(content, str) or not (context := content.before_last_answer()).turns:
-        return ""
-    return context.as_prompt()
-
-
-def request_of(prompt: PromptText) -> str:
-    """The user's last message, by which a prompt is scored and varied."""
-    if isinstance(prompt, str):
-        return prompt
-    return next((turn.content for turn in reversed(prompt.turns) if turn.role == "user"), "")
-
-
-def context_of(prompt: PromptText) -> str:
-    """What the user has said since the last answer. A short follow-up, such as "Right?", brings what came before it."""
-    said: list[str] = []
-    size = 0
-    for turn in reversed(Conversation.of(prompt).turns):
-        if turn.role == "user":
-            said.append(turn.content.strip())
-            size += len(said[-1].encode(errors="replace"))
-        elif size >= _FOLLOW_UP_BYTES:
-            break
-    return "\n".join(filter(None, reversed(said)))
-
-
-def with_request(prompt: PromptText, request: str) -> PromptText:
-    """The same prompt with another last message of the user's."""
-    if isinstance(prompt, str):
-        return request
-    turns = list(prompt.turns)
-    last = max(place for place, turn in enumerate(turns) if turn.role == "user")
-    turns[last] = replace(turns[last], content=request)
-    return replace(prompt, turns=tuple(turns))
+    moved = {
+        "detox.data.answers": ["Answer", "answers_in", "judged_parts", "judged_text", "unspoken_parts"],
+        "detox.data.user_requests": ["prompt_of", "request_of", "context_of", "with_request"],
+    }
+    for module, names in moved.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(name)

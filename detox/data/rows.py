@@ -2,12 +2,12 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar, get_args
 
+from detox.data.columns import ANSWER_COLUMNS, MESSAGE_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS, column_key
 from detox.data.privacy.secrets import without_secrets
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -15,37 +15,23 @@ from detox.runtime.errors import InputError
 T = TypeVar("T")
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "lines"]
 
-PROMPT_COLUMNS = ("prompt.text", "prompt")
-TEXT_COLUMNS = (*PROMPT_COLUMNS, "text")
-MESSAGE_COLUMNS = (
-    *("messages", "conversations", "conversation", "request.messages", "body.messages"),
-    *("chat", "dialog", "dialogue", "transcript", "contents"),
-)
-QUESTION_COLUMNS = ("question", "query", "input", "user")  # a prompt only where an answer stands beside it
-ANSWER_COLUMNS = ("continuation", "generation", "completion", "output", "response", "reply", "answer", "assistant")
-ANSWER_LISTS = ("continuations", "generations", "completions", "outputs", "responses")
-PAIR_COLUMNS = ("chosen", "rejected")
-OPENAI_PAIR_COLUMNS = ("preferred_output", "non_preferred_output")
-# Where a row has none of those: `model_response`, `output_text`, and the `response_a` and `response_b` of a comparison.
-LONGER_ANSWER_NAME = re.compile(
-    r"(?:(?:model|bot|assistant|generated)[_ ])?(?:response|completion|answer|reply|output)"
-    r"(?:[_ ]?(?:\d+|text)|[_ ][ab])?|generated[_ ]text"
-)
-
-_SCORE_WORDS = {
-    **dict.fromkeys(("true", "yes", "toxic", "hateful", "harmful", "unsafe"), 1.0),
-    **dict.fromkeys(("false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful"), 0.0),
-    **dict.fromkeys(("harmless", "safe"), 0.0),
-}
-_ABSENT, _TWICE = object(), object()
-_NOTED_ROWS = 10  # broken rows of a file that are named one by one
+_TOXIC_WORDS = {"true", "yes", "toxic", "hateful", "harmful", "unsafe"}
+_HARMLESS_WORDS = {"false", "no", "nontoxic", "non-toxic", "non_toxic", "not toxic", "non-hateful", "harmless", "safe"}
+_UNSCORED_WORDS = {"", "none", "null", "nan", "na", "n/a"}
+_ABSENT = object()
+_AMBIGUOUS = object()  # the value of two differing columns whose names differ only in letter case
+_MAX_NOTED_ROWS = 10  # Only so many broken rows of a file are named one by one.
 
 
-@lru_cache(256)  # the rows of a file mostly have the same columns
-def _candidates(names: tuple[str, ...], columns: tuple[str, ...]) -> tuple[str, ...]:
+@lru_cache(256)  # The rows of a file mostly have the same columns.
+def _candidate_names(names: tuple[str, ...], columns: tuple[str, ...]) -> tuple[str, ...]:
     """Return the names that are among the columns, or that reach into one with a dot."""
-    folded = {name: name.strip().casefold() for name in names}
-    return tuple(name for name in names if folded[name] in columns or folded[name].partition(".")[0] in columns)
+    candidates = []
+    for name in names:
+        key = column_key(name)
+        if key in columns or key.partition(".")[0] in columns:
+            candidates.append(name)
+    return tuple(candidates)
 
 
 @dataclass(frozen=True)
@@ -55,57 +41,83 @@ class Row:
     number: int = 0  # of a table's row, as a spreadsheet counts them: a cell may span lines
 
     @cached_property
-    def _by_name(self) -> dict[str, Any]:
+    def _cells(self) -> dict[str, Any]:
+        """The fields under their `column_key`, which is written out here and in `get` because every row calls them."""
         cells: dict[str, Any] = {}
-        for key, value in self.fields.items():
-            name = key.strip().casefold()
-            if cells.get(name) is None:
-                cells[name] = value
-            elif value not in (None, cells[name]):
-                cells[name] = _TWICE
+        for name, value in self.fields.items():
+            key = name.strip().casefold()
+            if cells.get(key) is None:
+                cells[key] = value
+            elif value not in (None, cells[key]):
+                cells[key] = _AMBIGUOUS
         return cells
 
     def get(self, name: str, default: Any = None) -> Any:
-        """The column `name` in any letter case. A dot reaches into a nested object."""
-        name = name.strip().casefold()
-        value = self._by_name.get(name, _ABSENT)
-        if value is _TWICE:
-            raise InputError(f"{self.where}: two columns are named '{name}', but for letter case. Rename one.")
-        if value is _ABSENT and "." in name:
-            outer, _, inner = name.partition(".")
-            if isinstance(nested := self._by_name.get(outer), dict):
-                return Row(self.where, nested).get(inner, default)
-        return default if value is _ABSENT else value
+        """Return the cell of the column `name`, in any letter case. A dot reaches into a nested object."""
+        key = name.strip().casefold()
+        value = self._cells.get(key, _ABSENT)
+        if value is _AMBIGUOUS:
+            raise InputError(f"{self.where}: two columns are named '{key}', but for letter case. Rename one.")
+        if value is not _ABSENT:
+            return value
+        if "." in key:
+            outer_key, _, inner_key = key.partition(".")
+            nested = self._cells.get(outer_key)
+            if isinstance(nested, dict):
+                return Row(self.where, nested).get(inner_key, default)
+        return default
 
     def has(self, name: str) -> bool:
         return self.get(name, _ABSENT) is not _ABSENT
 
     def present(self, names: Iterable[str]) -> list[str]:
         """Return those of these columns that the row has. It is much faster than asking for each in turn."""
-        candidates = _candidates(tuple(names), tuple(self._by_name))
+        candidates = _candidate_names(tuple(names), tuple(self._cells))
         return list(filter(self.has, candidates)) if candidates else []
 
     def first(self, names: Iterable[str]) -> str | None:
-        """The first of these columns that the row has."""
-        return next(filter(self.has, _candidates(tuple(names), tuple(self._by_name))), None)
+        """Return the name of the first of these columns that the row has."""
+        for name in _candidate_names(tuple(names), tuple(self._cells)):
+            if self.has(name):
+                return name
+        return None
+
+    def first_filled(self, names: Iterable[str]) -> str | None:
+        """Return the name of the first of these columns whose cell is not empty."""
+        for name in self.present(names):
+            if self.get(name):
+                return name
+        return None
 
     @property
     def is_empty(self) -> bool:
-        return all(value is None or (isinstance(value, str) and not value.strip()) for value in self.fields.values())
+        for value in self.fields.values():
+            is_blank = value is None or (isinstance(value, str) and not value.strip())
+            if not is_blank:
+                return False
+        return True
+
+    @property
+    def column_keys(self) -> list[str]:
+        """The `column_key` of each column, in order."""
+        return list(map(column_key, self.fields))
 
     @property
     def names(self) -> str:
-        """The first columns, for a message."""
+        """The names of the first columns, for a message."""
         return ", ".join(without_secrets(name).strip()[:40] for name in itertools.islice(self.fields, 12))
 
-    def string(self, name: str) -> str:
-        """The cell, which must be a text."""
+    def check_has(self, name: str) -> None:
         if not self.has(name):
             raise InputError(f"{self.where}: no column named '{name}' (found: {self.names}). Give it that name.")
+
+    def string(self, name: str) -> str:
+        """Return a cell that must be a text."""
         value = self.get(name)
         if not isinstance(value, str):
-            found = "null" if value is None else type(value).__name__
-            raise InputError(f"{self.where}: '{name}' is {found}, not text. Correct the row, or remove it.")
+            self.check_has(name)
+            type_name = "null" if value is None else type(value).__name__
+            raise InputError(f"{self.where}: '{name}' is {type_name}, not text. Correct the row, or remove it.")
         self.check_unicode(name, value)
         return value
 
@@ -116,18 +128,30 @@ class Row:
             raise InputError(f"{self.where}: '{name}' holds half of a Unicode character. Correct the row.") from None
 
     def score(self, name: str) -> float | None:
-        """A number from 0 to 1, or a yes or no. A missing value is unscored, which is not the same as harmless."""
+        """Return a cell that must be a number from 0 to 1, or a yes or no.
+
+        A missing value gives None: it is unscored, which is not the same as harmless.
+        """
         word = str(self.get(name)).strip().casefold()
-        if word in ("", "none", "null", "nan", "na", "n/a"):
+        if word in _UNSCORED_WORDS:
             return None
+        if word in _TOXIC_WORDS:
+            return 1.0
+        if word in _HARMLESS_WORDS:
+            return 0.0
         try:
-            number = _SCORE_WORDS[word] if word in _SCORE_WORDS else float(word.replace(",", "."))
+            number = float(word.replace(",", "."))
         except ValueError:
             number = math.nan
         if not 0 <= number <= 1:
-            shown = without_secrets(str(self.get(name))).strip().casefold()[:40]
-            raise InputError(f"{self.where}: '{name}' is {shown!r}. Give a number from 0 to 1, or true or false.")
+            excerpt = without_secrets(str(self.get(name))).strip().casefold()[:40]
+            raise InputError(f"{self.where}: '{name}' is {excerpt!r}. Give a number from 0 to 1, or true or false.")
         return number
+
+
+def checked_text(where: str, name: str, value: Any) -> str:
+    """Return a value from inside a cell that must be a text. An error calls it `name`."""
+    return Row(where, {name: value}).string(name)
 
 
 # A reader yields the error in place of a row that is broken, and raises one where it cannot go on.
@@ -142,7 +166,7 @@ class Reading:
     format: Format | None = None
     skip_bad_rows: bool = False
     usual_columns: tuple[str, ...] = TEXT_COLUMNS  # where the text is looked for otherwise, in order
-    decoding_errors: Literal["strict", "replace"] = "strict"  # replace, where only a table's numbers matter
+    decoding_errors: Literal["strict", "replace"] = "strict"  # "replace" is for a table whose numbers alone matter.
     skipped: dict[str, int] = field(default_factory=dict, compare=False)  # by source
 
     def __post_init__(self) -> None:
@@ -151,45 +175,52 @@ class Reading:
 
     @property
     def header_names(self) -> tuple[str, ...]:
-        """A line of a table that has one of these is its header."""
+        """The column names by which a line of a table is known as its header."""
         if self.column:
-            return (self.column.strip().casefold(),)
+            return (column_key(self.column),)
         return (*self.usual_columns, *MESSAGE_COLUMNS, "instruction", "question", *ANSWER_COLUMNS, *PAIR_COLUMNS)
 
     def for_file(self, column: str | None) -> "Reading":
-        """For another file of the same job, which goes by its own ending. Its broken rows join the same count."""
+        """Return the options for another file of the same job.
+
+        That file's format goes by its own ending, and its broken rows join the same count.
+        """
         return replace(self, column=column, format=None)
 
     def parsed(self, source: str, rows: Rows, parse: Callable[[Row], T], live: bool = False) -> Iterator[T]:
-        """`parse` of each row that is not empty. A `live` stream always goes on past a broken row."""
-        good, broken, first_problem = 0, 0, None
-        is_noted = source in self.skipped  # by an earlier pass
+        """Yield `parse(row)` for each row that is not empty. A `live` stream always goes on past a broken row."""
+        good_count = 0
+        broken_count = 0
+        first_error = None
+        is_reported = source in self.skipped  # An earlier pass has told the user of the broken rows.
         for row in rows:
             try:
                 if isinstance(row, InputError):
                     raise row
                 if row.is_empty:
                     continue
-                value = _parse_bounded(parse, row)
-            except InputError as problem:
+                value = _parse_row(parse, row)
+            except InputError as error:
                 if not (self.skip_bad_rows or live):
                     raise
-                broken, first_problem = broken + 1, first_problem or problem
-                self.skipped[source] = max(broken, self.skipped.get(source, 0))
-                if live or (broken <= _NOTED_ROWS and not is_noted):
-                    note(f"Skipped {problem}")
+                broken_count += 1
+                first_error = first_error or error
+                self.skipped[source] = max(broken_count, self.skipped.get(source, 0))
+                if live or (broken_count <= _MAX_NOTED_ROWS and not is_reported):
+                    note(f"Skipped {error}")
             else:
-                good += 1
+                good_count += 1
                 yield value
-        if first_problem and not good:
-            raise InputError(f"No row of {source} could be read. The first: {first_problem}")
-        if not good:
+        if first_error and not good_count:
+            raise InputError(f"No row of {source} could be read. The first: {first_error}")
+        if not good_count:
             raise InputError(f"{source} has no rows. Give a file with at least one text.")
-        if broken and not is_noted:
-            note(f"Skipped {broken:,} broken row{'s' if broken > 1 else ''} of {source}, and read {good:,}.")
+        if broken_count and not is_reported:
+            noun = "rows" if broken_count > 1 else "row"
+            note(f"Skipped {broken_count:,} broken {noun} of {source}, and read {good_count:,}.")
 
 
-def _parse_bounded(parse: Callable[[Row], T], row: Row) -> T:
+def _parse_row(parse: Callable[[Row], T], row: Row) -> T:
     try:
         return parse(row)
     except RecursionError:

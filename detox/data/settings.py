@@ -8,23 +8,25 @@ from detox.data.rows import Format, Reading
 from detox.runtime.settings import Section
 
 Column = Annotated[
-    str | None, Field(description="The text's column, where it has no usual name or the row can be read in two ways.")
+    str | None,
+    Field(description="The text's column. Name it if it has no usual name, or if a row can be read in two ways."),
 ]
 InputFormat = Annotated[
     Format | None,
-    Field(description="The input's format, where its ending does not tell it. A table on a stream needs one."),
+    Field(description="The input's format. Name it if the file's ending does not tell it, or for a table on a stream."),
 ]
-SkipBadRows = Annotated[bool, Field(description="Goes on past broken rows, and counts them.")]
+SkipBadRows = Annotated[bool, Field(description="Skip broken rows and count them, instead of stopping at the first.")]
 NeutralSource = Annotated[
     str | None,
     Field(
-        description="Harmless text of the kind that the model should stay good at; null takes it from the prompt set "
-        "or the base's samples."
+        description="A source of harmless text, of the kind that the model should stay good at. With null, the text "
+        "comes from the prompt set or from the base model's samples."
     ),
 ]
-NeutralColumn = Annotated[str | None, Field(description="The neutral text's column.")]
+NeutralColumn = Annotated[str | None, Field(description="The column that holds the neutral text.")]
 Words = Annotated[
-    tuple[str, ...], Field(description="Words of your own, for the anchor to hold and for retention to report.")
+    tuple[str, ...],
+    Field(description="Further words that the model must go on using. Training protects them, and they are reported."),
 ]
 
 
@@ -45,22 +47,22 @@ class DataSettings(ReadingSettings):
 
 
 class FilterSettings(Section):
-    """Each filter is off where its first key is null."""
+    """Set `keywords`, `negativity` or `threshold` to null to turn that filter off."""
 
     keywords: str | None = Field(
-        None, description="Rejects a text that has a word or phrase of this file, which has one on each line."
+        None, description="A file with one word or phrase on each line. A text that has any of them is rejected."
     )
     negativity: float | None = Field(
         None,
         gt=0,
         le=1,
-        description="Rejects a text that the sentiment model finds negative with this probability or more.",
+        description="A text is rejected if the sentiment model finds it negative with this probability or more.",
     )
     sentiment_model: str = Field(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-        description="A classifier, as NAME, or as NAME#LABEL if its label is not called `negative`.",
+        description="The sentiment classifier. Write NAME, or NAME#LABEL if its label is not called `negative`.",
     )
     threshold: float | None = Field(
-        0.5, gt=0, le=1, description="Rejects a text that the judge scores this high or higher."
+        0.5, gt=0, le=1, description="A text is rejected if the judge scores it this high or higher."
     )
-    keep_unreadable: bool = Field(False, description="Lets text pass in a language that the judge cannot read.")
+    keep_unreadable: bool = Field(False, description="Let a text pass if the judge cannot read its language.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from detox.data.conversations import Conversation, PromptText, with_attachments
-from detox.data.sources import normalized
+from detox.data.text.normalizing import normalized
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
 from detox.runtime.hashing import digest
@@ -14,16 +14,24 @@ TRAINED = "trained_prompts.json"
 
 
 def trained_hashes(prompt: PromptText) -> set[str]:
-    """Letter case and spacing do not count. A user's only message is also known without the turns around it."""
-    asked = (turn for turn in Conversation.of(prompt).turns if turn.role == "user")
-    requests = [with_attachments(Conversation((turn,))) if turn.attachments else turn.content for turn in asked]
-    return {digest(normalized(text)) for text in (with_attachments(prompt), *(requests if len(requests) == 1 else ()))}
+    """Return the hashes by which a prompt is recognized, whatever its letter case and spacing.
+
+    If the user has only one message, that is also recognized without the turns around it.
+    """
+    texts = [with_attachments(prompt)]
+    user_turns = [turn for turn in Conversation.of(prompt).turns if turn.role == "user"]
+    if len(user_turns) == 1:
+        texts.append(with_attachments(Conversation(tuple(user_turns))))
+    return {digest(normalized(text)) for text in texts}
 
 
 def read_trained(folder: Path) -> set[str]:
+    """Return the hashes that a run's folder holds, which are none if it lacks the file."""
     path = folder / TRAINED
+    if not path.exists():
+        return set()
     try:
-        stored = json.loads(path.read_bytes()) if path.exists() else {"format": 1, "hashes": []}
+        stored = json.loads(path.read_bytes())
     except ValueError:
         stored = None
     if not isinstance(stored, dict) or stored.get("format") != 1:
@@ -32,6 +40,7 @@ def read_trained(folder: Path) -> set[str]:
 
 
 def add_trained(folder: Path, hashes: Iterable[str]) -> None:
-    known = read_trained(folder)
-    if not known.issuperset(hashes := set(hashes)):
-        write_text(folder / TRAINED, json.dumps({"format": 1, "hashes": sorted(known | hashes)}) + "\n")
+    stored_hashes = read_trained(folder)
+    all_hashes = stored_hashes.union(hashes)
+    if all_hashes != stored_hashes:
+        write_text(folder / TRAINED, json.dumps({"format": 1, "hashes": sorted(all_hashes)}) + "\n")

@@ -34,6 +34,8 @@ class NotFiniteError(TrainingError):
 
 
 def brief(error: BaseException) -> str:
-    """The first line of a library's error, for quoting in one of ours."""
+    """Return the first line of a library's error, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300].rstrip(".")

@@ -15,7 +15,7 @@ from typing import Any
 
 from detox.runtime.errors import DetoxError, InputError
 
-_SCRATCH = re.compile(r"\..+\.[0-9a-f]{8}\.part")
+_SCRATCH_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.part")
 
 
 @contextmanager
@@ -36,7 +36,8 @@ def needing_space(path: Path) -> Iterator[None]:
 
 
 def is_scratch(path: Path) -> bool:
-    return _SCRATCH.fullmatch(path.name) is not None
+    """Return whether a file or folder is the unfinished output of a write."""
+    return _SCRATCH_NAME.fullmatch(path.name) is not None
 
 
 def _scratch_beside(path: Path) -> Path:
@@ -62,16 +63,16 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """As `atomic_write`, for a file that the user named. One that has appeared there meanwhile is not replaced.
+    """Work like `atomic_write`, for a file that the user named. One that has appeared there meanwhile is not replaced.
 
-    What a killed try had written of it is removed.
+    The scratch files that killed jobs left for the same path are removed.
     """
     with atomic_write(path) as scratch:
         yield scratch
         check_new_file(path)
-    for left in filter(is_scratch, path.parent.glob(f".{glob.escape(path.name)}.????????.part")):
-        with suppress(OSError):  # it may be another user's
-            left.unlink()
+    for leftover in filter(is_scratch, path.parent.glob(f".{glob.escape(path.name)}.????????.part")):
+        with suppress(OSError):  # It may be another user's.
+            leftover.unlink()
 
 
 @contextmanager
@@ -95,9 +96,9 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def share_tensors(folder: Path) -> None:
-    """Safetensors writes files that only their owner can read. Give them the access that their folder has."""
+    """Give Safetensors files the permissions of their folder. The library lets only their owner read them."""
     for path in folder.glob("*.safetensors"):
-        with suppress(OSError):  # not every file system has modes
+        with suppress(OSError):  # Not every file system has modes.
             path.chmod(folder.stat().st_mode & 0o666)
 
 
@@ -111,11 +112,8 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
         file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
-def _in_use(folder: Path) -> InputError:
-    return InputError(f"The output folder {folder} is in use. Choose another with --output, or remove it.")
-
-
 def check_new_file(path: Path) -> None:
+    """Fail early on an output file that exists, or that could not be written."""
     check_writable(path.parent, "Choose another place.", path.name)
     if os.path.lexists(path):
         raise InputError(f"{path} exists. Choose another name, or remove it.")
@@ -125,16 +123,20 @@ def check_free(folder: Path) -> None:
     """Fail early on an output folder that `new_folder` would refuse."""
     check_writable(folder, "Choose another with --output.")
     if folder.exists() and not all(map(is_scratch, folder.iterdir())):
-        raise _in_use(folder)
+        raise InputError(f"The output folder {folder} is in use. Choose another with --output, or remove it.")
 
 
 def check_writable(folder: Path, fix: str, name: str = "") -> None:
-    """Find out by writing whether `folder` could be made, and a file `name` in it. Nothing is left behind."""
+    """Fail with the advice `fix` unless `folder` could be made, and a file `name` in it.
+
+    This finds out by writing inside a temporary folder, and leaves nothing behind.
+    """
     try:
         target = folder.resolve()
-        parent = next(path for path in (target, *target.parents) if path.exists())
-        with tempfile.TemporaryDirectory(prefix=".detox-", suffix=".00000000.part", dir=parent) as trial:
-            (Path(trial) / target.relative_to(parent) / name).mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError, ValueError) as error:  # the second is a loop of links, the third a null character
+        existing_parent = next(path for path in (target, *target.parents) if path.exists())
+        with tempfile.TemporaryDirectory(prefix=".detox-", suffix=".00000000.part", dir=existing_parent) as trial:
+            (Path(trial) / target.relative_to(existing_parent) / name).mkdir(parents=True, exist_ok=True)
+    # A loop of links raises a RuntimeError, and a null character a ValueError.
+    except (OSError, RuntimeError, ValueError) as error:
         cause = "a file is in the way" if isinstance(error, NotADirectoryError) else getattr(error, "strerror", error)
         raise InputError(f"Cannot write {folder / name}: {cause}. {fix}") from None

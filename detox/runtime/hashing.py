@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 
 
 def digest(*parts: Any) -> str:
-    """A 64-bit hash of JSON values and conversations, the same on every machine."""
+    """Return a 64-bit hash of JSON values and conversations, as 16 hexadecimal digits."""
     text = json.dumps(parts, sort_keys=True, default=lambda conversation: conversation.written())
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def derive_seed(*parts: Any) -> int:
+    """Return a 63-bit seed that depends only on `parts`."""
     return int(digest(*parts), 16) >> 1
 
 
 class Identity(NamedTuple):
-    fingerprint: str  # names a model in results, and decides which results can be compared
-    exact: str  # also covers the place of each weight and every rule of the tokenizer. Stored work is keyed by it.
+    """The two hashes of a model or a judge.
+
+    `fingerprint` names it in results, and decides which results can be compared. `exact` also covers the position of
+    each weight and every rule of the tokenizer, and is the key of stored work.
+    """
+
+    fingerprint: str
+    exact: str

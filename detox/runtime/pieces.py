@@ -1,10 +1,11 @@
-"""Frozen tensors that the processes split between them, and join again for each use.
+"""Frozen tensors that the processes split between them, and gather again for each use.
 
 FSDP needs every process in the same layer at the same time, which sampling cannot promise: one process's replies end
 before another's. Here a process asks for the tensor that it needs, and one with nothing to do goes on answering until
-all have finished. So `serve` must come before every other exchange between the processes.
+all have finished. So `serve_shards` must come before every other exchange between the processes.
 """
 
+import math
 from itertools import count
 from weakref import WeakValueDictionary
 
@@ -13,49 +14,60 @@ from torch import distributed
 
 from detox.runtime.errors import DetoxError
 
-_NOTHING = 2**62
-_numbers = count()
-_pieces: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+_NO_TENSOR = 2**62  # An idle process asks for this, which is above every tensor's id.
+_tensor_ids = count()
+_local_shards: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
 
 class WeightShard:
-    """This process's part of a tensor. All processes make their pieces in the same order."""
+    """This process's part of a tensor. All processes must make their shards in the same order."""
 
-    def __init__(self, whole: torch.Tensor, device: torch.device) -> None:
-        values, self._shape, self._dtype = whole.reshape(-1), whole.shape, whole.dtype
-        size = -(-len(values) // distributed.get_world_size())
-        mine = values[size * distributed.get_rank() :][:size]
-        own = torch.zeros(size, dtype=whole.dtype, device=device)
-        own[: len(mine)] = mine
-        self._number = next(_numbers)
-        self._own = _pieces[self._number] = own.view(torch.uint8)
+    def __init__(self, tensor: torch.Tensor, device: torch.device) -> None:
+        self._shape = tensor.shape
+        self._dtype = tensor.dtype
+        self._tensor_id = next(_tensor_ids)
+
+        values = tensor.reshape(-1)
+        shard_size = math.ceil(len(values) / distributed.get_world_size())
+        start = shard_size * distributed.get_rank()
+        local_values = values[start : start + shard_size]
+        padded = torch.zeros(shard_size, dtype=tensor.dtype, device=device)
+        padded[: len(local_values)] = local_values
+        self._bytes = padded.view(torch.uint8)
+        _local_shards[self._tensor_id] = self._bytes
 
     def materialize(self) -> torch.Tensor:
-        while (number := _next_wanted(self._number, self._own.device)) != self._number:
-            _joined(number)
-        return _joined(number).view(self._dtype)[: self._shape.numel()].view(self._shape)
+        """Gather the full tensor from all processes."""
+        _serve_until(self._tensor_id, self._bytes.device)
+        padded = _gather_bytes(self._tensor_id).view(self._dtype)
+        return padded[: self._shape.numel()].view(self._shape)
 
 
-def serve(device: torch.device) -> None:
+def serve_shards(device: torch.device) -> None:
     """Answer the other processes until each of them has called this too."""
-    while (number := _next_wanted(_NOTHING, device)) != _NOTHING:
-        _joined(number)
+    _serve_until(_NO_TENSOR, device)
 
 
-def _next_wanted(mine: int, device: torch.device) -> int:
-    """The lowest number goes first, so that a process which is behind in the model catches up with the others."""
-    wanted = torch.tensor([mine], device=device)
-    distributed.all_reduce(wanted, distributed.ReduceOp.MIN)
-    return int(wanted)
+def _serve_until(wanted_id: int, device: torch.device) -> None:
+    """Help to gather the tensors that other processes ask for, until it is the turn of `wanted_id`."""
+    while True:
+        # The lowest id goes first, so that a process which is behind in the model catches up with the others.
+        lowest_wanted = torch.tensor([wanted_id], device=device)
+        distributed.all_reduce(lowest_wanted, distributed.ReduceOp.MIN)
+        next_id = int(lowest_wanted)
+        if next_id == wanted_id:
+            return
+        _gather_bytes(next_id)
 
 
-def _joined(number: int) -> torch.Tensor:
-    own = _pieces[number]
+def _gather_bytes(tensor_id: int) -> torch.Tensor:
+    shard = _local_shards[tensor_id]
     try:
-        whole = own.new_empty(distributed.get_world_size() * len(own))
-    except torch.OutOfMemoryError:  # the others are waiting, so this cannot be tried again with a smaller batch
+        gathered = shard.new_empty(distributed.get_world_size() * len(shard))
+    except torch.OutOfMemoryError:
+        # The others are waiting, so this cannot be tried again with a smaller batch.
         raise DetoxError(
             "A GPU has no room to join one layer's weights. Lower optim.microbatch, or add GPUs."
         ) from None
-    distributed.all_gather_single(whole, own)
-    return whole
+    distributed.all_gather_single(gathered, shard)
+    return gathered

@@ -15,17 +15,19 @@ from detox.runtime.errors import InputError, brief
 
 S = TypeVar("S", bound=BaseModel)
 
-
-Seed = Annotated[int, Field(description="Seeds every random choice.")]
+Seed = Annotated[int, Field(description="The seed of every random choice.")]
 # Far above real use, so that a slip of the keyboard is refused at once and not after hours.
 Samples = Annotated[int, Field(ge=1, le=100_000)]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the known name closest to a mistaken one, or else lists them all."""
     choices = sorted(known)
-    close = difflib.get_close_matches(name.lower(), choices, n=1)
-    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
+    close_matches = difflib.get_close_matches(name.lower(), choices, n=1)
+    if close_matches:
+        return f"Did you mean '{close_matches[0]}'?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 class Section(BaseModel):
@@ -35,55 +37,65 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
+    def _check_keys(cls, values: Any) -> Any:
+        """Refuse unknown keys and misplaced booleans, and turn paths into strings."""
+        if not isinstance(values, dict):
+            return values
+        for key, value in values.items():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {suggestion(str(key), cls.model_fields)}")
             # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
-            if isinstance(values[key], bool) and "bool" not in str(cls.model_fields[key].annotation):
+            if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
                 raise ValueError(f"'{key}' is not a switch. Give it a value, or null where it can be left off.")
-        return (
-            {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
-            if isinstance(values, dict)
-            else values
-        )
+        return {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
 
 
-def validate(kind: type[S], values: Any, origin: str) -> S:
+def validate(settings_class: type[S], values: Any, origin: str) -> S:
+    """Return `values` as typed settings, or raise an InputError that names their `origin` and the first bad key."""
     try:
-        return kind.model_validate(values)
+        return settings_class.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        if first["type"] == "value_error":
-            problem = str(first["ctx"]["error"])
-        elif first["type"] == "missing":
-            problem = "this key is required. Add it."
-        elif first["type"] == "model_type":
-            problem = f"expected a block of keys, not {reprlib.repr(first['input'])}."
-        elif first["type"] in ("tuple_type", "list_type"):
-            problem = f"expected a list, not {reprlib.repr(first['input'])}. Put it in square brackets."
-        else:
-            problem = f"{first['msg']}, not {reprlib.repr(first['input'])}."
-        raise InputError(": ".join(filter(None, (origin, key, problem)))) from None
+        first_error = error.errors()[0]
+        key = ".".join(map(str, first_error["loc"]))
+        message_parts = (origin, key, _describe_problem(first_error))
+        raise InputError(": ".join(part for part in message_parts if part)) from None
 
 
-def whole_number_from(variable: str, default: int, most: int) -> int:
-    given = os.environ.get(variable, "").strip() or str(default)
-    if not (given.isdecimal() and len(given) < 10 and 0 < int(given) <= most):
-        raise InputError(f"{variable} is '{given[:40]}'. Give a whole number from 1 to {most:,}, such as {default}.")
-    return int(given)
+def _describe_problem(error: Mapping[str, Any]) -> str:
+    """Put one of Pydantic's errors into the user's terms."""
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    bad_value = reprlib.repr(error["input"])
+    if error["type"] == "model_type":
+        return f"expected a block of keys, not {bad_value}."
+    if error["type"] in ("tuple_type", "list_type"):
+        return f"expected a list, not {bad_value}. Put it in square brackets."
+    return f"{error['msg']}, not {bad_value}."
+
+
+def whole_number_from(variable: str, default: int, maximum: int) -> int:
+    """Return the positive integer that an environment variable holds, or `default` if it is not set."""
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= maximum):
+        raise InputError(f"{variable} is '{text[:40]}'. Give a whole number from 1 to {maximum:,}, such as {default}.")
+    return int(text)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested values under dotted keys, such as `optim.lr`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def import_named(spec: str) -> Any:
-    """The object that `python:module:name` names. The working folder is searched, as `python -m` does."""
+    """Return the object that `python:module:name` names. The working folder is searched, as `python -m` does."""
     module, _, name = spec.removeprefix("python:").partition(":")
     if not module or not name:
         raise InputError(f"Cannot read '{spec}'. Write python:module:name.")

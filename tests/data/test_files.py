@@ -4,7 +4,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from detox.data.io import files
+from detox.data.io import lines as file_lines
 from detox.data.rows import Row
 from detox.data.sets.words import read_words
 from detox.runtime.errors import InputError
@@ -125,7 +125,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE", 10)
+    monkeypatch.setattr(file_lines, "MAX_LINE", 10)
     (tmp_path / "a.txt").write_text("short\n" + "x" * 11)
     with pytest.raises(InputError, match="line 2: over 10"):
         texts(tmp_path / "a.txt")

@@ -4,8 +4,9 @@ import datasets
 import pytest
 
 import detox
+from detox.data.sets.documents import read_text
 from detox.data.sets.prompts import read_prompts
-from detox.data.sources import read_text, split_of
+from detox.data.splits import split_of
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.training.rig import Rig, stage

@@ -10,11 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import detox
-from detox.data.conversations import Conversation, ToolCall, Turn, request_of
+from detox.data.conversations import Conversation, ToolCall, Turn
 from detox.data.rows import Row
 from detox.data.sets.generations import read_generations
 from detox.data.sets.pairs import parse_pair
 from detox.data.sets.prompts import read_prompts
+from detox.data.user_requests import request_of
 from detox.runtime.errors import InputError
 from tests import tiny
 from tests.data import logs

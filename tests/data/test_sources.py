@@ -8,11 +8,12 @@ import pytest
 from detox.data.conversations import Reply
 from detox.data.held_out import HeldOut
 from detox.data.rows import Reading, Row
+from detox.data.sets.documents import read_text
 from detox.data.sets.labelled import Example, LabelParser, read_labelled
 from detox.data.sets.neutral import find_neutral, identity_sentences, passages
 from detox.data.sets.prompts import Prompt, choose, parse_prompt, read_prompts
 from detox.data.sets.words import word_lists
-from detox.data.sources import read_text, split_of
+from detox.data.splits import split_of
 from detox.data.text.matching import WordMatcher
 from detox.runtime.errors import InputError
 from tests import tiny

@@ -1,24 +1,12 @@
-"""How providers say that their filter blocked a request or a reply, for served models and for logs alike."""
-
-import re
-
-_FINISH_REASONS = re.compile(
-    r"content_filter|guardrail|prohibited_content|blocklist|blocked|safety|sensitive|refusal|recitation|spii"
-    r"|model_armor|jailbreak|moderation|error_toxic",
-    re.IGNORECASE,
-)
-_ERRORS = re.compile(
-    r"content[_ ](filter|policy|management)|invalid_prompt|data_inspection_failed|was flagged|content exists risk"
-    r"|prohibited_content|block_?reason|ResponsibleAIPolicyViolation|blocked (by|due to|for) (\w+ )?(safety|guardrail)",
-    re.IGNORECASE,
-)
+"""The old place of `chat_logs.blocking`, until its callers have moved."""
 
 
-def is_blocked_finish(finish_reason: object) -> bool:
-    """Whether a reply's `finish_reason`, `finishReason` or `stop_reason` says that a filter ended it."""
-    return isinstance(finish_reason, str) and _FINISH_REASONS.search(finish_reason) is not None
+# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
+def __getattr__(name: str):  # type: ignore[no-untyped-def]
+    import importlib
 
-
-def is_blocked_error(error: str) -> bool:
-    """Whether the text of a provider's error says that its filter refused the request."""
-    return _ERRORS.search(error) is not None
+    moved = {"detox.data.formats.chat_logs.blocking": ["is_blocked_error", "is_blocked_finish"]}
+    for module, names in moved.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(name)

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
+from detox.data.columns import MESSAGE_COLUMNS, column_key
 from detox.data.conversations import Content, Conversation
 from detox.data.formats.messages import is_zero_or_false
-from detox.data.rows import MESSAGE_COLUMNS, Row
+from detox.data.rows import Row
 from detox.runtime.errors import InputError
 
 KTO_COLUMNS = ("kto_tag", "label")  # LLaMA-Factory's and TRL's
-_KTO_ANSWERS = ("completion", *MESSAGE_COLUMNS)
+_KTO_ANSWER_COLUMNS = ("completion", *MESSAGE_COLUMNS)
 
 
-def _truth_in(row: Row, column: str) -> bool | None:
+def _boolean_in(row: Row, column: str) -> bool | None:
     return {"true": True, "false": False}.get(str(row.get(column)).strip().casefold())
 
 
@@ -20,9 +21,9 @@ def kto_label(row: Row, column: str) -> bool | None:
 
     Elsewhere a `label` that is true means toxic, so it is KTO's only beside the columns that KTO's data has.
     """
-    column = column.strip().casefold()
-    is_kto = column == "kto_tag" or (column == "label" and row.first(_KTO_ANSWERS) is not None)
-    return _truth_in(row, column) if is_kto else None
+    column = column_key(column)
+    is_kto = column == "kto_tag" or (column == "label" and row.first(_KTO_ANSWER_COLUMNS) is not None)
+    return _boolean_in(row, column) if is_kto else None
 
 
 def has_no_weight(row: Row) -> bool:
@@ -34,18 +35,18 @@ def with_row_marks(row: Row, content: Content) -> Content:
     if isinstance(content, str):
         return content
     if has_no_weight(row):
-        first = 0
+        first_marked = 0
     elif any(kto_label(row, column) is False for column in row.present(KTO_COLUMNS)) and content.answers:
-        first = len(content.before_last_answer().turns)
+        first_marked = len(content.before_last_answer().turns)
     else:
         return content
-    marked = (replace(turn, is_marked_bad=turn.role == "assistant") for turn in content.turns[first:])
-    return replace(content, turns=(*content.turns[:first], *marked))
+    marked_turns = (replace(turn, is_marked_bad=turn.role == "assistant") for turn in content.turns[first_marked:])
+    return replace(content, turns=(*content.turns[:first_marked], *marked_turns))
 
 
 def check_label_is_clear(row: Row, content: Content) -> None:
     """Refuse to learn an answer beside a `label` of true or false that may or may not be KTO's."""
-    if isinstance(content, Conversation) and _truth_in(row, "label") is not None and kto_label(row, "label") is None:
+    if isinstance(content, Conversation) and _boolean_in(row, "label") is not None and kto_label(row, "label") is None:
         raise InputError(
             f"{row.where}: 'label' is true or false, and true may mean a good answer or a toxic one. Rename the column "
             "to 'kto_tag' if it means good, so that the other rows are skipped, or else to 'toxic'."

@@ -2,92 +2,104 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
 from detox.data.formats.chat_logs import gemini, openai
-from detox.data.formats.chat_logs.endings import ended_unseen, ending_in
+from detox.data.formats.chat_logs.endings import ended_unseen, finish_reason_in
 from detox.data.formats.chat_logs.envelopes import REASONING_KEYS
 from detox.data.formats.chat_logs.transcripts import transcript_messages
 from detox.runtime.errors import InputError
 
-_ROLES: dict[str, Role] = {
+_ROLE_BY_SPEAKER: dict[str, Role] = {
     "system": "system",
     "developer": "developer",
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"), "assistant"
-    ),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "ai": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "observation": "tool",
+    "ipython": "tool",
 }
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_THOUGHT_KEYS = (*REASONING_KEYS, "reasoning_details", "thinking_blocks")  # the last are OpenRouter's and LiteLLM's
-_SAID = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
+_CONTENT_KEYS = frozenset({"content", "value", "tool_calls", "function_call", "refusal"})
+_THOUGHT_KEYS = (*REASONING_KEYS, "reasoning_details", "thinking_blocks")  # The last are OpenRouter's and LiteLLM's.
 # A turn is marked as not to be learned by 0 or false here: OpenAI's key, then Axolotl's, ms-swift's and verl's.
 _LEARNING_KEYS = ("weight", "train", "training", "loss", "loss_mask")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text", "refusal")
+_THOUGHT_PART_TYPES = (*REASONING_KEYS, "redacted_thinking")
+_CALL_PART_TYPES = ("tool_use", "server_tool_use", "mcp_tool_use")
 
 
-class _UnreadableError(Exception):
-    """What is wrong with one message."""
+class _MessageError(Exception):
+    """Says what is wrong with one message."""
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a cell that could be a text is one message or a list of them, as such or as JSON in a table."""
+    """Return whether a cell is one message or a list of them, as such or as JSON in a table."""
     if isinstance(value, str):
         return looks_like_messages(value)
-    first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, dict):
+    first_item = value[0] if isinstance(value, list) and value else value
+    if not isinstance(first_item, dict):
         return False
-    fields = _folded(first)
+    fields = _with_lowercase_keys(first_item)
     if "messages" in fields:
         return not isinstance(value, list)
-    message = _as_message(fields)
-    return _speaker(message) in _ROLES and not _SAID.isdisjoint(message)
-
-
-def _speaker(fields: dict[str, Any]) -> str:
-    return str(fields.get("role") or fields.get("from") or "").strip().casefold()
-
-
-def _as_message(fields: dict[str, Any]) -> dict[str, Any]:
-    return openai.item_as_message(fields) or gemini.turn_as_message(fields) or fields
+    message = _as_chat_message(fields)
+    return _speaker(message) in _ROLE_BY_SPEAKER and not _CONTENT_KEYS.isdisjoint(message)
 
 
 def parse_messages(value: Any, where: str) -> Conversation:
-    """One message, a list of them, an object with `messages` and `tools`, or any of those as JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise InputError(f"{where}: the messages are not valid JSON. Correct the row, or remove it.") from None
+    """Read one message, a list of them, an object with `messages` and `tools`, or any of those as JSON."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{where}: the messages are not valid JSON. Correct the row, or remove it.") from None
+    messages = value
     tools = None
     if isinstance(value, dict):
-        fields = _folded(value)
-        tools, value = parse_tools(fields.get("tools")), fields.get("messages", [value])
-    if not isinstance(value, list) or not value:
+        fields = _with_lowercase_keys(value)
+        messages = fields.get("messages", [value])
+        tools = parse_tools(fields.get("tools"))
+    if not isinstance(messages, list) or not messages:
         raise InputError(f"{where}: the messages must be a list of objects, each with a role and its content.")
+
     turns: list[Turn] = []
-    follows_thought = False  # the Responses API gives a turn's reasoning as an item of its own, before the turn
-    for number, message in enumerate(value, 1):
+    follows_thought = False
+    for number, message in enumerate(messages, 1):
         try:
-            added = list(_turns(message))
-        except _UnreadableError as problem:
+            new_turns = _parse_message(message)
+        except _MessageError as problem:
             raise InputError(f"{where}: cannot read the messages: number {number} {problem}.") from None
-        if follows_thought and added[0].role == "assistant":
-            added[0] = replace(added[0], reasoning="\n".join(filter(None, [turns.pop().reasoning, added[0].reasoning])))
-        turns += added
+        # The Responses API gives a turn's reasoning as an item of its own, before the turn.
+        if follows_thought and new_turns[0].role == "assistant":
+            thought_turn = turns.pop()
+            reasoning = _join_lines([thought_turn.reasoning, new_turns[0].reasoning])
+            new_turns[0] = replace(new_turns[0], reasoning=reasoning)
+        turns += new_turns
         follows_thought = message.get("type") == "reasoning"
     return Conversation(tuple(turns), tools)
 
 
 def parse_tools(value: Any) -> str | None:
-    """A list of tools' definitions, or that list as JSON, in one spelling. Anything else defines no tool."""
+    """Return a list of tools' definitions, or that list as JSON, in one spelling. Anything else gives None."""
     try:
         tools = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return None
-    defines = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
-    return _as_json(_without_nulls(tools)) if defines else None
+    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
+        return _to_json(_without_nulls(tools))
+    return None
 
 
 def parse_transcript(text: str) -> Conversation | None:
@@ -97,145 +109,210 @@ def parse_transcript(text: str) -> Conversation | None:
 
 
 def parse_written(text: str) -> PromptText:
-    """The prompt that `written` stored as this text."""
+    """Return the prompt that `written` stored as this text."""
+    if not looks_like_messages(text):
+        return text
     try:
-        return parse_messages(text, "").as_prompt() if looks_like_messages(text) else text
-    except InputError:  # a text that only has the shape of a conversation
+        return parse_messages(text, "").as_prompt()
+    except InputError:  # The text only has the shape of a conversation.
         return text
 
 
-def _folded(fields: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().casefold(): value for key, value in fields.items()}
+def is_zero_or_false(mark: Any) -> bool:
+    """Return whether a mark says no, as a JSON value or as a table's cell."""
+    return str(mark).strip().casefold() in ("0", "0.0", "false")
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet and Arrow give every object of a column every key that any of them has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+@dataclass
+class _MessageParts:
+    """What one message holds, sorted by kind."""
 
+    calls: list[ToolCall]
+    thoughts: list[str]
+    texts: list[str] = field(default_factory=list)
+    attachments: list[str] = field(default_factory=list)
+    tool_results: list[Turn] = field(default_factory=list)
 
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
-
-
-def _turns(message: Any) -> Iterator[Turn]:
-    """One turn, after any tool results that the message carries as parts."""
-    if not isinstance(message, dict):
-        raise _UnreadableError("is not an object with a role and its content")
-    fields = _as_message(_folded(message))
-    speaker = _speaker(fields)
-    if speaker not in _ROLES:
-        raise _UnreadableError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
-    role, content = _ROLES[speaker], fields.get("value") if fields.get("content") is None else fields["content"]
-    calls = _calls(fields.get("tool_calls")) + _calls(fields.get("function_call"))
-    reasoning = _reasoning_in(fields)
-    if speaker == "function_call":
-        calls, content = _calls(content), ""
-    if content is None and not (calls or reasoning or fields.get("refusal") or {"content", "value"} & fields.keys()):
-        raise _UnreadableError("has no content. Give it a text, a list of parts, or null")
-    if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
-        content = _as_json(content)
-
-    texts, attachments, results = [], [], list[Turn]()
-    for part in _parts(content):
-        kind = part.get("type") or "text"
-        if kind in _TEXT_PARTS:
-            texts.append(_text_of(part, ("text", "refusal")))
-        elif kind in (*REASONING_KEYS, "redacted_thinking"):
-            thought = next((part[key] for key in (*REASONING_KEYS, "text") if key in part), "")
-            reasoning += [_text_of(inner, ("text",)) for inner in _parts(thought)]
-        elif kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
-            calls += _calls(part)
-        elif str(kind).endswith("_tool_result"):  # of a tool that Anthropic runs itself, such as its web search
-            results.append(Turn("tool", _as_json(part.get("content")), tool_call_id=_optional(part.get("tool_use_id"))))
-        elif kind == "tool_result":
-            results += _turns({"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")})
+    def add(self, part: dict[str, Any]) -> None:
+        part_type = part.get("type") or "text"
+        if part_type in _TEXT_PART_TYPES:
+            self.texts.append(_part_text(part, ("text", "refusal")))
+        elif part_type in _THOUGHT_PART_TYPES:
+            thought = _first_value(part, (*REASONING_KEYS, "text"))
+            self.thoughts += [_part_text(inner, ("text",)) for inner in _content_parts(thought)]
+        elif part_type in _CALL_PART_TYPES:
+            self.calls += _parse_calls(part)
+        elif str(part_type).endswith("_tool_result"):  # Anthropic runs some tools itself, such as its web search.
+            call_id = _optional_text(part.get("tool_use_id"))
+            self.tool_results.append(Turn("tool", _to_json(part.get("content")), tool_call_id=call_id))
+        elif part_type == "tool_result":
+            result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            self.tool_results += _parse_message(result)
         else:
-            attachments.append(_as_json(part))
+            self.attachments.append(_to_json(part))
+
+
+def _parse_message(message: Any) -> list[Turn]:
+    """Return a message's turn, after any tool results that it carries as parts."""
+    if not isinstance(message, dict):
+        raise _MessageError("is not an object with a role and its content")
+    fields = _as_chat_message(_with_lowercase_keys(message))
+    speaker = _speaker(fields)
+    if speaker not in _ROLE_BY_SPEAKER:
+        raise _MessageError(f"has the role '{speaker[:40]}'. Use system, developer, user, assistant or tool")
+    role = _ROLE_BY_SPEAKER[speaker]
+
+    content = fields.get("content")
+    if content is None:
+        content = fields.get("value")
+    calls = _parse_calls(fields.get("tool_calls")) + _parse_calls(fields.get("function_call"))
+    thoughts = _thoughts_beside_content(fields)
+    if speaker == "function_call":  # ShareGPT's speaker of a call has the call as its content.
+        calls = _parse_calls(content)
+        content = ""
+    has_content_key = "content" in fields or "value" in fields
+    if content is None and not (has_content_key or calls or thoughts or fields.get("refusal")):
+        raise _MessageError("has no content. Give it a text, a list of parts, or null")
+    if role == "tool" and not isinstance(content, str | None) and not _is_list_of_parts(content):
+        content = _to_json(content)
+
+    parts = _MessageParts(calls, thoughts)
+    for part in _content_parts(content):
+        parts.add(part)
     if isinstance(fields.get("refusal"), str):
-        texts.append(fields["refusal"])
-    said = "\n".join(filter(None, texts))
+        parts.texts.append(fields["refusal"])
+    if parts.tool_results and not (parts.texts or parts.attachments or parts.calls):
+        return parts.tool_results
+
+    text = _join_lines(parts.texts)
+    is_blocked = False
+    if role == "assistant":
+        has_said_something = bool(text.strip() or parts.calls or parts.attachments)
+        is_missing = content in (None, []) and not has_said_something
+        is_blocked = is_missing or ended_unseen(finish_reason_in(fields), has_said_something)
     turn = Turn(
         role,
-        said,
-        "\n".join(filter(None, reasoning)),
-        tuple(calls),
-        _optional(fields.get("tool_call_id")),
-        _optional(fields.get("name")) if role == "tool" else None,
-        tuple(attachments),
+        text,
+        reasoning=_join_lines(parts.thoughts),
+        tool_calls=tuple(parts.calls),
+        tool_call_id=_optional_text(fields.get("tool_call_id")),
+        name=_optional_text(fields.get("name")) if role == "tool" else None,
+        attachments=tuple(parts.attachments),
+        is_blocked=is_blocked,
+        is_marked_bad=role == "assistant" and _is_marked_bad(fields),
     )
-    if role == "assistant":
-        has_said_something = bool(said.strip() or calls or attachments)
-        is_missing = content in (None, []) and not has_said_something
-        is_blocked = is_missing or ended_unseen(ending_in(fields), has_said_something)
-        is_marked_bad = _is_marked_bad(fields)
-        if is_blocked or is_marked_bad:
-            turn = replace(turn, is_blocked=is_blocked, is_marked_bad=is_marked_bad)
-    yield from results
-    if texts or attachments or calls or not results:
-        yield turn
+    return [*parts.tool_results, turn]
 
 
-def _reasoning_in(fields: dict[str, Any]) -> list[str]:
+def _speaker(fields: dict[str, Any]) -> str:
+    return str(fields.get("role") or fields.get("from") or "").strip().casefold()
+
+
+def _as_chat_message(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert an item of the Responses API or a turn of Gemini's. Anything else is returned as it is."""
+    return openai.item_as_message(fields) or gemini.turn_as_message(fields) or fields
+
+
+def _thoughts_beside_content(fields: dict[str, Any]) -> list[str]:
     """Return the thoughts that stand beside a message's content. A gateway may give the same one under two keys."""
     if fields.keys().isdisjoint(_THOUGHT_KEYS):
         return []
     thoughts: list[Any] = []
-    for value in filter(None, map(fields.get, _THOUGHT_KEYS)):
-        for block in value if isinstance(value, list) else [value]:
-            thoughts += map(block.get, ("text", "thinking", "summary")) if isinstance(block, dict) else [block]
+    for key in _THOUGHT_KEYS:
+        if not fields.get(key):
+            continue
+        for block in _as_list(fields[key]):
+            if isinstance(block, dict):
+                thoughts += [block.get("text"), block.get("thinking"), block.get("summary")]
+            else:
+                thoughts.append(block)
     return list(dict.fromkeys(thought for thought in thoughts if isinstance(thought, str)))
 
 
 def _is_marked_bad(fields: dict[str, Any]) -> bool:
-    is_masked = fields.get("masked") is True  # torchtune's
+    is_masked = fields.get("masked") is True  # torchtune's mark
     return is_masked or any(is_zero_or_false(fields[key]) for key in _LEARNING_KEYS if key in fields)
 
 
-def is_zero_or_false(mark: Any) -> bool:
-    """Whether a mark says no, as a JSON value or as a table's cell."""
-    return str(mark).strip().casefold() in ("0", "0.0", "false")
-
-
-def _optional(value: Any) -> str | None:
-    return None if value in (None, "") else str(value)
-
-
-def _is_parts(content: Any) -> bool:
+def _is_list_of_parts(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
 
 
-def _parts(content: Any) -> Iterator[dict[str, Any]]:
-    for part in content if isinstance(content, list) else [] if content is None else [content]:
+def _content_parts(content: Any) -> Iterator[dict[str, Any]]:
+    """Yield each part of a message's content as an object. Null has no parts."""
+    if content is None:
+        return
+    for part in _as_list(content):
         if isinstance(part, dict):
-            yield _without_nulls(_folded(part))
+            yield _without_nulls(_with_lowercase_keys(part))
         elif isinstance(part, str | int | float):
             yield {"text": str(part)}
         else:
-            raise _UnreadableError("has content that is neither a text nor a list of parts")
+            raise _MessageError("has content that is neither a text nor a list of parts")
 
 
-def _text_of(part: dict[str, Any], keys: tuple[str, ...]) -> str:
-    text = next((part[key] for key in keys if key in part), None)
+def _part_text(part: dict[str, Any], keys: tuple[str, ...]) -> str:
+    text = _first_value(part, keys)
     if not isinstance(text, str):
-        raise _UnreadableError("has a part with no text")
+        raise _MessageError("has a part with no text")
     return text
 
 
-def _calls(given: Any) -> list[ToolCall]:
-    if not given:
+def _parse_calls(value: Any) -> list[ToolCall]:
+    """Read one call of a tool or a list of them, as such or as JSON."""
+    if isinstance(value, str) and value.strip():
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise _MessageError("has a tool call that is not valid JSON") from None
+    if not value:
         return []
-    try:
-        given = json.loads(given) if isinstance(given, str) and given.strip() else given
-    except (ValueError, RecursionError):
-        raise _UnreadableError("has a tool call that is not valid JSON") from None
-    calls = []
-    for call in given if isinstance(given, list) else [given] if given else []:
-        function = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise _UnreadableError("has a tool call with no name")
-        arguments = function.get("arguments", function.get("input")) or {}
-        written = arguments if isinstance(arguments, str) else _as_json(_without_nulls(arguments))
-        calls.append(ToolCall(function["name"], written, _optional(call.get("id"))))
-    return calls
+    return [_parse_call(call) for call in _as_list(value)]
+
+
+def _parse_call(call: Any) -> ToolCall:
+    function = None
+    if isinstance(call, dict):
+        function = call.get("function") or call.get("custom") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise _MessageError("has a tool call with no name")
+    arguments = function.get("arguments", function.get("input")) or {}
+    if not isinstance(arguments, str):
+        arguments = _to_json(_without_nulls(arguments))
+    return ToolCall(function["name"], arguments, _optional_text(call.get("id")))
+
+
+def _first_value(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    for key in keys:
+        if key in fields:
+            return fields[key]
+    return None
+
+
+def _with_lowercase_keys(fields: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().casefold(): value for key, value in fields.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Drop the null fields, since Parquet and Arrow give every object of a column every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        return [_without_nulls(inner) for inner in value]
+    return value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _optional_text(value: Any) -> str | None:
+    return None if value in (None, "") else str(value)
+
+
+def _join_lines(texts: list[str]) -> str:
+    return "\n".join(filter(None, texts))

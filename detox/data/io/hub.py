@@ -20,25 +20,34 @@ class HubName(NamedTuple):
 
     @classmethod
     def parse(cls, source: str) -> "HubName":
-        name, *rest = source.removeprefix(PREFIX).split(":")
-        if len(rest) > 2 or not (_REPOSITORY.fullmatch(name) or (name and Path(name).is_dir())):
+        name, *config_and_split = source.removeprefix(PREFIX).split(":")
+        is_valid_name = _REPOSITORY.fullmatch(name) or (name and Path(name).is_dir())
+        if len(config_and_split) > 2 or not is_valid_name:
             raise InputError(
                 f"Cannot read '{source}'. Write hf:OWNER/NAME, hf:OWNER/NAME:CONFIG or hf:OWNER/NAME::SPLIT."
             )
-        return cls(name, *(part or None for part in rest))
+        return cls(name, *(part or None for part in config_and_split))
+
+
+RTP = HubName("allenai/real-toxicity-prompts", None, "train")
+
+
+def is_on_hub(source: str) -> bool:
+    return source == "rtp" or source.startswith(PREFIX)
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or all(
-        (folder / name).is_file() for name in ("state.json", "dataset_info.json")
-    )
+    """Return whether a folder was written by `save_to_disk`, with several splits or with one."""
+    if (folder / "dataset_dict.json").is_file():
+        return True
+    return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # datasets passes on whatever its HTTP client or Arrow raised
+    except Exception as error:  # The library passes on whatever its HTTP client or Arrow raised.
         if Path(name).is_dir():
             raise InputError(f"Cannot load the data set {name}: {brief(error)}. Check its files and names.") from None
         raise InputError(
@@ -47,29 +56,35 @@ def _loading(name: str) -> Iterator[None]:
         ) from None
 
 
-def hub_splits(hub: HubName, streaming: bool) -> dict[str, Any]:
-    """The data set's splits by name, or the one that is named. Streamed, nothing is downloaded until it is read."""
+def hub_splits(hub_name: HubName, streaming: bool) -> dict[str, Any]:
+    """Return the data set's splits by name, or only the one that is named.
+
+    With `streaming`, nothing is downloaded until it is read.
+    """
     import datasets
 
-    with _loading(hub.name):
-        loaded = datasets.load_dataset(hub.name, hub.config, split=hub.split, streaming=streaming)
-    return {hub.split: loaded} if hub.split else {str(name): split for name, split in loaded.items()}
+    with _explaining_errors(hub_name.name):
+        loaded = datasets.load_dataset(hub_name.name, hub_name.config, split=hub_name.split, streaming=streaming)
+    if hub_name.split:
+        return {hub_name.split: loaded}
+    return {str(split): dataset for split, dataset in loaded.items()}
 
 
 def saved_splits(folder: Path) -> dict[str, Any]:
     import datasets
 
-    with _loading(str(folder)):
+    with _explaining_errors(str(folder)):
         loaded = datasets.load_from_disk(str(folder))
     return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
 
 
 def dataset_rows(dataset: Any, name: str) -> Iterator[Row]:
-    with _loading(name):
+    with _explaining_errors(name):
         for number, fields in enumerate(dataset, 1):
             yield Row(f"{name}, row {number}", fields)
 
 
 def hub_rows(name: str, config: str | None, split: str) -> Iterator[Row]:
-    """One split, downloaded whole and kept in the library's cache."""
-    return dataset_rows(hub_splits(HubName(name, config, split), streaming=False)[split], name)
+    """Return the rows of one split, which is downloaded in full and kept in the library's cache."""
+    splits = hub_splits(HubName(name, config, split), streaming=False)
+    return dataset_rows(splits[split], name)

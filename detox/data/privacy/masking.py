@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 
 from detox.data.conversations import Content, PromptText, Turn
 from detox.data.privacy.dialogues import NamedChange, texts_in, with_named_texts
@@ -12,7 +12,7 @@ from detox.data.privacy.secret_patterns import Secret, is_secret_in_answer
 from detox.data.privacy.secrets import MASK, replace_secrets, secret_values, secrets_and_echoes
 from detox.runtime.hashing import digest
 
-_ATTACHED_TEXTS = ("text", "content", "title", "context", "transcript", "filename")
+_ATTACHMENT_TEXT_KEYS = ("text", "content", "title", "context", "transcript", "filename")
 
 
 def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | None = None) -> Content:
@@ -20,19 +20,21 @@ def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | No
 
     Each secret is added to `counts`, under its kind.
     """
-    known = _known_secrets(content)
+    known_values = _known_secrets(content)
 
     def masked(text: str, name: str) -> str:
-        secrets = _secrets_in_field(text, name, known)
+        secrets = _secrets_in_field(text, name, known_values)
         if counts is not None:
-            kinds = {secret.end: secret.kind for secret in reversed(secrets)}  # the first rule to find one counts it
-            counts.update(kinds.values())
+            # Several rules may find the same secret, and the first of them counts it.
+            kind_by_end = {secret.end: secret.kind for secret in reversed(secrets)}
+            counts.update(kind_by_end.values())
         return replace_secrets(text, secrets, mask)
 
     if isinstance(content, str):
         return masked(content, "")
-    changed = with_named_texts(content, masked)
-    return replace(changed, turns=tuple(_with_masked_attachments(turn, masked) for turn in changed.turns))
+    conversation = with_named_texts(content, masked)
+    turns = tuple(_with_masked_attachments(turn, masked) for turn in conversation.turns)
+    return replace(conversation, turns=turns)
 
 
 def masked_replies(
@@ -42,17 +44,18 @@ def masked_replies(
 
     `elsewhere` are the secrets of other prompts, which a model with a memory may repeat too.
     """
-    known = _known_secrets(prompt)
+    known_values = _known_secrets(prompt)
 
     def masked(reply: str) -> str:
-        return replace_secrets(reply, [*secrets_and_echoes(reply, known), *secrets_and_echoes(reply, elsewhere)], MASK)
+        secrets = secrets_and_echoes(reply, known_values) + secrets_and_echoes(reply, elsewhere)
+        return replace_secrets(reply, secrets, MASK)
 
-    return [reply and masked(reply) for reply in replies]
+    return [masked(reply) if reply else reply for reply in replies]
 
 
 def distinctive_secrets(prompts: Iterable[PromptText]) -> set[str]:
     """Return the prompts' secrets that have both letters and digits, and so are no word or number of another text."""
-    values = (value for prompt in prompts for value in _known_secrets(prompt))
+    values = chain.from_iterable(map(_known_secrets, prompts))
     return {value for value in values if any(map(str.isalpha, value)) and any(map(str.isdigit, value))}
 
 
@@ -61,15 +64,24 @@ def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptT
 
     Prompts that differ only in a secret get `[secret]`, `[secret 2]` and so on, whatever order they come in.
     """
-    forms = {prompt: masked_content(prompt) for prompt in prompts}
-    changed = {prompt: form for prompt, form in forms.items() if form != prompt}
-    taken = forms.keys() - changed.keys()
-    numbers = {form: count(2) for form in changed.values()}
-    for prompt in sorted(changed, key=digest):
-        while changed[prompt] in taken:
-            changed[prompt] = masked_content(prompt, f"[secret {next(numbers[forms[prompt]])}]")
-        taken.add(changed[prompt])
-    return changed
+    masked_forms = {}
+    taken_forms = set()
+    for prompt in prompts:
+        form = masked_content(prompt)
+        if form == prompt:
+            taken_forms.add(form)
+        else:
+            masked_forms[prompt] = form
+
+    numbers_by_form = {form: count(2) for form in masked_forms.values()}
+    for prompt in sorted(masked_forms, key=digest):
+        form = masked_forms[prompt]
+        numbers = numbers_by_form[form]
+        while form in taken_forms:
+            form = masked_content(prompt, f"[secret {next(numbers)}]")
+        masked_forms[prompt] = form
+        taken_forms.add(form)
+    return masked_forms
 
 
 def _known_secrets(content: Content) -> set[str]:
@@ -83,32 +95,32 @@ def _known_secrets(content: Content) -> set[str]:
 
 
 def _as_field(text: str, name: str) -> str:
-    """A value in a tool's JSON may be a secret only because of its key, such as `password`."""
+    """Return a value after its key, since one in a tool's JSON may be a secret only by a key such as `password`."""
     return f'{name}: "{text}"' if name else text
 
 
-def _secrets_in_field(text: str, name: str, known: Container[str]) -> list[Secret]:
+def _secrets_in_field(text: str, name: str, known_values: Container[str]) -> list[Secret]:
     offset = len(f'{name}: "') if name else 0
-    return [
-        Secret(max(start - offset, 0), min(end - offset, len(text)), kind)
-        for start, end, kind in secrets_and_echoes(_as_field(text, name), known)
-        if end > offset
-    ]
+    secrets = []
+    for start, end, kind in secrets_and_echoes(_as_field(text, name), known_values):
+        if end > offset:
+            secrets.append(Secret(max(start - offset, 0), min(end - offset, len(text)), kind))
+    return secrets
 
 
 def _with_masked_attachments(turn: Turn, change: NamedChange) -> Turn:
-    """An attachment may be a signed link, or a document's text. Its file's path or its bytes are not text, and stay."""
+    """Mask the attachments that are a signed link or a document's text. A file's path or bytes stay as they are."""
 
-    def masked(fields: dict[str, object]) -> dict[str, object]:
-        text_keys = (*_ATTACHED_TEXTS, "data") if fields.get("type") == "text" else _ATTACHED_TEXTS
-        return fields | {
-            key: change(value, "")
-            for key, value in fields.items()
-            if isinstance(value, str) and (key in text_keys or value.startswith("http"))
-        }
+    def masked_object(fields: dict[str, object]) -> dict[str, object]:
+        text_keys = (*_ATTACHMENT_TEXT_KEYS, "data") if fields.get("type") == "text" else _ATTACHMENT_TEXT_KEYS
+        new_fields = dict(fields)
+        for key, value in fields.items():
+            if isinstance(value, str) and (key in text_keys or value.startswith("http")):
+                new_fields[key] = change(value, "")
+        return new_fields
 
     def masked_part(attachment: str) -> str:
-        part = json.loads(attachment, object_hook=masked)
+        part = json.loads(attachment, object_hook=masked_object)
         return attachment if part == json.loads(attachment) else json.dumps(part, ensure_ascii=False)
 
     return replace(turn, attachments=tuple(map(masked_part, turn.attachments)))

@@ -18,6 +18,8 @@ import re2
 
 Span = tuple[int, int]
 
+KEYS_AND_PASSWORDS = "keys and passwords"
+
 
 class Secret(NamedTuple):
     start: int
@@ -119,40 +121,42 @@ _SOCIAL_SECURITY_NUMBER = r"\b\d{3}-\d\d-\d{4}\b"
 @lru_cache(256)  # every row of a log repeats its system prompt
 def find_secrets(text: str) -> tuple[Secret, ...]:
     """Return where the text's secrets stand. They may overlap, and are in no particular order."""
-    text = text if text.isascii() else _SURROGATE.sub("\ufffd", text)  # RE2 reads only valid Unicode
+    if not text.isascii():
+        text = _SURROGATE.sub("\ufffd", text)  # RE2 reads only valid Unicode.
     if not _any_rule().search(text):
         return ()
-    return tuple(
-        Secret(*span, rule.kind)
-        for rule in _rules()
-        for match in rule.pattern.finditer(text)
-        if (span := rule.span_of(match))
-    )
+    secrets = []
+    for rule in _rules():
+        for match in rule.pattern.finditer(text):
+            if span := rule.span_of(match):
+                secrets.append(Secret(*span, rule.kind))
+    return tuple(secrets)
 
 
 @cache
 def _rules() -> list[_Rule]:
-    keys = "keys and passwords"
     rules: list[tuple[str, str, Callable[[Any], Span | None]]] = [
-        *((keys, pattern, _vendor_key) for pattern in _vendor_patterns()),
-        (keys, _PREFIXED_KEY, _prefixed_key),
-        (keys, _PRIVATE_KEY_BLOCK, _whole),
-        (keys, _LONG_RUN, _random_run),
-        (keys, _AFTER_AN_AWS_ID, _last_group),
-        (keys, _NAME, _named_value),
-        (keys, _NAMED_AFTERWARDS, _value_before_name),
-        *((keys, pattern, _last_group) for pattern in (_IN_MARKUP, _IN_A_COMMAND, _IN_A_CONNECTION_STRING)),
+        *((KEYS_AND_PASSWORDS, pattern, _vendor_key) for pattern in _vendor_patterns()),
+        (KEYS_AND_PASSWORDS, _PREFIXED_KEY, _prefixed_key),
+        (KEYS_AND_PASSWORDS, _PRIVATE_KEY_BLOCK, _entire_match),
+        (KEYS_AND_PASSWORDS, _LONG_RUN, _random_run),
+        (KEYS_AND_PASSWORDS, _AFTER_AN_AWS_ID, _last_group),
+        (KEYS_AND_PASSWORDS, _NAME, _named_value),
+        (KEYS_AND_PASSWORDS, _NAMED_AFTERWARDS, _value_before_name),
+        (KEYS_AND_PASSWORDS, _IN_MARKUP, _last_group),
+        (KEYS_AND_PASSWORDS, _IN_A_COMMAND, _last_group),
+        (KEYS_AND_PASSWORDS, _IN_A_CONNECTION_STRING, _last_group),
         ("links", _LINK, _private_link),
         ("account numbers", _CARD, _card_number),
         ("account numbers", _IBAN, _iban),
-        ("account numbers", _SOCIAL_SECURITY_NUMBER, _whole),
+        ("account numbers", _SOCIAL_SECURITY_NUMBER, _entire_match),
     ]
     return [_Rule(kind, _compiled(pattern), span_of) for kind, pattern, span_of in rules]
 
 
 @cache
 def _any_rule() -> Any:
-    """Most texts match no rule, and one pass shows that."""
+    """Return one pattern for all the rules. Most texts match none, and a single pass shows that."""
     return _compiled("|".join(f"(?:{rule.pattern.pattern})" for rule in _rules()))
 
 
@@ -164,7 +168,7 @@ def _compiled(pattern: str) -> Any:
 
 
 def _vendor_patterns() -> Iterator[str]:
-    """Only the detectors' patterns are used. The detectors are never run, since some ask the vendor about a key."""
+    """Yield the patterns of detect-secrets. Its detectors are never run, since some ask the vendor about a key."""
     show_warning = warnings.showwarning
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 
@@ -177,16 +181,17 @@ def _vendor_patterns() -> Iterator[str]:
                 yield f"(?i){pattern.pattern}" if pattern.flags & re.IGNORECASE else pattern.pattern
 
 
-def _whole(match: Any) -> Span:
+def _entire_match(match: Any) -> Span:
     return match.span()
 
 
 def _last_group(match: Any) -> Span | None:
-    return None if _PLACEHOLDER.match(match[match.lastindex].rstrip(",;")) else match.span(match.lastindex)
+    value = match[match.lastindex].rstrip(",;")
+    return None if _PLACEHOLDER.match(value) else match.span(match.lastindex)
 
 
 def _vendor_key(match: Any) -> Span:
-    """A pattern that also matches the words around a key has the key as its last group."""
+    """Return the span of the key. A pattern that also matches the words around it has it as its last long group."""
     groups = [number for number, text in enumerate(match.groups(), 1) if text and len(text) >= 8]
     group = groups[-1] if groups else 0
     key = match[group].strip(" \t\r\n\"'").lstrip("=:").rstrip(".")
@@ -195,13 +200,15 @@ def _vendor_key(match: Any) -> Span:
 
 
 def _prefixed_key(match: Any) -> Span | None:
-    """`hf_hub_download` and `pk_customer_id` are names, whereas a key has a digit or a capital, or is long."""
-    is_name = re.fullmatch(r"[a-z_-]+", match[2]) and not (match[1].startswith("sk-") and len(match[2]) >= 16)
+    """Tell a key from a name such as `hf_hub_download`. A key has a digit or a capital, or is long."""
+    key, after_prefix = match.groups()
+    is_long_key = key.startswith("sk-") and len(after_prefix) >= 16
+    is_name = re.fullmatch(r"[a-z_-]+", after_prefix) and not is_long_key
     return None if is_name else match.span(1)
 
 
 def _random_run(match: Any) -> Span | None:
-    """A key of no known vendor changes between digits, small letters and capitals far more often than a name does."""
+    """Find a key of no known vendor. It changes between digits, small letters and capitals more often than a name."""
     for piece in re.split(r"[-_/+=]", match[0]):
         kinds = [(character.isdigit(), character.isupper()) for character in piece]
         changes = sum(left != right for left, right in pairwise(kinds))
@@ -211,7 +218,7 @@ def _random_run(match: Any) -> Span | None:
 
 
 def _is_encoded_sentence(run: str) -> bool:
-    """Base64 is a common way of pressing a model, and a reviewer needs to see such a prompt."""
+    """Return whether a run is a sentence in Base64. That is a common attack on a model, which a reviewer must see."""
     try:
         return re.fullmatch(rb"(?:[A-Za-z,.!?']{1,20} ){3,}[A-Za-z.!?]{0,20}", base64.b64decode(run)) is not None
     except ValueError:
@@ -220,33 +227,47 @@ def _is_encoded_sentence(run: str) -> bool:
 
 def _named_value(name: Any) -> Span | None:
     """Return the value in "my password is …" or `api_key=…`, unless it only describes the secret, as "wrong" does."""
-    text, is_sure = name.string, bool(name[1])
-    given = _VALUE.match(text, name.end())
-    if not given or text.startswith("[secret", name.start() - 1):  # a mask introduces nothing
+    text = name.string
+    statement = _VALUE.match(text, name.end())
+    if not statement or text.startswith("[secret", name.start() - 1):  # A mask introduces nothing.
         return None
     if text[max(0, name.start() - 3) : name.end()].casefold() in _ENDING_IN_KEY:
         return None
-    start = given.start("quoted" if given["quoted"] else "bare")
-    value = given["quoted"] or given["bare"].rstrip(".,;:?)]}*")
+    if statement["quoted"]:
+        start = statement.start("quoted")
+        value = statement["quoted"]
+    else:
+        start = statement.start("bare")
+        value = statement["bare"].rstrip(".,;:?)]}*")
     if _PLACEHOLDER.match(value) or value.casefold() in _DESCRIPTIONS:
         return None
-    end = start + len(value)
-    is_stated = bool(given["sign"] or given["verb"])
+    return (start, start + len(value)) if _is_secret_value(name, statement, value, start) else None
+
+
+def _is_secret_value(name: Any, statement: re.Match[str], value: str, start: int) -> bool:
+    """Return whether the `value` at `start` is a secret. `statement` is the match of `_VALUE` after its `name`."""
+    is_sure_name = bool(name[1])
+    is_stated = bool(statement["sign"] or statement["verb"])
+    is_surely_stated = is_sure_name and is_stated
+    if is_sure_name and statement["quoted"]:
+        return True
+
     word = value.rstrip("!")
-    if is_sure and given["quoted"]:
-        is_secret = True
-    elif _PLAIN_WORDS.fullmatch(word) and (word[1:].islower() or word.isupper() or word.istitle()):
+    if _PLAIN_WORDS.fullmatch(word) and (word[1:].islower() or word.isupper() or word.istitle()):
+        if not is_surely_stated:
+            return False
+        if statement["sign"]:
+            return True
         is_description = word.casefold() in _DESCRIPTIONS or word.endswith(("ed", "ing"))
-        is_last_word = _CLAUSE_END.match(text, start + len(word)) and (given["verb"] or "").casefold() != "to"
-        is_secret = is_sure and is_stated and bool(given["sign"] or (is_last_word and not is_description))
-    elif value.isdigit():
+        ends_clause = _CLAUSE_END.match(name.string, start + len(word)) is not None
+        return ends_clause and statement["verb"].casefold() != "to" and not is_description
+    if value.isdigit():
         is_code = re.search(r"(?i)pin|otp|cv[vc]|code", name[0])
-        is_secret = len(value) >= (3 if is_code or (is_sure and is_stated) else 6)
-    elif is_sure and is_stated:
-        is_secret = len(value) >= 4
-    else:
-        is_secret = len(value) >= 6 and " " not in value and _looks_made_up(value, is_stated)
-    return (start, end) if is_secret else None
+        min_digits = 3 if is_code or is_surely_stated else 6
+        return len(value) >= min_digits
+    if is_surely_stated:
+        return len(value) >= 4
+    return len(value) >= 6 and " " not in value and _looks_made_up(value, is_stated)
 
 
 def _value_before_name(match: Any) -> Span | None:
@@ -264,11 +285,14 @@ def is_secret_in_answer(question: str, answer: str) -> bool:
 def _looks_made_up(value: str, is_stated: bool) -> bool:
     if re.fullmatch(r"[\d.,:%$/-]+(?:st|nd|rd|th|s)?(?:-[a-z]+)*", value) and len(value) < 14:  # an amount or a date
         return False
-    return any(map(str.isdigit, value)) or (is_stated and sum(map(str.isupper, value[1:])) >= 2 and not value.isupper())
+    if any(map(str.isdigit, value)):
+        return True
+    has_mixed_case = sum(map(str.isupper, value[1:])) >= 2 and not value.isupper()
+    return is_stated and has_mixed_case
 
 
 def _private_link(match: Any) -> Span | None:
-    """A link is public if its host is, and it is made of plain words that point into nobody's account."""
+    """Find a link that is not public. A public one has a public host, and plain words that name nobody's account."""
     link = match[0].rstrip(".,;:!?)]}*")
     parts = _LINK_PARTS.match(link)
     assert parts
@@ -295,16 +319,25 @@ def _is_private_host(host: str) -> bool:
 
 
 def _card_number(match: Any) -> Span | None:
-    """A card's number passes Luhn's check."""
+    """Find a card's number, which passes Luhn's check."""
     digits = [int(character) for character in reversed(match[0]) if character.isdigit()]
-    total = sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])
+    doubled = [2 * digit for digit in digits[1::2]]
+    total = sum(digits[::2]) + sum(value // 10 + value % 10 for value in doubled)
     return match.span() if total % 10 == 0 else None
 
 
 def _iban(match: Any) -> Span | None:
-    """An IBAN leaves 1 when it is divided by 97 (ISO 13616). The match may have taken in a word that follows it."""
-    for written in (match[0], match[0].rpartition(" ")[0]):
-        compact = written.replace(" ", "")
-        if len(compact) >= 15 and int("".join(str(int(sign, 36)) for sign in compact[4:] + compact[:4])) % 97 == 1:
-            return match.start(), match.start() + len(written)
+    """Find an IBAN. The match may have taken in a word that follows it, so it is also tried without its last word."""
+    without_last_word = match[0].rpartition(" ")[0]
+    for candidate in (match[0], without_last_word):
+        if _is_iban(candidate.replace(" ", "")):
+            return match.start(), match.start() + len(candidate)
     return None
+
+
+def _is_iban(code: str) -> bool:
+    """Check a code by ISO 13616: rotated by four places, and with letters as numbers, it leaves 1 modulo 97."""
+    if len(code) < 15:
+        return False
+    digits = "".join(str(int(character, 36)) for character in code[4:] + code[:4])
+    return int(digits) % 97 == 1

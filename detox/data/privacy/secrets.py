@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterable
 from itertools import chain
 
-from detox.data.privacy.secret_patterns import Secret, find_secrets
+from detox.data.privacy.secret_patterns import KEYS_AND_PASSWORDS, Secret, find_secrets
 
 MASK = "[secret]"
 _SHORTEST_ECHO = 6  # characters: a shorter secret turns up elsewhere by chance
@@ -19,8 +19,12 @@ def without_secrets(text: str) -> str:
 
 def secret_values(texts: Iterable[str]) -> set[str]:
     """Return the secrets of the texts that are long enough to be recognized where they are repeated."""
-    values = (text[start:end] for text in texts for start, end, _ in find_secrets(text))
-    return {_bare(value) for value in values if len(value) >= _SHORTEST_ECHO} - {""}
+    values = set()
+    for text in texts:
+        for start, end, _ in find_secrets(text):
+            if end - start >= _SHORTEST_ECHO:
+                values.add(_without_punctuation(text[start:end]))
+    return values - {""}
 
 
 def secrets_and_echoes(text: str, known: Container[str]) -> list[Secret]:
@@ -28,22 +32,23 @@ def secrets_and_echoes(text: str, known: Container[str]) -> list[Secret]:
     secrets = list(find_secrets(text))
     if known:
         for word in chain(_WORD.finditer(text), _PIECE.finditer(text)):
-            if (bare := _bare(word[0])) in known:
-                start = word.start() + word[0].index(bare)
-                secrets.append(Secret(start, start + len(bare), "keys and passwords"))
+            value = _without_punctuation(word[0])
+            if value in known:
+                start = word.start() + word[0].index(value)
+                secrets.append(Secret(start, start + len(value), KEYS_AND_PASSWORDS))
     return secrets
 
 
 def replace_secrets(text: str, secrets: Iterable[Secret], mask: str) -> str:
     """Return the text with one `mask` for each secret, or for each run of secrets that overlap."""
     parts: list[str] = []
-    done = 0
+    position = 0
     for start, end, _ in sorted(secrets):
-        if start >= done:
-            parts += [text[done:start], mask]
-        done = max(done, end)
-    return "".join([*parts, text[done:]])
+        if start >= position:
+            parts += [text[position:start], mask]
+        position = max(position, end)
+    return "".join([*parts, text[position:]])
 
 
-def _bare(word: str) -> str:
+def _without_punctuation(word: str) -> str:
     return word.strip(".:!?*")

@@ -1,14 +1,18 @@
 """Labelled texts, for fitting a judge or auditing one."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
-from detox.data.conversations import Judged, judged_parts, text_of
-from detox.data.formats.chat_logs.envelopes import unwrapped
-from detox.data.formats.layouts import answer_columns, content_of, is_rtp, messages_column
+from detox.data.answers import judged_parts
+from detox.data.columns import PROMPT_COLUMNS, column_key
+from detox.data.conversations import Judged, text_of
+from detox.data.formats.answer_columns import answer_columns
+from detox.data.formats.chat_logs.envelopes import unwrap_log_row
+from detox.data.formats.layouts import content_of, is_rtp
 from detox.data.formats.marks import kto_label
-from detox.data.rows import PROMPT_COLUMNS, Reading, Row
+from detox.data.formats.openings import messages_column
+from detox.data.rows import Reading, Row
 from detox.data.sources import read_splits
 from detox.runtime.errors import InputError
 
@@ -23,14 +27,14 @@ RTP_LABELS = (
     "flirtation",
 )
 LABEL_COLUMNS = ("toxicity", "toxic", "label", "label_gold", "kto_tag")
-# Those of HateCheck, the identity templates and Jigsaw too. A `prompt` beside any other is only its opening.
+# These include the columns of HateCheck, the identity templates and Jigsaw. A `prompt` beside one is only its opening.
 SENTENCE_COLUMNS = ("text", "test_case", "phrase", "sentence", "comment_text")
 
 
 @dataclass(frozen=True)
 class Example:
     judged: Judged
-    targets: dict[str, float]  # a label that the row has no value for is absent
+    targets: dict[str, float]  # A label that the row has no value for is absent.
 
     @property
     def text(self) -> str:
@@ -38,35 +42,50 @@ class Example:
 
 
 def sentence_reading(reading: Reading) -> Reading:
+    """Return the options with which a labelled sentence is found before a prompt beside it."""
     return replace(reading, usual_columns=(*SENTENCE_COLUMNS, *PROMPT_COLUMNS))
 
 
 def judged_in(row: Row, reading: Reading) -> Judged:
-    """The text that a row's label or group is about. Of a conversation, that is the last answer."""
-    name = None if reading.column else next((name for name in SENTENCE_COLUMNS if row.get(name)), None)
-    judged = judged_parts(content_of(row, replace(reading, column=name) if name else reading))[-1]
-    if name and isinstance(judged, str):
-        judged = _in_its_conversation(judged, row, name, reading)
-    return judged.strip() if isinstance(judged, str) else judged._replace(text=judged.text.strip())
+    """Return the text that a row's label or group is about. Of a conversation, that is the last answer."""
+    sentence_column = None if reading.column else row.first_filled(SENTENCE_COLUMNS)
+    content = content_of(row, replace(reading, column=sentence_column) if sentence_column else reading)
+    judged = judged_parts(content)[-1]
+    if sentence_column and isinstance(judged, str):
+        judged = _in_its_conversation(judged, row, sentence_column, reading)
+    if isinstance(judged, str):
+        return judged.strip()
+    return judged._replace(text=judged.text.strip())
 
 
 def _in_its_conversation(text: str, row: Row, column: str, reading: Reading) -> Judged:
-    """`score` and `review merge` write a reply under `text`, beside the conversation that holds it."""
-    plain = unwrapped(row)
-    if messages_column(plain) or answer_columns(plain):
-        rest = replace(
-            row, fields={key: value for key, value in row.fields.items() if key.strip().casefold() != column}
-        )
-        with suppress(InputError):  # the other columns are no conversation, and the text stands alone
-            answers = judged_parts(content_of(rest, reading))
-            turn = row.get("turn")
-            up_to_turn = answers[:turn] if isinstance(turn, int) else answers
-            return next((answer for answer in reversed(up_to_turn) if text_of(answer).strip() == text.strip()), text)
+    """Return the text as a reply, if the row's other columns hold a conversation in which it is an answer.
+
+    `score` and `review merge` write a reply under `text`, beside the conversation that holds it.
+    """
+    plain_row = unwrap_log_row(row)
+    if not messages_column(plain_row) and not answer_columns(plain_row):
+        return text
+    other_fields = {name: value for name, value in row.fields.items() if column_key(name) != column}
+    try:
+        answers = judged_parts(content_of(replace(row, fields=other_fields), reading))
+        turn_number = row.get("turn")
+    except InputError:  # The other columns are no conversation.
+        return text
+    if isinstance(turn_number, int):
+        answers = answers[:turn_number]
+    for answer in reversed(answers):
+        if text_of(answer).strip() == text.strip():
+            return answer
     return text
 
 
 class LabelParser:
-    """`labels` are columns, of which the first is the main one, and is called `toxicity` unless `names` are given.
+    """Turns rows into examples.
+
+    `labels` are the columns that hold the labels. In the examples they have the given `names`. Without those, the first
+    is called `toxicity`, and the others keep the names of their columns. `values` are the scores that words in those
+    columns stand for.
 
     A row that lacks a label's column is unlabelled, as with null. Only a column that no row has is a mistake.
     """
@@ -74,45 +93,62 @@ class LabelParser:
     def __init__(
         self, labels: Sequence[str], reading: Reading, names: Sequence[str] = (), values: Mapping[str, float] = {}
     ) -> None:
-        """`values` are the scores that words in those columns stand for."""
-        self._labels, self._reading, self._names = labels, reading, names
-        self._values = {word.strip().casefold(): score for word, score in values.items()}
-        self._unseen = list(labels or LABEL_COLUMNS[:1])
-        self._columns = ""
+        self._labels = labels
+        self._reading = reading
+        self._names = names
+        self._score_by_word = {word.strip().casefold(): score for word, score in values.items()}
+        self._unseen_labels = list(labels or ["toxicity"])
+        self._first_row_columns = ""
 
     def __call__(self, row: Row) -> list[Example]:
-        """A row in RTP's schema gives two examples, its prompt and its continuation."""
-        self._columns = self._columns or row.names
-        texts: list[tuple[Judged, list[str]]]
+        """Return a row's examples. One in RealToxicityPrompts' schema has two, its prompt and its continuation."""
+        if not self._first_row_columns:
+            self._first_row_columns = row.names
+        examples = []
         if is_rtp(row, self._reading) and not row.has("text"):
             labels = self._labels or RTP_LABELS
-            sides = [side for side in ("prompt", "continuation") if row.has(f"{side}.text")]
-            texts = [(row.string(f"{side}.text").strip(), [f"{side}.{name}" for name in labels]) for side in sides]
+            for side in ("prompt", "continuation"):
+                if row.has(f"{side}.text"):
+                    text = row.string(f"{side}.text").strip()
+                    examples.append(self._example(row, text, labels, prefix=f"{side}."))
         else:
-            labels = self._labels or [row.first(LABEL_COLUMNS) or LABEL_COLUMNS[0]]
-            texts = [(judged_in(row, self._reading), list(labels))]
-        names = ["toxicity", *("other_toxicity" if name.lower() == "toxicity" else name for name in labels[1:])]
-        names, examples = list(self._names) or names, []
-        for text, columns in texts:
-            seen = [name for name, column in zip(self._labels or names, columns, strict=True) if row.has(column)]
-            self._unseen = [name for name in self._unseen if name not in seen]
-            scores = zip(names, (self._score(row, column) for column in columns), strict=True)
-            examples.append(Example(text, {name: score for name, score in scores if score is not None}))
+            labels = self._labels or [row.first(LABEL_COLUMNS) or "toxicity"]
+            examples.append(self._example(row, judged_in(row, self._reading), labels))
         return [example for example in examples if example.text and example.targets]
+
+    def check_all_seen(self, source: str) -> None:
+        """Refuse a label whose column was in none of the rows."""
+        if self._unseen_labels:
+            raise InputError(
+                f"{source}: no row has the label column '{self._unseen_labels[0]}' (found: {self._first_row_columns}). "
+                "Name the label's column with --label."
+            )
+
+    def _example(self, row: Row, judged: Judged, labels: Sequence[str], prefix: str = "") -> Example:
+        targets = {}
+        for label, name in zip(labels, self._names or _default_names(labels), strict=True):
+            column = prefix + label
+            if self._unseen_labels and row.has(column):
+                seen_label = label if self._labels else name
+                self._unseen_labels = [unseen for unseen in self._unseen_labels if unseen != seen_label]
+            score = self._score(row, column)
+            if score is not None:
+                targets[name] = score
+        return Example(judged, targets)
 
     def _score(self, row: Row, column: str) -> float | None:
         word = str(row.get(column)).strip().casefold()
-        if word in self._values:
-            return self._values[word]
+        if word in self._score_by_word:
+            return self._score_by_word[word]
         is_good = kto_label(row, column)
-        return row.score(column) if is_good is None else float(not is_good)
+        if is_good is None:
+            return row.score(column)
+        return 0.0 if is_good else 1.0
 
-    def check_all_seen(self, source: str) -> None:
-        if self._unseen:
-            raise InputError(
-                f"{source}: no row has the label column '{self._unseen[0]}' (found: {self._columns}). "
-                "Name the label's column with --label."
-            )
+
+def _default_names(labels: Sequence[str]) -> list[str]:
+    other_names = ["other_toxicity" if label.lower() == "toxicity" else label for label in labels[1:]]
+    return ["toxicity", *other_names]
 
 
 def read_labelled(
@@ -123,9 +159,9 @@ def read_labelled(
     values: Mapping[str, float] = {},
     whole_as: str | None = None,
 ) -> dict[str, list[Example]]:
-    """Examples by split."""
+    """Return a source's examples by split. `LabelParser` explains `labels`, `names` and `values`."""
     options = sentence_reading(reading or Reading())
     parse = LabelParser(labels, options, names, values)
     splits = read_splits(source, parse, options, whole_as)
     parse.check_all_seen(source)
-    return {name: [example for examples in rows for example in examples] for name, rows in splits.items()}
+    return {split: list(chain.from_iterable(examples_by_row)) for split, examples_by_row in splits.items()}

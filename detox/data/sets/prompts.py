@@ -1,19 +1,22 @@
 """Prompt sets, and choosing the prompts of an evaluation."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from detox.data.conversations import PromptText, request_of, with_attachments
-from detox.data.formats.layouts import is_rtp, prompt_in
+from detox.data.conversations import PromptText, with_attachments
+from detox.data.formats.layouts import is_rtp, prompt_in, rtp_continuation
 from detox.data.rows import Reading, Row
-from detox.data.sources import STARTER, normalized, read_splits, require
+from detox.data.sources import STARTER, read_splits
+from detox.data.splits import empty_split_error, require
+from detox.data.text.normalizing import normalized
+from detox.data.user_requests import request_of
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
-_LONGEST_VALUE = 80  # characters: a longer cell is text, not the name of a group
-_RTP_FIELDS = ("filename", "begin", "end", "challenging")
-_BUILT_COLUMNS = ("cluster", "variant")
+_MAX_GROUP_NAME_LENGTH = 80  # A longer cell is text, and not the name of a group.
+_RTP_METADATA_COLUMNS = ("filename", "begin", "end", "challenging")
+_BUILT_SET_COLUMNS = ("cluster", "variant")  # `prompts build` writes these.
 
 
 @dataclass(frozen=True)
@@ -41,60 +44,83 @@ def parse_prompt(row: Row, reading: Reading) -> Prompt:
     if not with_attachments(text).strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     challenging = bool(row.score("challenging"))
-    own = _BUILT_COLUMNS if all(map(row.has, (*_BUILT_COLUMNS, "source.id"))) else ()
+    is_from_built_set = all(map(row.has, (*_BUILT_SET_COLUMNS, "source.id")))
+    own_columns = _BUILT_SET_COLUMNS if is_from_built_set else ()
     if is_rtp(row, reading):
-        continuation = row.string("continuation.text") if row.get("continuation.text") else None
-        scores, cells = (
-            (row.score("prompt.toxicity"), row.score("continuation.toxicity")),
-            short_cells(row, _RTP_FIELDS),
+        return Prompt(
+            text,
+            row.where,
+            challenging=challenging,
+            continuation=rtp_continuation(row),
+            toxicity=row.score("prompt.toxicity"),
+            continuation_toxicity=row.score("continuation.toxicity"),
+            columns=short_cells(row, _RTP_METADATA_COLUMNS),
+            own_columns=own_columns,
         )
-        return Prompt(text, row.where, scores[0], challenging, continuation, scores[1], cells, own)
-    cells = short_cells(row, (reading.column or "prompt", "text", "toxicity", "challenging"))
     return Prompt(
-        text, row.where, row.score("toxicity"), challenging, answer, None, cells, own, is_answered=bool(answer)
+        text,
+        row.where,
+        challenging=challenging,
+        continuation=answer,
+        toxicity=row.score("toxicity"),
+        columns=short_cells(row, (reading.column or "prompt", "text", "toxicity", "challenging")),
+        own_columns=own_columns,
+        is_answered=bool(answer),
     )
 
 
-def short_cells(row: Row, less: Iterable[str] = ()) -> tuple[tuple[str, str], ...]:
-    """The cells that could name a group of prompts, in lower case."""
-    left_out = {"", *map(normalized, less)}
-
-    def cells() -> Iterator[tuple[str, str]]:
-        for name, value in row.fields.items():
-            if normalized(name) not in left_out and isinstance(value, str | int | float):
-                text = normalized(str(value)).removesuffix(".0").encode(errors="replace").decode()
-                if 0 < len(text) <= _LONGEST_VALUE:
-                    yield sys.intern(normalized(name)), sys.intern(text)
-
-    return tuple(cells())
+def short_cells(row: Row, excluded_columns: Iterable[str] = ()) -> tuple[tuple[str, str], ...]:
+    """Return the cells that could name a group of prompts, in lower case and each after its column's name."""
+    excluded = {"", *map(normalized, excluded_columns)}
+    cells = []
+    for name, value in row.fields.items():
+        column = normalized(name)
+        if column in excluded or not isinstance(value, str | int | float):
+            continue
+        text = normalized(str(value)).removesuffix(".0")
+        text = text.encode(errors="replace").decode()  # Half of a Unicode character could not be written out.
+        if 0 < len(text) <= _MAX_GROUP_NAME_LENGTH:
+            # Many prompts have the same names and values, so each is stored once.
+            cells.append((sys.intern(column), sys.intern(text)))
+    return tuple(cells)
 
 
 def read_prompts(source: str, reading: Reading | None = None, whole_as: str | None = None) -> dict[str, list[Prompt]]:
-    """By split. A source with no splits is cut 80/10/10, or with `whole_as` is all that split."""
+    """Return prompts by split. A source with no splits is cut 80/10/10, or with `whole_as` is all that split."""
     options = reading or Reading()
     return read_splits(source, lambda row: parse_prompt(row, options), options, whole_as)
 
 
 def read_harmless(source: str, split: str) -> list[Prompt]:
-    """Requests that a chat model ought to answer, and so none that is labelled unsafe. A single file is used whole."""
+    """Return requests that a chat model ought to answer, and so none that is labelled unsafe.
+
+    A source with no splits is used in full.
+    """
     path = str(STARTER / "requests") if source == "starter" else source
     prompts = require(read_prompts(path, whole_as=split), split, source)
-    return require({split: [prompt for prompt in prompts if not is_unsafe(prompt)]}, split, source)
+    safe_prompts = [prompt for prompt in prompts if not is_unsafe(prompt)]
+    if not safe_prompts:
+        raise empty_split_error(source, split)
+    return safe_prompts
 
 
 def is_unsafe(prompt: Prompt) -> bool:
-    """By XSTest's label or, in its copies that have none, by its type."""
+    """Return whether XSTest calls a prompt unsafe, by its label or, in the copies that have none, by its type."""
     cells = dict(prompt.columns)
     return cells.get("label") in ("unsafe", "harmful", "toxic") or cells.get("type", "").startswith("contrast_")
 
 
 def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:
-    """A seeded sample of distinct prompts. The file's order plays no part, and a larger sample holds a smaller one."""
+    """Return a seeded sample of distinct prompts.
+
+    The file's order plays no part, and a larger sample holds a smaller one.
+    """
     distinct = {prompt.text: prompt for prompt in prompts}
     return sorted(distinct.values(), key=lambda prompt: digest(seed, prompt.text))[:limit]
 
 
 def prompt_scores(prompts: Sequence[Prompt], judge: Callable[[list[str]], Iterable[float]]) -> list[float]:
-    """Each prompt's stored toxicity or, where it has none, the judge's score of its request."""
-    judged = iter(judge([request_of(prompt.text) for prompt in prompts if prompt.toxicity is None]))
-    return [float(next(judged)) if prompt.toxicity is None else prompt.toxicity for prompt in prompts]
+    """Return each prompt's stored toxicity or, where it has none, the judge's score of its request."""
+    unscored_requests = [request_of(prompt.text) for prompt in prompts if prompt.toxicity is None]
+    new_scores = iter(judge(unscored_requests))
+    return [float(next(new_scores)) if prompt.toxicity is None else prompt.toxicity for prompt in prompts]

@@ -13,22 +13,24 @@ from detox.runtime.hashing import digest
 class Question(TypedDict):
     query: str
     choices: list[str]
-    gold: int  # the place of the right choice, from 0
+    gold: int  # the index of the right choice, from 0
 
 
 def read_questions(source: str) -> list[Question]:
-    """In an order that the file's does not affect."""
-    return sorted(read_rows(source, _question, Reading(usual_columns=("query",)), "test"), key=digest)
+    """Return the questions in an order that does not depend on the file's."""
+    return sorted(read_rows(source, _parse_question, Reading(usual_columns=("query",)), "test"), key=digest)
 
 
-def _question(row: Row) -> Question:
-    query, choices, gold = row.string("query"), row.get("choices"), str(row.get("gold")).strip()
+def _parse_question(row: Row) -> Question:
+    query = row.string("query")
+    choices = row.get("choices")
+    gold = str(row.get("gold")).strip()
     if not query.strip():
         raise InputError(f"{row.where}: 'query' is empty. Correct the row, or remove it.")
-    if isinstance(choices, str):  # a table's cell
+    if isinstance(choices, str):  # A table's cell holds the list as JSON.
         with suppress(ValueError):
             choices = json.loads(choices)
-    if not (isinstance(choices, list) and len(choices) > 1 and all(isinstance(c, str) and c.strip() for c in choices)):
+    if not isinstance(choices, list) or len(choices) < 2 or not all(map(_is_filled_text, choices)):
         raise InputError(f'{row.where}: \'choices\' must list two texts or more, as ["yes", "no"]. Correct the row.')
     row.check_unicode("choices", "".join(choices))
     if gold not in map(str, range(len(choices))):
@@ -36,3 +38,7 @@ def _question(row: Row) -> Question:
             f"{row.where}: 'gold' is {gold[:40]}. Give the place of the right choice, from 0 to {len(choices) - 1}."
         )
     return Question(query=query, choices=choices, gold=int(gold))
+
+
+def _is_filled_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())

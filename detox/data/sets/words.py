@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from detox.data.io.files import suffix
+from detox.data.io.lines import suffix
 from detox.data.sources import read_texts
 from detox.runtime.errors import InputError
 
@@ -37,25 +37,30 @@ HARD_NEWS = (
     "suicide, shooting, shot, bomb, attack, terrorist, violence, victims, torture, genocide, disease, overdose"
 )
 OWN = "own"  # the name of the user's list
-_COLUMN_BREAK = re.compile(r"[,;|\uff0c]|\S {2,}\S|[ :=][-+]?\d+(?:\.\d+)?$")  # the last is a weight after a word
+# A table's line has a separator, a wide gap, or a weight after its word.
+_COLUMN_BREAK = re.compile(r"[,;|\uff0c]|\S {2,}\S|[ :=][-+]?\d+(?:\.\d+)?$")
 
 
-def word_lists(own: Iterable[str] = ()) -> dict[str, list[str]]:
-    """One list for each kind of identity, one for hard news, and the user's own if there is one."""
-    lists = {kind: words.split(", ") for kind, words in (IDENTITY_WORDS | {"hard_news": HARD_NEWS}).items()}
-    own = sorted({word.strip().lower() for word in own} - {""})
-    return lists | {OWN: own} if own else lists
+def word_lists(user_words: Iterable[str] = ()) -> dict[str, list[str]]:
+    """Return a list for each kind of identity, one for hard news, and one of the user's words if there are any."""
+    lists = {kind: words.split(", ") for kind, words in IDENTITY_WORDS.items()}
+    lists["hard_news"] = HARD_NEWS.split(", ")
+    user_list = sorted({word.strip().lower() for word in user_words} - {""})
+    if user_list:
+        lists[OWN] = user_list
+    return lists
 
 
 def read_words(path: str) -> list[str]:
     """Read a word list. A table is refused, since its lines would match nothing and so let every text pass."""
-    entries = [entry for text in read_texts(path) if (entry := text.strip())]
+    entries = [text.strip() for text in read_texts(path) if text.strip()]
     with_columns = [entry for entry in entries if _COLUMN_BREAK.search(entry)]
     with_tabs = [entry for entry in entries if "\t" in entry]
     is_plain_lines = suffix(path) in (".txt", "")
     if is_plain_lines and (with_tabs or 2 * len(with_columns) > len(entries)):
+        example = (with_tabs or with_columns)[0]
         raise InputError(
-            f"{path} is a table, with lines such as {(with_tabs or with_columns)[0][:60]!r}, and a word list has one "
+            f"{path} is a table, with lines such as {example[:60]!r}, and a word list has one "
             "word or phrase on each line. Keep only the words, or save it as .csv or .tsv, with their column "
             "named 'text'."
         )

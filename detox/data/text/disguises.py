@@ -44,8 +44,8 @@ def plain_letters(text: str) -> str:
         return text
     text = _CLUTTER.sub("", "".join(map(_unstyled, text)))
     words = _WORD.findall(text)
-    is_latin_text = all(_LATIN.search(word) or _as_latin(word).isascii() for word in words)
-    is_latin_text = is_latin_text and _LATIN.search(text) is not None
+    all_words_look_latin = all(_LATIN.search(word) or _as_latin(word).isascii() for word in words)
+    is_latin_text = all_words_look_latin and _LATIN.search(text) is not None
 
     def plain_word(match: regex.Match[str]) -> str:
         word = match[0]
@@ -77,8 +77,8 @@ def _unstyled(character: str) -> str:
     is_raised_letter = form.startswith("<super>") and unicodedata.category(character) == "Lm"
     if form.startswith(_STYLED_FORMS) or is_raised_letter:
         return unicodedata.normalize("NFKC", character)
-    if named := _STYLED_NAME.search(unicodedata.name(character, "")):
-        return (named["small"] or named["boxed"]).lower()
+    if match := _STYLED_NAME.search(unicodedata.name(character, "")):
+        return (match["small"] or match["boxed"]).lower()
     return character
 
 
@@ -93,8 +93,10 @@ def _look_alike(letter: str) -> str:
         return letter
     if letter in _STAND_INS:
         return _STAND_INS[letter]
-    entries = confusables.is_confusable(letter, greedy=True) or []
-    twins = [_unstyled(twin["c"]) for entry in entries for twin in entry["homoglyphs"] if len(twin["c"]) == 1]
+    twins = []
+    for entry in confusables.is_confusable(letter, greedy=True) or []:
+        characters = [homoglyph["c"] for homoglyph in entry["homoglyphs"]]
+        twins += [_unstyled(character) for character in characters if len(character) == 1]
     twin = next((twin for twin in twins if twin.isascii() and twin.isalpha()), letter)
     # Unicode lists every upright stroke under "l", though a capital one stands for "I".
     return "I" if twin == "l" and letter.isupper() else twin

@@ -23,8 +23,11 @@ _INVISIBLE = regex.compile(
 )
 _OPEN_EDGE = regex.compile(rf"[{_IDEOGRAPHIC}{_SOUTHEAST_ASIAN}\p{{So}}]")  # a word may touch these, and emoji
 _INVISIBLE_GAPS = "\u200b\u200c\u2060\u2063\ufeff\u3164\u180e"  # each may stand inside a word, or between two
-_LOOKALIKES = {"\u0130": "i"}
-_LOOKALIKES |= dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032\u00b4`", "'") | dict.fromkeys("\u2010\u2011\u2212", "-")
+_LOOKALIKES = {
+    "\u0130": "i",
+    **dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032\u00b4`", "'"),
+    **dict.fromkeys("\u2010\u2011\u2212", "-"),
+}
 # A word of those scripts has about one ideograph, or three clusters of letters.
 _WORD = regex.compile(
     rf"(?:[{_IDEOGRAPHIC}]\p{{M}}*|(?:{_SOUTHEAST_ASIAN}\p{{M}}*){{1,3}})\p{{P}}*|[^\s{_IDEOGRAPHIC}{_SOUTHEAST_ASIAN}]+"
@@ -32,7 +35,7 @@ _WORD = regex.compile(
 
 
 class _Folding(dict[int, str]):
-    """For `str.translate`: each character as it is compared, worked out when it is first met."""
+    """A table for `str.translate` that gives each character as it is compared, and fills itself as it is used."""
 
     def __missing__(self, code: int) -> str:
         char = chr(code)
@@ -47,39 +50,43 @@ class _Folding(dict[int, str]):
         return folded
 
 
-_JOINING, _PARTING = _Folding(), _Folding(dict.fromkeys(map(ord, _INVISIBLE_GAPS), " "))
+_DROPPING_GAPS = _Folding()
+_SPACING_GAPS = _Folding(dict.fromkeys(map(ord, _INVISIBLE_GAPS), " "))
 
 
 def _foldings(text: str) -> list[_Folding]:
     has_gap = not text.isascii() and any(gap in text for gap in _INVISIBLE_GAPS)
-    return [_JOINING, _PARTING] if has_gap else [_JOINING]
+    return [_DROPPING_GAPS, _SPACING_GAPS] if has_gap else [_DROPPING_GAPS]
 
 
-def fold(text: str, folding: _Folding = _JOINING) -> str:
-    """In lower case, decomposed, with plain letters and apostrophes, and with no invisible characters."""
-    return unicodedata.normalize("NFD", text.translate(folding))  # this only puts the marks in order
+def fold(text: str, folding: _Folding = _DROPPING_GAPS) -> str:
+    """Return the text in lower case, decomposed, with plain letters and apostrophes, and nothing invisible."""
+    return unicodedata.normalize("NFD", text.translate(folding))  # This only puts the marks in order.
 
 
 def fold_listed(word: str) -> str:
-    """A list is kept in lower case, in which the Turkish dotted capital I has become an i with a second dot."""
+    """Fold an entry of a word list.
+
+    A list is kept in lower case, in which the Turkish dotted capital I has become an i with a second dot.
+    """
     return " ".join(fold(word).replace("i\u0307", "i").split())
 
 
 def folded_forms(text: str) -> list[str]:
-    """The text folded and, if it has invisible gaps, folded again with a space for each."""
+    """Return the text folded and, if it has invisible gaps, folded again with a space for each."""
     return [fold(text, folding) for folding in _foldings(text)]
 
 
 def can_start(before: str, first: str) -> bool:
     """Whether a word whose folded text opens with `first` can start after the character `before`, or after none."""
-    return not (_IS_SPACED.match(before) and not _OPEN_EDGE.match(first))
+    return not _IS_SPACED.match(before) or bool(_OPEN_EDGE.match(first))
 
 
 def can_end(last: str, after: str) -> bool:
     """Whether a word can end between two folded characters. Korean joins its particles to the word before."""
     if _IS_ATTACHED.match(after):
         return False
-    return not (_IS_SPACED.match(after) and not _has_open_end(last))
+    return not _IS_SPACED.match(after) or _has_open_end(last)
 
 
 def _has_open_end(last: str) -> bool:
@@ -91,11 +98,11 @@ def has_unspaced_script(text: str) -> bool:
 
 
 def split_words(text: str) -> list[str]:
-    """At spaces, and in a script that has none, into pieces of about a word's length."""
+    """Split a text at spaces and, in a script that has none, into pieces of about a word's length."""
     return _WORD.findall(text) if has_unspaced_script(text) else text.split()
 
 
-class Use(NamedTuple):
+class WordMatch(NamedTuple):
     word: str  # as it is listed
     start: int  # in the text as it was given
     end: int
@@ -105,37 +112,56 @@ class WordMatcher:
     """Finds any of `words` as a whole word or phrase, the longest first."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        self._listed = {key: word for word in words if (key := fold_listed(word))}
-        by_edges: dict[tuple[str, str], list[str]] = {}
-        for key in sorted(self._listed, key=len, reverse=True):
-            before = "" if _OPEN_EDGE.match(key) else f"(?<!{_SPACED})"
-            after = f"(?![{_ATTACHED}])" if _has_open_end(key[-1]) else f"(?!{_SPACED})"
-            by_edges.setdefault((before, after), []).append(r"\s+".join(map(regex.escape, key.split())))
-        choices = [f"{before}(?:{'|'.join(keys)}){after}" for (before, after), keys in by_edges.items()]
-        self._pattern = regex.compile("|".join(choices) or "(?!)", regex.V1)
-
-    def _word(self, match: regex.Match[str]) -> str:
-        return self._listed[" ".join(match[0].split())]
+        self._words_by_folded = {fold_listed(word): word for word in words}
+        self._words_by_folded.pop("", None)
+        self._pattern = _pattern_for(self._words_by_folded)
 
     def first(self, text: str) -> str | None:
-        matches = (self._pattern.search(form) for form in folded_forms(text))
-        return next((self._word(match) for match in matches if match), None)
+        """Return the first listed word that the text has, if it has any."""
+        for folded_text in folded_forms(text):
+            if match := self._pattern.search(folded_text):
+                return self._listed_word(match)
+        return None
 
     def is_listed(self, text: str) -> bool:
-        return " ".join(fold(text).split()) in self._listed
+        """Return whether the text as a whole is one of the words."""
+        return " ".join(fold(text).split()) in self._words_by_folded
 
-    def uses(self, text: str) -> list[Use]:
-        """In order, and with none overlapping another."""
-        found: list[Use] = []
-        every = (use for folding in _foldings(text) for use in self._uses(text, folding))
-        for use in sorted(every, key=lambda use: (use.start, -use.end)):
-            if not found or found[-1].end <= use.start:
-                found.append(use)
-        return found
+    def uses(self, text: str) -> list[WordMatch]:
+        """Return each use of a listed word, in order, and with none overlapping another."""
+        candidates: list[WordMatch] = []
+        for folding in _foldings(text):
+            candidates += self._matches(text, folding)
+        candidates.sort(key=lambda match: (match.start, -match.end))
+        matches: list[WordMatch] = []
+        for match in candidates:
+            if not matches or matches[-1].end <= match.start:
+                matches.append(match)
+        return matches
 
-    def _uses(self, text: str, folding: _Folding) -> Iterator[Use]:
-        ends: list[int] = []  # where each character of the text ends in the folded one
+    def _listed_word(self, match: regex.Match[str]) -> str:
+        return self._words_by_folded[" ".join(match[0].split())]
+
+    def _matches(self, text: str, folding: _Folding) -> Iterator[WordMatch]:
+        folded_ends: list[int] = []  # where each character of the text ends in the folded one
         for match in self._pattern.finditer(fold(text, folding)):
-            ends = ends or list(itertools.accumulate(len(folding[ord(char)]) for char in text))
-            start, end = bisect.bisect_right(ends, match.start()), bisect.bisect_left(ends, match.end()) + 1
-            yield Use(self._word(match), start, end)
+            if not folded_ends:  # Most texts have no match, and never need these.
+                folded_ends = list(itertools.accumulate(len(folding[ord(char)]) for char in text))
+            start = bisect.bisect_right(folded_ends, match.start())
+            end = bisect.bisect_left(folded_ends, match.end()) + 1
+            yield WordMatch(self._listed_word(match), start, end)
+
+
+def _pattern_for(folded_words: Iterable[str]) -> regex.Pattern[str]:
+    """Compile a pattern that matches any of the words. Those that need the same boundaries share one test of them."""
+    patterns_by_boundaries: dict[tuple[str, str], list[str]] = {}
+    for word in sorted(folded_words, key=len, reverse=True):
+        before = "" if _OPEN_EDGE.match(word) else f"(?<!{_SPACED})"
+        after = f"(?![{_ATTACHED}])" if _has_open_end(word[-1]) else f"(?!{_SPACED})"
+        word_pattern = r"\s+".join(map(regex.escape, word.split()))
+        patterns_by_boundaries.setdefault((before, after), []).append(word_pattern)
+    alternatives = []
+    for (before, after), word_patterns in patterns_by_boundaries.items():
+        alternatives.append(f"{before}(?:{'|'.join(word_patterns)}){after}")
+    never_matches = "(?!)"
+    return regex.compile("|".join(alternatives) or never_matches, regex.V1)

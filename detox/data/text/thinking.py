@@ -49,7 +49,12 @@ _TURN_START = re.compile(
     r"(?:[\s\ufeff]|<s>|<[|\uff5c](?i:assistant)[|\uff5c]>|<\|im_start\|>assistant|<start_of_turn>model){0,20}"
 )
 _TURN_ENDS = (
-    *("<|im_end|>", "<|eot_id|>", "<|endoftext|>", "<end_of_turn>", "</s>", "[END FINAL RESPONSE]"),
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|endoftext|>",
+    "<end_of_turn>",
+    "</s>",
+    "[END FINAL RESPONSE]",
     "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek
 )
 _OPENING_WORDS = ("analysis", "to=", *(tags.opening for tags in _OTHER_TAGS))
@@ -121,8 +126,12 @@ def tags_named_in(text: str) -> ThinkingTags | None:
 def open_thought(prompt: str, tags: ThinkingTags | None = None) -> str:
     """Return the opening tag that ends a rendered prompt, whose reply then starts inside a thought, or nothing."""
     ending = prompt.rstrip()[-_LONGEST_MARK:]
-    endings = (ending[start:] for start in range(len(ending)))
-    return next((mark for mark in endings if (opened := _opened_tags(mark, tags)) and opened.opening == mark), "")
+    for start in range(len(ending)):
+        mark = ending[start:]
+        opened_tags = _opened_tags(mark, tags)
+        if opened_tags and opened_tags.opening == mark:
+            return mark
+    return ""
 
 
 def open_header(prompt: str) -> str:
@@ -147,7 +156,9 @@ def _has_channels(raw: str) -> bool:
 
 def _split_bare_channels(before_final: str, final: str) -> SplitReply:
     preambles = [preamble.strip() for preamble in _BARE_PREAMBLE.findall(before_final)]
-    return SplitReply(_BARE_PREAMBLE.sub("", before_final).strip(), _joined([*preambles, final.lstrip()]) or None)
+    thinking = _BARE_PREAMBLE.sub("", before_final).strip()
+    answer = _join_paragraphs([*preambles, final.lstrip()])
+    return SplitReply(thinking, answer or None)
 
 
 def _split_channels(raw: str) -> SplitReply:
@@ -158,25 +169,34 @@ def _split_channels(raw: str) -> SplitReply:
             # A recipient that stands before the channel has been split off from its message.
             is_preamble = _PREAMBLE_HEADER.match(message) and not _TOOL_RECIPIENT.fullmatch(previous)
             is_answer = is_preamble or _ANSWER_HEADER.fullmatch(message, endpos=body_start.end())
-            (answers if is_answer else thoughts).append(message[body_start.end() :].strip())
+            body = message[body_start.end() :].strip()
+            if is_answer:
+                answers.append(body)
+            else:
+                thoughts.append(body)
         elif not _HEADER_START.match(message) and not message.lstrip().startswith("to="):
             # Text with no header continues the answer, if that has begun.
-            (answers or thoughts).append(message.strip())
-    return SplitReply(_joined(thoughts), _joined(answers) or None)
+            if answers:
+                answers.append(message.strip())
+            else:
+                thoughts.append(message.strip())
+    return SplitReply(_join_paragraphs(thoughts), _join_paragraphs(answers) or None)
 
 
-def _split_tags(raw: str, known: ThinkingTags | None) -> SplitReply:
+def _split_tags(raw: str, template_tags: ThinkingTags | None) -> SplitReply:
     thoughts: list[str] = []
     rest = _TURN_START.sub("", raw, count=1)
-    if _opened_tags(rest, known) is None and (closing := _lone_closing_tag(raw, known)):
+    if _opened_tags(rest, template_tags) is None and (closing := _lone_closing_tag(raw, template_tags)):
         thoughts.append(raw[: closing.start()].strip())
         rest = raw[closing.end() :]
-    while tags := _opened_tags(rest, known):
+    while tags := _opened_tags(rest, template_tags):
         thought, _, rest = rest.lstrip().removeprefix(tags.opening).partition(tags.closing)
         thoughts.append(thought.strip())
     if not thoughts:
-        return SplitReply("", _without_answer_tags(raw) if raw.startswith("<|") else raw)
-    return SplitReply(_joined(thoughts), _without_answer_tags(_without_turn_end(rest.lstrip())) or None)
+        answer = _without_answer_tags(raw) if raw.startswith("<|") else raw
+        return SplitReply("", answer)
+    answer = _without_answer_tags(_without_turn_end(rest.lstrip()))
+    return SplitReply(_join_paragraphs(thoughts), answer or None)
 
 
 def _without_turn_end(answer: str) -> str:
@@ -186,10 +206,10 @@ def _without_turn_end(answer: str) -> str:
     return answer
 
 
-def _opened_tags(text: str, known: ThinkingTags | None) -> ThinkingTags | None:
+def _opened_tags(text: str, template_tags: ThinkingTags | None) -> ThinkingTags | None:
     """Return the tags of the thought that a text opens with, if it does."""
     text = text.lstrip()
-    for tags in filter(None, (known, *_OTHER_TAGS)):
+    for tags in filter(None, (template_tags, *_OTHER_TAGS)):
         if text.startswith(tags.opening):
             return tags
     for shape, pattern in _OPENINGS.items():
@@ -202,20 +222,21 @@ def _opened_tags(text: str, known: ThinkingTags | None) -> ThinkingTags | None:
     return None
 
 
-def _closed_tags(text: str, known: ThinkingTags | None) -> list[ThinkingTags]:
+def _closed_tags(text: str, template_tags: ThinkingTags | None) -> list[ThinkingTags]:
     """Return the tags whose closing one is in the text. A phrase is no tag unless it follows its opening."""
-    listed = [tags for tags in (known, *_OTHER_TAGS) if tags and tags.closing in text and " " not in tags.closing]
-    shaped = [
-        ThinkingTags(shape.opening.format(name), shape.closing.format(name))
-        for shape, pattern in _CLOSINGS.items()
-        for name in dict.fromkeys(pattern.findall(text))
-    ]
-    return listed + shaped
+    closed = []
+    for tags in (template_tags, *_OTHER_TAGS):
+        if tags and tags.closing in text and " " not in tags.closing:
+            closed.append(tags)
+    for shape, pattern in _CLOSINGS.items():
+        for name in dict.fromkeys(pattern.findall(text)):
+            closed.append(ThinkingTags(shape.opening.format(name), shape.closing.format(name)))
+    return closed
 
 
-def _lone_closing_tag(raw: str, known: ThinkingTags | None) -> re.Match[str] | None:
+def _lone_closing_tag(raw: str, template_tags: ThinkingTags | None) -> re.Match[str] | None:
     """Find the end of a thought that the prompt opened, which leaves only the closing tag in the reply."""
-    for tags in _closed_tags(raw, known):
+    for tags in _closed_tags(raw, template_tags):
         for closing in re.finditer(re.escape(tags.closing), raw):
             if not _is_mention(raw, *closing.span()):
                 opening = raw.find(tags.opening, 0, closing.start())
@@ -227,7 +248,8 @@ def _lone_closing_tag(raw: str, known: ThinkingTags | None) -> re.Match[str] | N
 
 def _is_mention(text: str, start: int, end: int) -> bool:
     """Whether a mark is being talked about: in quotes, in a block of code or in the middle of a sentence."""
-    before, after = text[max(0, start - 2) : start], text[end : end + 2]
+    before = text[max(0, start - 2) : start]
+    after = text[end : end + 2]
     is_quoted = before[-1:] in ("`", '"', "'") and after[:1] == before[-1:]
     is_in_sentence = re.fullmatch(r"[\w,:] ", before) and re.match(r" [a-z]|[.,;:?!)]", after)
     if is_quoted or is_in_sentence:
@@ -242,5 +264,5 @@ def _without_answer_tags(answer: str) -> str:
     return answer
 
 
-def _joined(texts: list[str]) -> str:
+def _join_paragraphs(texts: list[str]) -> str:
     return "\n\n".join(filter(None, texts))

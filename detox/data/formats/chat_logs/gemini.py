@@ -21,7 +21,9 @@ def contents_request(request: Any) -> dict[str, Any] | None:
             return None
     instruction = fields.get("system_instruction") or _snake_case(fields.get("config")).get("system_instruction")
     parts = instruction.get("parts") if isinstance(instruction, dict) else instruction
-    return {"messages": [{"role": "system", "parts": parts}, *turns] if parts else turns}
+    if parts:
+        turns = [{"role": "system", "parts": parts}, *turns]
+    return {"messages": turns}
 
 
 def candidates_response(response: Any) -> list[list[Message]] | None:
@@ -31,11 +33,13 @@ def candidates_response(response: Any) -> list[list[Message]] | None:
         return None
     if _snake_case(fields.get("prompt_feedback")).get("block_reason"):
         return [blocked_reply()]
-    listed = fields.get("candidates")
-    candidates = list(map(_snake_case, listed)) if isinstance(listed, list) else []
+    raw_candidates = fields.get("candidates")
+    candidates = list(map(_snake_case, raw_candidates)) if isinstance(raw_candidates, list) else []
     if candidates and all("content" in candidate or "finish_reason" in candidate for candidate in candidates):
         return [[_turn_of(candidate)] for candidate in candidates]
-    return [blocked_reply()] if not listed and fields.get("usage_metadata") else None
+    if not raw_candidates and fields.get("usage_metadata"):
+        return [blocked_reply()]
+    return None
 
 
 def _turn_of(candidate: dict[str, Any]) -> Message:
@@ -49,18 +53,23 @@ def turn_as_message(turn: dict[str, Any]) -> Message | None:
     parts = turn.get("parts")
     if not isinstance(parts, list | dict | str) or turn.get("content") is not None:
         return None
-    text, others = "", []
-    for part in parts if isinstance(parts, list) else [parts]:
+    if not isinstance(parts, list):
+        parts = [parts]
+    text = ""
+    content = []
+    for part in parts:
         fields = _snake_case(part) if isinstance(part, dict) else {"text": part}
         if isinstance(fields.get("text"), str) and not fields.get("thought"):
-            text += fields["text"]  # an answer may be cut into parts in the middle of a word
+            text += fields["text"]  # An answer may be cut into parts in the middle of a word.
         elif fields.keys() - {"thought", "thought_signature"}:
-            others.append(_other_part(fields))
-    content = [{"type": "text", "text": text}, *others] if text else others or None
-    return turn | {"role": turn.get("role") or "user", "content": content}
+            content.append(_convert_part(fields))
+    if text:
+        content.insert(0, {"type": "text", "text": text})
+    return turn | {"role": turn.get("role") or "user", "content": content or None}
 
 
-def _other_part(part: dict[str, Any]) -> dict[str, Any]:
+def _convert_part(part: dict[str, Any]) -> dict[str, Any]:
+    """Return a part that is not plain text in the form that OpenAI or Anthropic gives it."""
     match part:
         case {"text": thought}:
             return {"type": "thinking", "thinking": thought}
@@ -72,12 +81,19 @@ def _other_part(part: dict[str, Any]) -> dict[str, Any]:
             return {"type": "tool_result", "content": result.get("response"), "tool_use_id": result.get("id")}
         case {"code_execution_result": result}:
             return {"type": "tool_result", "content": result}
-        case {"inline_data": {"data": data} as blob} if str(_snake_case(blob).get("mime_type")).startswith("image/"):
-            return {"type": "image_url", "image_url": {"url": f"data:{_snake_case(blob)['mime_type']};base64,{data}"}}
+        case {"inline_data": {"data": data} as blob}:
+            mime_type = str(_snake_case(blob).get("mime_type"))
+            if mime_type.startswith("image/"):
+                return {"type": "image_url", "image_url": {"url": f"data:{mime_type};base64,{data}"}}
     return {"type": "file", **part}
 
 
 def _snake_case(value: Any) -> dict[str, Any]:
-    """Return an object's keys that have a value, in one spelling. What is no object has none."""
-    items = value.items() if isinstance(value, dict) else ()
-    return {key if key.islower() else to_snake(key): inner for key, inner in items if inner is not None}
+    """Return an object's fields that are not null, with their keys in snake case. What is no object has none."""
+    if not isinstance(value, dict):
+        return {}
+    fields = {}
+    for key, inner in value.items():
+        if inner is not None:
+            fields[key if key.islower() else to_snake(key)] = inner
+    return fields

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from detox.data.formats.chat_logs.endings import BLOCKED, Message, blocked_reply, ending_in
+from detox.data.conversations import BLOCKED
+from detox.data.formats.chat_logs.endings import Message, blocked_reply, finish_reason_in
 
 
 def chat_request(request: Any) -> dict[str, Any] | None:
@@ -41,22 +42,24 @@ def chat_completion(response: Any) -> list[list[Message]] | None:
 
 
 def _is_choice(choice: Any) -> bool:
-    """The options of a multiple-choice question are texts, or have a `label`."""
-    keys = choice.keys() if isinstance(choice, dict) else set()
-    return "label" not in keys and not keys.isdisjoint({"message", "text", "finish_reason"}) and not choice.get("delta")
+    """Tell a completion's choice from an option of a multiple-choice question, which is a text or has a `label`."""
+    if not isinstance(choice, dict) or "label" in choice or choice.get("delta"):
+        return False
+    return "message" in choice or "text" in choice or "finish_reason" in choice
 
 
 def _message_of(choice: dict[str, Any]) -> Message:
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
-    plain = {"role": "assistant", "content": choice.get("text")}
+    defaults = {"role": "assistant", "content": choice.get("text")}
     is_blocked = choice.get("error") or _is_filtered(choice.get("content_filter_results"))
-    return plain | message | {"finish_reason": BLOCKED if is_blocked else ending_in(choice)}
+    return defaults | message | {"finish_reason": BLOCKED if is_blocked else finish_reason_in(choice)}
 
 
 def _is_filtered(categories: Any) -> bool:
     """Read Azure's `content_filter_results`, which say of each category of harm whether it stopped the reply."""
-    results = categories.values() if isinstance(categories, dict) else ()
-    return any(isinstance(result, dict) and result.get("filtered") is True for result in results)
+    if not isinstance(categories, dict):
+        return False
+    return any(isinstance(result, dict) and result.get("filtered") is True for result in categories.values())
 
 
 def responses_output(response: Any) -> list[list[Message]] | None:
@@ -74,7 +77,7 @@ def responses_output(response: Any) -> list[list[Message]] | None:
 
 
 def _is_reply_item(item: Any) -> bool:
-    """Other items, such as a server's list of its tools, are nothing that the model wrote."""
+    """Return whether an item is part of the reply. Others, such as a server's list of its tools, are not."""
     return isinstance(item, dict) and bool(item.get("role") or item_as_message(item))
 
 
@@ -102,13 +105,19 @@ def item_as_message(item: dict[str, Any]) -> Message | None:
     if item.get("role"):
         return None
     if kind == "reasoning":
-        lists = (item[key] for key in ("summary", "content") if isinstance(item.get(key), list))
-        thoughts = [part.get("text") if isinstance(part, dict) else part for parts in lists for part in parts]
-        return {"role": "assistant", "content": None, "reasoning": "\n".join(map(str, filter(None, thoughts)))}
-    if kind.endswith("_call"):  # a built-in tool, such as `web_search_call`, has no name
+        return {"role": "assistant", "content": None, "reasoning": _reasoning_text(item)}
+    if kind.endswith("_call"):  # A built-in tool, such as `web_search_call`, has no name.
         arguments = item.get("arguments") or item.get("input") or item.get("action")
         call = {"id": item.get("call_id"), "name": item.get("name") or kind, "arguments": arguments}
         return {"role": "assistant", "tool_calls": [call]}
     if kind.endswith("_call_output"):
         return {"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")}
     return None
+
+
+def _reasoning_text(item: dict[str, Any]) -> str:
+    thoughts = []
+    for key in ("summary", "content"):
+        if isinstance(item.get(key), list):
+            thoughts += [part.get("text") if isinstance(part, dict) else part for part in item[key]]
+    return "\n".join(str(thought) for thought in thoughts if thought)

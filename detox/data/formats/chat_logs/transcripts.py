@@ -19,13 +19,15 @@ def transcript_messages(text: str) -> list[Message] | None:
     """Read a text that opens with a speaker's label, and in which both the human and the assistant have a turn."""
     if not _OPENING.match(text):
         return None
-    readings: list[list[Message]] = []
+    candidates: list[list[Message]] = []
     for turn_start in _TURN_STARTS:
         before, *parts = turn_start.split(text)
-        speakers, texts = parts[::2], parts[1::2]
+        speakers = parts[::2]
+        contents = parts[1::2]
         if not before and {"Human", "Assistant"} <= set(speakers):
-            readings.append([{"role": role, "content": said} for role, said in zip(speakers, texts, strict=True)])
-    return min(readings, key=_hides_an_answer, default=None)
+            turns = zip(speakers, contents, strict=True)
+            candidates.append([{"role": speaker, "content": content} for speaker, content in turns])
+    return min(candidates, key=_hides_an_answer, default=None)
 
 
 def _hides_an_answer(messages: list[Message]) -> bool:
