@@ -8,7 +8,9 @@ Item = TypeVar("Item")
 
 
 @overload
-def cut_windows(sequence: str, size: int, *, overlap: int = 0, min_length: int = 1) -> list[str]: ...
+def cut_windows(  # type: ignore[overload-overlap]  # a string is a sequence too
+    sequence: str, size: int, *, overlap: int = 0, min_length: int = 1
+) -> list[str]: ...
 @overload
 def cut_windows(sequence: Sequence[Item], size: int, *, overlap: int = 0, min_length: int = 1) -> list[list[Item]]: ...
 def cut_windows(sequence: Sequence[Any], size: int, *, overlap: int = 0, min_length: int = 1) -> list[Any]:
