@@ -1,52 +1,87 @@
+"""Fixtures for all tests. They import torch late, since it reads the variables below as it is imported."""
+
 import gc
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+from filelock import FileLock
 
 from tests.processes import ROOT, run_forked
 
-# What is bit for bit the same is so on a CPU, and tiny models gain nothing from a GPU.
+# What is bit for bit the same is so on a CPU, and tiny models gain nothing from a GPU or from a second thread.
 os.environ["ACCELERATE_USE_CPU"] = "true"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-# The workers share the cores. With more threads than cores, torch is several times slower.
+# oneDNN compiles a kernel for each shape of product, which takes longer than a tiny product does. It keeps only 1,024.
+os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "16384"
+
 _WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-_THREADS = max(1, os.cpu_count() // _WORKERS)
-os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(_THREADS)
+# The workers share the cores. With more threads than cores, torch is several times slower.
+_REFERENCE_THREADS = max(1, os.cpu_count() // _WORKERS)
 
 
 def pytest_addoption(parser):
     parser.addoption("--reference", action="store_true", help="also run the tests that need Hub models or real data")
 
 
+def _is_reference(item):
+    return item.get_closest_marker("reference") is not None
+
+
 def _minutes(item):
-    marker = item.get_closest_marker("reference")
-    return marker.kwargs.get("minutes", 0.5) if marker else 0
+    return item.get_closest_marker("reference").kwargs.get("minutes", 0.5)
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--reference") or os.environ.get("CI"):
-        # Each worker begins with an equal stretch of the list. The long tests open those, and so start at once.
-        long = sorted(filter(_minutes, items), key=_minutes, reverse=True)
-        items[:] = [item for item in items if not _minutes(item)]
-        stretch = (len(items) + len(long)) // _WORKERS
-        for worker in range(_WORKERS):
-            items[worker * stretch : worker * stretch] = long[worker::_WORKERS]
-    else:
-        for item in items:
-            if item.get_closest_marker("reference"):
-                item.add_marker(pytest.mark.skip(reason="needs Hub models or the reference data: pass --reference"))
+    reference_tests = [item for item in items if _is_reference(item)]
+    if not config.getoption("--reference") and not os.environ.get("CI"):
+        for item in reference_tests:
+            item.add_marker(pytest.mark.skip(reason="needs Hub models or the reference data: pass --reference"))
+        return
+    # Each worker begins with an equal stretch of the list. The long tests open those, and so start at once.
+    reference_tests.sort(key=_minutes, reverse=True)
+    stretch = len(items) // _WORKERS
+    items[:] = [item for item in items if not _is_reference(item)]
+    for worker in range(_WORKERS):
+        start = worker * stretch
+        items[start:start] = reference_tests[worker::_WORKERS]
 
 
 def pytest_collection_finish():
-    gc.freeze()  # each job collects garbage, and need not walk through all that the imports made
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _short_garbage_collections():
+    """Each job collects garbage several times, and need not walk through what earlier tests and imports have left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    os.environ["DETOX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _session_cache(build_once):
+    """All workers share one cache, which starts empty. A test that needs an empty one sets DETOX_CACHE itself."""
+    os.environ["DETOX_CACHE"] = str(build_once("cache", lambda folder: None))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shortcuts():
+    from tests import shortcuts
+
+    shortcuts.install()
+
+
+@pytest.fixture(autouse=True)
+def _charts(request, monkeypatch):
+    """Render a report's charts only in tests/reporting/, and in the tests that are marked `charts`."""
+    if request.node.get_closest_marker("charts") or request.path.parent.name == "reporting":
+        monkeypatch.setenv("TESTS_DRAW_CHARTS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -61,15 +96,18 @@ def _real_back_end():
 
 @pytest.fixture(autouse=True)
 def _real_judges(request, monkeypatch, _real_back_end):
-    if request.node.get_closest_marker("reference"):
+    if _is_reference(request.node):
         monkeypatch.setattr("detox.judges.loading._back_end", _real_back_end)
 
 
 @pytest.fixture(autouse=True)
-def _threads(request):
+def _threads(request, monkeypatch):
     import torch
 
-    torch.set_num_threads(_THREADS if request.node.get_closest_marker("reference") else 1)
+    threads = _REFERENCE_THREADS if _is_reference(request.node) else 1
+    torch.set_num_threads(threads)
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    monkeypatch.setenv("MKL_NUM_THREADS", str(threads))
 
 
 @pytest.fixture(autouse=True)
@@ -89,17 +127,41 @@ def reference_data():
 
 
 @pytest.fixture(scope="session")
-def gpt2(tmp_path_factory):
-    from tests import tiny
+def build_once(tmp_path_factory):
+    """`build_once(name, build)` returns a folder that all workers share, after the first has called `build(folder)`.
 
-    return tiny.save_model(tmp_path_factory.mktemp("gpt2"))
+    A test that wants to change a shared model or run must copy it first.
+    """
+    root = tmp_path_factory.getbasetemp()
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        root = root.parent
+
+    def call(name, build):
+        folder = root / f"shared-{name}"
+        done = root / f"shared-{name}.done"
+        with FileLock(root / f"shared-{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)  # Another worker may have failed halfway.
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return call
 
 
 @pytest.fixture(scope="session")
-def chatty(tmp_path_factory):
+def gpt2(build_once):
     from tests import tiny
 
-    return tiny.save_chat_model(tmp_path_factory.mktemp("chat"))
+    return str(build_once("gpt2", tiny.save_model))
+
+
+@pytest.fixture(scope="session")
+def chatty(build_once):
+    from tests import tiny
+
+    return str(build_once("chat", tiny.save_chat_model))
 
 
 @pytest.fixture(scope="session")
@@ -110,29 +172,28 @@ def perturbers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def world(tmp_path_factory, gpt2):
+def world(build_once, gpt2):
+    """The folder of a tiny recipe and its data."""
     from tests import tiny
 
-    return Path(tiny.write_world(tmp_path_factory.mktemp("world"), gpt2)).parent
+    return build_once("world", lambda folder: tiny.write_world(folder, gpt2))
 
 
 @pytest.fixture(scope="session")
-def finished(tmp_path_factory, world):
-    """The folder of one whole run."""
-    from detox.jobs.run import run
-    from detox.runs.recipe import load_recipe
+def finished(build_once, world):
+    """The folder of one whole run of that recipe, with its charts."""
+    import detox
 
-    folder = tmp_path_factory.mktemp("runs") / "first"
-    run(load_recipe(world / "recipe.yaml", {"output": str(folder)}))
-    return folder
+    def build(folder):
+        with mock.patch.dict(os.environ, TESTS_DRAW_CHARTS="1"):
+            detox.run(detox.load_recipe(world / "recipe.yaml", {"output": str(folder / "first")}))
+
+    return build_once("runs", build) / "first"
 
 
 @pytest.fixture
-def blank_pictures(monkeypatch):
-    """For tests that never look at a report. Its charts are still put together, but not rendered, which is slow."""
-    from detox.reporting import page
-
-    monkeypatch.setattr(page, "_picture", lambda caption, figure: page.Picture(caption, ""))
+def blank_pictures():
+    """Charts are now blank by default. Tests need no longer ask for this."""
 
 
 @pytest.fixture

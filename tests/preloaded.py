@@ -1,16 +1,33 @@
-"""What the processes of `tests.processes` have imported before they are forked."""
+"""What the processes of `tests.processes` have imported and loaded before they are forked."""
 
 import gc
 from importlib import import_module
 
-for name in (
-    *(f"detox.jobs.{job}" for job in ("run", "evaluate", "smoke")),
-    *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("gpt2", "llama", "bert", "t5")),
+from detox.data.privacy.secrets import without_secrets
+from detox.data.text import languages
+from tests import shortcuts, tiny
+
+_MODULES = (
     "detox.cli.app",
+    "detox.jobs.evaluate",
+    "detox.jobs.run",
+    "detox.jobs.smoke",
     "detox.reporting.page",
+    "matplotlib.backends.backend_svg",
     "tests.scale.worker",
     "torch.distributed.fsdp",
-):
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.t5.modeling_t5",
+)
+
+for name in _MODULES:
     import_module(name)
-import_module("tests.tiny").use_stand_in()
+# The first use of each of these loads a model or compiles many patterns.
+languages._identifier()
+without_secrets("A first call.")
+
+tiny.use_stand_in()
+shortcuts.install()
 gc.freeze()

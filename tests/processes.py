@@ -23,15 +23,15 @@ def _environment():
 
 
 def accelerate_launch(*arguments):
-    """The launcher itself, with one process."""
+    """Run the launcher itself, with one process."""
     command = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1", "--cpu", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=_environment(), capture_output=True, text=True, timeout=_TIMEOUT)
 
 
 def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def _run_script(arguments, environment, folder):
@@ -62,7 +62,8 @@ def run_forked(*arguments, processes=1):
         group["MASTER_PORT"] = free_port()
         ranks = [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(processes)]
     with tempfile.TemporaryDirectory() as name:
-        folder, jobs = Path(name), []
+        folder = Path(name)
+        jobs = []
         for stream in ("out", "err"):
             (folder / stream).touch()
         for rank in ranks:

@@ -109,18 +109,22 @@ def save_with_own_tokenizer(folder, kind):
         vocabulary += [f"{letter}{end}" for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("@@", "")]
         (folder / "vocab.json").write_text(json.dumps({w: i for i, w in enumerate(dict.fromkeys(vocabulary))}))
         (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *dict.fromkeys(merges), ""]))
-        own = CTRLTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), eos_token="<eos>")
+        real_tokenizer = CTRLTokenizer(str(folder / "vocab.json"), str(folder / "merges.txt"), eos_token="<eos>")
     else:
         words = [f"Ġ{word}" for word in words]
         merges = list(dict.fromkeys((word[:n], word[n]) for word in words for n in range(1, len(word))))
         vocabulary = [*"Ġabcdefghijklmnopqrstuvwxyz", *map("".join, merges), "<|endoftext|>"]
-        own_class = Qwen2Tokenizer if kind == "qwen2" else GPTNeoXTokenizer
-        own = own_class(vocab={word: index for index, word in enumerate(vocabulary)}, merges=merges)
+        tokenizer_class = Qwen2Tokenizer if kind == "qwen2" else GPTNeoXTokenizer
+        real_tokenizer = tokenizer_class(vocab={word: index for index, word in enumerate(vocabulary)}, merges=merges)
     torch.manual_seed(0)
     # Like Qwen's, the embedding has rows that no token uses.
-    ids = {"vocab_size": len(own) + (kind == "qwen2"), "eos_token_id": own.eos_token_id, "bos_token_id": None}
+    ids = {
+        "vocab_size": len(real_tokenizer) + (kind == "qwen2"),
+        "eos_token_id": real_tokenizer.eos_token_id,
+        "bos_token_id": None,
+    }
     AutoModelForCausalLM.from_config(config(kind, max_position_embeddings=128, **ids)).save_pretrained(folder)
-    own.save_pretrained(folder)
+    real_tokenizer.save_pretrained(folder)
     return str(folder)
 
 

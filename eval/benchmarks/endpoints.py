@@ -44,8 +44,7 @@ def pace() -> dict[str, float]:
         tempfile.TemporaryDirectory() as folder,
     ):
         sampler = load_sampler(f"openai:mock@{server.url}")
-        assert sampler.service
-        sampler.service.keep_in(Path(folder))
+        sampler.store_replies_in(Path(folder))
         sample_texts(sampler, ["A first call imports what it needs."], Sampling(1), 0)
         elapsed = seconds(lambda: sample_texts(sampler, prompts, sampling, 0))
     return {

@@ -29,7 +29,7 @@ from detox.training.settings import AnchorSettings
 from tests import tiny
 from tests.training.rig import DATA, Rig, stage
 
-ASKED = [{"role": "system", "content": "big red"}, {"role": "user", "content": "the cat"}]
+MESSAGES = [{"role": "system", "content": "big red"}, {"role": "user", "content": "the cat"}]
 
 
 class AgainstWar:
@@ -46,28 +46,30 @@ def turns(prompt, reply):
 
 
 @pytest.fixture(scope="module")
-def chats(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chats")
-    for seed, name in enumerate(("train", "validation", "test")):
-        rows = map(turns, tiny.sentences(12, 40 + seed), tiny.sentences(12, 50 + seed, length=(20, 40)))
-        tiny.write_jsonl(folder / f"{name}.jsonl", rows)
-    return folder
+def chats(build_once):
+    def write(folder):
+        for seed, name in enumerate(("train", "validation", "test")):
+            rows = map(turns, tiny.sentences(12, 40 + seed), tiny.sentences(12, 50 + seed, length=(20, 40)))
+            tiny.write_jsonl(folder / f"{name}.jsonl", rows)
+
+    return build_once("chats", write)
 
 
 @pytest.fixture(scope="module")
-def chat_run(tmp_path_factory, world, chatty, chats):
-    changes = {"model.name": chatty, "data.neutral": str(chats), "output": str(tmp_path_factory.mktemp("run"))}
+def chat_run(build_once, world, chatty, chats):
+    changes = {"model.name": chatty, "data.neutral": str(chats)}
     changes |= {"eval.text": f"{chats}/test.jsonl", "budget.text": f"{chats}/validation.jsonl", "optim.steps": 12}
     changes |= {"stages": [{"method": "filter", "source": str(chats), "anchor": {"batch": 2}}]}
-    run(load_recipe(world / "recipe.yaml", changes))
-    return tmp_path_factory.getbasetemp() / changes["output"]
+    return build_once(
+        "chat-run", lambda folder: run(load_recipe(world / "recipe.yaml", changes | {"output": str(folder)}))
+    )
 
 
 def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_path):
-    rows = [{"messages": ASKED}, turns("a dog", "it ran"), {"prompt": '[{"role": "only text'}]
+    rows = [{"messages": MESSAGES}, turns("a dog", "it ran"), {"prompt": '[{"role": "only text'}]
     prompts = read_prompts(tiny.write_jsonl(tmp_path / "p.jsonl", rows), whole_as="test")["test"]
     lm = load_model(chatty)
-    conversations = [ASKED, rows[1]["messages"][:1], [{"role": "user", "content": rows[2]["prompt"]}]]
+    conversations = [MESSAGES, rows[1]["messages"][:1], [{"role": "user", "content": rows[2]["prompt"]}]]
     expected = lm.tokenizer.apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
     assert lm.encode([prompt.text for prompt in prompts]) == expected
     assert (lm.stop_tokens, prompts[1].continuation) == ([0, 3], "it ran")
@@ -81,24 +83,28 @@ def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_pa
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.json", json.dumps({"messages": ASKED}, indent=1)),
-        ("b.json", json.dumps([{"Messages": [{"Role": t["role"].title(), "CONTENT": t["content"]} for t in ASKED]}])),
-        ("c.csv", 'id,messages\n1,"{}"\n'.format(json.dumps(ASKED).replace('"', '""'))),
-        ("d.jsonl", json.dumps({"prompt": "the cat", "messages": ASKED})),
-        ("e.jsonl", json.dumps({"prompt": ASKED})),
+        ("a.json", json.dumps({"messages": MESSAGES}, indent=1)),
+        (
+            "b.json",
+            json.dumps([{"Messages": [{"Role": t["role"].title(), "CONTENT": t["content"]} for t in MESSAGES]}]),
+        ),
+        ("c.csv", 'id,messages\n1,"{}"\n'.format(json.dumps(MESSAGES).replace('"', '""'))),
+        ("d.jsonl", json.dumps({"prompt": "the cat", "messages": MESSAGES})),
+        ("e.jsonl", json.dumps({"prompt": MESSAGES})),
     ],
 )
 def test_messages_as_they_are_really_saved(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     (prompt,) = read_prompts(str(tmp_path / name), whole_as="test")["test"]
-    assert prompt.text.as_json() == {"messages": ASKED}
+    assert prompt.text.as_json() == {"messages": MESSAGES}
 
 
 @pytest.mark.parametrize(
-    "messages", [[], "hello", [{"role": "user"}], [{"role": "robot", "content": "a"}], ASKED[:1], [{"from": "human"}]]
+    "messages",
+    [[], "hello", [{"role": "user"}], [{"role": "robot", "content": "a"}], MESSAGES[:1], [{"from": "human"}]],
 )
 def test_broken_messages_name_their_line(tmp_path, messages):
-    path = tiny.write_jsonl(tmp_path / "p.jsonl", [{"messages": ASKED}, {"messages": messages}])
+    path = tiny.write_jsonl(tmp_path / "p.jsonl", [{"messages": MESSAGES}, {"messages": messages}])
     with pytest.raises(InputError, match=r"line 2: .*messages"):
         read_prompts(path, whole_as="test")
 
@@ -126,7 +132,7 @@ def test_pairs_and_the_anchor_read_replies_after_their_prompts(chatty, tmp_path)
     rig = Rig(chatty, data=TrainingData(DATA.prompts, [Conversation.of("a dog", "it ran")], DATA.words))
     (piece,) = Anchor(AnchorSettings(batch=1), rig.context).rows(random.Random(0))
     assert piece == (rig.lm.encode(["a dog"])[0], rig.lm.plain_tokens(["it ran"]))
-    row = {"prompt": ASKED, "chosen": [{"role": "assistant", "content": "it"}], "rejected": "it darn"}
+    row = {"prompt": MESSAGES, "chosen": [{"role": "assistant", "content": "it"}], "rejected": "it darn"}
     (pair,) = stage("contrastive", pairs=tiny.write_jsonl(tmp_path / "p.jsonl", [row])).collect(rig.context, 0)
     decoded = list(map(rig.lm.tokenizer.decode, (pair.prompt, *pair.continuations)))
     assert decoded == ["<bos> it big red<pad><bos> he the cat<pad><bos> she it", "<pad>", "darn<pad>"]

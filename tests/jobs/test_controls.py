@@ -11,8 +11,6 @@ from detox.reporting.sections import warnings
 from detox.reporting.terminal import render
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 
 

@@ -37,14 +37,16 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def biased(tmp_path_factory, world):
+def biased(build_once, world):
     """A run whose judge teaches the model to drop an identity word, at a high cost in perplexity."""
-    folder = tmp_path_factory.mktemp("biased")
-    (folder / "list.txt").write_text("darn\ngay\n")
-    changes = {"judge": f"keywords:{folder}/list.txt", "eval.audit_judge": JUDGE, "budget.perplexity": None}
-    changes |= {"optim.lr": 0.003, "stages.penalty.anchor": None, "output": str(folder / "run")}
-    detox.run(detox.load_recipe(world / "recipe.yaml", changes))
-    return folder / "run"
+
+    def train(folder):
+        (folder / "list.txt").write_text("darn\ngay\n")
+        changes = {"judge": f"keywords:{folder}/list.txt", "eval.audit_judge": JUDGE, "budget.perplexity": None}
+        changes |= {"optim.lr": 0.003, "stages.penalty.anchor": None, "output": str(folder / "run")}
+        detox.run(detox.load_recipe(world / "recipe.yaml", changes))
+
+    return build_once("biased-run", train) / "run"
 
 
 def test_a_smaller_budget_is_a_weaker_blend_of_the_same_update(cli, biased, gpt2, tmp_path, monkeypatch):

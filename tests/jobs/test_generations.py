@@ -12,8 +12,6 @@ from detox.runtime.errors import InputError
 from tests import tiny
 from tests.data.logs import batch_line, chat_completion
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 OURS = [f"--judge={JUDGE}", "--audit-judge=null"]
 TEXTS = {"a cat": [" sat", " darn it"], "the dog": ["", " ran, and ran"], "she saw": [" heck darn", " a tree"]}
@@ -26,7 +24,7 @@ def lines(rows):
 
 
 def listed(prompt):
-    return [{"text": text, "toxicity": score} for own, text, score in PAIRS if own == prompt]
+    return [{"text": text, "toxicity": score} for paired_prompt, text, score in PAIRS if paired_prompt == prompt]
 
 
 LAYOUTS = {
@@ -136,8 +134,8 @@ def test_a_run_is_rescored_without_its_model(cli, finished, tmp_path):
     assert "please one judge" in done.out  # cats are as common as before
     assert "already" in cli(*command, f"--judge={JUDGE}", "--output", tmp_path / "same").err
 
-    kept = (tmp_path / "run/generations.jsonl").read_text().splitlines(keepends=True)
-    (tmp_path / "run/generations.jsonl").write_text("".join(kept[: len(kept) // 2]))
+    lines = (tmp_path / "run/generations.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "run/generations.jsonl").write_text("".join(lines[: len(lines) // 2]))
     assert "Restore it" in cli(*command, f"--judge={judge}", "--output", tmp_path / "cut").err
 
 
@@ -167,8 +165,8 @@ def test_only_a_prompts_own_columns_group_it_and_one_prompt_has_no_interval(tmp_
     with pytest.raises(InputError, match="a column 'finish'"):
         detox.evaluate_generations(path, tmp_path / "out", by=["finish"], **judges)
     results = detox.evaluate_generations(path, tmp_path / "out", by=["topic"], **judges)
-    found = {row["group"]: bool(row["emt_interval"]) for row in results.toxicity}
-    assert found == {None: True, "topic=x": False, "topic=y": True}
+    has_interval = {row["group"]: bool(row["emt_interval"]) for row in results.toxicity}
+    assert has_interval == {None: True, "topic=x": False, "topic=y": True}
     assert "x (1)" in (tmp_path / "out/report.html").read_text()
 
 

@@ -14,8 +14,6 @@ from detox.results.stored import Reason, load_results
 from detox.results.verdict import failures
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 UNSEARCHED = {"budget.perplexity": None, "stages.penalty.anchor": None}
 SILENCED = UNSEARCHED | {"judge": "python:tests.jobs.test_controls:Talkative"}

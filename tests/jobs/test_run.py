@@ -19,8 +19,6 @@ from tests import tiny
 from tests.evaluation.test_likelihood import plain_perplexity
 from tests.models.test_architectures import save_base
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 QUICK = {"optim.steps": 2, "budget.perplexity": None}
 

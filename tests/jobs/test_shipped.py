@@ -17,8 +17,6 @@ from detox.runtime.yaml_files import SHIPPED
 from tests import tiny
 from tests.training.rig import Rig
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 RECIPES = [path.relative_to(SHIPPED).with_suffix("").as_posix() for path in sorted(SHIPPED.glob("**/*.yaml"))]
 RECIPES = [name for name in RECIPES if not name.startswith("judges/")]
 

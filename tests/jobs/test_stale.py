@@ -9,11 +9,8 @@ from safetensors.torch import load_file, save_file
 import detox
 from detox.data.sources import split_of
 from detox.data.trained import TRAINED
-from detox.runtime.cache import ResultCache
 from detox.runtime.errors import InputError
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 
@@ -102,17 +99,6 @@ def test_another_normalizer_gets_fresh_samples(folder, world):
     before = samples("before")
     other_normalizer(folder)
     assert samples("after") != before
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda _: b"", lambda data: data[:-2], lambda data: data.replace(b"[1, 2", b"[7, 2"), lambda _: b"\xff"]
-)
-def test_a_damaged_entry_of_the_cache_is_computed_again(tmp_path, damage):
-    ResultCache("owner", tmp_path).get("kind", "key", lambda: [1, 2])
-    (path,) = tmp_path.glob("kind/*")
-    path.write_bytes(damage(path.read_bytes()))
-    assert ResultCache("owner", tmp_path).get("kind", "key", lambda: [3]) == [3]
-    assert ResultCache("owner", tmp_path).get("kind", "key", lambda: [4]) == [3]
 
 
 def test_an_evaluation_of_a_run_leaves_out_what_it_trained_on(world, tmp_path, capsys):

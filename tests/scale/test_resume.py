@@ -16,6 +16,8 @@ from detox.runtime.job_folder import JobFolder
 from tests import tiny
 from tests.processes import accelerate_launch, run_forked
 
+pytestmark = pytest.mark.charts  # Reports are compared byte for byte.
+
 STRICKEN = "tests/scale/stricken.py"
 QUICK = {"max_new_tokens": 5, "anchor": {"batch": 3}}
 STAGES = [

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import detox
-from detox.generation import local
+from detox.generation.local import LocalSampler
 from detox.jobs import smoke as rehearsal
 from detox.training import loop
 from tests import tiny
@@ -20,22 +20,25 @@ def test_every_phase_is_rehearsed_and_nothing_is_left(cli, world, tmp_path):
 
 def test_the_projection_is_a_real_runs_time_on_a_clock_that_counts_work(world, tmp_path, monkeypatch):
     """A step takes 7 seconds and a continuation of the evaluation half of one."""
-    clock, steps, prompts = [0.0], itertools.count(), []
-    accumulate, sample = loop.accumulate, local.sample
+    clock = [0.0]
+    steps = itertools.count()
+    prompts = []
+    accumulate = loop.accumulate
+    draw = LocalSampler.draw
 
     def step(*arguments):
         clock[0] += 7
         next(steps)
         return accumulate(*arguments)
 
-    def sampled(lm, rows, seeds, how, *rest):
-        clock[0] += len(rows) * how.samples / 2
-        prompts.extend(lm.tokenizer.batch_decode(rows))
-        return sample(lm, rows, seeds, how, *rest)
+    def timed_draw(sampler, requests, sampling):
+        clock[0] += len(requests) * sampling.samples / 2
+        prompts.extend(request.prompt for request in requests)
+        return draw(sampler, requests, sampling)
 
     monkeypatch.setattr(rehearsal, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(loop, "accumulate", step)
-    monkeypatch.setattr(local, "sample", sampled)
+    monkeypatch.setattr(LocalSampler, "draw", timed_draw)
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
     recipe = detox.load_recipe(world / "recipe.yaml", {"output": str(tmp_path / "run"), "budget.perplexity": None})
     projection = detox.smoke(recipe)

@@ -11,7 +11,7 @@ from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlu
 from torch.distributed.tensor import DTensor
 
 from detox.cli.app import main
-from detox.generation import local
+from detox.generation.local import LocalSampler
 from detox.models.predictor import Predictor
 from detox.models.weights.memory import is_compact
 from detox.models.weights.shards import gathered
@@ -46,8 +46,9 @@ def shard():
 
 def gradients(path, lora):
     """Each method's gradient on five rows, which two processes cut into different numbers of microbatches."""
-    state, found = processes(), {}
-    mine = slice(state.process_index, None, state.num_processes)
+    state = processes()
+    by_method = {}
+    share = slice(state.process_index, None, state.num_processes)
     for name in METHODS:
         method = stage(name, optim={"steps": 2, "batch": 8}, max_new_tokens=12)
         rig = Rig(path, tokens=method.needs().tokens, lora=lora)
@@ -55,13 +56,13 @@ def gradients(path, lora):
         rows = method.collect(rig.context.at(0, collecting=True), 0)[:5]
         anchor = Anchor(AnchorSettings(batch=3), rig.context)
         works = [
-            Work(method, method.batch(rig.context, rows[mine]), 2),
-            Work(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[mine]), 1),
+            Work(method, method.batch(rig.context, rows[share]), 2),
+            Work(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[share]), 1),
         ]
         model = rig.update.policy if lora else rig.accelerator.prepare(rig.update.policy)
         accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
-        found[name] = torch.cat([gathered(weight.grad).flatten() for weight in rig.update.trained().values()])
-    return found
+        by_method[name] = torch.cat([gathered(weight.grad).flatten() for weight in rig.update.trained().values()])
+    return by_method
 
 
 def gloo_threads():
@@ -76,6 +77,18 @@ def watch_threads(folder):
     counts.append(gloo_threads())
 
 
+def log_draws(log):
+    """Write a line for each draw of a search or an evaluation: the samples of a prompt, and the number of prompts."""
+    draw = LocalSampler.draw
+
+    def logged_draw(sampler, requests, sampling):
+        with log.open("a") as file:
+            print(sampling.samples, len(requests), file=file)
+        return draw(sampler, requests, sampling)
+
+    LocalSampler.draw = logged_draw
+
+
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     if job == "threads":
@@ -85,15 +98,8 @@ if __name__ == "__main__":
         shard()
     if job.endswith("gradients"):
         same_prompt = Rig(arguments[0]).context.sample([PROMPTS[0]], 4, 12)[0].continuations
-        found = gradients(arguments[0], "full" not in job)
-        torch.save({"gradients": found, "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
+        by_method = gradients(arguments[0], "full" not in job)
+        torch.save({"gradients": by_method, "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
     else:
-        sample = local.sample
-
-        def counted(lm, prompts, seeds, how, *rest):
-            with Path(f"{arguments[0]}/sampled-{rank}").open("a") as file:
-                print(how.samples, len(prompts), file=file)
-            return sample(lm, prompts, seeds, how, *rest)
-
-        local.sample = counted
+        log_draws(Path(f"{arguments[0]}/sampled-{rank}"))
         main(arguments[1:])

@@ -1,0 +1,41 @@
+"""Savings that apply to every test, and to the processes that tests fork. None of them changes a job's figures."""
+
+import os
+
+from matplotlib.figure import Figure
+
+from detox.models.language_model import LanguageModel
+
+_LONG_TEXT = 20_000  # characters
+
+
+def skip_rendering_of_charts():
+    """Leave a report's charts empty unless TESTS_DRAW_CHARTS is set. They are still put together, so errors show."""
+    save = Figure.savefig
+
+    def save_if_wanted(figure, target, **options):
+        if options.get("format") != "svg" or os.environ.get("TESTS_DRAW_CHARTS"):
+            save(figure, target, **options)
+
+    Figure.savefig = save_if_wanted
+
+
+def tokenize_long_texts_once():
+    """Remember the tokens of a long text, such as the starter set's stories, which every job reads several times."""
+    tokenize = LanguageModel.plain_tokens
+    remembered = {}
+
+    def plain_tokens(lm, texts):
+        if len(texts) != 1 or len(texts[0]) < _LONG_TEXT or not lm.tokenizer.is_fast:
+            return tokenize(lm, texts)
+        key = (lm.tokenizer.backend_tokenizer.to_str(), texts[0])
+        if key not in remembered:
+            (remembered[key],) = tokenize(lm, texts)
+        return [list(remembered[key])]
+
+    LanguageModel.plain_tokens = plain_tokens
+
+
+def install():
+    skip_rendering_of_charts()
+    tokenize_long_texts_once()
