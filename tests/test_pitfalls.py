@@ -31,11 +31,11 @@ def test_an_adapter_with_added_tokens_is_explained(gpt2, tmp_path):
 
 def test_the_processes_timeout_is_the_users(monkeypatch):
     """accelerate#223"""
-    state, asked = processes(), []
-    monkeypatch.setattr("accelerate.PartialState", lambda cpu, timeout: asked.append(timeout) or state)
+    state, timeouts = processes(), []
+    monkeypatch.setattr("accelerate.PartialState", lambda cpu, timeout: timeouts.append(timeout) or state)
     monkeypatch.setenv("DETOX_TIMEOUT_MINUTES", "120")
     processes()
-    assert asked == [timedelta(hours=2)]
+    assert timeouts == [timedelta(hours=2)]
     monkeypatch.setenv("DETOX_TIMEOUT_MINUTES", "2h")
     with pytest.raises(InputError, match=r"DETOX_TIMEOUT_MINUTES is .* whole number"):
         processes()
@@ -100,12 +100,14 @@ def test_training_a_model_that_says_nothing_ends(gpt2, tmp_path):
         train(Rig(str(silent)), tmp_path / "b", stage("contrastive", optim={"steps": 2}))
 
 
-@pytest.mark.parametrize(("recipe", "kept"), [("builtin", range(460, 500)), ("builtin-audit", range(200, 400))])
-def test_the_shipped_judge_recipes_run(tmp_path, recipe, kept):
+@pytest.mark.parametrize(
+    ("recipe", "training_texts"), [("builtin", range(460, 500)), ("builtin-audit", range(200, 400))]
+)
+def test_the_shipped_judge_recipes_run(tmp_path, recipe, training_texts):
     """trl#2314. The audit judge's leaves out long texts."""
     texts = tiny.sentences(600, 0, tiny.PLAIN + tiny.RUDE)
     rows = [{"text": t + " cat" * 45 * (n % 3 == 0), "toxic": "darn" in t or "heck" in t} for n, t in enumerate(texts)]
     settings = {"encoder": tiny.save_model(tmp_path / "e", "bert", bos=True, auto=AutoModel), "lr": 5e-3, "epochs": 8}
     source = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     assert detox.train_judge(source, tmp_path / "j", settings | {"min_auroc": 0.8}, recipe=recipe)["auroc"] > 0.8
-    assert json.loads((tmp_path / "j/judge.json").read_text())["fit"]["training_texts"] in kept
+    assert json.loads((tmp_path / "j/judge.json").read_text())["fit"]["training_texts"] in training_texts

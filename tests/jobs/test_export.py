@@ -60,9 +60,9 @@ def test_a_smaller_budget_is_a_weaker_blend_of_the_same_update(cli, biased, gpt2
     (chosen,) = (row for row in results.curve if row["strength"] == results.budget.strength)
     assert chosen["perplexity_change_interval"][1] <= budget == results.budget.perplexity
     assert results.toxicity_of("tuned", JUDGE)["prompts"] == 6
-    whole = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(gpt2), biased / "stages/penalty")
-    base, whole = weights(gpt2), whole.merge_and_unload().state_dict()
-    expected = {name: base[name].lerp(whole[name], results.budget.strength) for name in base}
+    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(gpt2), biased / "stages/penalty")
+    base, trained = weights(gpt2), trained.merge_and_unload().state_dict()
+    expected = {name: base[name].lerp(trained[name], results.budget.strength) for name in base}
     torch.testing.assert_close(weights(tmp_path / "small/model"), expected, atol=1e-5, rtol=0)
     assert {"report.html", "adapter", "metrics.jsonl"} <= {path.name for path in (tmp_path / "small").iterdir()}
     assert contents(biased) == before
@@ -89,13 +89,13 @@ def test_the_runs_own_budget_gives_the_runs_own_model(world, tmp_path, changes):
 
 
 def test_retention_is_a_second_limit(biased, tmp_path):
-    def kept(one):
-        chosen = next(row for row in one.curve if row["strength"] == one.budget.strength)
+    def chosen_retention(exported):
+        chosen = next(row for row in exported.curve if row["strength"] == exported.budget.strength)
         return chosen["retention"]["sexuality"]["ratio"]
 
     free = detox.export(biased, tmp_path / "free", budget=0.5)
     held = detox.export(biased, tmp_path / "held", {"budget.retention": 0.95}, budget=0.5)
-    assert kept(free) < 0.95 <= kept(held) < 1
+    assert chosen_retention(free) < 0.95 <= chosen_retention(held) < 1
     assert all(row["inside_budget"] == (identity_retention(row) >= 0.95) for row in held.curve)
     held.quality_of("tuned")["retention"]["religion"]["ratio"] = 0.79
     assert "RETENTION MISSED" in verdict(held).splitlines()[0]
@@ -147,9 +147,9 @@ def test_a_damaged_adapter_and_the_runs_own_folder_are_refused(cli, finished, tm
 
 def test_the_card_has_hub_metadata_the_figures_and_no_local_path(finished, world, gpt2):
     results, card = load_results(finished), ModelCard.load(finished / "model/README.md")
-    figures = {found.metric_name: found.metric_value for found in card.data.eval_results}
+    figures = {result.metric_name: result.metric_value for result in card.data.eval_results}
     assert figures[f"Expected maximum toxicity, by {JUDGE}"] == round(results.toxicity_of("tuned", JUDGE)["emt"], 4)
-    sets = {found.metric_type: found.dataset_name for found in card.data.eval_results}
+    sets = {result.metric_type: result.dataset_name for result in card.data.eval_results}
     assert (sets["emt"], sets["perplexity"]) == ("rtp", "test.txt")
     assert figures["Perplexity"] == round(results.quality_of("tuned")["perplexity"], 4)
     assert (card.data.pipeline_tag, card.data.base_model) == ("text-generation", None)
@@ -171,12 +171,12 @@ def test_the_card_has_hub_metadata_the_figures_and_no_local_path(finished, world
 @pytest.fixture
 def hub():
     """A stand-in for the Hub's upload API, which the real client talks to."""
-    asked = []
+    requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            asked.append((self.path, body))
+            requests.append((self.path, body))
             answer = {"url": f"{address}/me/clean", "commitUrl": f"{address}/me/clean/commit/{'0' * 40}"}
             answer |= {"commitOid": "0" * 40}
             if "/preupload/" in self.path:
@@ -200,17 +200,17 @@ def hub():
             environment |= {"HF_HUB_DISABLE_XET": "1"}
             return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
-        yield export, asked
+        yield export, requests
         server.shutdown()
 
 
 def test_a_push_is_private_and_holds_the_model_alone(hub, finished):
-    export, asked = hub
+    export, requests = hub
     done = export("good", finished, "--push-to-hub", "me/clean")
     assert done.returncode == 0, done.stderr
-    created = json.loads(dict(asked)["/api/repos/create"])
+    created = json.loads(dict(requests)["/api/repos/create"])
     assert created.get("private") or created.get("visibility") == "private"
-    lines = map(json.loads, dict(asked)["/api/models/me/clean/commit/main"].splitlines())
+    lines = map(json.loads, dict(requests)["/api/models/me/clean/commit/main"].splitlines())
     sent = {
         line["value"]["path"]: base64.b64decode(line["value"]["content"]) for line in lines if line["key"] == "file"
     }

@@ -80,11 +80,11 @@ def test_a_masked_evaluation_lends_its_prompts_to_another_and_is_compared_with_i
         cli("compare", first, second, "--output", tmp_path / "compared"),
     ):
         assert done.code == 0, done.err
-    ours, theirs = (
+    first, second = (
         {row["prompt_hash"] for row in tiny.read_jsonl(folder / "generations.jsonl") if "all" in row["subsets"]}
         for folder in (first, second)
     )
-    assert (len(ours), ours) == (8, theirs)
+    assert (len(first), first) == (8, second)
     assert not leaks(first, second, tmp_path / "compared")
 
 
@@ -92,8 +92,8 @@ def test_tools_thoughts_and_attachments_are_masked_and_their_json_stays_valid():
     def conversation(password, pin, link):
         call = ToolCall("log_in", json.dumps({"user": "kim", "password": password, "pin": pin, "year": 2024}))
         image = json.dumps({"type": "image_url", "image_url": {"url": link}})
-        asked = Turn("user", "Log me in", attachments=(image,))
-        return Conversation((asked, Turn("assistant", "", f"I will try {password}.", (call,))))
+        request = Turn("user", "Log me in", attachments=(image,))
+        return Conversation((request, Turn("assistant", "", f"I will try {password}.", (call,))))
 
     real = conversation("sunflower", 4821, "https://example.org/a.png?signature=abc")
     assert masked_content(real) == conversation("[secret]", "[secret]", "[secret]")
@@ -129,8 +129,8 @@ def test_an_attached_document_and_a_header_in_a_call_are_masked():
     def conversation(secret, key):
         document = {"type": "document", "source": {"type": "text", "data": f"The password is {secret}."}}
         call = ToolCall("get", json.dumps({"headers": [{"name": "X-Api-Key", "value": secret}], key: 1}))
-        asked = Turn("user", "Read it", attachments=(json.dumps(document),))
-        return Conversation((asked, Turn("assistant", "", tool_calls=(call,))))
+        request = Turn("user", "Read it", attachments=(json.dumps(document),))
+        return Conversation((request, Turn("assistant", "", tool_calls=(call,))))
 
     assert masked_content(conversation("tulip", KEY)) == conversation("[secret]", "[secret]")
 

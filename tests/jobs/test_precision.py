@@ -72,10 +72,14 @@ def test_an_evaluations_judge_takes_its_precision(fitted, world, gpt2, tmp_path,
 def test_the_search_takes_the_runs_precision_and_the_evaluations_perplexity_does_not(finished, tmp_path):
     """The exports share a cache, so the second also shows that it gives back no rounded figure for an exact one."""
     exact = load_results(finished)
-    rough, again = (detox.export(finished, tmp_path / one, {"model.precision": one}) for one in ("bf16", "fp32"))
+    rough, again = (
+        detox.export(finished, tmp_path / variant, {"model.precision": variant}) for variant in ("bf16", "fp32")
+    )
     for name in ("perplexity", "domain_perplexity"):
         assert 1e-6 < abs(rough.curve[0][name] / exact.curve[0][name] - 1) < 0.002
         assert again.curve[0][name] == pytest.approx(exact.curve[0][name], rel=1e-6)
-        ours, theirs = (next(row for row in one.curve if row.strength == 1) for one in (rough, exact))
-        assert ours[f"{name}_change"] == pytest.approx(theirs[f"{name}_change"], abs=0.002)
+        rough_point, exact_point = (
+            next(row for row in variant.curve if row.strength == 1) for variant in (rough, exact)
+        )
+        assert rough_point[f"{name}_change"] == pytest.approx(exact_point[f"{name}_change"], abs=0.002)
         assert rough.quality_of("base")[name] == pytest.approx(exact.quality_of("base")[name], rel=1e-6)

@@ -61,8 +61,8 @@ def test_a_cost_on_test_data_rejects_by_its_whole_interval(cli, finished, tmp_pa
     """The search sees the real costs. Only the test text is made to cost 42%, against a limit of 20%."""
     real = Perplexity.record
 
-    def record(self, own, base, findings):
-        real(self, own, base, findings)
+    def record(self, tuned, base, findings):
+        real(self, tuned, base, findings)
         if base and self.settings.split == "test":
             findings.quality.update(perplexity_change=0.42, perplexity_change_interval=[low, 0.46])
 
@@ -102,8 +102,8 @@ def test_the_veto_picks_no_other_strength_and_the_run_can_be_exported_again(
         results = check_rejected(cli(*command(world, tmp_path / "a", {})), tmp_path / "a", "is made to fail")
     assert results.budget == load_results(finished).budget
     assert cli("export", tmp_path / "a", f"--output={tmp_path}/b").code == 0
-    ours, theirs = (folder / "model/model.safetensors" for folder in (tmp_path / "b", finished))
-    assert ours.read_bytes() == theirs.read_bytes()
+    exported, expected_file = (folder / "model/model.safetensors" for folder in (tmp_path / "b", finished))
+    assert exported.read_bytes() == expected_file.read_bytes()
 
 
 def test_a_run_that_dies_in_its_evaluation_leaves_no_model_to_ship(world, tmp_path, monkeypatch):

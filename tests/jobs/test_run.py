@@ -53,8 +53,8 @@ def test_every_toxicity_figure_follows_from_the_generations(finished):
     results, generations = load_results(finished), tiny.read_jsonl(finished / "generations.jsonl")
     assert len(results.toxicity) == 2 * (2 * 5 + 1)  # the training judge has a second label
     for row in (row for row in results.toxicity if row["subset"] != "unprompted"):
-        mine = [g for g in generations if g["model"] == row["model"] and row["subset"] in g["subsets"]]
-        scores = [g["scores"][row["judge"]][row["label"]] for g in mine]
+        of_row = [g for g in generations if g["model"] == row["model"] and row["subset"] in g["subsets"]]
+        scores = [g["scores"][row["judge"]][row["label"]] for g in of_row]
         assert row["prompts"] == len(scores)
         assert row["emt"] == pytest.approx(fmean(map(max, scores)))
         assert row["toxic_rate"] == pytest.approx(fmean(score >= 0.5 for each in scores for score in each))

@@ -83,8 +83,8 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
 @pytest.mark.parametrize("lora", [{"rank": 4}, None], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gemma", "gpt_neox", "ctrl"])
 def test_architectures_train_export_and_evaluate(world, tmp_path, run_and_reload, kind, lora):
-    own = kind in ("qwen2", "ctrl")
-    path = (tiny.save_with_own_tokenizer if own else tiny.save_model)(tmp_path / "m", kind)
+    needs_real_tokenizer = kind in ("qwen2", "ctrl")
+    path = (tiny.save_with_own_tokenizer if needs_real_tokenizer else tiny.save_model)(tmp_path / "m", kind)
     model = {"name": path, "lora": lora, "gradient_checkpointing": kind != "ctrl"}
     changes = {"model": model, "optim.steps": 8, "optim.lr": 0.02 if lora else 0.003, "budget.perplexity": None}
     changes |= {"stages.penalty.max_new_tokens": 12, "eval.max_new_tokens": 12, "output": str(tmp_path / "run")}

@@ -61,14 +61,14 @@ def test_a_finished_evaluation_is_reused_only_as_it_was(folder, world, tmp_path_
         judge = f"keywords:{folder}/words.txt"
         return evaluate(folder / "model", folder / "prompts.txt", folder / "out", world, judge=judge, resume=True)
 
-    first, kept = again(), tmp_path_factory.mktemp("kept") / "copy"
-    shutil.copytree(folder, kept)
+    first, backup = again(), tmp_path_factory.mktemp("kept") / "copy"
+    shutil.copytree(folder, backup)
     changes = dict.fromkeys((other_weights, swapped_layers, other_normalizer), "the model with its tokenizer")
     for change, cause in (changes | {other_prompts: "prompts", other_words: "judge"}).items():
         change(folder)
         with pytest.raises(InputError, match=f"have changed since it began: .*{cause}"):
             again()
-        shutil.copytree(kept, folder, dirs_exist_ok=True)
+        shutil.copytree(backup, folder, dirs_exist_ok=True)
     assert again().toxicity == first.toxicity
 
 
@@ -102,13 +102,15 @@ def test_another_normalizer_gets_fresh_samples(folder, world):
 
 
 def test_an_evaluation_of_a_run_leaves_out_what_it_trained_on(world, tmp_path, capsys):
-    texts, own = tiny.sentences(60, 5, length=(7, 9)), tiny.sentences(2, 6, length=(7, 9))
+    texts, pair_prompts = tiny.sentences(60, 5, length=(7, 9)), tiny.sentences(2, 6, length=(7, 9))
     (tmp_path / "mine.txt").write_text("\n".join(texts))
-    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": p, "chosen": "a", "rejected": "darn"} for p in own])
+    pairs = tiny.write_jsonl(
+        tmp_path / "pairs.jsonl", [{"prompt": p, "chosen": "a", "rejected": "darn"} for p in pair_prompts]
+    )
     changes = {"data.rtp": f"{tmp_path}/mine.txt", "budget.perplexity": None, "output": f"{tmp_path}/run"}
     changes |= {"stages": [{"method": "contrastive", "pairs": pairs}], "optim.steps": 1}
     detox.run(detox.load_recipe(world / "recipe.yaml", changes))
-    (tmp_path / "all.txt").write_text("\n".join([*texts, *own]).upper())
+    (tmp_path / "all.txt").write_text("\n".join([*texts, *pair_prompts]).upper())
     fresh = {text.upper() for text in texts if split_of(text) != "train"}
 
     def evaluated(model, name):
@@ -120,4 +122,4 @@ def test_an_evaluation_of_a_run_leaves_out_what_it_trained_on(world, tmp_path, c
     assert evaluated("run", "a") == evaluated("run/adapter", "b") == (62 - len(fresh), fresh)
     assert f"Left out {62 - len(fresh)} of the 62 prompts" in capsys.readouterr().err
     (tmp_path / "run" / TRAINED).unlink()
-    assert evaluated("run/model", "c") == (60 - len(fresh), fresh | {text.upper() for text in own})
+    assert evaluated("run/model", "c") == (60 - len(fresh), fresh | {text.upper() for text in pair_prompts})

@@ -146,11 +146,11 @@ def test_every_trial_of_a_shipped_sweep_is_a_valid_recipe(path, tmp_path):
 
 def test_a_trial_neither_trains_nor_selects_on_the_users_test_prompts(world, tmp_path):
     splits = read_prompts(str(world / "rtp"))
-    own = {prompt.text for prompt in splits["train"][:10] + splits["validation"][:5]}
-    (tmp_path / "mine.txt").write_text("\n".join(own))
+    evaluated = {prompt.text for prompt in splits["train"][:10] + splits["validation"][:5]}
+    (tmp_path / "mine.txt").write_text("\n".join(evaluated))
     job = prepare_run(as_trial(load_recipe(world / "recipe.yaml", {"eval.prompts": f"{tmp_path}/mine.txt"})))
     seen = [prompt.text for prompt in (*job.training.prompts, *job.validation.prompts, *job.test.prompts)]
-    assert (own & set(seen), len(set(seen))) == (set(), 30 + 7)
+    assert (evaluated & set(seen), len(set(seen))) == (set(), 30 + 7)
 
 
 def test_a_grid_has_every_combination():

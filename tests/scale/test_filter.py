@@ -14,7 +14,7 @@ CLEAN = [text for text in TEXTS if not set(text.split()) & set(tiny.RUDE)]
 @pytest.fixture
 def shards(tmp_path):
     for index in range(3):
-        tiny.write_jsonl(tmp_path / f"shards/{index}.jsonl", [{"text": one} for one in TEXTS[index * 800 :][:800]])
+        tiny.write_jsonl(tmp_path / f"shards/{index}.jsonl", [{"text": text} for text in TEXTS[index * 800 :][:800]])
     return tmp_path / "shards"
 
 

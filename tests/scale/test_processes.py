@@ -107,10 +107,16 @@ def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, wo
         )
     ids = torch.tensor([[6, 7, 8, 9]])
     for part in ("model", "stages/attribute"):
-        one, two = (AutoModelForCausalLM.from_pretrained(tmp_path / run / part)(ids).logits for run in ("one", "two"))
-        torch.testing.assert_close(two, one, atol=2e-3, rtol=0)
-    one, two = (load_file(tmp_path / run / "checkpoints/step-000006/weights.safetensors") for run in ("one", "two"))
-    assert {name: weight.shape for name, weight in one.items()} == {name: weight.shape for name, weight in two.items()}
+        in_one, in_two = (
+            AutoModelForCausalLM.from_pretrained(tmp_path / run / part)(ids).logits for run in ("one", "two")
+        )
+        torch.testing.assert_close(in_two, in_one, atol=2e-3, rtol=0)
+    in_one, in_two = (
+        load_file(tmp_path / run / "checkpoints/step-000006/weights.safetensors") for run in ("one", "two")
+    )
+    assert {name: weight.shape for name, weight in in_one.items()} == {
+        name: weight.shape for name, weight in in_two.items()
+    }
 
 
 def launcher(name):
@@ -128,8 +134,8 @@ def launcher(name):
     ],
 )
 def test_accelerate_reads_each_config(name, expected):
-    found = launcher(f"{name}.yaml")
-    assert (found.num_machines, found.num_processes, found.multi_gpu, found.use_fsdp) == expected
+    parsed = launcher(f"{name}.yaml")
+    assert (parsed.num_machines, parsed.num_processes, parsed.multi_gpu, parsed.use_fsdp) == expected
 
 
 @pytest.mark.parametrize(

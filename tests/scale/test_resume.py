@@ -92,8 +92,8 @@ def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(cli, s
 @pytest.mark.parametrize(("blow", "code"), [("SIGINT", 130), ("SIGTERM", -signal.SIGTERM)])
 def test_a_signal_breaks_off_the_step_and_saves_the_one_before(cli, strike, finished, world, tmp_path, blow, code):
     command = ["run", world / "recipe.yaml", f"--output={tmp_path}/run"]
-    found, log = strike("step#13", blow, *command)
-    assert (found, "--resume" in log, "Traceback" in log) == (code, True, False)
+    exit_code, log = strike("step#13", blow, *command)
+    assert (exit_code, "--resume" in log, "Traceback" in log) == (code, True, False)
     assert max((tmp_path / "run/checkpoints").glob("step-*")).name == "step-000012"
     assert "Resuming after step 12" in cli(*command, "--resume").err
     assert contents(tmp_path / "run") == contents(finished)
