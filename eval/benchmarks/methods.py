@@ -16,16 +16,16 @@ from typing import Any
 import typer
 
 import detox
-from detox.jobs.sweep import plan_trials
 from detox.results.stored import TUNED, load_results
 from detox.runs.recipe import Recipe
+from detox.runs.sweeps.planning import plan_trials
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
 from eval.benchmarks.best import STORE, overrides_of
 from eval.benchmarks.dpo import EVALUATION, ONLY_PERPLEXITY, SEARCHES
-from eval.benchmarks.methods_table import table
 from eval.benchmarks.paired import paired
 from eval.benchmarks.reference import reference
+from eval.tables.methods import all_tables
 
 SWEEP = Path("train/sweeps/methods.yaml")
 DPO = "trl_dpo"
@@ -75,7 +75,7 @@ def main(data: Path, output: Path = Path("runs/methods")) -> None:
 
     comparisons = {search: paired(best_runs[search], output / DPO / search / EVALUATION) for search in SEARCHES}
     write_text(STORE / "best_beside_dpo.json", json.dumps(comparisons, indent=1) + "\n")
-    print(table(STORE / "methods"))
+    print(all_tables(STORE / "methods"))
 
 
 if __name__ == "__main__":

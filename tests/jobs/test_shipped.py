@@ -63,10 +63,13 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
         "model.precision": "fp32",
         "optim": {"steps": 12, "batch": 6, "lr": 0.005 if shipped.model.lora else 0.001},
     }
-    changes |= {"budget.text": f"{world}/validation.txt", "output": str(tmp_path / "run")}
+    changes |= {"budget.text": f"{world}/validation.txt", "budget.tokens": 1000, "output": str(tmp_path / "run")}
     for stage in shipped.stages:
         changes[f"stages.{stage.name}.max_new_tokens"] = 8
-        changes |= {f"stages.{stage.name}.prompts": 12} if getattr(stage, "prompts", None) else {}
+        if getattr(stage, "prompts", None):
+            changes[f"stages.{stage.name}.prompts"] = 12
+        if stage.anchor:
+            changes[f"stages.{stage.name}.anchor.long_tokens"] = 32
     if name == "distill":
         changes |= {"stages.distill.teacher": str(finished), "stages.distill.teacher_base": gpt2}
     if name == "adversarial":

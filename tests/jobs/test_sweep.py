@@ -8,11 +8,11 @@ import yaml
 
 from detox.data.sets.prompts import read_prompts
 from detox.evaluation.settings import BudgetSettings
-from detox.jobs.sweep import plan_trials
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe
 from detox.runs.sweep_file import SweepFile
+from detox.runs.sweeps.planning import plan_trials
 from detox.runs.trial import as_trial
 from detox.runtime.errors import InputError
 from tests import tiny
