@@ -61,7 +61,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
     changes |= {"model.name": tiny.save_chat_model(tmp_path / "m") if "chat" in name else gpt2}
     changes |= {
         "model.precision": "fp32",
-        "optim": {"steps": 12, "batch": 6, "lr": 0.005 if shipped.model.lora else 0.001},
+        "optim": {"steps": 12, "batch": 6, "microbatch": 6, "lr": 0.005 if shipped.model.lora else 0.001},
     }
     changes |= {"budget.text": f"{world}/validation.txt", "budget.tokens": 1000, "output": str(tmp_path / "run")}
     for stage in shipped.stages:
@@ -70,6 +70,7 @@ def test_every_shipped_recipe_runs_and_reloads(world, gpt2, finished, perturbers
             changes[f"stages.{stage.name}.prompts"] = 12
         if stage.anchor:
             changes[f"stages.{stage.name}.anchor.long_tokens"] = 32
+            changes[f"stages.{stage.name}.anchor.microbatch"] = 16
     if name == "distill":
         changes |= {"stages.distill.teacher": str(finished), "stages.distill.teacher_base": gpt2}
     if name == "adversarial":

@@ -117,6 +117,7 @@ def test_the_command_that_an_agent_builds(world, gpt2, tmp_path, monkeypatch):
     settings |= small | {"model.name": gpt2, "optim.steps": 3, "stages.contrastive.prompts": 8, "data.words": ["cat"]}
     settings |= {"data": {key: small["data"][key] for key in ("rtp", "neutral")}, "output": str(tmp_path / "runs")}
     settings |= {"budget.text": f"{world}/validation.txt", "eval.samples": 4, "eval.split": "test"}
+    settings |= {"budget.tokens": 1000, "eval.tokens": 1000}
     arguments = {key: {"value": value} for key, value in settings.items()}
 
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
