@@ -155,7 +155,7 @@ class Contrastive:
         if len(pairs) < len(candidates):
             note(f"{len(candidates) - len(pairs)} pairs of {self._pair_file} are also held out, and leave training.")
         context.data.trains_on(pair.prompt for pair in pairs)
-        return [self._encode_pair(context.lm, pair) for pair in pairs]
+        return [self._encode(context.lm, pair) for pair in pairs]
 
     def _read_pairs(self, data: TrainingData, seed: int, hub_rows: int) -> Iterator[Pair]:
         settings = self.settings
@@ -167,7 +167,7 @@ class Contrastive:
         for pairs_of_row in rows:
             yield from pairs_of_row
 
-    def _encode_pair(self, lm: LanguageModel, pair: Pair) -> Group:
+    def _encode(self, lm: LanguageModel, pair: Pair) -> Group:
         texts = [pair.chosen, pair.rejected]
         if pair.prompt:
             sides = [lm.answered(pair.prompt, text) for text in texts]
