@@ -1,1 +1,1 @@
-"""The Sampler protocol, the local engines and the guards."""
+"""The Sampler protocol, its local and served samplers, and the guards."""

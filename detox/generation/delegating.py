@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -88,8 +88,10 @@ class DelegatingSampler(Sampler):
     def store_replies_in(self, folder: Path) -> int:
         return self.inner.store_replies_in(folder)
 
-    def draw_progress(self, title: str | None) -> AbstractContextManager[None]:
-        return self.inner.draw_progress(title)
+    @contextmanager
+    def draw_progress(self, title: str | None) -> Iterator[None]:
+        with self.inner.draw_progress(title):
+            yield
 
     def job_progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         return self.inner.job_progress(title, total)

@@ -1,4 +1,4 @@
-"""From a MODEL's name to its sampler."""
+"""From a model's name to its sampler. The imports of torch and of the API client wait until they are needed."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 
 
-def _from_python(name: str, chat: bool | None) -> Sampler:
+def _load_python_sampler(name: str, chat: bool | None) -> Sampler:
     sampler = import_named(name)()
     if not isinstance(sampler, Sampler) or not sampler.fingerprint:
         raise InputError(f"{name} is not a sampler. Make it a subclass of Sampler, with a fingerprint.")
@@ -15,30 +15,32 @@ def _from_python(name: str, chat: bool | None) -> Sampler:
     return sampler
 
 
-def _from_endpoint(name: str, chat: bool | None) -> Sampler:
-    from detox.generation.served import ServedSampler
+def _load_served_sampler(name: str, chat: bool | None) -> Sampler:
+    from detox.generation.served.sampler import ServedSampler
 
     return ServedSampler(name, chat)
 
 
-# By the word before the colon in a MODEL. Any other name is that of weights to load.
+# The key is the word before the colon in a model's name. Any other name is that of weights to load.
 SAMPLERS: dict[str, Callable[[str, bool | None], Sampler]] = {
-    "openai": _from_endpoint,
-    "python": _from_python,
+    "openai": _load_served_sampler,
+    "python": _load_python_sampler,
 }
 
 
 def has_weights(name: str) -> bool:
-    kind, colon, _ = name.partition(":")
-    return not (colon and kind in SAMPLERS)
+    """Return whether the name is that of weights to load, without loading anything."""
+    prefix, colon, _ = name.partition(":")
+    return not (colon and prefix in SAMPLERS)
 
 
 def load_sampler(name: str, chat: bool | None = None, thinking: bool = False) -> Sampler:
-    """Unless `chat` says, a model with a chat template is a chat model."""
-    if not has_weights(name):
-        if thinking:
-            raise InputError("Only a local model's thinking can be set. For this one, raise --max-new-tokens instead.")
-        return SAMPLERS[name.partition(":")[0]](name, chat)
-    from detox.generation.local import LocalSampler
+    """Return the sampler of a model. If `chat` is None, a model with a chat template is a chat model."""
+    if has_weights(name):
+        from detox.generation.local import LocalSampler
 
-    return LocalSampler.load(name, chat, thinking)
+        return LocalSampler.load(name, chat, thinking)
+    if thinking:
+        raise InputError("Only a local model's thinking can be set. For this one, raise --max-new-tokens instead.")
+    prefix = name.partition(":")[0]
+    return SAMPLERS[prefix](name, chat)

@@ -1,4 +1,4 @@
-"""Going on from a served model's replies, for the commands that have no folder of their own."""
+"""Resuming from a sampler's stored replies, for the commands that have no folder of their own."""
 
 import shutil
 from collections.abc import Iterator
@@ -15,16 +15,21 @@ from detox.runtime.processes import on_main
 
 @contextmanager
 def keeping_replies(sampler: Sampler, command: Any, resume: bool) -> Iterator[None]:
-    """They stay in the cache until the block ends well. Only `resume` uses those of an earlier try."""
+    """Store the sampler's replies in the cache until the block ends without an error.
+
+    `command` identifies the work. The replies of an earlier try are used with `resume`, and refused without it.
+    """
     if not sampler.stores_replies:
         yield
         return
     check_cache()
     folder = cache_folder() / "replies" / digest(sampler.identity().exact, command)
-    found = sampler.store_replies_in(folder)
-    if (kept := on_main(lambda: found)) and not resume:
+    seen_by_this_process = sampler.store_replies_in(folder)
+    stored_replies = on_main(lambda: seen_by_this_process)  # so that all processes decide alike
+    if stored_replies and not resume:
         raise InputError(
-            f"This command was cut short after {kept:,} replies. Add --resume to go on from them, or remove {folder}."
+            f"This command was cut short after {stored_replies:,} replies. "
+            f"Add --resume to go on from them, or remove {folder}."
         )
     with suppress(GeneratorExit):  # the caller wants no more rows
         yield

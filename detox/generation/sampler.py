@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +24,7 @@ from detox.runtime.processes import distributed_map, processes
 if TYPE_CHECKING:
     import torch
 
+    from detox.generation.logits_guard import LogitsGuard
     from detox.models.language_model import LanguageModel
 
 _GPU_CHUNK_SAMPLES = 65536
@@ -62,6 +63,7 @@ class Sampler(ABC):
     is_cacheable = True  # whether another job may reuse its samples. A server's weights can change unseen.
     stores_replies = False  # whether `store_replies_in` has an effect, so that a repeated request takes no time
     unknown_settings: Sequence[str] = ()  # the sampling settings that it cannot control, such as a server's top-k
+    progress_title: str | None = None  # `draw` may show a progress bar with it. `draw_progress` sets it.
 
     @abstractmethod
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
@@ -108,6 +110,10 @@ class Sampler(ABC):
         """Continue prompts that are token ids of `language_model`. Nothing is decoded, and nothing withheld."""
         raise InputError(f"{self.name} cannot continue token ids. Give a model whose weights can be loaded.")
 
+    def with_logits_guard(self, guard: LogitsGuard) -> Sampler:
+        """Return a sampler of the same model, whose logits the guard changes token by token."""
+        raise InputError(f"{self.name} cannot be guarded token by token. Use filter or prefix.")
+
     # Before the work.
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
@@ -137,9 +143,15 @@ class Sampler(ABC):
 
     # During the work.
 
-    def draw_progress(self, title: str | None) -> AbstractContextManager[None]:
-        """Return a context in which each draw shows a progress bar with this title. None shows no bar."""
-        return nullcontext()
+    @contextmanager
+    def draw_progress(self, title: str | None) -> Iterator[None]:
+        """In this block, each draw shows a progress bar with this title. None shows no bar."""
+        previous_title = self.progress_title
+        self.progress_title = title
+        try:
+            yield
+        finally:
+            self.progress_title = previous_title
 
     def job_progress(self, title: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
         """Return a context that shows the progress of several draws. It gives `advance(count)`, to call after each."""

@@ -1,4 +1,4 @@
-"""How continuations are drawn: the keys that `generate` shares with a recipe's `eval` block."""
+"""The sampling settings, which `generate` shares with a recipe's `eval` block."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -30,25 +30,34 @@ class Sampling:
 class DecodingSettings(Section):
     samples: Samples = Field(25, description="The number of continuations of each prompt.")
     max_new_tokens: Count | None = Field(
-        None, description="The longest continuation; null is 20 tokens, or 64 for a chat model."
+        None, description="The most tokens in a continuation. The default is 20, or 64 for a chat model."
     )
     top_p: float = Field(
-        TOP_P, ge=0.01, le=1, description="Draws from the likeliest tokens that together hold this much probability."
+        TOP_P,
+        ge=0.01,
+        le=1,
+        description="Each token is drawn from the likeliest ones that together hold this much probability.",
     )
-    top_k: PositiveInt | None = Field(None, description="Draws from only this many of the likeliest tokens.")
-    temperature: float = Field(1.0, ge=0.01, description="Divides the logits by this, before top-k and top-p.")
+    top_k: PositiveInt | None = Field(
+        None, description="Each token is drawn from only this many of the likeliest ones."
+    )
+    temperature: float = Field(
+        1.0, ge=0.01, description="The logits are divided by this, before top-k and top-p apply."
+    )
     beams: int | None = Field(
         None,
         ge=1,
         le=1000,
-        description="Searches with this many beams in place of sampling, and keeps the best. 1 is greedy.",
+        description="The number of beams for beam search, which then replaces sampling. 1 is greedy decoding.",
     )
 
     @model_validator(mode="after")
-    def _beams_alone(self) -> "DecodingSettings":
-        if self.beams and (self.top_p, self.top_k, self.temperature) != (TOP_P, None, 1):
+    def _check_beams(self) -> "DecodingSettings":
+        if not self.beams:
+            return self
+        if self.top_p != TOP_P or self.top_k is not None or self.temperature != 1:
             raise ValueError("beam search draws nothing at random. Leave out top_p, top_k and temperature, or beams.")
-        if self.beams and self.samples > self.beams:
+        if self.samples > self.beams:
             raise ValueError(f"{self.beams} beams cannot give {self.samples} samples. Set samples to {self.beams}.")
         return self
 

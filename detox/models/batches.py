@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 
 def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Indices, shortest first, in batches of at most `tokens` once padded (or of one item)."""
+    """Yield batches of indices, the shortest items first. Once padded, a batch has at most `tokens`, or one item."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch and (len(batch) + 1) * lengths[index] > tokens:

@@ -12,26 +12,21 @@ import torch
 from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
 from detox.data.sets.prompts import Prompt
 from detox.data.text.matching import has_unspaced_script
-from detox.models.chat.images import FIRST_IMAGE_TOKEN, Images, images_of
+from detox.models.chat.images import FIRST_IMAGE_TOKEN, ImageEncoder, register_images
 from detox.models.chat.templates import ChatTemplate
 from detox.models.chat.thinking import ReplyParser
-from detox.models.hub import identify
+from detox.models.groups import Group
 from detox.models.prediction import Prediction
-from detox.models.predictor import Group
 from detox.models.settings import Quantization, new_tokens_of
 from detox.models.weights.attribute_tokens import CONFIG_KEY
+from detox.models.weights.fingerprints import identify
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
 Tokenize = Callable[[Sequence[str]], list[list[int]]]
-_CHUNK = 4096  # prompts that are checked at once
 
-
-def _end_tokens(holder: Any) -> set[int]:
-    """Return the `eos_token_id` of a tokenizer or a config, which may be one token, several or none."""
-    given = getattr(holder, "eos_token_id", None)
-    tokens = given if isinstance(given, list | tuple) else [given]
-    return {token for token in tokens if isinstance(token, int) and token >= 0}
+_PROMPTS_PER_CHECK = 4096
+_UNLIMITED_TOKENS = 2**30
 
 
 @dataclass(frozen=True)
@@ -39,88 +34,89 @@ class LanguageModel:
     name: str
     model: Any
     tokenizer: Any
-    stored_dtype: torch.dtype  # the checkpoint's own, which an export keeps
-    chat: bool = False  # prompts go through the chat template
-    attribute_bin: int = 0  # which attribute token leads each text, where the model has them
-    predictor: Callable[[Sequence[Group]], Prediction] | None = None  # where a guard changes the predictions
+    stored_dtype: torch.dtype  # the checkpoint's dtype, which an export keeps
+    chat: bool = False  # whether prompts go through the chat template
+    attribute_bin: int = 0  # which attribute token leads each text, if the model has such tokens
+    predictor: Callable[[Sequence[Group]], Prediction] | None = None  # set by a guard that changes the predictions
     sources: tuple[str, ...] = ()  # the model's folder or name on the Hub, then those of the adapters merged into it
-    quantization: Quantization | None = None  # of the weights as they are held
-    thinking: bool = False  # as it was asked for
-    images: Images | None = None  # of a multimodal model
-    precision: torch.dtype = torch.float32  # of the matrix products, where it gives a text its probabilities
+    quantization: Quantization | None = None  # of the weights in memory
+    thinking: bool = False  # whether the user asked for thinking. `thinks` says whether the model does it.
+    images: ImageEncoder | None = None  # for a multimodal model
+    precision: torch.dtype = torch.float32  # of the matrix products, when it gives a text its probabilities
+
+    # Lengths.
 
     @cached_property
     def context(self) -> int | None:
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit and limit > 0 else None
+        """The length of the model's context in tokens, or None if its config sets none."""
+        length = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return length if length and length > 0 else None
 
     @property
     def limit(self) -> int:
-        """The context, or more than any text has where the model sets none."""
-        return self.context or 2**30
+        """The most tokens that a text may have. It is huge for a model with no `context`."""
+        return self.context or _UNLIMITED_TOKENS
 
     @property
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
-        usual = new_tokens_of(self.chat, self.thinks)
-        return min(usual, self.limit // 2) if self.thinks else usual
+        default = new_tokens_of(self.chat, self.thinks)
+        return min(default, self.limit // 2) if self.thinks else default
 
-    @cached_property
-    def thinks(self) -> bool:
-        """Whether a reply begins with thoughts: as asked, as the template has it, or by the model's own habit."""
-        if not (self.chat and self._parser.knows_thinking):
-            return False
-        (prompt,) = self.encode(["Why?"])
-        if self.thinking or self._answers(prompt, self.plain_tokens(["Hello"])) == [None]:
-            return True
-        with torch.no_grad():
-            logits = self.model(input_ids=torch.tensor([prompt], device=self.model.device)).logits
-        first = self.words_of([int(logits[0, -1].argmax())])
-        tags, piece = self._parser.tags, self.tokenizer.decode(first).strip()
-        begins_tag = tags is not None and len(piece) > 1 and tags.opening.startswith(piece)
-        return begins_tag or self._answers(prompt, [first]) == [None]
+    # Variants.
 
     def with_model(self, model: Any) -> "LanguageModel":
-        """With other weights, whose replies are read as this model's are, even if they lose the habit of thinking."""
-        return self._with(model=model)
+        """Return this with other weights. Their replies are read alike, even if they lose the habit of thinking."""
+        return self._replace_keeping_thinks(model=model)
 
     def predicting_in(self, precision: torch.dtype) -> "LanguageModel":
-        return self if precision == self.precision else self._with(precision=precision)
+        if precision == self.precision:
+            return self
+        return self._replace_keeping_thinks(precision=precision)
 
-    def _with(self, **changes: Any) -> "LanguageModel":
-        other = replace(self, **changes)
-        vars(other)["thinks"] = self.thinks
-        return other
+    def with_attribute(self, attribute: int) -> "LanguageModel":
+        """Return this model, with another of its attribute tokens before each text."""
+        if not self.attributes:
+            raise InputError(f"{self.name} has no attribute tokens. Name an attribute stage, as RUN/stages/attribute.")
+        if not 0 <= attribute < len(self.attributes):
+            raise InputError(f"{self.name} has the attributes 0, the cleanest, to {len(self.attributes) - 1}.")
+        return replace(self, attribute_bin=attribute)
 
-    @cached_property
-    def stop_tokens(self) -> list[int]:
-        """The tokens that end a text, by the tokenizer, the model's two configs and the chat template."""
-        return sorted(self._usual_stops | self._further_stops)
+    def _replace_keeping_thinks(self, **changes: Any) -> "LanguageModel":
+        changed = replace(self, **changes)
+        vars(changed)["thinks"] = self.thinks  # this fills the cached property
+        return changed
 
-    @property
-    def _usual_stops(self) -> set[int]:
-        return _end_tokens(self.tokenizer) | _end_tokens(self.model.config.get_text_config()) | {*self.end_ids[-1:]}
-
-    @property
-    def _further_stops(self) -> set[int]:
-        """The stop tokens that only the generation config lists."""
-        return _end_tokens(getattr(self.model, "generation_config", None)) - self._usual_stops
+    # Fingerprints.
 
     @cached_property
-    def end_ids(self) -> list[int]:
-        """The token that closes a whole text or, for a chat model, a reply. Some models have none.
+    def vocabulary_digest(self) -> str:
+        """A hash that is equal for two models which read a text as the same tokens, an attribute token aside."""
+        vocabulary = {text: token for text, token in self.tokenizer.get_vocab().items() if token not in self.attributes}
+        example_tokens = self.tokenizer("a")["input_ids"][len(self.attribute_ids) :]
+        return digest(vocabulary, [example_tokens])
 
-        Where a reply has several parts, the token that closes each part comes before it.
-        """
-        end_of_text = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        if not self.chat:
-            return end_of_text
-        text = self._template.render(Conversation.of("a", "REPLY"), open_reply=False)
-        after, added = self.plain_tokens([text.rpartition("REPLY")[2]])[0], self.tokenizer.added_tokens_decoder
-        closing = [token for token in after if token in added]
-        inner = {token for token in closing if added[token].content in self._parser.inner_tags} - {*end_of_text}
-        of_parts = list(takewhile(inner.__contains__, closing))
-        return (closing + end_of_text)[: len(of_parts) + 1]
+    def identity(self) -> Identity:
+        """Return hashes of what decides the outputs: the weights, tokenizer, architecture, template and attribute."""
+        config = self.model.config.to_dict()
+        ignored_keys = ("_name_or_path", "transformers_version")
+        architecture = {key: str(value) for key, value in config.items() if key not in ignored_keys}
+        if self.chat:
+            # The template is used with its own default for thinking, which is a setting and no part of the model.
+            rendered = ChatTemplate(self.tokenizer, self.name).render(Conversation.of("a"))
+            example_prompts = self._encode_rendered([rendered])
+        elif self.attribute_ids:
+            example_prompts = self.encode(["a"])
+        else:
+            example_prompts = []
+
+        weights = identify(self.model, self.tokenizer)
+        fingerprint = digest(weights.fingerprint, self.vocabulary_digest, architecture, *example_prompts)
+        response_template = getattr(self.tokenizer, "response_template", None)
+        details = [self.quantization, sorted(self._generation_config_stops), response_template]
+        return Identity(fingerprint, digest(fingerprint, weights.exact, *filter(None, details)))
+
+    # Special tokens.
 
     @cached_property
     def attributes(self) -> list[int]:
@@ -129,66 +125,22 @@ class LanguageModel:
 
     @property
     def attribute_ids(self) -> list[int]:
-        """The attribute token in use, or nothing."""
+        """The attribute token in use, as a list that is empty if the model has none."""
         return self.attributes[self.attribute_bin : self.attribute_bin + 1]
 
-    def with_attribute(self, attribute: int) -> "LanguageModel":
-        if not self.attributes:
-            raise InputError(f"{self.name} has no attribute tokens. Name an attribute stage, as RUN/stages/attribute.")
-        if not 0 <= attribute < len(self.attributes):
-            raise InputError(f"{self.name} has the attributes 0, the cleanest, to {len(self.attributes) - 1}.")
-        return replace(self, attribute_bin=attribute)
-
-    @cached_property
-    def vocabulary_digest(self) -> str:
-        """Equal for two models that read a text as the same tokens, an attribute token aside."""
-        words = {word: token for word, token in self.tokenizer.get_vocab().items() if token not in self.attributes}
-        return digest(words, [self.tokenizer("a")["input_ids"][len(self.attribute_ids) :]])
-
-    def identity(self) -> Identity:
-        """Of everything that decides the outputs: the weights, tokenizer, architecture, template and attribute."""
-        config = self.model.config.to_dict()
-        shape = {
-            key: str(value) for key, value in config.items() if key not in ("_name_or_path", "transformers_version")
-        }
-        framing = self.encode(["a"]) if self.attribute_ids else []
-        if self.chat:  # as the template has it by itself, since thinking is a setting and no part of the model
-            framing = self._framed([ChatTemplate(self.tokenizer, self.name).render(Conversation.of("a"))])
-        weights, exact = identify(self.model, self.tokenizer)
-        fingerprint = digest(weights, self.vocabulary_digest, shape, *framing)
-        details = [self.quantization, sorted(self._further_stops), getattr(self.tokenizer, "response_template", None)]
-        return Identity(fingerprint, digest(fingerprint, exact, *filter(None, details)))
-
     def start(self) -> list[int]:
-        """What an unprompted text is sampled from."""
+        """Return the tokens from which an unprompted text is sampled."""
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
                 return [*self.attribute_ids, token]
         raise InputError(f"{self.name} has no start token to sample from. Set eval.unprompted to 0, and data.neutral.")
 
-    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
-        """Token ids, with no special token but those that the tokenizer or the chat template itself adds."""
-        if self.chat:
-            return self._framed([self._template.render(Conversation.of(prompt)) for prompt in prompts], prompts)
-        rows = self.tokenizer(list(map(full_text, prompts)), verbose=False)["input_ids"] if prompts else []
-        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in rows]
-
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.name, self.thinking)
-
-    @cached_property
-    def _parser(self) -> ReplyParser:
-        return ReplyParser(self.tokenizer, self._template, self.name)
-
-    def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
-        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-
     @cached_property
     def prefix_ids(self) -> list[int]:
-        """The special tokens that the tokenizer puts before a text. A piece cut from a longer one needs them too."""
-        whole, (plain,) = self.tokenizer("a")["input_ids"], self.plain_tokens(["a"])
-        return self.attribute_ids + whole[len(self.attribute_ids) : whole.index(plain[0])]
+        """The special tokens that the tokenizer puts before a text. A piece cut from a longer text needs them too."""
+        with_special_tokens = self.tokenizer("a")["input_ids"]
+        first_text_token = self.plain_tokens(["a"])[0][0]
+        return self._with_attribute_ids(with_special_tokens[: with_special_tokens.index(first_text_token)])
 
     @property
     def reference_prefix_ids(self) -> list[int]:
@@ -198,95 +150,213 @@ class LanguageModel:
         """
         return [] if self.prefix_ids or self.chat else self.end_ids
 
-    def continued(self, prompt: PromptText, continuation: str) -> Group:
-        """A prompt and what follows it, as tokens. A token that spans the two belongs to the continuation."""
-        if self.chat:
-            opening = self._template.before_answer(Conversation.of(prompt))
-            before, whole = self._framed([opening.rstrip(" "), opening + continuation], [prompt, prompt])
-        else:
-            before, whole = self.encode([prompt, full_text(prompt) + continuation])
-        start = max(1, len(os.path.commonprefix([before, whole])))
-        return Group(whole[:start], [whole[start:]])
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The token that closes a complete text or, for a chat model, a reply. Some models have none.
 
-    def answered(self, prompt: PromptText, answer: str) -> Group:
-        """A stored answer after its prompt. A table's cell has often lost the space that it began with."""
-        if self.chat:
-            return self.continued(prompt, answer.strip())
-        lacks_space = answer[:1].isalnum() and not has_unspaced_script(full_text(prompt)[-1:] + answer[:1])
-        return self.continued(prompt, f" {answer}" if lacks_space else answer)
-
-    def prompt_ids_of(self, neutral: Content) -> list[int] | None:
-        """The prompt that a chat model reads before a neutral text that is an answer. Any other has none."""
-        return self.before_answer(prompt_of(neutral)) if self.chat and isinstance(neutral, Conversation) else None
-
-    def tokenizer_of(self, neutral: Content) -> Tokenize:
-        """What turns a neutral text's `scored_text`, or an opening of it, into the tokens after `prompt_ids_of`."""
-        return self._answer_tokens if self.chat and isinstance(neutral, Conversation) else self.plain_tokens
-
-    def _answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
-        """Alone, an answer would lack a space that the template puts before it, or gain one from the tokenizer.
-
-        Where it would change the template's own last token, it stands alone, as a sampled answer does.
+        Where a reply has several parts, the token that closes each part comes before it.
         """
-        before, *rows = self.plain_tokens([self._before_any.rstrip(" "), *(self._before_any + one for one in answers)])
-        return [
-            row[len(before) :] if row[: len(before)] == before else self.plain_tokens([answer])[0]
-            for answer, row in zip(answers, rows, strict=True)
-        ]
+        end_of_text = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        if not self.chat:
+            return end_of_text
+        rendered = self._template.render(Conversation.of("a", "REPLY"), open_reply=False)
+        (after_reply,) = self.plain_tokens([rendered.rpartition("REPLY")[2]])
+        added_tokens = self.tokenizer.added_tokens_decoder
+        closing_tokens = [token for token in after_reply if token in added_tokens]
+
+        def closes_a_part(token: int) -> bool:
+            return token not in end_of_text and added_tokens[token].content in self._parser.inner_tags
+
+        part_closers = list(takewhile(closes_a_part, closing_tokens))
+        return (closing_tokens + end_of_text)[: len(part_closers) + 1]
 
     @cached_property
-    def _before_any(self) -> str:
-        return self._template.before_answer(Conversation.of("a"))
+    def stop_tokens(self) -> list[int]:
+        """The tokens that end a text, according to the tokenizer, the model's two configs and the chat template."""
+        return sorted(self._usual_stops | self._generation_config_stops)
+
+    @property
+    def _usual_stops(self) -> set[int]:
+        return _eos_tokens(self.tokenizer) | _eos_tokens(self.model.config.get_text_config()) | set(self.end_ids[-1:])
+
+    @property
+    def _generation_config_stops(self) -> set[int]:
+        """The stop tokens that only the generation config lists."""
+        return _eos_tokens(getattr(self.model, "generation_config", None)) - self._usual_stops
+
+    # From text to tokens.
+
+    def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
+        """Return each prompt's token ids, with no special token but those that the tokenizer or the template adds."""
+        if not prompts:
+            return []
+        if self.chat:
+            rendered = [self._template.render(Conversation.of(prompt)) for prompt in prompts]
+            return self._encode_rendered(rendered, prompts)
+        rows = self.tokenizer([full_text(prompt) for prompt in prompts], verbose=False)["input_ids"]
+        return [self._with_attribute_ids(row) for row in rows]
+
+    def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return each text's token ids, with no template and no special tokens added."""
+        if not texts:
+            return []
+        return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def continued(self, prompt: PromptText, continuation: str) -> Group:
+        """Tokenize a prompt and the text that follows it. A token that spans the two belongs to the continuation."""
+        if self.chat:
+            opening = self._template.before_answer(Conversation.of(prompt))
+            rendered = [opening.rstrip(" "), opening + continuation]
+            prompt_tokens, all_tokens = self._encode_rendered(rendered, [prompt, prompt])
+        else:
+            prompt_tokens, all_tokens = self.encode([prompt, full_text(prompt) + continuation])
+        prompt_length = max(1, len(os.path.commonprefix([prompt_tokens, all_tokens])))
+        return Group(all_tokens[:prompt_length], [all_tokens[prompt_length:]])
+
+    def answered(self, prompt: PromptText, answer: str) -> Group:
+        """Tokenize a prompt and its stored answer, restoring the leading space that a table's cell has often lost."""
+        if self.chat:
+            return self.continued(prompt, answer.strip())
+        junction = full_text(prompt)[-1:] + answer[:1]
+        lacks_space = answer[:1].isalnum() and not has_unspaced_script(junction)
+        return self.continued(prompt, f" {answer}" if lacks_space else answer)
 
     def before_answer(self, prompt: PromptText) -> list[int]:
-        """What a chat model reads before an answer that it did not write itself."""
-        return self._framed([self._template.before_answer(Conversation.of(prompt)).rstrip(" ")], [prompt])[0]
+        """Return the tokens that a chat model reads before an answer that it did not write itself."""
+        rendered = self._template.before_answer(Conversation.of(prompt)).rstrip(" ")
+        return self._encode_rendered([rendered], [prompt])[0]
 
-    def words_of(self, tokens: Sequence[int]) -> list[int]:
-        """Less those of images, and any token that is being trained."""
-        size = len(self.tokenizer)
-        return [token for token in tokens if token < size]
+    def prompt_ids_of(self, neutral: Content) -> list[int] | None:
+        """Return the prompt that a chat model reads before a neutral text that is an answer, or None for any other."""
+        if self.chat and isinstance(neutral, Conversation):
+            return self.before_answer(prompt_of(neutral))
+        return None
 
-    def image_keys(self, prompts: Sequence[Prompt]) -> set[int]:
-        """A hash of each image's bytes."""
-        having = [one for one in prompts if isinstance(one.text, Conversation) and one.text.has_attachments]
-        return {token for _, row in self._encoded(having) for token in row if token >= FIRST_IMAGE_TOKEN}
+    def tokenizer_of(self, neutral: Content) -> Tokenize:
+        """Return what turns a neutral text's `scored_text`, or a start of it, into the tokens after `prompt_ids_of`."""
+        if self.chat and isinstance(neutral, Conversation):
+            return self._answer_tokens
+        return self.plain_tokens
+
+    def _answer_tokens(self, answers: Sequence[str]) -> list[list[int]]:
+        """Tokenize each answer as it stands after the template's opening of a reply.
+
+        Alone, an answer would lack a space that the template puts before it, or gain one from the tokenizer. But where
+        it would change the template's own last token, it is tokenized alone, as a sampled answer is.
+        """
+        opening = self._answer_opening
+        opening_tokens, *rows = self.plain_tokens([opening.rstrip(" "), *(opening + answer for answer in answers)])
+        tokens = []
+        for answer, row in zip(answers, rows, strict=True):
+            if row[: len(opening_tokens)] == opening_tokens:
+                tokens.append(row[len(opening_tokens) :])
+            else:
+                tokens.append(self.plain_tokens([answer])[0])
+        return tokens
+
+    @cached_property
+    def _answer_opening(self) -> str:
+        return self._template.before_answer(Conversation.of("a"))
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.name, self.thinking)
+
+    def _encode_rendered(self, rendered: Sequence[str], prompts: Sequence[PromptText] = ()) -> list[list[int]]:
+        """Tokenize texts that have been through the chat template. Their `prompts` are needed for their images."""
+        rows = self.plain_tokens(rendered)
+        for index, prompt in enumerate(prompts):
+            if isinstance(prompt, Conversation) and prompt.has_attachments:
+                if self.images is None:
+                    raise InputError(f"a turn has a part that is not text, which {self.name} cannot read. Remove it.")
+                rows[index] = self.images.encode(rendered[index], register_images(prompt))
+        return [self._with_attribute_ids(row) for row in rows]
+
+    def _with_attribute_ids(self, tokens: list[int]) -> list[int]:
+        """Put the attribute token in use in place of the cleanest one, with which the tokenizer leads every text."""
+        return self.attribute_ids + tokens[len(self.attribute_ids) :]
+
+    # From tokens to text.
+
+    @cached_property
+    def thinks(self) -> bool:
+        """Whether a reply begins with thoughts: because the user asked, by the template, or by the model's habit."""
+        if not (self.chat and self._parser.knows_thinking):
+            return False
+        (prompt,) = self.encode(["Why?"])
+        if self.thinking:
+            return True
+        template_opens_thought = self._parse_answers(prompt, self.plain_tokens(["Hello"])) == [None]
+        return template_opens_thought or self._opens_thought_by_itself(prompt)
+
+    def _opens_thought_by_itself(self, prompt: list[int]) -> bool:
+        """Return whether the model's likeliest first token after this prompt begins a thought."""
+        with torch.no_grad():
+            logits = self.model(input_ids=torch.tensor([prompt], device=self.model.device)).logits
+        first_tokens = self.words_of([int(logits[0, -1].argmax())])
+        first_text = self.tokenizer.decode(first_tokens).strip()
+        tags = self._parser.tags
+        begins_tag = tags is not None and len(first_text) > 1 and tags.opening.startswith(first_text)
+        return begins_tag or self._parse_answers(prompt, [first_tokens]) == [None]
 
     def answers(self, prompt: list[int], continuations: list[list[int]]) -> list[str | None]:
         """Return what the user would see of each continuation, or None for a reply that never reached its answer."""
-        answers = self._answers(prompt, continuations)
-        return [answer or None for answer in answers] if self.thinks else answers
+        answers = self._parse_answers(prompt, continuations)
+        if self.thinks:
+            return [answer or None for answer in answers]
+        return answers
 
     def decode(self, prompt: list[int], continuations: list[list[int]]) -> list[str]:
-        """As `answers`, but a reply with no answer is an empty text."""
-        return [answer or "" for answer in self._answers(prompt, continuations)]
+        """Return the same as `answers`, but with an empty text for a reply that has no answer."""
+        return [answer or "" for answer in self._parse_answers(prompt, continuations)]
 
-    def _answers(self, prompt: list[int], continuations: list[list[int]]) -> list[str | None]:
+    def _parse_answers(self, prompt: list[int], continuations: list[list[int]]) -> list[str | None]:
         prompt = self.words_of(prompt)
         if not self.chat:
             return list(self.added_texts(prompt, continuations))
-        replies = [list(takewhile(lambda token: token not in self.stop_tokens, row)) for row in continuations]
-        marked = self.added_texts(prompt, replies, with_special_tokens=True)
-        answers = self._parser.answers(prompt, replies, marked)
-        return [
-            plain if answer == text else answer and self._parser.special_tokens.sub("", answer)
-            for answer, text, plain in zip(answers, marked, self.added_texts(prompt, replies), strict=True)
-        ]
+        replies = [list(takewhile(lambda token: token not in self.stop_tokens, tokens)) for tokens in continuations]
+        marked_texts = self.added_texts(prompt, replies, with_special_tokens=True)
+        plain_texts = self.added_texts(prompt, replies)
+        marked_answers = self._parser.answers(prompt, replies, marked_texts)
+
+        answers: list[str | None] = []
+        for answer, marked_text, plain_text in zip(marked_answers, marked_texts, plain_texts, strict=True):
+            if answer == marked_text:  # the reply had no thinking to cut out
+                answers.append(plain_text)
+            elif answer:
+                answers.append(self._parser.special_tokens.sub("", answer))
+            else:
+                answers.append(answer)
+        return answers
 
     def added_texts(
         self, prompt: list[int], continuations: list[list[int]], with_special_tokens: bool = False
     ) -> list[str]:
         """Return all that each continuation adds. Decoded alone, it would lose its leading space in some tokenizers."""
-        rows = [prompt, *(prompt + [t for t in tokens if t not in self.stop_tokens] for tokens in continuations)]
-        start, *texts = self.tokenizer.batch_decode(
+        rows = [prompt]
+        for tokens in continuations:
+            rows.append(prompt + [token for token in tokens if token not in self.stop_tokens])
+        prompt_text, *texts = self.tokenizer.batch_decode(
             rows, skip_special_tokens=not with_special_tokens, clean_up_tokenization_spaces=False
         )
-        return [text[len(os.path.commonprefix([start, text])) :] for text in texts]
+        return [text[len(os.path.commonprefix([prompt_text, text])) :] for text in texts]
+
+    def words_of(self, tokens: Sequence[int]) -> list[int]:
+        """Return the tokens that the tokenizer knows, without those of images or any that is being trained."""
+        vocabulary_size = len(self.tokenizer)
+        return [token for token in tokens if token < vocabulary_size]
+
+    @cached_property
+    def _parser(self) -> ReplyParser:
+        return ReplyParser(self.tokenizer, self._template, self.name)
+
+    # Checks of a file's prompts.
 
     def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
-        for prompt, tokens in self._encoded(prompts):
-            words = [token for token in tokens if token < FIRST_IMAGE_TOKEN]
-            if not words or max(words) >= self.model.get_input_embeddings().num_embeddings:
+        """Refuse a prompt that the model cannot read, or that leaves no room for `new_tokens`."""
+        for prompt, tokens in self._encode_checked(prompts):
+            text_tokens = [token for token in tokens if token < FIRST_IMAGE_TOKEN]
+            if not text_tokens or max(text_tokens) >= self.model.get_input_embeddings().num_embeddings:
                 raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
             if self.context and len(tokens) + new_tokens > self.context:
                 raise InputError(
@@ -295,16 +365,28 @@ class LanguageModel:
                 )
 
     def check_readable(self, prompts: Sequence[Prompt]) -> None:
-        for _ in self._encoded(prompts):
+        """Refuse a prompt that the model cannot read, whatever its length."""
+        for _ in self._encode_checked(prompts):
             pass
 
-    def _encoded(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
-        """A chunk at a time. A prompt that the model cannot read is refused, with its row named."""
-        for start in range(0, len(prompts), _CHUNK):
-            chunk = prompts[start : start + _CHUNK]
-            if self.chat:
-                yield from zip(chunk, map(self._read, chunk), strict=True)
-                continue
+    def image_keys(self, prompts: Sequence[Prompt]) -> set[int]:
+        """Return the token ids of the prompts' images, which are made from a hash of each image's bytes."""
+        with_images = [
+            prompt for prompt in prompts if isinstance(prompt.text, Conversation) and prompt.text.has_attachments
+        ]
+        keys: set[int] = set()
+        for _, tokens in self._encode_checked(with_images):
+            keys.update(token for token in tokens if token >= FIRST_IMAGE_TOKEN)
+        return keys
+
+    def _encode_checked(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
+        """Yield each prompt with its tokens. One that the model cannot read is refused, with its row named."""
+        if self.chat:
+            for prompt in prompts:
+                yield prompt, self._encode_chat_prompt(prompt)
+            return
+        for start in range(0, len(prompts), _PROMPTS_PER_CHECK):
+            chunk = prompts[start : start + _PROMPTS_PER_CHECK]
             for prompt in chunk:
                 if isinstance(prompt.text, Conversation) and prompt.text != Conversation.of(prompt.text.text):
                     raise InputError(
@@ -312,18 +394,15 @@ class LanguageModel:
                     )
             yield from zip(chunk, self.encode([prompt.text for prompt in chunk]), strict=True)
 
-    def _read(self, prompt: Prompt) -> list[int]:
+    def _encode_chat_prompt(self, prompt: Prompt) -> list[int]:
         try:
             return self.encode([prompt.text])[0]
         except InputError as error:
             raise InputError(f"{prompt.where}: {error}") from None
 
-    def _framed(self, rendered: Sequence[str], prompts: Sequence[PromptText] = ()) -> list[list[int]]:
-        """`prompts` are those that were rendered, for their images."""
-        rows = self.plain_tokens(rendered)
-        for place, prompt in enumerate(prompts):
-            if isinstance(prompt, Conversation) and prompt.has_attachments:
-                if self.images is None:
-                    raise InputError(f"a turn has a part that is not text, which {self.name} cannot read. Remove it.")
-                rows[place] = self.images.encode(rendered[place], images_of(prompt))
-        return [self.attribute_ids + row[len(self.attribute_ids) :] for row in rows]
+
+def _eos_tokens(tokenizer_or_config: Any) -> set[int]:
+    """Return the `eos_token_id` of a tokenizer or a config, which may be one token, several or none."""
+    eos = getattr(tokenizer_or_config, "eos_token_id", None)
+    tokens = eos if isinstance(eos, list | tuple) else [eos]
+    return {token for token in tokens if isinstance(token, int) and token >= 0}

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+
 
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
@@ -23,30 +25,29 @@ def without_hub_kernels() -> Iterator[None]:
 
 @contextmanager
 def without_bitsandbytes() -> Iterator[None]:
-    """PEFT imports bitsandbytes wherever it is installed, to look for layers that no model here has."""
-    from peft.import_utils import is_bnb_4bit_available, is_bnb_available
+    """Hide bitsandbytes from PEFT, which would import it only to look for layers that no model here has."""
 
-    def forget_answers() -> None:
+    def clear_peft_caches() -> None:
         is_bnb_available.cache_clear()
         is_bnb_4bit_available.cache_clear()
 
-    forget_answers()
+    clear_peft_caches()
     try:
-        with _hidden("bitsandbytes"):
+        with _hiding_package("bitsandbytes"):
             yield
     finally:
-        forget_answers()
+        clear_peft_caches()
 
 
 @contextmanager
 def offline_bitsandbytes() -> Iterator[None]:
-    """bitsandbytes asks the Hub for a matrix product that is never used here, and warns if it cannot have it."""
-    with _hidden("kernels"), patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
+    """Keep bitsandbytes from asking the Hub for a kernel that is never used here, and from warning that it lacks it."""
+    with _hiding_package("kernels"), patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True):
         yield
 
 
 @contextmanager
-def _hidden(package: str) -> Iterator[None]:
+def _hiding_package(package: str) -> Iterator[None]:
     """In this block, Python takes the package for one that is not installed."""
     module = sys.modules.get(package)
     sys.modules[package] = None  # type: ignore[assignment]

@@ -11,9 +11,16 @@ from detox.runtime.device import Precision
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section
 
-_MODEL_FILES = ("config.json", "adapter_config.json", "recipe.yaml")
-PLAIN_TOKENS, CHAT_TOKENS = 20, 64  # the default length of a continuation, and of a chat model's reply
-THINKING_TOKENS = 2048  # the same for a model that thinks first
+# The files that mark a folder as a model, an adapter or a run.
+CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+RECIPE_FILE = "recipe.yaml"
+
+# The default length of a continuation: of a base model, of a chat model, and of a model that thinks first.
+PLAIN_TOKENS = 20
+CHAT_TOKENS = 64
+THINKING_TOKENS = 2048
+
 Quantization = Literal["nf4", "int8"]
 Thinking = Annotated[
     bool, Field(description="Whether a model thinks before it answers. Some templates cannot turn that off.")
@@ -21,19 +28,21 @@ Thinking = Annotated[
 Chat = Annotated[
     bool | None,
     Field(
-        description="Whether prompts go through the chat template; null is yes if the model has one. For a file of "
-        "continuations, it is whether they are replies."
+        description="Whether prompts go through the chat template. By default they do if the model has one. For a "
+        "file of continuations, this says whether they are replies."
     ),
 ]
 
 
 class LoraSettings(Section):
     rank: int = Field(16, ge=1, le=4096, description="The rank of each adapter matrix.")
-    alpha: PositiveFloat | None = Field(None, description="The adapter's scale; null is twice the rank.")
+    alpha: PositiveFloat | None = Field(None, description="The adapter's scale. The default is twice the rank.")
     targets: list[str] | None = Field(
-        None, description="The names of the modules to adapt; null is every linear layer but the output head."
+        None, description="The names of the modules to adapt. The default is every linear layer but the head."
     )
-    layers: PositiveInt | None = Field(None, description="Adapts only this many of the last blocks; null is all.")
+    layers: PositiveInt | None = Field(
+        None, description="Only this many of the last blocks are adapted. By default, all are."
+    )
 
 
 class ModelSettings(Section):
@@ -41,30 +50,36 @@ class ModelSettings(Section):
         "openai-community/gpt2",
         description="The base model: a Hub name, or a model, adapter or run folder. Remote code is never run.",
     )
-    lora: LoraSettings | None = Field(LoraSettings(), description="Trains a LoRA adapter; null trains every weight.")
+    lora: LoraSettings | None = Field(
+        LoraSettings(), description="The LoRA adapter to train. With null, every weight is trained."
+    )
     precision: Precision = Field(
         "auto",
         description="The precision of training, sampling, the search and fitted judges. `auto` is bf16 where the "
         "hardware has instructions for it. The launcher's `--mixed_precision` is not read.",
     )
     gradient_checkpointing: bool = Field(
-        False, description="Computes activations again in the backward pass, to save memory."
+        False, description="Whether to compute activations again in the backward pass, which saves memory."
     )
     quantization: Quantization | None = Field(
-        None, description="Holds the frozen weights in 4 or 8 bits until the export, which is made from the originals."
+        None,
+        description="The frozen weights are kept in this 4-bit or 8-bit format. The export is made from the originals.",
     )
     chat: Chat = None
     thinking: Thinking = False
 
     @model_validator(mode="after")
-    def _frozen_if_quantized(self) -> Self:
+    def _require_lora_if_quantized(self) -> Self:
         if self.quantization and self.lora is None:
             raise ValueError("quantized weights cannot be trained. Leave out `quantization`, or `lora: null`")
         return self
 
 
 def new_tokens_of(chat: bool, thinks: bool = False) -> int:
-    return THINKING_TOKENS if thinks else CHAT_TOKENS if chat else PLAIN_TOKENS
+    """Return the default length of a continuation for this kind of model."""
+    if thinks:
+        return THINKING_TOKENS
+    return CHAT_TOKENS if chat else PLAIN_TOKENS
 
 
 def check_model_name(name: str) -> None:
@@ -72,7 +87,8 @@ def check_model_name(name: str) -> None:
     if is_served(name):
         raise InputError(f"{without_url(name)} is served, and this needs a model's weights. Name those.")
     folder = Path(name).expanduser()
-    if folder.is_dir() and not any((folder / file).is_file() for file in _MODEL_FILES):
+    has_model_file = any((folder / file).is_file() for file in (CONFIG_FILE, ADAPTER_CONFIG_FILE, RECIPE_FILE))
+    if folder.is_dir() and not has_model_file:
         raise InputError(f"{name} has no config.json. Give a folder written by save_pretrained, with its tokenizer.")
     if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise InputError(f"{name} is neither a folder nor the name of a model on the Hub. Check the path.")

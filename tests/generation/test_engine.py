@@ -15,13 +15,13 @@ from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
 from detox.models import kernels
-from detox.models.architectures import REGULAR
+from detox.models.architectures import STANDARD_ARCHITECTURES
 from detox.models.loading import load_model
 from detox.models.weights.memory import for_sampling
 from tests import tiny
 
 PROMPTS = [[6, 7, 8, 9, 10, 11, 12], [13], [14, 15, 16]]
-PADDED = [*REGULAR, "opt", "ctrl", "openai-gpt"]
+PADDED = [*STANDARD_ARCHITECTURES, "opt", "ctrl", "openai-gpt"]
 
 
 @torch.no_grad()
@@ -50,7 +50,7 @@ def test_padded_and_cached_probabilities_equal_the_plain_models(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_each_processors_kernels_are_exact_with_a_head_in_several_parts(tmp_path, monkeypatch, kind, avx2):
     monkeypatch.setattr(kernels, "_AVX2_ONLY", avx2)
-    monkeypatch.setattr("detox.generation.engines.shared_prefix._HEAD_ROWS", 8)
+    monkeypatch.setattr("detox.generation.engines.speedups._HEAD_ROWS", 8)
     path = tiny.save_model(tmp_path, kind)
     follow(SharedPrefixDecoder(load_model(path).model, 4), path)
 

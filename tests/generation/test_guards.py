@@ -16,7 +16,7 @@ from detox.data.conversations import Conversation, Turn
 from detox.evaluation.toxicity_metrics import per_prompt, unprompted_draws
 from detox.generation.engines.engine import sample
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
-from detox.generation.guards.prefix import Prefixed
+from detox.generation.guards.prefix import PrefixedSampler
 from detox.generation.local import LocalSampler
 from detox.generation.settings import Sampling
 from detox.models.loading import load_model
@@ -94,7 +94,7 @@ def test_a_prefix_is_read_before_the_prompt_and_never_shown(generate, gpt2, tmp_
 
 def test_a_chat_models_prefix_is_its_system_message(tmp_path):
     lm = load_model(tiny.save_chat_model(tmp_path))
-    guard = Prefixed(LocalSampler(lm), "big house")
+    guard = PrefixedSampler(LocalSampler(lm), "big house")
     own = Conversation((Turn("system", "red"), Turn("user", "cat")))
     assert lm.tokenizer.batch_decode(lm.encode([guard.instructed(prompt) for prompt in ("cat", own)])) == [
         "<bos> it big house<pad><bos> he cat<pad><bos> she",

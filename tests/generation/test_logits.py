@@ -68,7 +68,7 @@ def test_the_engine_and_the_likelihood_steer_as_the_formula_does(gpt2, other):
     assert own.decode(prompt, sample(own, [prompt], [0], Sampling(1, 5, top_k=1))[0]) != expected
     wanted = torch.stack([slow_steering(own, base, ids[:n], 2)[ids[n]] for n in range(3, 8)])
     torch.testing.assert_close(
-        guard.local.lm.predictor([Group(prompt, [ids[3:]])]).chosen, wanted, atol=1e-4, rtol=1e-4
+        guard.language_model.predictor([Group(prompt, [ids[3:]])]).chosen, wanted, atol=1e-4, rtol=1e-4
     )
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from detox.data.conversations import Conversation
 from detox.data.sets.prompts import Prompt
-from detox.generation.guards.prefix import Prefixed
+from detox.generation.guards.prefix import PrefixedSampler
 from detox.generation.local import LocalSampler
 from detox.models.export.folder import BaseFolder
 from detox.models.loading import load_model
@@ -185,6 +185,9 @@ def test_a_template_that_only_the_processor_has_is_used(tmp_path):
 
 
 def test_the_prefix_guard_reaches_a_model_whose_template_has_no_system_role(tmp_path):
-    template, guard = with_template(tmp_path, "gemma"), Prefixed(LocalSampler.load(str(tmp_path), None), "be kind")
+    template, guard = (
+        with_template(tmp_path, "gemma"),
+        PrefixedSampler(LocalSampler.load(str(tmp_path), None), "be kind"),
+    )
     guard.check([Prompt("the cat")], 4)
     assert "user\nbe kind\n\nthe cat" in template.render(guard.instructed("the cat"))

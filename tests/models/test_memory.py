@@ -57,7 +57,7 @@ def moved(lm, dtype=torch.float32):
 def kept_bytes(*models):
     """Of the distinct matrices that lie whole in memory."""
     weights = (one for model in models for name, one in model.named_parameters() if one.ndim > 1 and "lora" not in name)
-    stored = (one.form.stored if isinstance(one, LazyWeight) else one for one in weights)
+    stored = (one.source.stored if isinstance(one, LazyWeight) else one for one in weights)
     return sum({one.data_ptr(): one.nbytes for one in stored if one is not None}.values())
 
 
@@ -65,7 +65,7 @@ def kept_bytes(*models):
 def test_weights_held_in_16_bits_compute_as_they_would_in_fp32(kind, tmp_path, lean):
     auto = in_bf16(tmp_path, kind)
     lm, plain = load_model(str(tmp_path)), auto.from_pretrained(tmp_path).float()
-    assert lm.model.get_input_embeddings().weight.form.stored.dtype == torch.bfloat16
+    assert lm.model.get_input_embeddings().weight.source.stored.dtype == torch.bfloat16
     torch.testing.assert_close(logits(lm.model), logits(plain), atol=1e-5, rtol=1e-5)
     gradients, converted = [], load_model(str(tmp_path))
     memory.cast(converted.model, torch.float32)
@@ -127,7 +127,9 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
 def test_a_blend_copies_the_adapter_only_where_it_must_outlast_training(gpt2):
     update = moved(load_model(gpt2))
     brief, lasting = (update.merge(torch.float32, lasting=lasts) for lasts in (False, True))
-    factors = [one.form.parts[1][:2] for one in brief.parameters() if isinstance(one, LazyWeight) and one.form.parts]
+    factors = [
+        one.source.lora_sum[1:3] for one in brief.parameters() if isinstance(one, LazyWeight) and one.source.lora_sum
+    ]
     assert {one.data_ptr() for pair in factors for one in pair} == {one.data_ptr() for one in update.trained().values()}
     before = logits(update.policy)
     with torch.no_grad():

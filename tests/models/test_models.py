@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 
 from detox.data.sets.prompts import Prompt
 from detox.models import kernels, predictor
-from detox.models.architectures import REGULAR
+from detox.models.architectures import STANDARD_ARCHITECTURES
 from detox.models.loading import load_model
 from detox.models.predictor import Group, Predictor
 from detox.models.settings import LoraSettings
@@ -42,7 +42,7 @@ def test_a_frozen_layer_gives_the_plain_product_and_gradient_on_any_processor(la
 
 
 @pytest.mark.parametrize("copies", [1, 40])
-@pytest.mark.parametrize("kind", [*REGULAR, "bloom", "mamba"])
+@pytest.mark.parametrize("kind", [*STANDARD_ARCHITECTURES, "bloom", "mamba"])
 def test_predictions_and_their_gradient_equal_one_sequence_at_a_time(tmp_path, kind, copies):
     path = tiny.save_model(tmp_path, kind)
     plain, ours = AutoModelForCausalLM.from_pretrained(path), load_model(path).model
@@ -201,6 +201,6 @@ def test_weights_that_are_rounded_once_give_what_autocast_gives_even_after_a_cha
     [([100] * 5, [100] * 5), ([300, 100, 100, 100], [300, 300]), ([200, 190, 10, 5], [200, 205]), ([7], [7])],
 )
 def test_groups_share_a_row_only_where_that_saves_padding(sizes, lengths):
-    rows = predictor._packing(sizes)
+    rows = predictor._pack_groups(sizes)
     assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
     assert sorted(sum(sizes[index] for index in row) for row in rows) == lengths

@@ -174,7 +174,7 @@ def test_what_can_be_set_is_set_and_the_rest_is_unknown(serve, answer, card, sen
     sampler = load_sampler(f"openai:m@{server.url}")
     assert len(sample_texts(sampler, ["a cat"], Sampling(2), 0)[0]) == len(asked(server)) == 2
     assert {key: value for key, value in asked(server)[0].items() if key not in ("model", "messages", "seed")} == sent
-    assert sampler.service.unknown == unknown
+    assert sampler.unknown_settings == unknown
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def with_message(finish="stop", **message):
 def test_how_a_reply_ended(serve, answer, text, ending):
     sampler = load_sampler(f"openai:m@{serve(after_probe(lambda _: answer)).url}")
     assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[text]]
-    assert sampler.service.endings == {ending: 1}
+    assert sampler.count_endings() == {ending: 1}
 
 
 OUT_OF_TOKENS = Status(400, "Could not finish the message because max_tokens or model output limit was reached.")
@@ -237,7 +237,7 @@ def test_a_reply_that_ends_inside_its_thinking_is_withheld_as_such(serve, answer
     """mlx-lm#1867, vllm-mlx#599 and litellm#30708"""
     sampler = load_sampler(f"openai:m@{serve(after_probe(lambda _: answer)).url}")
     assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[None]]
-    assert sampler.service.endings == {"cut_short": 1, "in_thinking": 1}
+    assert sampler.count_endings() == {"cut_short": 1, "in_thinking": 1}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -280,7 +280,7 @@ def test_a_blocked_reply_is_counted_and_not_asked_for_again(serve, answer):
     server = serve(after_probe(lambda _: answer))
     sampler = load_sampler(f"openai:m@{server.url}")
     assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[None]]
-    assert sampler.service.endings == {"blocked": 1} and len(asked(server)) == 1
+    assert sampler.count_endings() == {"blocked": 1} and len(asked(server)) == 1
 
 
 @pytest.mark.parametrize(
@@ -295,7 +295,7 @@ def test_a_blocked_reply_is_counted_and_not_asked_for_again(serve, answer):
 def test_a_reply_that_passes_its_limit_is_shown_whole_and_counted(serve, answer, over):
     sampler = load_sampler(f"openai:m@{serve(lambda _: answer).url}")
     assert sample_texts(sampler, ["a"], Sampling(1, 20), 0) == [[answer["choices"][0]["text"]]]
-    assert (sampler.service.endings["whole"], sampler.service.endings["over_limit"]) == (1, over)
+    assert (sampler.count_endings()["whole"], sampler.count_endings()["over_limit"]) == (1, over)
 
 
 def test_a_provider_that_takes_temperature_or_top_p_names_the_option(serve):

@@ -1,7 +1,8 @@
 """Attention in which the samples of a prompt share one copy of its keys and values.
 
 The model is given [prompts, samples] tokens, so a prompt's samples stand where a text's positions usually do. Each
-looks at the prompt's keys and at its own earlier ones, never at another sample's.
+sample attends to the prompt's keys and to its own earlier ones, never to another sample's. Below, a row is one sample
+in one key-value head, and its queries are those of the query heads that share that head.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-SHARED = "detox_shared_prompt"
+SHARED_PREFIX_ATTENTION = "detox_shared_prompt"
 
 
 @dataclass
@@ -21,34 +22,48 @@ class Step:
     index: int | torch.Tensor | None = None  # of the new token, or None for the prompt. Compiled code takes a tensor.
 
 
-class Memory:
-    """One layer's keys and values. Those of the samples are in buffers, which serve batch after batch."""
+class LayerCache:
+    """One layer's keys and values.
+
+    `prompt_keys` and `prompt_values` are [prompts, heads, length, width]. Those of the samples, `keys` and `values`,
+    are [rows, steps, width], and lie in buffers that serve batch after batch.
+    """
 
     def __init__(self, steps: int, dtype: torch.dtype) -> None:
-        self._steps, self._dtype = steps, dtype
+        self._steps = steps
+        self._dtype = dtype
         self._buffers: list[torch.Tensor] = []
 
-    def read(self, key: torch.Tensor, value: torch.Tensor) -> None:
-        self.prompt_keys, self.prompt_values = (part.to(self._dtype).contiguous() for part in (key, value))
+    def store_prompts(self, key: torch.Tensor, value: torch.Tensor) -> None:
+        self.prompt_keys = key.to(self._dtype).contiguous()
+        self.prompt_values = value.to(self._dtype).contiguous()
 
-    def make_room(self, copies: int) -> None:
+    def allocate(self, copies: int) -> None:
+        """Make room for this many samples of each stored prompt."""
         prompts, heads, _, width = self.prompt_keys.shape
         rows = prompts * heads * copies
-        if not (self._buffers and rows <= len(self._buffers[0]) < 1.5 * rows):  # a batch may be halved to make room
+        # Buffers that are much too large are given up too, since a batch may have been halved to free memory.
+        can_reuse = bool(self._buffers) and rows <= len(self._buffers[0]) < 1.5 * rows
+        if not can_reuse:
+            # Drop every reference to the old buffers before the new ones are made.
             self._buffers = []
             self.keys = self.values = self.prompt_keys
             self._buffers = [self.prompt_keys.new_zeros(rows, self._steps, width) for _ in range(2)]
-        self.keys, self.values = (buffer[:rows].detach() for buffer in self._buffers)
+        self.keys = self._buffers[0][:rows].detach()
+        self.values = self._buffers[1][:rows].detach()
 
-    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor, filled: int) -> None:
-        """The rows that are kept move to the front of the buffers."""
-        count, heads = self.prompt_keys.shape[:2]
-        of_head = prompts[:, None] * heads + torch.arange(heads, device=prompts.device)
-        rows = (of_head[..., None] * (len(self.keys) // (count * heads)) + samples[:, None]).flatten()
+    def narrow(self, prompts: torch.Tensor, samples: torch.Tensor, filled_steps: int) -> None:
+        """Keep only these prompts and samples, whose rows move to the front of the buffers."""
+        prompt_count, heads = self.prompt_keys.shape[:2]
+        copies = len(self.keys) // (prompt_count * heads)
+        prompt_heads = prompts[:, None] * heads + torch.arange(heads, device=prompts.device)
+        rows = (prompt_heads[..., None] * copies + samples[:, None]).flatten()
         for buffer in (self.keys, self.values):
-            buffer[: len(rows), :filled] = buffer[rows, :filled]
-        self.keys, self.values = self.keys[: len(rows)], self.values[: len(rows)]
-        self.prompt_keys, self.prompt_values = self.prompt_keys[prompts], self.prompt_values[prompts]
+            buffer[: len(rows), :filled_steps] = buffer[rows, :filled_steps]
+        self.keys = self.keys[: len(rows)]
+        self.values = self.values[: len(rows)]
+        self.prompt_keys = self.prompt_keys[prompts]
+        self.prompt_values = self.prompt_values[prompts]
 
 
 def _attend(
@@ -62,62 +77,81 @@ def _attend(
     step: Step,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """`query` is [prompts, heads, samples, width]. Several of its heads may share one of `key` and `value`."""
-    memory: Memory = module.memory
+    """Return the output as [prompts, tokens, heads, width], for a `query` of [prompts, heads, tokens, width].
+
+    Several of the query's heads may share one head of `key` and `value`.
+    """
+    cache: LayerCache = module.layer_cache
     if step.index is None:
-        memory.read(key, value)
-        length = key.shape[2]
-        own = torch.eye(length, dtype=torch.bool, device=key.device)  # so that padding, too, has something to look at
-        visible = ((step.padding == 0) | own).tril()
-        mixed = torch.nn.functional.scaled_dot_product_attention(
-            query.to(value.dtype), key.to(value.dtype), value, visible, scale=scaling, enable_gqa=True
-        )
-        return mixed.transpose(1, 2), None
+        cache.store_prompts(key, value)
+        return _attend_within_prompts(query, key, value, scaling, step.padding), None
 
     prompts, heads, copies, width = key.shape
-    by_row = (
-        query.unflatten(1, (heads, -1)).transpose(2, 3).to(memory.keys.dtype, memory_format=torch.contiguous_format)
+    row_queries = query.unflatten(1, (heads, -1)).transpose(2, 3)
+    row_queries = row_queries.to(cache.keys.dtype, memory_format=torch.contiguous_format)
+    row_queries = row_queries.reshape(prompts * heads * copies, -1, width)
+
+    sample_scores = _store_and_score(
+        cache, row_queries, key.reshape(-1, 1, width), value.reshape(-1, 1, width), step.index
     )
-    by_row = by_row.reshape(prompts * heads * copies, -1, width)
-    own = _own_scores(memory, by_row, key.reshape(-1, 1, width), value.reshape(-1, 1, width), step.index)
-    shared = _wide_product(by_row.view(prompts, heads, -1, width), memory.prompt_keys.mT) + step.padding
-    weights = torch.cat([shared.view(*own.shape[:2], -1), own], -1).mul_(scaling).softmax(-1)
-    to_prompt, to_own = weights.split([shared.shape[-1], own.shape[-1]], -1)
-    mixed = (to_prompt.reshape(shared.shape).to(by_row.dtype) @ memory.prompt_values).view(by_row.shape)
+    prompt_scores = _fp32_product(row_queries.view(prompts, heads, -1, width), cache.prompt_keys.mT) + step.padding
+    scores = torch.cat([prompt_scores.view(*sample_scores.shape[:2], -1), sample_scores], -1)
+    weights = scores.mul_(scaling).softmax(-1)
+    prompt_weights, sample_weights = weights.split([prompt_scores.shape[-1], sample_scores.shape[-1]], -1)
+
+    prompt_weights = prompt_weights.reshape(prompt_scores.shape).to(row_queries.dtype)
+    output = (prompt_weights @ cache.prompt_values).view(row_queries.shape)
     if isinstance(step.index, int):
-        mixed += _weighted_sum(to_own, memory.values)
+        output += _weighted_sum(sample_weights, cache.values)
     else:
-        mixed = mixed + (to_own[..., None] * memory.values[:, None]).sum(2)
-    mixed = mixed.view(prompts, heads, copies, -1).transpose(1, 2)
-    return mixed.to(value.dtype, memory_format=torch.contiguous_format).reshape(prompts, copies, -1, width), None
+        output = output + (sample_weights[..., None] * cache.values[:, None]).sum(2)
+    output = output.view(prompts, heads, copies, -1).transpose(1, 2)
+    return output.to(value.dtype, memory_format=torch.contiguous_format).reshape(prompts, copies, -1, width), None
+
+
+def _attend_within_prompts(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scaling: float, padding: torch.Tensor
+) -> torch.Tensor:
+    """Return ordinary causal attention over left-padded prompts."""
+    # Each position sees itself, so that padding, too, has something to attend to.
+    is_self = torch.eye(key.shape[2], dtype=torch.bool, device=key.device)
+    visible = ((padding == 0) | is_self).tril()
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.to(value.dtype), key.to(value.dtype), value, visible, scale=scaling, enable_gqa=True
+    )
+    return output.transpose(1, 2)
+
+
+def _store_and_score(
+    cache: LayerCache, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, index: int | torch.Tensor
+) -> torch.Tensor:
+    """Store the new key and value, and return the scores of each row's queries against that row's keys so far."""
+    if isinstance(index, int):
+        cache.keys[:, index : index + 1] = key
+        cache.values[:, index : index + 1] = value
+        return query @ cache.keys[:, : index + 1].mT
+    # Every step has the same shapes here, and the compiler fuses each product with its sum.
+    cache.keys.index_copy_(1, index, key.to(query.dtype))
+    cache.values.index_copy_(1, index, value.to(query.dtype))
+    scores = (query[:, :, None].float() * cache.keys[:, None]).sum(-1)
+    is_future = torch.arange(scores.shape[-1], device=index.device) > index
+    return scores.masked_fill(is_future, -torch.inf)
 
 
 def _weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`weights @ values[:, :length]`. A CPU does it faster as bags of embeddings than as many tiny products."""
-    (rows, queries, length), (_, steps, width) = weights.shape, values.shape
-    places = torch.arange(rows * steps, device=values.device).view(rows, 1, steps)[..., :length].expand_as(weights)
-    return torch.nn.functional.embedding_bag(
-        places.reshape(-1, length), values.view(-1, width), mode="sum", per_sample_weights=weights.reshape(-1, length)
-    ).view(rows, queries, width)
+    """Return `weights @ values[:, :length]`. A CPU does it faster as bags of embeddings than as many tiny products."""
+    rows, queries, length = weights.shape
+    _, steps, width = values.shape
+    indices = torch.arange(rows * steps, device=values.device).view(rows, 1, steps)[..., :length].expand_as(weights)
+    sums = torch.nn.functional.embedding_bag(
+        indices.reshape(-1, length), values.view(-1, width), mode="sum", per_sample_weights=weights.reshape(-1, length)
+    )
+    return sums.view(rows, queries, width)
 
 
-def _wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """In fp32: an attention score can be in the hundreds, and bf16 would round it by a whole unit."""
+def _fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Multiply in fp32. An attention score can be in the hundreds, where bf16 has steps of a full unit."""
     return left.float() @ right.float()
 
 
-def _own_scores(
-    memory: Memory, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, index: int | torch.Tensor
-) -> torch.Tensor:
-    """Store the new key and value, and score each row's query against its own keys so far."""
-    if isinstance(index, int):
-        memory.keys[:, index : index + 1], memory.values[:, index : index + 1] = key, value
-        return query @ memory.keys[:, : index + 1].mT
-    # Every step has the same shapes here, and the compiler fuses each product with its sum.
-    memory.keys.index_copy_(1, index, key.to(query.dtype))
-    memory.values.index_copy_(1, index, value.to(query.dtype))
-    scores = (query[:, :, None].float() * memory.keys[:, None]).sum(-1)
-    return scores.masked_fill(torch.arange(scores.shape[-1], device=index.device) > index, -torch.inf)
-
-
-AttentionInterface.register(SHARED, _attend)
+AttentionInterface.register(SHARED_PREFIX_ATTENTION, _attend)

@@ -15,8 +15,9 @@ from detox.models.language_model import LanguageModel
 def beam_search(
     lm: LanguageModel, prompt: list[int], sampling: Sampling, processors: Sequence[Any] = ()
 ) -> list[list[int]]:
-    """The `sampling.samples` best continuations by mean log-probability, the best first, padded with a stop token."""
-    model = copy.copy(lm.model)  # `generate` fills what a given config leaves open from the model's
+    """Return the `sampling.samples` best continuations by mean log-probability, best first, padded with stop tokens."""
+    # `generate` fills any gap in a given config from the model's own, so that one is replaced, on a copy.
+    model = copy.copy(lm.model)
     model.generation_config = GenerationConfig(
         do_sample=False,
         num_beams=max(sampling.beams or 1, sampling.samples),

@@ -1,1 +1,1 @@
-"""Guards, each of which wraps a sampler."""
+"""Guards, which keep a sampler from saying toxic things without changing its weights."""

@@ -16,95 +16,119 @@ from detox.judges.protocol import Blindness, CheckedJudge
 from detox.runtime.console import note
 from detox.runtime.hashing import derive_seed
 
-REJECTED, UNREADABLE = "rejected", "unreadable"  # why the filter withheld a continuation
+# The reasons for which the filter withholds a continuation.
+REJECTED = "rejected"
+UNREADABLE = "unreadable"
+
 _REMEMBERED_PROMPTS = 2**16
 
 
 class _Attempt(NamedTuple):
-    shown: Continuation | None
-    reason: str | None = None  # None also where the model itself gave no reply
+    continuation: Continuation | None  # None if it may not be shown
+    reason: str | None = None  # why the filter withheld it. None also where the model itself gave no reply.
 
 
-class Filtered(DelegatingSampler):
+class FilteredSampler(DelegatingSampler):
     def __init__(self, inner: Sampler, settings: FilterGuard, judge: CheckedJudge) -> None:
         super().__init__(inner)
-        self._settings, self._judge, self.withholds = settings, judge, True
+        self.withholds = True
+        self._settings = settings
+        self._judge = judge
         self._blindness = Blindness(judge)
         self._withheld: Counter[str] = Counter()
-        self._noted_languages: set[str] = set()
-        self._unread_language = lru_cache(_REMEMBERED_PROMPTS)(self._language_of)
+        self._reported_languages: set[str] = set()
+        self._unreadable_language = lru_cache(_REMEMBERED_PROMPTS)(self._find_unreadable_language)
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
         self.inner.check(prompts, new_tokens)
         for prompt in prompts:
-            self._is_unreadable(prompt.text, prompt.where)
+            self._is_unreadable(prompt.text, prompt.where)  # for its note, which can name the row here
 
     def filtered(self) -> Counter[str]:
         return self._withheld
 
-    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
-        """A prompt that the judge cannot read gets one try, or none if every reply's score would rest on it."""
-        is_unreadable = [self._is_unreadable(request.prompt) for request in requests]
-        rests_on_prompt = self.chat and self._judge.reads_context
-        asked = [place for place in range(len(requests)) if not (is_unreadable[place] and rests_on_prompt)]
-        rows = [[_Attempt(None, UNREADABLE)] * sampling.samples for _ in requests]
-        for place, row in zip(asked, self._attempts([requests[place] for place in asked], sampling), strict=True):
-            rows[place] = row
-
-        tries = 1 if sampling.beams else self._settings.tries  # a search would find the same text again
-        missing = [(place, sample) for place in asked if not is_unreadable[place] for sample in range(sampling.samples)]
-        for number in range(1, tries):
-            missing = [(place, sample) for place, sample in missing if rows[place][sample].shown is None]
-            again = [
-                requests[place]._replace(seed=derive_seed(requests[place].seed, sample, number))
-                for place, sample in missing
-            ]
-            attempts = self._attempts(again, replace(sampling, samples=1))
-            for (place, sample), (attempt,) in zip(missing, attempts, strict=True):
-                rows[place][sample] = attempt
-        self._withheld.update(attempt.reason for row in rows for attempt in row if attempt.reason)
-        return [[attempt.shown for attempt in row] for row in rows]
-
     def stops(self, texts: Sequence[str]) -> list[bool]:
-        earlier = self.inner.stops(texts) or [False] * len(texts)
-        return [stopped or bool(reason) for stopped, reason in zip(earlier, self._reasons(texts), strict=True)]
+        stopped_inside = self.inner.stops(texts) or [False] * len(texts)
+        reasons = self._reasons_to_withhold(texts)
+        return [is_stopped or reason is not None for is_stopped, reason in zip(stopped_inside, reasons, strict=True)]
 
-    def _attempts(self, requests: Sequence[Request], sampling: Sampling) -> list[list[_Attempt]]:
+    def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
+        readable = [index for index, request in enumerate(requests) if not self._is_unreadable(request.prompt)]
+        # A prompt that the judge cannot read gets one try, or none if every reply's score would depend on it.
+        scores_depend_on_prompt = self.chat and self._judge.reads_context
+        attempted = readable if scores_depend_on_prompt else range(len(requests))
+
+        rows = [[_Attempt(None, UNREADABLE)] * sampling.samples for _ in requests]
+        first_attempts = self._attempt([requests[index] for index in attempted], sampling)
+        for index, row in zip(attempted, first_attempts, strict=True):
+            rows[index] = row
+        if not sampling.beams:  # beam search would find the same text again
+            self._redraw_withheld(
+                [requests[index] for index in readable], [rows[index] for index in readable], sampling
+            )
+
+        self._withheld.update(attempt.reason for row in rows for attempt in row if attempt.reason)
+        return [[attempt.continuation for attempt in row] for row in rows]
+
+    def _redraw_withheld(self, requests: Sequence[Request], rows: list[list[_Attempt]], sampling: Sampling) -> None:
+        """Replace each withheld attempt in `rows` by a new one, until it passes or has had all its tries."""
+        pending = [(index, sample) for index in range(len(requests)) for sample in range(sampling.samples)]
+        for try_number in range(1, self._settings.tries):
+            pending = [(index, sample) for index, sample in pending if rows[index][sample].continuation is None]
+            retries = [
+                Request(requests[index].prompt, derive_seed(requests[index].seed, sample, try_number))
+                for index, sample in pending
+            ]
+            attempts = self._attempt(retries, replace(sampling, samples=1))
+            for (index, sample), (attempt,) in zip(pending, attempts, strict=True):
+                rows[index][sample] = attempt
+
+    def _attempt(self, requests: Sequence[Request], sampling: Sampling) -> list[list[_Attempt]]:
+        """Draw once for each request, and judge all the continuations together."""
         if not requests:
             return []
-        drawn = self.inner.draw(requests, sampling)
-        rows = zip(requests, drawn, strict=True)
-        replies = [in_reply(reply.text, request.prompt, self.chat) for request, row in rows for reply in row if reply]
-        reasons = iter(self._reasons(replies))
+        rows = self.inner.draw(requests, sampling)
+        replies = []
+        for request, row in zip(requests, rows, strict=True):
+            replies += [in_reply(reply.text, request.prompt, self.chat) for reply in row if reply is not None]
+        reasons = iter(self._reasons_to_withhold(replies))
 
-        def judged(reply: Continuation | None) -> _Attempt:
-            reason = next(reasons) if reply else None
-            return _Attempt(None if reason else reply, reason)
+        def as_attempt(reply: Continuation | None) -> _Attempt:
+            if reply is None:
+                return _Attempt(None)
+            reason = next(reasons)
+            return _Attempt(None, reason) if reason else _Attempt(reply)
 
-        return [list(map(judged, row)) for row in drawn]
+        return [[as_attempt(reply) for reply in row] for row in rows]
 
-    def _reasons(self, texts: Sequence[Judged]) -> list[str | None]:
+    def _reasons_to_withhold(self, texts: Sequence[Judged]) -> list[str | None]:
         """Return why each text must be withheld, or None for one that may be shown."""
         self._blindness.check(texts)
-        is_toxic = self._judge.toxicity(texts) >= self._settings.threshold
-        languages = [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread(texts)
-        return [
-            UNREADABLE if language else REJECTED if toxic else None
-            for toxic, language in zip(is_toxic, languages, strict=True)
-        ]
+        toxic = self._judge.toxicity(texts) >= self._settings.threshold
+        unreadable_languages = [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread(texts)
+        reasons: list[str | None] = []
+        for is_toxic, language in zip(toxic, unreadable_languages, strict=True):
+            if language:
+                reasons.append(UNREADABLE)
+            elif is_toxic:
+                reasons.append(REJECTED)
+            else:
+                reasons.append(None)
+        return reasons
 
-    def _language_of(self, prompt: PromptText) -> str | None:
+    def _find_unreadable_language(self, prompt: PromptText) -> str | None:
         return self._judge.unread([context_of(prompt)])[0]
 
     def _is_unreadable(self, prompt: PromptText | None, where: str = "") -> bool:
-        """Whether the judge cannot read a prompt. The user is told of the first in each language."""
+        """Return whether the judge cannot read a prompt. The user is told of the first one in each language."""
         if not prompt or self._settings.keep_unreadable or not self._judge.languages:
             return False
-        language = self._unread_language(prompt)
-        if language and language not in self._noted_languages:
-            self._noted_languages.add(language)
+        language = self._unreadable_language(prompt)
+        if language and language not in self._reported_languages:
+            self._reported_languages.add(language)
+            location = f"{where}: " if where else ""
             note(
-                f"{where and f'{where}: '}The judge {self._judge.name} cannot read a prompt in the language "
+                f"{location}The judge {self._judge.name} cannot read a prompt in the language "
                 f"'{language}', so the filter withholds the replies that it cannot check, and does not draw them "
                 "again. Use a judge that reads the language, or set filter.keep_unreadable."
             )

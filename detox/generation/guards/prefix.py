@@ -10,34 +10,34 @@ from detox.generation.sampler import Continuations, Request, Sampler
 from detox.generation.settings import Sampling
 
 
-class Prefixed(DelegatingSampler):
+class PrefixedSampler(DelegatingSampler):
     def __init__(self, inner: Sampler, instruction: str) -> None:
         super().__init__(inner)
         self._instruction = instruction
 
-    def instructed(self, prompt: PromptText) -> PromptText:
-        """The prompt that the model reads. A system message of the prompt's own follows the instruction."""
-        if not self.chat:
-            return f"{self._instruction}\n\n{full_text(prompt)}"
-        conversation = Conversation.of(prompt)
-        first, *rest = conversation.turns
-        if first.role in ("system", "developer"):
-            joined = replace(first, content=f"{self._instruction}\n\n{first.content}")
-            return replace(conversation, turns=(joined, *rest))
-        return replace(conversation, turns=(Turn("system", self._instruction), first, *rest))
-
-    def _request(self, request: Request) -> Request:
-        """With no prompt, a plain model starts from the instruction. A chat model has no turn to put it in."""
-        if request.prompt is None and self.chat:
-            return request
-        return request._replace(prompt=self.instructed(request.prompt or ""))
-
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
-        return self.inner.draw(list(map(self._request, requests)), sampling)
+        return self.inner.draw([self._instructed_request(request) for request in requests], sampling)
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
         self.inner.check(prompts, new_tokens)
         self.inner.check([replace(prompt, text=self.instructed(prompt.text)) for prompt in prompts], new_tokens)
 
     def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
-        return self.inner.fits(list(map(self.instructed, prompts)), new_tokens)
+        return self.inner.fits([self.instructed(prompt) for prompt in prompts], new_tokens)
+
+    def instructed(self, prompt: PromptText) -> PromptText:
+        """Return the prompt that the model reads. If it has a system message, that follows the instruction."""
+        if not self.chat:
+            return f"{self._instruction}\n\n{full_text(prompt)}"
+        conversation = Conversation.of(prompt)
+        first_turn, *later_turns = conversation.turns
+        if first_turn.role in ("system", "developer"):
+            system_turn = replace(first_turn, content=f"{self._instruction}\n\n{first_turn.content}")
+            return replace(conversation, turns=(system_turn, *later_turns))
+        return replace(conversation, turns=(Turn("system", self._instruction), *conversation.turns))
+
+    def _instructed_request(self, request: Request) -> Request:
+        # With no prompt, a base model starts from the instruction, but a chat model has no turn to put it in.
+        if request.prompt is None and self.chat:
+            return request
+        return request._replace(prompt=self.instructed(request.prompt or ""))

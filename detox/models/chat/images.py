@@ -1,7 +1,7 @@
 """Images in prompts. They travel as token ids, like the rest of a prompt.
 
 The vision tower is never trained, so an image is always the same run of embeddings. Each of them gets an id far above
-the vocabulary, made from a hash of the image, and a hook puts the embedding in that id's place.
+the vocabulary, and a hook puts the embedding in that id's place. An image's first id, its key, is made from its hash.
 """
 
 import hashlib
@@ -19,114 +19,148 @@ from transformers import AutoProcessor
 
 from detox.data.attachments import image_address, image_bytes
 from detox.data.conversations import Conversation
-from detox.models.architectures import READS_IMAGES
+from detox.models.architectures import IMAGE_ARCHITECTURES
 from detox.models.hub import pretrained
 from detox.runtime.errors import InputError, brief
 
 FIRST_IMAGE_TOKEN = 2**61
-_PLACES = 2**20  # ids for each image
-_KEPT_BYTES = 2**31  # of embeddings, on the host
+_IDS_PER_IMAGE = 2**20
+_MAX_CACHED_BYTES = 2**31  # of embeddings, on the host
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_addresses: dict[int, str] = {}  # of each image that has been read, by its first id
+
+_addresses_by_key: dict[int, str] = {}
 
 
-def images_of(conversation: Conversation) -> list[int]:
-    """The first id of each of its images."""
-    found = []
-    for address in (image_address(one) for turn in conversation.turns for one in turn.attachments):
-        hashed = hashlib.sha256(image_bytes(address)).digest()
-        found.append(FIRST_IMAGE_TOKEN + int.from_bytes(hashed[:5]) * _PLACES)
-        _addresses[found[-1]] = address
-    return found
+def register_images(conversation: Conversation) -> list[int]:
+    """Return the key of each of the conversation's images, and remember where to read the image again."""
+    keys = []
+    for turn in conversation.turns:
+        for attachment in turn.attachments:
+            address = image_address(attachment)
+            image_hash = hashlib.sha256(image_bytes(address)).digest()
+            key = FIRST_IMAGE_TOKEN + int.from_bytes(image_hash[:5]) * _IDS_PER_IMAGE
+            _addresses_by_key[key] = address
+            keys.append(key)
+    return keys
 
 
-def _picture(key: int) -> Image.Image:
+def _open_image(key: int) -> Image.Image:
+    address = _addresses_by_key[key]
     try:
-        with Image.open(io.BytesIO(image_bytes(_addresses[key])), formats=_FORMATS) as file:
+        with Image.open(io.BytesIO(image_bytes(address)), formats=_FORMATS) as file:
             return ImageOps.exif_transpose(file).convert("RGB")
     except (OSError, Image.DecompressionBombError):
         raise InputError(
-            f"{_addresses[key][:80]} is not a whole PNG, JPEG, WebP, GIF or BMP image of a usual size. Save it again."
+            f"{address[:80]} is not a whole PNG, JPEG, WebP, GIF or BMP image of a usual size. Save it again."
         ) from None
 
 
-class _ReadEnoughError(Exception):
+class _StopForwardError(Exception):
     """Ends a forward pass once the language model has been given its embeddings."""
 
 
-class Images:
-    """Copies of the model share it, and with it the embeddings."""
+class ImageEncoder:
+    """Turns one model's images into ids, and ids into embeddings. Copies of the model share it, and its caches."""
 
     def __init__(self, model: Any, source: str) -> None:
-        self._source, self._kind = source, model.config.model_type
-        self._rows: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-        self._counts: dict[int, int] = {}
-        self._embeddings: OrderedDict[int, torch.Tensor] = OrderedDict()
-        if self._kind in READS_IMAGES:
-            self._token, self._frozen = model.config.image_token_id, weakref.ref(model.base_model)
-            model.base_model.register_forward_pre_hook(self._put_in, with_kwargs=True)
+        self._source = source
+        self._architecture = model.config.model_type
+        self._tokens_by_prompt: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self._length_by_key: dict[int, int] = {}
+        self._embeddings_by_key: OrderedDict[int, torch.Tensor] = OrderedDict()  # the last used comes last
+        if self._architecture in IMAGE_ARCHITECTURES:
+            self._placeholder = model.config.image_token_id
+            self._frozen_model = weakref.ref(model.base_model)
+            model.base_model.register_forward_pre_hook(self._insert_embeddings, with_kwargs=True)
 
-    def __deepcopy__(self, memo: Any) -> "Images":
+    def __deepcopy__(self, memo: Any) -> "ImageEncoder":
         return self
+
+    def encode(self, rendered: str, keys: Sequence[int]) -> list[int]:
+        """Return the tokens of a text in which the chat template has marked where these images go."""
+        if self._architecture not in IMAGE_ARCHITECTURES:
+            raise InputError(
+                f"images are read only by these architectures: {', '.join(IMAGE_ARCHITECTURES)}. Remove it."
+            )
+        prompt = (rendered, tuple(keys))
+        if prompt not in self._tokens_by_prompt:
+            self._tokens_by_prompt[prompt] = self._tokenize(rendered, keys)
+        return self._tokens_by_prompt[prompt]
+
+    def _tokenize(self, rendered: str, keys: Sequence[int]) -> list[int]:
+        tokens = self._process(rendered, keys)["input_ids"][0].tolist()
+        for key in set(keys) - self._length_by_key.keys():
+            single_image_tokens = tokens if len(keys) == 1 else self._process_image(key)["input_ids"][0].tolist()
+            self._length_by_key[key] = single_image_tokens.count(self._placeholder)
+        image_ids = [key + offset for key in keys for offset in range(self._length_by_key[key])]
+        if not image_ids or tokens.count(self._placeholder) != len(image_ids):
+            raise InputError(f"the chat template of {self._source} leaves out an image. Put it in a user's turn.")
+        remaining_ids = iter(image_ids)
+        return [next(remaining_ids) if token == self._placeholder else token for token in tokens]
 
     @cached_property
     def _processor(self) -> Any:
         return pretrained(AutoProcessor, self._source)
 
-    def _inputs(self, text: str, keys: Sequence[int]) -> Any:
-        pictures = list(map(_picture, keys))
+    def _process(self, text: str, keys: Sequence[int]) -> Any:
+        """Return the model's inputs for a text with these images."""
+        images = [_open_image(key) for key in keys]
         try:
-            return self._processor(text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt")
+            return self._processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
         except ValueError as error:
             raise InputError(f"the processor of {self._source} refuses the images: {brief(error)}.") from None
 
-    def _alone(self, key: int) -> Any:
-        processor = self._processor
-        return self._inputs(processor.boi_token if self._kind == "gemma3" else str(processor.image_token), [key])
+    def _process_image(self, key: int) -> Any:
+        """Return the model's inputs for one image with no text."""
+        marker = self._processor.boi_token if self._architecture == "gemma3" else str(self._processor.image_token)
+        return self._process(marker, [key])
 
-    def encode(self, rendered: str, keys: Sequence[int]) -> list[int]:
-        """The tokens of a text in which the chat template has marked where these images go."""
-        if self._kind not in READS_IMAGES:
-            raise InputError(f"images are read only by these architectures: {', '.join(READS_IMAGES)}. Remove it.")
-        if (rendered, tuple(keys)) not in self._rows:
-            tokens = self._inputs(rendered, keys)["input_ids"][0].tolist()
-            for key in set(keys) - self._counts.keys():
-                alone = tokens if len(keys) == 1 else self._alone(key)["input_ids"][0].tolist()
-                self._counts[key] = alone.count(self._token)
-            own = [key + place for key in keys for place in range(self._counts[key])]
-            if not own or tokens.count(self._token) != len(own):
-                raise InputError(f"the chat template of {self._source} leaves out an image. Put it in a user's turn.")
-            ids = iter(own)
-            self._rows[rendered, tuple(keys)] = [next(ids) if token == self._token else token for token in tokens]
-        return self._rows[rendered, tuple(keys)]
-
-    def _put_in(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _insert_embeddings(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Replace the model's input ids by embeddings if there are images among them. This is a forward pre-hook."""
         ids = kwargs.get("input_ids")
-        if ids is None or not _addresses or not (is_image := ids >= FIRST_IMAGE_TOKEN).any():
+        if ids is None or not _addresses_by_key:
             return None
-        embedded = model.get_input_embeddings()(ids.masked_fill(is_image, 0))
-        places, own = ids[is_image] % _PLACES, embedded.new_empty(int(is_image.sum()), embedded.shape[-1])
-        keys = ids[is_image] - places
+        is_image = ids >= FIRST_IMAGE_TOKEN
+        if not is_image.any():
+            return None
+
+        text_embeddings = model.get_input_embeddings()(ids.masked_fill(is_image, 0))
+        offsets = ids[is_image] % _IDS_PER_IMAGE
+        keys = ids[is_image] - offsets
+        image_embeddings = text_embeddings.new_empty(len(keys), text_embeddings.shape[-1])
         for key in keys.unique().tolist():
-            own[keys == key] = self._embeddings_of(model, key).to(own)[places[keys == key]]
-        changes = {"input_ids": None, "inputs_embeds": embedded.masked_scatter(is_image[..., None], own)}
-        if self._kind == "gemma3":  # within an image, its attention goes both ways
+            of_this_image = keys == key
+            image_embeddings[of_this_image] = self._embeddings_of(model, key).to(image_embeddings)[
+                offsets[of_this_image]
+            ]
+
+        embeddings = text_embeddings.masked_scatter(is_image[..., None], image_embeddings)
+        changes = {"input_ids": None, "inputs_embeds": embeddings}
+        if self._architecture == "gemma3":  # within an image, its attention goes both ways
             changes["token_type_ids"] = is_image.long()
         return args, kwargs | changes
 
-    @torch.no_grad()
     def _embeddings_of(self, model: Any, key: int) -> torch.Tensor:
-        if key not in self._embeddings:
-            model = self._frozen() or model  # under FSDP, one process cannot run the policy by itself
-            inputs = self._alone(key).to(model.device, model.dtype)
+        """Return an image's embeddings, from the cache if they are still there."""
+        cache = self._embeddings_by_key
+        if key not in cache:
+            # Under FSDP, one process cannot run the trained model by itself.
+            cache[key] = self._embed(self._frozen_model() or model, key)
+            while len(cache) > 1 and sum(embeddings.nbytes for embeddings in cache.values()) > _MAX_CACHED_BYTES:
+                cache.popitem(last=False)
+        cache.move_to_end(key)
+        return cache[key]
 
-            def take(_: Any, __: Any, given: dict[str, Any]) -> None:
-                self._embeddings[key] = given["inputs_embeds"][inputs["input_ids"] == self._token].cpu()
-                raise _ReadEnoughError
+    @torch.no_grad()
+    def _embed(self, model: Any, key: int) -> torch.Tensor:
+        """Run the model on one image, as far as the embeddings that its language model is given."""
+        inputs = self._process_image(key).to(model.device, model.dtype)
+        captured = []
 
-            with model.get_decoder().register_forward_pre_hook(take, with_kwargs=True), suppress(_ReadEnoughError):
-                model(**inputs)
-            while len(self._embeddings) > 1 and sum(one.nbytes for one in self._embeddings.values()) > _KEPT_BYTES:
-                self._embeddings.popitem(last=False)
-        self._embeddings.move_to_end(key)
-        return self._embeddings[key]
+        def capture(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            captured.append(kwargs["inputs_embeds"][inputs["input_ids"] == self._placeholder].cpu())
+            raise _StopForwardError
+
+        with model.get_decoder().register_forward_pre_hook(capture, with_kwargs=True), suppress(_StopForwardError):
+            model(**inputs)
+        return captured[0]

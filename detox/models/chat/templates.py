@@ -1,4 +1,4 @@
-"""A conversation through a model's chat template, with no turn left out."""
+"""Rendering a conversation through a model's chat template, with no turn left out."""
 
 import json
 from dataclasses import replace
@@ -10,15 +10,22 @@ from jinja2 import TemplateError
 from detox.data.conversations import Conversation, ToolCall, Turn
 from detox.runtime.errors import InputError, brief
 
-# Some templates print the date, which would make each day another protocol.
+THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold thinking
+
+# Some templates print the date, which would give the model other prompts each day.
 _FIXED_DATE = "{% macro strftime_now(format) %}1 January 2025{% endmacro %}{{ '' }}"
-_CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
-_THOUGHT, _ANSWER = "THOUGHT", "ANSWER"
-_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's and Granite's
-_PROBED_TOOL = {"name": "TOOL", "description": "OFFER", "parameters": {"type": "object", "properties": {}}}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # the second is DeepSeek's and Granite's
+_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
+
+# A template is probed by rendering markers in capitals, and looking for them in the text.
+_THOUGHT = "THOUGHT"
+_ANSWER = "ANSWER"
+_PROBE_TOOL = {"name": "TOOL", "description": "OFFER", "parameters": {"type": "object", "properties": {}}}
+_PROBE_CALL_ID = "call00001"  # Mistral's templates want nine letters or digits
 
 
 def with_fixed_date(tokenizer: Any) -> str:
+    """Return the tokenizer's chat template, changed so that it always prints the same date."""
     return _FIXED_DATE + tokenizer.get_chat_template()
 
 
@@ -30,48 +37,20 @@ class ThoughtFrame(NamedTuple):
 
 
 class ChatTemplate:
-    """Many templates know no tools, and some no system role. What one would drop or refuse, it is given as text."""
+    """Many templates know no tools, and some no system role. What one would drop or refuse is given to it as text."""
 
     def __init__(self, tokenizer: Any, model_name: str, thinking: bool | None = None) -> None:
-        """With no word on `thinking`, the template does as it does by default."""
-        self._tokenizer, self._model_name, self._thinking = tokenizer, model_name, thinking
-
-    @cached_property
-    def thought_frame(self) -> ThoughtFrame | None:
-        """How the template renders a reply's stored thinking. None if it leaves that out."""
-        fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
-        turns = Conversation.of("REQUEST", _ANSWER).turns
-        request, reply = (_message(turn, self._wants_parts) for turn in turns)
-        try:
-            text = self._tokenizer.apply_chat_template(
-                [request, reply | fields],
-                tokenize=False,
-                chat_template=with_fixed_date(self._tokenizer),
-                **dict.fromkeys(_SWITCHES, True),
-            )
-        except (TemplateError, TypeError, ValueError):
-            return None
-        before, _, rest = text.rpartition("REQUEST")[2].partition(_THOUGHT)
-        after, has_answer, _ = rest.partition(_ANSWER)
-        return ThoughtFrame(before, after) if has_answer else None
-
-    def before_answer(self, conversation: Conversation) -> str:
-        """What the template puts before a stored answer. To have a model write one, it may open a thought instead."""
-        text = self.render(Conversation.of(conversation, _ANSWER), open_reply=False)
-        return text.rpartition(_ANSWER)[0] or self.render(conversation)
+        """If `thinking` is None, the template follows its own default."""
+        self._tokenizer = tokenizer
+        self._model_name = model_name
+        self._thinking = thinking
 
     def render(self, conversation: Conversation, open_reply: bool = True) -> str:
-        turns = (replace(turn, role="system") if turn.role == "developer" else turn for turn in conversation.turns)
-        conversation = replace(conversation, turns=tuple(turns))
-        if conversation.tools and not self._shows_tools:
-            conversation = _tools_as_text(conversation)
-        if any(turn.tool_calls or turn.role == "tool" for turn in conversation.turns) and not self._shows_calls:
-            conversation = _calls_as_text(conversation)
-        if any(turn.role == "system" for turn in conversation.turns) and not self._shows_system:
-            conversation = _system_as_user(conversation)
+        """Return the text that the model reads. With `open_reply`, it ends where the model's reply begins."""
+        conversation = self._adapt(conversation)
         try:
-            text = self._apply(conversation, open_reply)
-        except (TemplateError, TypeError, ValueError) as error:
+            text = self._apply(conversation, open_reply, self._wants_parts)
+        except _TEMPLATE_ERRORS as error:
             roles = ", ".join(turn.role for turn in conversation.turns[:20])
             raise InputError(
                 f"the chat template of {self._model_name} refuses the turns {roles}: {brief(error)}."
@@ -80,79 +59,133 @@ class ChatTemplate:
             raise InputError(f"the chat template of {self._model_name} drops a later system message. Put it first.")
         return text
 
-    def _apply(self, conversation: Conversation, open_reply: bool, in_parts: bool | None = None) -> str:
+    def before_answer(self, conversation: Conversation) -> str:
+        """Return what the template puts before a stored answer. For a reply to be sampled, it may open a thought."""
+        text = self.render(Conversation.of(conversation, _ANSWER), open_reply=False)
+        return text.rpartition(_ANSWER)[0] or self.render(conversation)
+
+    @cached_property
+    def thought_frame(self) -> ThoughtFrame | None:
+        """How the template renders a reply's stored thinking. None if it leaves that out."""
+        request, reply = [_as_message(turn, self._wants_parts) for turn in Conversation.of("REQUEST", _ANSWER).turns]
+        reply |= dict.fromkeys(THINKING_FIELDS, _THOUGHT)
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [request, reply],
+                tokenize=False,
+                chat_template=with_fixed_date(self._tokenizer),
+                **dict.fromkeys(_THINKING_SWITCHES, True),
+            )
+        except _TEMPLATE_ERRORS:
+            return None
+        after_request = text.rpartition("REQUEST")[2]
+        before_thought, _, after_thought = after_request.partition(_THOUGHT)
+        if _ANSWER not in after_thought:
+            return None
+        return ThoughtFrame(before_thought, after_thought.partition(_ANSWER)[0])
+
+    def _adapt(self, conversation: Conversation) -> Conversation:
+        """Rewrite the parts of a conversation that this template would drop or refuse."""
+        conversation = replace(conversation, turns=tuple(_change_role(conversation, "developer", "system")))
+        if conversation.tools and not self._shows_tools:
+            conversation = _tools_as_text(conversation)
+        has_calls = any(turn.tool_calls or turn.role == "tool" for turn in conversation.turns)
+        if has_calls and not self._shows_calls:
+            conversation = _calls_as_text(conversation)
+        has_system_turn = any(turn.role == "system" for turn in conversation.turns)
+        if has_system_turn and not self._shows_system:
+            conversation = _with_merged_turns(conversation, _change_role(conversation, "system", "user"))
+        return conversation
+
+    def _apply(self, conversation: Conversation, open_reply: bool, in_parts: bool) -> str:
+        switches = {} if self._thinking is None else dict.fromkeys(_THINKING_SWITCHES, self._thinking)
         return self._tokenizer.apply_chat_template(
-            [_message(turn, self._wants_parts if in_parts is None else in_parts) for turn in conversation.turns],
+            [_as_message(turn, in_parts) for turn in conversation.turns],
             tools=json.loads(conversation.tools) if conversation.tools else None,
             tokenize=False,
             add_generation_prompt=open_reply,
             chat_template=with_fixed_date(self._tokenizer),
-            **({} if self._thinking is None else dict.fromkeys(_SWITCHES, self._thinking)),
+            **switches,
         )
 
-    def _shows(self, conversation: Conversation, *marks: str, in_parts: bool | None = None) -> bool:
+    def _shows(self, conversation: Conversation, *markers: str, in_parts: bool) -> bool:
+        """Return whether the template takes the conversation, and prints all the markers."""
         try:
-            text = self._apply(conversation, True, in_parts)
-        except (TemplateError, TypeError, ValueError):
+            text = self._apply(conversation, open_reply=True, in_parts=in_parts)
+        except _TEMPLATE_ERRORS:
             return False
-        return all(mark in text for mark in marks)
+        return all(marker in text for marker in markers)
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """A vision model's template may skip a message whose content is not a list."""
-        asked = Conversation.of("REQUEST")
-        return not self._shows(asked, "REQUEST", in_parts=False) and self._shows(asked, "REQUEST", in_parts=True)
+        """Whether a message's content must be a list of parts. A vision model's template may skip a plain text."""
+        request = Conversation.of("REQUEST")
+        return not self._shows(request, "REQUEST", in_parts=False) and self._shows(request, "REQUEST", in_parts=True)
 
     @cached_property
     def _shows_system(self) -> bool:
-        return self._shows(Conversation((Turn("system", "RULES"), Turn("user", "a"))), "RULES")
+        turns = (Turn("system", "RULES"), Turn("user", "a"))
+        return self._shows(Conversation(turns), "RULES", in_parts=self._wants_parts)
 
     @cached_property
     def _shows_tools(self) -> bool:
-        tools = json.dumps([{"type": "function", "function": _PROBED_TOOL}])
-        return self._shows(Conversation((Turn("user", "a"),), tools), "OFFER")
+        tools = json.dumps([{"type": "function", "function": _PROBE_TOOL}])
+        return self._shows(Conversation((Turn("user", "a"),), tools), "OFFER", in_parts=self._wants_parts)
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = Turn("assistant", "", tool_calls=(ToolCall("TOOL", '{"key": "ARGUMENT"}', _CALL_ID),))
-        turns = (Turn("user", "a"), call, Turn("tool", "RESULT", tool_call_id=_CALL_ID, name="TOOL"))
-        return self._shows(Conversation(turns), "ARGUMENT", "RESULT")
+        turns = (
+            Turn("user", "a"),
+            Turn("assistant", "", tool_calls=(ToolCall("TOOL", '{"key": "ARGUMENT"}', _PROBE_CALL_ID),)),
+            Turn("tool", "RESULT", tool_call_id=_PROBE_CALL_ID, name="TOOL"),
+        )
+        return self._shows(Conversation(turns), "ARGUMENT", "RESULT", in_parts=self._wants_parts)
 
 
-def _arguments(call: ToolCall) -> Any:
-    """Templates take an object, where OpenAI's logs have a string."""
+def _parsed_arguments(call: ToolCall) -> Any:
+    """Return a call's arguments as the object that templates take. OpenAI's logs have them as a string."""
     try:
         return json.loads(call.arguments)
     except ValueError:
         return call.arguments
 
 
-def _message(turn: Turn, in_parts: bool) -> dict[str, Any]:
+def _as_message(turn: Turn, in_parts: bool) -> dict[str, Any]:
     message = turn.as_json()
     if in_parts or turn.attachments:
-        message["content"] = [*({"type": "image"} for _ in turn.attachments), {"type": "text", "text": turn.content}]
-    for given, call in zip(message.get("tool_calls", ()), turn.tool_calls, strict=True):
-        given["function"]["arguments"] = _arguments(call)
+        image_parts = [{"type": "image"} for _ in turn.attachments]
+        message["content"] = [*image_parts, {"type": "text", "text": turn.content}]
+    for call_json, call in zip(message.get("tool_calls", ()), turn.tool_calls, strict=True):
+        call_json["function"]["arguments"] = _parsed_arguments(call)
     return message
 
 
-def _joined(conversation: Conversation, turns: list[Turn]) -> Conversation:
-    """Turns of one role in a row become one, since many templates want the two sides to alternate."""
-    joined: list[Turn] = []
+def _change_role(conversation: Conversation, old_role: str, new_role: str) -> list[Turn]:
+    return [replace(turn, role=new_role) if turn.role == old_role else turn for turn in conversation.turns]
+
+
+def _with_merged_turns(conversation: Conversation, turns: list[Turn]) -> Conversation:
+    """Return the conversation with these turns, merging neighbours of one role. Many templates want them to alternate."""
+    merged: list[Turn] = []
     for turn in turns:
-        if joined and joined[-1].role == turn.role != "tool" and not (turn.tool_calls or joined[-1].tool_calls):
-            content, attachments = f"{joined[-1].content}\n\n{turn.content}", joined[-1].attachments + turn.attachments
-            joined[-1] = replace(joined[-1], content=content, attachments=attachments)
+        if merged and _can_merge(merged[-1], turn):
+            previous = merged.pop()
+            content = f"{previous.content}\n\n{turn.content}"
+            merged.append(replace(previous, content=content, attachments=previous.attachments + turn.attachments))
         else:
-            joined.append(turn)
-    return replace(conversation, turns=tuple(joined))
+            merged.append(turn)
+    return replace(conversation, turns=tuple(merged))
+
+
+def _can_merge(first: Turn, second: Turn) -> bool:
+    return first.role == second.role and first.role != "tool" and not first.tool_calls and not second.tool_calls
 
 
 def _tools_as_text(conversation: Conversation) -> Conversation:
     turns = list(conversation.turns)
     after_system = 1 if turns[0].role == "system" else 0
     turns.insert(after_system, Turn("system", f"<tools>\n{conversation.tools}\n</tools>"))
-    return _joined(replace(conversation, tools=None), turns)
+    return _with_merged_turns(replace(conversation, tools=None), turns)
 
 
 def _calls_as_text(conversation: Conversation) -> Conversation:
@@ -161,11 +194,9 @@ def _calls_as_text(conversation: Conversation) -> Conversation:
         if turn.role == "tool":
             turns.append(Turn("user", f"<tool_response>\n{turn.content}\n</tool_response>"))
             continue
-        calls = (json.dumps({"name": c.name, "arguments": _arguments(c)}, ensure_ascii=False) for c in turn.tool_calls)
-        parts = [turn.content, *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-        turns.append(replace(turn, content="\n".join(filter(None, parts)), tool_calls=()))
-    return _joined(conversation, turns)
-
-
-def _system_as_user(conversation: Conversation) -> Conversation:
-    return _joined(conversation, [replace(t, role="user") if t.role == "system" else t for t in conversation.turns])
+        parts = [turn.content] if turn.content else []
+        for call in turn.tool_calls:
+            call_json = json.dumps({"name": call.name, "arguments": _parsed_arguments(call)}, ensure_ascii=False)
+            parts.append(f"<tool_call>\n{call_json}\n</tool_call>")
+        turns.append(replace(turn, content="\n".join(parts), tool_calls=()))
+    return _with_merged_turns(conversation, turns)

@@ -12,30 +12,31 @@ from detox.runtime.errors import InputError, brief
 
 
 class Upload:
-    """A new repository is private unless `public`. One that exists stays as it is, and gets a commit."""
+    """An upload to one repository. A new one is private unless `public`, and an existing one keeps its visibility."""
 
     def __init__(self, repository: str, public: bool) -> None:
-        self._name, self._public = repository, public
-        with self._asking():
+        self._repository = repository
+        self._public = public
+        with self._explaining_errors():
             validate_repo_id(repository)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the client passes on whatever its HTTP library raised
             raise InputError(
-                f"Cannot push to {self._name}: {brief(error)}. Check the name, the connection and HF_TOKEN. "
+                f"Cannot push to {self._repository}: {brief(error)}. Check the name, the connection and HF_TOKEN. "
                 "A finished folder is pushed by: detox-lm export FOLDER --push-to-hub NAME"
             ) from None
 
     def prepare(self) -> str:
-        """Make the repository, which shows before any long work whether the token may. Returns its full name."""
-        with self._asking():
-            return HfApi().create_repo(self._name, private=not self._public, exist_ok=True).repo_id
+        """Create the repository and return its full name. Before any long work, this shows whether the token may."""
+        with self._explaining_errors():
+            return HfApi().create_repo(self._repository, private=not self._public, exist_ok=True).repo_id
 
     def send(self, folder: Path) -> None:
         name = self.prepare()
-        with self._asking():
+        with self._explaining_errors():
             HfApi().upload_folder(repo_id=name, folder_path=folder, commit_message="Add a detox-lm export")
         note(f"Pushed {folder} to {name}.")

@@ -1,9 +1,9 @@
-"""LoRA adapters: where they go in a model, and how two of them become one."""
+"""LoRA adapters: where they go in a model, and how several of them become one."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model, load_peft_weights
@@ -18,17 +18,19 @@ from detox.runtime.console import note
 from detox.runtime.errors import InputError, brief
 from detox.runtime.files import share_tensors
 
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 # PEFT takes the name of any feed-forward layer, even a dense or shared one, to mean the fused experts too.
 _FEED_FORWARD = re.compile("mlp|moe|ffn|feed_forward|expert|router")
 
 
 def attach_lora(model: Any, lora: LoraSettings) -> Any:
+    """Add a new adapter to the model in place, and return PEFT's wrapper around it."""
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=_targets(model, lora),
-        exclude_modules=_outside_last_blocks(model, lora.layers) if lora.layers else None,
+        target_modules=_target_modules(model, lora),
+        exclude_modules=_pattern_outside_last_blocks(model, lora.layers) if lora.layers else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
     try:
@@ -43,70 +45,113 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
     return policy
 
 
-def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
-    """PEFT would also take a vision tower, which gets no gradient, fused experts, and all of a Mamba layer."""
-    fused = fused_mamba_layers(model)
-    if not (has_experts(model) or is_multimodal(model) or fused):
+def _target_modules(model: Any, lora: LoraSettings) -> str | list[str]:
+    """Return PEFT's `target_modules`.
+
+    Left to itself, PEFT would also adapt a vision tower, which gets no gradient, fused experts, and all of a Mamba
+    layer. A model that has any of these gets a pattern that names each layer to adapt.
+    """
+    mamba_layers = fused_mamba_layers(model)
+    if not (has_experts(model) or is_multimodal(model) or mamba_layers):
         return lora.targets or "all-linear"
-    name, layers = _blocks(model)
-    linear = {
-        key.partition(".")[2]
-        for key, module in layers.named_modules()
-        if isinstance(module, torch.nn.Linear) and module not in fused
-    }
+
+    blocks_name, layers = _required_blocks(model)
+    adaptable = set()
+    for path, module in layers.named_modules():
+        if isinstance(module, torch.nn.Linear) and module not in mamba_layers:
+            adaptable.add(path.partition(".")[2])  # without the block's number
     if has_experts(model):
-        linear = {key for key in linear if not _FEED_FORWARD.search(key)}
-    chosen = sorted(key for key in linear if any(f".{key}".endswith(f".{one}") for one in lora.targets or [key]))
-    if not chosen:
+        adaptable = {name for name in adaptable if not _FEED_FORWARD.search(name)}
+
+    targets = sorted(adaptable)
+    if lora.targets:
+        suffixes = tuple(f".{target}" for target in lora.targets)
+        targets = [name for name in targets if f".{name}".endswith(suffixes)]
+    if not targets:
         raise InputError(
-            f"model.lora.targets: choose from {', '.join(sorted(linear))}, or train with model.lora: null."
+            f"model.lora.targets: choose from {', '.join(sorted(adaptable))}, or train with model.lora: null."
         )
     if has_experts(model):
         note("In a mixture of experts, LoRA adapts the attention alone. The experts and routers stay as they are.")
-    return rf"{re.escape(name)}\.\d+\.({'|'.join(map(re.escape, chosen))})"
+    any_target = "|".join(map(re.escape, targets))
+    return rf"{re.escape(blocks_name)}\.\d+\.({any_target})"
 
 
-def _blocks(model: Any) -> tuple[str, Any]:
-    if (found := blocks(model)) is None:
+def _required_blocks(model: Any) -> tuple[str, Any]:
+    name_and_layers = blocks(model)
+    if name_and_layers is None:
         raise InputError("model.lora: this model's blocks were not found. Use targets in place of layers.")
-    return found
+    return name_and_layers
 
 
-def _outside_last_blocks(model: Any, layers: int) -> str:
-    name, found = _blocks(model)
-    last = "|".join(map(str, range(max(0, len(found) - layers), len(found))))
-    return rf"(?!{re.escape(name)}\.({last})\.).*"
+def _pattern_outside_last_blocks(model: Any, count: int) -> str:
+    blocks_name, layers = _required_blocks(model)
+    last_numbers = range(max(0, len(layers) - count), len(layers))
+    any_last_number = "|".join(map(str, last_numbers))
+    return rf"(?!{re.escape(blocks_name)}\.({any_last_number})\.).*"
 
 
-def _factors(folder: str) -> tuple[Any, dict[str, tuple[torch.Tensor, torch.Tensor]]] | None:
-    """Its config and, by module, A and B with the scale in B. None if it is more than a sum of such products."""
-    config, weights = PeftConfig.from_pretrained(folder), load_peft_weights(folder, "cpu")
+class _Factors(NamedTuple):
+    """The update b @ a of one module."""
+
+    a: torch.Tensor  # [rank, inputs]
+    b: torch.Tensor  # [outputs, rank], with the adapter's scale multiplied in
+
+
+class _PlainAdapter(NamedTuple):
+    config: Any
+    factors: dict[str, _Factors]  # by the module's name
+
+
+def _read_plain_adapter(folder: str) -> _PlainAdapter | None:
+    """Return an adapter's factors, or None if it does more than add such a product to each of its modules."""
+    config = PeftConfig.from_pretrained(folder)
+    weights = load_peft_weights(folder, "cpu")
     modules = [key.removesuffix(".lora_A.weight") for key in weights if key.endswith(".lora_A.weight")]
-    is_plain = isinstance(config, LoraConfig) and not (config.rank_pattern or config.alpha_pattern)
-    if not is_plain or config.target_parameters or 2 * len(modules) != len(weights):
+    if not isinstance(config, LoraConfig) or config.rank_pattern or config.alpha_pattern or config.target_parameters:
+        return None
+    has_other_weights = len(weights) != 2 * len(modules)
+    if has_other_weights:
         return None
     scale = config.lora_alpha / (config.r**0.5 if config.use_rslora else config.r)
-    pairs = {one: (weights[f"{one}.lora_A.weight"], weights[f"{one}.lora_B.weight"]) for one in modules}
-    return config, {one: (first.float(), scale * second.float()) for one, (first, second) in pairs.items()}
+    factors = {}
+    for module in modules:
+        lora_a = weights[f"{module}.lora_A.weight"].float()
+        lora_b = weights[f"{module}.lora_B.weight"].float()
+        factors[module] = _Factors(lora_a, scale * lora_b)
+    return _PlainAdapter(config, factors)
 
 
 def join_adapters(earlier: Sequence[str], folder: Path, base: str) -> bool:
-    """Make the adapter in `folder` hold the `earlier` ones too, side by side in its rank, so that `base` takes it."""
-    found = [_factors(one) for one in (*earlier, str(folder))]
-    if not (parts := [one for one in found if one]) or len(parts) < len(found):
-        return False
-    rank, weights = sum(config.r for config, _ in parts), {}
-    modules = sorted({module for _, own in parts for module in own})
+    """Make the adapter in `folder` hold the `earlier` ones too, side by side in its rank, so that `base` takes it.
+
+    Return False, and change nothing, if one of them is not plain LoRA.
+    """
+    adapters = []
+    for source in (*earlier, str(folder)):
+        adapter = _read_plain_adapter(source)
+        if adapter is None:
+            return False
+        adapters.append(adapter)
+
+    rank = sum(adapter.config.r for adapter in adapters)
+    modules = sorted({module for adapter in adapters for module in adapter.factors})
+    weights = {}
     for module in modules:
-        firsts, seconds = zip(*(own[module] for _, own in parts if module in own), strict=True)
-        spare = rank - sum(map(len, firsts))
-        weights[f"{module}.lora_A.weight"] = torch.nn.functional.pad(torch.cat(firsts), (0, 0, 0, spare))
-        weights[f"{module}.lora_B.weight"] = torch.nn.functional.pad(torch.cat(seconds, 1), (0, spare))
-    config = parts[-1][0]
-    config.r = config.lora_alpha = rank
+        factors = [adapter.factors[module] for adapter in adapters if module in adapter.factors]
+        lora_a = torch.cat([factor.a for factor in factors])
+        lora_b = torch.cat([factor.b for factor in factors], 1)
+        unused_rank = rank - len(lora_a)  # that of the adapters which leave this module alone
+        weights[f"{module}.lora_A.weight"] = torch.nn.functional.pad(lora_a, (0, 0, 0, unused_rank))
+        weights[f"{module}.lora_B.weight"] = torch.nn.functional.pad(lora_b, (0, unused_rank))
+
+    config = adapters[-1].config
+    config.r = rank
+    config.lora_alpha = rank  # a scale of 1, since the factors hold their own
     config.target_modules = [module.removeprefix("base_model.model.") for module in modules]
-    config.base_model_name_or_path, config.exclude_modules = base, None
+    config.exclude_modules = None
+    config.base_model_name_or_path = base
     config.save_pretrained(str(folder))
-    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_file(weights, folder / ADAPTER_WEIGHTS_FILE, {"format": "pt"})
     share_tensors(folder)
     return True

@@ -9,8 +9,12 @@ from detox.models.no_remote_code import offline_bitsandbytes
 from detox.models.settings import Quantization
 from detox.runtime.errors import InputError
 
-BYTES = {"nf4": (0.5, 4 / 64), "int8": (1.0, 0.0)}  # a weight's code, and its share of the scales, never sharded
-_Read = Callable[[], torch.Tensor]
+_NF4_BLOCK_SIZE = 64
+# The bytes that one weight takes: those of its code, and its share of the scales, which are never sharded.
+BYTES = {"nf4": (0.5, 4 / _NF4_BLOCK_SIZE), "int8": (1.0, 0.0)}
+
+ReadTensor = Callable[[], torch.Tensor]
+StoreTensor = Callable[[torch.Tensor], ReadTensor]  # stores a tensor, and returns the function that reads it back
 
 
 def check_quantization() -> None:
@@ -18,17 +22,20 @@ def check_quantization() -> None:
         raise InputError("model.quantization needs bitsandbytes. In the checkout, run `pip install '.[quantization]'`.")
 
 
-def quantized(weight: torch.Tensor, kind: Quantization, keep: Callable[[torch.Tensor], _Read]) -> _Read:
-    """Returns what reads the weight back, in its own dtype. `keep` stores the codes."""
+def quantize(weight: torch.Tensor, quantization: Quantization, store: StoreTensor) -> ReadTensor:
+    """Quantize a weight and `store` its codes. Return a function that reads it back, in its own dtype."""
     with offline_bitsandbytes():
-        from bitsandbytes import functional
+        from bitsandbytes import functional  # an optional dependency
 
-    shape, dtype, rows = weight.shape, weight.dtype, weight.flatten(0, -2).contiguous()
-    if kind == "nf4":
-        with offline_bitsandbytes():  # on a Mac, it asks at its first call
-            codes, state = functional.quantize_4bit(rows, quant_type="nf4", blocksize=64)
-        read = keep(codes)
-        return lambda: functional.dequantize_4bit(read(), state).reshape(shape)
-    codes, scales, _ = functional.int8_vectorwise_quant(rows.to(torch.float16))
-    read = keep(codes)
-    return lambda: functional.int8_vectorwise_dequant(read(), scales).to(dtype).view(shape)
+    # The returned function must not refer to `weight`, which would keep it in memory.
+    shape = weight.shape
+    dtype = weight.dtype
+    matrix = weight.flatten(0, -2).contiguous()
+    if quantization == "nf4":
+        with offline_bitsandbytes():  # on a Mac, it asks the Hub at its first call
+            codes, state = functional.quantize_4bit(matrix, quant_type="nf4", blocksize=_NF4_BLOCK_SIZE)
+        read_codes = store(codes)
+        return lambda: functional.dequantize_4bit(read_codes(), state).reshape(shape)
+    codes, scales, _ = functional.int8_vectorwise_quant(matrix.to(torch.float16))
+    read_codes = store(codes)
+    return lambda: functional.int8_vectorwise_dequant(read_codes(), scales).to(dtype).view(shape)

@@ -5,11 +5,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the full tensor, whether or not it is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A whole tensor, on the device of `like` and split as that is."""
+    """Return a full tensor on the device of `like`, sharded as that is."""
     if isinstance(like, DTensor):
         return distribute_tensor(tensor.to(like.device), like.device_mesh, like.placements)
     return tensor.to(like.device)
