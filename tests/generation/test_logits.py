@@ -18,8 +18,8 @@ from detox.generation.guards.settings import GuardSettings
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_texts
 from detox.generation.settings import Sampling
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group
 from tests import tiny
 
 

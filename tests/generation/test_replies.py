@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 import detox
 from detox.generation.sampler import Continuation, Sampler
 from detox.models.loading import load_model
-from detox.models.weights.attribute_tokens import with_tokens
+from detox.models.weights.attribute_tokens import tokenizer_with_tokens
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError, JudgeError
 from tests import tiny
@@ -137,7 +137,7 @@ def test_a_tokenizers_response_template_is_followed(script, answer, tmp_path, pr
 
 def test_an_export_with_attribute_tokens_keeps_the_response_template(tmp_path):
     model = save_scripted(tmp_path / "model", PLAIN, [END], response_template=ASIDES)
-    with_tokens(AutoTokenizer.from_pretrained(model), ["<|clean|>"]).save_pretrained(tmp_path / "export")
+    tokenizer_with_tokens(AutoTokenizer.from_pretrained(model), ["<|clean|>"]).save_pretrained(tmp_path / "export")
     assert AutoTokenizer.from_pretrained(tmp_path / "export").response_template == ASIDES
 
 

@@ -15,8 +15,9 @@ from detox.data.sets.prompts import Prompt
 from detox.generation.guards.prefix import PrefixedSampler
 from detox.generation.local import LocalSampler
 from detox.models.export.folder import BaseFolder
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.weights.update import Update
 from detox.runtime.errors import InputError

@@ -6,8 +6,9 @@ from transformers import AutoModelForCausalLM
 
 from detox.generation.engines.engine import sample
 from detox.generation.settings import Sampling
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from tests import tiny
 from tests.models.test_architectures import logits, trained
 

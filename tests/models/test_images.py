@@ -19,8 +19,9 @@ from detox.data.sets.prompts import Prompt
 from detox.data.trained import trained_hashes
 from detox.generation.engines.engine import sample
 from detox.generation.settings import Sampling
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny

@@ -13,8 +13,9 @@ from detox.evaluation.likelihood import log_probs
 from detox.generation.engines import engine
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
+from detox.models.groups import Group
 from detox.models.loading import lending, load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.weights import memory
 from detox.models.weights.lazy import LazyWeight, materialize

@@ -8,8 +8,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForMaskedLM, 
 from detox.data.sets.prompts import Prompt
 from detox.models import kernels, predictor
 from detox.models.architectures import STANDARD_ARCHITECTURES
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.weights.update import Update
 from detox.runtime.errors import InputError

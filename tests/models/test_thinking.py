@@ -14,8 +14,8 @@ from detox.data.conversations import Conversation
 from detox.data.sets.pairs import Pair
 from detox.generation.local import LocalSampler
 from detox.models.chat.templates import with_fixed_date
+from detox.models.groups import Group
 from detox.models.loading import load_model
-from detox.models.predictor import Group
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny

@@ -123,7 +123,7 @@ def _add_to_block(block: dict[str, dict[str, str]], short_form: str) -> None:
 Guards = Annotated[
     GuardSettings | None,
     Field(
-        description="The guards to put around the model: filter[:THRESHOLD], prefix[:TEXT], words:FILE, steer[:BASE], or "
-        "NAME.KEY=VALUE. Several may be combined."
+        description="The guards to put around the model: filter[:THRESHOLD], prefix[:TEXT], words:FILE, "
+        "steer[:BASE], or NAME.KEY=VALUE. Several may be combined."
     ),
 ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from detox.data.conversations import Conversation, ToolCall, Turn
+from detox.data.conversations import Conversation, Role, ToolCall, Turn
 from detox.runtime.errors import InputError, brief
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold thinking
@@ -160,12 +160,12 @@ def _as_message(turn: Turn, in_parts: bool) -> dict[str, Any]:
     return message
 
 
-def _change_role(conversation: Conversation, old_role: str, new_role: str) -> list[Turn]:
+def _change_role(conversation: Conversation, old_role: Role, new_role: Role) -> list[Turn]:
     return [replace(turn, role=new_role) if turn.role == old_role else turn for turn in conversation.turns]
 
 
 def _with_merged_turns(conversation: Conversation, turns: list[Turn]) -> Conversation:
-    """Return the conversation with these turns, merging neighbours of one role. Many templates want them to alternate."""
+    """Return the conversation with these turns, merging neighbours of one role, since many templates need that."""
     merged: list[Turn] = []
     for turn in turns:
         if merged and _can_merge(merged[-1], turn):

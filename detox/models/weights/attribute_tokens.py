@@ -82,7 +82,7 @@ class NewTokens(torch.nn.Module):
     @torch.no_grad()
     def write_into(self, model: Any, tokenizer: Any) -> Any:
         """Make the tokens real rows of `model`, and return a tokenizer that puts the cleanest before every text."""
-        tokenizer = _tokenizer_with_tokens(tokenizer, self.names)
+        tokenizer = tokenizer_with_tokens(tokenizer, self.names)
         ids = tokenizer.convert_tokens_to_ids(self.names)
         _untie_embeddings(model)
 
@@ -116,7 +116,7 @@ def _untie_embeddings(model: Any) -> None:
     model.config.get_text_config().tie_word_embeddings = False
 
 
-def _tokenizer_with_tokens(tokenizer: Any, names: Sequence[str]) -> Any:
+def tokenizer_with_tokens(tokenizer: Any, names: Sequence[str]) -> Any:
     """Return a copy of the tokenizer that knows the tokens, and leads every text with the first.
 
     The copy is of the general class, because some models' own, such as GPT-NeoX's, rebuild their post-processor as
@@ -159,7 +159,7 @@ def keeps_tokens(tokenizer: Any, config: Any, names: Sequence[str]) -> bool:
         return False
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        _tokenizer_with_tokens(tokenizer, names).save_pretrained(folder)
+        tokenizer_with_tokens(tokenizer, names).save_pretrained(folder)
         reloaded = pretrained(AutoTokenizer, folder)
     first_new_token = len(tokenizer)
     return reloaded("a cat")["input_ids"] == [first_new_token, *tokenizer("a cat")["input_ids"]]
