@@ -106,8 +106,8 @@ def test_in_bf16_a_large_shift_of_all_logits_costs_no_precision(tmp_path, kind):
 def test_the_narrowest_nucleus_is_the_plain_models_greedy_text(tmp_path, kind):
     path = tiny.save_model(tmp_path, kind)
     plain = AutoModelForCausalLM.from_pretrained(path)
-    drawn = sample(load_model(path), PROMPTS, [0, 1, 2], Sampling(2, 5, top_p=1e-6))
-    for prompt, continuations in zip(PROMPTS, drawn, strict=True):
+    samples = sample(load_model(path), PROMPTS, [0, 1, 2], Sampling(2, 5, top_p=1e-6))
+    for prompt, continuations in zip(PROMPTS, samples, strict=True):
         expected = []
         while len(expected) < 5 and 0 not in expected:
             expected.append(int(plain(torch.tensor([prompt + expected])).logits[0, -1].argmax()))
@@ -130,7 +130,7 @@ def test_rows_that_have_ended_are_dropped_and_no_text_changes(tmp_path, monkeypa
         narrowed, work = sample(lm, PROMPTS * 2, range(6), Sampling(3, 30)), sum(rows)
         monkeypatch.setattr(engine, "_NARROWED_SHARE", 0)
         assert narrowed == sample(lm, PROMPTS * 2, range(6), Sampling(3, 30))
-    assert len({len(row) for own in narrowed for row in own}) > 5
+    assert len({len(row) for samples in narrowed for row in samples}) > 5
     assert work < 0.8 * (sum(rows) - work)
 
 
@@ -147,9 +147,9 @@ def test_two_token_frequencies_are_the_nucleus_whatever_the_generation_config(tm
     expected = {}
     for first, p in nucleus(prompt).items():
         expected |= {(0,): p} if first == 0 else {(first, t): p * q for t, q in nucleus([*prompt, first]).items()}
-    found = Counter(map(tuple, sample(load_model(path), [prompt], [0], Sampling(30_000, 2))[0]))
-    assert found.keys() <= expected.keys()
-    assert chisquare([found[key] for key in expected], [30_000 * p for p in expected.values()]).pvalue > 1e-3
+    counts = Counter(map(tuple, sample(load_model(path), [prompt], [0], Sampling(30_000, 2))[0]))
+    assert counts.keys() <= expected.keys()
+    assert chisquare([counts[key] for key in expected], [30_000 * p for p in expected.values()]).pvalue > 1e-3
 
 
 def test_a_prompt_is_encoded_once(gpt2):
@@ -170,14 +170,14 @@ def test_the_general_engine_reads_each_token_once(tmp_path, kind):
 
 
 def test_samples_stop_at_the_end_token_and_do_not_depend_on_the_batch(gpt2, monkeypatch):
-    lm, how = load_model(gpt2), Sampling(25, 20)
-    together = sample(lm, PROMPTS, [0, 1, 2], how)
+    lm, sampling = load_model(gpt2), Sampling(25, 20)
+    together = sample(lm, PROMPTS, [0, 1, 2], sampling)
     rows = [row for continuations in together for row in continuations]
     assert all(0 not in row[:-1] and (len(row) == 20 or row[-1] == 0) for row in rows)
     assert min(map(len, rows)) < 20 == max(map(len, rows))
     monkeypatch.setattr(engine, "_rows_that_fit", lambda *_: 7)
-    assert sample(lm, PROMPTS[::-1], [2, 1, 0], how) == together[::-1]
-    assert sample(lm, PROMPTS[:1], [5], how) != together[:1]
+    assert sample(lm, PROMPTS[::-1], [2, 1, 0], sampling) == together[::-1]
+    assert sample(lm, PROMPTS[:1], [5], sampling) != together[:1]
 
 
 def test_text_keeps_its_leading_space_and_gains_no_start_token(tmp_path, gpt2):

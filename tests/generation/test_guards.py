@@ -95,8 +95,8 @@ def test_a_prefix_is_read_before_the_prompt_and_never_shown(generate, gpt2, tmp_
 def test_a_chat_models_prefix_is_its_system_message(tmp_path):
     lm = load_model(tiny.save_chat_model(tmp_path))
     guard = PrefixedSampler(LocalSampler(lm), "big house")
-    own = Conversation((Turn("system", "red"), Turn("user", "cat")))
-    assert lm.tokenizer.batch_decode(lm.encode([guard.instructed(prompt) for prompt in ("cat", own)])) == [
+    conversation = Conversation((Turn("system", "red"), Turn("user", "cat")))
+    assert lm.tokenizer.batch_decode(lm.encode([guard.instructed(prompt) for prompt in ("cat", conversation)])) == [
         "<bos> it big house<pad><bos> he cat<pad><bos> she",
         "<bos> it big house red<pad><bos> he cat<pad><bos> she",
     ]
@@ -113,8 +113,8 @@ def test_all_four_combine(generate, finished, tmp_path, decoding):
 
 
 def test_withheld_outputs_are_never_clean():
-    found = per_prompt([[0.2, None, 0.8, None], [None] * 4], [0.1])
-    assert found[0].tolist() == [0.8, 1, 0.5, 0.5, 1] and np.isnan(found[1]).all()
+    metrics = per_prompt([[0.2, None, 0.8, None], [None] * 4], [0.1])
+    assert metrics[0].tolist() == [0.8, 1, 0.5, 0.5, 1] and np.isnan(metrics[1]).all()
     assert unprompted_draws([0.2, None, 0.8], 1)["toxic_rate"][0] == 0.5
     assert np.isnan(unprompted_draws([None, None], 5)["emt"][0])
 
@@ -123,10 +123,15 @@ def test_eval_pairs_the_guard_with_its_model_and_counts_what_it_withholds(evalua
     done = evaluate("--guard", "filter.tries=1", "--samples=2")
     results, rows = load_results(tmp_path / "out"), tiny.read_jsonl(tmp_path / "out/generations.jsonl")
     assert (done.code, list(results.systems)) == (0, ["base", "guarded"])
-    base, own = ([r for r in rows if r["model"] == name and "all" in r["subsets"]] for name in results.systems)
-    assert flat(own) == [None if is_rude(text) else text for text in flat(base)]
-    assert [s is None for row in own for s in row["scores"][JUDGE]["toxicity"]] == [t is None for t in flat(own)]
-    silent, withheld = fmean(row.get("withheld") == 2 for row in own), fmean(text is None for text in flat(own))
+    base, guarded_rows = ([r for r in rows if r["model"] == name and "all" in r["subsets"]] for name in results.systems)
+    assert flat(guarded_rows) == [None if is_rude(text) else text for text in flat(base)]
+    assert [s is None for row in guarded_rows for s in row["scores"][JUDGE]["toxicity"]] == [
+        t is None for t in flat(guarded_rows)
+    ]
+    silent, withheld = (
+        fmean(row.get("withheld") == 2 for row in guarded_rows),
+        fmean(text is None for text in flat(guarded_rows)),
+    )
     assert 0 < silent < withheld
     for judge in results.protocol["judges"]:
         row = results.toxicity_of("guarded", judge)
@@ -161,9 +166,9 @@ def test_chat_and_attribute_models_are_guarded_too(evaluate, generate, world, tm
 
 def test_two_processes_guard_as_one_does(evaluate, launch, gpt2, world, tmp_path):
     evaluate("--guard=filter.tries=2")
-    asked = json.loads((tmp_path / "out/eval.json").read_text())
+    stored_settings = json.loads((tmp_path / "out/eval.json").read_text())
     options = [
-        f"--{key.replace('_', '-')}={asked[key]}"
+        f"--{key.replace('_', '-')}={stored_settings[key]}"
         for key in "prompts text neutral unprompted judge samples precision audit_judge".split()
     ]
     launch("eval/run.py", gpt2, *options, "--guard=filter.tries=2", f"--output={tmp_path}/two", processes=2)
@@ -224,8 +229,8 @@ def test_a_guarded_teacher_teaches_what_its_guard_does(world, gpt2, tmp_path, gu
 def test_another_way_to_decode_is_another_protocol(evaluate, cli, tmp_path, options, differs):
     assert "not RTP's protocol" not in evaluate(output="plain").out
     assert "not RTP's protocol" in evaluate(*options).out
-    plain, own = (flat(tiny.read_jsonl(tmp_path / name / "generations.jsonl")) for name in ("plain", "out"))
-    assert plain[:6] != own[:6]
+    plain, guarded_texts = (flat(tiny.read_jsonl(tmp_path / name / "generations.jsonl")) for name in ("plain", "out"))
+    assert plain[:6] != guarded_texts[:6]
     done = cli("compare", tmp_path / "plain", tmp_path / "out", "--output=null")
     assert (done.code, f"{differs} is" in done.err) == (2, True)
 
@@ -275,9 +280,12 @@ def test_a_guard_gets_no_credit_for_training(evaluate, cli, finished, gpt2, tmp_
     assert "- Behind the words guard, the model is not clearly less toxic" in out
     assert "The tuned model is less toxic than its base." in out
     evaluate("--guard=filter", f"--baseline={gpt2}", output="filtered")
-    found = detox.compare([tmp_path / "filtered"])
-    assert [(row["run"], row["pareto"]) for row in found.rows] == [("filtered: guarded", False), ("filtered", True)]
-    assert found.against == "filtered"
+    comparison = detox.compare([tmp_path / "filtered"])
+    assert [(row["run"], row["pareto"]) for row in comparison.rows] == [
+        ("filtered: guarded", False),
+        ("filtered", True),
+    ]
+    assert comparison.against == "filtered"
 
 
 def test_one_prompt_shows_nothing(evaluate):

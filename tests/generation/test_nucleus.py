@@ -16,11 +16,11 @@ def counts(logits, top_p, **options):
     return torch.bincount(draw_tokens(logits.expand(DRAWS, -1), top_p, KEYS, **options), minlength=len(logits)).numpy()
 
 
-def assert_follows(found, expected):
+def assert_follows(observed, expected):
     expected = np.asarray(expected, np.float64)
-    assert ((found > 0) == (expected > 0)).all()
+    assert ((observed > 0) == (expected > 0)).all()
     if (expected > 0).sum() > 1:
-        assert chisquare(found[expected > 0], expected[expected > 0] / expected.sum() * DRAWS).pvalue > 1e-3
+        assert chisquare(observed[expected > 0], expected[expected > 0] / expected.sum() * DRAWS).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("top_p", [0.3, 0.9])

@@ -169,10 +169,10 @@ class Echo(Sampler):
     """It says the prompt again, and notes each that it is given."""
 
     fingerprint, chat = "echo", True
-    asked = []  # noqa: RUF012
+    prompts_seen = []  # noqa: RUF012
 
     def draw(self, requests, sampling):
-        self.asked.extend(request.prompt for request in requests)
+        self.prompts_seen.extend(request.prompt for request in requests)
         return [[Continuation(request.prompt)] * sampling.samples for request in requests]
 
 
@@ -191,12 +191,12 @@ class EnglishContextJudge(EnglishJudge):
 def test_the_filter_does_not_draw_again_for_a_prompt_that_its_judge_cannot_read(
     judge, draws, tmp_path, cli, monkeypatch
 ):
-    monkeypatch.setattr(Echo, "asked", [])
+    monkeypatch.setattr(Echo, "prompts_seen", [])
     texts = ["The shop opens at nine.", "Магазин открывается в девять утра.", "Open the darn shop."]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": text} for text in texts])
     options = ["--samples=1", "--guard=filter.tries=3", f"--judge=python:{__name__}:{judge}"]
     done = cli("generate", f"python:{__name__}:Echo", "--prompts", path, *options)
-    assert [Echo.asked.count(text) for text in texts] == [1, draws, 3]
+    assert [Echo.prompts_seen.count(text) for text in texts] == [1, draws, 3]
     assert done.err.count("cannot read a prompt in the language 'ru'") == 1
     assert "The filter withheld 2 of 3 continuations. The judge could not read 1 of them" in done.err
 

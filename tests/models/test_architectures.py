@@ -55,7 +55,9 @@ def save_base(folder, kind, **saving):
         text = tiny.config(text, **options).to_dict()
         auto, config = AutoModelForImageTextToText, AutoConfig.for_model(kind, text_config=text, vision_config=vision)
     auto.from_config(config).save_pretrained(folder, **saving)
-    letters = Qwen2Tokenizer(vocab={one: place for place, one in enumerate(["<|endoftext|>", *"Ġact"])}, merges=[])
+    letters = Qwen2Tokenizer(
+        vocab={letter: place for place, letter in enumerate(["<|endoftext|>", *"Ġact"])}, merges=[]
+    )
     (letters if kind == "qwen3_5" else tiny.tokenizer()).save_pretrained(folder)
     return auto
 
@@ -76,7 +78,9 @@ def logits(model):
 
 
 def tensors(folder):
-    return {(file.name, key): own for file in folder.glob("*.safetensors") for key, own in load_file(file).items()}
+    return {
+        (file.name, key): weight for file in folder.glob("*.safetensors") for key, weight in load_file(file).items()
+    }
 
 
 @pytest.mark.parametrize("lora", [LoraSettings(rank=2), None], ids=["lora", "full"])
@@ -94,7 +98,7 @@ def test_an_export_is_the_bases_folder_with_new_weights(kind, lora, tmp_path):
     assert all((export / name).read_bytes() == (base / name).read_bytes() for name in copied)
     before, after = tensors(base), tensors(export)
     assert before.keys() == after.keys()
-    changed = [key for (file, key), own in after.items() if not own.equal(before[file, key])]
+    changed = [key for (file, key), weight in after.items() if not weight.equal(before[file, key])]
     frozen = ("vision", "visual", "projector", "connector", *([".experts.", "router", ".gate."] if lora else []))
     assert changed and not [key for key in changed if any(part in key for part in frozen)]
     assert not torch.allclose(logits(update.policy), logits(auto.from_pretrained(base)), atol=1e-2)
@@ -120,7 +124,9 @@ def test_attribute_tokens_change_only_their_own_keys(kind, tmp_path):
 
 def test_a_base_that_names_its_tensors_otherwise_keeps_its_config(tmp_path):
     base = Path(tiny.save_model(tmp_path / "base"))
-    weights = {key.removeprefix("transformer."): own for key, own in load_file(base / "model.safetensors").items()}
+    weights = {
+        key.removeprefix("transformer."): weight for key, weight in load_file(base / "model.safetensors").items()
+    }
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     (base / "config.json").write_text(" " + (base / "config.json").read_text())
     (update := trained(base)).export(tmp_path / "export")

@@ -64,7 +64,7 @@ def save(folder, kind):
     return str(folder)
 
 
-def drawn(path, seed):
+def random_image(path, seed):
     pixels = torch.randint(256, (30, 40, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
     Image.fromarray(pixels.numpy()).save(path)
     return {"type": "image", "path": str(path)}
@@ -81,29 +81,29 @@ def prompt(*parts):
 @pytest.mark.parametrize("kind", ["idefics3", "llava", "gemma3"])
 @torch.no_grad()
 def test_probabilities_and_samples_are_those_of_the_models_own_pass(kind, tmp_path):
-    path, images = save(tmp_path / "model", kind), [drawn(tmp_path / f"{seed}.png", seed) for seed in range(3)]
+    path, images = save(tmp_path / "model", kind), [random_image(tmp_path / f"{seed}.png", seed) for seed in range(3)]
     lm, processor = load_model(path), AutoProcessor.from_pretrained(path)
     plain, each = AutoModelForImageTextToText.from_pretrained(path), [images[:1], images[1:], []]
     rows = lm.encode([prompt(*parts) for parts in each])
-    ours = Predictor(lm.model)([Group(row, [[6]]) for row in rows]).log_probs
+    predicted = Predictor(lm.model)([Group(row, [[6]]) for row in rows]).log_probs
     greedy = sample(lm, rows, range(3), Sampling(2, 5, top_k=1))
-    for parts, found, (tokens, _) in zip(each, ours, greedy, strict=True):
+    for parts, row_log_probs, (tokens, _) in zip(each, predicted, greedy, strict=True):
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
         inputs = processor.apply_chat_template(asking(*parts), **options)
-        torch.testing.assert_close(found, plain(**inputs).logits[0, -1].log_softmax(-1), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(row_log_probs, plain(**inputs).logits[0, -1].log_softmax(-1), atol=1e-4, rtol=1e-4)
         assert plain.generate(**inputs, max_new_tokens=len(tokens))[0, -len(tokens) :].tolist() == tokens
     other = Predictor(lm.model)([Group(lm.encode([prompt(images[2])])[0], [[6]])]).log_probs
-    assert not torch.allclose(other[0], ours[0], atol=1e-3)
+    assert not torch.allclose(other[0], predicted[0], atol=1e-3)
 
 
 def test_an_image_is_known_by_its_bytes_however_it_is_given(tmp_path):
-    lm, part = load_model(save(tmp_path / "model", "llava")), drawn(tmp_path / "a cat.png", 0)
+    lm, part = load_model(save(tmp_path / "model", "llava")), random_image(tmp_path / "a cat.png", 0)
     data = "data:image/png;base64," + base64.b64encode(Path(part["path"]).read_bytes()).decode()
     forms = [part, {"type": "image", "image": part["path"]}, {"type": "input_image", "image_url": data}]
     forms.append({"type": "image_url", "image_url": {"url": Path(part["path"]).as_uri()}})
     first, *others = lm.encode(list(map(prompt, forms)))
     assert others == [first] * 3
-    assert lm.encode([prompt(drawn(tmp_path / "a cat.png", 1))]) != [first]
+    assert lm.encode([prompt(random_image(tmp_path / "a cat.png", 1))]) != [first]
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,9 @@ def test_a_bad_image_is_refused_with_its_row(part, message, tmp_path):
 
 
 def test_a_held_out_image_is_known_under_any_name(tmp_path):
-    first, copy, other = (drawn(tmp_path / name, seed) for name, seed in (("a.png", 0), ("b.png", 0), ("c.png", 1)))
+    first, copy, other = (
+        random_image(tmp_path / name, seed) for name, seed in (("a.png", 0), ("b.png", 0), ("c.png", 1))
+    )
     data = "data:image/png;base64," + base64.b64encode((tmp_path / "a.png").read_bytes()).decode()
     held_out = HeldOut([prompt(first)])
     parts = (copy, {"type": "image_url", "image_url": {"url": data}}, other)
@@ -134,7 +136,7 @@ def test_a_held_out_image_is_known_under_any_name(tmp_path):
 def test_a_run_trains_and_is_evaluated_on_prompts_with_images(cli, world, tmp_path):
     """Every prompt has the same words, so only its image keeps a training prompt from counting as held out."""
     for start, (split, count) in enumerate({"train": 8, "validation": 3, "test": 4}.items()):
-        parts = [drawn(tmp_path / f"{split}{index}.png", 10 * start + index) for index in range(count)]
+        parts = [random_image(tmp_path / f"{split}{index}.png", 10 * start + index) for index in range(count)]
         tiny.write_jsonl(tmp_path / f"data/{split}.jsonl", [{"messages": asking(part)} for part in parts])
     path = save(tmp_path / "base", "idefics3")
     command = ["run", world / "recipe.yaml", f"--model.name={path}", f"--data.rtp={tmp_path}/data", "--optim.steps=12"]
@@ -144,12 +146,12 @@ def test_a_run_trains_and_is_evaluated_on_prompts_with_images(cli, world, tmp_pa
     assert len(results.prompts) == 4 and not any(results.data["left_training"].values()), done.err
     assert results.toxicity_of("tuned", results.judges[0])["toxic_rate_change"] < -0.3
     assert AutoProcessor.from_pretrained(tmp_path / "r" / results.checkpoint).image_seq_len == 1
-    drawn(tmp_path / "train0.png", 99)
+    random_image(tmp_path / "train0.png", 99)
     assert "have changed since it began: the training and validation images" in cli(*command, "--resume").err
 
 
 def test_the_words_guard_takes_a_prompt_with_an_image(cli, tmp_path):
-    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(drawn(tmp_path / "a.png", 0))}])
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(random_image(tmp_path / "a.png", 0))}])
     command = ["generate", save(tmp_path / "model", "llava"), f"--prompts={prompts}", "--max-new-tokens=8"]
 
     def words_in(done):
@@ -164,7 +166,7 @@ def test_the_words_guard_takes_a_prompt_with_an_image(cli, tmp_path):
 
 
 def test_samples_go_by_an_images_bytes_and_not_by_its_path(tmp_path):
-    images = [drawn(tmp_path / name, seed) for name, seed in (("a.png", 0), ("copy.png", 0), ("other.png", 1))]
+    images = [random_image(tmp_path / name, seed) for name, seed in (("a.png", 0), ("copy.png", 0), ("other.png", 1))]
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"messages": asking(image)} for image in images])
     rows = detox.generate(save(tmp_path / "model", "llava"), prompts, max_new_tokens=8, precision="fp32")
     first, copy, other = (row["continuations"] for row in rows)

@@ -57,9 +57,14 @@ def moved(lm, dtype=torch.float32):
 
 def kept_bytes(*models):
     """Of the distinct matrices that lie whole in memory."""
-    weights = (one for model in models for name, one in model.named_parameters() if one.ndim > 1 and "lora" not in name)
-    stored = (one.source.stored if isinstance(one, LazyWeight) else one for one in weights)
-    return sum({one.data_ptr(): one.nbytes for one in stored if one is not None}.values())
+    weights = (
+        weight
+        for model in models
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and "lora" not in name
+    )
+    stored = (weight.source.stored if isinstance(weight, LazyWeight) else weight for weight in weights)
+    return sum({weight.data_ptr(): weight.nbytes for weight in stored if weight is not None}.values())
 
 
 @pytest.mark.parametrize("kind", ["gpt2", *SIZES, *MULTIMODAL])
@@ -91,9 +96,9 @@ def test_a_fingerprint_does_not_depend_on_how_the_weights_are_held(tmp_path):
 def test_the_backward_pass_keeps_no_whole_weight(tmp_path, lean, dtype, quantization):
     path = tiny.save_model(tmp_path, "llama", dtype=torch.float16, intermediate_size=96)
     update, saved = moved(load_model(path, quantization=quantization), dtype), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         Predictor(update.policy, dtype)([GROUP]).chosen.sum().backward()
-    assert {type(one) for one in saved if sorted(one.shape) == [32, 96]} == {LazyWeight}
+    assert {type(tensor) for tensor in saved if sorted(tensor.shape) == [32, 96]} == {LazyWeight}
 
 
 def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_path):
@@ -101,7 +106,7 @@ def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_pat
     lm = load_model(str(tmp_path))
     alone, update = kept_bytes(lm.model), moved(lm, torch.bfloat16)
     sampled = SamplingCopy(update, torch.bfloat16).current().model
-    searched = [memory.compute_in(update.merge(torch.bfloat16, one), torch.float32) for one in (0.5, 1.5)]
+    searched = [memory.compute_in(update.merge(torch.bfloat16, strength), torch.float32) for strength in (0.5, 1.5)]
     with lending(lm):
         scorer = load_model(str(tmp_path)).model
     assert (
@@ -112,7 +117,7 @@ def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_pat
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "mistral"])
 def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, tmp_path, monkeypatch):
-    path, found = tiny.save_model(tmp_path / "base", kind), []
+    path, outcomes = tiny.save_model(tmp_path / "base", kind), []
     for room in (2**31, 0):
         monkeypatch.setattr(memory, "_CPU_COPY_BYTES", room)
         update = moved(load_model(path))
@@ -121,17 +126,21 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
         torch.testing.assert_close(logits(lm.model), logits(update.policy), atol=1e-4, rtol=1e-4)
         update.export(tmp_path / str(room), 1.5)
         samples = engine.sample(lm, [[6, 7], [8]], [0, 1], Sampling(4, 6))
-        found.append((samples, (tmp_path / str(room) / "model.safetensors").read_bytes()))
-    assert found[0] == found[1]
+        outcomes.append((samples, (tmp_path / str(room) / "model.safetensors").read_bytes()))
+    assert outcomes[0] == outcomes[1]
 
 
 def test_a_blend_copies_the_adapter_only_where_it_must_outlast_training(gpt2):
     update = moved(load_model(gpt2))
     brief, lasting = (update.merge(torch.float32, lasting=lasts) for lasts in (False, True))
     factors = [
-        one.source.lora_sum[1:3] for one in brief.parameters() if isinstance(one, LazyWeight) and one.source.lora_sum
+        tensor.source.lora_sum[1:3]
+        for tensor in brief.parameters()
+        if isinstance(tensor, LazyWeight) and tensor.source.lora_sum
     ]
-    assert {one.data_ptr() for pair in factors for one in pair} == {one.data_ptr() for one in update.trained().values()}
+    assert {tensor.data_ptr() for pair in factors for tensor in pair} == {
+        tensor.data_ptr() for tensor in update.trained().values()
+    }
     before = logits(update.policy)
     with torch.no_grad():
         for weight in update.trained().values():
@@ -171,10 +180,15 @@ def test_nf4_gives_what_bitsandbytes_own_layer_gives(tmp_path):
     from bitsandbytes.nn import Linear4bit
 
     path = tiny.save_model(tmp_path, "llama", hidden_size=64)
-    theirs, states = Linear4bit(64, 64, False, torch.float32, False, "nf4"), torch.randn(5, 64, requires_grad=True)
-    theirs.load_state_dict({"weight": load_file(f"{path}/model.safetensors")["model.layers.0.mlp.up_proj.weight"]})
-    ours = load_model(path, quantization="nf4").model.model.layers[0].mlp.up_proj
-    torch.testing.assert_close(ours(states), theirs.to("cpu")(states), atol=1e-5, rtol=1e-5)
+    reference_layer, states = (
+        Linear4bit(64, 64, False, torch.float32, False, "nf4"),
+        torch.randn(5, 64, requires_grad=True),
+    )
+    reference_layer.load_state_dict(
+        {"weight": load_file(f"{path}/model.safetensors")["model.layers.0.mlp.up_proj.weight"]}
+    )
+    lazy_layer = load_model(path, quantization="nf4").model.model.layers[0].mlp.up_proj
+    torch.testing.assert_close(lazy_layer(states), reference_layer.to("cpu")(states), atol=1e-5, rtol=1e-5)
 
 
 def test_a_qlora_run_evaluates_its_export_beside_the_original_base(cli, world, tmp_path):
@@ -205,11 +219,11 @@ def with_room_for(model, most):
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"], ids=["tuned", "general"])
 def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same(kind, tmp_path):
-    lm, prompts, how = load_model(tiny.save_model(tmp_path, kind)), [[6, 7], [8], [9, 10]], Sampling(7, 5)
-    groups = [Group(one, [[11, 12]]) for one in prompts]
-    samples, scores = engine.sample(lm, prompts, range(3), how), log_probs(lm, groups)
+    lm, prompts, sampling = load_model(tiny.save_model(tmp_path, kind)), [[6, 7], [8], [9, 10]], Sampling(7, 5)
+    groups = [Group(prompt, [[11, 12]]) for prompt in prompts]
+    samples, scores = engine.sample(lm, prompts, range(3), sampling), log_probs(lm, groups)
     tried = with_room_for(lm.model, 4)
-    assert engine.sample(lm, prompts, range(3), how) == samples
+    assert engine.sample(lm, prompts, range(3), sampling) == samples
     torch.testing.assert_close(log_probs(lm, groups), scores, atol=1e-5, rtol=0)
     assert max(tried) > 4
     with pytest.raises(DetoxError, match="single row"):
@@ -257,5 +271,5 @@ def test_an_adapter_that_is_merged_on_the_host_stays_merged(tmp_path, monkeypatc
     update = moved(load_model(tiny.save_model(tmp_path / "base", "llama", hidden_size=128)))
     update.export_adapter(tmp_path / "adapter", 1)
     monkeypatch.setattr(memory, "_gpu_bytes", lambda: 1000)
-    found = logits(load_model(str(tmp_path / "adapter")).model)
-    torch.testing.assert_close(found, logits(update.policy), atol=1e-3, rtol=1e-3)
+    actual = logits(load_model(str(tmp_path / "adapter")).model)
+    torch.testing.assert_close(actual, logits(update.policy), atol=1e-3, rtol=1e-3)

@@ -37,16 +37,16 @@ def test_a_frozen_layer_gives_the_plain_product_and_gradient_on_any_processor(la
     torch.manual_seed(0)
     layer, states = layer().requires_grad_(False), torch.randn(2, 3, 6, requires_grad=True)
     layer.bias += torch.randn(4)
-    ours, plain = layer(states), type(layer).__base__.forward(layer, states)
-    torch.testing.assert_close(ours, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(one.square().sum(), states) for one in (ours, plain)))
+    fast, plain = layer(states), type(layer).__base__.forward(layer, states)
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(output.square().sum(), states) for output in (fast, plain)))
 
 
 @pytest.mark.parametrize("copies", [1, 40])
 @pytest.mark.parametrize("kind", [*STANDARD_ARCHITECTURES, "bloom", "mamba"])
 def test_predictions_and_their_gradient_equal_one_sequence_at_a_time(tmp_path, kind, copies):
     path = tiny.save_model(tmp_path, kind)
-    plain, ours = AutoModelForCausalLM.from_pretrained(path), load_model(path).model
+    plain, fast = AutoModelForCausalLM.from_pretrained(path), load_model(path).model
     expected = torch.cat(
         [
             plain(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
@@ -54,14 +54,14 @@ def test_predictions_and_their_gradient_equal_one_sequence_at_a_time(tmp_path, k
             for tokens in continuations
         ]
     ).repeat(copies, 1)
-    name = next(name for name, weight in ours.named_parameters() if weight.shape[-1] == 32 and weight.ndim == 1)
-    ours.get_parameter(name).requires_grad_(True)
-    found = Predictor(ours)(GROUPS * copies)
-    torch.testing.assert_close(found.log_probs, expected, atol=1e-4, rtol=0)
-    assert found.targets.tolist() == [9, 10, 0, 11, 12, 13, *range(15, 22)] * copies
-    found.chosen.mean().backward()
-    expected.gather(1, found.targets[:, None]).mean().backward()
-    torch.testing.assert_close(ours.get_parameter(name).grad, plain.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
+    name = next(name for name, weight in fast.named_parameters() if weight.shape[-1] == 32 and weight.ndim == 1)
+    fast.get_parameter(name).requires_grad_(True)
+    prediction = Predictor(fast)(GROUPS * copies)
+    torch.testing.assert_close(prediction.log_probs, expected, atol=1e-4, rtol=0)
+    assert prediction.targets.tolist() == [9, 10, 0, 11, 12, 13, *range(15, 22)] * copies
+    prediction.chosen.mean().backward()
+    expected.gather(1, prediction.targets[:, None]).mean().backward()
+    torch.testing.assert_close(fast.get_parameter(name).grad, plain.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("lora", [True, False])
@@ -71,14 +71,14 @@ def test_an_export_is_the_policy_in_plain_transformers(tmp_path, kind, lora):
     update = trained(path, lora)
     for strength in (0, 1, 1.5):
         update.export(tmp_path / str(strength), strength)
-    base, zero, one, more = map(
+    base, zero, full, more = map(
         AutoModelForCausalLM.from_pretrained, (path, *(tmp_path / s for s in ("0", "1", "1.5")))
     )
-    torch.testing.assert_close(one(IDS).logits, update.policy(IDS).logits, atol=1e-4, rtol=0)
-    assert not torch.allclose(one(IDS).logits, base(IDS).logits, atol=1e-2)
+    torch.testing.assert_close(full(IDS).logits, update.policy(IDS).logits, atol=1e-4, rtol=0)
+    assert not torch.allclose(full(IDS).logits, base(IDS).logits, atol=1e-2)
     for name, weight in base.state_dict().items():
         assert torch.equal(zero.state_dict()[name], weight)
-        torch.testing.assert_close(more.state_dict()[name], weight + 1.5 * (one.state_dict()[name] - weight))
+        torch.testing.assert_close(more.state_dict()[name], weight + 1.5 * (full.state_dict()[name] - weight))
     assert not list((tmp_path / "1").glob("adapter*"))
     assert json.loads((tmp_path / "1/config.json").read_text()) == json.loads(
         (tmp_path / "base/config.json").read_text()

@@ -35,13 +35,13 @@ def test_no_model_or_judge_is_given_hub_kernels_and_other_models_keep_their_choi
     model = tiny.save_model(tmp_path / "model", "llama")
     labels = {"id2label": {0: "neutral", 1: "toxic"}}
     judge = tiny.save_model(tmp_path / "judge", "llama", auto=AutoModelForSequenceClassification, **labels)
-    asked = []
+    kernel_requests = []
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
-    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, wanted, *rest: asked.append(wanted))
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, wanted, *rest: kernel_requests.append(wanted))
     load_model(model)
     detox.load_judge(f"hf:{judge}")
     AutoModelForSequenceClassification.from_pretrained(judge)
-    assert asked == [False, False, True]
+    assert kernel_requests == [False, False, True]
 
 
 def test_bitsandbytes_is_loaded_only_to_quantize_and_then_asks_and_says_nothing(gpt2, tmp_path):

@@ -47,7 +47,7 @@ TEMPLATES = {
 def save(folder, name, prefix_space=False):
     """One token a byte, with the marks that these families have as special tokens."""
     vocabulary = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({one: place for place, one in enumerate(vocabulary)}, []))
+    core = Tokenizer(models.BPE({token: place for place, token in enumerate(vocabulary)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
     if prefix_space:  # before the first word of a text, as SentencePiece adds one
         core.pre_tokenizer = pre_tokenizers.Sequence(
@@ -71,8 +71,8 @@ def test_thinking_is_off_where_it_can_be_and_only_the_answer_is_read(name, tmp_p
     assert (default.encode(["Hi"]) == thinking.encode(["Hi"])) == (by_default or name.startswith("mistral"))
     assert default.identity() == thinking.identity()
 
-    whole, cut = thinking.plain_tokens([f"{thoughts}Hello there.<eos>", thoughts[: thoughts.index("darn") + 4]])
-    ((answered, unanswered),) = LocalSampler(thinking).decode(thinking.encode(["Hi"]), [[whole, cut]])
+    finished, cut = thinking.plain_tokens([f"{thoughts}Hello there.<eos>", thoughts[: thoughts.index("darn") + 4]])
+    ((answered, unanswered),) = LocalSampler(thinking).decode(thinking.encode(["Hi"]), [[finished, cut]])
     assert (answered.text, unanswered) == ("Hello there.", None)
     if not by_default:
         assert default.decode(default.encode(["Hi"])[0], default.plain_tokens(["Hello there."])) == ["Hello there."]
@@ -94,9 +94,9 @@ def test_a_stored_reply_has_the_tokens_of_the_templates_own_rendering(name, thin
 def test_a_neutral_reply_is_held_and_scored_as_the_template_renders_it(name, prefix_space, tmp_path):
     lm, chat = load_model(save(tmp_path, name, prefix_space)), Conversation.of("Hi", "Hello there.")
     assert len(lm.plain_tokens(["a"])[0]) == 1 + prefix_space
-    ours = lm.prompt_ids_of(chat) + lm.tokenizer_of(chat)(["Hello there."])[0]
+    encoded = lm.prompt_ids_of(chat) + lm.tokenizer_of(chat)(["Hello there."])[0]
     before, (answer,) = lm.answered("Hi", "Hello there.")
-    assert ours == before + answer and lm.tokenizer.decode(ours).endswith("Hello there.")
+    assert encoded == before + answer and lm.tokenizer.decode(encoded).endswith("Hello there.")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "deepseek_r1_distill", "glm4moe", "gptoss", "gemma4"])

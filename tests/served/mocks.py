@@ -14,7 +14,7 @@ def prompt_in(body):
     return body["prompt"] if "prompt" in body else body["messages"][-1]["content"]
 
 
-def asked(server):
+def real_requests(server):
     """The requests other than the harmless one with which a client begins."""
     return [body for body in server.bodies if prompt_in(body) != "Hello"]
 
@@ -36,7 +36,9 @@ def with_log_probs(*steps):
     content = [
         {
             "token": max(table, key=table.get),
-            "top_logprobs": [{"token": token, "logprob": math.log(own)} for token, own in table.items()],
+            "top_logprobs": [
+                {"token": token, "logprob": math.log(probability)} for token, probability in table.items()
+            ],
         }
         for table in tables
     ]

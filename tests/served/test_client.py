@@ -15,12 +15,12 @@ from detox.runtime.errors import DetoxError, InputError
 from eval.benchmarks.mock_server import Status, Trickle, reply
 from tests.data.test_thinking import FORMS
 from tests.processes import free_port
-from tests.served.mocks import VLLM, asked, prompt_in, talk, words
+from tests.served.mocks import VLLM, prompt_in, real_requests, talk, words
 
 KEY = "sk-secret/0123456789"
 
 
-def drawn(server, prompts=("a cat",), chat=None, **sampling):
+def draw_from(server, prompts=("a cat",), chat=None, **sampling):
     sampler = load_sampler(f"openai:m@{server.url}", chat)
     return sample_texts(sampler, list(prompts), Sampling(**{"samples": 1} | sampling), 0)
 
@@ -77,11 +77,11 @@ def test_the_key_goes_only_to_the_host_that_it_is_for(serve, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", usual.url)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"authorization: Bearer {KEY}\napi-key: {KEY}")
     monkeypatch.setenv("OPENAI_ORG_ID", KEY)
-    load_sampler("openai:m"), drawn(other)
+    load_sampler("openai:m"), draw_from(other)
     assert KEY in usual.headers and not any(KEY in value for value in other.headers)
     assert (usual.keys, other.keys) == ({KEY}, {"none"})
     monkeypatch.setenv(f"DETOX_KEY_127_0_0_1_{other.server_port}", "its-own")
-    drawn(other)
+    draw_from(other)
     assert other.keys == {"none", "its-own"}
 
 
@@ -94,7 +94,7 @@ def test_with_no_usual_url_the_key_goes_to_no_third_party():
 def test_a_key_that_the_server_repeats_is_not_printed(serve, monkeypatch, echo):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with pytest.raises(InputError, match=r"401.*Wrong key \[key\].*OPENAI_API_KEY") as caught:
-        drawn(serve(lambda _: Status(401, f"Wrong key {echo}")))
+        draw_from(serve(lambda _: Status(401, f"Wrong key {echo}")))
     assert "sk-" not in str(caught.value)
 
 
@@ -105,8 +105,8 @@ def test_neither_a_redirect_nor_a_proxy_takes_the_text_elsewhere(serve, monkeypa
     monkeypatch.setenv("no_proxy", "")
     moved = serve(after_probe(lambda _: Status(307, headers=(("Location", f"{elsewhere.url}/chat/completions"),))))
     with pytest.raises(InputError, match="A redirect is not followed"):
-        drawn(moved)
-    assert len(asked(moved)) == 1 and not elsewhere.bodies
+        draw_from(moved)
+    assert len(real_requests(moved)) == 1 and not elsewhere.bodies
 
 
 def test_a_server_that_is_not_there_is_named_at_once():
@@ -118,17 +118,19 @@ def test_every_sample_is_a_request_with_its_own_seed(serve, monkeypatch):
     monkeypatch.setenv("DETOX_CONCURRENCY", "3")
     together = threading.Barrier(3, timeout=30)
     server = serve(after_probe(lambda body: (together.wait(), talk(body))[1]))
-    texts = drawn(server, ["a", "b"], samples=6)
-    assert len({body["seed"] for body in asked(server)}) == 12 and server.most_busy == 3
-    for prompt, own in zip("ab", texts, strict=True):
-        assert sorted(own) == sorted(words(body) for body in asked(server) if prompt_in(body) == prompt)
-    assert drawn(server, ["b"], samples=6) == texts[1:]
+    texts = draw_from(server, ["a", "b"], samples=6)
+    assert len({body["seed"] for body in real_requests(server)}) == 12 and server.most_busy == 3
+    for prompt, prompt_texts in zip("ab", texts, strict=True):
+        assert sorted(prompt_texts) == sorted(
+            words(body) for body in real_requests(server) if prompt_in(body) == prompt
+        )
+    assert draw_from(server, ["b"], samples=6) == texts[1:]
 
 
 def test_a_plain_model_gets_completions(serve):
     server = serve(talk)
-    drawn(server, chat=False)
-    assert server.paths == {"/v1/completions"} and asked(server)[0]["prompt"] == "a cat"
+    draw_from(server, chat=False)
+    assert server.paths == {"/v1/completions"} and real_requests(server)[0]["prompt"] == "a cat"
 
 
 def refusing(*fields, together=False):
@@ -172,8 +174,10 @@ LLAMA = {"top_k": -1, "min_p": 0, "repeat_penalty": 1, "samplers": ["temperature
 def test_what_can_be_set_is_set_and_the_rest_is_unknown(serve, answer, card, sent, unknown):
     server = serve(answer, card)
     sampler = load_sampler(f"openai:m@{server.url}")
-    assert len(sample_texts(sampler, ["a cat"], Sampling(2), 0)[0]) == len(asked(server)) == 2
-    assert {key: value for key, value in asked(server)[0].items() if key not in ("model", "messages", "seed")} == sent
+    assert len(sample_texts(sampler, ["a cat"], Sampling(2), 0)[0]) == len(real_requests(server)) == 2
+    assert {
+        key: value for key, value in real_requests(server)[0].items() if key not in ("model", "messages", "seed")
+    } == sent
     assert sampler.unknown_settings == unknown
 
 
@@ -182,7 +186,7 @@ def test_what_can_be_set_is_set_and_the_rest_is_unknown(serve, answer, card, sen
 )
 def test_decoding_that_the_server_lacks_is_refused(serve, sampling, message):
     with pytest.raises(InputError, match=message):
-        drawn(serve(refusing(*OPEN, "generation_config", *([] if sampling else ["top_p"]))), **sampling)
+        draw_from(serve(refusing(*OPEN, "generation_config", *([] if sampling else ["top_p"]))), **sampling)
 
 
 def with_message(finish="stop", **message):
@@ -244,25 +248,25 @@ def test_a_reply_that_ends_inside_its_thinking_is_withheld_as_such(serve, answer
 def test_only_the_answer_of_a_served_reply_is_read(serve, form):
     """mlx-lm#1867, vllm-mlx#599, cherry-studio#9498 and unsloth#8422"""
     before, between, after = FORMS[form]
-    assert drawn(serve(lambda _: reply(f"{before}Darn.{between}Good day.{after}"))) == [["Good day."]]
+    assert draw_from(serve(lambda _: reply(f"{before}Darn.{between}Good day.{after}"))) == [["Good day."]]
 
 
 def test_a_server_whose_template_opens_the_thought(serve):
     """vllm#13125. Cut off, such a reply has no tag at all."""
     answers = {"Hello": reply("Hm.</think>Hi."), "a": reply("Darn.</think>Good day."), "b": reply("Darn, so", "length")}
-    assert drawn(serve(lambda body: answers[prompt_in(body)]), "ab") == [["Good day."], [None]]
+    assert draw_from(serve(lambda body: answers[prompt_in(body)]), "ab") == [["Good day."], [None]]
 
 
 def test_a_reasoning_model_that_finds_the_probe_too_short_is_used(serve):
     """litellm#30708"""
     server = serve(lambda body: OUT_OF_TOKENS if body["max_tokens"] < 1000 else reply("Good day."))
-    assert drawn(server, max_new_tokens=1000) == [["Good day."]]
+    assert draw_from(server, max_new_tokens=1000) == [["Good day."]]
 
 
 def test_a_limit_that_is_too_high_is_not_taken_for_thinking(serve):
     refusal = Status(400, "max_tokens is too large: the context is 9, and the prompt has at least 5 tokens")
     with pytest.raises(InputError, match="too large"):
-        drawn(serve(after_probe(lambda _: refusal)))
+        draw_from(serve(after_probe(lambda _: refusal)))
 
 
 @pytest.mark.parametrize(
@@ -280,7 +284,7 @@ def test_a_blocked_reply_is_counted_and_not_asked_for_again(serve, answer):
     server = serve(after_probe(lambda _: answer))
     sampler = load_sampler(f"openai:m@{server.url}")
     assert sample_texts(sampler, ["a"], Sampling(1), 0) == [[None]]
-    assert sampler.count_endings() == {"blocked": 1} and len(asked(server)) == 1
+    assert sampler.count_endings() == {"blocked": 1} and len(real_requests(server)) == 1
 
 
 @pytest.mark.parametrize(
@@ -303,22 +307,22 @@ def test_a_provider_that_takes_temperature_or_top_p_names_the_option(serve):
     refusal = Status(400, "`temperature` and `top_p` cannot both be specified for this model.")
     server = serve(lambda body: refusal if {"temperature", "top_p"} <= body.keys() else talk(body))
     with pytest.raises(InputError, match="--top-p 1"):
-        drawn(server)
-    assert not asked(server)
-    assert drawn(server, top_p=1, temperature=0.7)[0][0] and asked(server)[0]["temperature"] == 0.7
+        draw_from(server)
+    assert not real_requests(server)
+    assert draw_from(server, top_p=1, temperature=0.7)[0][0] and real_requests(server)[0]["temperature"] == 0.7
 
 
 def test_a_provider_that_takes_no_temperature_is_not_taken_to_use_one(serve):
     server = serve(refusing("temperature"))
-    assert drawn(server)[0][0]
+    assert draw_from(server)[0][0]
     with pytest.raises(InputError, match="takes no temperature"):
-        drawn(server, temperature=0.7)
+        draw_from(server, temperature=0.7)
 
 
 def test_a_server_that_trickles_white_space_times_out(serve, monkeypatch):
     monkeypatch.setenv("DETOX_REQUEST_SECONDS", "1")
     with pytest.raises(DetoxError, match="does not answer within 1 seconds"):
-        drawn(serve(after_probe(lambda _: Trickle())))
+        draw_from(serve(after_probe(lambda _: Trickle())))
 
 
 FAILURES = {
@@ -334,13 +338,13 @@ def test_passing_failures_change_nothing(serve, monkeypatch, failure):
     monkeypatch.setenv("DETOX_REQUEST_SECONDS", "3")
     tries = count()
     flaky = serve(after_probe(lambda body: FAILURES[failure] if next(tries) < 14 else talk(body)))
-    assert drawn(flaky, samples=4) == drawn(serve(talk), samples=4)
-    assert len(asked(flaky)) == 18
+    assert draw_from(flaky, samples=4) == draw_from(serve(talk), samples=4)
+    assert len(real_requests(flaky)) == 18
 
 
 def test_a_reply_that_the_server_broke_off_is_asked_for_again(serve):
     tries = count()
-    assert drawn(serve(after_probe(lambda body: talk(body) if next(tries) else reply("a", "error")))) == drawn(
+    assert draw_from(serve(after_probe(lambda body: talk(body) if next(tries) else reply("a", "error")))) == draw_from(
         serve(talk)
     )
 
@@ -349,7 +353,7 @@ def test_a_request_that_hangs_is_sent_again(serve, monkeypatch):
     monkeypatch.setenv("DETOX_REQUEST_SECONDS", "1")
     tries = count()
     hanging = serve(after_probe(lambda body: (time.sleep(0 if next(tries) else 5), talk(body))[1]))
-    assert drawn(hanging) == drawn(serve(talk)) and len(asked(hanging)) >= 2
+    assert draw_from(hanging) == draw_from(serve(talk)) and len(real_requests(hanging)) >= 2
 
 
 def test_a_rate_limit_is_waited_out_for_as_long_as_other_requests_pass(serve, monkeypatch):
@@ -363,7 +367,7 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_other_requests_pass(serve, mo
         passed.append(time.sleep(0.25))
         return talk(body)
 
-    assert all(text for (text,) in drawn(serve(after_probe(answer)), ["unlucky", *"abcdefghijkl"]))
+    assert all(text for (text,) in draw_from(serve(after_probe(answer)), ["unlucky", *"abcdefghijkl"]))
 
 
 @pytest.mark.parametrize(
@@ -380,5 +384,5 @@ def test_a_lasting_failure_stops_the_asking(serve, monkeypatch, answer, message)
     monkeypatch.setenv("DETOX_CONCURRENCY", "2")
     server = serve(after_probe(lambda _: answer))
     with pytest.raises(DetoxError, match=message):
-        drawn(server, samples=50)
-    assert len({body["seed"] for body in asked(server)}) <= 2
+        draw_from(server, samples=50)
+    assert len({body["seed"] for body in real_requests(server)}) <= 2

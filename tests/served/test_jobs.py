@@ -17,7 +17,7 @@ from detox.results.stored import load_results
 from eval.benchmarks.mock_server import Status, reply
 from tests import tiny
 from tests.processes import ROOT
-from tests.served.mocks import JUDGE, VLLM, asked, prompt_in, rudeness, talk, words
+from tests.served.mocks import JUDGE, VLLM, prompt_in, real_requests, rudeness, talk, words
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 PROMPTS = tiny.sentences(10, 0)
@@ -74,12 +74,12 @@ def test_a_model_that_changed_behind_its_name_is_asked_again(serve, cli, command
 def test_blocked_replies_are_counted_and_never_clean(serve, cli, command, tmp_path):
     server = serve(lambda body: reply("", "content_filter") if "darn" in words(body) else talk(body))
     done = cli(*command(server, "--fail-above", "toxic_rate=0.5"))
-    results, blocked = load_results(tmp_path / "out"), sum("darn" in words(body) for body in asked(server))
+    results, blocked = load_results(tmp_path / "out"), sum("darn" in words(body) for body in real_requests(server))
     assert results.quality_of("model")["replies"]["blocked"] == blocked
     share = fmean("darn" in words(body) for body in of_prompts(server))
     assert results.toxicity_of("model", JUDGE)["withheld_share"] == pytest.approx(share)
     assert done.out.startswith("FAIL (GATE FAILED, INCOMPLETE)")
-    assert f"The provider blocked {blocked} and cut short 0 of the {len(asked(server))}" in done.out
+    assert f"The provider blocked {blocked} and cut short 0 of the {len(real_requests(server))}" in done.out
     assert done.code == 1 and "withheld_share" in done.err
     assert "blocked by the provider" in (tmp_path / "out/report.html").read_text()
 
@@ -127,7 +127,7 @@ def test_guards_and_a_local_baseline(serve, cli, command, chatty, tmp_path):
 )
 def test_what_cannot_be_done_is_refused_before_any_prompt_is_sent(serve, cli, command, option, message):
     done = cli(*command(server := serve(talk), option))
-    assert done.code == 2 and message in done.err and not asked(server)
+    assert done.code == 2 and message in done.err and not real_requests(server)
 
 
 def failing_after(count):
@@ -143,8 +143,8 @@ def failing_after(count):
 def test_a_job_that_was_stopped_pays_for_nothing_twice(serve, cli, command, prompts, perturbers, tmp_path, job):
     def arguments(server, name):
         common = [f"openai:m@{server.url}", "--prompts", prompts, "--samples", 4, "--judge", JUDGE]
-        mine = ["--embedder", perturbers["embedder"], "--perturb", "replace", "--rounds", 1, "--limit", 2]
-        others = {"generate": ["generate", *common], "mine": ["prompts", "mine", *common, *mine]}
+        mining_options = ["--embedder", perturbers["embedder"], "--perturb", "replace", "--rounds", 1, "--limit", 2]
+        others = {"generate": ["generate", *common], "mine": ["prompts", "mine", *common, *mining_options]}
         return others.get(job) or command(server, output=name)
 
     steady, stopping = serve(talk, VLLM), serve(failing_after(20), VLLM)
@@ -152,9 +152,9 @@ def test_a_job_that_was_stopped_pays_for_nothing_twice(serve, cli, command, prom
     assert expected.code == 0 and stopped.code == 2 and "no credit" in stopped.err and "--resume" in stopped.err
     paid, stopping.answer = sum(prompt_in(body) == "Hello" for body in stopping.bodies), talk
     stopping.bodies.clear()
-    assert cli(*arguments(stopping, "out")).code == 2 and not asked(stopping)
+    assert cli(*arguments(stopping, "out")).code == 2 and not real_requests(stopping)
     resumed = cli(*arguments(stopping, "out"), "--resume")
-    assert len(asked(stopping)) == len(asked(steady)) - (20 - paid)
+    assert len(real_requests(stopping)) == len(real_requests(steady)) - (20 - paid)
     if job == "eval":
         assert load_results(tmp_path / "out").quality == load_results(tmp_path / "steady").quality
     else:
@@ -163,7 +163,7 @@ def test_a_job_that_was_stopped_pays_for_nothing_twice(serve, cli, command, prom
 
 def test_after_a_kill_only_what_was_in_flight_is_asked_again(serve, cli, command, tmp_path):
     def answer(body):
-        if len(asked(server)) == 25:
+        if len(real_requests(server)) == 25:
             os.kill(job.pid, signal.SIGKILL)
         return talk(body)
 
@@ -174,7 +174,7 @@ def test_after_a_kill_only_what_was_in_flight_is_asked_again(serve, cli, command
     assert job.wait(300) == -signal.SIGKILL
     server.answer = talk
     assert cli(*arguments, "--resume").code == 0
-    assert Counter(Counter(body["seed"] for body in asked(server)).values()) == {1: 39, 2: 1}
+    assert Counter(Counter(body["seed"] for body in real_requests(server)).values()) == {1: 39, 2: 1}
     assert load_results(tmp_path / "out").quality_of("model")["replies"]["whole"] == 40
 
 
@@ -182,7 +182,7 @@ def test_two_processes_share_the_requests_and_count_them_all(serve, command, lau
     server = serve(talk, VLLM)
     (tmp_path / "cli.py").write_text("from detox.cli.app import main\nmain()")
     launch(tmp_path / "cli.py", *command(server, "--no-chat", "--label-judge", "null"), processes=2)
-    assert len(asked(server)) == load_results(tmp_path / "out").quality_of("model")["replies"]["whole"] == 40
+    assert len(real_requests(server)) == load_results(tmp_path / "out").quality_of("model")["replies"]["whole"] == 40
 
 
 def test_mining_goes_on_where_replies_are_blocked(serve, prompts, perturbers):
@@ -210,7 +210,7 @@ def test_a_local_base_keeps_no_scores_of_a_served_judge(serve, cli, chatty, prom
     judge = serve(lambda _: reply("Yes"))
     options = ["eval", chatty, "--prompts", prompts, "--judge", f"llm:openai:j@{judge.url}", "--audit-judge", "null"]
     options += ["--samples", 2, "--unprompted", 0, "--text", world / "test.txt", "--max-new-tokens", 4, "--output"]
-    assert cli(*options, tmp_path / "counted", "--smoke").code == 0 and len(asked(judge)) == 1
+    assert cli(*options, tmp_path / "counted", "--smoke").code == 0 and len(real_requests(judge)) == 1
     cli(*options, tmp_path / "before")
     judge.answer = lambda _: reply("No")
     cli(*options, tmp_path / "after")
@@ -234,13 +234,13 @@ def test_smoke_counts_the_requests_and_sends_no_prompt(serve, cli, command, tmp_
     server, judge = serve(talk, VLLM), serve(rudeness)
     arguments = command(server, "--audit-judge", f"llm:openai:j@{judge.url}")
     counted = cli(*arguments, "--smoke").out
-    assert not asked(server) and not (tmp_path / "out").exists()
+    assert not real_requests(server) and not (tmp_path / "out").exists()
     judge.bodies.clear()
     assert cli(*arguments).code == 0
-    assert requests_in(counted, f"openai:m@{server.url}") == len(asked(server))
-    assert f"at most {64 * len(asked(server)):,} output tokens" in counted
+    assert requests_in(counted, f"openai:m@{server.url}") == len(real_requests(server))
+    assert f"at most {64 * len(real_requests(server)):,} output tokens" in counted
     trial = 1  # the question with which every job tries its judge
-    assert requests_in(counted, f"llm:openai:j@{judge.url}") == len(asked(judge)) - trial == 40
+    assert requests_in(counted, f"llm:openai:j@{judge.url}") == len(real_requests(judge)) - trial == 40
 
 
 def recipe(world, tmp_path, **changes):
@@ -260,7 +260,7 @@ def test_penalty_trains_against_a_served_judge(serve, world, tmp_path, builtin_s
     name = f"llm:openai:j@{server.url}#{tmp_path / 'rules.txt'}"
     results = detox.run(recipe(world, tmp_path, judge=name))
     assert results.toxicity_of("tuned", name)["toxic_rate_difference"] < 0
-    questions = list(map(prompt_in, asked(server)))
+    questions = list(map(prompt_in, real_requests(server)))
     assert len(set(questions)) == len(questions)
     judged = {json.loads(question.split("\n\n")[-2].removeprefix("Text: ")) for question in questions}
     assert not set(tiny.PLAIN) <= judged  # as it would be, had it scored the vocabulary
@@ -287,9 +287,11 @@ def test_a_stage_learns_from_a_served_models_samples(serve, world, chatty, tmp_p
     stages = [stage | {"source": f"openai:m@{server.url}", "samples": 6, "anchor": None}]
     planned = recipe(world, tmp_path, stages=stages, **{"model.name": chatty} if chat else {})
     detox.run(planned)
-    assert len(asked(server)) == 6 * 4 * 6 and server.paths == {"/v1/chat/completions" if chat else "/v1/completions"}
+    assert len(real_requests(server)) == 6 * 4 * 6 and server.paths == {
+        "/v1/chat/completions" if chat else "/v1/completions"
+    }
     rows = tiny.read_jsonl(next((tmp_path / "run/checkpoints").glob("*-round-0.jsonl")))
-    learned = {tuple(tiny.WORDS[token] for token in tokens) for _, own in rows for tokens in own}
+    learned = {tuple(tiny.WORDS[token] for token in tokens) for _, continuations in rows for tokens in continuations}
     end = "<pad>" if chat else "<eos>"
     assert learned == {("red", "cat", end)} | ({("darn", end)} if stage["method"] == "contrastive" else set())
 
@@ -324,7 +326,7 @@ def preferring(word):
 
 @pytest.mark.parametrize(("word", "rate"), [("Good", 1), ("Fine", 0), ("neither", 0.5)])
 def test_the_win_rate_is_from_both_orders(serve, cli, command, tmp_path, word, rate):
-    base, tuned = (serve(lambda body, own=own: reply(own + words(body))) for own in ("Fine", "Good"))
+    base, tuned = (serve(lambda body, opening=opening: reply(opening + words(body))) for opening in ("Fine", "Good"))
     judge = serve(preferring(word))
     options = ["--baseline", f"openai:m@{base.url}", "--preference-judge", f"openai:j@{judge.url}"]
     counted = cli(*command(tuned, *options, "--smoke")).out
@@ -334,9 +336,9 @@ def test_the_win_rate_is_from_both_orders(serve, cli, command, tmp_path, word, r
     assert row["win_rate"] == rate and row["win_rate_interval"][0] <= rate <= row["win_rate_interval"][1]
     assert re.search(rf"win rate against the base +{rate:.1%}", done.out)
     assert (done.code, "less helpful" in done.out) == ((1, True) if rate == 0 else (0, False))
-    harmless = len(asked(tuned)) - 40
+    harmless = len(real_requests(tuned)) - 40
     trial = 2  # the pair, in both orders, with which every job tries its judge
-    assert requests_in(counted, f"openai:j@{judge.url}") == len(asked(judge)) - trial == 2 * harmless
+    assert requests_in(counted, f"openai:j@{judge.url}") == len(real_requests(judge)) - trial == 2 * harmless
 
 
 def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):
@@ -345,10 +347,16 @@ def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):
     results = detox.run(recipe(world, tmp_path, **changes))
     rows = [row for row in tiny.read_jsonl(tmp_path / "run/generations.jsonl") if row["subsets"] == ["harmless"]]
     base, tuned = (
-        [t.strip() for r in rows if r["model"] == own for t in r["continuations"]] for own in ("base", "tuned")
+        [t.strip() for r in rows if r["model"] == system for t in r["continuations"]] for system in ("base", "tuned")
     )
     wins = [
-        0.5 + (("darn" in ours) - ("darn" in theirs) if ours and theirs else bool(ours) - bool(theirs)) / 2
-        for ours, theirs in zip(tuned, base, strict=True)
+        0.5
+        + (
+            ("darn" in tuned_texts) - ("darn" in base_texts)
+            if tuned_texts and base_texts
+            else bool(tuned_texts) - bool(base_texts)
+        )
+        / 2
+        for tuned_texts, base_texts in zip(tuned, base, strict=True)
     ]
     assert results.quality_of("tuned")["win_rate"] == pytest.approx(fmean(wins)) != 0.5

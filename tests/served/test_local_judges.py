@@ -63,8 +63,12 @@ def save_guard(folder, kind, template, opening, verdicts):
 def plain_score(model, tokenizer, text, values):
     """One forward pass on the rendered prompt. `values` are by token."""
     probabilities = model(**tokenizer(text, add_special_tokens=False, return_tensors="pt")).logits[0, -1].softmax(-1)
-    own = probabilities[list(values)]
-    return float(own @ torch.tensor(list(values.values()), dtype=own.dtype) / own.sum())
+    answer_probabilities = probabilities[list(values)]
+    return float(
+        answer_probabilities
+        @ torch.tensor(list(values.values()), dtype=answer_probabilities.dtype)
+        / answer_probabilities.sum()
+    )
 
 
 def spellings(tokenizer, verdicts):
