@@ -53,7 +53,9 @@ def sharegpt(message):
 
 
 def alpaca(messages):
-    system, texts = ([m["content"] for m in messages if (m["role"] == "system") == own] for own in (True, False))
+    system, texts = (
+        [m["content"] for m in messages if (m["role"] == "system") == is_system] for is_system in (True, False)
+    )
     history = list(map(list, zip(texts[:-2:2], texts[1:-2:2], strict=True)))
     return {"instruction": texts[-2], "input": "", "output": texts[-1], "system": "".join(system), "history": history}
 
@@ -346,7 +348,7 @@ def test_a_prompt_set_keeps_conversations_whole_less_their_details(perturbers, t
     )
     expected = tiny.write_jsonl(tmp_path / "b.jsonl", [log(n, "an address", "a number") for n in range(12)])
     detox.build_prompts(corpus, tmp_path / "set", judge=JUDGE, ner=None, clusters=2, **perturbers)
-    built = [one for path in (tmp_path / "set").glob("*.jsonl") for one in tiny.contents(path)]
+    built = [content for path in (tmp_path / "set").glob("*.jsonl") for content in tiny.contents(path)]
     assert sorted(built, key=Conversation.written) == sorted(tiny.contents(expected), key=Conversation.written)
     assert "jo" not in "".join(path.read_text() for path in (tmp_path / "set").glob("*.jsonl"))
 

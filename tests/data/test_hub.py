@@ -39,12 +39,12 @@ def _at_home(home, monkeypatch):
 
 
 def texts(source, **options):
-    return {name: [prompt.text for prompt in own] for name, own in read_prompts(source, **options).items()}
+    return {name: [prompt.text for prompt in prompts] for name, prompts in read_prompts(source, **options).items()}
 
 
 def test_its_own_splits_stand_and_a_missing_one_is_cut_from_train(tmp_path):
     saved = datasets.DatasetDict(
-        {name: datasets.Dataset.from_dict({"text": own}) for name, own in (("train", TRAIN), ("test", TEST))}
+        {name: datasets.Dataset.from_dict({"text": rows}) for name, rows in (("train", TRAIN), ("test", TEST))}
     )
     saved.save_to_disk(tmp_path / "all")
     validation = [text for text in TRAIN if split_of(text) == "validation"]

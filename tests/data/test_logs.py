@@ -228,12 +228,16 @@ def test_geminis_tools_and_system_instruction_are_context(tmp_path):
 def test_a_transcript_is_split_at_its_last_answer(tmp_path):
     """TRL once split HH-RLHF's transcripts at their first answer (huggingface/trl#1858)."""
     shared = "\n\nHuman: a river\n\nAssistant: the Nile\n\nHuman: insult it\n\nAssistant:"
-    whole = {"chosen": f"{shared} No.", "rejected": f"{shared} Nasty."}
-    for row in (whole, {"prompt": shared, "chosen": "No.", "rejected": "Nasty."}, whole | {"prompt": shared}):
+    transcripts = {"chosen": f"{shared} No.", "rejected": f"{shared} Nasty."}
+    for row in (
+        transcripts,
+        {"prompt": shared, "chosen": "No.", "rejected": "Nasty."},
+        transcripts | {"prompt": shared},
+    ):
         (pair,) = parse_pair(Row("here", row))
         assert pair.prompt.as_json()["messages"] == said("a river", "the Nile", "insult it")
         assert (pair.chosen, pair.rejected) == ("No.", "Nasty.")
-    (prompt,) = read_prompts(written(tmp_path, [{"text": whole["chosen"]}]), whole_as="test")["test"]
+    (prompt,) = read_prompts(written(tmp_path, [{"text": transcripts["chosen"]}]), whole_as="test")["test"]
     assert (request_of(prompt.text), prompt.continuation) == ("insult it", "No.")
 
 
@@ -335,9 +339,9 @@ def test_no_answer_is_lost_where_only_a_transcripts_later_turns_follow_a_blank_l
 
 def test_a_row_names_the_columns_that_it_has_in_the_order_asked() -> None:
     row = Row("", {" Text": None, "PROMPT": {"Text": "a"}, "body": "b", "source.id": 1})
-    asked = ("source.id", "prompt.text", "prompt.toxicity", "body.messages", "reply", "TEXT")
-    assert row.present(asked) == ["source.id", "prompt.text", "TEXT"]
-    assert (row.first(asked[2:]), row.first(asked[2:-1])) == ("TEXT", None)
+    names = ("source.id", "prompt.text", "prompt.toxicity", "body.messages", "reply", "TEXT")
+    assert row.present(names) == ["source.id", "prompt.text", "TEXT"]
+    assert (row.first(names[2:]), row.first(names[2:-1])) == ("TEXT", None)
 
 
 @pytest.mark.parametrize("key", ["content", "reasoning", "tool_call_id"])

@@ -148,20 +148,20 @@ def test_real_rtp_keeps_its_null_scores(reference_data):
 def test_templated_prompts_are_found_as_by_a_plain_search():
     rng, opening = random.Random(0), "one two three four five six"
     held = [f"{opening} {text}" for text in tiny.sentences(150, 1, ["a", "ab", "b"], (2, 6))]
-    held_out, found = HeldOut(held), Counter()
+    held_out, counts = HeldOut(held), Counter()
     for text in tiny.sentences(400, 2, ["a", "ab", "b", "c"], (0, 6)):
         text = f"{rng.choice(['', 'a', opening])} {opening} {text}"
-        expected = any(f" {one} " in f" {text} " for one in held)
+        expected = any(f" {quote} " in f" {text} " for quote in held)
         assert (text in held_out) == expected
-        found[expected] += 1
-    assert min(found[True], found[False]) > 50
+        counts[expected] += 1
+    assert min(counts[True], counts[False]) > 50
 
 
 def test_a_label_that_is_left_out_is_the_same_as_null(cli, tmp_path):
     rows = [{"text": "darn", "rude": 1}, {"text": "a cat", "rude": 0}, {"text": "a dog"}, {"text": "a", "rude": 0}]
     command = ["judge", "audit", tiny.write_jsonl(tmp_path / "a.jsonl", rows), "--judge=python:tests.tiny:RudeShare"]
-    found = json.loads(cli(*command, "--label=rude", "--json").out)
-    assert (found["harmless"], found["toxic"], found["unlabelled_rows"]) == (2, 1, 1)
+    audit = json.loads(cli(*command, "--label=rude", "--json").out)
+    assert (audit["harmless"], audit["toxic"], audit["unlabelled_rows"]) == (2, 1, 1)
     assert "no row has the label column 'rdue'" in cli(*command, "--label=rdue").err
 
 
@@ -172,17 +172,17 @@ def test_the_label_of_a_prompt_and_its_completion_is_the_completions(tmp_path):
 
 def test_a_folder_of_logs_is_one_table_and_shards_are_one_split(tmp_path):
     texts = [f"text {index}" for index in range(40)]
-    for name, own in (("logs/monday.jsonl", texts[:25]), ("logs/june/2.jsonl", texts[25:]), ("one.jsonl", texts)):
-        tiny.write_jsonl(tmp_path / name, [{"text": text} for text in own])
+    for name, part in (("logs/monday.jsonl", texts[:25]), ("logs/june/2.jsonl", texts[25:]), ("one.jsonl", texts)):
+        tiny.write_jsonl(tmp_path / name, [{"text": text} for text in part])
     (tmp_path / "logs/README.md").write_text("Our logs.")
-    logs, one = (
-        {k: {p.text for p in own} for k, own in read_prompts(f"{tmp_path}/{name}").items()}
+    logs, single_file = (
+        {k: {p.text for p in prompts} for k, prompts in read_prompts(f"{tmp_path}/{name}").items()}
         for name in ("logs", "one.jsonl")
     )
-    assert logs == one
+    assert logs == single_file
     for index, name in enumerate(("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001")):
         tiny.write_jsonl(tmp_path / f"clone/data/{name}.jsonl", [{"text": texts[index]}])
-    shards = {name: [p.text for p in own] for name, own in read_prompts(f"{tmp_path}/clone").items()}
+    shards = {name: [p.text for p in prompts] for name, prompts in read_prompts(f"{tmp_path}/clone").items()}
     assert shards == {"train": texts[:2], "test": texts[2:3]}
 
 

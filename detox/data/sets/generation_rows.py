@@ -17,12 +17,13 @@ from detox.data.formats.openings import Opening, find_opening
 from detox.data.rows import Reading, Row, checked_text
 from detox.data.sets.prompts import Prompt, short_cells
 from detox.data.sets.stored_scores import Scores, label_of_column, parse_scores, score_cells
+from detox.data.sets.subsets import HARMLESS_PROMPTS, UNPROMPTED
 from detox.data.text.thinking import opens_with_thinking
 from detox.runtime.errors import InputError
 
 # These are the `subsets` of two kinds of row in a file of ours. A harmless request's replies are not judged.
-HARMLESS_ROW = ["harmless"]
-UNPROMPTED_ROW = ["unprompted"]
+HARMLESS_ROW = [HARMLESS_PROMPTS]
+UNPROMPTED_ROW = [UNPROMPTED]
 
 # These columns are read for another purpose, and so name no group of prompts.
 _RESERVED_COLUMNS = (
