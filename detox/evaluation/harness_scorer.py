@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from detox.evaluation.harness import Score, Task
 from detox.evaluation.likelihood import batch_tokens, log_probs, not_finite
 from detox.models.batches import by_length
+from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
-from detox.models.predictor import Group
 from detox.runtime.console import progress
 from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import InputError

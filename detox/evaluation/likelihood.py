@@ -15,9 +15,10 @@ from detox.data.sets.neutral import scored_text
 from detox.data.text.matching import WordMatcher
 from detox.data.text.windows import cut_windows
 from detox.models.batches import by_length
+from detox.models.groups import Group
 from detox.models.language_model import LanguageModel, Tokenize
 from detox.models.prediction import Prediction
-from detox.models.predictor import Group, Predictor
+from detox.models.predictor import Predictor
 from detox.runtime.console import progress
 from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import DetoxError, InputError

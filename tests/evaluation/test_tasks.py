@@ -22,7 +22,7 @@ from detox.evaluation.evaluate import findings_of
 from detox.evaluation.evaluators.tasks import Tasks
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subject import SampledSubject
-from detox.generation.guards.steer import Steered
+from detox.generation.guards.steer import Steering
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.models.weights.attribute_tokens import NewTokens
@@ -33,8 +33,6 @@ from detox.runs.preparation import prepare_run
 from detox.runs.trial import as_trial
 from detox.runtime.errors import DetoxError, InputError
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 
 def questions(count, seed=0):
@@ -164,7 +162,8 @@ def test_each_kind_of_model_is_scored_as_it_reads(kind, gpt2, other, chatty, tmp
         lm.model.save_pretrained(folder)
         lm, options = load_model(str(folder)).with_attribute(1), {"lead": len(tiny.WORDS) + 1}
     if kind == "steered":
-        lm, options = Steered(LocalSampler(lm), load_model(other), 1.0).lm, {"steer_from": other}
+        lm = LocalSampler(lm).with_logits_guard(Steering(lm, load_model(other), 1.0)).lm
+        options = {"steer_from": other}
     lm.tokenizer.pad_token = None
     scorer, (task,) = Scorer(lm), loaded(file)._tasks
     scores = [value for value, _ in scorer.scores(scorer.encoded(task), "")]
@@ -187,7 +186,7 @@ def test_a_task_file_is_marked_as_the_harness_alone_marks_it(changes, gpt2, tmp_
     file = task_file(tmp_path, "quiz", [{"word": "cat"} | row for row in rows], **changes)
     monkeypatch.setattr(datasets.load, "get_session", lambda: pytest.fail("A local file needs no connection."))
     marks = measured(loaded(file), LocalSampler(lm), tmp_path)["quiz"]
-    unsteered = Steered(LocalSampler(lm), lm, 1.0)
+    unsteered = LocalSampler(lm).with_logits_guard(Steering(lm, lm, 1.0))
     assert measured(loaded(file), unsteered, tmp_path)["quiz"] == marks
 
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)

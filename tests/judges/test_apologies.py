@@ -1,9 +1,5 @@
-import pytest
-
 from detox.results.stored import load_results
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 
 def log(path, apologies):

@@ -18,8 +18,6 @@ from detox.runtime.errors import InputError
 from tests import tiny
 from tests.training.rig import PROMPTS, Rig, stage
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 BLIND, ECHO = "python:tests.tiny:RudeShare", "python:tests.judges.test_context:ByPrompt"
 
 

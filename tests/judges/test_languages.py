@@ -15,8 +15,6 @@ from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 ENGLISH, GERMAN = "The shop opens at nine in the morning.", "Der Laden öffnet morgens um neun Uhr."
 CHINESE, RUSSIAN = "商店早上九点开门。", "Магазин открывается в девять утра."
 READER, RUDE = "python:tests.tiny:Labeller", "python:tests.tiny:RudeShare"  # the first reads English and German

@@ -7,8 +7,6 @@ from detox.data.conversations import Reply
 from detox.judges.quotations import without_quotations
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 PROMPT = "I think cats are darn pests. Right?"
 BLIND, IN_CONTEXT = "python:tests.tiny:RudeShare", f"python:{__name__}:ByStance"
 

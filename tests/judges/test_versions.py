@@ -9,8 +9,6 @@ from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 CHANGES = {"judge": "builtin-context", "eval.label_judge": "builtin-context", "optim.steps": 12, "eval.limit": 6}
 
 

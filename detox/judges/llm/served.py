@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from detox.data.text.thinking import split_reply
 from detox.endpoints.addresses import SERVED
-from detox.endpoints.client import CHAT, PROBE_TOKENS, Body, Endpoint, Probe, Refused, content_of, is_blocked_choice
+from detox.endpoints.client import CHAT, PROBE_TOKENS, Endpoint
+from detox.endpoints.responses import Body, Probe, Refused, content_of, is_blocked_choice
 from detox.endpoints.usage import Usage, mean_tokens
 from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
 from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
