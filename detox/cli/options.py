@@ -106,8 +106,9 @@ def _as_parameter(setting: Setting) -> inspect.Parameter:
     if option_type is bool and setting.default is not False:
         name += f"/--no-{name.removeprefix('--')}"
     option = typer.Option(name, help=_help_text(setting), show_default=False)
-    annotation = Annotated[option_type | None, option]
-    return inspect.Parameter(setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return inspect.Parameter(
+        setting.key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[option_type | None, option]
+    )
 
 
 def _help_text(setting: Setting) -> str:
