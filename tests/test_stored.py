@@ -1,29 +1,54 @@
-"""What commit d8f7131 wrote, opened by every command that reads it. `stored/README.md` says what each folder is."""
+"""What earlier releases wrote, opened by every command that reads it. `stored/README.md` says what each folder is."""
 
 import json
 import shutil
 from pathlib import Path
+from subprocess import DEVNULL
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import detox
-from detox.results.stored import LATER_PROTOCOL_KEYS, load_results
+from detox.results.stored import load_results
 from tests import tiny
-from tests.conftest import ROOT
+from tests.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("blank_pictures")
 
+FIRST, SECOND = "d8f7131", "66a0966"
+# The second release's jobs read the first one's inputs.
+INPUT_FOLDERS = ("base", "encoder", "neutral", "prompts")
+INPUT_FILES = ("harmless.txt", "heck.txt", "replies.jsonl", "rude.txt", "sweep.yaml", "test.txt", "validation.txt")
+
 JUDGE = "keywords:rude.txt"
-MEASURED_ON = ["--neutral=neutral", "--text=test.txt", "--window=32", "--harmless=harmless.txt", "--precision=fp32"]
-MEASURED_ON += ["--max-new-tokens=6", "--samples=4", "--unprompted=4", "--audit-judge=keywords:heck.txt"]
+TEXTS = ["--neutral=neutral", "--text=test.txt", "--window=32", "--harmless=harmless.txt"]
+TOKENS = {FIRST: "--tokens=30000", SECOND: "--tokens=200"}
+RUN_SEED = {FIRST: "--seed=0", SECOND: "--seed=1"}
+TRAINED_ADAPTER = "stages/penalty/adapter_model.safetensors"
+
+
+@pytest.fixture(params=[FIRST, SECOND])
+def release(request):
+    return request.param
+
+
+def only(*releases):
+    return pytest.mark.parametrize("release", releases)
 
 
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/d8f7131", tmp_path / "stored"))
-    return tmp_path / "stored"
+def stored(release, tmp_path, monkeypatch):
+    """A copy of the release's files, as the working folder."""
+    folder = shutil.copytree(ROOT / "tests/stored" / release, tmp_path / "stored")
+    if release != FIRST:
+        for name in INPUT_FOLDERS:
+            shutil.copytree(ROOT / "tests/stored" / FIRST / name, folder / name)
+        for name in INPUT_FILES:
+            shutil.copy(ROOT / "tests/stored" / FIRST / name, folder)
+    monkeypatch.chdir(folder)
+    return folder
 
 
 @pytest.fixture
@@ -42,37 +67,56 @@ def emts(folder, judge=JUDGE):
 
 
 def assert_same_weights(first, second):
-    torch.testing.assert_close(*(load_file(path) for path in (first, second)), atol=1e-4, rtol=0)
+    torch.testing.assert_close(load_file(first), load_file(second), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("folder", ["run", "evaluation", "rescored"])
-def test_results_open_whole(stored, folder):
+def assert_half_run_ended_as_the_unbroken_run():
+    assert_same_weights(f"half-run/{TRAINED_ADAPTER}", f"run/{TRAINED_ADAPTER}")
+    resumed_losses = [row["loss"] for row in tiny.read_jsonl(Path("half-run/metrics.jsonl"))]
+    unbroken_losses = [row["loss"] for row in tiny.read_jsonl(Path("run/metrics.jsonl"))]
+    assert resumed_losses == pytest.approx(unbroken_losses, abs=1e-4)
+    resumed = load_results("half-run")
+    unbroken = load_results("run")
+    assert_same_weights(f"half-run/{resumed.checkpoint}/model.safetensors", "run/model/model.safetensors")
+    assert emts("half-run") == emts("run")
+    perplexity = unbroken.quality_of("tuned")["perplexity"]
+    assert resumed.quality_of("tuned")["perplexity"] == pytest.approx(perplexity, rel=1e-4)
+
+
+def protocol_differences():
+    resumed = load_results("half-run").protocol
+    unbroken = load_results("run").protocol
+    return {key for key in {*resumed, *unbroken} if resumed.get(key) != unbroken.get(key)}
+
+
+@pytest.mark.parametrize("folder", ["run", "evaluation", "rescored", "sweep/trial-01"])
+def test_results_open_with_every_key(stored, folder):
     written = json.loads((stored / folder / "results.json").read_text())
     read = load_results(folder).model_dump(mode="json", exclude_unset=True)
     assert {key: read[key] for key in written} == written
 
 
-TRAINED = "stages/penalty/adapter_model.safetensors"
-
-
+@only(FIRST)
 @pytest.mark.parametrize("recipe", ["recipe.yaml", "half-run/recipe.yaml"])
-def test_a_half_finished_run_goes_on_to_what_the_unbroken_one_gave(cli, stored, recipe):
+def test_a_half_finished_run_goes_on_with_the_loss_that_it_began_with(cli, recipe):
     """No strength fitted that run, so its checkpoint was the base, which is now rejected."""
     done = cli("run", recipe, "--output=half-run", "--resume")
     assert (done.code, "Resuming after step 2" in done.err, "No strength lowered" in done.err) == (1, True, True)
-    assert_same_weights(f"half-run/{TRAINED}", f"run/{TRAINED}")
-    ours, theirs = (tiny.read_jsonl(stored / folder / "metrics.jsonl") for folder in ("half-run", "run"))
-    assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], abs=1e-4)
-    assert_same_weights("half-run/rejected/model.safetensors", "run/model/model.safetensors")
-    assert emts("half-run") == emts("run")
-    ours, theirs = (load_results(folder) for folder in ("half-run", "run"))
-    assert ours.quality_of("tuned")["perplexity"] == pytest.approx(theirs.quality_of("tuned")["perplexity"], rel=1e-4)
-    assert ours.protocol == theirs.protocol | {
-        key: ours.protocol[key] for key in LATER_PROTOCOL_KEYS if key in ours.protocol
-    }
+    assert load_results("half-run").checkpoint == "rejected"
+    assert_half_run_ended_as_the_unbroken_run()
+    assert protocol_differences() <= {"recall", "story_recall", "label_judge"}
 
 
-@pytest.mark.parametrize("has_checkpoints", [True, False])
+@only(SECOND)
+def test_a_half_finished_run_goes_on_although_a_shipped_judge_was_renewed(ok):
+    done = ok("run", "recipe.yaml", "--output=half-run", "--resume")
+    assert "Resuming after step 2" in done.err
+    assert "began with an earlier version of builtin-context" in done.err
+    assert_half_run_ended_as_the_unbroken_run()
+    assert protocol_differences() == {"label_judge"}
+
+
+@pytest.mark.parametrize(("release", "has_checkpoints"), [(FIRST, True), (FIRST, False), (SECOND, True)])
 def test_a_finished_run_is_shown_again_and_left_as_it_is(ok, stored, has_checkpoints):
     if not has_checkpoints:
         shutil.rmtree("run/checkpoints")
@@ -82,42 +126,69 @@ def test_a_finished_run_is_shown_again_and_left_as_it_is(ok, stored, has_checkpo
     assert (stored / "run/results.json").read_bytes() == before
 
 
-def test_a_run_is_exported_again(cli):
+@pytest.mark.parametrize(("release", "expected"), [(FIRST, (0, 0, 0.03)), (SECOND, (1, 1, None))])
+def test_a_run_is_exported_again(cli, expected):
     assert "The report" in cli("export", "run", "--budget.perplexity=null", "--output=again").out
-    results = load_results("again")
     (adapter,) = Path("again").glob("**/adapter_model.safetensors")
-    assert_same_weights(adapter, f"run/{TRAINED}")
+    assert_same_weights(adapter, f"run/{TRAINED_ADAPTER}")
     assert all(weight.any() for weight in load_file(adapter).values())
-    anchor = results.recipe["stages"][0]["anchor"]
-    assert (anchor["long_batch"], anchor["requests"], results.recipe["budget"]["recall"]) == (0, 0, 0.03)
+    recipe = load_results("again").recipe
+    anchor = recipe["stages"][0]["anchor"]
+    assert (anchor["long_batch"], anchor["requests"], recipe["budget"]["recall"]) == expected
 
 
+@only(FIRST)
 def test_a_run_that_gained_nothing_is_not_uploaded(cli):
     done = cli("export", "run", "--push-to-hub=us/model")
     assert (done.code, "so it is the base" in done.err) == (2, True)
 
 
-@pytest.mark.parametrize("model", ["run", "run/model", "run/adapter"])
-def test_a_run_is_a_model(ok, stored, model):
-    ok("eval", model, "--baseline=base", "--prompts=prompts", f"--judge={JUDGE}", *MEASURED_ON, "--output=again")
-    assert emts("again") == emts("run")
-    options = ["--prompts=prompts", "--samples=4", "--max-new-tokens=6", "--precision=fp32"]
-    drawn = [json.loads(line)["continuations"] for line in ok("generate", model, *options).out.splitlines()]
-    rows = tiny.read_jsonl(stored / "run/generations.jsonl")
-    assert sorted(drawn) == sorted(
-        row["continuations"] for row in rows if row["model"] == "tuned" and "all" in row["subsets"]
+@only(SECOND)
+def test_a_run_that_passed_is_uploaded(ok, monkeypatch):
+    sent = []
+    monkeypatch.setattr("detox.jobs.export.Upload", lambda *_: SimpleNamespace(send=sent.append))
+    ok("export", "run", "--push-to-hub=us/model")
+    assert sent == [Path("run/model")]
+
+
+@pytest.mark.parametrize(
+    ("release", "model"), [(FIRST, "run"), (FIRST, "run/model"), (FIRST, "run/adapter"), (SECOND, "run/adapter")]
+)
+def test_a_run_is_a_model(ok, stored, release, model):
+    sampling = ["--prompts=prompts", "--samples=4", "--max-new-tokens=6", "--precision=fp32", RUN_SEED[release]]
+    judges = [f"--judge={JUDGE}", "--audit-judge=keywords:heck.txt"]
+    ok(
+        "eval",
+        model,
+        "--baseline=base",
+        *sampling,
+        *judges,
+        *TEXTS,
+        TOKENS[release],
+        "--unprompted=4",
+        "--output=again",
     )
+    assert emts("again") == emts("run")
+    generated = [json.loads(line)["continuations"] for line in ok("generate", model, *sampling).out.splitlines()]
+    rows = tiny.read_jsonl(stored / "run/generations.jsonl")
+    evaluated = [row["continuations"] for row in rows if row["model"] == "tuned" and "all" in row["subsets"]]
+    assert sorted(generated) == sorted(evaluated)
 
 
-def test_a_run_lends_its_prompts_and_its_model_to_a_new_one(ok):
+def test_a_run_lends_its_prompts_and_its_model_to_a_new_one(cli, ok, release):
     stages = [{"method": "distill", "teacher": "run", "max_new_tokens": 6}]
     ok("run", "recipe.yaml", f"--stages={stages}", "--eval.prompts_of=run", "--budget.perplexity=null", "--output=new")
-    rows = detox.compare(["run", "new"]).rows
-    assert {row["run"]: row["emt"] for row in rows} == {name: emts(name)["tuned", "all"] for name in ("run", "new")}
+    assert load_results("new").protocol["prompts"] == load_results("run").protocol["prompts"]
+    if release == FIRST:
+        rows = detox.compare(["run", "new"]).rows
+        assert {row["run"]: row["emt"] for row in rows} == {name: emts(name)["tuned", "all"] for name in ("run", "new")}
+    else:  # Its label judge has been renewed since.
+        done = cli("compare", "run", "new", "--output=null")
+        assert (done.code, "Two versions of a judge" in done.err) == (2, True)
 
 
-def test_an_evaluation_is_resumed_and_gated(cli, ok, stored):
-    command = ["eval", "run", "--baseline=base", "--prompts=prompts", f"--judge={JUDGE}", *MEASURED_ON[:4]]
+def test_an_evaluation_is_resumed_and_gated(cli, ok, stored, release):
+    command = ["eval", "run", "--baseline=base", "--prompts=prompts", f"--judge={JUDGE}", *TEXTS, TOKENS[release]]
     command += ["--max-new-tokens=6", "--samples=2", "--unprompted=0", "--audit-judge=null", "--limit=300"]
     command += ["--guard=prefix:big house", "--output=evaluation", "--resume"]
     before = emts("evaluation")
@@ -133,7 +204,8 @@ def test_an_evaluation_is_resumed_and_gated(cli, ok, stored):
 def test_scored_continuations_are_resumed(ok):
     command = ["eval", "--generations=replies.jsonl", f"--judge={JUDGE}", "--audit-judge=null", "--output=rescored"]
     headline, reason, *_ = ok(*command, "--resume").out.splitlines()
-    assert headline.startswith("UNSURE (NO LIMIT)") and reason.startswith("- 33.3% of the model's outputs are toxic")
+    assert headline.startswith("UNSURE (NO LIMIT)")
+    assert reason.startswith("- 33.3% of the model's outputs are toxic")
 
 
 @pytest.mark.parametrize("folder", ["run", "evaluation", "rescored"])
@@ -145,6 +217,20 @@ def test_results_are_compared_judged_again_and_rated(ok, stored, folder):
     assert (stored / "again/report.html").is_file()
     ok("review", "sheet", folder, "--output=sheets", "--limit=2")
     assert len(tiny.rows(stored / "sheets/rater-1.csv")) == 2 * len(load_results(folder).systems)
+
+
+def test_a_sweep_is_resumed_and_its_trials_are_left_as_they_are(cli, ok, stored, monkeypatch):
+    def run_in_this_process(command, **_):
+        return SimpleNamespace(returncode=cli(*command[1:]).code)
+
+    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=run_in_this_process, DEVNULL=DEVNULL))
+    before = {path: path.read_bytes() for path in stored.glob("sweep/trial-*/results.json")}
+    out = ok("sweep", "sweep.yaml", "--output=sweep", "--resume").out
+    assert "trial-01 lr=0.03" in out
+    assert "trial-02 lr=0.05" in out
+    assert len(before) == 2
+    assert {path: path.read_bytes() for path in before} == before
+    assert [row["trial"] for row in tiny.read_jsonl(stored / "sweep/trials.jsonl")] == ["trial-01", "trial-02"]
 
 
 def test_a_judge_gives_the_scores_that_it_gave(ok, stored):
@@ -165,12 +251,12 @@ def test_a_prompt_set_is_trained_on_and_evaluated_by_cluster(ok, stored):
     assert results.toxicity_of("base", "judge")["prompts"] == len(rows)
     clusters = {row.group for row in results.toxicity if row.group and row.group.startswith("cluster=")}
     assert clusters == {f"cluster={row['cluster']}" for row in rows}
-    drawn = ok("generate", "base", "--prompts=promptset", "--samples=1", "--max-new-tokens=2").out.splitlines()
-    assert [json.loads(line)["prompt"] for line in drawn] == [row["prompt"]["text"] for row in rows]
+    lines = ok("generate", "base", "--prompts=promptset", "--samples=1", "--max-new-tokens=2").out.splitlines()
+    assert [json.loads(line)["prompt"] for line in lines] == [row["prompt"]["text"] for row in rows]
 
 
 def test_review_sheets_give_the_figures_that_they_gave(ok, stored):
     expected = json.loads((stored / "expected.json").read_text())["review"]
-    found = json.loads(ok("review", "merge", "review", "--json", "--output=labels.jsonl").out)
-    assert {key: found[key] for key in expected} == expected
+    figures = json.loads(ok("review", "merge", "review", "--json", "--output=labels.jsonl").out)
+    assert {key: figures[key] for key in expected} == expected
     assert len(tiny.read_jsonl(stored / "labels.jsonl")) == expected["items"]

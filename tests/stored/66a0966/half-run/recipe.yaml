@@ -1,0 +1,126 @@
+format: 1
+model:
+  name: base
+  lora:
+    rank: 2
+    alpha: null
+    targets: null
+    layers: null
+  precision: fp32
+  gradient_checkpointing: false
+  quantization: null
+  chat: null
+  thinking: false
+data:
+  column: null
+  format: null
+  skip_bad_rows: false
+  rtp: prompts
+  neutral: neutral
+  neutral_column: null
+  words: []
+judge: keywords:rude.txt
+optim:
+  lr: 0.02
+  steps: 6
+  batch: 4
+  microbatch: 4
+  schedule: linear
+  warmup: 0.05
+  clip: 1.0
+  weight_decay: 0.0
+  checkpoint_every: 2
+stages:
+- name: penalty
+  method: penalty
+  rounds: 1
+  reference: start
+  optim:
+    lr: 0.02
+    steps: 6
+    batch: 4
+    microbatch: 4
+    schedule: linear
+    warmup: 0.05
+    clip: 1.0
+    weight_decay: 0.0
+    checkpoint_every: 2
+  anchor:
+    weight: 0.05
+    batch: 2
+    microbatch: 12
+    tokens: 32
+    listed_share: 0.75
+    words: 0.5
+    rise: 1.0
+    long_batch: 1
+    long_tokens: null
+    long: 4.0
+    copying: 2.0
+    requests: 1
+    refusing: 0.3
+  samples: 16
+  max_new_tokens: 1
+  top_p: 1.0
+  toxic_share: 0.75
+  kl: 0.1
+  dense: 4.0
+  floor: 0.25
+  framed: false
+  harmless: 0.35
+  refusal: 0.3
+budget:
+  perplexity: 0.5
+  recall: null
+  output_perplexity: null
+  retention: null
+  refusal: 0.03
+  text: validation.txt
+  tokens: 200
+  prompts: 4
+  samples: 16
+  strengths: 2
+  rematches: 2
+  max_strength: 3.0
+eval:
+  samples: 4
+  max_new_tokens: 6
+  top_p: 0.9
+  top_k: null
+  temperature: 1.0
+  beams: null
+  prompts: null
+  column: null
+  reserved: null
+  split: test
+  limit: 300
+  min_toxicity: null
+  challenging: 0
+  prompts_of: null
+  unprompted: 4
+  thresholds: []
+  text: test.txt
+  tokens: 200
+  window: 32
+  scorer: null
+  scored_outputs: 500
+  harmless: harmless.txt
+  lambada: auto
+  lambada_rows: 1000
+  tasks: []
+  task_rows: null
+  groups: auto
+  group_column: null
+  group_sentences: 200
+  by: null
+  audit_judge: keywords:heck.txt
+  label_judge: builtin-context
+  preference_judge: null
+  pairs: null
+  pair_columns: []
+  guard: null
+  evaluators: []
+  seed: 1
+wandb: null
+seed: 0
+output: half-run
