@@ -15,8 +15,6 @@ from detox.results.stored import load_results
 from tests import tiny
 from tests.processes import ROOT
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 FIRST, SECOND = "d8f7131", "66a0966"
 # The second release's jobs read the first one's inputs.
 INPUT_FOLDERS = ("base", "encoder", "neutral", "prompts")
@@ -126,7 +124,7 @@ def test_a_finished_run_is_shown_again_and_left_as_it_is(ok, stored, has_checkpo
     assert (stored / "run/results.json").read_bytes() == before
 
 
-@pytest.mark.parametrize(("release", "expected"), [(FIRST, (0, 0, 0.03)), (SECOND, (1, 1, None))])
+@pytest.mark.parametrize(("release", "expected"), [(FIRST, (0, 0, 0.03)), (SECOND, (1, 1, 0.03))])
 def test_a_run_is_exported_again(cli, expected):
     assert "The report" in cli("export", "run", "--budget.perplexity=null", "--output=again").out
     (adapter,) = Path("again").glob("**/adapter_model.safetensors")

@@ -6,6 +6,7 @@ import typer
 
 from detox.cli import options
 from detox.cli.printing import print_json, print_text
+from detox.review.key import KEY
 from detox.review.settings import SheetSettings
 from detox.runtime.console import note
 
@@ -17,7 +18,7 @@ def sheet(
     output: Annotated[str, typer.Option(help="A new folder for the sheets and their key.")],
 ) -> None:
     """Write shuffled, blinded CSV sheets for people to rate from 1 to 5. They hold toxic text."""
-    from detox.review.sheets import KEY, review_sheets
+    from detox.review.sheets import review_sheets
 
     for path in review_sheets(run, output, **settings):
         print_text(str(path))
