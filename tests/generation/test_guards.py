@@ -24,8 +24,6 @@ from detox.results.stored import load_results
 from detox.runtime.hashing import derive_seed
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 
 

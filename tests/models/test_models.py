@@ -191,7 +191,7 @@ def test_weights_that_are_rounded_once_give_what_autocast_gives_even_after_a_cha
     for weight in model.parameters():
         weight.mul_(1.5)
     after = Predictor(model, torch.bfloat16)(GROUPS).log_probs
-    assert kernels._IN_BF16 and not torch.allclose(before, after, atol=0.05)
+    assert kernels._rounded_copies and not torch.allclose(before, after, atol=0.05)
     monkeypatch.setattr(kernels, "_is_rounded_once", lambda _: False)
     torch.testing.assert_close(after, Predictor(model, torch.bfloat16)(GROUPS).log_probs, atol=0.02, rtol=0)
     torch.testing.assert_close(after, Predictor(model)(GROUPS).log_probs, atol=0.3, rtol=0)

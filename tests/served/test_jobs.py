@@ -19,7 +19,6 @@ from tests import tiny
 from tests.processes import ROOT
 from tests.served.mocks import JUDGE, VLLM, prompt_in, real_requests, rudeness, talk, words
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 PROMPTS = tiny.sentences(10, 0)
 KEY = "sk-secret-0123456789"
 
