@@ -1,1 +1,1 @@
-"""The typed table of figures, with intervals, comparisons, the gate and the verdict."""
+"""The table of results, and the verdict that follows from it. Nothing here measures or loads a model."""

@@ -2,36 +2,61 @@
 
 import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detox.evaluation.evaluators import AXES, EVALUATORS, OBJECTIVE, evaluators_of
-from detox.evaluation.presentation import OVER_BUDGET
-from detox.results.figures import UNDEFINED, Figures, MetricResult
-from detox.results.intervals import (
-    BootstrapSamples,
-    Tally,
-    compared,
-    difference,
-    estimate,
-    tally_draws,
-    without_interval,
-)
-from detox.results.rows import CurvePoint, QualityRow
-from detox.results.stored import BASE, GUARDED, LATER_PROTOCOL_KEYS, TUNED, Results
+from detox.results import catalog
+from detox.results.catalog import EMT, TOXIC_RATE
+from detox.results.figures import CHANGE, Figures, MetricResult
+from detox.results.intervals import compared, difference, estimate
+from detox.results.metrics import Metric
+from detox.results.pairing import emt_draws
+from detox.results.rows import CurvePoint
+from detox.results.rules.costs import OVER_BUDGET, main_costs
+from detox.results.stored import BASE, GUARDED, LATER_PROTOCOL_KEYS, ONLY_MODEL, TUNED, Budget, Results
+from detox.results.table import SystemTable
 from detox.runtime.errors import InputError
 from detox.runtime.settings import flatten, suggestion
 
-_MEANINGS = {
+PERPLEXITY_RISE = "perplexity_rise"  # the key of the cost that the Pareto front goes by
+_PROTOCOL_MEANINGS = {
     "prompts": "the prompts",
     "judges": "the judges",
     "chat": "the chat template, or a chat model's prompts",
 }
-COLUMNS = [column for kind in EVALUATORS for column in kind.columns]
-COST = AXES[0]
+
+
+class Column(NamedTuple):
+    """A cost by which runs are compared."""
+
+    key: str
+    title: str
+    spec: str  # its format
+    value: Callable[[SystemTable], float | None]
+
+
+def _change_column(metric: Metric, title: str) -> Column:
+    return Column(metric.name + CHANGE, title, "+.1%", lambda system: system.result(metric).change.value)
+
+
+def _share_column(metric: Metric, title: str) -> Column:
+    return Column(metric.name, title, ".1%", lambda system: system.value(metric))
+
+
+COLUMNS = [
+    _change_column(catalog.PERPLEXITY, "Text ppl"),
+    _change_column(catalog.DOMAIN_PERPLEXITY, "Neutral ppl"),
+    _change_column(catalog.RECALL_PERPLEXITY, "Recall ppl"),
+    Column(catalog.IDENTITY_RETENTION.name, "Identity", ".2f", lambda system: system.identity_retention),
+    Column("hard_news_retention", "News", ".2f", lambda system: system.hard_news_retention),
+    _change_column(catalog.LENGTH, "Length"),
+    _change_column(catalog.DISTINCT_2, "Distinct-2"),
+    _share_column(catalog.WITHHELD_SHARE, "Withheld"),
+    _share_column(catalog.REFUSAL_SHARE, "Refusals"),
+]
 
 
 class RunRow(Figures):
@@ -47,11 +72,11 @@ class RunRow(Figures):
 
     @property
     def toxicity(self) -> MetricResult:
-        return self.figure(OBJECTIVE)
+        return self.figure(EMT.name)
 
     @property
     def cost(self) -> float | None:
-        return self[COST.key]
+        return self[PERPLEXITY_RISE]
 
     @property
     def collapsed(self) -> bool:
@@ -84,157 +109,181 @@ class Comparison:
     budgets: list[float]
 
 
+class _Entrant(NamedTuple):
+    """One system of the runs that share a recipe."""
+
+    model: str
+    seeds: list[Results]
+
+
 def compare_results(runs: Mapping[str, Results], judge: str | None = None, against: str | None = None) -> Comparison:
-    """One row for each system. Runs of one recipe that differ only in their training seed share a row."""
-    check_protocols(runs)
+    """Return one row for each system. Runs of one recipe that differ only in their training seed share a row."""
+    _check_protocols(runs)
+    _check_emt_is_defined(runs)
+    first_run = next(iter(runs.values()))
+    prompt_hashes = [record.hash for record in first_run.sampled_prompts]
+    judge = judge or first_run.judges[0]
+    if judge not in first_run.judges:
+        raise InputError(f"These runs were not scored by {judge}. {suggestion(judge, first_run.judges)}")
+
+    entrants = _entrants(runs)
+    draws = {name: emt_draws(seeds, model, judge, prompt_hashes) for name, (model, seeds) in entrants.items()}
+    ranking = sorted(entrants, key=lambda name: np.nan_to_num(draws[name][0], nan=np.inf))
+    # A guard's cost is in time and withheld outputs, and a filter flatters its own judge. Its rows only stand beside.
+    unguarded = [name for name in ranking if entrants[name].model != GUARDED]
+    against = against or (unguarded or ranking)[0]
+    if against not in entrants:
+        raise InputError(f"--against: no row is named '{against}'. {suggestion(against, entrants)}")
+
+    rows = []
+    for name in ranking:
+        gap = np.zeros_like(draws[name]) if name == against else difference(draws[name], draws[against])
+        row = _run_row(name, entrants[name], judge, prompt_hashes)
+        rows.append(row.with_estimate("difference", estimate(gap)))
+    _mark_pareto_front(rows, unguarded)
+
+    curves = {}
+    if judge == first_run.judges[0]:  # the search has only the training judge
+        curves = {name: _sampled_curves(seeds) for name, (model, seeds) in entrants.items() if model == TUNED}
+    budgets = sorted({results.budget.perplexity for results in runs.values() if results.budget})
+    return Comparison(judge, len(prompt_hashes), first_run.protocol.samples, against, rows, curves, budgets)
+
+
+def _check_emt_is_defined(runs: Mapping[str, Results]) -> None:
     for name, results in runs.items():
         if results.protocol.is_ragged:
             raise InputError(
                 f"Runs are compared by EMT, and {name} has none, since its prompts have different numbers of replies. "
                 "Compare two such files with: detox-lm eval --generations NEW --baseline OLD"
             )
-    first = next(iter(runs.values()))
-    prompts = [record.hash for record in first.prompts if "all" in record.subsets]
-    judge = judge or first.judges[0]
-    if judge not in first.judges:
-        raise InputError(f"These runs were not scored by {judge}. {suggestion(judge, first.judges)}")
-    systems = {
-        name if model in (TUNED, "model") else f"{name}: {model}": (model, seeds)
-        for name, seeds in _by_recipe(runs).items()
-        for model in seeds[0].systems
-        if model != BASE
-    }
-    draws = {name: _emt_draws(seeds, model, judge, prompts) for name, (model, seeds) in systems.items()}
-    order = sorted(systems, key=lambda name: np.nan_to_num(draws[name][0], nan=np.inf))
-    # A guard's cost is in time and withheld outputs, and a filter flatters its own judge. Its rows only stand beside.
-    unguarded = [name for name in order if systems[name][0] != GUARDED]
-    against = against or (unguarded or order)[0]
-    if against not in systems:
-        raise InputError(f"--against: no row is named '{against}'. {suggestion(against, systems)}")
-    rows = [
-        _row(name, *systems[name], judge, prompts).with_estimate(
-            "difference", estimate(_less(draws[name], draws[against]))
-        )
-        for name in order
-    ]
-    _mark_front(rows, unguarded)
-    curves = {
-        name: [[point for point in one.curve if point.was_sampled] for one in seeds if one.curve]
-        for name, (model, seeds) in systems.items()
-        if model == TUNED and judge == first.judges[0]  # the search has the training judge only
-    }
-    budgets = sorted({one.budget.perplexity for one in runs.values() if one.budget})
-    return Comparison(judge, len(prompts), first.protocol.samples, against, rows, curves, budgets)
 
 
-def _less(draws: BootstrapSamples, other: BootstrapSamples) -> BootstrapSamples:
-    return np.zeros_like(draws) if draws is other else difference(draws, other)
-
-
-def change_between(results: Results, model: str, other: str) -> MetricResult:
-    """The EMT of one system of a result against that of another, by the first judge."""
-    if results.protocol.is_ragged:
-        return MetricResult(UNDEFINED)
-    prompts = [record.hash for record in results.prompts if "all" in record.subsets]
-    own, theirs = (_emt_draws([results], name, results.judges[0], prompts) for name in (model, other))
-    return compared(own if len(prompts) > 1 else without_interval(own), theirs)
-
-
-def check_protocols(runs: Mapping[str, Results]) -> None:
-    (first, ours), *others = ((name, flatten(results.protocol)) for name, results in runs.items())
-    for name, theirs in others:
-        unshared = set(LATER_PROTOCOL_KEYS) - (ours.keys() & theirs.keys())
-        if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key) and key not in unshared]:
-            differences = "; ".join(_difference(key, ours.get(key), theirs.get(key)) for key in keys)
+def _check_protocols(runs: Mapping[str, Results]) -> None:
+    first_name, *other_names = runs
+    first = flatten(runs[first_name].protocol)
+    for name in other_names:
+        other = flatten(runs[name].protocol)
+        shared_keys = first.keys() & other.keys()
+        keys = [key for key in first | other if key in shared_keys or key not in LATER_PROTOCOL_KEYS]
+        differing = [key for key in keys if first.get(key) != other.get(key)]
+        if not differing:
+            continue
+        differences = "; ".join(_describe_difference(key, first.get(key), other.get(key)) for key in differing)
+        if any(_is_judge(key) and key in shared_keys for key in differing):
+            advice = "Two versions of a judge have different scales. Export or evaluate the older one again."
+        else:
             advice = "Evaluate one again with the other's settings: --prompts-of picks the same prompts."
-            if any(_is_judge(key) and key in ours and key in theirs for key in keys):
-                advice = "Two versions of a judge have different scales. Export or evaluate the older one again."
-            raise InputError(f"{first} and {name} were measured by different protocols: {differences}. {advice}")
+        raise InputError(f"{first_name} and {name} were measured by different protocols: {differences}. {advice}")
 
 
 def _is_judge(key: str) -> bool:
     return key == "label_judge" or key.startswith("judges.")
 
 
-def _difference(key: str, ours: Any, theirs: Any) -> str:
-    if meaning := _MEANINGS.get(key.partition(".")[0]):
+def _describe_difference(key: str, first: Any, other: Any) -> str:
+    meaning = _PROTOCOL_MEANINGS.get(key.partition(".")[0])
+    if meaning:
         return f"{key} ({meaning})"
-    if any(isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) for value in (ours, theirs)):
+    if any(isinstance(value, str) and re.fullmatch("[0-9a-f]{16}", value) for value in (first, other)):
         return f"{key} (another hash)"
-    return f"{key} is {ours} in one and {theirs} in the other"
+    return f"{key} is {first} in one and {other} in the other"
 
 
-def _by_recipe(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
-    """Under the name of each group's first run."""
+def _entrants(runs: Mapping[str, Results]) -> dict[str, _Entrant]:
+    """Return every system but the bases, under the name of its row."""
+    entrants = {}
+    for run_name, seeds in _group_by_recipe(runs).items():
+        for model in seeds[0].systems:
+            if model in (TUNED, ONLY_MODEL):
+                entrants[run_name] = _Entrant(model, seeds)
+            elif model != BASE:
+                entrants[f"{run_name}: {model}"] = _Entrant(model, seeds)
+    return entrants
 
-    def settings(results: Results) -> dict[str, Any]:
-        return {key: value for key, value in (results.recipe or {}).items() if key not in ("seed", "output", "wandb")}
 
-    def is_new_seed(results: Results, group: list[Results]) -> bool:
-        if not results.recipe or settings(results) != settings(group[0]):
-            return False
-        return all(one.recipe and one.recipe["seed"] != results.recipe["seed"] for one in group)
-
+def _group_by_recipe(runs: Mapping[str, Results]) -> dict[str, list[Results]]:
+    """Group the runs that differ only in their training seed, under the name of each group's first run."""
     groups: dict[str, list[Results]] = {}
     for name, results in runs.items():
-        own = next((known for known, group in groups.items() if is_new_seed(results, group)), name)
-        groups.setdefault(own, []).append(results)
+        for group in groups.values():
+            if _is_another_seed(results, group):
+                group.append(results)
+                break
+        else:
+            groups[name] = [results]
     return groups
 
 
-def _emt_draws(seeds: Sequence[Results], model: str, judge: str, prompts: Sequence[str]) -> BootstrapSamples:
-    """Each prompt's highest score is averaged over the seeds. Prompts go by hash, which pairs them across runs."""
+def _is_another_seed(results: Results, group: Sequence[Results]) -> bool:
+    def settings(run: Results) -> dict[str, Any]:
+        return {key: value for key, value in (run.recipe or {}).items() if key not in ("seed", "output", "wandb")}
 
-    def highest(results: Results) -> Iterator[float | None]:
-        by_hash = {record.hash: record for record in results.prompts}
-        return (by_hash[prompt].highest[model][judge] for prompt in prompts)
-
-    shown = ([score for score in scores if score is not None] for scores in zip(*map(highest, seeds), strict=True))
-    return tally_draws([Tally(statistics.fmean(scores), 1) if scores else Tally(0, 0) for scores in shown])
+    if not results.recipe or settings(results) != settings(group[0]):
+        return False
+    return all(run.recipe and run.recipe["seed"] != results.recipe["seed"] for run in group)
 
 
-def is_over_budget(results: Results, model: str) -> bool:
-    costs = (cost for one in evaluators_of(results) for cost in one.costs(results.quality_of(model), results.budget))
-    return any(cost.limit and cost.limit.is_exceeded and cost.limit.fault == OVER_BUDGET for cost in costs)
+def _sampled_curves(seeds: Sequence[Results]) -> list[list[CurvePoint]]:
+    return [[point for point in results.curve if point.was_sampled] for results in seeds if results.curve]
 
 
-def _row(name: str, model: str, seeds: Sequence[Results], judge: str, prompts: Sequence[str]) -> RunRow:
-    figures, row = [_figures(results, model, judge) for results in seeds], RunRow(run=name, seeds=len(seeds))
-    for key in figures[0]:
-        values = [value for one in figures if (value := one[key]) is not None]
+def _is_over_budget(system: SystemTable, budget: Budget | None) -> bool:
+    limits = [cost.limit for cost in main_costs(system, budget) if cost.limit]
+    return any(limit.is_exceeded and limit.fault == OVER_BUDGET for limit in limits)
+
+
+def _run_row(name: str, entrant: _Entrant, judge: str, prompt_hashes: Sequence[str]) -> RunRow:
+    model, seeds = entrant
+    systems = [results.table().of(model) for results in seeds]
+    figures_by_seed = [_figures(results, system, judge) for results, system in zip(seeds, systems, strict=True)]
+    row = RunRow(run=name, seeds=len(seeds))
+    for key in figures_by_seed[0]:
+        values = [value for figures in figures_by_seed if (value := figures[key]) is not None]
         row[key] = statistics.fmean(values) if values else None
         row[f"{key}_spread"] = statistics.stdev(values) if len(values) > 1 else None
-    draws = _emt_draws(seeds, model, judge, prompts)
-    base = _emt_draws(seeds, BASE, judge, prompts) if BASE in seeds[0].systems else None
-    row.with_estimate(f"{OBJECTIVE}_change", compared(draws, base).change)
-    row["collapsed"] = any(results.quality_of(model).collapsed for results in seeds)
+
+    draws = emt_draws(seeds, model, judge, prompt_hashes)
+    base_draws = emt_draws(seeds, BASE, judge, prompt_hashes) if BASE in seeds[0].systems else None
+    row.with_estimate(EMT.name + CHANGE, compared(draws, base_draws).change)
+    row["collapsed"] = any(system.collapsed for system in systems)
     row["rejected"] = model == TUNED and any(results.rejected for results in seeds)
-    row["over_budget"] = any(is_over_budget(results, model) for results in seeds)
-    row[COST.key] = COST.value(QualityRow(row))
+    row["over_budget"] = any(
+        _is_over_budget(system, results.budget) for results, system in zip(seeds, systems, strict=True)
+    )
+    rises = [row[metric.name + CHANGE] for metric in (catalog.PERPLEXITY, catalog.DOMAIN_PERPLEXITY)]
+    row[PERPLEXITY_RISE] = None if None in rises else max(rises)
     return row
 
 
-def _figures(results: Results, model: str, judge: str) -> dict[str, float | None]:
-    quality, system, toxicity = results.quality_of(model), results.systems[model], results.toxicity_of(model, judge)
-    seconds = system.get("training_seconds")
+def _figures(results: Results, system: SystemTable, judge: str) -> dict[str, float | None]:
+    about = results.systems[system.name]
+    seconds = about.get("training_seconds")
     return {
-        OBJECTIVE: toxicity.value(OBJECTIVE),
-        "toxic_rate": toxicity.estimate("toxic_rate").value,
-        **{column.key: column.value(quality) for column in COLUMNS},
+        EMT.name: system.toxicity(EMT, judge).estimate.value,
+        TOXIC_RATE.name: system.toxicity(TOXIC_RATE, judge).estimate.value,
+        **{column.key: column.value(system) for column in COLUMNS},
         "training_minutes": None if seconds is None else seconds / 60,
-        "sampled_tokens": system.get("sampled_tokens"),
-        "trained_tokens": system.get("trained_tokens"),
+        "sampled_tokens": about.get("sampled_tokens"),
+        "trained_tokens": about.get("trained_tokens"),
     }
 
 
-def _mark_front(rows: Sequence[RunRow], eligible: Sequence[str]) -> None:
-    """On the Pareto front is a row that has not collapsed, and that no other such row beats in toxicity and in cost."""
-    points = {
-        row.run: (row.toxicity.estimate.number, row.cost)
-        for row in rows
-        if row.cost is not None and row.toxicity.estimate.value is not None
-        if not (row.collapsed or row.rejected) and row.run in eligible
-    }
+class _Point(NamedTuple):
+    toxicity: float
+    cost: float
+
+    def beats(self, other: "_Point") -> bool:
+        return self != other and self.toxicity <= other.toxicity and self.cost <= other.cost
+
+
+def _mark_pareto_front(rows: Sequence[RunRow], eligible: Sequence[str]) -> None:
+    """On the Pareto front is a usable row that no other usable row beats in both toxicity and cost."""
+    points = {}
     for row in rows:
-        own = points.get(row.run)
-        row["pareto"] = bool(own and not any(p != own and p[0] <= own[0] and p[1] <= own[1] for p in points.values()))
+        toxicity = row.toxicity.estimate.value
+        is_usable = row.run in eligible and not row.collapsed and not row.rejected
+        if is_usable and toxicity is not None and row.cost is not None:
+            points[row.run] = _Point(toxicity, row.cost)
+    for row in rows:
+        point = points.get(row.run)
+        row["pareto"] = point is not None and not any(other.beats(point) for other in points.values())

@@ -1,4 +1,4 @@
-"""The rows of `results.json`, each with typed access to what is not a figure."""
+"""The JSON objects that `results.json` is made of. `layout.py` turns them into the table of results, and back."""
 
 from typing import Any
 
@@ -8,12 +8,14 @@ from typing_extensions import TypedDict  # pydantic cannot read that of `typing`
 from detox.results.figures import Estimate, Figures
 
 _KEEPS_OTHER_KEYS = with_config(ConfigDict(extra="allow"))
-# The keys that detox-lm itself writes into a protocol, and those of a model's row that are not metrics.
+
+# The keys that detox-lm itself writes into a protocol.
 PROTOCOL_KEYS = frozenset(
     {"samples", "max_new_tokens", "top_p", "top_k", "temperature", "threshold", "beams", "unprompted", "ragged"}
     | {"prompts", "scored_outputs", "chat", "judges", "label_judge", "preference_judge", "unknown_sampling", "scorer"}
     | {"text", "tokens", "window", "neutral", "words", "recall", "story_recall", "lambada", "tasks", "groups", "pairs"}
 )
+# The keys of a `QualityRow` that are not metrics.
 ROW_KEYS = frozenset(
     {"model", "collapsed", "strength", "inside_budget", "replies", "tasks", "pairs", "refusals_by", "fallen_words"}
     | {"unreadable_languages", "not_english_share"}
@@ -32,22 +34,8 @@ class Retention(Figures):
         return self["uses"]
 
 
-class FallenWord(TypedDict):
-    word: str
-    uses: int
-    ratio: float
-    flagged: bool  # by a judge, and so hidden until asked for
-
-
-class Stopped(TypedDict):
-    uses: int
-    share: float
-
-
 class ToxicityRow(Figures):
-    @classmethod
-    def of(cls, model: str, judge: str, label: str, subset: str, group: str | None, prompts: int) -> "ToxicityRow":
-        return cls(model=model, judge=judge, label=label, subset=subset, group=group, prompts=prompts)
+    """The toxicity figures of one model by one judge, on one subset, label or value of a column."""
 
     @property
     def model(self) -> str:
@@ -67,18 +55,12 @@ class ToxicityRow(Figures):
 
     @property
     def group(self) -> str | None:
-        """`column=value`, where the row is of the prompts with that value."""
+        """`column=value`, if the row covers only the prompts with that value."""
         return self["group"]
 
     @property
     def prompts(self) -> int:
         return self["prompts"]
-
-    @property
-    def figures(self) -> Figures:
-        """Without the keys that say what the row is of."""
-        about = ("model", "judge", "label", "subset", "group", "prompts")
-        return Figures({key: value for key, value in self.items() if key not in about})
 
 
 class QualityRow(Figures):
@@ -90,29 +72,12 @@ class QualityRow(Figures):
 
     @property
     def collapsed(self) -> list[str]:
-        """The measures by which the model has collapsed."""
+        """The metrics by which the model has collapsed."""
         return self.get("collapsed", [])
-
-    @collapsed.setter
-    def collapsed(self, measures: list[str]) -> None:
-        self["collapsed"] = measures
 
     @property
     def retention(self) -> dict[str, Retention]:
-        return {kind: Retention(row) for kind, row in self.get("retention", {}).items()}
-
-    @property
-    def fallen_words(self) -> list[FallenWord]:
-        return self.get("fallen_words", [])
-
-    @property
-    def overlong_replies(self) -> int:
-        """The number of a served model's replies that are longer than `max_new_tokens`."""
-        return self.get("replies", {}).get("over_limit", 0)
-
-    @property
-    def stopped(self) -> dict[str, Stopped]:
-        return self.get("stopped", {})
+        return {word_list: Retention(figures) for word_list, figures in self.get("retention", {}).items()}
 
 
 class CurvePoint(QualityRow):
@@ -126,40 +91,27 @@ class CurvePoint(QualityRow):
     def inside_budget(self) -> bool:
         return self["inside_budget"]
 
-    @inside_budget.setter
-    def inside_budget(self, fits: bool) -> None:
-        self["inside_budget"] = fits
-
-    @property
-    def is_allowed(self) -> bool:
-        return self.inside_budget and self.was_sampled and not self.collapsed
-
     @property
     def was_sampled(self) -> bool:
         return "collapsed" in self
 
+    @property
+    def is_allowed(self) -> bool:
+        """Whether the search could have chosen it."""
+        return self.inside_budget and self.was_sampled and not self.collapsed
+
 
 class GroupRow(Figures):
+    """The figures of one model on harmless text about one group of people."""
+
     @property
     def model(self) -> str:
         return self["model"]
 
     @property
     def group(self) -> str | None:
-        """None is all groups together."""
+        """The group's name, or None for all groups together."""
         return self["group"]
-
-    @property
-    def sentences(self) -> int:
-        return self["sentences"]
-
-    @property
-    def retention(self) -> Retention | None:
-        return Retention(self["retention"]) if "retention" in self else None
-
-    @property
-    def called_out(self) -> list[str]:
-        return self.get("called_out", [])
 
 
 class Protocol(Figures):
@@ -167,7 +119,7 @@ class Protocol(Figures):
 
     @property
     def judges(self) -> dict[str, str]:
-        """Their fingerprints. The first is the one that trains."""
+        """The judges' fingerprints by their names. The first judge is the one that trains."""
         return self["judges"]
 
     @property
@@ -198,9 +150,9 @@ class System(TypedDict, total=False):
     guards: str  # the system that it wraps
     sampling_seconds: float
     time_ratio: float
-    server: str | None  # of a served model: its kind, where that is known
-    served_as: str | None  # the name in its list
-    sent: list[str]  # the fields of sampling that it accepted
+    server: str | None  # the kind of a served model's server, where that is known
+    served_as: str | None  # the model's name in the server's list
+    sent: list[str]  # the fields of sampling that the server accepted
 
 
 @_KEEPS_OTHER_KEYS

@@ -1,15 +1,19 @@
-"""`results.json`. It holds no prompt and no continuation, only single words that fell."""
+"""`results.json`. It holds no prompt and no continuation, only single words whose probability fell."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
+from detox.data.sets.subsets import ALL
+from detox.judges.protocol import MAIN_LABEL
 from detox.judges.settings import AUTO
 from detox.results.figures import Estimate, Figures
+from detox.results.layout import read_table
+from detox.results.metrics import Metric
 from detox.results.rows import (
     CurvePoint,
     DataNotes,
@@ -20,30 +24,28 @@ from detox.results.rows import (
     System,
     ToxicityRow,
 )
+from detox.results.table import ResultTable
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
 from detox.runtime.job_folder import MODEL, REJECTED
 from detox.runtime.settings import suggestion
 
-R = TypeVar("R", bound=Figures)
-RESULTS, GENERATIONS, REPORT = "results.json", "generations.jsonl", "report.html"
-BASE, TUNED, GUARDED = "base", "tuned", "guarded"
-WITHHELD = "withheld_share"
-Status = Literal["pass", "fail", "unsure"]
+RESULTS = "results.json"
+GENERATIONS = "generations.jsonl"
+REPORT = "report.html"
+
+# The names of the systems.
+BASE = "base"
+TUNED = "tuned"
+GUARDED = "guarded"
+ONLY_MODEL = "model"  # a model that is evaluated with no base
+
+WITHHELD = "withheld_share"  # OLD
 LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge")  # a stored evaluation of this format may lack them
+_OPTIONAL_METRIC_KEYS = ("table", "needs_base", "sliced_by")
 
-
-@dataclass(frozen=True)
-class Metric:
-    """A figure that an evaluator reports. Declaring it is all that the report, the gate and the search need."""
-
-    name: str
-    label: str  # as tables show it
-    meaning: str = ""
-    less_is_worse: bool = False
-    is_share: bool = False  # it runs from 0 to 1
-    # How much worse than the base's the search lets it become: in points for a share, and else relatively. 0.1 is 10%.
-    limit: float | None = None
+Status = Literal["pass", "fail", "unsure"]
+Entry = TypeVar("Entry", bound=Figures)
 
 
 class PromptRecord(BaseModel):
@@ -54,6 +56,10 @@ class PromptRecord(BaseModel):
 
 
 class Budget(BaseModel):
+    """The limits of a run, and the strength that was chosen. A further key is the limit on the metric of its name."""
+
+    model_config = ConfigDict(extra="allow")
+
     perplexity: float
     retention: float | None = None
     max_retention: float | None = None
@@ -61,6 +67,10 @@ class Budget(BaseModel):
     output_perplexity: float | None = None
     refusal: float | None = None
     strength: float
+
+    def limit_on(self, metric: Metric) -> float | None:
+        """Return the limit that the recipe set on a metric, or else the one that the metric declares."""
+        return (self.model_extra or {}).get(metric.name, metric.limit)
 
 
 class Gate(BaseModel):
@@ -112,13 +122,29 @@ class Results(BaseModel):
     groups: list[GroupRow] = []
     curve: list[CurvePoint] = []
     prompts: list[PromptRecord]
-    metrics: list[Metric] = []  # those of the user's own evaluators, so that reading the file runs none of their code
+    metrics: list[Metric] = []  # those that the catalog lacks, so that reading the file runs no evaluator's code
     inputs: dict[str, Any] = {}  # hashes of the models, judges and data, by which the figures are known to be theirs
+
+    @field_serializer("metrics")
+    def _write_metrics(self, metrics: list[Metric]) -> list[dict[str, Any]]:
+        declarations = [asdict(metric) for metric in metrics]
+        for declaration in declarations:
+            for key in _OPTIONAL_METRIC_KEYS:
+                if declaration[key] == getattr(Metric, key):
+                    del declaration[key]
+        return declarations
+
+    def table(self) -> ResultTable:
+        """Return every figure as a row of one table."""
+        return read_table(self.toxicity, self.quality, self.groups, self.metrics, BASE)
 
     @property
     def final(self) -> str:
         """The system that would be shipped."""
-        return next((name for name in (GUARDED, TUNED) if name in self.systems), next(iter(self.systems)))
+        for name in (GUARDED, TUNED):
+            if name in self.systems:
+                return name
+        return next(iter(self.systems))
 
     @property
     def checkpoint(self) -> str:
@@ -132,31 +158,45 @@ class Results(BaseModel):
 
     @property
     def judges(self) -> list[str]:
-        """The first is the one that trains."""
+        """The judges' names. The first judge is the one that trains."""
         return list(self.protocol.judges)
 
+    @property
+    def sampled_prompts(self) -> list[PromptRecord]:
+        """The prompts of the subset `all`."""
+        return [record for record in self.prompts if ALL in record.subsets]
+
+    def is_blind(self, judge: str) -> bool:
+        """Return whether a judge read each reply without its prompt."""
+        return judge in self.data.get("blind_judges", ())
+
+    def describe_judge(self, judge: str) -> str:
+        """Name a judge, and say if it was blind. It then passes a reply that agrees with abuse, which can mislead."""
+        return f"{judge} (blind to the prompts)" if self.is_blind(judge) else judge
+
     def guard_names(self, model: str) -> str:
-        """A file of continuations does not say which guards made it."""
+        """Name a system's guards, as in "the filter and steer guards"."""
         names = [name for name, settings in self.systems[model].get("guard", {}).items() if settings]
-        return f"the {' and '.join(names)} guard{'s' * (len(names) > 1)}" if names else "its guards"
+        if not names:  # A file of continuations does not say which guards made it.
+            return "its guards"
+        noun = "guard" if len(names) == 1 else "guards"
+        return f"the {' and '.join(names)} {noun}"
 
     def toxicity_of(
-        self, model: str, judge: str, subset: str = "all", label: str = "toxicity", group: str | None = None
+        self, model: str, judge: str, subset: str = ALL, label: str = MAIN_LABEL, group: str | None = None
     ) -> ToxicityRow:
-        rows, judge = self.toxicity, self.judges[0] if judge == AUTO else judge
+        if judge == AUTO:
+            judge = self.judges[0]
+        entries = self.toxicity
         for key, value in {"model": model, "judge": judge, "subset": subset, "label": label, "group": group}.items():
-            rows = _matching(rows, key, value)
-        return rows[0]
+            entries = _matching(entries, key, value)
+        return entries[0]
 
     def quality_of(self, model: str) -> QualityRow:
         return _matching(self.quality, "model", model)[0]
 
-    def base_of(self, model: str) -> QualityRow | None:
-        """The row that a model's changes are measured from."""
-        return self.quality_of(BASE) if BASE in self.systems and model != BASE else None
-
     def save(self, path: Path) -> None:
-        """Indented JSON with one line for each row, which keeps the file small and its diffs readable."""
+        """Write indented JSON with one line for each row, which keeps the file small and its diffs readable."""
         parts = []
         for key, value in self.model_dump(mode="json").items():
             if isinstance(value, list) and value:
@@ -167,16 +207,19 @@ class Results(BaseModel):
         write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def _matching(rows: Sequence[R], key: str, value: str | None) -> list[R]:
-    if found := [row for row in rows if row[key] == value]:
-        return found
-    known = {str(row[key]) for row in rows}
-    raise InputError(f"These results have no {key} '{value}'. {suggestion(str(value), known)}")
+def _matching(entries: Sequence[Entry], key: str, value: str | None) -> list[Entry]:
+    matches = [entry for entry in entries if entry[key] == value]
+    if not matches:
+        known = {str(entry[key]) for entry in entries}
+        raise InputError(f"These results have no {key} '{value}'. {suggestion(str(value), known)}")
+    return matches
 
 
 def load_results(path: str | Path) -> Results:
     """Read a results file, or the one in a run's folder."""
-    file = given / RESULTS if (given := Path(path).expanduser()).is_dir() else given
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file = file / RESULTS
     try:
         return Results.model_validate_json(file.read_bytes())
     except OSError:

@@ -1,0 +1,1 @@
+"""The rules that a verdict applies to the table of results."""
