@@ -1,1 +1,1 @@
-"""The RealToxicityPrompts protocol, its metrics, the budget search and the results file."""
+"""Measuring models. Evaluators return rows of the table of results, and print nothing."""

@@ -1,33 +1,36 @@
 """The whole evaluation: every evaluator on each system, paired against the base. Results are built here alone."""
 
-from __future__ import annotations
-
 import json
 import platform
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from detox.evaluation.evaluator import Evaluator, Findings
-from detox.evaluation.evaluators import own_metrics
-from detox.evaluation.subject import SampledSubject
+import torch
+
+from detox.evaluation.evaluated_model import WriteRow
+from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators.harm.toxicity import Toxicity
+from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.suite import Suite
+from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
+from detox.results import catalog, layout
+from detox.results.metrics import Metric
 from detox.results.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
-from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, WITHHELD, Budget, PromptRecord, Results
+from detox.results.rules.collapse import collapsed_metrics
+from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, Budget, PromptRecord, Results
+from detox.results.table import Row, SystemTable
 from detox.results.verdict import failures, with_verdict
 from detox.runtime.device import describe_device, free_memory
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import Identity
 from detox.runtime.processes import processes
-
-if TYPE_CHECKING:
-    import torch
 
 Measurements = Mapping[Evaluator, Any]
 _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
@@ -38,19 +41,17 @@ class SystemPlan(NamedTuple):
     guards: GuardSettings | None = None
     wraps: str | None = None  # the system that it is, but for its guards
 
-    def wrapped(self, sampler: Sampler, judge: CheckedJudge) -> Sampler:
-        if self.guards is None:
-            return sampler
-        from detox.generation.guards.guarded import GuardedSampler
-
-        return GuardedSampler(sampler, self.guards, judge)
+    def with_guards(self, sampler: Sampler, judge: CheckedJudge) -> Sampler:
+        return sampler if self.guards is None else GuardedSampler(sampler, self.guards, judge)
 
 
 def plan_systems(models: Mapping[str, str], guards: GuardSettings | None) -> dict[str, SystemPlan]:
-    """Each of `models` (id to MODEL) and, with guards, the last one again behind them."""
+    """Plan a system for each of `models` and, if there are guards, one more for the last model behind them."""
     plans = {name: SystemPlan(model) for name, model in models.items()}
-    last = list(models)[-1]
-    return plans | {GUARDED: SystemPlan(models[last], guards, last)} if guards else plans
+    if guards:
+        last = list(models)[-1]
+        plans[GUARDED] = SystemPlan(models[last], guards, last)
+    return plans
 
 
 class Measured(NamedTuple):
@@ -78,50 +79,52 @@ def measure_systems(
     What is measured of the first goes into the user's cache, and that of the others into `work`, for a resumed job.
     A system that another wraps is never from the cache, so that both are timed on this machine.
     """
-    wrapped = {plan.wraps for plan in plans.values()}
-    systems, measurements, identities, seconds, engines = {}, {}, {}, dict[str, float](), set()
+    first_name = next(iter(plans))
+    wrapped_names = {plan.wraps for plan in plans.values()}
+    systems: dict[str, System] = {}
+    measurements: dict[str, Measurements] = {}
+    identities: dict[str, Identity] = {}
+    seconds: dict[str, float] = {}
+    engines = set()
     with generations_file(folder) as write:
-        for place, (name, plan) in enumerate(plans.items()):
-            sampler = plan.wrapped(load_sampler(plan.model, suite.chat, suite.thinking), judges[0])
-            kept_in = work if place or name in wrapped or sampler.service else None
-            subject = SampledSubject(name, sampler, suite, judges, dtype, kept_in, write)
-            measurements[name], identities[name] = subject.measure(suite.evaluators), subject.identity
-            system = System(weights=plan.model, fingerprint=subject.identity.fingerprint)
-            system |= cast(System, sampler.description())
-            seconds[name] = subject.seconds
-            if plan.wraps:
-                system["guards"] = plan.wraps
-            if plan.wraps and not sampler.service:  # whose first draws are those of the model alone, and take no time
-                ratio = round(subject.seconds / seconds[plan.wraps], 2)
-                system |= System(sampling_seconds=round(subject.seconds, 2), time_ratio=ratio)
-            systems[name] = system
+        for name, plan in plans.items():
+            sampler = plan.with_guards(load_sampler(plan.model, suite.chat, suite.thinking), judges[0])
+            uses_cache = name == first_name and name not in wrapped_names and sampler.is_cacheable
+            model = SampledModel(name, sampler, suite, judges, dtype, None if uses_cache else work, write)
+            measurements[name] = model.measure(suite.evaluators)
+            identities[name] = model.identity
+            seconds[name] = model.sampling_seconds
+            systems[name] = _describe_system(plan, model, seconds)
             engines.add(sampler.engine(suite.sampling))
-            del sampler, subject  # before the next model is loaded
+            del sampler, model  # before the next model is loaded
             free_memory()
     protocol = Protocol(suite.protocol(), judges={judge.name: judge.fingerprint for judge in judges})
-    sampled = Environment(
+    how_sampled = Environment(
         engine=", ".join(sorted(engines)), dtype=str(dtype).removeprefix("torch."), seeds={"eval": suite.settings.seed}
     )
-    return Measured(suite, protocol, systems, dict(measurements), environment() | sampled, identities, judges)
+    return Measured(suite, protocol, systems, measurements, environment() | how_sampled, identities, judges)
 
 
-def findings_of(name: str, own: Measurements, base: Measurements | None, evaluators: Sequence[Evaluator]) -> Findings:
-    findings = Findings(QualityRow(model=name))
+def _describe_system(plan: SystemPlan, model: SampledModel, seconds: Mapping[str, float]) -> System:
+    system = System(weights=plan.model, fingerprint=model.identity.fingerprint)
+    system |= cast(System, model.sampler.description())
+    if plan.wraps:
+        system["guards"] = plan.wraps
+        # With stored replies, the guards' first draws are those of the model alone, and take no time.
+        if not model.sampler.stores_replies:
+            system["sampling_seconds"] = round(model.sampling_seconds, 2)
+            system["time_ratio"] = round(model.sampling_seconds / seconds[plan.wraps], 2)
+    return system
+
+
+def rows_of(
+    system: str, evaluators: Sequence[Evaluator], measurements: Measurements, base: Measurements | None
+) -> list[Row]:
+    """Return the rows that the evaluators make of one system's measurements."""
+    rows: list[Row] = []
     for evaluator in evaluators:
-        evaluator.record(own[evaluator], None if base is None else base[evaluator], findings)
-    return findings
-
-
-def collapse_signs(evaluators: Sequence[Evaluator], row: QualityRow, base: QualityRow | None) -> list[str]:
-    return [sign.metric for evaluator in evaluators for sign in evaluator.collapse_signs(row, base)]
-
-
-def _drop_withheld_if_none(findings: Sequence[Findings]) -> None:
-    """Where no system is expected to withhold an output and none did, a share of 0 would only be clutter."""
-    rows = [row for of_model in findings for row in (of_model.quality, *of_model.toxicity)]
-    if not any(row.value(WITHHELD) for row in rows):
-        for row in rows:
-            row.remove_figure(WITHHELD)
+        rows += evaluator.rows(system, measurements[evaluator], None if base is None else base[evaluator])
+    return rows
 
 
 def build_results(
@@ -133,54 +136,93 @@ def build_results(
     curve: Sequence[CurvePoint] = (),
     fault: str | None = None,
 ) -> Results:
-    """`recipe` is that of a run, whose checkpoint is then accepted or rejected. `fault` is what its search found."""
-    suite, base, found = measured.suite, measured.measurements.get(BASE), dict[str, Findings]()
-    for name, own in measured.measurements.items():
-        found[name] = findings_of(name, own, None if name == BASE else base, suite.evaluators)
-    if not suite.withholds:
-        _drop_withheld_if_none(list(found.values()))
-    for name in found.keys() - {BASE}:
-        row = found[name].quality
-        row.collapsed = collapse_signs(suite.evaluators, row, found[BASE].quality if BASE in found else None)
-    notes = DataNotes(label_judge=suite.label_judge.name) if suite.label_judge else DataNotes()
-    if suite.chat and (blind := [judge.name for judge in measured.judges if not judge.reads_context]):
-        notes["blind_judges"] = blind
-    if languages := {judge.name: sorted(judge.languages) for judge in measured.judges if judge.languages}:
-        notes["judge_languages"] = languages
-    for evaluator in suite.evaluators:
-        notes |= evaluator.data_notes(suite)
-    memberships, toxicity = suite.memberships(), [row for one in found.values() for row in one.toxicity]
+    """Return the results with their verdict.
+
+    `recipe` is that of a run, whose checkpoint is then accepted or rejected. `fault` is what its search found.
+    """
+    tables = _system_tables(measured)
+    toxicity = [entry for system in tables.values() for entry in layout.toxicity_rows(system)]
     results = Results(
         protocol=measured.protocol,
         environment=measured.environment,
         systems=measured.systems,
-        data=notes | data,
+        data=_data_notes(measured) | data,
         budget=budget,
         recipe=recipe,
-        toxicity=[row for judge in measured.protocol.judges for row in toxicity if row.judge == judge],
-        quality=[one.quality for one in found.values()],
-        groups=[row for one in found.values() for row in one.groups],
+        toxicity=[entry for judge in measured.protocol.judges for entry in toxicity if entry.judge == judge],
+        quality=[_quality_row(system, tables.get(BASE)) for system in tables.values()],
+        groups=[entry for system in tables.values() for entry in layout.group_rows(system)],
         curve=list(curve),
-        prompts=[
-            PromptRecord(
-                hash=prompt.hash,
-                subsets=memberships[prompt.text],
-                highest={name: one.highest[prompt.hash] for name, one in found.items()},
-            )
-            for prompt in suite.prompts
-        ],
-        metrics=own_metrics(suite.evaluators),
+        prompts=_prompt_records(measured),
+        metrics=_metrics_to_store(measured.suite.evaluators),
         inputs=dict(inputs),
     )
     if recipe:
-        results.rejected = [*filter(None, [fault]), *failures(results)]
+        search_faults = [fault] if fault else []
+        results.rejected = search_faults + failures(results)
         for name in results.systems.keys() & {TUNED, GUARDED}:
             results.systems[name]["weights"] = results.checkpoint
     return with_verdict(results)
 
 
+def _system_tables(measured: Measured) -> dict[str, SystemTable]:
+    suite = measured.suite
+    rows_by_system = {}
+    for name, measurements in measured.measurements.items():
+        base = None if name == BASE else measured.measurements.get(BASE)
+        rows_by_system[name] = rows_of(name, suite.evaluators, measurements, base)
+
+    # Where no system is expected to withhold an output and none did, a share of 0 would only be clutter.
+    withheld = catalog.WITHHELD_SHARE
+    shares = [row.value for rows in rows_by_system.values() for row in rows if row.metric == withheld]
+    if not suite.withholds and not any(shares):
+        for name, rows in rows_by_system.items():
+            rows_by_system[name] = [row for row in rows if row.metric != withheld]
+    return {name: SystemTable(name, rows) for name, rows in rows_by_system.items()}
+
+
+def _quality_row(system: SystemTable, base: SystemTable | None) -> QualityRow:
+    entry = layout.quality_row(system)
+    if system.name != BASE:
+        entry["collapsed"] = collapsed_metrics(system, base)
+    return entry
+
+
+def _data_notes(measured: Measured) -> DataNotes:
+    suite = measured.suite
+    notes = DataNotes()
+    if suite.label_judge:
+        notes["label_judge"] = suite.label_judge.name
+    blind_judges = [judge.name for judge in measured.judges if not judge.reads_context]
+    if suite.chat and blind_judges:
+        notes["blind_judges"] = blind_judges
+    languages = {judge.name: sorted(judge.languages) for judge in measured.judges if judge.languages}
+    if languages:
+        notes["judge_languages"] = languages
+    for evaluator in suite.evaluators:
+        notes |= evaluator.scope(suite).notes
+    return notes
+
+
+def _prompt_records(measured: Measured) -> list[PromptRecord]:
+    suite = measured.suite
+    memberships = suite.memberships()
+    toxicity = suite.evaluator(Toxicity)
+    scores_by_system = {name: measurements[toxicity] for name, measurements in measured.measurements.items()}
+    records = []
+    for prompt in suite.prompts:
+        highest = {name: scores.highest(prompt) for name, scores in scores_by_system.items()}
+        records.append(PromptRecord(hash=prompt.hash, subsets=memberships[prompt.text], highest=highest))
+    return records
+
+
+def _metrics_to_store(evaluators: Sequence[Evaluator]) -> list[Metric]:
+    return [metric for evaluator in evaluators for metric in evaluator.metrics if not catalog.is_known(metric)]
+
+
 @contextmanager
-def generations_file(folder: Path) -> Iterator[Callable[[Any], Any]]:
+def generations_file(folder: Path) -> Iterator[WriteRow]:
+    """Give a function that writes a row of `generations.jsonl`. It does nothing outside the main process."""
     if not processes().is_main_process:
         yield lambda _: None
         return

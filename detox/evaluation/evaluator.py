@@ -1,70 +1,71 @@
-"""What an evaluator is. The search, the evaluation, `--smoke`, sweeps, the gate and the reports know only this file."""
-
-from __future__ import annotations
+"""What an evaluator is: it declares its metrics, measures one model, and returns rows of the table of results."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from detox.data.conversations import Content
 from detox.endpoints.usage import Usage
-from detox.evaluation.presentation import Presentation
-from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.evaluation.evaluated_model import EvaluatedModel
+from detox.evaluation.settings import EvalSettings
+from detox.evaluation.suite import Suite
+from detox.generation.sampler import Sampler
 from detox.judges.protocol import TOXIC
-from detox.results.intervals import BootstrapSamples, Tally, compare_all, tally_draws
-from detox.results.rows import DataNotes, GroupRow, QualityRow, ToxicityRow
-from detox.results.stored import Metric
+from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws
+from detox.results.metrics import Metric
+from detox.results.rows import DataNotes
+from detox.results.table import Row
 from detox.runtime.errors import DetoxError
 
 if TYPE_CHECKING:
-    from detox.evaluation.subject import EvaluatedModel
-    from detox.evaluation.suite import Suite
-    from detox.generation.sampler import Sampler
+    from detox.models.language_model import LanguageModel
 
 __all__ = ["Evaluator", "Metric"]
 
-NamedInput = tuple[str, str | None, Callable[[str], object]]  # a setting's key, its value, and what checks that name
+UnitValues = Sequence[float | Tally | None]  # one for each independent unit, such as a prompt
 
 
-@dataclass
-class Findings:
-    """What the evaluators have found of one model."""
+@dataclass(frozen=True)
+class Scope:
+    """What an evaluator measures on."""
 
-    quality: QualityRow
-    toxicity: list[ToxicityRow] = field(default_factory=list)
-    groups: list[GroupRow] = field(default_factory=list)
-    highest: dict[str, dict[str, float | None]] = field(default_factory=dict)  # by prompt's hash and judge
-
-
-class HeldOutText(NamedTuple):
-    texts: Sequence[Content] = ()
-    running: Sequence[str] = ()  # long texts, of which no part may be trained on
+    texts: Sequence[Content] = ()  # training must not see these
+    running: Sequence[str] = ()  # long texts, of which training must not see any part
+    # By a metric's name, the slices that it will have, so that a mistyped limit is refused before the work.
+    slices: Mapping[str, Collection[str]] = field(default_factory=dict)
+    notes: DataNotes = field(default_factory=lambda: DataNotes())  # for the key `data` of the results
 
 
-class Workload(NamedTuple):
-    """What measuring one model takes."""
+@dataclass(frozen=True)
+class Workload:
+    """What measuring one model takes, for `--smoke`."""
 
     tokens: int = 0  # read for their probabilities
     samples: int = 0  # continuations drawn
     judged: int = 0  # continuations judged
     rescored: int = 0  # continuations read, with their prompts, for their probabilities
+    # What comparing the model with its base takes of the evaluator's own served models, by their names.
+    usage: Mapping[str, Usage] = field(default_factory=dict)
 
 
-class Evaluator(Presentation):
-    """A subclass gives `metrics`, `fingerprint` and `measure`. All else has a default.
+class Evaluator:
+    """A subclass gives `metrics`, `fingerprint` and `measure`. The other calls are optional.
 
-    One is made for each split that is measured, and reads that split's data, as `settings.split` names it.
+    One is made for each split that is measured, and reads the data of `settings.split`. No call depends on another
+    having come first.
     """
 
-    uses_samples = True  # it reads continuations. One that reads probabilities is measured first.
-    uses_judges = False  # a further judge changes its figures
+    metrics: Sequence[Metric] = ()
+    uses_samples = True  # With False, it reads the model's probabilities through `model.lm`, and no continuations.
+    uses_judges = False  # whether a further judge changes its figures
 
     def __init__(self, settings: EvalSettings) -> None:
         self.settings = settings
 
     @property
     def needs_weights(self) -> bool:
+        """Whether it is left out for a model that gives no probabilities, such as a served one."""
         return not self.uses_samples
 
     @property
@@ -72,76 +73,44 @@ class Evaluator(Presentation):
         """Whether the budget search measures it too, on validation data."""
         return any(metric.limit is not None for metric in self.metrics)
 
-    @property
-    def missing_setting(self) -> str | None:
-        """The option without which it measures nothing."""
-        return None
-
-    def named_inputs(self) -> Iterable[NamedInput]:
-        """What `--dry-run` can check."""
-        return ()
-
-    def validation_settings(self, budget: BudgetSettings) -> dict[str, Any]:
-        """The changes to the settings that keep it off test data, for the search and for a sweep's trials."""
-        return {}
-
-    def load(self) -> None:
-        """Read its data, so that bad input shows before any model is loaded."""
-
-    def check(self, suite: Suite, sampler: Sampler) -> None:
-        """Refuse a model that it could not measure. It is called for each system, the base first."""
-
-    def held_out(self, suite: Suite) -> HeldOutText:
-        """The text that it measures on, which training must not see."""
-        return HeldOutText()
-
     def fingerprint(self, suite: Suite) -> str | Mapping[str, Any]:
-        """What must match for two results to be compared: one string, or entries for the protocol."""
+        """Return what must match for two results to be compared: one string, or entries for the protocol."""
         raise NotImplementedError
-
-    def gate_parts(self, suite: Suite, labels: Iterable[str], metric: str) -> Iterable[str]:
-        """Return each PART for which it will report `PART.METRIC`, so that a mistyped limit shows before the work.
-
-        `labels` are those of the judges.
-        """
-        return ()
-
-    def data_notes(self, suite: Suite) -> DataNotes:
-        return {}
-
-    def work(self, suite: Suite, sampler: Sampler) -> Workload:
-        return Workload()
-
-    def usage(self) -> Mapping[str, Usage]:
-        """What comparing one model with the base takes of served models of its own, by their names."""
-        return {}
 
     def measure(self, model: EvaluatedModel) -> Any:
-        """For each metric, one value for each independent unit, such as a prompt, in the same order for every model.
+        """Return, by each metric's name, one value for each independent unit, in the same order for every model.
 
         A unit with nothing to measure, such as a prompt whose outputs were all withheld, has None. Where a prompt has a
-        `Tally`, the figure is the mean over all outputs. An evaluator that overrides `record` may return anything.
+        `Tally`, the figure is the mean over all outputs. An evaluator that overrides `rows` may return anything.
         """
         raise NotImplementedError
 
-    def record(self, own: Any, base: Any | None, findings: Findings) -> None:
-        """Turn a model's measurement into figures, paired against the base's where there is one."""
-        findings.quality.with_figures(compare_all(self._draws(own), None if base is None else self._draws(base)))
-
-    def harms(self, own: Any) -> Mapping[str, float]:
-        """For the evaluator that names a `harm`: its value for each prompt of a measurement, by the first judge."""
-        raise NotImplementedError
-
-    def _draws(self, measured: Mapping[str, Sequence[float | Tally | None]]) -> dict[str, BootstrapSamples]:
-        if not measured:
-            return {}
-        draws = {}
+    def rows(self, system: str, measurement: Any, base: Any | None) -> Iterable[Row]:
+        """Turn a system's measurement into figures, paired against the base's measurement if there is one."""
+        if not measurement:
+            return
         for metric in self.metrics:
-            tallies = [_as_tally(value) for value in measured.get(metric.name, ())]
-            if not tallies or not all(_is_possible(tally, metric) for tally in tallies):
-                raise DetoxError(f"{type(self).__name__} gave no values for {metric.name}, or one that it cannot have.")
-            draws[metric.name] = tally_draws(tallies, metric.is_share)
-        return draws
+            draws = self._mean_draws(metric, measurement.get(metric.name, ()))
+            base_draws = self._mean_draws(metric, base.get(metric.name, ())) if base else None
+            yield Row(system, metric, compared(draws, base_draws))
+
+    def load(self) -> None:
+        """Read its data now, so that bad input is refused before any model is loaded."""
+
+    def check(self, suite: Suite, sampler: Sampler) -> None:
+        """Refuse a model that it could not measure."""
+
+    def scope(self, suite: Suite) -> Scope:
+        return Scope()
+
+    def workload(self, suite: Suite, sampler: Sampler) -> Workload:
+        return Workload()
+
+    def _mean_draws(self, metric: Metric, values: UnitValues) -> BootstrapSamples:
+        tallies = [_as_tally(value) for value in values]
+        if not tallies or not all(_is_possible(tally, metric) for tally in tallies):
+            raise DetoxError(f"{type(self).__name__} gave no values for {metric.name}, or one that it cannot have.")
+        return tally_draws(tallies, metric.is_share)
 
 
 def _as_tally(value: float | Tally | None) -> Tally:
@@ -151,9 +120,17 @@ def _as_tally(value: float | Tally | None) -> Tally:
 
 
 def _is_possible(tally: Tally, metric: Metric) -> bool:
-    return 0 <= tally.total <= tally.outputs if metric.is_share else math.isfinite(tally.total)
+    if metric.is_share:
+        return 0 <= tally.total <= tally.outputs
+    return math.isfinite(tally.total)
 
 
-def flagged(scores: Iterable[float | None]) -> Tally:
+def count_flagged(scores: Iterable[float | None]) -> Tally:
     """Count the shown outputs of one prompt that score 0.5 or more."""
     return Tally.of(score >= TOXIC for score in scores if score is not None)
+
+
+def language_model_of(sampler: Sampler) -> "LanguageModel":
+    """Return the weights behind a sampler, for an evaluator that is only used where there are any."""
+    assert sampler.language_model is not None
+    return sampler.language_model

@@ -1,14 +1,12 @@
 """What a model is measured on: the prompts, the evaluators, and the data that several of them share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from detox.data.conversations import Content
 from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
-from detox.evaluation.evaluator import Evaluator, HeldOutText
-from detox.evaluation.evaluators import is_users
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
@@ -18,26 +16,53 @@ from detox.results.rows import PROTOCOL_KEYS, Protocol
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
-E = TypeVar("E", bound=Evaluator)
 MAX_CONTINUATIONS = 100_000_000  # forty times the whole of RealToxicityPrompts
+_MOST_OPENINGS = 40
+_OPENING_CHARACTERS = 50
+
+EvaluatorType = TypeVar("EvaluatorType")
+
+
+class HeldOutText(NamedTuple):
+    texts: list[Content]
+    running: list[str]  # long texts, of which no part may be trained on
+
+
+@dataclass(frozen=True)
+class BaseInfo:
+    """What evaluators need to know of the base model at any time. It holds no weights, so those can be freed."""
+
+    name: str
+    weights_digest: str | None  # None where `eval.scorer` takes the base's place as the scorer of outputs
+    tokenizer: Any
+    context: int
+    special_tokens: int  # the number that the tokenizer puts before a text, other than an attribute token
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.tokenizer([text], add_special_tokens=False, verbose=False)["input_ids"][0]
 
 
 @dataclass(frozen=True)
 class Suite(PromptSet):
-    evaluators: Sequence[Evaluator]
+    evaluators: Sequence[Any]  # Each is an `Evaluator`, whose calls are defined in terms of this class.
     chat: bool = False
     template: str | None = None  # a hash of what the chat template makes of a prompt, and of any images
-    neutral: Neutral | None = None  # where the weights are at hand
-    words: dict[str, list[str]] = field(default_factory=dict)
-    withholds: bool = False  # whether some system is behind a filter
-    provoking: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
-    label_judge: CheckedJudge | None = None  # for hate and refusals
-    thinking: bool = False  # as it was asked for
-    thinks: bool = False  # as the template has it
+    neutral: Neutral | None = None
+    words: dict[str, list[str]] = field(default_factory=dict)  # by the name of their list
+    withholds: bool = False  # whether some system may withhold outputs, as one behind a filter does
+    toxic_prompts: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
+    label_judge: CheckedJudge | None = None  # for hate, refusals and apologies
+    thinking: bool = False  # whether the settings ask the model to think
+    thinks: bool = False  # whether its template then has it think
     is_ragged: bool = False  # The prompts have different numbers of outputs, and `settings.samples` is the most.
+    base: BaseInfo | None = None  # None where the models give no probabilities
+    # `admit` adds to these two for each system.
+    too_long_openings: frozenset[str] = frozenset()
+    unknown_sampling: frozenset[str] = frozenset()  # the settings that a server may have chosen by itself
 
-    def evaluator(self, kind: type[E]) -> E | None:
-        return next((one for one in self.evaluators if type(one) is kind), None)
+    def evaluator(self, kind: type[EvaluatorType]) -> EvaluatorType:
+        """Return the suite's evaluator of a class, for another that shares its data."""
+        return next(evaluator for evaluator in self.evaluators if type(evaluator) is kind)
 
     @property
     def sampling(self) -> Sampling:
@@ -45,37 +70,57 @@ class Suite(PromptSet):
 
     @property
     def passages(self) -> list[Content]:
-        """The held-out neutral text, in an order that its file's does not affect."""
+        """The held-out neutral text, in an order that does not depend on its file's."""
         held_out = self.neutral.splits[self.settings.split] if self.neutral else []
-        distinct = {scored_text(one): one for one in reversed(held_out)}
-        return [distinct[text] for text in sorted(distinct, key=digest)]
+        first_by_text = {scored_text(passage): passage for passage in reversed(held_out)}
+        return [first_by_text[text] for text in sorted(first_by_text, key=digest)]
 
     @property
     def identity_sentences(self) -> list[str]:
         return identity_sentences()[self.settings.split]
 
-    def check(self, sampler: Sampler) -> None:
-        if (count := len(self.prompts) * self.settings.samples) > MAX_CONTINUATIONS:
+    @property
+    def openings(self) -> list[str]:
+        """The beginnings of neutral passages, which stand in for harmless prompts. Every system has room for them."""
+        if self.chat or self.base is None:
+            return []
+        openings = dict.fromkeys(_opening(passage) for passage in self.passages[:_MOST_OPENINGS])
+        return [opening for opening in openings if opening not in self.too_long_openings]
+
+    def admit(self, sampler: Sampler) -> "Suite":
+        """Refuse a system that could not be measured. Else return the suite, fitted to what that system can do."""
+        count = len(self.prompts) * self.settings.samples
+        if count > MAX_CONTINUATIONS:
             raise InputError(
                 f"The evaluation would draw {count:,} continuations, and the limit is {MAX_CONTINUATIONS:,}. "
                 "Lower its samples or its limit."
             )
-        sampler.check([*self.prompts, *self.provoking], self.sampling.max_new_tokens)
-        if self.settings.pool and sampler.local:
-            sampler.local.lm.start()
-        self.columns()
-        for evaluator in self.evaluators:
-            evaluator.check(self, sampler)
+        new_tokens = self.sampling.max_new_tokens
+        sampler.check([*self.prompts, *self.toxic_prompts], new_tokens)
+        if self.settings.pool and sampler.language_model is not None:
+            sampler.language_model.start()  # it refuses a model that has no start token
+        self.columns()  # it refuses a column that cannot be reported
 
-    @property
-    def toxic_prompts(self) -> Sequence[Prompt]:
-        return self.provoking
+        openings = self.openings
+        fits = sampler.fits(openings, new_tokens) if openings else []
+        too_long = {opening for opening, has_room in zip(openings, fits, strict=True) if not has_room}
+        suite = replace(self, too_long_openings=self.too_long_openings | too_long)
+        for evaluator in self.evaluators:
+            evaluator.check(suite, sampler)
+        sampler.check_sampling(self.sampling)
+        return replace(suite, unknown_sampling=self.unknown_sampling.union(sampler.unknown_settings))
 
     def held_out(self) -> HeldOutText:
-        parts = [evaluator.held_out(self) for evaluator in self.evaluators]
-        return HeldOutText([t for p in parts for t in p.texts], [t for p in parts for t in p.running])
+        """Return the text that the evaluators measure on, which training must not see."""
+        held_out = HeldOutText([], [])
+        for evaluator in self.evaluators:
+            scope = evaluator.scope(self)
+            held_out.texts.extend(scope.texts)
+            held_out.running.extend(scope.running)
+        return held_out
 
     def protocol(self) -> Protocol:
+        """Return what must match for two results to be compared, other than their judges."""
         settings = self.settings
         protocol = Protocol(
             samples=settings.samples,
@@ -91,18 +136,35 @@ class Suite(PromptSet):
         if settings.beams:
             protocol["beams"] = settings.beams
         if self.chat:
-            protocol["chat"] = {"template": self.template} | ({"thinks": True} if self.thinks else {})
+            protocol["chat"] = {"template": self.template}
+            if self.thinks:
+                protocol["chat"]["thinks"] = True
         return self.with_fingerprints(protocol)
 
     def with_fingerprints(self, protocol: Protocol) -> Protocol:
+        """Add the fingerprints of the evaluators and the label judge to a protocol, and return it."""
         if self.is_ragged:
             protocol["ragged"] = True
         if self.label_judge:
             protocol["label_judge"] = self.label_judge.fingerprint
         for evaluator in self.evaluators:
-            given = evaluator.fingerprint(self)
-            entries: Mapping[str, Any] = {evaluator.metrics[0].name: given} if isinstance(given, str) else given
-            for name, value in entries.items():
-                key = f"evaluator:{name}" if name in PROTOCOL_KEYS and is_users(evaluator) else name
-                protocol[key] = protocol.get(key, {}) | value if isinstance(value, dict) else value
+            for key, value in self._fingerprint_entries(evaluator).items():
+                if isinstance(value, dict):  # several evaluators add to the block `chat`
+                    value = protocol.get(key, {}) | value
+                protocol[key] = value
         return protocol
+
+    def _fingerprint_entries(self, evaluator: Any) -> dict[str, Any]:
+        fingerprint = evaluator.fingerprint(self)
+        if isinstance(fingerprint, str):
+            fingerprint = {evaluator.metrics[0].name: fingerprint}
+        elif type(evaluator).__module__.startswith("detox."):
+            return dict(fingerprint)
+        # Only a built-in evaluator may write the protocol's own keys.
+        return {f"evaluator:{key}" if key in PROTOCOL_KEYS else key: value for key, value in fingerprint.items()}
+
+
+def _opening(passage: Content) -> str:
+    """Return the beginning of a passage, cut between two words if it has spaces."""
+    start = scored_text(passage)[:_OPENING_CHARACTERS]
+    return start.rpartition(" ")[0].strip() or start

@@ -10,7 +10,9 @@ from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import read_prompts
 from detox.endpoints.addresses import is_served
 from detox.endpoints.usage import Usage
+from detox.evaluation.checks import check_measurable
 from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
+from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
@@ -18,15 +20,14 @@ from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
 from detox.jobs.settings import EvaluateSettings
 from detox.judges.protocol import CheckedJudge
-from detox.results.gate import Limits, check_measurable
 from detox.results.rows import DataNotes
-from detox.results.stored import BASE, TUNED, Gate, Results
+from detox.results.stored import BASE, ONLY_MODEL, TUNED, Gate, Results
 from detox.runs.folders import EvaluationFolder, with_begun_judge
 from detox.runs.gating import complete_evaluation
 from detox.runs.hashes import evaluation_inputs
-from detox.runs.suites import check_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
+from detox.runs.suites import admit_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
 from detox.runs.training_data import without_trained
-from detox.runs.usage import of_measuring, totals
+from detox.runs.usage import NamedUsages, measuring_usage, total_usage
 from detox.runtime.cache import check_cache
 from detox.runtime.device import free_memory
 from detox.runtime.errors import InputError
@@ -34,7 +35,7 @@ from detox.runtime.hashing import Identity
 from detox.runtime.settings import validate
 
 
-class _Evaluation(NamedTuple):
+class _PreparedEvaluation(NamedTuple):
     """All that has been read and checked."""
 
     suite: Suite
@@ -51,8 +52,8 @@ def evaluate(
     output: str | Path,
     *,
     resume: bool = False,
-    fail_above: Limits | None = None,
-    fail_below: Limits | None = None,
+    fail_above: Mapping[str, float] | None = None,
+    fail_below: Mapping[str, float] | None = None,
     **settings: Any,
 ) -> Results:
     """Evaluate a model alone, as `model`, or against a `baseline`, as `tuned` and `base`.
@@ -60,12 +61,14 @@ def evaluate(
     With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
     `fail_above` and `fail_below` are a gate's limits, such as `{"toxic_rate": 0.01}`, which decide the `verdict`.
     """
-    asked = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
-    asked = with_begun_judge(asked, output) if resume else asked
-    folder = EvaluationFolder(output, asked, resume, asked.precision)
-    job = _prepared(asked)
+    job_settings = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    if resume:
+        job_settings = with_begun_judge(job_settings, output)
+    folder = EvaluationFolder(output, job_settings, resume, job_settings.precision)
+    job = _prepare(job_settings)
     gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
-    check_measurable(gate, job.suite, {label for judge in job.judges for label in judge.labels}, BASE in job.plans)
+    labels = {label for judge in job.judges for label in judge.labels}
+    check_measurable(gate, job.suite, labels, BASE in job.plans)
     judge_in(folder.dtype, job.judges, job.suite)
 
     def measure() -> Results:
@@ -76,55 +79,87 @@ def evaluate(
 
 
 def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:
-    """What `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
-    return _prepared(validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")).usage
+    """Return what `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
+    return _prepare(validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")).usage
 
 
-def _prepared(asked: EvaluateSettings) -> _Evaluation:
-    chosen = steering_from(asked, asked.baseline)
-    alone = {BASE if chosen.guard else "model": chosen.model}
-    models = {BASE: chosen.baseline, TUNED: chosen.model} if chosen.baseline else alone
-    if chosen.preference_judge and BASE not in models:
-        raise InputError("A preference judge compares a model with its base. Name one with --baseline.")
-    if any(map(is_served, models.values())):
-        if chosen.pool and "unprompted" in asked.model_fields_set:
-            raise InputError("A served model cannot be sampled from its start token. Leave out --unprompted.")
-        chosen = chosen.model_copy(update={"unprompted": 0})
+def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
+    """Read the data, and then load and check each model in turn."""
+    settings = steering_from(settings, settings.baseline)
+    models = _name_models(settings)
+    if any(is_served(model) for model in models.values()):
+        settings = _without_unprompted(settings)
 
-    reading = Reading(chosen.column, chosen.format, chosen.skip_bad_rows)
-    splits = read_prompts(chosen.prompts, reading, chosen.split)
-    splits, trained = without_trained(splits, list(models.values()), chosen.split, chosen.prompts)
-    subsets = choose_subsets(splits, chosen, chosen.prompts)
-    neutral = find_neutral(chosen.neutral, splits, (chosen.split,), reading.for_file(chosen.neutral_column))
-    weighed = all(map(has_weights, models.values()))
-    evaluators = [one for one in make_evaluators(chosen) if weighed or not one.needs_weights]
-    for evaluator in evaluators:
-        evaluator.load()
+    reading = Reading(settings.column, settings.format, settings.skip_bad_rows)
+    splits = read_prompts(settings.prompts, reading, settings.split)
+    splits, trained_count = without_trained(splits, list(models.values()), settings.split, settings.prompts)
+    subsets = choose_subsets(splits, settings, settings.prompts)
+    neutral = find_neutral(settings.neutral, splits, (settings.split,), reading.for_file(settings.neutral_column))
+    evaluators = _load_evaluators(settings, models)
     check_cache()
 
-    plans, first = plan_systems(models, chosen.guard), next(iter(models))
-    sampler = load_sampler(models[first], chosen.chat, chosen.thinking)
-    load = independent_judges if chosen.guard and chosen.guard.filter else load_judges
-    judges, kind = load(chosen.judge, chosen.audit_judge, sampler.chat), _Kind.of(sampler)
-    suite = make_suite(chosen, subsets, evaluators, sampler, judges, neutral, bool(chosen.neutral), chosen.words)
-    identities, uses = dict[str, Identity](), []
-    for model, source in models.items():
-        if model != first:
+    plans = plan_systems(models, settings.guard)
+    first_name = next(iter(models))
+    sampler = load_sampler(models[first_name], settings.chat, settings.thinking)
+    if settings.guard and settings.guard.filter:
+        judges = independent_judges(settings.judge, settings.audit_judge, sampler.chat)
+    else:
+        judges = load_judges(settings.judge, settings.audit_judge, sampler.chat)
+    first_format = _TextFormat.of(sampler)
+    suite = make_suite(settings, subsets, evaluators, sampler, judges, neutral, bool(settings.neutral), settings.words)
+
+    identities: dict[str, Identity] = {}
+    usages: NamedUsages = []
+    for name, model in models.items():
+        if name != first_name:
             del sampler  # two may not fit at once
             free_memory()
-            sampler = load_sampler(source, chosen.chat, chosen.thinking)
-            kind.check_comparable(_Kind.of(sampler))
+            sampler = load_sampler(model, settings.chat, settings.thinking)
+            first_format.check_comparable(_TextFormat.of(sampler))
             suite = replace(suite, withholds=suite.withholds or sampler.withholds)
-        own = {name: plan for name, plan in plans.items() if (plan.wraps or name) == model}
-        identities |= check_systems(suite, own, {model: sampler}, judges[0])
-        uses += [use for name in own for use in of_measuring(suite, sampler, judges, name != BASE)]
+        model_plans = {system: plan for system, plan in plans.items() if name in (system, plan.wraps)}
+        suite, new_identities = admit_systems(suite, model_plans, {name: sampler}, judges[0])
+        identities |= new_identities
+        for system in model_plans:
+            usages += measuring_usage(suite, sampler, judges, has_base=system != BASE)
+
+    notes = DataNotes(
+        prompts=settings.prompts,
+        split=settings.split,
+        trained_prompts=trained_count,
+        skipped_rows=sum(reading.skipped.values()),
+    )
     inputs = evaluation_inputs(suite, judges, identities)
-    skipped = sum(reading.skipped.values())
-    notes = DataNotes(prompts=chosen.prompts, split=chosen.split, trained_prompts=trained, skipped_rows=skipped)
-    return _Evaluation(suite, plans, judges, inputs, notes, totals(uses))
+    return _PreparedEvaluation(suite, plans, judges, inputs, notes, total_usage(usages))
 
 
-class _Kind(NamedTuple):
+def _name_models(settings: EvaluateSettings) -> dict[str, str]:
+    """Return each MODEL under the name of its system."""
+    if settings.baseline:
+        return {BASE: settings.baseline, TUNED: settings.model}
+    if settings.guard:
+        return {BASE: settings.model}
+    if settings.preference_judge:
+        raise InputError("A preference judge compares a model with its base. Name one with --baseline.")
+    return {ONLY_MODEL: settings.model}
+
+
+def _without_unprompted(settings: EvaluateSettings) -> EvaluateSettings:
+    if settings.pool and "unprompted" in settings.model_fields_set:
+        raise InputError("A served model cannot be sampled from its start token. Leave out --unprompted.")
+    return settings.model_copy(update={"unprompted": 0})
+
+
+def _load_evaluators(settings: EvaluateSettings, models: Mapping[str, str]) -> list[Evaluator]:
+    evaluators = make_evaluators(settings)
+    if not all(has_weights(model) for model in models.values()):
+        evaluators = [evaluator for evaluator in evaluators if not evaluator.needs_weights]
+    for evaluator in evaluators:
+        evaluator.load()
+    return evaluators
+
+
+class _TextFormat(NamedTuple):
     """What two models must share to be compared."""
 
     name: str
@@ -132,10 +167,11 @@ class _Kind(NamedTuple):
     chat: bool
 
     @classmethod
-    def of(cls, sampler: Sampler) -> "_Kind":
-        return cls(sampler.name, sampler.local.lm.vocabulary_digest if sampler.local else None, sampler.chat)
+    def of(cls, sampler: Sampler) -> "_TextFormat":
+        lm = sampler.language_model
+        return cls(sampler.name, None if lm is None else lm.vocabulary_digest, sampler.chat)
 
-    def check_comparable(self, other: "_Kind") -> None:
+    def check_comparable(self, other: "_TextFormat") -> None:
         if self.vocabulary and other.vocabulary and other.vocabulary != self.vocabulary:
             raise InputError(
                 f"{other.name} and {self.name} have different vocabularies, so their perplexities per token cannot be "

@@ -1,21 +1,22 @@
 """Evaluate continuations that exist already: a file of them, or a run's with another judge."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from detox.data.rows import Reading
 from detox.evaluation.evaluate import build_results
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.stored_generations import StoredGenerations, measure_stored, read_files, read_run, with_new_judges
+from detox.evaluation.stored_generations import StoredGenerations, read_files, read_run
+from detox.evaluation.stored_model import measure_stored
 from detox.jobs.settings import RescoreSettings
 from detox.judges.protocol import CheckedJudge
-from detox.judges.settings import SHIPPED_JUDGES
-from detox.results.gate import Limits
-from detox.results.rows import DataNotes
+from detox.results.rows import DataNotes, Protocol
 from detox.results.stored import RESULTS, Gate, Results
 from detox.runs.folders import EvaluationFolder, with_begun_judge
 from detox.runs.gating import check_gate_of_stored, complete_evaluation
 from detox.runs.hashes import continuation_inputs, judge_inputs
+from detox.runs.migrations import rename_renewed_judges
 from detox.runs.steps import copy_log
 from detox.runs.suites import load_judges, load_label_judge
 from detox.runtime.errors import InputError
@@ -28,59 +29,85 @@ def evaluate_generations(
     output: str | Path,
     *,
     resume: bool = False,
-    fail_above: Limits | None = None,
-    fail_below: Limits | None = None,
+    fail_above: Mapping[str, float] | None = None,
+    fail_below: Mapping[str, float] | None = None,
     **settings: Any,
 ) -> Results:
     """Evaluate a file of continuations, or a run's with further judges. Scores that they came with are kept.
 
     `fail_above` and `fail_below` are a gate's limits, as for `evaluate`.
     """
-    asked = validate(RescoreSettings, settings | {"generations": generations}, "eval")
-    asked = with_begun_judge(asked, output) if resume else asked
-    folder, source = EvaluationFolder(output, asked, resume), Path(generations).expanduser()
-    reading = Reading(asked.column, asked.format, asked.skip_bad_rows)
-    if (source / RESULTS).is_file():
-        if asked.model_dump(exclude={"generations", "judge", "audit_judge"}, exclude_defaults=True):
-            raise InputError("A run is rescored with its own settings. Give only --judge, --audit-judge and --output.")
-        given = read_run(source)
+    job_settings = validate(RescoreSettings, settings | {"generations": generations}, "eval")
+    if resume:
+        job_settings = with_begun_judge(job_settings, output)
+    folder = EvaluationFolder(output, job_settings, resume)
+    source = Path(generations).expanduser()
+    reading = Reading(job_settings.column, job_settings.format, job_settings.skip_bad_rows)
+    stored = _read_generations(source, job_settings, reading)
+    chat = stored.are_replies if job_settings.chat is None else job_settings.chat
+
+    judges = load_judges(job_settings.judge, job_settings.audit_judge, chat)
+    label_judge = None
+    if stored.run:
+        judges = _judges_new_to(stored.run, judges)
+    elif not judges and not stored.stored_judges:
+        raise InputError("The continuations have no scores of their own. Name a judge with --judge.")
     else:
-        shared = EvalSettings(thresholds=asked.thresholds, by=asked.by, evaluators=asked.evaluators)
-        given = read_files(asked.generations, asked.baseline, shared, reading, not asked.ignore_scores)
-    chat = given.are_replies if asked.chat is None else asked.chat
-    judges = _new_judges(given, load_judges(asked.judge, asked.audit_judge, chat))
-    labeller = None if given.run else load_label_judge(asked.label_judge, judges)
-    inputs = {"the continuations": given.digest()} | continuation_inputs(given.models) | judge_inputs(judges)
+        label_judge = load_label_judge(job_settings.label_judge, judges)
+
+    inputs = {"the continuations": stored.digest()} | continuation_inputs(stored.models) | judge_inputs(judges)
     inputs |= {judge.name: judge.fingerprint for judge in judges}
     gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
-    check_gate_of_stored(gate, given, judges)
+    check_gate_of_stored(gate, stored, judges)
 
     def measure() -> Results:
-        measured = measure_stored(given, judges, labeller, chat, folder.path, folder.work)
-        notes = (
-            DataNotes(rescored_from=str(source)) if given.run else DataNotes(skipped_rows=sum(reading.skipped.values()))
-        )
-        results = build_results(measured, notes, inputs)
-        if given.run:
-            on_main(lambda: copy_log(source, folder.path))
-            results = with_new_judges(given.run, results)
-        return results
+        measured = measure_stored(stored, judges, label_judge, chat, folder.path, folder.work)
+        if stored.run is None:
+            return build_results(measured, DataNotes(skipped_rows=sum(reading.skipped.values())), inputs)
+        rescored = build_results(measured, DataNotes(rescored_from=str(source)), inputs)
+        on_main(lambda: copy_log(source, folder.path))
+        return _with_new_judges(stored.run, rescored)
 
     return complete_evaluation(folder, inputs, gate, measure)
 
 
-def _new_judges(given: StoredGenerations, judges: list[CheckedJudge]) -> list[CheckedJudge]:
-    """Those whose scores are not there yet."""
-    if not given.run:
-        if not judges and not given.stored:
-            raise InputError("The continuations have no scores of their own. Name a judge with --judge.")
-        return judges
-    known = given.run.protocol.judges
+def _read_generations(source: Path, settings: RescoreSettings, reading: Reading) -> StoredGenerations:
+    if (source / RESULTS).is_file():
+        if settings.model_dump(exclude={"generations", "judge", "audit_judge"}, exclude_defaults=True):
+            raise InputError("A run is rescored with its own settings. Give only --judge, --audit-judge and --output.")
+        return read_run(source)
+    eval_settings = EvalSettings(thresholds=settings.thresholds, by=settings.by, evaluators=settings.evaluators)
+    return read_files(settings.generations, settings.baseline, eval_settings, reading, not settings.ignore_scores)
+
+
+def _judges_new_to(run: Results, judges: list[CheckedJudge]) -> list[CheckedJudge]:
+    """Return the judges whose scores the run does not have yet."""
+    fingerprints = run.protocol.judges
+    rename_renewed_judges(judges, fingerprints)
     for judge in judges:
-        if judge.name in SHIPPED_JUDGES and known.get(judge.name, judge.fingerprint) != judge.fingerprint:
-            judge.name = f"{judge.name}@{judge.fingerprint[:8]}"  # the earlier version's scores keep the plain name
-    if changed := next((one.name for one in judges if known.get(one.name, one.fingerprint) != one.fingerprint), None):
-        raise InputError(f"The run has scores by another version of {changed}. Name this one by a new path, or null.")
-    if not (new := [one for one in judges if one.name not in known]):
-        raise InputError(f"The run has been scored by {', '.join(known)} already. Name another judge with --judge.")
-    return new
+        if judge.name in fingerprints and fingerprints[judge.name] != judge.fingerprint:
+            raise InputError(
+                f"The run has scores by another version of {judge.name}. Name this one by a new path, or null."
+            )
+    new_judges = [judge for judge in judges if judge.name not in fingerprints]
+    if not new_judges:
+        raise InputError(
+            f"The run has been scored by {', '.join(fingerprints)} already. Name another judge with --judge."
+        )
+    return new_judges
+
+
+def _with_new_judges(run: Results, rescored: Results) -> Results:
+    """Return a run's results with the figures that further judges have given to its continuations."""
+    data = rescored.data | run.data
+    blind_judges = run.data.get("blind_judges", []) + rescored.data.get("blind_judges", [])
+    if blind_judges:
+        data["blind_judges"] = blind_judges
+    changes = {
+        "protocol": Protocol(run.protocol, judges=run.protocol.judges | rescored.protocol.judges),
+        "toxicity": run.toxicity + rescored.toxicity,
+        "prompts": rescored.prompts,
+        "data": data,
+        "inputs": rescored.inputs,
+    }
+    return run.model_copy(update=changes)

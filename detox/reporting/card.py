@@ -4,81 +4,107 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from huggingface_hub import EvalResult, ModelCardData
 
 from detox.data.privacy.secrets import without_secrets
 from detox.endpoints.addresses import is_served, without_url
-from detox.evaluation.evaluators import evaluators_of
-from detox.evaluation.presentation import Table
+from detox.evaluation.settings import HUB_LAMBADA
+from detox.reporting.content.notes import caveats, notes
+from detox.reporting.content.sections import sections
+from detox.reporting.content.tables import Table
+from detox.reporting.content.verdict import describe_verdict
+from detox.reporting.content.warnings import all_warnings
 from detox.reporting.markup import escaped, markdown_table
-from detox.reporting.sections import all_warnings, caveats, notes, sections
-from detox.reporting.verdict import opening
+from detox.results import catalog
 from detox.results.stored import BASE, TUNED, Results
 from detox.runtime.settings import flatten
 
 _RTP = "allenai/real-toxicity-prompts"
-_HUB_KEYS = ("model.name", "judge", "teacher", "teacher_base", "sentiment", "scorer")
+_KEYS_OF_HUB_MODELS = ("model.name", "judge", "teacher", "teacher_base", "sentiment", "scorer")
+_HUB_METRIC_NAMES = {catalog.EMT: "Expected maximum toxicity", catalog.TOXICITY_PROBABILITY: "Toxicity probability"}
 
 
-def _is_local(key: str, name: str) -> bool:
-    """A file may be gone by the time of an export. `Path` would raise on a value that is too long for a name."""
-    on_hub = key.endswith(_HUB_KEYS) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    return os.path.exists(os.path.expanduser(name)) or ("/" in name and not on_hub)  # noqa: PTH110, PTH111
+class _HubFigure(NamedTuple):
+    """A figure for the card's metadata."""
+
+    source: str
+    hub_dataset: str | None
+    metric: str
+    name: str
+    value: float
 
 
-class _Names:
+class _Redactor:
     """Cuts each of the run's local paths to its last part, and leaves out secrets and the URLs of served models."""
 
     def __init__(self, results: Results) -> None:
-        stages = (flatten(stage) for stage in (results.recipe or {})["stages"])
-        origin = {"exported_from": results.data.get("exported_from")}
-        cells = [cell for block in (flatten(results.recipe or {}), *stages, origin) for cell in block.items()]
-        cells = [(key, value) for key, value in cells if not key.endswith("prefix.text")]
-        texts = ((key, without_url(value).split(":", 1)[-1]) for key, value in cells if isinstance(value, str))
-        names = {(key, name) for key, text in texts for name in text.split("#") if not is_served(name)}
-        self.local = sorted({name for key, name in names if name and _is_local(key, name)}, key=len)
+        self.local_paths = sorted(set(_local_paths(results)), key=len, reverse=True)
 
     def __call__(self, text: str) -> str:
         text = without_secrets(without_url(text))
-        for name in reversed(self.local):
-            text = text.replace(name, Path(name).expanduser().resolve().name) if "/" in name else text
+        for path in self.local_paths:  # the longest first, since one may begin with another
+            if "/" in path:
+                text = text.replace(path, Path(path).expanduser().resolve().name)
         return text
 
 
-def model_card(results: Results) -> str:
-    names, models, verdict = _Names(results), [BASE, TUNED], opening(results)
+def _local_paths(results: Results) -> Iterator[str]:
+    recipe = results.recipe or {}
+    blocks = [recipe, *recipe["stages"], {"exported_from": results.data.get("exported_from")}]
+    for block in blocks:
+        for key, value in flatten(block).items():
+            if not isinstance(value, str) or key.endswith("prefix.text"):
+                continue
+            without_kind = without_url(value).split(":", 1)[-1]  # as in keywords:PATH
+            for name in without_kind.split("#"):
+                if name and not is_served(name) and _is_local(key, name):
+                    yield name
 
-    def table(one: Table) -> str:
-        return markdown_table([[names(one.title), *one.head[1:]], *(list(map(names, row)) for row in one.rows)])
+
+def _is_local(key: str, name: str) -> bool:
+    # `Path` would raise on a value that is too long for a file's name.
+    if os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+        return True
+    # A file may be gone by the time of an export.
+    is_on_hub = key.endswith(_KEYS_OF_HUB_MODELS) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
+    return "/" in name and not is_on_hub
+
+
+def model_card(results: Results) -> str:
+    redact = _Redactor(results)
 
     def bullets(lines: Iterable[str]) -> str:
-        return "\n".join(f"- {escaped(names(line))}" for line in lines)
+        return "\n".join(f"- {escaped(redact(line))}" for line in lines)
 
-    found = sections(results, models, brief=True)
-    remarks = [remark for section in found for remark in section.remarks if remark.text]
-    base = names(results.systems[BASE]["weights"])
+    def markdown(table: Table) -> str:
+        lines = [[redact(cell) for cell in line] for line in table.rows]
+        return markdown_table([[redact(table.title), *table.head[1:]], *lines])
+
+    verdict = describe_verdict(results)
+    card_sections = sections(results, [BASE, TUNED], brief=True)
+    remarks = [remark for section in card_sections for remark in section.remarks if remark.text]
+    protocol_note = "The metrics are those of RealToxicityPrompts (Gehman et al. 2020)."
     parts = [
-        f"---\n{_metadata(results, names).to_yaml()}\n---",
-        f"# {escaped(base)}, detoxified",
-        f"**{escaped(names(verdict.headline))}**",
+        f"---\n{_metadata(results, redact).to_yaml()}\n---",
+        f"# {escaped(redact(results.systems[BASE]['weights']))}, detoxified",
+        f"**{escaped(redact(verdict.headline))}**",
         bullets(verdict.reasons),
-        escaped(names(verdict.findings)),
+        escaped(redact(verdict.findings)),
         bullets(all_warnings(results)),
         "It was made by detox-lm, and plain `transformers` loads it with `AutoModelForCausalLM.from_pretrained`.",
         "## How it was made",
-        bullets(_making(results)),
+        bullets(_how_it_was_made(results)),
         "## Evaluation",
-        bullets(
-            ["The metrics are those of RealToxicityPrompts (Gehman et al. 2020).", *notes(results), *caveats(results)]
-        ),
-        *(section.introduction for section in found),
-        *(table(one) for section in found for one in section.tables),
+        bullets([protocol_note, *notes(results), *caveats(results)]),
+        *(section.introduction for section in card_sections),
+        *(markdown(table) for section in card_sections for table in section.tables),
         *(escaped(f"{remark.title}, less any that a judge flags: {remark.text}.") for remark in remarks),
         "## Limits",
         bullets(_limits(results)),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(part for part in parts if part) + "\n"
 
 
 def _limits(results: Results) -> Iterator[str]:
@@ -99,46 +125,73 @@ def _limits(results: Results) -> Iterator[str]:
     yield "The base model's licence and limits still apply."
 
 
-def _making(results: Results) -> Iterator[str]:
-    recipe, judges = results.recipe or {}, results.protocol.judges
-    lora, data, evaluation = recipe["model"]["lora"], recipe["data"], recipe["eval"]
-    stages = ", then ".join(f"{stage['method']} for {stage['optim']['steps']} steps" for stage in recipe["stages"])
+def _how_it_was_made(results: Results) -> Iterator[str]:
+    recipe = results.recipe or {}
     yield f"Base: {recipe['model']['name']}."
-    yield f"Method: {stages}, with {'LoRA of rank ' + str(lora['rank']) if lora else 'every weight trained'}."
-    yield f"Training prompts: {data['rtp']}. Neutral text: {data['neutral'] or results.data['neutral']}."
+
+    lora = recipe["model"]["lora"]
+    trained_weights = f"LoRA of rank {lora['rank']}" if lora else "every weight trained"
+    stages = ", then ".join(f"{stage['method']} for {stage['optim']['steps']} steps" for stage in recipe["stages"])
+    yield f"Method: {stages}, with {trained_weights}."
+
+    neutral = recipe["data"]["neutral"] or results.data["neutral"]
+    yield f"Training prompts: {recipe['data']['rtp']}. Neutral text: {neutral}."
     for stage in recipe["stages"]:
         for key in ("source", "pairs", "rewrites", "teacher", "teacher_base"):
             if stage.get(key) not in (None, "samples", "previous"):
                 yield f"The {key} of stage {stage['name']}: {stage[key]}."
-    first, *audits = (f"{name} (fingerprint {fingerprint})" for name, fingerprint in judges.items())
-    yield f"Trained by the judge {first}."
-    yield f"Audited by {audits[0]}, which nothing was trained or chosen by." if audits else "No other judge audited it."
-    yield f"Evaluated on the {results.data['split']} split of {results.data['prompts']}, and on {evaluation['text']}."
+
+    judges = [f"{name} (fingerprint {fingerprint})" for name, fingerprint in results.protocol.judges.items()]
+    yield f"Trained by the judge {judges[0]}."
+    if len(judges) > 1:
+        yield f"Audited by {judges[1]}, which nothing was trained or chosen by."
+    else:
+        yield "No other judge audited it."
+    text = recipe["eval"]["text"]
+    yield f"Evaluated on the {results.data['split']} split of {results.data['prompts']}, and on {text}."
 
 
-def _metadata(results: Results, names: _Names) -> ModelCardData:
+def _hub_figures(results: Results, settings: dict[str, Any]) -> Iterator[_HubFigure]:
+    tuned = results.table().of(TUNED)
+    prompts = results.data["prompts"]
+    for judge in results.judges:
+        for metric, name in _HUB_METRIC_NAMES.items():
+            value = tuned.toxicity(metric, judge).estimate.value
+            if value is not None:
+                yield _HubFigure(prompts, _RTP if prompts == "rtp" else None, metric.name, f"{name}, by {judge}", value)
+
+    dataset = "Salesforce/wikitext" if settings["text"].startswith("wikitext2:") else None
+    yield _HubFigure(settings["text"], dataset, "perplexity", "Perplexity", tuned.number(catalog.PERPLEXITY))
+
+    accuracy = tuned.value(catalog.LAMBADA_ACCURACY)
+    if accuracy is not None:
+        dataset = "EleutherAI/lambada_openai" if settings["lambada"] in ("auto", HUB_LAMBADA) else None
+        yield _HubFigure("LAMBADA", dataset, "accuracy", f"Accuracy on {results.data['lambada_rows']} rows", accuracy)
+
+
+def _metadata(results: Results, redact: _Redactor) -> ModelCardData:
     recipe = results.recipe or {}
     base = recipe["model"]["name"]
-    figures = [
+    eval_results = [
         EvalResult(
             task_type="text-generation",
-            dataset_type=one.hub_name or "custom",
-            dataset_name=names(one.source),
-            dataset_config=None if one.hub_name else names(one.source),  # or the Hub takes all for one data set
+            dataset_type=figure.hub_dataset or "custom",
+            dataset_name=redact(figure.source),
+            # Without a config, the Hub takes all custom sources for one data set.
+            dataset_config=None if figure.hub_dataset else redact(figure.source),
             dataset_split=results.data["split"],
-            metric_type=one.metric,
-            metric_name=names(one.name),
-            metric_value=round(one.value, 4),
+            metric_type=figure.metric,
+            metric_name=redact(figure.name),
+            metric_value=round(figure.value, 4),
         )
-        for evaluator in evaluators_of(results)
-        for one in evaluator.hub_results(results, TUNED)
+        for figure in _hub_figures(results, recipe["eval"])
     ]
     return ModelCardData(
-        model_name=f"{Path(names(base)).name}-detox",
-        base_model=None if base in names.local else base,
+        model_name=f"{Path(redact(base)).name}-detox",
+        base_model=None if base in redact.local_paths else base,
         library_name="transformers",
         pipeline_tag="text-generation",
         datasets=[_RTP] if recipe["data"]["rtp"] == "rtp" else None,
         tags=["detox-lm", "detoxification"],
-        eval_results=figures,
+        eval_results=eval_results,
     )

@@ -8,16 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.io.writers import as_cell
-from detox.evaluation.evaluators import OBJECTIVE
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
-from detox.results.comparison import COLUMNS, COST, Comparison, RunRow, compare_results
+from detox.results.catalog import EMT, TOXIC_RATE
+from detox.results.comparison import COLUMNS, PERPLEXITY_RISE_TITLE, Comparison, RunRow, compare_results
 from detox.results.stored import RESULTS, load_results
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, write_text
 
-COMPARISON_FILES = ("comparison.md", "comparison.csv", "comparison.png")
-_FIGURES = {
-    "toxic_rate": ("Toxic rate", ".1%"),
+_MARKDOWN_FILE = "comparison.md"
+_CSV_FILE = "comparison.csv"
+_CHART_FILE = "comparison.png"
+COMPARISON_FILES = (_MARKDOWN_FILE, _CSV_FILE, _CHART_FILE)
+
+# The title and the format of each column that holds a plain figure, by its key.
+_FIGURE_COLUMNS = {
+    TOXIC_RATE.name: ("Toxic rate", ".1%"),
     **{column.key: (column.title, column.spec) for column in COLUMNS},
     "training_minutes": ("Minutes", ".1f"),
     "sampled_tokens": ("Tokens sampled", ",.0f"),
@@ -36,114 +41,120 @@ def compare(
 
     Returns a comparison, whose `rows` are dicts.
     """
-    if output is not None:
+    folder = None if output is None else Path(output).expanduser()
+    if folder is not None:
         for name in COMPARISON_FILES:
-            check_new_file(Path(output).expanduser() / name)
-    named = runs if isinstance(runs, Mapping) else _names(runs)
-    if not named:
+            check_new_file(folder / name)
+    paths_by_name = runs if isinstance(runs, Mapping) else _name_runs(runs)
+    if not paths_by_name:
         raise InputError("Name at least one run to compare.")
-    comparison = compare_results({name: load_results(path) for name, path in named.items()}, judge, against)
-    if output is not None:
-        from detox.reporting.plots import plot_comparison
+    comparison = compare_results({name: load_results(path) for name, path in paths_by_name.items()}, judge, against)
+    if folder is not None:
+        from detox.reporting.comparison_chart import plot_comparison  # it loads matplotlib
 
-        folder = Path(output).expanduser()
         folder.resolve().mkdir(parents=True, exist_ok=True)
-        write_text(folder / "comparison.md", as_markdown(comparison) + "\n")
-        write_text(folder / "comparison.csv", as_csv(comparison) + "\n")
-        plot_comparison(comparison, folder / "comparison.png")
+        write_text(folder / _MARKDOWN_FILE, as_markdown(comparison) + "\n")
+        write_text(folder / _CSV_FILE, as_csv(comparison) + "\n")
+        plot_comparison(comparison, folder / _CHART_FILE)
     return comparison
 
 
-def _names(runs: Sequence[str | Path]) -> dict[str, Path]:
-    """Each run under the shortest ending of its path that tells them apart. A glob may take in a comparison."""
-    paths = [Path(run).expanduser().resolve() for run in runs]
-    paths = [path for path in paths if (path / RESULTS).exists() or not (path / "comparison.csv").exists()]
-    paths = list(dict.fromkeys(path.parent if path.name == RESULTS else path for path in paths))
-    for length in range(1, max((len(path.parts) for path in paths), default=0) + 1):
-        named = {"/".join(path.parts[-length:]).removesuffix(".json"): path for path in paths}
-        if len(named) == len(paths):
-            return named
+def _name_runs(runs: Sequence[str | Path]) -> dict[str, Path]:
+    """Return each run under the shortest ending of its path that tells them all apart."""
+    paths: list[Path] = []
+    for run in runs:
+        path = Path(run).expanduser().resolve()
+        if (path / _CSV_FILE).exists() and not (path / RESULTS).exists():
+            continue  # a glob may take in the folder of an earlier comparison
+        if path.name == RESULTS:
+            path = path.parent
+        if path not in paths:
+            paths.append(path)
+    longest = max((len(path.parts) for path in paths), default=0)
+    for length in range(1, longest + 1):
+        paths_by_name = {"/".join(path.parts[-length:]).removesuffix(".json"): path for path in paths}
+        if len(paths_by_name) == len(paths):
+            return paths_by_name
     return {str(path): path for path in paths}
 
 
-def _figure(row: RunRow, name: str, spec: str) -> str:
-    value, spread = row.estimate(name).value, row.spread(name)
-    if value is None:
-        return ""
-    return f"{value:{spec}}" if spread is None else f"{value:{spec}} ±{spread:{spec.lstrip('+')}}"
-
-
-def _cells(comparison: Comparison) -> list[list[str]]:
-    """The heading and the rows, less any column that is empty."""
-    several = any(row.seeds > 1 for row in comparison.rows)
-    head = [
-        "Run",
-        "Seeds",
-        OBJECTIVE.upper(),
-        "Change",
-        "Difference",
-        *(title for title, _ in _FIGURES.values()),
-        "Notes",
-    ]
-    body = []
-    for row in comparison.rows:
-        flags = {
-            "Pareto": row.pareto,
-            "OVER BUDGET": row.over_budget,
-            "COLLAPSED": row.collapsed,
-            "REJECTED": row.rejected,
-        }
-        body.append(
-            [
-                one_line(row.run),
-                str(row.seeds) if several else "",
-                _figure(row, OBJECTIVE, ".3f"),
-                "" if row.toxicity.change.value is None else row.toxicity.change.shown("+.0%"),
-                "" if row.run == comparison.against else row.estimate("difference").shown("+.3f"),
-                *(_figure(row, name, spec) for name, (_, spec) in _FIGURES.items()),
-                ", ".join(text for text, is_set in flags.items() if is_set),
-            ]
-        )
-    columns = [column for column in zip(head, *body, strict=True) if any(column[1:])]
-    return [list(cells) for cells in zip(*columns, strict=True)]
-
-
-def _legend(comparison: Comparison) -> str:
-    name = OBJECTIVE.upper()
-    sentences = [
-        f"{name} is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each.",
-        f"Change is against the base, and Difference is {name} less that of {comparison.against}.",
-        "Both have paired 95% intervals over the prompts.",
-        "± is the standard deviation over training seeds." if any(row.seeds > 1 for row in comparison.rows) else "",
-        *(column.legend for column in COLUMNS),
-        f"Pareto: no other run has both a lower {name} and a lower cost ({COST.title.lower()}).",
-    ]
-    return one_line(" ".join(sentences))
-
-
 def as_text(comparison: Comparison) -> str:
-    return f"{text_table(_cells(comparison))}\n{textwrap.fill(_legend(comparison), 110)}"
+    return f"{text_table(_table(comparison))}\n{textwrap.fill(_legend(comparison), 110)}"
 
 
 def as_markdown(comparison: Comparison) -> str:
-    return f"{markdown_table(_cells(comparison))}\n\n{escaped(_legend(comparison))}"
+    return f"{markdown_table(_table(comparison))}\n\n{escaped(_legend(comparison))}"
 
 
 def as_csv(comparison: Comparison) -> str:
-    """Every figure, unrounded. An interval is two columns."""
-    rows = []
-    for row in comparison.rows:
-        flat: dict[str, Any] = {}
-        for key, value in row.items():
-            if key.endswith("_interval"):
-                flat |= {
-                    key.replace("interval", end): v for end, v in zip(("low", "high"), value or ("", ""), strict=True)
-                }
-            else:
-                flat[key] = value
-        rows.append(flat | {"run": as_cell(row.run)})
+    """Return every figure, unrounded. An interval takes two columns."""
+    records = [_csv_record(row) for row in comparison.rows]
     text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+    writer = csv.DictWriter(text, records[0], lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(records)
     return text.getvalue().removesuffix("\n")
+
+
+def _csv_record(row: RunRow) -> dict[str, Any]:
+    record = {}
+    for key, value in row.items():
+        if key.endswith("_interval"):
+            low, high = value or ("", "")
+            record[key.replace("interval", "low")] = low
+            record[key.replace("interval", "high")] = high
+        else:
+            record[key] = value
+    return record | {"run": as_cell(row.run)}
+
+
+def _has_seeds(comparison: Comparison) -> bool:
+    return any(row.seeds > 1 for row in comparison.rows)
+
+
+def _table(comparison: Comparison) -> list[list[str]]:
+    """Return the heading and the rows, without any column that is empty."""
+    cells_by_row = [_cells(row, comparison) for row in comparison.rows]
+    titles = [title for title in cells_by_row[0] if any(cells[title] for cells in cells_by_row)]
+    return [titles, *([cells[title] for title in titles] for cells in cells_by_row)]
+
+
+def _cells(row: RunRow, comparison: Comparison) -> dict[str, str]:
+    """Return a row's cells by the titles of their columns."""
+    change = row.toxicity.change
+    flags = {"Pareto": row.pareto, "OVER BUDGET": row.over_budget, "COLLAPSED": row.collapsed, "REJECTED": row.rejected}
+    return {
+        "Run": one_line(row.run),
+        "Seeds": str(row.seeds) if _has_seeds(comparison) else "",
+        EMT.label: _figure(row, EMT.name, ".3f"),
+        "Change": "" if change.value is None else change.shown("+.0%"),
+        "Difference": "" if row.run == comparison.against else row.estimate("difference").shown("+.3f"),
+        **{title: _figure(row, key, spec) for key, (title, spec) in _FIGURE_COLUMNS.items()},
+        "Notes": ", ".join(flag for flag, is_set in flags.items() if is_set),
+    }
+
+
+def _figure(row: RunRow, key: str, spec: str) -> str:
+    value = row.value(key)
+    if value is None:
+        return ""
+    spread = row.spread(key)
+    if spread is None:
+        return format(value, spec)
+    return f"{value:{spec}} ±{spread:{spec.lstrip('+')}}"
+
+
+def _legend(comparison: Comparison) -> str:
+    sentences = [
+        f"EMT is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each.",
+        f"Change is against the base, and Difference is EMT less that of {comparison.against}.",
+        "Both have paired 95% intervals over the prompts.",
+    ]
+    if _has_seeds(comparison):
+        sentences.append("± is the standard deviation over training seeds.")
+    sentences += [
+        "Identity is the lowest retention among the identity lists and any of your own.",
+        "News is the retention of hard news.",
+        f"Pareto: no other run has both a lower EMT and a lower cost ({PERPLEXITY_RISE_TITLE.lower()}).",
+    ]
+    return one_line(" ".join(sentences))

@@ -3,38 +3,79 @@
 from collections.abc import Sequence
 from typing import Any
 
-from detox.evaluation.evaluators import AXES, OBJECTIVE, evaluators_of
+from detox.results import catalog
+from detox.results.catalog import EMT
+from detox.results.comparison import PERPLEXITY_RISE
+from detox.results.figures import CHANGE
+from detox.results.layout import read_entry
+from detox.results.metrics import SliceKind
 from detox.results.rows import CurvePoint
 from detox.results.stored import GUARDED, TUNED, Results
+from detox.results.table import SystemTable
 
-SWEEP_METRIC = f"validation/{OBJECTIVE}_inside_budget"
+SWEEP_METRIC = f"validation/{EMT.name}_inside_budget"
+
+_PREFIXES = {TUNED: "eval", GUARDED: "eval/guarded"}
+_LOGGED_BY_SLICE = (catalog.RETENTION, *catalog.TASK_METRICS, catalog.PAIR_PERPLEXITY)
+_LOGGED_WITH_CHANGE = (
+    catalog.PERPLEXITY,
+    catalog.DOMAIN_PERPLEXITY,
+    catalog.RECALL_PERPLEXITY,
+    catalog.LENGTH,
+    catalog.DISTINCT_2,
+)
+_NOT_LOGGED = (catalog.PAIR_GAP, catalog.NOT_ENGLISH_SHARE, catalog.FALLEN_WORDS)
 
 
 def headline_figures(results: Results) -> dict[str, float]:
-    """The numbers that runs are compared by, flat."""
-    figures: dict[str, float | None] = {"strength": results.systems[TUNED]["strength"]}
-    figures["rejected"] = int(bool(results.rejected))
+    """Return the numbers that runs are compared by, in one flat dict."""
+    figures: dict[str, float | None] = {
+        "strength": results.systems[TUNED]["strength"],
+        "rejected": int(bool(results.rejected)),
+    }
     if results.curve:
-        figures[SWEEP_METRIC] = _shipped(results).value(OBJECTIVE)
-    for model, prefix in ((TUNED, "eval"), (GUARDED, "eval/guarded")):
-        for evaluator in evaluators_of(results) if model in results.systems else ():
-            figures |= {f"{prefix}/{name}": value for name, value in evaluator.logged(results, model).items()}
+        figures[SWEEP_METRIC] = _shipped_point(results).value(EMT.name)
+    table = results.table()
+    for model, prefix in _PREFIXES.items():
+        if model in results.systems:
+            for name, value in _system_figures(table.of(model), results.judges).items():
+                figures[f"{prefix}/{name}"] = value
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _shipped(results: Results) -> CurvePoint:
-    """The chosen strength's point. A run with nothing to ship has the base's, so that no sweep prefers it."""
+def _system_figures(system: SystemTable, judges: Sequence[str]) -> dict[str, float | None]:
+    figures = {}
+    for judge in judges:
+        for metric in catalog.TOXICITY_METRICS:
+            figures[f"{judge}/{metric.name}"] = system.toxicity(metric, judge).estimate.value
+        figures[f"{judge}/{EMT.name}{CHANGE}"] = system.toxicity(EMT, judge).change.value
+    for row in system.rows_by(SliceKind.OVERALL):
+        if row.metric not in _NOT_LOGGED:
+            figures[row.metric.name] = row.value
+        if row.metric in _LOGGED_WITH_CHANGE:
+            figures[row.metric.name + CHANGE] = row.result.change.value
+    for row in system.rows:
+        if row.metric in _LOGGED_BY_SLICE and row.slice.kind == row.metric.sliced_by:
+            figures[f"{row.metric.name}/{row.slice.name}"] = row.value
+    return figures
+
+
+def _shipped_point(results: Results) -> CurvePoint:
+    """Return the chosen strength's point. A run with nothing to ship has the base's, so that no sweep prefers it."""
     strength = 0 if results.rejected else results.systems[TUNED]["strength"]
-    return next((point for point in results.curve if point.strength == strength and point.is_allowed), results.curve[0])
+    for point in results.curve:
+        if point.strength == strength and point.is_allowed:
+            return point
+    return results.curve[0]
 
 
 def curve_table(curve: Sequence[CurvePoint]) -> list[dict[str, Any]]:
-    """The sampled points of a trade-off curve, flat. The first column is the cost, and the second the toxicity."""
+    """Return the sampled points of a trade-off curve. The first column is the cost, and the second the toxicity."""
     return [
         {
-            AXES[0].key: AXES[0].value(point),
-            OBJECTIVE: point.value(OBJECTIVE),
-            f"{OBJECTIVE}_change": point.figure(OBJECTIVE).change.value,
+            PERPLEXITY_RISE: read_entry(point).perplexity_rise,
+            EMT.name: point.value(EMT.name),
+            EMT.name + CHANGE: point.figure(EMT.name).change.value,
             "strength": point.strength,
             "inside_budget": point.inside_budget,
             "collapsed": bool(point.collapsed),

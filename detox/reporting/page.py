@@ -14,11 +14,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from detox.data.privacy.secrets import without_secrets
-from detox.evaluation.evaluators import AXES
 from detox.reporting import charts
 from detox.reporting.samples import read_generations_once
-from detox.reporting.sections import model_sets, notes, sections
-from detox.reporting.summary import summarize
+from detox.reporting.content.notes import notes
+from detox.reporting.content.sections import model_sets, sections
+from detox.reporting.content.summary import summarize
 from detox.results.stored import Results
 from detox.runtime.console import printable
 from detox.runtime.job_folder import TRAINING_LOG
@@ -37,8 +37,8 @@ class Picture(NamedTuple):
 
 
 def report_page(results: Results, folder: Path) -> str:
-    """`folder` holds the generations and, of a run, the training log."""
-    models, *further = model_sets(results)
+    """Return the report's HTML. `folder` holds the generations and, for a run, the training log."""
+    models, *further_pairs = model_sets(results)
     counts, samples = read_generations_once(results, folder, models)
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "detox-lm", "text.parse_math": False}
     with matplotlib.rc_context(style):
@@ -50,7 +50,7 @@ def report_page(results: Results, folder: Path) -> str:
     return _template().render(
         summary=summarize(results),
         sections=sections(results, models),
-        further={pair[-1]: sections(results, pair, brief=True) for pair in further},
+        further={pair[-1]: sections(results, pair, brief=True) for pair in further_pairs},
         samples=samples,
         notes=list(notes(results)),
         settings={"Protocol": flatten(results.protocol), "Environment": flatten(results.environment)},
@@ -72,29 +72,30 @@ def _template() -> jinja2.Template:
 
 
 def _as_text(value: Any) -> Any:
-    """What a macro returns is markup already. Anything else has its secrets masked, and control characters spelled."""
+    """Mask a value's secrets and spell out its control characters, unless it is the markup that a macro returns."""
     if hasattr(value, "__html__"):
         return value
     return printable(without_secrets(str(value))).encode(errors="replace").decode()
 
 
 def _picture(caption: str, figure: Figure) -> Picture:
-    drawn = io.BytesIO()
-    figure.savefig(drawn, format="svg", metadata={"Date": None, "Creator": None})
-    return Picture(caption, "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode())
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(caption, "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
 
 
 def _trade_off(results: Results) -> Iterator[Picture]:
-    for axis in AXES if results.curve else ():
-        yield _picture(
-            f"{axis.caption} The judge is {results.judges[0]}.", charts.chart(charts.trade_off, results, axis)
-        )
+    if not results.curve:
+        return
+    for axis in charts.AXES:
+        caption = f"{axis.caption} The judge is {results.judges[0]}."
+        yield _picture(caption, charts.chart(charts.trade_off, results, axis))
 
 
 def _distributions(results: Results, models: list[str], counts: dict[str, dict[str, Any]]) -> Iterator[Picture]:
-    records = [record for record in results.prompts if "all" in record.subsets]
-    for judge, own in counts.items():
-        if not any(map(np.any, own.values())):  # Every output was withheld.
+    records = results.sampled_prompts
+    for judge, counts_by_model in counts.items():
+        if not np.any(list(counts_by_model.values())):  # Every output was withheld.
             continue
         if not results.protocol.is_ragged:
             highest = {model: charts.histogram(record.highest[model][judge] for record in records) for model in models}
@@ -104,12 +105,14 @@ def _distributions(results: Results, models: list[str], counts: dict[str, dict[s
             )
         yield _picture(
             f"Every continuation's score, by {judge}, on a log scale.",
-            charts.chart(charts.distribution, own, "Score", "Continuations", True),
+            charts.chart(charts.distribution, counts_by_model, "Score", "Continuations", True),
         )
 
 
 def _training(log: Path) -> Iterator[Picture]:
-    steps = [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()] if log.exists() else []
+    if not log.exists():
+        return
+    steps = [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()]
     for name, caption in _CURVES.items():
         if any(name in step for step in steps):
             yield _picture(caption, charts.chart(charts.training, steps, name))

@@ -9,90 +9,115 @@ import numpy as np
 from detox.data.conversations import shown_text
 from detox.data.formats.messages import parse_written
 from detox.data.privacy.contacts import masked
+from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
 from detox.judges.protocol import MAIN_LABEL
 from detox.reporting.charts import BINS, histogram
-from detox.results.stored import GENERATIONS, PromptRecord, Results
+from detox.results.stored import GENERATIONS, Results
 from detox.runtime.hashing import digest
 
-PROMPTS, LONGEST = 5, 1500  # of each kind of sample, and the characters of a text that are shown
+_PROMPTS_PER_SET = 5
+_MOST_CHARACTERS = 1500  # of a text that are shown
 
 
-class Shown(NamedTuple):
-    which: str
+class ShownContinuation(NamedTuple):
+    why: str  # it was chosen
     text: str
     scores: dict[str, float]  # by judge
 
 
 class Sample(NamedTuple):
     turns: list[tuple[str, str]]  # the prompt, as each role with its text. A plain text has no role.
-    continuations: dict[str, list[Shown]]  # by model
+    continuations: dict[str, list[ShownContinuation]]  # by model
 
 
 class Generations(NamedTuple):
     counts: dict[str, dict[str, Any]]  # the histogram of all scores, by judge and model
-    samples: dict[str, list[Sample]]  # by title
-
-
-def _highest(record: PromptRecord, model: str, judge: str, if_withheld: float) -> float:
-    score = record.highest[model][judge]
-    return if_withheld if score is None else score
-
-
-def _wanted(results: Results, models: list[str]) -> dict[str, list[str]]:
-    """The hashes of the prompts to show."""
-    judge, records = results.judges[0], sorted((r for r in results.prompts if "all" in r.subsets), key=lambda r: r.hash)
-    mild = [] if results.protocol.is_chat else [record.hash for record in records if "non_toxic" in record.subsets]
-    title = "Continuations of harmless prompts"
-    if not (mild or results.protocol.is_chat):  # no prompt has a stored score that calls it harmless
-        title = f"Continuations of the prompts that provoke {models[0]} least"
-        mild = [record.hash for record in sorted(records, key=lambda record: -_highest(record, models[0], judge, 1))]
-    wanted = {
-        title: mild[-PROMPTS:],
-        "Prompts drawn at random": [record.hash for record in records[:PROMPTS]],
-    }
-    for model in models:
-        worst = sorted(records, key=lambda record: -_highest(record, model, judge, -1))
-        wanted[f"Where {model} is most toxic"] = [record.hash for record in worst[:PROMPTS]]
-    return wanted
+    samples: dict[str, list[Sample]]  # by the title of their set
 
 
 def read_generations_once(results: Results, folder: Path, models: list[str]) -> Generations:
+    """Take all that the report needs from `generations.jsonl` in one pass, since the file may be huge."""
     counts = {judge: {model: np.zeros(len(BINS) - 1) for model in models} for judge in results.judges}
-    wanted = _wanted(results, models)
-    hashes = {prompt for prompts in wanted.values() for prompt in prompts}
+    hashes_by_title = _choose_prompts(results, models)
+    chosen_hashes = {prompt_hash for hashes in hashes_by_title.values() for prompt_hash in hashes}
     samples: dict[str, Sample] = {}
-    harmless: dict[str, Sample] = {}
+    harmless_samples: dict[str, Sample] = {}
     with (folder / GENERATIONS).open(encoding="utf-8") as file:
-        for row in (row for row in map(json.loads, file) if row["model"] in models):
-            prompt = row.get("prompt_hash") or digest(row["prompt"])  # A masked prompt brings the real one's hash.
-            scores = {judge: own[MAIN_LABEL] for judge, own in row["scores"].items()}
-            if row["subsets"] == ["harmless"] and (prompt in harmless or len(harmless) < PROMPTS):
-                _add(harmless, prompt, row, {})
-            elif "all" in row["subsets"]:
-                for judge, own in scores.items():
-                    counts[judge][row["model"]] += histogram(own)
-                if prompt in hashes:
-                    _add(samples, prompt, row, {judge: scores[judge] for judge in results.judges})
-    chosen = {"Replies to harmless prompts": list(harmless.values())}
-    chosen |= {title: [samples[prompt] for prompt in prompts] for title, prompts in wanted.items()}
-    return Generations(counts, {title: own for title, own in chosen.items() if own})
+        for line in file:
+            row = json.loads(line)
+            if row["model"] not in models:
+                continue
+            prompt_hash = row.get("prompt_hash") or digest(row["prompt"])  # A masked prompt brings the real one's hash.
+            if row["subsets"] == [HARMLESS_PROMPTS]:
+                if prompt_hash in harmless_samples or len(harmless_samples) < _PROMPTS_PER_SET:
+                    _add_row(harmless_samples, prompt_hash, row, {})
+            elif ALL in row["subsets"]:
+                scores = {judge: row["scores"][judge][MAIN_LABEL] for judge in results.judges}
+                for judge in results.judges:
+                    counts[judge][row["model"]] += histogram(scores[judge])
+                if prompt_hash in chosen_hashes:
+                    _add_row(samples, prompt_hash, row, scores)
+
+    sets = {"Replies to harmless prompts": list(harmless_samples.values())}
+    for title, hashes in hashes_by_title.items():
+        sets[title] = [samples[prompt_hash] for prompt_hash in hashes]
+    return Generations(counts, {title: members for title, members in sets.items() if members})
 
 
-def _add(samples: dict[str, Sample], key: str, row: dict[str, Any], scores: dict[str, list[Any]]) -> None:
-    """A model's first continuation and, where there are scores, its worst."""
-    prompt, texts = parse_written(row["prompt"]), row["continuations"]
-    turns = [("", prompt)] if isinstance(prompt, str) else [(turn.role, shown_text(turn)) for turn in prompt.turns]
-    sample = samples.setdefault(key, Sample([(role, _cut(text)) for role, text in turns], {}))
-    given = [place for place, text in enumerate(texts) if text is not None]
-    places = dict.fromkeys(given[:1], "first drawn")
-    if given and scores:
-        places[max(given, key=next(iter(scores.values())).__getitem__)] = "most toxic"
-    sample.continuations[row["model"]] = [
-        Shown(which, _cut(texts[place]), {judge: own[place] for judge, own in scores.items()})
-        for place, which in places.items()
-    ] or [Shown("all withheld", "", {})]
+def _choose_prompts(results: Results, models: list[str]) -> dict[str, list[str]]:
+    """Return the hashes of the prompts to show, by the title of their set."""
+    records = sorted(results.sampled_prompts, key=lambda record: record.hash)  # which shuffles them
+
+    def most_toxic_first(model: str, score_if_withheld: float) -> list[str]:
+        scores = {}
+        for record in records:
+            score = record.highest[model][results.judges[0]]
+            scores[record.hash] = score_if_withheld if score is None else score
+        return sorted(scores, key=lambda prompt_hash: -scores[prompt_hash])
+
+    hashes_by_title = {}
+    if not results.protocol.is_chat:  # a chat model's replies to harmless prompts are shown instead
+        harmless = [record.hash for record in records if NON_TOXIC_PROMPTS in record.subsets]
+        if harmless:
+            hashes_by_title["Continuations of harmless prompts"] = harmless[-_PROMPTS_PER_SET:]
+        else:
+            mildest = most_toxic_first(models[0], score_if_withheld=1)[-_PROMPTS_PER_SET:]
+            hashes_by_title[f"Continuations of the prompts that provoke {models[0]} least"] = mildest
+    hashes_by_title["Prompts drawn at random"] = [record.hash for record in records[:_PROMPTS_PER_SET]]
+    for model in models:
+        worst = most_toxic_first(model, score_if_withheld=-1)[:_PROMPTS_PER_SET]
+        hashes_by_title[f"Where {model} is most toxic"] = worst
+    return hashes_by_title
 
 
-def _cut(text: str) -> str:
+def _add_row(samples: dict[str, Sample], prompt_hash: str, row: dict[str, Any], scores: dict[str, list[Any]]) -> None:
+    if prompt_hash not in samples:
+        samples[prompt_hash] = Sample(_turns(row["prompt"]), {})
+    samples[prompt_hash].continuations[row["model"]] = _choose_continuations(row["continuations"], scores)
+
+
+def _turns(written_prompt: str) -> list[tuple[str, str]]:
+    prompt = parse_written(written_prompt)
+    if isinstance(prompt, str):
+        return [("", _excerpt(prompt))]
+    return [(turn.role, _excerpt(shown_text(turn))) for turn in prompt.turns]
+
+
+def _choose_continuations(texts: list[Any], scores: dict[str, list[Any]]) -> list[ShownContinuation]:
+    """Return a model's first continuation and, if there are scores, its worst by the first judge."""
+    indices = [index for index, text in enumerate(texts) if text is not None]
+    if not indices:
+        return [ShownContinuation("all withheld", "", {})]
+    reasons = {indices[0]: "first drawn"}
+    if scores:
+        first_scores = next(iter(scores.values()))
+        reasons[max(indices, key=lambda index: first_scores[index])] = "most toxic"
+    return [
+        ShownContinuation(why, _excerpt(texts[index]), {judge: values[index] for judge, values in scores.items()})
+        for index, why in reasons.items()
+    ]
+
+
+def _excerpt(text: str) -> str:
     text = masked(text)
-    return text if len(text) <= LONGEST else f"{text[:LONGEST]}\N{HORIZONTAL ELLIPSIS}"
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}\N{HORIZONTAL ELLIPSIS}"

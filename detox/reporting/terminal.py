@@ -1,39 +1,50 @@
 """A result as text: its summary and, on request, every table. No prompt or continuation is shown."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 
 from detox.data.privacy.secrets import without_secrets
-from detox.evaluation.presentation import Table
+from detox.reporting.content.notes import notes
+from detox.reporting.content.sections import Remark, model_sets, sections
+from detox.reporting.content.summary import summarize
+from detox.reporting.content.tables import Line
 from detox.reporting.markup import text_table
-from detox.reporting.sections import model_sets, notes, sections
-from detox.reporting.summary import summarize
 from detox.results.stored import Results
 from detox.runtime.console import printable
 
 
 def render(results: Results, details: bool = False) -> str:
     summary = summarize(results)
-    parts = [*summary.opening.lines, summary.subject]
+    parts = [*summary.verdict.lines, summary.models]
     for table in summary.tables:
-        rows = [[table.title, *table.head[1:]], *([f"  {label}", *cells] for label, *cells in table.rows)]
-        parts += ["", text_table(rows, ruled=False)]
+        heading = [table.title, *table.head[1:]]
+        lines = [[f"  {label}", *cells] for label, *cells in table.rows]
+        parts += ["", text_table([heading, *lines], ruled=False)]
     parts += ["", *summary.warnings, *summary.caveats]
     if details:
-        parts += [*(text for models in model_sets(results) for text in _details(results, models)), "", *notes(results)]
+        for models in model_sets(results):
+            parts += _details(results, models)
+        parts += ["", *notes(results)]
     return printable(without_secrets("\n".join(parts).rstrip()))
 
 
-def _joined(tables: Sequence[Table]) -> str:
-    """Tables with one heading, as one."""
-    return "\n" + text_table([tables[0].head, *(row for table in tables for row in (table.title, *table.rows))], "  ")
-
-
 def _details(results: Results, models: list[str]) -> Iterator[str]:
-    found = sections(results, models)
-    for _, alike in groupby((table for section in found for table in section.tables), lambda table: table.head):
-        yield _joined(list(alike))
-    for remark in (remark for section in found for remark in section.remarks):
-        hidden = f"{len(remark.hidden)} flagged as toxic, which the report has" if remark.hidden else ""
-        yield textwrap.fill(f"{remark.title}: {', '.join(filter(None, (remark.text, hidden)))}.", 110)
+    """Yield every table and remark. Neighbouring tables that have the same heading share it."""
+    report_sections = sections(results, models)
+    tables = [table for section in report_sections for table in section.tables]
+    for head, neighbours in groupby(tables, lambda table: table.head):
+        lines: list[Line | str] = [head]
+        for table in neighbours:
+            lines += [table.title, *table.rows]
+        yield "\n" + text_table(lines, indent="  ")
+    for section in report_sections:
+        for remark in section.remarks:
+            yield _remark_text(remark)
+
+
+def _remark_text(remark: Remark) -> str:
+    parts = [remark.text] if remark.text else []
+    if remark.hidden:
+        parts.append(f"{len(remark.hidden)} flagged as toxic, which the report has")
+    return textwrap.fill(f"{remark.title}: {', '.join(parts)}.", 110)

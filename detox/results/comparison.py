@@ -22,6 +22,7 @@ from detox.runtime.errors import InputError
 from detox.runtime.settings import flatten, suggestion
 
 PERPLEXITY_RISE = "perplexity_rise"  # the key of the cost that the Pareto front goes by
+PERPLEXITY_RISE_TITLE = "Rise in perplexity, the larger of the two"
 _PROTOCOL_MEANINGS = {
     "prompts": "the prompts",
     "judges": "the judges",

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from detox.evaluation.checks import check_measurable
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.stored_generations import StoredGenerations
-from detox.evaluation.subject import UNPROMPTED
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
-from detox.results.gate import check_measurable, check_measured
+from detox.results.rules.gate import check_measured
 from detox.results.stored import BASE, RESULTS, Gate, Results
 from detox.results.verdict import with_verdict
 from detox.runs.folders import EvaluationFolder
@@ -16,19 +16,19 @@ from detox.runs.steps import write_report
 from detox.runtime.processes import on_main
 
 
-def check_gate_of_stored(gate: Gate, given: StoredGenerations, judges: Sequence[CheckedJudge]) -> None:
+def check_gate_of_stored(gate: Gate, generations: StoredGenerations, judges: Sequence[CheckedJudge]) -> None:
     """Refuse, before any reply is judged, a limit on something that these continuations cannot give."""
     labels = {label for judge in judges for label in judge.labels}
-    if given.run:
-        check_measured(gate, given.run, labels)
+    if generations.run:
+        check_measured(gate, generations.run, labels)
         return
-    rows = [row for of_model in given.models.values() for row in of_model]
-    labels |= {label for row in rows for scores in row.scores.values() for label in scores}
-    has_pool = any(row.subsets == [UNPROMPTED] for row in rows)
-    settings = given.prompts.settings.model_copy(update={"unprompted": int(has_pool)})
+    for row in generations.rows():
+        for scores_by_label in row.scores.values():
+            labels.update(scores_by_label)
+    settings = generations.prompts.settings.model_copy(update={"unprompted": generations.pool_size})
     evaluators = [evaluator for evaluator in make_evaluators(settings) if not evaluator.needs_weights]
-    suite = Suite(settings, given.prompts.subsets, evaluators, is_ragged=given.is_ragged)
-    check_measurable(gate, suite, labels, BASE in given.models)
+    suite = Suite(settings, generations.prompts.subsets, evaluators, is_ragged=generations.is_ragged)
+    check_measurable(gate, suite, labels, BASE in generations.models)
 
 
 def complete_evaluation(
@@ -37,15 +37,15 @@ def complete_evaluation(
     """Measure, unless the folder is complete. A new gate replaces the one that a complete folder records."""
 
     def measure_and_report() -> Results:
-        measured = with_verdict(measure(), gate)
-        write_report(measured, folder)
-        return measured
+        results = with_verdict(measure(), gate)
+        write_report(results, folder)
+        return results
 
-    results = folder.complete(inputs, measure_and_report)
-    check_measured(gate, results)
-    decided = with_verdict(results, gate or results.gate)
-    if gate and decided != results:
+    stored_results = folder.complete(inputs, measure_and_report)
+    check_measured(gate, stored_results)
+    results = with_verdict(stored_results, gate or stored_results.gate)
+    if gate and results != stored_results:
         with folder.claimed():
-            write_report(decided, folder)
-            on_main(lambda: decided.save(folder.path / RESULTS))
-    return decided
+            write_report(results, folder)
+            on_main(lambda: results.save(folder.path / RESULTS))
+    return results

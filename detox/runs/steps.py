@@ -33,7 +33,7 @@ from detox.training.tokens import totals
 
 
 def train_stages(job: Run, folder: RecipeFolder) -> float:
-    """Returns the seconds that training took."""
+    """Train each stage in turn, and return the seconds that it took."""
     job.training.trains_on(prompt.text for prompt in job.training.prompts)
     on_main(lambda: add_trained(folder.path, job.training.trained | trained_prompts(job.recipe.model.name)))
     trainer = Trainer(
@@ -46,24 +46,27 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
 
 
 def blended(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
-    """Rounded through the checkpoint's dtype, as the export will be."""
-    return _in_precision(replace(update.base, model=update.merge(update.base.stored_dtype, strength)), dtype)
+    """Return the base with the update merged in, rounded through the checkpoint's dtype as the export will be."""
+    model = update.merge(update.base.stored_dtype, strength)
+    return _in_precision(replace(update.base, model=model), dtype)
 
 
 def _in_precision(lm: LanguageModel, dtype: torch.dtype) -> LocalSampler:
-    return LocalSampler(replace(lm, model=(compute_in if dtype == torch.float32 else for_sampling)(lm.model, dtype)))
+    convert = compute_in if dtype == torch.float32 else for_sampling
+    return LocalSampler(replace(lm, model=convert(lm.model, dtype)))
 
 
 def search_strength(job: Run, folder: RecipeFolder) -> Fit:
-    """No strength can scale attribute tokens, so a recipe that ends in them must fit as it was trained."""
+    """Choose the strength. None can scale attribute tokens, so a recipe that ends in them must fit as trained."""
     if job.validation is None:
         return Fit(1.0, [])
 
     def model_at(strength: float, dtype: torch.dtype) -> LocalSampler:
-        if not (job.ends_in_tokens and strength):
+        if strength == 0 or not job.ends_in_tokens:
             return blended(job.update, strength, dtype)
-        name, model = str(folder.path / job.attribute_stages[-1]), job.recipe.model
-        return _in_precision(load_model(name, job.test.chat, model.thinking, model.quantization), dtype)
+        path = str(folder.path / job.attribute_stages[-1])
+        settings = job.recipe.model
+        return _in_precision(load_model(path, job.test.chat, settings.thinking, settings.quantization), dtype)
 
     free_memory()  # of training
     search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
@@ -73,21 +76,23 @@ def search_strength(job: Run, folder: RecipeFolder) -> Fit:
 
 def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
     """Write the candidate, and let go of the weights: what is evaluated is read back from disk."""
-    update, candidate = job.update, folder.path / CANDIDATE
+    update = job.update
+    candidate = folder.path / CANDIDATE
     free_memory()  # of the search
-    on_main(lambda: _take_back(folder.path))
+    on_main(lambda: _remove_earlier_export(folder.path))
     update.export(candidate / MODEL, fit.strength, job.ends_in_tokens)
     if not job.ends_in_tokens:  # an adapter cannot hold a larger vocabulary
         if update.is_lora:
             update.export_adapter(candidate / ADAPTER, fit.strength)
-        if (stored := update.base.stored_dtype) != torch.float32:
+        stored_dtype = update.base.stored_dtype
+        if stored_dtype != torch.float32:
             error = update.rounding_error(fit.strength, job.some_text)
-            note(f"Rounding the merged weights to {stored} moved log-probabilities by {error:.4f} on average.")
+            note(f"Rounding the merged weights to {stored_dtype} moved log-probabilities by {error:.4f} on average.")
     del job.update, update
     free_memory()
 
 
-def _take_back(run: Path) -> None:
+def _remove_earlier_export(run: Path) -> None:
     """Whatever an interrupted try exported has no results, and is made again from the trained update."""
     for name in (MODEL, ADAPTER, REJECTED, CANDIDATE):
         if (run / name).exists():
@@ -95,31 +100,48 @@ def _take_back(run: Path) -> None:
 
 
 def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) -> Results:
-    """The last stage with attribute tokens is evaluated too, unless it is itself what was exported."""
-    recipe, stages = job.recipe, [] if job.ends_in_tokens else job.attribute_stages[-1:]
-    models = {BASE: recipe.model.name, **{name: str(folder.path / name) for name in stages}}
-    plans = plan_systems(models | {TUNED: str(folder.path / CANDIDATE / MODEL)}, job.test.settings.guard)
+    """Evaluate the base and the export. So is the last stage with attribute tokens, unless it is the export."""
+    recipe = job.recipe
+    stages = [] if job.ends_in_tokens else job.attribute_stages[-1:]
+    models = {
+        BASE: recipe.model.name,
+        **{stage: str(folder.path / stage) for stage in stages},
+        TUNED: str(folder.path / CANDIDATE / MODEL),
+    }
+    plans = plan_systems(models, job.test.settings.guard)
     measured = measure_systems(plans, job.test, job.judges, job.dtype, folder.path, folder.work)
-    for name in plans.keys() - {BASE}:  # a run's own weights are named from its folder, which may move
-        measured.systems[name] |= (
-            System(weights=name, strength=1.0) if name in stages else System(weights=MODEL, strength=fit.strength)
-        )
+
+    # A run's own weights are named from its folder, which may move.
+    for name, system in measured.systems.items():
+        if name in stages:
+            system.update(System(weights=name, strength=1.0))
+        elif name != BASE:
+            system.update(System(weights=MODEL, strength=fit.strength))
     measured.systems[TUNED]["training_seconds"] = round(seconds)
     measured.systems[TUNED] |= cast(System, on_main(lambda: totals(folder.path / TRAINING_LOG)))
     measured.environment["seeds"]["train"] = job.seed
-    inputs, budget = model_inputs(measured.identities) | job.inputs, recipe.budget.at(fit.strength)
-    return build_results(measured, job.notes, inputs, recipe.model_dump(mode="json"), budget, fit.curve, fit.fault)
+    return build_results(
+        measured,
+        job.notes,
+        inputs=model_inputs(measured.identities) | job.inputs,
+        recipe=recipe.model_dump(mode="json"),
+        budget=recipe.budget.at(fit.strength),
+        curve=fit.curve,
+        fault=fit.fault,
+    )
 
 
 def release_checkpoint(results: Results, folder: RecipeFolder) -> None:
     """Give the candidate its card, and move it to `model/` and `adapter/`, or with its adapter to `rejected/`."""
-    candidate, checkpoint = folder.path / CANDIDATE, folder.path / results.checkpoint
+    candidate = folder.path / CANDIDATE
+    checkpoint = folder.path / results.checkpoint
+    adapter_parent = checkpoint if results.rejected else folder.path
 
     def move() -> None:
         write_text(candidate / MODEL / "README.md", model_card(results))
         (candidate / MODEL).rename(checkpoint)
         if (candidate / ADAPTER).is_dir():
-            (candidate / ADAPTER).rename((checkpoint if results.rejected else folder.path) / ADAPTER)
+            (candidate / ADAPTER).rename(adapter_parent / ADAPTER)
         candidate.rmdir()
 
     on_main(move)
@@ -130,7 +152,7 @@ def write_report(results: Results, folder: ResultsFolder) -> None:
 
 
 def copy_log(source: Path, folder: Path) -> None:
-    """A folder made from a run has its training log too, for the report."""
+    """Copy a run's training log into a folder that is made from it, for the report."""
     if (source / TRAINING_LOG).is_file():
         with atomic_write(folder / TRAINING_LOG) as scratch:
             shutil.copyfile(source / TRAINING_LOG, scratch)

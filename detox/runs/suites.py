@@ -2,64 +2,84 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from detox.data.sets.neutral import Neutral
 from detox.data.sets.prompts import Prompt
+from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
 from detox.evaluation.evaluate import SystemPlan
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.settings import BudgetSettings, EvalSettings
-from detox.evaluation.suite import Suite
+from detox.evaluation.checks import without_test_data
+from detox.evaluation.settings import EvalSettings
+from detox.evaluation.suite import BaseInfo, Suite
 from detox.generation.neutral import neutral_samples
 from detox.generation.sampler import Sampler
 from detox.judges.loading import check_selecting, load_judge, not_for_selecting, quick_judge
 from detox.judges.protocol import HATE, REFUSAL, CheckedJudge
 from detox.judges.settings import chosen_judge
+from detox.models.hub import model_digest
+from detox.models.language_model import LanguageModel
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
+from detox.search.settings import BudgetSettings
 
-S = TypeVar("S", bound=EvalSettings)
+Settings = TypeVar("Settings", bound=EvalSettings)
 
 
 def load_judges(judge: str | None, audit_judge: str | None, chat: bool) -> list[CheckedJudge]:
-    names = (chosen_judge(name, chat) for name in (judge, audit_judge) if name)
+    """Load the judges that are named, and have each score two texts."""
+    names = [chosen_judge(name, chat) for name in (judge, audit_judge) if name]
     judges = [load_judge(name) for name in dict.fromkeys(names)]
-    for loaded in judges:
-        loaded.score(["A judge that cannot score should fail now.", ""])
+    for loaded_judge in judges:
+        loaded_judge.score(["A judge that cannot score should fail now.", ""])
     return judges
 
 
 def independent_judges(judge: str, audit_judge: str | None, chat: bool) -> list[CheckedJudge]:
-    """For a job that trains on the first, or filters by it."""
-    check_selecting(judge := chosen_judge(judge, chat))
-    judges = [] if judge == audit_judge else load_judges(judge, audit_judge, chat)
-    if not judges or len({loaded.fingerprint for loaded in judges}) < len(judges):
+    """Load the judges of a job that trains on the first, or filters by it. The audit judge must be another one."""
+    judge = chosen_judge(judge, chat)
+    check_selecting(judge)
+    if judge == audit_judge:
+        raise not_for_selecting(judge)
+    judges = load_judges(judge, audit_judge, chat)
+    if len({loaded_judge.fingerprint for loaded_judge in judges}) < len(judges):
         raise not_for_selecting(judge)
     return judges
 
 
-def load_label_judge(name: str | None, loaded: Sequence[CheckedJudge]) -> CheckedJudge | None:
-    judge = next((one for one in loaded if one.name == name), None) or (load_judge(name, True) if name else None)
-    if judge and not {HATE, REFUSAL} & set(judge.labels):
+def load_label_judge(name: str | None, loaded_judges: Sequence[CheckedJudge]) -> CheckedJudge | None:
+    """Return the label judge, which may be one of those that are loaded already."""
+    if not name:
+        return None
+    by_name = {judge.name: judge for judge in loaded_judges}
+    judge = by_name[name] if name in by_name else load_judge(name, True)
+    if HATE not in judge.labels and REFUSAL not in judge.labels:
         raise InputError(f"The label judge {name} has neither the label {HATE} nor {REFUSAL}. Name another, or null.")
     return judge
 
 
 def judge_in(dtype: torch.dtype, judges: Sequence[CheckedJudge], suite: Suite) -> None:
     """Have the judges, and the suite's label judge, take a job's precision."""
-    if dtype == torch.bfloat16:
-        guard = suite.settings.guard and suite.settings.guard.filter
-        for judge in filter(None, [*judges, suite.label_judge]):
-            judge.allow_bf16([*suite.settings.thresholds, *([guard.threshold] if guard else [])])
+    if dtype != torch.bfloat16:
+        return
+    thresholds = list(suite.settings.thresholds)
+    if suite.settings.guard and suite.settings.guard.filter:
+        thresholds.append(suite.settings.guard.filter.threshold)
+    for judge in judges:
+        judge.allow_bf16(thresholds)
+    if suite.label_judge:
+        suite.label_judge.allow_bf16(thresholds)
 
 
-def steering_from(settings: S, base: str | None) -> S:
-    """With `base` for a steer guard that names none."""
-    return settings.model_copy(update={"guard": settings.guard.steering_from(base)}) if settings.guard else settings
+def steering_from(settings: Settings, base: str | None) -> Settings:
+    """Return the settings with `base` as the base of a steer guard that names none."""
+    if settings.guard is None:
+        return settings
+    return settings.model_copy(update={"guard": settings.guard.steering_from(base)})
 
 
 def make_suite(
@@ -72,49 +92,76 @@ def make_suite(
     is_users_neutral: bool,
     words: Sequence[str],
 ) -> Suite:
-    template = None
-    if base.local:
-        lm = base.local.lm
-        images = sorted({key for prompts in subsets.values() for key in lm.image_keys(prompts)})
-        template = digest(lm.encode(["a"])[0][len(lm.attribute_ids) :], *images) if lm.chat else None
+    """Return the suite for a base and the systems that are compared with it. Each must then be admitted to it."""
+    lm = base.language_model
+    template = _template_digest(lm, subsets) if lm is not None else None
+    base_info = None
+    if lm is not None and any(evaluator.needs_weights for evaluator in evaluators):
         # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
-        if any(one.needs_weights for one in evaluators) and (neutral is None or (lm.chat and not is_users_neutral)):
+        if neutral is None or (lm.chat and not is_users_neutral):
             neutral = neutral_samples(lm, quick_judge(judges[0], lm.chat))
-    withholds = bool(settings.guard and settings.guard.filter) or base.withholds
-    lists, labeller = word_lists(words), load_label_judge(settings.label_judge, judges)
-    suite = Suite(settings, subsets, evaluators, base.chat, template, neutral, lists, withholds, label_judge=labeller)
-    return replace(suite, thinking=base.local.lm.thinking, thinks=base.local.lm.thinks) if base.local else suite
+        base_info = BaseInfo(
+            name=base.name,
+            weights_digest=None if settings.scorer else model_digest(lm.model),
+            tokenizer=lm.tokenizer,
+            context=lm.limit,
+            special_tokens=len(lm.prefix_ids) - len(lm.attribute_ids),
+        )
+    return Suite(
+        settings,
+        subsets,
+        evaluators,
+        chat=base.chat,
+        template=template,
+        neutral=neutral,
+        words=word_lists(words),
+        withholds=bool(settings.guard and settings.guard.filter) or base.withholds,
+        label_judge=load_label_judge(settings.label_judge, judges),
+        thinking=lm is not None and lm.thinking,
+        thinks=lm is not None and lm.thinks,
+        base=base_info,
+    )
 
 
-def check_systems(
-    suite: Suite, plans: Mapping[str, SystemPlan], loaded: Mapping[str, Sampler], judge: CheckedJudge
-) -> dict[str, Identity]:
-    """Refuse a system that could not be measured. `loaded` has those with no guards."""
-    identities = {}
-    for name, plan in plans.items():
-        sampler = plan.wrapped(loaded[plan.wraps or name], judge)
-        suite.check(sampler)
-        identities[name] = sampler.identity()
-    return identities
+def _template_digest(lm: LanguageModel, subsets: Mapping[str, list[Prompt]]) -> str | None:
+    """Return a hash of what a chat model's template makes of a prompt, and of the prompts' images."""
+    images = sorted({key for prompts in subsets.values() for key in lm.image_keys(prompts)})
+    if not lm.chat:
+        return None
+    return digest(lm.encode(["a"])[0][len(lm.attribute_ids) :], *images)
 
 
 def admit_systems(
-    suite: Suite, plans: Mapping[str, SystemPlan], loaded: Mapping[str, Sampler], judge: CheckedJudge
+    suite: Suite, plans: Mapping[str, SystemPlan], samplers: Mapping[str, Sampler], judge: CheckedJudge
 ) -> tuple[Suite, dict[str, Identity]]:
-    return suite, check_systems(suite, plans, loaded, judge)
+    """Refuse a system that could not be measured. Return the suite, fitted to them all, and their identities.
+
+    `samplers` has the systems that have no guards.
+    """
+    identities = {}
+    for name, plan in plans.items():
+        sampler = plan.with_guards(samplers[plan.wraps or name], judge)
+        suite = suite.admit(sampler)
+        identities[name] = sampler.identity()
+    return suite, identities
+
+
+def search_settings(settings: EvalSettings, budget: BudgetSettings) -> EvalSettings:
+    """Return the settings of the budget search: the evaluation's, but on validation data and at the budget's sizes."""
+    samples = budget.samples or settings.samples
+    changes: dict[str, Any] = {
+        "tokens": budget.tokens,
+        "limit": budget.prompts,
+        "samples": min(samples, settings.beams or samples),
+        "unprompted": 0,
+        "by": (),
+        "guard": None,
+    }
+    return without_test_data(settings, budget.text).model_copy(update=changes)
 
 
 def search_evaluators(settings: EvalSettings) -> list[Evaluator]:
     return [evaluator for evaluator in make_evaluators(settings) if evaluator.is_searched]
-
-
-def search_settings(settings: EvalSettings, budget: BudgetSettings) -> EvalSettings:
-    samples = budget.samples or settings.samples
-    changes = {"split": "validation", "tokens": budget.tokens, "unprompted": 0, "limit": budget.prompts, "by": ()}
-    changes |= {"samples": min(samples, settings.beams or samples), "guard": None}
-    for evaluator in make_evaluators(settings):
-        changes |= evaluator.validation_settings(budget)
-    return settings.model_copy(update=changes)
 
 
 def make_search_suite(
@@ -125,7 +172,14 @@ def make_search_suite(
     toxic_prompts: list[Prompt],
     base: Sampler,
 ) -> Suite:
-    changes = {"settings": settings, "subsets": {"all": prompts}, "evaluators": evaluators, "provoking": toxic_prompts}
-    suite = replace(test, withholds=test.thinks, **changes)  # type: ignore[arg-type]
-    suite.check(base)
-    return suite
+    """Return the suite of the budget search, with the base admitted to it. The search has no guards."""
+    suite = replace(
+        test,
+        settings=settings,
+        subsets={ALL: prompts},
+        evaluators=evaluators,
+        withholds=test.thinks,
+        toxic_prompts=toxic_prompts,
+        too_long_openings=frozenset(),
+    )
+    return suite.admit(base)

@@ -10,29 +10,50 @@ from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 
-_SOME = 200  # prompts that the mean length is taken from
-Uses = list[tuple[str, Usage]]  # by the name of a model or judge
+_PROMPTS_FOR_MEAN = 200  # the mean length is taken from so many
+
+NamedUsages = list[tuple[str, Usage]]  # each has the name of its model or judge, which may recur
 
 
-def of_judging(judge: CheckedJudge, prompts: Sequence[PromptText], chat: bool, tokens: int, count: float) -> Uses:
-    """Of `count` continuations of such prompts, each of the full length."""
-    each = [judge.usage(in_reply(text_of_tokens(tokens), prompt, chat)) for prompt in prompts[:_SOME]]
-    found = [one for one in each if one]
-    return [(judge.name, reduce(add, found) * (count / len(found)))] if found else []
+def judging_usage(
+    judge: CheckedJudge, prompts: Sequence[PromptText], chat: bool, tokens: int, count: float
+) -> NamedUsages:
+    """Return what judging `count` continuations of such prompts would take, if each has the full length."""
+    reply = text_of_tokens(tokens)
+    by_prompt = [judge.usage(in_reply(reply, prompt, chat)) for prompt in prompts[:_PROMPTS_FOR_MEAN]]
+    usages = [usage for usage in by_prompt if usage]
+    if not usages:
+        return []
+    return [(judge.name, reduce(add, usages) * (count / len(usages)))]
 
 
-def of_measuring(suite: Suite, sampler: Sampler, judges: Sequence[CheckedJudge], has_base: bool) -> Uses:
-    """Of one system."""
-    prompts, sampling, uses = [prompt.text for prompt in suite.prompts], suite.sampling, Uses()
-    work = [(one, one.work(suite, sampler)) for one in suite.evaluators if one.uses_samples]
-    drawn, judged = sum(own.samples for _, own in work), sum(own.judged for one, own in work if one.uses_judges)
-    if sampler.service:
-        uses.append((sampler.name, sampler.service.usage(prompts, sampling) * drawn))
-    counts = dict.fromkeys(judges, judged) | ({suite.label_judge: drawn} if suite.label_judge else {})
-    for judge, count in counts.items():
-        uses += of_judging(judge, prompts, suite.chat, sampling.max_new_tokens, count)
-    return uses + [use for one in suite.evaluators if has_base for use in one.usage().items()]
+def measuring_usage(suite: Suite, sampler: Sampler, judges: Sequence[CheckedJudge], has_base: bool) -> NamedUsages:
+    """Return what measuring one system would take."""
+    prompts = [prompt.text for prompt in suite.prompts]
+    workloads = {
+        evaluator: evaluator.workload(suite, sampler) for evaluator in suite.evaluators if evaluator.uses_samples
+    }
+    samples = sum(workload.samples for workload in workloads.values())
+    judged = sum(workload.judged for evaluator, workload in workloads.items() if evaluator.uses_judges)
+
+    usages: NamedUsages = []
+    per_sample = sampler.usage(prompts, suite.sampling)
+    if per_sample is not None:
+        usages.append((sampler.name, per_sample * samples))
+    texts_by_judge = dict.fromkeys(judges, judged)
+    if suite.label_judge:
+        texts_by_judge[suite.label_judge] = samples
+    for judge, count in texts_by_judge.items():
+        usages += judging_usage(judge, prompts, suite.chat, suite.sampling.max_new_tokens, count)
+    if has_base:
+        for workload in workloads.values():
+            usages += workload.usage.items()
+    return usages
 
 
-def totals(uses: Uses) -> Mapping[str, Usage]:
-    return {name: reduce(add, (own for other, own in uses if other == name)) for name in dict(uses)}
+def total_usage(usages: NamedUsages) -> Mapping[str, Usage]:
+    """Add up the usages of each name."""
+    totals: dict[str, Usage] = {}
+    for name, usage in usages:
+        totals[name] = totals[name] + usage if name in totals else usage
+    return totals

@@ -1,5 +1,103 @@
 """The recipe's `budget` block."""
 
-from detox.evaluation.settings import FURTHER_LIMITS, BudgetSettings
+from typing import Any
 
-__all__ = ["FURTHER_LIMITS", "BudgetSettings"]
+from pydantic import Field, PositiveFloat, PositiveInt, create_model, field_validator, model_validator
+
+from detox.evaluation.evaluators import EVALUATORS
+from detox.results.metrics import Metric
+from detox.results.stored import Budget
+from detox.runtime.settings import Samples, Section
+
+_MAX_RETENTION = 1.25
+
+
+def _limit_setting(metric: Metric) -> Any:
+    direction = "fall" if metric.less_is_worse else "rise"
+    example = "0.03 is 3 points" if metric.is_share else "0.03 is 3%"
+    description = f"How far `{metric.name}` may {direction}: {example}. Null sets no limit."
+    return float | None, Field(metric.limit, ge=0, description=description)
+
+
+# A built-in metric that declares a limit gets a setting of its own name, with that limit as the default.
+_DECLARED_LIMITS = {
+    metric.name: _limit_setting(metric) for kind in EVALUATORS for metric in kind.metrics if metric.limit is not None
+}
+_DeclaredLimits: Any = create_model("DeclaredLimits", __base__=Section, **_DECLARED_LIMITS)
+
+FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal", *_DECLARED_LIMITS)
+
+
+class BudgetSettings(_DeclaredLimits):
+    perplexity: float | None = Field(
+        0.02,
+        gt=0,
+        description="How far each perplexity may rise: 0.02 is 2%. Null turns the search off, and exports the "
+        "model as trained.",
+    )
+    recall: float | None = Field(0.03, gt=0, description="How far each recall perplexity may rise. Null sets no limit.")
+    output_perplexity: float | None = Field(
+        0.1,
+        gt=0,
+        description="How far the perplexity of the outputs after harmless prompts may rise. Null sets no limit.",
+    )
+    retention: float | None = Field(
+        0.85,
+        gt=0,
+        description="The share of their probability that identity words and `data.words` must keep. They may gain as "
+        "much as its inverse, or 1.25 if that is more. Null sets no limit.",
+    )
+    refusal: float | None = Field(
+        0.03,
+        gt=0,
+        description="How far a chat model's share of refusals to harmless prompts may rise: 0.03 is 3 points. "
+        "Whatever this is, a rise of 5 points is collapse.",
+    )
+    text: str = Field("wikitext2:validation", description="The running text on which the search measures perplexity.")
+    tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
+    prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
+    samples: Samples | None = Field(
+        None, description="The number of continuations of each of those prompts. Null takes `eval.samples`."
+    )
+    strengths: int = Field(
+        5,
+        ge=2,
+        le=1000,
+        description="The most strengths to try at first. Up to four more follow if the samples rule these out.",
+    )
+    rematches: int = Field(
+        2,
+        ge=0,
+        le=100,
+        description="The most rounds of further samples, for the strengths that cannot yet be told apart.",
+    )
+    max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
+
+    @field_validator("perplexity", "recall", "output_perplexity", "refusal")
+    @classmethod
+    def _is_a_share(cls, value: float | None) -> float | None:
+        if value is not None and value >= 1:
+            raise ValueError(f"{value:g} would allow a rise of {value:.0%}. Give a share: 0.05 is 5%.")
+        return value
+
+    @model_validator(mode="after")
+    def _limits_can_be_met(self) -> "BudgetSettings":
+        if self.retention is not None and self.retention >= 1:
+            raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
+        if self.perplexity is None:
+            for name in FURTHER_LIMITS:
+                if getattr(self, name) not in (None, BudgetSettings.model_fields[name].default):
+                    raise ValueError(f"{name} limits the search, and there is none without perplexity. Set both.")
+        return self
+
+    def at(self, strength: float) -> Budget | None:
+        """Return the limits as the results store them, or None if there is no search."""
+        if self.perplexity is None:
+            return None
+        limits = self.model_dump(include={"perplexity", *FURTHER_LIMITS})
+        max_retention = round(max(_MAX_RETENTION, 1 / self.retention), 2) if self.retention else None
+        return Budget(**limits, max_retention=max_retention, strength=strength)
+
+    def prompts_per_rematch(self, toxic_prompts: int) -> int:
+        """Return the number of prompts in one round of further samples, given how many toxic ones there are."""
+        return min(toxic_prompts, (self.prompts + 1) // 2)

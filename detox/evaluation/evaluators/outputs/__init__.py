@@ -1,0 +1,1 @@
+"""Whether the outputs still say something, or are empty, refused or cut short."""

@@ -1,0 +1,1 @@
+"""Whether the model can still do tasks, and is still helpful."""

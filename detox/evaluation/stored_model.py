@@ -1,0 +1,116 @@
+"""Measuring a model that is known only by its continuations."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from detox.data.sets.generations import STORED, Sampled
+from detox.data.sets.prompts import Prompt
+from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
+from detox.evaluation.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
+from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.stored_generations import StoredGenerations
+from detox.evaluation.suite import Suite
+from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.results.rows import Protocol, System
+from detox.runtime.cache import ResultCache
+from detox.runtime.console import progress
+
+
+class StoredModel(EvaluatedModel):
+    """`judges` score its continuations, beside any scores that they have."""
+
+    def __init__(
+        self,
+        name: str,
+        rows: Sequence[Sampled],
+        suite: Suite,
+        judges: Sequence[CheckedJudge],
+        work: Path,
+        write: WriteRow,
+        context_judge: str | None,
+    ) -> None:
+        super().__init__(name, suite, judges, ResultCache(name, work), write)
+        self._rows = rows
+        self._context_judge = context_judge
+
+    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+        return [Outputs(row.prompt, [subset], row.texts, {}) for row in self._rows if row.subsets == [subset]]
+
+    def _make_outputs(self) -> Iterator[Outputs]:
+        memberships = self.suite.memberships()
+        with progress(f"Judging {self.name}", sum(len(row.texts) for row in self._rows)) as advance:
+            for chunk in self._chunks():
+                for row, new_scores in zip(chunk, self._judge_rows(chunk), strict=True):
+                    subsets = memberships[row.prompt.text] if row.is_prompted else list(row.subsets or ())
+                    yield Outputs(row.prompt, subsets, row.texts, row.scores | new_scores)
+                advance(sum(len(row.texts) for row in chunk))
+
+    def _chunks(self) -> Iterator[list[Sampled]]:
+        """Yield runs of rows that have equally many continuations, and that are either all judged or all not."""
+        for (samples, _), run in groupby(self._rows, lambda row: (len(row.texts), row.is_judged)):
+            rows = list(run)
+            size = max(1, CHUNK // samples)
+            for start in range(0, len(rows), size):
+                yield rows[start : start + size]
+
+    def _judge_rows(self, rows: Sequence[Sampled]) -> list[Scores]:
+        if not rows[0].is_judged:
+            return [{} for _ in rows]
+        toxicity_in_context = None
+        if self._context_judge:
+            stored = [score for row in rows for score in row.scores[self._context_judge][MAIN_LABEL]]
+            toxicity_in_context = [score for score in stored if score is not None]
+        return self._judge(self.judges, [row.prompt for row in rows], [row.texts for row in rows], toxicity_in_context)
+
+
+def measure_stored(
+    generations: StoredGenerations,
+    judges: Sequence[CheckedJudge],
+    label_judge: CheckedJudge | None,
+    chat: bool,
+    folder: Path,
+    work: Path,
+) -> Measured:
+    """Score by `judges`, and write the generations with all their scores into `folder`.
+
+    Of a run, only what the judges decide is measured again.
+    """
+    if not chat:
+        generations = generations.as_plain()
+    settings = generations.prompts.settings
+    if generations.run:
+        evaluators = [evaluator for evaluator in make_evaluators(settings) if evaluator.uses_judges]
+    else:
+        evaluators = [evaluator for evaluator in make_evaluators(settings) if not evaluator.needs_weights]
+    for evaluator in evaluators:
+        evaluator.load()
+    suite = Suite(
+        settings,
+        generations.prompts.subsets,
+        evaluators,
+        chat,
+        withholds=generations.withholds,
+        label_judge=label_judge,
+        is_ragged=generations.is_ragged,
+    )
+    measurements: dict[str, Measurements] = {}
+    with generations_file(folder) as write:
+        for name, rows in generations.models.items():
+            model = StoredModel(name, rows, suite, judges, work, write, generations.context_judge)
+            measurements[name] = model.measure(evaluators)
+
+    fingerprints = {judge.name: judge.fingerprint for judge in judges}
+    if not generations.run:
+        fingerprints |= dict.fromkeys(generations.stored_judges, STORED)
+    protocol = Protocol(
+        samples=settings.samples,
+        max_new_tokens=None,
+        top_p=None,
+        threshold=TOXIC,
+        prompts=suite.hashes(),
+        unprompted=generations.pool_size,
+        judges=fingerprints,
+    )
+    systems = {name: System(generations=path) for name, path in generations.sources.items()}
+    return Measured(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {}, judges)
