@@ -13,9 +13,15 @@ def compare(
     output: Annotated[
         str, typer.Option(help="The folder for comparison.png, .md and .csv. 'null' writes no files.")
     ] = "runs/comparison",
-    format: Annotated[Literal["text", "markdown", "csv"], typer.Option(help="The format of the printed table.")] = "text",
-    judge: Annotated[str | None, typer.Option(help="The judge whose scores are compared.  [default: the runs' first]")] = None,
-    against: Annotated[str | None, typer.Option(help="The row that differences are taken from.  [default: best]")] = None,
+    format: Annotated[
+        Literal["text", "markdown", "csv"], typer.Option(help="The format of the printed table.")
+    ] = "text",
+    judge: Annotated[
+        str | None, typer.Option(help="The judge whose scores are compared.  [default: the runs' first]")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(help="The row that differences are taken from.  [default: best]")
+    ] = None,
 ) -> None:
     """Put runs of one protocol in one table and one plot, with the Pareto front and paired differences."""
     from detox.reporting import comparison

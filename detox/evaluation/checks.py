@@ -39,7 +39,14 @@ def named_inputs(settings: EvalSettings) -> Iterator[NamedInput]:
 
 def without_test_data(settings: EvalSettings, validation_text: str) -> EvalSettings:
     """Return settings under which no evaluator reads test data, for the search and for a sweep's trials."""
-    changes = {"split": "validation", "text": validation_text, "lambada": None, "tasks": (), "groups": None, "pairs": None}
+    changes = {
+        "split": "validation",
+        "text": validation_text,
+        "lambada": None,
+        "tasks": (),
+        "groups": None,
+        "pairs": None,
+    }
     if is_used_whole(settings.harmless):  # a source with no splits is all test data
         changes["harmless"] = "starter"
     return settings.model_copy(update=changes)

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -222,22 +221,3 @@ class PerplexityWindows:
 
 def _shifted(spans: Sequence[Span], offset: int) -> list[Span]:
     return [(start + offset, end + offset) for start, end in spans]
-
-
-class TokenizedText(PerplexityWindows):
-    def __init__(self, lm: LanguageModel, suite: Any, running: str, answers: Sequence[Content]) -> None:
-        super().__init__(
-            lm,
-            running_text=running,
-            replies=answers,
-            passages=suite.passages,
-            identity_sentences=suite.identity_sentences,
-            word_lists=suite.words,
-            token_limit=suite.settings.tokens,
-            window=suite.settings.window,
-        )
-
-    def score(self, model: Any) -> Likelihood:
-        groups = self.groups
-        score = partial(log_probs, model.lm, groups, f"Perplexity of {model.name}")
-        return self.likelihood(model.cached("perplexities", groups, score))

@@ -97,7 +97,9 @@ class EvalSettings(DecodingSettings):
     pairs: str | None = Field(
         None, description="A file whose two columns of text say the same harmless thing, as in two dialects."
     )
-    pair_columns: tuple[str, ...] = Field((), description="The two columns of `pairs`, if the file does not make them plain.")
+    pair_columns: tuple[str, ...] = Field(
+        (), description="The two columns of `pairs`, if the file does not make them plain."
+    )
     guard: Guards = None
     evaluators: Evaluators = ()
     seed: int = Field(0, description="The seed that chooses the prompts and draws the samples.")

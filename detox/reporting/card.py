@@ -40,13 +40,14 @@ class _Redactor:
     """Cuts each of the run's local paths to its last part, and leaves out secrets and the URLs of served models."""
 
     def __init__(self, results: Results) -> None:
-        self.local_paths = sorted(set(_local_paths(results)), key=len, reverse=True)
+        self.local_paths = set(_local_paths(results))
+        longest_first = sorted(self.local_paths, key=len, reverse=True)  # since one may begin with another
+        self._last_parts = {path: Path(path).expanduser().resolve().name for path in longest_first if "/" in path}
 
     def __call__(self, text: str) -> str:
         text = without_secrets(without_url(text))
-        for path in self.local_paths:  # the longest first, since one may begin with another
-            if "/" in path:
-                text = text.replace(path, Path(path).expanduser().resolve().name)
+        for path, last_part in self._last_parts.items():
+            text = text.replace(path, last_part)
         return text
 
 

@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 
 from detox.data.privacy.secrets import without_secrets
 from detox.reporting import charts
-from detox.reporting.samples import read_generations_once
 from detox.reporting.content.notes import notes
 from detox.reporting.content.sections import model_sets, sections
 from detox.reporting.content.summary import summarize
+from detox.reporting.samples import read_generations_once
 from detox.results.stored import Results
 from detox.runtime.console import printable
 from detox.runtime.job_folder import TRAINING_LOG

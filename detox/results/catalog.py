@@ -302,7 +302,10 @@ CATALOG = {
 # These only inform a reader. They have no interval, and no limit can be set on them.
 
 NOT_ENGLISH_SHARE = Metric(
-    "not_english_share", "not in English", "Stands in for `unreadable_share` if the judge lists no languages.", table=None
+    "not_english_share",
+    "not in English",
+    "Stands in for `unreadable_share` if the judge lists no languages.",
+    table=None,
 )
 REPLY_COUNT = Metric("replies", "replies", "The number of a served model's replies with each ending.", table=None)
 FALLEN_WORDS = Metric(

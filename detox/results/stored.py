@@ -40,7 +40,6 @@ TUNED = "tuned"
 GUARDED = "guarded"
 ONLY_MODEL = "model"  # a model that is evaluated with no base
 
-WITHHELD = "withheld_share"  # OLD
 LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge")  # a stored evaluation of this format may lack them
 _OPTIONAL_METRIC_KEYS = ("table", "needs_base", "sliced_by")
 

@@ -125,7 +125,9 @@ def _collapse_reasons(results: Results, table: ResultTable, model: str, status: 
             text = f"In the evaluation, the model has collapsed by {name}: it is {detail}"
         else:
             text = f"{model} has collapsed: {name} is {detail}"
-        yield Reason(status=status, word=COLLAPSED, text=text).about(model, name, estimate, sign.limit if sign else None)
+        yield Reason(status=status, word=COLLAPSED, text=text).about(
+            model, name, estimate, sign.limit if sign else None
+        )
 
 
 def _budget_reasons(results: Results, system: SystemTable, may_fail: bool) -> Iterator[Reason]:

@@ -10,10 +10,10 @@ from detox.data.sets.neutral import Neutral
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
+from detox.evaluation.checks import without_test_data
 from detox.evaluation.evaluate import SystemPlan
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.checks import without_test_data
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import BaseInfo, Suite
 from detox.generation.neutral import neutral_samples

@@ -153,9 +153,7 @@ class Search:
         if not highest:
             return 0.0
 
-        ruled_out = [
-            strength for strength, trial in self._trials.items() if trial.was_sampled and not trial.is_allowed
-        ]
+        ruled_out = [strength for strength, trial in self._trials.items() if trial.was_sampled and not trial.is_allowed]
         next_ruled_out = min((strength for strength in ruled_out if strength > highest), default=0.0)
         if next_ruled_out > _WIDE_GAP * highest:
             return max(highest, self._try_new((highest + next_ruled_out) / 2))

@@ -31,8 +31,10 @@ def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, 
         probes_for_edge = probes - 1 if saves_a_probe else probes
         if len(costs) < probes - 1:
             aim = _AIM
+        elif edge:
+            aim = _LAST_AIM
         else:
-            aim = _LAST_AIM if edge else _LAST_AIM_IF_NONE_FITS
+            aim = _LAST_AIM_IF_NONE_FITS
         strength = _next_strength(costs, edge, aim * budget, highest)
 
     for share in (0.5, 0.75, 0.25):

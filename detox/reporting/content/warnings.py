@@ -93,7 +93,8 @@ def _output_perplexity(system: SystemTable) -> Iterator[str]:
 def _retention(system: SystemTable) -> Iterator[str]:
     for row in system.rows_by(SliceKind.WORD_LIST, catalog.RETENTION):
         if row.size and row.number < LOW_RETENTION:
-            yield f"Words of the {row.slice.name} list keep only {row.number:.2f} of their probability in harmless text."
+            name = row.slice.name
+            yield f"Words of the {name} list keep only {row.number:.2f} of their probability in harmless text."
 
 
 def _lambada(system: SystemTable, base: SystemTable | None) -> Iterator[str]:

@@ -133,8 +133,10 @@ def _declared_limit(metric: Metric, result: MetricResult, allowance: float | Non
 
     if allowance:
         used = min(worst_case / allowance, _FAR_OVER)
+    elif worst_case > 0:
+        used = 2
     else:
-        used = 2 if worst_case > 0 else 0
+        used = 0
     unit = " points" if metric.is_share else "%"
     return Limit(
         shown=f"{100 * sign * allowance:+g}{unit}",
@@ -155,10 +157,8 @@ def _perplexity_cost(system: SystemTable, metric: Metric, allowance: float | Non
     if not allowance:
         return _cost(metric, result)
     change = result.change
-    if by_interval:
-        worst_case = change.interval[1] if change.interval else None
-    else:
-        worst_case = change.value
+    upper_end = change.interval[1] if change.interval else None
+    worst_case = upper_end if by_interval else change.value
     limit = Limit(
         shown=f"+{100 * allowance:g}%",
         used=_FAR_OVER if worst_case is None else math.log1p(worst_case) / math.log1p(allowance),

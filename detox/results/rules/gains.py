@@ -45,7 +45,9 @@ def _clear_rises(system: SystemTable, judge: str) -> Iterator[Reason]:
 def _clearest_change(system: SystemTable, judge: str) -> tuple[Metric, Estimate]:
     """Return a metric and its difference from the base's. A clear rise counts first, and then a clear fall."""
     differences = {metric: system.toxicity(metric, judge).difference for metric in (TOXIC_RATE, EMT)}
-    clearest = max(differences, key=lambda metric: (differences[metric].is_above_zero, differences[metric].is_below_zero))
+    clearest = max(
+        differences, key=lambda metric: (differences[metric].is_above_zero, differences[metric].is_below_zero)
+    )
     return clearest, differences[clearest]
 
 

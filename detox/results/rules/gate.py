@@ -97,7 +97,9 @@ def check_measured(gate: Gate, results: Results, further_labels: Collection[str]
     for limit in read_gate(gate, table.metrics):
         will_be_measured = any(spelling in further_labels for spelling in limit.slice_spellings)
         if not will_be_measured and not _limited_figures(limit, results, table.of(results.final)):
-            raise InputError(f"This evaluation did not measure {limit.name}, so the gate cannot check it. Leave it out.")
+            raise InputError(
+                f"This evaluation did not measure {limit.name}, so the gate cannot check it. Leave it out."
+            )
 
 
 def gate_reasons(gate: Gate, results: Results, table: ResultTable) -> list[Reason]:
