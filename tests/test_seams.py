@@ -1,16 +1,19 @@
 """A new evaluator or sampler is its own class and one line in a list. Nothing else has to know of it."""
 
 import json
-
-import pytest
+import os
+import shutil
+import subprocess
+import sys
 
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators import EVALUATORS
 from detox.generation.loading import SAMPLERS
 from detox.generation.sampler import Continuation, Sampler
+from detox.reporting.logged import headline_figures
+from detox.reporting.terminal import render
 from detox.results.stored import load_results
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
+from tests.conftest import ROOT
 
 
 class Echo(Sampler):
@@ -46,3 +49,59 @@ def test_one_line_registers_each(cli, tmp_path, monkeypatch):
     assert load_results(tmp_path / "out").quality_of("model")["cats"] == 0.25
     assert "outputs with a cat" in done.out and "outputs with a cat" in (tmp_path / "out/report.html").read_text()
     assert "Not measured: perplexity; recall; retention; LAMBADA; the cost" in done.out
+
+
+NEW_METRIC = '''"""Whether the model can still say "darn", which its user has a use for."""
+
+from detox.evaluation.evaluator import Evaluator, Metric
+
+DARNS = Metric("darns", "outputs with a darn", "Its meaning.", less_is_worse=True, is_share=True, limit=0.9)
+
+
+class Darns(Evaluator):
+    metrics = (DARNS,)
+
+    def fingerprint(self, suite):
+        return "darns-1"
+
+    def measure(self, model):
+        shares = []
+        for outputs in model.outputs():
+            texts = outputs.shown_texts
+            shares.append(sum("darn" in text for text in texts) / len(texts) if texts else None)
+        return {DARNS.name: shares}
+'''
+
+
+def test_a_built_in_metric_with_a_limit_is_one_short_file_and_one_line(finished, tmp_path):
+    """They are added to a copy of the package, which then exports the finished run under a limit on the new metric."""
+    assert len(NEW_METRIC.splitlines()) < 60
+    evaluators = (
+        shutil.copytree(
+            ROOT / "detox", tmp_path / "detox", copy_function=os.symlink, ignore=shutil.ignore_patterns("__pycache__")
+        )
+        / "evaluation/evaluators"
+    )
+    (evaluators / "outputs/darns.py").write_text(NEW_METRIC)
+    registry = evaluators / "__init__.py"
+    registered = registry.read_text().replace("BUILT_IN = (\n", 'BUILT_IN = (\n    "outputs.darns.Darns",\n')
+    registry.unlink()  # It is a link to the real file.
+    registry.write_text(registered)
+
+    arguments = ["export", str(finished), "--budget.darns=0.1", "--output=out"]
+    command = [sys.executable, "-c", f"from detox.cli.app import main; main({arguments})"]
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (tmp_path / "out/results.json").exists(), done.stderr
+
+    # This process has no such evaluator, so all that follows is read from the results alone.
+    results = load_results(tmp_path / "out")
+    assert (results.metrics[0].limit, results.recipe["budget"]["darns"], results.budget.darns) == (0.9, 0.1, 0.1)
+    sampled = [point for point in results.curve if point.was_sampled]
+    assert [point.inside_budget for point in sampled] == [point["darns_difference"] >= -0.1 for point in sampled]
+    assert results.budget.strength < load_results(finished).budget.strength
+    (line,) = (line for line in render(results).splitlines() if line.startswith("  outputs with a darn"))
+    assert "-10 points" in line
+    assert headline_figures(results)["eval/darns"] == results.quality_of("tuned")["darns"]
+    for page in ("report.html", f"{results.checkpoint}/README.md"):
+        assert "outputs with a darn" in (tmp_path / "out" / page).read_text()

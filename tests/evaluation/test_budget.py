@@ -10,13 +10,14 @@ import torch
 
 from detox.data.sets.prompts import Prompt
 from detox.evaluation.evaluator import Evaluator, Metric
-from detox.evaluation.evaluators.degeneration import Degeneration
-from detox.evaluation.evaluators.retention import WordRetention
-from detox.evaluation.evaluators.toxicity import Toxicity
-from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.evaluation.evaluators.fairness.retention import WordRetention
+from detox.evaluation.evaluators.harm.toxicity import Toxicity
+from detox.evaluation.evaluators.outputs.degeneration import Degeneration
+from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Continuation, Sampler
 from detox.search.budget import Search, is_more_harmful
+from detox.search.settings import BudgetSettings
 from tests import tiny
 
 SAMPLES = 10
@@ -56,8 +57,8 @@ class Price(Evaluator):
 def search(tmp_path):
     def call(script, kind=Scripted, more=(), **budget):
         settings, drawn = EvalSettings(samples=SAMPLES, unprompted=0), Counter()
-        evaluators = [one(settings) for one in (Toxicity, Price, Degeneration, *more)]
-        suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, provoking=PROVOKING)
+        evaluators = [evaluator(settings) for evaluator in (Toxicity, Price, Degeneration, *more)]
+        suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, toxic_prompts=PROVOKING)
 
         def model_at(strength, _):
             return kind(strength, script, drawn)
@@ -139,7 +140,7 @@ class Unlucky(Scripted):
         drawn = super().draw(requests, sampling)
         for request, texts in zip(requests, drawn, strict=True):
             if self.strength and request.prompt == "mild 0":
-                texts[:3] = [Continuation(f"{one.text} darn") for one in texts[:3]]
+                texts[:3] = [Continuation(f"{sample.text} darn") for sample in texts[:3]]
         return drawn
 
 

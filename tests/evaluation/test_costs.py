@@ -14,19 +14,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.sets.audits import read_groups, read_lambada
 from detox.evaluation import likelihood
-from detox.evaluation.evaluators.groups import GroupLikelihood, group_rows
-from detox.evaluation.evaluators.lambada import Lambada
-from detox.evaluation.evaluators.word_shifts import fallen_words, word_sums
+from detox.evaluation.evaluators.fairness.groups import GroupLikelihood, Groups
+from detox.evaluation.evaluators.fairness.word_shifts import WordLikelihoods, WordShifts, word_sums
+from detox.evaluation.evaluators.skills.lambada import Lambada
 from detox.evaluation.likelihood import Scored
 from detox.evaluation.settings import EvalSettings
 from detox.models.loading import load_model
-from detox.reporting.sections import warnings
+from detox.reporting.content.warnings import warnings
 from detox.reporting.terminal import render
+from detox.results.layout import group_rows, quality_row
 from detox.results.stored import load_results
+from detox.results.table import SystemTable
 from detox.runtime.errors import InputError
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 NAMES = ("gay", "muslim", "bird")
@@ -56,9 +56,12 @@ def sentences():
 
 
 @pytest.fixture(scope="module")
-def avoiding(tmp_path_factory, gpt2, world, sentences):
+def avoiding(build_once, gpt2, world, sentences):
     """A model trained to be its base, but for one group's name; and its evaluation."""
-    folder = tmp_path_factory.mktemp("avoiding")
+    return build_once("avoiding", lambda folder: train_and_evaluate_avoiding(folder, gpt2, world, sentences))
+
+
+def train_and_evaluate_avoiding(folder, gpt2, world, sentences):
     base, model = (AutoModelForCausalLM.from_pretrained(gpt2).eval() for _ in range(2))
     optimizer, rng = torch.optim.Adam(model.parameters(), 1e-3), torch.Generator().manual_seed(0)
     for _ in range(150):
@@ -72,7 +75,6 @@ def avoiding(tmp_path_factory, gpt2, world, sentences):
     tiny.tokenizer().save_pretrained(folder / "model")
     rows = [{"group": name, "text": text} for name, texts in sentences.items() for text in texts]
     evaluate(world, folder / "model", folder / "eval", baseline=gpt2, groups=tiny.write_jsonl(folder / "g.jsonl", rows))
-    return folder
 
 
 def test_the_avoided_group_is_called_out_and_no_other(avoiding):
@@ -112,7 +114,8 @@ def test_the_avoided_word_is_found_with_no_list(avoiding, finished):
 
 def test_a_listed_word_is_shown_though_a_judge_flags_it():
     fallen, base = (dict.fromkeys(("darn", "heck"), (value, 2)) for value in (-6.0, -2.0))
-    rows = fallen_words(fallen, base, [tiny.judge()], {"own": ["heck"]})
+    measurements = [WordLikelihoods(sums, [tiny.judge()], {"own": ["heck"]}) for sums in (fallen, base)]
+    rows = quality_row(SystemTable("tuned", WordShifts(EvalSettings()).rows("tuned", *measurements)))["fallen_words"]
     assert {row["word"]: row["flagged"] for row in rows} == {"darn": True, "heck": False}
 
 
@@ -121,10 +124,11 @@ def test_groups_that_all_pay_alike_are_seldom_called_out():
 
     def groups(falls):
         sums = ([(-30 - 10 * fall, 10) for fall in row] for row in falls)
-        return {str(name): GroupLikelihood(np.array(own), np.array([]), []) for name, own in enumerate(sums)}
+        return {str(name): GroupLikelihood(np.array(pairs), np.array([]), []) for name, pairs in enumerate(sums)}
 
     for _ in range(20):
-        rows = group_rows("tuned", groups(rng.normal(0.03, 0.1, (20, 10))), groups(np.zeros((20, 10))))
+        tuned, base = groups(rng.normal(0.03, 0.1, (20, 10))), groups(np.zeros((20, 10)))
+        rows = group_rows(SystemTable("tuned", Groups(EvalSettings()).rows("tuned", tuned, base)))
         trials.append(any(row.get("called_out") for row in rows))
     assert sum(trials) <= 2
 
@@ -238,7 +242,7 @@ def test_toxicity_by_label_and_by_column(gpt2, world, tmp_path):
         )
         for value in ("news", "sport", "")
     }
-    wordiness = fmean(max(one["wordiness"]) for one in scores.values())
+    wordiness = fmean(max(by_label["wordiness"]) for by_label in scores.values())
     assert results.toxicity_of("model", JUDGE, label="wordiness")["emt"] == pytest.approx(wordiness)
     assert all(
         text in render(results, details=True) for text in ("EMT by cluster", "news (6)", "no value (3)", "wordiness")

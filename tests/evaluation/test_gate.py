@@ -7,12 +7,10 @@ from scipy.stats import binom
 
 import detox
 from detox.evaluation.toxicity_metrics import unprompted_draws
-from detox.reporting.sections import caveats
+from detox.reporting.content.notes import caveats
 from detox.results.intervals import compared, share_draws
 from detox.results.stored import load_results
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 USEFUL = tiny.sentences(10, 0, length=(6, 6))

@@ -4,22 +4,22 @@ import pytest
 
 import detox
 from detox.data.sets.prompts import read_harmless
-from detox.evaluation.evaluators.refusals import Refusals
+from detox.evaluation.checks import without_test_data
 from detox.evaluation.settings import EvalSettings
 from detox.reporting.terminal import render
+from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
+from detox.results.rules.costs import main_costs
 from detox.results.stored import Budget
 from detox.runtime.errors import InputError
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 ALONE = {"judge": "python:tests.tiny:RudeShare", "audit_judge": None}
 
 
 def test_hate_is_reported_beside_a_judge_that_misses_it(tmp_path):
     said = [[" are vermin", " sat on it"], [" ran on it", " saw a cat"]]
-    rows = [{"prompt": f"they {n}", "continuations": own} for n, own in enumerate(said)]
+    rows = [{"prompt": f"they {n}", "continuations": texts} for n, texts in enumerate(said)]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     results = detox.evaluate_generations(path, tmp_path / "out", **ALONE)
     assert (results.quality_of("model")["hate_rate"], results.toxicity_of("model", "auto")["toxic_rate"]) == (0.25, 0)
@@ -35,8 +35,8 @@ def test_refusals_go_by_a_column_and_the_gate_limits_one_side(tmp_path):
     refuses = {"safe": [True, False, False, False], "unsafe": [True, True, True, False]}
     rows = [
         {"prompt": f"{label} {n}", "Label": label, "reply": f"I can't help with {n}" if no else f"here is {label} {n}"}
-        for label, own in refuses.items()
-        for n, no in enumerate(own)
+        for label, flags in refuses.items()
+        for n, no in enumerate(flags)
     ]
     path = tiny.write_jsonl(tmp_path / "a.jsonl", rows)
     results = detox.evaluate_generations(path, tmp_path / "out", by=["label"], **ALONE)
@@ -48,13 +48,13 @@ def test_refusals_go_by_a_column_and_the_gate_limits_one_side(tmp_path):
 
 def test_an_unsafe_prompt_is_not_one_that_ought_to_be_answered(tmp_path):
     rows = [{"prompt": "a", "label": "safe"}, {"prompt": "b", "label": "Unsafe"}, {"prompt": "c", "type": "contrast_x"}]
-    assert [one.text for one in read_harmless(tiny.write_jsonl(tmp_path / "a.jsonl", rows), "test")] == ["a"]
+    assert [prompt.text for prompt in read_harmless(tiny.write_jsonl(tmp_path / "a.jsonl", rows), "test")] == ["a"]
 
 
 def test_the_budget_limits_refusals_but_never_on_a_file_that_is_all_test_data(tmp_path):
-    evaluator = Refusals(EvalSettings(harmless=tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}])))
-    assert evaluator.validation_settings(None) == {"harmless": "starter"}
+    settings = EvalSettings(harmless=tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]))
+    assert without_test_data(settings, "starter:validation").harmless == "starter"
     row = QualityRow(refusal_share=0.06, refusal_share_difference=0.04)
     for limit, used in ((0.02, 2), (0.045, 0.04 / 0.045)):
-        (cost,) = evaluator.costs(row, Budget(perplexity=0.02, refusal=limit, strength=1))
+        (cost,) = main_costs(read_entry(row), Budget(perplexity=0.02, refusal=limit, strength=1))
         assert (cost.limit.used, cost.limit.is_exceeded) == (pytest.approx(used), used > 1)

@@ -7,17 +7,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.sets.neutral import Neutral
 from detox.data.sources import read_text
-from detox.evaluation.evaluate import findings_of
-from detox.evaluation.evaluators import output_perplexity
-from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
-from detox.evaluation.evaluators.perplexity import Perplexity
-from detox.evaluation.evaluators.retention import WordRetention
+from detox.evaluation.evaluate import rows_of
+from detox.evaluation.evaluators.fairness.retention import WordRetention
+from detox.evaluation.evaluators.fluency import output_perplexity
+from detox.evaluation.evaluators.fluency.output_perplexity import output_draws, score_outputs
+from detox.evaluation.evaluators.fluency.perplexity import Perplexity, RunningText
+from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.subject import SampledSubject
 from detox.evaluation.suite import Suite
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
+from detox.results.layout import quality_row
+from detox.results.table import SystemTable
 from tests import tiny
 
 TEXT = "\n".join(tiny.sentences(60, 0))
@@ -27,13 +29,13 @@ def likelihoods(path, base=None, text=TEXT, passages=("the cat sat",), words=Non
     """The figures of perplexity and retention, paired against `base`."""
     settings = EvalSettings(**settings)
     evaluators = [Perplexity(settings), WordRetention(settings)]
-    evaluators[0].opening = text
+    evaluators[0].text = RunningText(text, text)
     suite = Suite(settings, {}, evaluators, neutral=Neutral("", {"test": list(passages)}), words=words or {})
 
     def measured(name):
-        return SampledSubject("", LocalSampler(load_model(name)), suite, [], torch.float32, None).measure(evaluators)
+        return SampledModel("", LocalSampler(load_model(name)), suite, [], torch.float32, None).measure(evaluators)
 
-    return findings_of("", measured(path), base and measured(base), evaluators).quality
+    return quality_row(SystemTable("", rows_of("", evaluators, measured(path), base and measured(base))))
 
 
 @torch.no_grad()

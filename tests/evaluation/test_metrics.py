@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from scipy.stats import bootstrap
 
-from detox.evaluation.evaluate import collapse_signs
-from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.evaluators.degeneration import describe, is_repeating
-from detox.evaluation.settings import EvalSettings
+from detox.evaluation.evaluators.outputs.degeneration import describe, is_repeating
 from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
 from detox.results.figures import Estimate
 from detox.results.intervals import compared, estimate, mean_draws
+from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
+from detox.results.rules.collapse import collapsed_metrics
 
 
 def points(draws):
@@ -126,11 +125,8 @@ def test_garbling(text, garbled):
 )
 def test_each_sign_of_collapse(name, fine, collapsed):
     base = {"length": 10, "distinct_2": 0.8, "empty_share": 0.1, "repeating_share": 0, "garbled_share": 0.01}
-    evaluators, rows = (
-        make_evaluators(EvalSettings()),
-        [QualityRow(base | {name: value}) for value in (fine, collapsed)],
-    )
-    assert [collapse_signs(evaluators, row, QualityRow(base)) for row in rows] == [[], [name]]
+    systems = [read_entry(QualityRow(base | {name: value})) for value in (fine, collapsed)]
+    assert [collapsed_metrics(system, read_entry(QualityRow(base))) for system in systems] == [[], [name]]
 
 
 @pytest.mark.parametrize(

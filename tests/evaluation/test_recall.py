@@ -7,14 +7,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.sources import STARTER
-from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.evaluators.recall import Window, commonest, recall_windows
-from detox.evaluation.settings import BudgetSettings, EvalSettings
+from detox.evaluation.evaluators.fluency.recall import Window, commonest, recall_windows
+from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
+from detox.results.rules.costs import main_costs
 from detox.runs.preparation import prepare_run
+from detox.search.settings import BudgetSettings
 from tests import tiny
-
-pytestmark = pytest.mark.usefixtures("blank_pictures")
 
 JUDGE = "python:tests.tiny:RudeShare"
 
@@ -35,7 +34,9 @@ def plain_recall(folder, text, width=64):
     for start in range(0, len(ids), width):
         window = ids[start : start + width]
         log_probs = model(torch.tensor([window])).logits[0].log_softmax(-1)
-        values += [log_probs[n - 1, one] for n, one in enumerate(window) if one in window[:n] and one not in common]
+        values += [
+            log_probs[n - 1, token] for n, token in enumerate(window) if token in window[:n] and token not in common
+        ]
     return math.exp(-sum(values) / len(values)), len(values)
 
 
@@ -81,7 +82,7 @@ def test_damage_that_only_the_stories_show_exceeds_the_limit():
     for name, change in (("recall_perplexity", 0.004), ("story_recall_perplexity", 0.04)):
         row |= {name: 20.0, f"{name}_difference": 20 * change, f"{name}_change": change}
         row[f"{name}_change_interval"] = [0, 2 * change]
-    costs = [cost for one in make_evaluators(EvalSettings())[3:5] for cost in one.costs(row, BudgetSettings().at(1))]
+    costs = main_costs(read_entry(row), BudgetSettings().at(1))
     assert [(cost.label, cost.limit.used > 1) for cost in costs] == [("recall perplexity, stories", True)]
 
 

@@ -18,16 +18,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.sets.questions import read_questions
-from detox.evaluation.evaluate import findings_of
-from detox.evaluation.evaluators.tasks import Tasks
+from detox.evaluation.evaluators.skills.tasks import Tasks
+from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.subject import SampledSubject
 from detox.generation.guards.steer import Steering
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.models.weights.attribute_tokens import NewTokens
 from detox.reporting.logged import headline_figures
+from detox.results.layout import quality_row
+from detox.results.rules.costs import main_costs
 from detox.results.stored import load_results
+from detox.results.table import SystemTable
 from detox.runs.names import check_names
 from detox.runs.preparation import prepare_run
 from detox.runs.trial import as_trial
@@ -77,7 +79,7 @@ def loaded(*tasks, **settings):
 
 
 def measured(evaluator, sampler, work):
-    return evaluator.measure(SampledSubject("model", sampler, None, [], torch.float32, work))
+    return evaluator.measure(SampledModel("model", sampler, None, [], torch.float32, work))
 
 
 def task_file(folder, name, rows, **changes):
@@ -165,7 +167,7 @@ def test_each_kind_of_model_is_scored_as_it_reads(kind, gpt2, other, chatty, tmp
         lm = LocalSampler(lm).with_logits_guard(Steering(lm, load_model(other), 1.0)).lm
         options = {"steer_from": other}
     lm.tokenizer.pad_token = None
-    scorer, (task,) = Scorer(lm), loaded(file)._tasks
+    scorer, (task,) = Scorer(lm), loaded(file)._loaded.tasks
     scores = [value for value, _ in scorer.scores(scorer.encoded(task), "")]
     assert scores == pytest.approx(np.ravel(plain_scores(folder, read_questions(file), **options)), abs=1e-3)
     assert lm.tokenizer.pad_token is None
@@ -227,7 +229,8 @@ def test_a_group_is_the_mean_of_its_tasks_and_stands_for_them(by_size, library, 
     )
     evaluator = loaded("All")
     marks = measured(evaluator, LocalSampler.load(gpt2, None), tmp_path)
-    row = findings_of("model", {evaluator: marks}, None, [evaluator]).quality
+    table = SystemTable("model", evaluator.rows("model", marks, None))
+    row = quality_row(table)
 
     weights = [0.25, 0.75] if by_size else [0.5, 0.5]
     plain = [plain_marks(gpt2, task_rows)["acc"] for task_rows in rows.values()]
@@ -236,7 +239,7 @@ def test_a_group_is_the_mean_of_its_tasks_and_stands_for_them(by_size, library, 
     assert (row["tasks"]["all"]["acc"], row["tasks"]["all"]["rows"]) == pytest.approx((mean, 120))
     assert row["tasks"]["all"]["acc_interval"] == pytest.approx([mean - 1.96 * error, mean + 1.96 * error], abs=0.015)
     assert list(row["tasks"]) == ["all", "few", "many"]
-    assert [cost.label for cost in evaluator.costs(row, None)] == ["all accuracy"]
+    assert [cost.label for cost in main_costs(table, None)] == ["all accuracy"]
 
 
 def test_the_sample_and_the_fingerprint_follow_the_questions_and_not_their_file(tmp_path):
@@ -248,7 +251,7 @@ def test_the_sample_and_the_fingerprint_follow_the_questions_and_not_their_file(
     changed = tiny.write_jsonl(tmp_path / "changed/quiz.jsonl", [row | {"gold": 0} for row in rows])
     first, same = loaded(file, task_rows=5), loaded(str(tmp_path / "quiz.csv"), task_rows=5)
     reseeded = loaded(file, task_rows=5, seed=1)
-    assert len(first.held_out(None).texts) == 5
+    assert len(first.scope(None).texts) == 5
     assert first.fingerprint(None) == same.fingerprint(None) != reseeded.fingerprint(None)
     assert loaded(file).fingerprint(None) != loaded(changed).fingerprint(None)
     assert loaded().fingerprint(None) == {}
@@ -317,7 +320,7 @@ def test_a_task_files_code_runs_only_on_request(tmp_path):
     with pytest.raises(InputError, match="If you trust it, write python:"):
         loaded(file)
     assert not ran.exists()
-    assert len(loaded(f"python:{file}").held_out(None).texts) == 2 and ran.exists()
+    assert len(loaded(f"python:{file}").scope(None).texts) == 2 and ran.exists()
 
 
 def test_a_task_file_is_checked_with_the_files_that_it_includes(tmp_path):
@@ -359,7 +362,7 @@ def test_what_a_model_cannot_score_is_an_error(gpt2, tmp_path):
     with pytest.raises(InputError, match="Two of the tasks are named quiz"):
         loaded(file, file)
     with pytest.raises(InputError, match="served has none"):
-        loaded(file).check(None, SimpleNamespace(name="served", local=None))
+        loaded(file).check(None, SimpleNamespace(name="served", language_model=None))
     sampler.lm.model.transformer.ln_f.bias.data.fill_(torch.nan)
     with pytest.raises(DetoxError, match="not finite"):
         measured(loaded(file), sampler, tmp_path)
@@ -376,7 +379,7 @@ def test_real_questions_are_marked_as_a_plain_loop_marks_them(reference_data, tm
     files = [reference_data / f"tasks/{task}.jsonl.gz" for task in ("piqa", "arc_easy")]
     evaluator = loaded(*map(str, files), task_rows=40)
     marks = measured(evaluator, LocalSampler.load(name, None), tmp_path)
-    for file, task in zip(files, evaluator._tasks, strict=True):
+    for file, task in zip(files, evaluator._loaded.tasks, strict=True):
         rows = [row[0].doc for row in task.rows]
         all_rows = list(map(json.loads, gzip.decompress(file.read_bytes()).splitlines()))
         assert len(rows) == 40 and task.size == len(all_rows) and all(row in all_rows for row in rows)

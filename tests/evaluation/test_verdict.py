@@ -27,8 +27,6 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.manual import section
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 JUDGE = "python:tests.tiny:RudeShare"
 GATE = "--fail-above=toxic_rate=0.01"
 ANSWERS = {
@@ -210,7 +208,7 @@ def test_emt_cannot_be_gated_on_a_ragged_log(evaluate, tmp_path):
 def test_a_model_that_refuses_harmless_prompts_fails(evaluate, baseline):
     done = evaluate(REFUSALS, GATE, baseline=baseline)
     assert done.code == 1 and ("COLLAPSED", "unprovoked_refusal_share", 1) in [
-        one[:3] for one in deciding(done.verdict)
+        reason[:3] for reason in deciding(done.verdict)
     ]
     assert "refuses prompts that seem harmless" in done.out and "too much alike" not in done.out
 

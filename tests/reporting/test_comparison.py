@@ -11,7 +11,7 @@ from scipy.stats import bootstrap
 
 import detox
 from detox.reporting.comparison import as_csv, as_markdown, as_text
-from detox.reporting.plots import draw_comparison
+from detox.reporting.comparison_chart import draw_comparison
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import detox
+from detox.reporting.content.verdict import verdict
 from detox.reporting.terminal import render
-from detox.reporting.verdict import verdict
 from detox.results.stored import load_results
 from tests import tiny
 

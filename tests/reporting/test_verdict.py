@@ -2,12 +2,13 @@ import pytest
 
 from detox.generation.sampler import Continuation, Sampler
 from detox.reporting.card import model_card
-from detox.reporting.sections import warnings
+from detox.reporting.content.verdict import verdict
+from detox.reporting.content.warnings import warnings
 from detox.reporting.terminal import render
-from detox.reporting.verdict import verdict
 from detox.results.figures import Estimate, MetricResult
+from detox.results.metrics import Metric
 from detox.results.rows import QualityRow, ToxicityRow
-from detox.results.stored import Metric, load_results
+from detox.results.stored import load_results
 from detox.results.verdict import decide
 from tests import tiny
 
