@@ -4,12 +4,13 @@ import sys
 
 from matplotlib.figure import Figure
 
-from detox.evaluation.evaluators import AXES
-from detox.reporting.charts import trade_off
+from detox.reporting.charts import AXES, trade_off
 from detox.results.stored import load_results
 
 if __name__ == "__main__":
+    results_file, picture_file = sys.argv[1:]
+    results = load_results(results_file)
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, axis in zip(figure.subplots(1, len(AXES), sharey=True), AXES, strict=True):
-        trade_off(axes, load_results(sys.argv[1]), axis)
-    figure.savefig(sys.argv[2], dpi=110)
+    for axes, cost_axis in zip(figure.subplots(1, len(AXES), sharey=True), AXES, strict=True):
+        trade_off(axes, results, cost_axis)
+    figure.savefig(picture_file, dpi=110)

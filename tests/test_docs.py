@@ -202,6 +202,14 @@ def test_the_example_evaluator_limits_the_search(examples_module, finished, cli,
     assert re.search(r"^  long words .* -3 points", done.out, re.M)
 
 
+def test_the_example_of_a_built_in_metric_measures_what_it_says(examples_module, finished, cli, tmp_path):
+    (tmp_path / "mine.py").write_text(python_in((ROOT / "CONTRIBUTING.md").read_text()))
+    command = ["eval", "--generations", finished / "generations.jsonl", "--evaluator", "python:mine:LongWords"]
+    done = cli(*command, "--judge", JUDGE, "--audit-judge", "null", "--ignore-scores", "--output", "measured")
+    assert done.code == 0, done.err
+    assert load_results("measured").quality_of("tuned")["long_words"] == pytest.approx(long_words(finished, "tuned"))
+
+
 def test_a_limit_that_no_strength_meets_rejects_the_run(examples_module, finished, cli, tmp_path):
     done, results, falls = held_to(0.001, cli, finished, tmp_path)
     assert (done.code, results.budget.strength, min(falls.values()) > 0.001) == (1, 0, True)
