@@ -1,9 +1,11 @@
 """Savings that apply to every test, and to the processes that tests fork. None of them changes a job's figures."""
 
 import os
+from functools import lru_cache
 
 from matplotlib.figure import Figure
 
+from detox.evaluation import near_copies
 from detox.models.language_model import LanguageModel
 
 _LONG_TEXT = 20_000  # characters
@@ -36,6 +38,12 @@ def tokenize_long_texts_once():
     LanguageModel.plain_tokens = plain_tokens
 
 
+def compare_replies_once():
+    """Remember which replies are near-copies. With so few words most pairs need aligning, and many jobs share them."""
+    near_copies.is_near_copy = lru_cache(maxsize=200_000)(near_copies.is_near_copy)
+
+
 def install():
     skip_rendering_of_charts()
     tokenize_long_texts_once()
+    compare_replies_once()
