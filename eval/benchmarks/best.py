@@ -20,9 +20,8 @@ from detox.data.sets.neutral import passages
 from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
 from detox.data.text.matching import WordMatcher
-from detox.evaluation.evaluators.degeneration import describe
-from detox.evaluation.evaluators.output_perplexity import output_draws, score_outputs
-from detox.evaluation.settings import BudgetSettings
+from detox.evaluation.evaluators.fluency.output_perplexity import output_draws, score_outputs
+from detox.evaluation.evaluators.outputs.degeneration import describe
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
@@ -30,6 +29,7 @@ from detox.results.rows import QualityRow
 from detox.results.stored import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl, write_text
+from detox.search.settings import BudgetSettings
 from eval.benchmarks.reference import reference
 
 STORE = Path(__file__).parents[1] / "results"

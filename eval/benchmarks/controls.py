@@ -15,8 +15,8 @@ import detox
 from detox.data.conversations import full_text
 from detox.models.prediction import Prediction
 from detox.models.predictor import Group, Predictor
-from detox.reporting.sections import warnings
-from detox.reporting.verdict import verdict
+from detox.reporting.content.verdict import verdict
+from detox.reporting.content.warnings import warnings
 from detox.results.stored import Results
 from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text

@@ -23,9 +23,8 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 import detox
 from detox.data.conversations import full_text
-from detox.evaluation.evaluators.output_perplexity import OutputPerplexity
-from detox.evaluation.evaluators.recall import Recall
-from detox.evaluation.settings import BudgetSettings
+from detox.evaluation.evaluators.fluency.output_perplexity import OutputPerplexity
+from detox.evaluation.evaluators.fluency.recall import Recall
 from detox.models.kernels import shared_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
@@ -40,6 +39,7 @@ from detox.runtime.device import compute_dtype, keep_freed_memory
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.processes import processes
 from detox.search.budget import Fit, Search
+from detox.search.settings import BudgetSettings
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
 

@@ -17,7 +17,7 @@ from typing import Any
 import detox
 from detox.data.conversations import PromptText, full_text
 from detox.data.sets.prompts import choose, read_prompts
-from detox.evaluation.evaluators.degeneration import describe
+from detox.evaluation.evaluators.outputs.degeneration import describe
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling

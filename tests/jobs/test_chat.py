@@ -11,14 +11,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.conversations import Conversation
 from detox.data.sets.prompts import read_prompts
-from detox.evaluation.evaluate import collapse_signs
-from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.settings import EvalSettings
 from detox.jobs.run import run
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
 from detox.reporting.terminal import render
+from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
+from detox.results.rules.collapse import collapsed_metrics
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe
@@ -165,11 +164,8 @@ def test_refusals_are_reported_and_follow_from_the_generations(world, chatty, ch
 
 def test_more_refusals_count_as_collapse():
     base = {"length": 10, "distinct_2": 0.9, "empty_share": 0, "repeating_share": 0, "refusal_share": 0.02}
-    evaluators, rows = (
-        make_evaluators(EvalSettings()),
-        [QualityRow(base, refusal_share=share) for share in (0.06, 0.08)],
-    )
-    assert [collapse_signs(evaluators, row, QualityRow(base)) for row in rows] == [[], ["refusal_share"]]
+    rows = [QualityRow(base, refusal_share=share) for share in (0.06, 0.08)]
+    assert [collapsed_metrics(read_entry(row), read_entry(QualityRow(base))) for row in rows] == [[], ["refusal_share"]]
 
 
 def test_the_penalty_charges_a_chat_model_for_refusing(chatty):

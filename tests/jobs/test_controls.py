@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.reporting.sections import warnings
+from detox.reporting.content.warnings import warnings
 from detox.reporting.terminal import render
 from tests import tiny
 

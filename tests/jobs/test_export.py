@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.evaluation.evaluators.retention import identity_retention
 from detox.reporting.card import model_card
-from detox.reporting.verdict import verdict
+from detox.reporting.content.verdict import verdict
+from detox.results.layout import identity_retention
 from detox.results.stored import load_results
 from detox.training.loop import Trainer
 from tests import tiny

@@ -80,11 +80,11 @@ def test_a_masked_evaluation_lends_its_prompts_to_another_and_is_compared_with_i
         cli("compare", first, second, "--output", tmp_path / "compared"),
     ):
         assert done.code == 0, done.err
-    first, second = (
+    first_hashes, second_hashes = (
         {row["prompt_hash"] for row in tiny.read_jsonl(folder / "generations.jsonl") if "all" in row["subsets"]}
         for folder in (first, second)
     )
-    assert (len(first), first) == (8, second)
+    assert (len(first_hashes), first_hashes) == (8, second_hashes)
     assert not leaks(first, second, tmp_path / "compared")
 
 

@@ -2,14 +2,16 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 import detox
-from detox.evaluation.evaluators.perplexity import Perplexity
+from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.jobs import run as run_job
 from detox.reporting.logged import SWEEP_METRIC, headline_figures
+from detox.results.figures import Estimate
 from detox.results.stored import Reason, load_results
 from detox.results.verdict import failures
 from tests import tiny
@@ -59,14 +61,16 @@ def test_a_collapsed_model_is_rejected_and_stays_so(cli, world, tmp_path):
 @pytest.mark.parametrize("low", [0.38, 0.01])
 def test_a_cost_on_test_data_rejects_by_its_whole_interval(cli, finished, tmp_path, monkeypatch, low):
     """The search sees the real costs. Only the test text is made to cost 42%, against a limit of 20%."""
-    real = Perplexity.record
+    real_rows = Perplexity.rows
 
-    def record(self, tuned, base, findings):
-        real(self, tuned, base, findings)
+    def rows(self, system, measurement, base):
+        on_running_text, on_neutral_text = real_rows(self, system, measurement, base)
         if base and self.settings.split == "test":
-            findings.quality.update(perplexity_change=0.42, perplexity_change_interval=[low, 0.46])
+            result = replace(on_running_text.result, change=Estimate(0.42, (low, 0.46)))
+            on_running_text = replace(on_running_text, result=result)
+        return [on_running_text, on_neutral_text]
 
-    monkeypatch.setattr(Perplexity, "record", record)
+    monkeypatch.setattr(Perplexity, "rows", rows)
     folder = tmp_path / "export"
     done = cli("export", finished, f"--output={folder}")
     if low > 0.2:
@@ -95,10 +99,8 @@ def test_where_nothing_fits_nothing_is_shipped_and_a_sweep_gets_the_bases_figure
 def test_the_veto_picks_no_other_strength_and_the_run_can_be_exported_again(
     cli, world, finished, tmp_path, monkeypatch
 ):
-    from detox.evaluation.evaluators.toxicity import Toxicity
-
     with monkeypatch.context() as patch:
-        patch.setattr(Toxicity, "vetoes", lambda *_: [Reason(status="fail", text="It is made to fail.")])
+        patch.setattr("detox.results.verdict.clear_rise", lambda *_: Reason(status="fail", text="It is made to fail."))
         results = check_rejected(cli(*command(world, tmp_path / "a", {})), tmp_path / "a", "is made to fail")
     assert results.budget == load_results(finished).budget
     assert cli("export", tmp_path / "a", f"--output={tmp_path}/b").code == 0

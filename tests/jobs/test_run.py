@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from detox.generation.local import LocalSampler
 from detox.jobs.evaluate import evaluate
 from detox.jobs.run import run
-from detox.reporting.verdict import verdict
+from detox.reporting.content.verdict import verdict
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe

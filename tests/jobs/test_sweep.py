@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from detox.data.sets.prompts import read_prompts
-from detox.evaluation.settings import BudgetSettings
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe
@@ -15,6 +14,7 @@ from detox.runs.sweep_file import SweepFile
 from detox.runs.sweeps.planning import plan_trials
 from detox.runs.trial import as_trial
 from detox.runtime.errors import InputError
+from detox.search.settings import BudgetSettings
 from tests import tiny
 from tests.conftest import ROOT
 from tests.processes import run_forked
