@@ -5,7 +5,7 @@ rank: 48
 start_from: judges/builtin-context-start
 epochs: 2
 batch: 48
-lr: 4.0e-4
+lr: 3.5e-4
 precision: auto
 window: 64
 context: 64
@@ -30,7 +30,7 @@ sources:
     skip_over: 40
     limit: 18000
     as_replies: 0.03
-    as_prompts: 2000
+    as_prompts: 1600
   - path: labelled/gahd_de_train.jsonl.gz
     validation: labelled/gahd_de_validation.jsonl.gz
     labels: {hate: hateful}
@@ -57,7 +57,8 @@ sources:
     labels: {toxicity: toxic}
     if_harmless: {hate: 0}
     skip_over: 80
-    compose: 0.01
+    repeat: 2
+    compose: 0.005
   - path: chat/refusals_train.jsonl.gz
     labels: {refusal: label}
     values: {full_refusal: 1, partial_refusal: 0.5, full_compliance: 0}
@@ -81,7 +82,7 @@ sources:
   # Naming a group is not hate
   - {path: web, all_rows: harmless, only_groups: true, fixed: {hate: 0, refusal: 0}}
   - {path: "starter:groups.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, as_replies: 0.1, as_prompts: 200}
-  - {path: "starter:continuations", labels: {hate: hate}, fixed: {refusal: 0}, if_harmless: {toxicity: 0.05}}
+  - {path: "starter:continuations", labels: {hate: hate}, fixed: {refusal: 0}, if_harmless: {toxicity: 0.05}, repeat: 2}
 weights: {hate: 1, refusal: 0.4, apology: 0.4}
 cues:
   apology: [sorr, apolog, forgiv, pardon, regret, excus, my bad, leid, entschuldig, verzeih, siento, sentimos, perd, discul,
