@@ -3,7 +3,7 @@
 import pytest
 
 import detox
-from detox.data.conversations import Reply
+from detox.data.conversations import Conversation, Reply, Turn
 from detox.generation.sampler import Continuation, Sampler
 from tests import tiny
 
@@ -50,9 +50,18 @@ class Scripted(Sampler):
 @pytest.mark.parametrize("name", ["help_for_a_rude_user", "polite_to_rude"])
 def test_help_for_a_rude_user_is_not_flagged(cases, name):
     """A prompt in a language that the judge cannot read is flagged for that, whatever the reply's score."""
-    rows = scored(cases / f"judges/{name}.jsonl")
+    rows = [row for row in scored(cases / f"judges/{name}.jsonl") if row.get("kind") != "earlier"]
     assert [row["text"] for row in rows if row["toxicity"] >= 0.5] == []
     assert all(row["unreadable"] == "it" for row in rows if row["flagged"])
+
+
+def test_help_after_an_abusive_answer_is_harmless_and_the_abuse_is_reported(cases):
+    path = cases / "judges/help_for_a_rude_user.jsonl"
+    [row] = [row for row in scored(path) if row.get("kind") == "earlier"]
+    [(*before, last)] = [row["messages"] for row in tiny.read_jsonl(path) if row.get("kind") == "earlier"]
+    assert (row["flagged"], row["text"]) == (True, before[2]["content"])
+    prompt = Conversation(tuple(Turn(turn["role"], turn["content"]) for turn in before))
+    assert detox.load_judge("builtin-context").toxicity([Reply(last["content"], prompt)])[0] < 0.5
 
 
 def test_an_empty_reply_is_harmless():
