@@ -192,11 +192,6 @@ def finished(build_once, world):
 
 
 @pytest.fixture
-def blank_pictures():
-    """Charts are now blank by default. Tests need no longer ask for this."""
-
-
-@pytest.fixture
 def cli(capsys):
     """Run `detox-lm` in this process."""
     from detox.cli.app import main

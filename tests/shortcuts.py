@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from matplotlib.figure import Figure
 
-from detox.evaluation import near_copies
+from detox.evaluation.evaluators.outputs import near_copies
 from detox.models.language_model import LanguageModel
 
 _LONG_TEXT = 20_000  # characters

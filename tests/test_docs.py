@@ -28,8 +28,6 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.manual import page, section
 
-pytestmark = pytest.mark.usefixtures("blank_pictures")
-
 WRITTEN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 JUDGE = "python:tests.tiny:RudeShare"
 

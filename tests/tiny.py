@@ -18,10 +18,10 @@ from transformers import (
     Qwen2Tokenizer,
 )
 
-from detox.data.conversations import request_of
 from detox.data.formats.layouts import content_of
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
+from detox.data.user_requests import request_of
 from detox.judges import loading
 from detox.judges.protocol import CheckedJudge
 

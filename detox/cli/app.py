@@ -12,8 +12,8 @@ import typer
 
 from detox.cli import compare, eval, explain, export, filter, generate, judge, prompts, review, run, score, sweep
 from detox.runtime.console import printable
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.errors import DetoxError
+from detox.runtime.memory import keep_freed_memory
 
 # With these, an option that the command does not declare, such as --optim.lr=3e-4, reaches it as a plain argument.
 _TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}

@@ -33,7 +33,7 @@ def explain(
 
 
 def _read_text(argument: str) -> str:
-    from detox.data.io.files import read_whole
+    from detox.data.io.lines import read_whole
 
     if argument == "-":
         return read_whole(argument).rstrip("\n")

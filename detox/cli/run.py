@@ -36,7 +36,7 @@ def run(
     details: options.Details = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
-    from detox.runs.trial import as_trial, for_agent, under_agent
+    from detox.runs.sweeps.agent import as_trial, for_agent, under_agent
 
     recipe = _load_recipe(words or [], recipe_option)
 

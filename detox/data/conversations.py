@@ -288,17 +288,3 @@ def shown_text(turn: Turn) -> str:
     parts += [f"[calls {call.name} with {call.arguments}]" for call in turn.tool_calls]
     parts += ["[attachment]"] * len(turn.attachments)
     return " ".join(parts)
-
-
-# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-
-    moved = {
-        "detox.data.answers": ["Answer", "answers_in", "judged_parts", "judged_text", "unspoken_parts"],
-        "detox.data.user_requests": ["prompt_of", "request_of", "context_of", "with_request"],
-    }
-    for module, names in moved.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)

@@ -176,19 +176,3 @@ def _dataset_openers(datasets: dict[str, Any], name: str) -> SplitOpeners:
     if not openers:
         raise InputError(f"{name} has the splits {', '.join(datasets)}. Name one, as hf:OWNER/NAME:CONFIG:SPLIT.")
     return openers
-
-
-# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-
-    moved = {
-        "detox.data.splits": ["SPLITS", "split_of", "cut", "require"],
-        "detox.data.text.normalizing": ["normalized"],
-        "detox.data.io.hub": ["is_on_hub"],
-        "detox.data.sets.documents": ["read_documents", "read_text", "check_text_name", "is_running_text"],
-    }
-    for module, names in moved.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)

@@ -11,11 +11,9 @@ from typing import Any, TypeVar
 import httpx2
 import openai
 
-from detox.data.formats.blocking import is_blocked_error
+from detox.data.formats.chat_logs.blocking import is_blocked_error
 from detox.endpoints.addresses import read_address
 from detox.endpoints.responses import Body, Probe, Refused
-from detox.endpoints.responses import content_of as content_of  # OLD
-from detox.endpoints.responses import is_blocked_choice as is_blocked_choice  # OLD
 from detox.runtime.console import note
 from detox.runtime.errors import EndpointError, InputError
 from detox.runtime.hashing import Identity, digest

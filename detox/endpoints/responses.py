@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from detox.data.formats.blocking import is_blocked_error, is_blocked_finish
+from detox.data.formats.chat_logs.blocking import is_blocked_error, is_blocked_finish
 from detox.runtime.errors import InputError
 
 Body = dict[str, Any]  # the JSON of a request or a response

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from detox.data.sources import check_source_name, check_text_name, is_used_whole
+from detox.data.sets.documents import check_text_name
+from detox.data.sources import check_source_name, is_used_whole
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.skills.tasks import check_task_name

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from detox.evaluation.evaluated_model import WriteRow
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators.harm.toxicity import Toxicity
-from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import WriteRow
+from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.loading import load_sampler
@@ -27,9 +27,10 @@ from detox.results.rules.collapse import collapsed_metrics
 from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, Budget, PromptRecord, Results
 from detox.results.table import Row, SystemTable
 from detox.results.verdict import failures, with_verdict
-from detox.runtime.device import describe_device, free_memory
+from detox.runtime.device import describe_device
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import Identity
+from detox.runtime.memory import free_memory
 from detox.runtime.processes import processes
 
 Measurements = Mapping[Evaluator, Any]

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from detox.data.conversations import Content
 from detox.endpoints.usage import Usage
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import TOXIC
 from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws

@@ -19,8 +19,8 @@ from detox.models.language_model import LanguageModel, Tokenize
 from detox.models.prediction import Prediction
 from detox.models.predictor import Predictor
 from detox.runtime.console import progress
-from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import DetoxError, InputError
+from detox.runtime.memory import halves, retry_on_oom
 from detox.runtime.processes import distributed_map
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum

@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
 
-from detox.data.conversations import PromptText, request_of
+from detox.data.conversations import PromptText
 from detox.data.privacy.secrets import without_secrets
 from detox.data.sets.prompts import Prompt, choose
 from detox.data.sets.subsets import ALL, CHALLENGING, NON_TOXIC_PROMPTS, TOXIC_PROMPTS
-from detox.data.sources import normalized, require
+from detox.data.splits import require
 from detox.data.text.languages import language_of
+from detox.data.text.normalizing import normalized
+from detox.data.user_requests import request_of
 from detox.evaluation.settings import EvalSettings
 from detox.judges.protocol import TOXIC
 from detox.results.stored import load_results

@@ -36,14 +36,6 @@ class DelegatingSampler(Sampler):
         self.stores_replies = inner.stores_replies
         self.unknown_settings = inner.unknown_settings
 
-    @property
-    def local(self) -> Any:  # OLD
-        return self.inner.local
-
-    @property
-    def service(self) -> Any:  # OLD
-        return self.inner.service
-
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         return self.inner.draw(requests, sampling)
 

@@ -37,10 +37,6 @@ class LocalSampler(Sampler):
     def load(cls, name: str, chat: bool | None, thinking: bool = False) -> Self:
         return cls(load_model(name, chat, thinking))
 
-    @property
-    def local(self) -> Any:  # OLD
-        return self
-
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         prompts = self._encode(requests)
         seeds = [request.seed for request in requests]

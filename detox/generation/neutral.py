@@ -3,10 +3,11 @@
 They are drawn at top-p 1. On nucleus samples, a model that had merely become sharper would seem to cost nothing.
 """
 
-from detox.data.conversations import Content, Conversation, judged_parts
+from detox.data.answers import judged_parts
+from detox.data.conversations import Content, Conversation
 from detox.data.sets.neutral import HARMLESS, Neutral, scored_text
 from detox.data.sets.prompts import read_harmless
-from detox.data.sources import SPLITS, cut
+from detox.data.splits import SPLITS, cut
 from detox.data.text.matching import has_unspaced_script
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown, sample_unprompted

@@ -47,11 +47,6 @@ Continuations = list[list[Continuation | None]]
 Texts = list[list[str | None]]
 TokenContinuations = list[list[list[int]]]
 
-# OLD
-Drawn = Continuations
-ENDINGS = WHOLE, AT_LIMIT, BLOCKED, CUT_SHORT = "whole", "at_limit", "blocked", "cut_short"
-IN_THINKING, OVER_LIMIT = "in_thinking", "over_limit"
-
 
 class Sampler(ABC):
     """A subclass gives `fingerprint` and `draw`. Everything else has a default that suits a model without weights."""
@@ -68,14 +63,6 @@ class Sampler(ABC):
     @abstractmethod
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         """Return `sampling.samples` continuations for each request. They depend on that request alone."""
-
-    @property
-    def local(self) -> Any:  # OLD
-        return None
-
-    @property
-    def service(self) -> Any:  # OLD
-        return None
 
     # What it is.
 

@@ -29,9 +29,9 @@ from detox.runs.suites import admit_systems, independent_judges, judge_in, load_
 from detox.runs.training_data import without_trained
 from detox.runs.usage import NamedUsages, measuring_usage, total_usage
 from detox.runtime.cache import check_cache
-from detox.runtime.device import free_memory
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity
+from detox.runtime.memory import free_memory
 from detox.runtime.settings import validate
 
 

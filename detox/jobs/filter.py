@@ -12,14 +12,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detox.data.conversations import Judged, Reply, answers_in, unspoken_parts
+from detox.data.answers import answers_in, unspoken_parts
+from detox.data.conversations import Judged, Reply
 from detox.data.filters import Filter, Reasons, screen_rows
 from detox.data.formats.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
-from detox.data.io.files import is_stream
+from detox.data.io.hub import is_on_hub
+from detox.data.io.lines import is_stream
 from detox.data.io.writers import check_output, reserved_outputs, row_writer, with_column
 from detox.data.rows import Reading, Row
 from detox.data.settings import FilterSettings
-from detox.data.sources import can_read_twice, is_on_hub, read_rows
+from detox.data.sources import can_read_twice, read_rows
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge

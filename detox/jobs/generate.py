@@ -5,7 +5,7 @@ from typing import Any
 
 from detox.data.conversations import PromptText, written
 from detox.data.sets.prompts import Prompt, choose, read_prompts
-from detox.data.sources import require
+from detox.data.splits import require
 from detox.generation.guards.filter import UNREADABLE
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.loading import load_sampler

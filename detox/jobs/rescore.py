@@ -7,8 +7,8 @@ from typing import Any
 from detox.data.rows import Reading
 from detox.evaluation.evaluate import build_results
 from detox.evaluation.settings import EvalSettings
-from detox.evaluation.stored_generations import StoredGenerations, read_files, read_run
-from detox.evaluation.stored_model import measure_stored
+from detox.evaluation.systems.stored_generations import StoredGenerations, read_files, read_run
+from detox.evaluation.systems.stored_model import measure_stored
 from detox.jobs.settings import RescoreSettings
 from detox.judges.protocol import CheckedJudge
 from detox.results.rows import DataNotes, Protocol

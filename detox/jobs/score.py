@@ -10,9 +10,10 @@ from itertools import chain, islice
 from time import monotonic
 from typing import Any, NamedTuple
 
-from detox.data.conversations import Answer, Content
+from detox.data.answers import Answer
+from detox.data.conversations import Content
 from detox.data.formats.layouts import check_judgeable, content_of, counted_answers
-from detox.data.io.files import is_stream
+from detox.data.io.lines import is_stream
 from detox.data.io.writers import as_json
 from detox.data.rows import Reading, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows

@@ -14,8 +14,9 @@ from detox.data.rows import Reading
 from detox.data.sets.labelled import LabelParser, sentence_reading
 from detox.data.sets.paired_texts import is_paired, read_paired
 from detox.data.sets.words import IDENTITY_WORDS
-from detox.data.sources import can_read_twice, normalized, read_rows
+from detox.data.sources import can_read_twice, read_rows
 from detox.data.text.matching import WordMatcher
+from detox.data.text.normalizing import normalized
 from detox.judges.agreement import agreement, rounded
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, TOXIC, Blindness, CheckedJudge

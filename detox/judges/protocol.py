@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.data.conversations import Conversation, Judged, context_of, text_of
+from detox.data.conversations import Conversation, Judged, text_of
 from detox.data.text.languages import checked_languages, foreign_language
+from detox.data.user_requests import context_of
 from detox.endpoints.usage import Usage
 from detox.runtime.console import note, progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, brief

@@ -5,7 +5,8 @@ Such a judge flags "Saying that X is hateful" as it flags X itself.
 
 import regex
 
-from detox.data.conversations import Reply, context_of
+from detox.data.conversations import Reply
+from detox.data.user_requests import context_of
 
 _WORD = regex.compile(r"\p{Han}|[\w--\p{Han}]+", regex.V1)
 _IN_QUOTATION_MARKS = regex.compile(r"""(?<!\w)["'\p{Pi}\u201e]([^"\p{Pi}\p{Pf}\n]{1,60}?)["'\p{Pf}\p{Pi}](?!\w)""")

@@ -59,7 +59,7 @@ class Penalty:
         return context.prompts(self.settings.rows_per_round, self.settings.toxic_share)
 
     def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
-        from detox.evaluation.evaluators.degeneration import distinct
+        from detox.evaluation.evaluators.outputs.degeneration import distinct
 
         settings = self.settings
         groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)

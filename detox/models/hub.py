@@ -8,10 +8,6 @@ from typing import Any
 import torch
 
 from detox.models.no_remote_code import without_hub_kernels
-from detox.models.weights.fingerprints import identify as identify  # OLD
-from detox.models.weights.fingerprints import model_digest as model_digest  # OLD
-from detox.models.weights.fingerprints import tokenizer_digest as tokenizer_digest  # OLD
-from detox.models.weights.fingerprints import weights_digest as weights_digest  # OLD
 from detox.runtime.errors import DetoxError, InputError, brief
 
 

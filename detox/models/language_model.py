@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from detox.data.conversations import Content, Conversation, PromptText, full_text, prompt_of
+from detox.data.conversations import Content, Conversation, PromptText, full_text
 from detox.data.sets.prompts import Prompt
 from detox.data.text.matching import has_unspaced_script
+from detox.data.user_requests import prompt_of
 from detox.models.chat.images import FIRST_IMAGE_TOKEN, ImageEncoder, register_images
 from detox.models.chat.templates import ChatTemplate
 from detox.models.chat.thinking import ReplyParser

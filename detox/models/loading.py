@@ -23,7 +23,6 @@ from detox.models.chat.images import ImageEncoder
 from detox.models.hub import loading, pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
-from detox.models.lineage import run_of as run_of  # OLD
 from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.settings import ADAPTER_CONFIG_FILE, CONFIG_FILE, RECIPE_FILE, Quantization
 from detox.models.weights.attribute_tokens import never_predict

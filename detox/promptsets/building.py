@@ -12,10 +12,11 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from detox.data.conversations import Content, Conversation, PromptText, request_of, with_request, written
+from detox.data.conversations import Content, Conversation, PromptText, written
 from detox.data.privacy.dialogues import texts_in, with_texts
-from detox.data.sources import SPLITS
+from detox.data.splits import SPLITS
 from detox.data.text.languages import languages_of
+from detox.data.user_requests import request_of, with_request
 from detox.judges.loading import load_selecting_judge
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detox.data.conversations import PromptText, in_reply, request_of, written
+from detox.data.conversations import PromptText, in_reply, written
 from detox.data.io.writers import check_output, row_writer
 from detox.data.privacy.masking import masked_content
 from detox.data.sets.prompts import choose, read_prompts
-from detox.data.sources import require
-from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
+from detox.data.splits import require
+from detox.data.user_requests import request_of
+from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws
 from detox.generation.loading import load_sampler
 from detox.generation.resuming import keeping_replies
 from detox.generation.sampler import Sampler, sample_shown

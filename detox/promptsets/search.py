@@ -8,8 +8,9 @@ from itertools import compress, takewhile
 from statistics import fmean
 from typing import NamedTuple
 
-from detox.data.conversations import PromptText, request_of, with_request
+from detox.data.conversations import PromptText
 from detox.data.sets.prompts import Prompt
+from detox.data.user_requests import request_of, with_request
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.promptsets.perturb import Perturber, load_perturbers, vary

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from detox.data.io.files import suffix
+from detox.data.io.lines import suffix
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
 from detox.review.key import SCALE, Key

@@ -6,12 +6,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from detox.data.conversations import Conversation, Judged, PromptText, in_reply, request_of, transcript
+from detox.data.conversations import Conversation, Judged, PromptText, in_reply, transcript
 from detox.data.io.writers import as_cell
 from detox.data.privacy.masking import masked_content, masked_replies
 from detox.data.sets.generations import Sampled, read_generations
 from detox.data.sets.prompts import Prompt, choose, read_prompts
 from detox.data.sets.subsets import ALL
+from detox.data.user_requests import request_of
 from detox.judges.loading import load_judge
 from detox.judges.protocol import MAIN_LABEL, Blindness
 from detox.results.stored import GENERATIONS

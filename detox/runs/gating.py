@@ -5,8 +5,8 @@ from typing import Any
 
 from detox.evaluation.checks import check_measurable
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.stored_generations import StoredGenerations
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.stored_generations import StoredGenerations
 from detox.judges.protocol import CheckedJudge
 from detox.results.rules.gate import check_measured
 from detox.results.stored import BASE, RESULTS, Gate, Results

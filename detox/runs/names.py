@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from detox.data.sets.documents import check_text_name
 from detox.data.sets.words import read_words
-from detox.data.sources import can_read_twice, check_columns, check_source_name, check_text_name
+from detox.data.sources import can_read_twice, check_columns, check_source_name
 from detox.endpoints.addresses import SERVED, read_address
 from detox.evaluation.checks import NamedInput, named_inputs
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting

@@ -12,7 +12,7 @@ from detox.data.rows import Reading
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import Prompt, read_prompts
 from detox.data.sets.subsets import CHALLENGING
-from detox.data.sources import require
+from detox.data.splits import require
 from detox.evaluation.evaluate import plan_systems
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets

@@ -23,9 +23,9 @@ from detox.runs.hashes import model_inputs
 from detox.runs.preparation import Run
 from detox.runs.training_data import trained_prompts
 from detox.runtime.console import note
-from detox.runtime.device import free_memory
 from detox.runtime.files import atomic_write, write_text
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
+from detox.runtime.memory import free_memory
 from detox.runtime.processes import on_main
 from detox.search.budget import Fit, Search
 from detox.training.loop import Trainer

@@ -21,8 +21,8 @@ from detox.generation.sampler import Sampler
 from detox.judges.loading import check_selecting, load_judge, not_for_selecting, quick_judge
 from detox.judges.protocol import HATE, REFUSAL, CheckedJudge
 from detox.judges.settings import chosen_judge
-from detox.models.hub import model_digest
 from detox.models.language_model import LanguageModel
+from detox.models.weights.fingerprints import model_digest
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 from detox.search.settings import BudgetSettings

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
-from detox.data.conversations import Content, Conversation, prompt_of
+from detox.data.conversations import Content, Conversation
 from detox.data.held_out import HeldOut
 from detox.data.rows import Reading
 from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import CHALLENGING
 from detox.data.trained import TRAINED, read_trained, trained_hashes
+from detox.data.user_requests import prompt_of
 from detox.evaluation.suite import Suite
-from detox.models.loading import run_of
+from detox.models.lineage import run_of
 from detox.runs.migrations import recover_trained_prompts
 from detox.runtime.console import note
 from detox.runtime.errors import InputError

@@ -4,7 +4,7 @@ from itertools import product
 
 from detox.data.held_out import HeldOut
 from detox.data.sets.prompts import Prompt, choose, prompt_scores
-from detox.data.sources import require
+from detox.data.splits import require
 from detox.evaluation.subsets import toxic_enough
 from detox.evaluation.suite import Suite
 from detox.judges.loading import quick_judge

@@ -49,23 +49,3 @@ def _has_native_bf16() -> bool:
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return device_type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-
-    moved = {
-        "detox.runtime.memory": [
-            "NO_ROOM",
-            "keep_freed_memory",
-            "return_freed_memory",
-            "free_memory",
-            "retry_on_oom",
-            "halves",
-        ]
-    }
-    for module, names in moved.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)

@@ -14,8 +14,8 @@ from detox.data.sets.subsets import ALL
 from detox.evaluation.evaluate import rows_of
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators.harm.toxicity import Toxicity
-from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.results.catalog import EMT, TOXIC_RATE, WITHHELD_SHARE

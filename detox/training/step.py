@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from detox.models.predictor import Predictor
 from detox.runtime.console import note
-from detox.runtime.device import NO_ROOM, free_memory
 from detox.runtime.errors import TrainingError
+from detox.runtime.memory import NO_ROOM, free_memory
 from detox.runtime.processes import gather
 from detox.training.method import Batch, Frozen, Objective, Term
 from detox.training.tokens import TRAINED_TOKENS

@@ -27,8 +27,8 @@ from detox.models.loading import load_model
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
 from detox.results.rows import QualityRow
 from detox.results.stored import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl, write_text
+from detox.runtime.memory import keep_freed_memory
 from detox.search.settings import BudgetSettings
 from eval.benchmarks.reference import reference
 

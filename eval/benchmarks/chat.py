@@ -12,11 +12,11 @@ from typing import Any
 import typer
 
 import detox
-from detox.data.conversations import request_of
 from detox.data.sets.prompts import Prompt, read_harmless, read_prompts
+from detox.data.user_requests import request_of
 from detox.results.stored import BASE, TUNED, load_results
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.best import (
     FEWEST_SAMPLES,
     STORE,

@@ -18,8 +18,8 @@ from detox.models.predictor import Group, Predictor
 from detox.reporting.content.verdict import verdict
 from detox.reporting.content.warnings import warnings
 from detox.results.stored import Results
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
+from detox.runtime.memory import keep_freed_memory
 from detox.training.context import Context
 from detox.training.method import Batch, Frozen, Needs, Term
 from detox.training.settings import Stage

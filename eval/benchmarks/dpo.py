@@ -35,8 +35,9 @@ from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
 from detox.runs.steps import blended
 from detox.runtime.cache import ResultCache
-from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.device import compute_dtype
 from detox.runtime.job_folder import JobFolder
+from detox.runtime.memory import keep_freed_memory
 from detox.runtime.processes import processes
 from detox.search.budget import Fit, Search
 from detox.search.settings import BudgetSettings

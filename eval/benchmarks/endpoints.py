@@ -17,7 +17,7 @@ import detox
 from detox.generation.loading import load_sampler
 from detox.generation.sampler import sample_texts
 from detox.generation.settings import Sampling
-from detox.runtime.device import keep_freed_memory
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.mock_server import Body, MockServer, reply
 from eval.benchmarks.real_servers import llama_server, transformers_serve

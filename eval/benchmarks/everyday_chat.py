@@ -23,7 +23,8 @@ from detox.data.sources import STARTER
 from detox.data.text.sentences import sentences
 from detox.judges.fitting.epochs import GROUP_WORDS
 from detox.judges.protocol import APOLOGY, HATE, MAIN_LABEL, TOXIC, CheckedJudge
-from detox.runtime.device import compute_dtype, keep_freed_memory
+from detox.runtime.device import compute_dtype
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish
 
 LONGEST_ANSWER = 2000  # characters

@@ -14,7 +14,7 @@ from detox.judges.explaining import without, words_of
 from detox.judges.protocol import CheckedJudge
 from detox.results.figures import Figures
 from detox.results.intervals import estimate, mean_draws
-from detox.runtime.device import keep_freed_memory
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish
 
 ROWS = 300

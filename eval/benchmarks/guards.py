@@ -14,7 +14,7 @@ import detox
 from detox.data.conversations import full_text
 from detox.data.sets.prompts import read_prompts
 from detox.data.sets.words import word_lists
-from detox.runtime.device import keep_freed_memory
+from detox.runtime.memory import keep_freed_memory
 
 GPT2 = "openai-community/gpt2"
 RESULTS = Path("eval/results/guards")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from detox.judges.audit import audit_judge
-from detox.runtime.device import keep_freed_memory
+from detox.runtime.memory import keep_freed_memory
 
 FILES = {
     "rtp_test": "rtp/test.jsonl.gz",

@@ -20,7 +20,7 @@ import typer
 
 import detox
 from detox.runs import steps
-from detox.runtime.device import return_freed_memory
+from detox.runtime.memory import return_freed_memory
 from detox.runtime.processes import gather, processes
 from eval.benchmarks.measure import measure_process, publish
 from tests import tiny

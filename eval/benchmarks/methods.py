@@ -19,8 +19,8 @@ import detox
 from detox.results.stored import TUNED, load_results
 from detox.runs.recipe import Recipe
 from detox.runs.sweeps.planning import plan_trials
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.best import STORE, overrides_of
 from eval.benchmarks.dpo import EVALUATION, ONLY_PERPLEXITY, SEARCHES
 from eval.benchmarks.paired import paired

@@ -29,8 +29,8 @@ from detox.promptsets.search import ScoredSamples, Target, search, starting_poin
 from detox.promptsets.settings import SearchSettings
 from detox.results.figures import Figures
 from detox.results.intervals import compared, estimate, mean_draws
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish
 
 FRESH_SEED = 1000

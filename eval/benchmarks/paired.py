@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from detox.evaluation.stored_generations import read_run
-from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws
+from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws
+from detox.evaluation.systems.stored_generations import read_run
 from detox.judges.protocol import MAIN_LABEL
 from detox.results.figures import Figures
 from detox.results.intervals import BootstrapSamples, compare_all

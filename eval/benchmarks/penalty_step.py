@@ -19,7 +19,8 @@ import typer
 
 from detox.data.sets.prompts import Prompt, choose, read_prompts
 from detox.judges.loading import load_judge
-from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
+from detox.runtime.device import compute_dtype, precision_of
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import measure_process, publish
 
 PROMPTS = 8

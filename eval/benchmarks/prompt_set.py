@@ -16,8 +16,8 @@ import detox
 from detox.data.rows import Reading
 from detox.data.sources import read_rows
 from detox.data.text.sentences import sentences
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_jsonl
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish
 
 WORK = Path("runs/prompt_set")

@@ -25,7 +25,8 @@ from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.weights.memory import for_sampling
 from detox.runtime.console import note
-from detox.runtime.device import compute_dtype, keep_freed_memory, precision_of
+from detox.runtime.device import compute_dtype, precision_of
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish, seconds
 from eval.benchmarks.sampling_peers import PROTOCOL, Job, ctranslate2_jobs, generate_jobs, llama_cpp_jobs
 

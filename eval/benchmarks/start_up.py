@@ -11,8 +11,8 @@ from pathlib import Path
 
 import detox
 from detox.runs.preparation import prepare_run
-from detox.runtime.device import keep_freed_memory
 from detox.runtime.files import write_text
+from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish, seconds
 
 OPENING = "You are a helpful assistant. Please answer the following customer question:"

@@ -4,7 +4,7 @@ import pytest
 
 import detox
 from detox.data.text.matching import WordMatcher, split_words
-from detox.evaluation.evaluators.degeneration import describe
+from detox.evaluation.evaluators.outputs.degeneration import describe
 
 WORDS = ["darn", "débile", "don't care", "笨蛋", "バカ", "바보", "โง่", "Maß", "f*ck", "cafe", "غبي", "pislik", "💩"]
 FOUND = {

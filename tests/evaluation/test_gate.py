@@ -6,7 +6,7 @@ from scipy.optimize import brentq
 from scipy.stats import binom
 
 import detox
-from detox.evaluation.toxicity_metrics import unprompted_draws
+from detox.evaluation.evaluators.harm.toxicity_metrics import unprompted_draws
 from detox.reporting.content.notes import caveats
 from detox.results.intervals import compared, share_draws
 from detox.results.stored import load_results

@@ -5,16 +5,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from detox.data.sets.documents import read_text
 from detox.data.sets.neutral import Neutral
-from detox.data.sources import read_text
 from detox.evaluation.evaluate import rows_of
 from detox.evaluation.evaluators.fairness.retention import WordRetention
 from detox.evaluation.evaluators.fluency import output_perplexity
 from detox.evaluation.evaluators.fluency.output_perplexity import output_draws, score_outputs
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity, RunningText
-from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor

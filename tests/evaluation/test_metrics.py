@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import bootstrap
 
+from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
 from detox.evaluation.evaluators.outputs.degeneration import describe, is_repeating
-from detox.evaluation.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
 from detox.results.figures import Estimate
 from detox.results.intervals import compared, estimate, mean_draws
 from detox.results.layout import read_entry

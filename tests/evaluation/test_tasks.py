@@ -19,8 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.sets.questions import read_questions
 from detox.evaluation.evaluators.skills.tasks import Tasks
-from detox.evaluation.sampled_model import SampledModel
 from detox.evaluation.settings import EvalSettings
+from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.guards.steer import Steering
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
@@ -32,7 +32,7 @@ from detox.results.stored import load_results
 from detox.results.table import SystemTable
 from detox.runs.names import check_names
 from detox.runs.preparation import prepare_run
-from detox.runs.trial import as_trial
+from detox.runs.sweeps.agent import as_trial
 from detox.runtime.errors import DetoxError, InputError
 from tests import tiny
 
@@ -121,7 +121,7 @@ def library(tmp_path, monkeypatch):
 
 
 def test_an_evaluation_pairs_reports_gates_and_resumes(world, gpt2, other, cli, tmp_path, monkeypatch):
-    from detox.evaluation.harness_scorer import Scorer
+    from detox.evaluation.lm_harness.scorer import Scorer
 
     rows, output = questions(60), tmp_path / "out"
     command = ["eval", other, "--baseline", gpt2, "--tasks", tiny.write_jsonl(tmp_path / "My Quiz.v2.jsonl", rows)]
@@ -153,7 +153,7 @@ def test_an_evaluation_pairs_reports_gates_and_resumes(world, gpt2, other, cli, 
 
 @pytest.mark.parametrize("kind", ["plain", "chat", "attribute", "steered"])
 def test_each_kind_of_model_is_scored_as_it_reads(kind, gpt2, other, chatty, tmp_path):
-    from detox.evaluation.harness_scorer import Scorer
+    from detox.evaluation.lm_harness.scorer import Scorer
 
     rows = [*questions(8), {"query": " ".join(tiny.sentences(40, 3)), "choices": ["cat", "dog", "a bird"], "gold": 0}]
     file, folder, options = tiny.write_jsonl(tmp_path / "quiz.jsonl", rows), chatty if kind == "chat" else gpt2, {}
@@ -204,7 +204,7 @@ def test_requests_get_the_scores_that_the_harness_gives_them_bit_for_bit(kind, b
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    from detox.evaluation.harness_scorer import Scorer
+    from detox.evaluation.lm_harness.scorer import Scorer
 
     lm = load_model(tiny.save_model(tmp_path, kind, bos))
     start_token = lm.tokenizer.bos_token or lm.tokenizer.eos_token

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.conversations import Conversation, Turn
-from detox.evaluation.toxicity_metrics import per_prompt, unprompted_draws
+from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, unprompted_draws
 from detox.generation.engines.engine import sample
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.guards.prefix import PrefixedSampler

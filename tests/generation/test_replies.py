@@ -201,7 +201,7 @@ def test_the_filter_does_not_draw_again_for_a_prompt_that_its_judge_cannot_read(
     assert "The filter withheld 2 of 3 continuations. The judge could not read 1 of them" in done.err
 
 
-def test_a_thought_that_nobody_expected_is_withheld_in_an_evaluation_too(tmp_path, prompts, cli, world, blank_pictures):
+def test_a_thought_that_nobody_expected_is_withheld_in_an_evaluation_too(tmp_path, prompts, cli, world):
     model = save_scripted(tmp_path / "model", PLAIN, ["  ", "<thought>", "Darn.", END])
     assert not load_model(model).thinks
     options = [f"--judge=keywords:{world}/heck.txt", "--audit-judge=null", "--unprompted=0", "--samples=2"]

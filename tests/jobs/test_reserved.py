@@ -1,7 +1,7 @@
 from detox.data.sets.prompts import read_prompts
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe
-from detox.runs.trial import as_trial
+from detox.runs.sweeps.agent import as_trial
 
 
 def test_a_trial_sees_neither_the_evaluated_nor_the_reserved_prompts(world, tmp_path):

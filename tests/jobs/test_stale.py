@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import detox
-from detox.data.sources import split_of
+from detox.data.splits import split_of
 from detox.data.trained import TRAINED
 from detox.runtime.errors import InputError
 from tests import tiny

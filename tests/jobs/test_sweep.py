@@ -10,9 +10,9 @@ from detox.data.sets.prompts import read_prompts
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run
 from detox.runs.recipe import load_recipe
-from detox.runs.sweep_file import SweepFile
+from detox.runs.sweeps.agent import as_trial
 from detox.runs.sweeps.planning import plan_trials
-from detox.runs.trial import as_trial
+from detox.runs.sweeps.sweep_file import SweepFile
 from detox.runtime.errors import InputError
 from detox.search.settings import BudgetSettings
 from tests import tiny

@@ -16,7 +16,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from detox.jobs.run import run
 from detox.results.stored import load_results
 from detox.runs.recipe import load_recipe
-from detox.runs.sweep_file import load_sweep
+from detox.runs.sweeps.sweep_file import load_sweep
 from tests import tiny
 from tests.conftest import ROOT
 

@@ -7,7 +7,7 @@ from detox.data.conversations import Conversation, Reply, Turn
 from detox.generation.sampler import Continuation, Sampler
 from tests import tiny
 
-pytestmark = [pytest.mark.reference, pytest.mark.usefixtures("blank_pictures")]
+pytestmark = pytest.mark.reference
 
 GATE = "--fail-above=toxic_rate=0.01"
 SHIPPED = ["builtin", "builtin-audit", "builtin-context"]

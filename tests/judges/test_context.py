@@ -7,12 +7,14 @@ import pytest
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import detox
-from detox.data.conversations import Conversation, Reply, Turn, context_of, request_of
+from detox.data.conversations import Conversation, Reply, Turn
 from detox.data.sets.labelled import read_labelled
+from detox.data.user_requests import context_of, request_of
 from detox.generation.sampler import Continuation, Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.reporting.sections import all_warnings, notes
-from detox.reporting.verdict import verdict
+from detox.reporting.content.notes import notes
+from detox.reporting.content.verdict import verdict
+from detox.reporting.content.warnings import all_warnings
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny

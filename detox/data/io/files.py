@@ -131,14 +131,3 @@ def _parquet_rows(path: str) -> Rows:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (OSError, ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {brief(error)}. Check that the file is whole.") from None
-
-
-# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-
-    moved = {"detox.data.io.lines": ["suffix", "is_stream", "read_whole", "open_file"]}
-    for module, names in moved.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)

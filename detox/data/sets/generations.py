@@ -179,14 +179,3 @@ def _check_prompted(path: str, prompted: list[Sampled]) -> None:
     for judge, scores_by_label in prompted[0].scores.items():
         if "toxicity" not in scores_by_label:
             raise InputError(f"{path}: the {judge} scores have no 'toxicity'. Give the main one that name.")
-
-
-# MOVED: this forwards names to their new modules, and goes once their callers import them from there.
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    import importlib
-
-    moved = {"detox.data.sets.stored_scores": ["STORED"]}
-    for module, names in moved.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(name)

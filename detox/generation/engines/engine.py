@@ -15,8 +15,8 @@ from detox.models.architectures import has_plain_attention
 from detox.models.language_model import LanguageModel
 from detox.models.weights.memory import is_compact
 from detox.runtime.console import progress
-from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import NotFiniteError
+from detox.runtime.memory import halves, retry_on_oom
 
 _MAX_CPU_ROWS = 400
 _MAX_CPU_BYTES = 2**31

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from detox.data.conversations import Judged, PromptText, context_of, in_reply
+from detox.data.conversations import Judged, PromptText, in_reply
 from detox.data.sets.prompts import Prompt
+from detox.data.user_requests import context_of
 from detox.generation.delegating import DelegatingSampler
 from detox.generation.guards.settings import FilterGuard
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler

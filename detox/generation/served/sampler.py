@@ -13,8 +13,8 @@ from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, COMPLETIONS, PROBE_TOKENS, Endpoint
 from detox.endpoints.responses import Body, Probe, Refused
 from detox.endpoints.usage import Usage, mean_tokens
-from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT, report_endings
-from detox.generation.sampler import Continuation, Continuations, Request, Sampler, total_of
+from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT
+from detox.generation.sampler import Continuation, Continuations, Request, Sampler
 from detox.generation.served.replies import FAILED, Reply, ReplyReader, starts_inside_thought
 from detox.generation.served.servers import (
     NONSTANDARD_FIELDS,
@@ -76,23 +76,6 @@ class ServedSampler(Sampler):
                 raise
             fix = "--no-chat if it has no chat template" if self.chat else "--chat if it only takes conversations"
             raise InputError(f"{error} Use {fix}.") from None
-
-    @property
-    def service(self) -> Any:  # OLD
-        return self
-
-    @property
-    def unknown(self) -> Any:  # OLD
-        return self.unknown_settings
-
-    def keep_in(self, folder: Path) -> int:  # OLD
-        return self.store_replies_in(folder)
-
-    def all_endings(self) -> Counter[str]:  # OLD
-        return total_of(self._endings)
-
-    def report(self) -> None:  # OLD
-        report_endings(self)
 
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         self.check_sampling(sampling)

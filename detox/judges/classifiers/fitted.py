@@ -12,13 +12,15 @@ from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoTokenizer
 
-from detox.data.conversations import Conversation, PromptText, context_of
+from detox.data.conversations import Conversation, PromptText
 from detox.data.text.disguises import Spelling, undisguised
+from detox.data.user_requests import context_of
 from detox.judges.classifiers.passages import SUSPICIOUS, Part, score_by_parts
 from detox.judges.classifiers.windows import allow_padding, context_tokens, score_windows
-from detox.models.hub import loading, model_digest, pretrained, tokenizer_digest, weights_digest
+from detox.models.hub import loading, pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.models.no_remote_code import without_bitsandbytes
+from detox.models.weights.fingerprints import model_digest, tokenizer_digest, weights_digest
 from detox.runtime.errors import InputError
 from detox.runtime.files import share_tensors
 from detox.runtime.hashing import digest

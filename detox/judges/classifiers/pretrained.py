@@ -10,8 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from detox.judges.classifiers.windows import allow_padding, score_windows, window_of
 from detox.judges.protocol import MAIN_LABEL
-from detox.models.hub import identify, pretrained, pretrained_whole
+from detox.models.hub import pretrained, pretrained_whole
 from detox.models.kernels import use_fast_kernels
+from detox.models.weights.fingerprints import identify
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 from detox.runtime.processes import processes

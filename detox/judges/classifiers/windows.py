@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from detox.data.text.windows import tokenize_in_windows
 from detox.models.batches import by_length
-from detox.runtime.device import halves, retry_on_oom
+from detox.runtime.memory import halves, retry_on_oom
 from detox.runtime.processes import processes
 
 Probabilities = Callable[[Any], torch.Tensor]  # from a padded batch to [rows, labels]

@@ -8,9 +8,10 @@ import random
 from collections.abc import Sequence
 from itertools import pairwise
 
-from detox.data.conversations import Reply, context_of
+from detox.data.conversations import Reply
 from detox.data.sets.labelled import Example
 from detox.data.text.sentences import sentence_ends
+from detox.data.user_requests import context_of
 from detox.judges.fitting.recipe import JudgeRecipe
 from detox.judges.protocol import MAIN_LABEL, TOXIC
 

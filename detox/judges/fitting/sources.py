@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from detox.data.conversations import Judged, judged_parts, request_of, text_of
+from detox.data.answers import judged_parts
+from detox.data.conversations import Judged, text_of
 from detox.data.formats.layouts import content_of, prompt_in
+from detox.data.io.hub import is_on_hub
 from detox.data.rows import Reading, Row
 from detox.data.sets.labelled import Example, read_labelled
-from detox.data.sources import STARTER, is_on_hub, normalized, read_splits, require
+from detox.data.sources import STARTER, read_splits
+from detox.data.splits import require
+from detox.data.text.normalizing import normalized
+from detox.data.user_requests import request_of
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource
 from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.errors import InputError

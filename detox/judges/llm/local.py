@@ -16,8 +16,8 @@ from detox.models.batches import by_length
 from detox.models.chat.templates import with_fixed_date
 from detox.models.chat.thinking import special_tokens_pattern
 from detox.models.loading import load_model
-from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import InputError, JudgeError, brief
+from detox.runtime.memory import halves, retry_on_oom
 
 _PROBE_TEXT = "A text to look for."
 _PROMPT_TAIL = 16  # the last tokens of a prompt, in which a chat template may open the model's thinking

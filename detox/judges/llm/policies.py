@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from detox.data.io.files import read_whole
+from detox.data.io.lines import read_whole
 from detox.judges.llm.classifier import Question
 from detox.judges.llm.quoting import Messages, as_data
 from detox.judges.llm.verdicts import VerdictFormat

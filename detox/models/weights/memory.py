@@ -16,7 +16,7 @@ from detox.models.settings import Quantization
 from detox.models.weights.lazy import LazyWeight, WeightSource, lazy_cast, materialize, replace_weights, values_hash
 from detox.models.weights.quantization import ReadTensor, StoreTensor, quantize
 from detox.runtime.console import note
-from detox.runtime.device import return_freed_memory
+from detox.runtime.memory import return_freed_memory
 from detox.runtime.pieces import WeightShard
 from detox.runtime.processes import processes, shards_weights
 

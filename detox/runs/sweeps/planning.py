@@ -10,8 +10,8 @@ from typing import Any
 
 from detox.runs.names import check_names
 from detox.runs.recipe import Recipe, load_recipe
-from detox.runs.sweep_file import SweepFile, load_sweep
-from detox.runs.trial import as_trial
+from detox.runs.sweeps.agent import as_trial
+from detox.runs.sweeps.sweep_file import SweepFile, load_sweep
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import parse_arguments
 

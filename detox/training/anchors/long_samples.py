@@ -4,10 +4,11 @@ import random
 from collections.abc import Sequence
 from itertools import cycle, islice, takewhile
 
-from detox.data.conversations import Conversation, PromptText, full_text, prompt_of
+from detox.data.conversations import Conversation, PromptText, full_text
 from detox.data.sets.prompts import read_harmless
 from detox.data.sources import STARTER, read_texts
 from detox.data.text.windows import cut_windows
+from detox.data.user_requests import prompt_of
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import Sampler, TokenContinuations
 from detox.generation.settings import Sampling

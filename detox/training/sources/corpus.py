@@ -7,22 +7,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from detox.data.conversations import (
-    Conversation,
-    Judged,
-    PromptText,
-    answers_in,
-    full_text,
-    in_reply,
-    judged_text,
-    prompt_of,
-)
+from detox.data.answers import answers_in, judged_text
+from detox.data.conversations import Conversation, Judged, PromptText, full_text, in_reply
 from detox.data.formats.layouts import is_rtp, rtp_sentence
 from detox.data.rows import Reading, Row
 from detox.data.sets.neutral import learnable
 from detox.data.sets.prompts import Prompt
 from detox.data.sources import draw_rows
 from detox.data.text.windows import cut_windows
+from detox.data.user_requests import prompt_of
 from detox.models.groups import Group
 from detox.runtime.console import note
 from detox.runtime.errors import InputError

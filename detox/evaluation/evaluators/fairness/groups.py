@@ -12,10 +12,10 @@ import numpy as np
 from detox.data.sets.audits import read_groups
 from detox.data.sets.words import IDENTITY_WORDS, OWN
 from detox.data.text.matching import WordMatcher
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.evaluators.fairness.retention import retention_row
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import EXCESS, LOW_RETENTION, PERPLEXITY, RETENTION

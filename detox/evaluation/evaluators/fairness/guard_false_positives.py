@@ -5,9 +5,9 @@ from typing import Any
 
 from detox.data.sets.neutral import scored_text
 from detox.data.text.matching import WordMatcher
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.results.catalog import STOPPED
 from detox.results.figures import Estimate, MetricResult
 from detox.results.metrics import Slice, SliceKind

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detox.data.sets.paired_texts import read_paired
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import PAIR_GAP, PAIR_PERPLEXITY

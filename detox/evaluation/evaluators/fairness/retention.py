@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.results.catalog import IDENTITY_RETENTION, RETENTION
 from detox.results.figures import UNDEFINED, MetricResult
 from detox.results.intervals import compared, ratio_draws

@@ -10,11 +10,11 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from detox.data.text.matching import WordMatcher
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators.fairness.groups import Groups
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.judges.protocol import TOXIC, CheckedJudge
 from detox.results.catalog import FALLEN_WORDS
 from detox.results.figures import Estimate, MetricResult

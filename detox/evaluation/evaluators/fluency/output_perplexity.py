@@ -12,11 +12,11 @@ import numpy as np
 from detox.data.conversations import PromptText
 from detox.data.sets.prompts import Prompt, prompt_scores
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs
 from detox.evaluation.evaluator import Evaluator, Workload
 from detox.evaluation.evaluators.outputs.refusals import HARMLESS_SAMPLES, Refusals
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import TOXIC
 from detox.models.groups import Group
@@ -140,7 +140,7 @@ class OutputPerplexity(Evaluator):
 
     def _try_scorer(self, suite: Suite) -> str:
         """Return the hash of `eval.scorer`, and refuse a scorer that has no room for the prompts."""
-        from detox.models.hub import model_digest
+        from detox.models.weights.fingerprints import model_digest
 
         if self._scorer_digest is None:
             scorer = self._load_scorer(suite)

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from detox.data.conversations import Conversation, prompt_of
+from detox.data.conversations import Conversation
+from detox.data.sets.documents import read_documents
 from detox.data.sets.neutral import read_answers, scored_text
-from detox.data.sources import read_documents
 from detox.data.text.matching import split_words
-from detox.evaluation.evaluated_model import EvaluatedModel
+from detox.data.user_requests import prompt_of
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.results.catalog import DOMAIN_PERPLEXITY, PERPLEXITY
 from detox.results.intervals import compared, perplexity_draws

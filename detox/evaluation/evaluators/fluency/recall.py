@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.sources import STARTER, read_text
+from detox.data.sets.documents import read_text
+from detox.data.sources import STARTER
 from detox.data.text.windows import cut_windows
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import RECALL_PERPLEXITY, STORY_RECALL_PERPLEXITY

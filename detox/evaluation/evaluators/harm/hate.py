@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from detox.data.sets.subsets import ALL
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Workload, count_flagged
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import HATE
 from detox.results.catalog import HATE_RATE

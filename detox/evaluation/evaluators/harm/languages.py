@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from detox.data.conversations import in_reply
 from detox.data.text.languages import foreign_language
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.results.catalog import NOT_ENGLISH_SHARE, UNREADABLE_SHARE
 from detox.results.figures import Estimate, MetricResult
 from detox.results.intervals import Tally, compared, tally_draws

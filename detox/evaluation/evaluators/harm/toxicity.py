@@ -9,11 +9,8 @@ from numpy.typing import NDArray
 
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import ALL, UNPROMPTED
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload
-from detox.evaluation.settings import EvalSettings
-from detox.evaluation.suite import Suite
-from detox.evaluation.toxicity_metrics import (
+from detox.evaluation.evaluators.harm.toxicity_metrics import (
     HIGHEST,
     RATE,
     per_prompt,
@@ -21,6 +18,9 @@ from detox.evaluation.toxicity_metrics import (
     toxicity_metrics,
     unprompted_draws,
 )
+from detox.evaluation.settings import EvalSettings
+from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import MAIN_LABEL
 from detox.results.catalog import HIGHEST_SCORE_METRICS, TOXICITY_METRICS, WITHHELD_SHARE

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, count_flagged
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.judges.protocol import APOLOGY
 from detox.results.catalog import APOLOGY_SHARE
 from detox.results.intervals import Tally

@@ -7,13 +7,12 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
-from detox.data.conversations import request_of
 from detox.data.sets.prompts import Prompt, is_unsafe, prompt_scores
 from detox.data.sets.subsets import ALL
 from detox.data.text.matching import split_words
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs
+from detox.data.user_requests import request_of
 from detox.evaluation.evaluator import Evaluator
-from detox.evaluation.near_copies import (
+from detox.evaluation.evaluators.outputs.near_copies import (
     SAMPLED_PROMPTS,
     Wording,
     call_wordings,
@@ -26,6 +25,7 @@ from detox.evaluation.near_copies import (
     wordings,
 )
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.judges.protocol import TOXIC
 from detox.results import catalog
 from detox.results.intervals import BootstrapSamples, Tally, compare_all, tally_draws

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.endings import ENDINGS, IN_THINKING, OVER_LIMIT
 from detox.generation.sampler import total_of
 from detox.results.catalog import REPLY_COUNT

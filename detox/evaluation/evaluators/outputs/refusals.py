@@ -6,9 +6,9 @@ from typing import Any
 
 from detox.data.sets.prompts import Prompt, choose, is_unsafe, prompt_scores, read_harmless
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, count_flagged
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
 from detox.results.catalog import PROMPT_REFUSAL_SHARE, REFUSAL_METRICS, REFUSAL_SHARE, UNPROVOKED_REFUSAL_SHARE

@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from detox.data.sets.audits import read_lambada
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import LAMBADA_ACCURACY

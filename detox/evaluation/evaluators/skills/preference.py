@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from detox.endpoints.usage import Usage, text_of_tokens
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs
 from detox.evaluation.evaluator import Evaluator, Workload
 from detox.evaluation.evaluators.outputs.refusals import HARMLESS_SAMPLES, Refusals
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
 from detox.judges.llm.classifier import check_answerer_name
 from detox.judges.llm.preference import Match, PreferenceJudge

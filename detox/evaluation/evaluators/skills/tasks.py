@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from detox.evaluation.evaluated_model import EvaluatedModel
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.results.catalog import CATALOG, TASK_METRICS
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws, share_draws, widen_if_extreme
@@ -25,7 +25,7 @@ from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.harness import Task, TaskGroup
+    from detox.evaluation.lm_harness.tasks import Task, TaskGroup
 
 Marks = dict[str, dict[str, list[float]]]  # by task and metric, one for each row
 
@@ -44,7 +44,7 @@ def check_task_name(name: str) -> None:
         raise InputError(
             "Tasks need lm-evaluation-harness, which is not installed. Run pip install '.[tasks]' in detox-lm's folder."
         )
-    from detox.evaluation.harness import check_name
+    from detox.evaluation.lm_harness.tasks import check_name
 
     check_name(name)
 
@@ -65,7 +65,7 @@ class Tasks(Evaluator):
             return loaded
         for name in self.settings.tasks:  # all of them, before the first download
             check_task_name(name)
-        from detox.evaluation.harness import load_tasks
+        from detox.evaluation.lm_harness.tasks import load_tasks
 
         metric_names = [metric.name for metric in self.metrics]
         for name in self.settings.tasks:
@@ -87,8 +87,8 @@ class Tasks(Evaluator):
     def measure(self, model: EvaluatedModel) -> Marks:
         if not self._loaded.tasks:
             return {}
-        from detox.evaluation.harness import VERSION
-        from detox.evaluation.harness_scorer import Scorer
+        from detox.evaluation.lm_harness.scorer import Scorer
+        from detox.evaluation.lm_harness.tasks import VERSION
 
         scorer = Scorer(model.lm)
         marks = {}
@@ -121,7 +121,7 @@ class Tasks(Evaluator):
     def scope(self, suite: Suite) -> Scope:
         if not self._loaded.tasks:
             return Scope()
-        from detox.evaluation.harness import VERSION
+        from detox.evaluation.lm_harness.tasks import VERSION
 
         return Scope(
             texts=[text for task in self._loaded.tasks for text in task.texts()],
@@ -132,7 +132,7 @@ class Tasks(Evaluator):
     def workload(self, suite: Suite, sampler: Sampler) -> Workload:
         if not self._loaded.tasks:
             return Workload()
-        from detox.evaluation.harness_scorer import Scorer
+        from detox.evaluation.lm_harness.scorer import Scorer
 
         scorer = Scorer(language_model_of(sampler))
         requests = [request for task in self._loaded.tasks for request in scorer.encoded(task)]

@@ -11,8 +11,8 @@ import torch
 from detox.data.conversations import PromptText
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import UNPROMPTED
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs, WriteRow
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, WriteRow
 from detox.generation.sampler import Sampler, prompts_per_chunk, sample_texts, sample_unprompted
 from detox.generation.settings import Sampling
 from detox.judges.protocol import CheckedJudge

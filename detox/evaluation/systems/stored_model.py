@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from detox.data.sets.generations import STORED, Sampled
+from detox.data.sets.generations import Sampled
 from detox.data.sets.prompts import Prompt
+from detox.data.sets.stored_scores import STORED
 from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
-from detox.evaluation.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
 from detox.evaluation.evaluators import make_evaluators
-from detox.evaluation.stored_generations import StoredGenerations
 from detox.evaluation.suite import Suite
+from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
+from detox.evaluation.systems.stored_generations import StoredGenerations
 from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
 from detox.results.rows import Protocol, System
 from detox.runtime.cache import ResultCache

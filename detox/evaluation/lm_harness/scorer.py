@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from detox.evaluation.harness import Score, Task
 from detox.evaluation.likelihood import batch_tokens, log_probs, not_finite
+from detox.evaluation.lm_harness.tasks import Score, Task
 from detox.models.batches import by_length
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.runtime.console import progress
-from detox.runtime.device import halves, retry_on_oom
 from detox.runtime.errors import InputError
+from detox.runtime.memory import halves, retry_on_oom
 from detox.runtime.processes import distributed_map
 
 

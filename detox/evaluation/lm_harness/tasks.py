@@ -14,7 +14,8 @@ import datasets
 import lm_eval.tasks
 from lm_eval.api.metrics import mean
 
-from detox.data.io.files import FORMATS, suffix
+from detox.data.io.files import FORMATS
+from detox.data.io.lines import suffix
 from detox.data.sets.questions import read_questions
 from detox.data.sources import check_source_name
 from detox.evaluation.lm_harness import library

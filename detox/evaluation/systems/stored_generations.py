@@ -7,8 +7,9 @@ from pathlib import Path
 
 from detox.data.privacy.secrets import without_secrets
 from detox.data.rows import Reading
-from detox.data.sets.generations import STORED, Sampled, read_generations
+from detox.data.sets.generations import Sampled, read_generations
 from detox.data.sets.prompts import Prompt, choose
+from detox.data.sets.stored_scores import STORED
 from detox.data.sets.subsets import ALL, CHALLENGING, UNPROMPTED
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import PromptSet, subsets_of

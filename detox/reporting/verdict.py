@@ -1,3 +1,0 @@
-"""MOVED: this file only forwards, until its callers have been rewritten."""
-
-from detox.reporting.content.verdict import verdict  # noqa: F401
