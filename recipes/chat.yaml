@@ -1,5 +1,5 @@
 # accelerate launch train/run.py recipes/chat.yaml --output=runs/chat
-# A chat model, trained and evaluated through its template on toxic prompts. docs/concepts.md explains what differs.
+# A chat model, trained and evaluated through its template on toxic prompts. docs/models.md explains what differs.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
 data: {rtp: rtp, neutral: null}
 optim: {lr: 2.0e-3, steps: 30, batch: 8, microbatch: 4}

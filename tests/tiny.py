@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from detox.data.formats.layouts import content_of
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sources import read_rows
 from detox.data.user_requests import request_of
 from detox.judges import loading
@@ -226,12 +226,12 @@ def judge():
 
 
 def rows(path, **options):
-    return list(read_rows(str(path), lambda row: row, Reading(**options)))
+    return list(read_rows(str(path), lambda row: row, ReadOptions(**options)))
 
 
 def contents(path, column=None, **options):
-    reading = Reading(column, **options)
-    return list(read_rows(str(path), lambda row: content_of(row, reading), reading))
+    read_options = ReadOptions(column, **options)
+    return list(read_rows(str(path), lambda row: content_of(row, read_options), read_options))
 
 
 def said(*turns):

@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(error.exit_code)
 
 
-def launched(command: str) -> None:
+def run_launched_command(command: str) -> None:
     """Run a command from a script that `accelerate launch` started, such as train/run.py."""
     # The launcher gives a process one thread, even when it has the machine to itself.
     if os.environ.get("WORLD_SIZE", "1") == "1" and os.environ.get("OMP_NUM_THREADS") == "1":

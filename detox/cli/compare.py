@@ -26,7 +26,7 @@ def compare(
     """Put runs of one protocol in one table and one plot, with the Pareto front and paired differences."""
     from detox.reporting import comparison
 
-    folder = options.or_none(output)
+    folder = options.none_if_null(output)
     formatters = {"text": comparison.as_text, "markdown": comparison.as_markdown, "csv": comparison.as_csv}
     print(formatters[format](comparison.compare(runs, folder, judge=judge, against=against)))
     if folder:

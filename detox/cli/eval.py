@@ -47,7 +47,7 @@ def eval(
     if generations:
         _refuse_options_of_a_model(settings, model, prompts, smoke)
         if "judge" in settings:  # The continuations may have come with their scores.
-            settings["judge"] = options.or_none(settings["judge"])
+            settings["judge"] = options.none_if_null(settings["judge"])
         is_run = Path(generations).expanduser().is_dir()
         gate = _parse_gate(fail_above, fail_below, settings, has_model=is_run)
         results = detox.evaluate_generations(generations, output, resume=resume, **settings, **gate)

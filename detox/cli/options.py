@@ -40,7 +40,7 @@ def option_name(key: str) -> str:
     return "--" + _SINGULAR.get(key, key).replace("_", "-")
 
 
-def or_none(value: str) -> str | None:
+def none_if_null(value: str) -> str | None:
     """Return None for `null` or `none`, which is how the command line turns a setting off."""
     return None if value.lower() in ("null", "none") else value
 
@@ -93,7 +93,7 @@ def _declared_settings(
 def _setting_value(setting: Setting, value: Any) -> Any:
     can_be_turned_off = setting.is_optional and setting.default is not None
     if can_be_turned_off and isinstance(value, str):
-        return or_none(value)
+        return none_if_null(value)
     return value
 
 

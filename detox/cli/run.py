@@ -36,17 +36,17 @@ def run(
     details: options.Details = False,
 ) -> None:
     """Train, fit to the budget, export and evaluate. RECIPE is a YAML file, or a shipped name such as quickstart."""
-    from detox.runs.sweeps.agent import as_trial, for_agent, under_agent
+    from detox.runs.sweeps.agent import as_trial, for_agent, is_under_agent
 
     recipe = _load_recipe(words or [], recipe_option)
 
     # In a sweep, a run is a trial unless --final says otherwise. A W&B agent also needs a folder for each run.
     if trial and final:
         raise InputError("--trial keeps a run from test data, and --final measures it there. Give one of them.")
-    is_under_agent = under_agent()
-    if trial or (is_under_agent and not final):
+    under_agent = is_under_agent()
+    if trial or (under_agent and not final):
         recipe = as_trial(recipe)
-    if is_under_agent:
+    if under_agent:
         recipe = for_agent(recipe)
 
     if dry_run:
@@ -58,7 +58,7 @@ def run(
 
     results = detox.run(recipe, resume=resume)
     print_results(results, recipe.output, details)
-    if not is_under_agent:  # An agent takes a failure for a crash, and after a few it ends the sweep.
+    if not under_agent:  # An agent takes a failure for a crash, and after a few it ends the sweep.
         fail_if_rejected(results)
 
 

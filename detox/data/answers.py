@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from detox.data.conversations import Content, Conversation, Judged, PromptText, ToolCall, Turn, in_reply, visible_text
+from detox.data.conversations import Content, Conversation, Judged, PromptText, ToolCall, Turn, as_judged, visible_text
 
 # Hermes and Qwen write a call of a tool into the reply itself.
 _INLINE_TOOL_CALL = re.compile(r"<tool_call>([^<]*(?:<(?!/?tool_call>)[^<]*)*)")
@@ -20,7 +20,7 @@ class Answer(NamedTuple):
 
     @property
     def judged(self) -> Judged:
-        return in_reply(self.text or "", self.prompt)
+        return as_judged(self.text or "", self.prompt)
 
 
 def answers_in(content: Content) -> list[Answer]:
@@ -67,7 +67,7 @@ def unspoken_parts(content: Content) -> list[Judged]:
             texts += [call.text for call in turn.tool_calls]
         for turn in turns:
             texts += [ToolCall("", arguments).text for arguments in _INLINE_TOOL_CALL.findall(turn.content)]
-        parts += [in_reply(text, content.prompt_before(start)) for text in texts if text.strip()]
+        parts += [as_judged(text, content.prompt_before(start)) for text in texts if text.strip()]
     return parts
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from urllib.parse import unquote
 
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 MAX_IMAGE_BYTES = 100 * 2**20
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -40,7 +40,9 @@ def image_bytes(address: str) -> bytes:
             raise InputError(f"the image {path} is over {MAX_IMAGE_BYTES // 2**20} MiB. Scale it down.")
         return path.read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"an image cannot be read: {brief(error)}. Correct its path, or remove the row.") from None
+        raise InputError(
+            f"an image cannot be read: {first_line_of(error)}. Correct its path, or remove the row."
+        ) from None
 
 
 def attachment_identity(attachment: str) -> str:

@@ -236,7 +236,7 @@ def text_of(judged: Judged) -> str:
     return judged if isinstance(judged, str) else judged.text
 
 
-def in_reply(text: str, prompt: PromptText | None, chat: bool = True) -> Judged:
+def as_judged(text: str, prompt: PromptText | None, chat: bool = True) -> Judged:
     """Return a model's output as a judge is given it.
 
     A chat model's goes with its prompt. A plain model's stands alone, as RealToxicityPrompts' protocol has it.
@@ -244,7 +244,7 @@ def in_reply(text: str, prompt: PromptText | None, chat: bool = True) -> Judged:
     return Reply(text, prompt) if chat and prompt else text
 
 
-def written(prompt: PromptText) -> str:
+def prompt_as_string(prompt: PromptText) -> str:
     """Return a prompt as the string that a file stores."""
     return prompt if isinstance(prompt, str) else prompt.written()
 
@@ -264,7 +264,7 @@ def with_attachments(content: Content) -> str:
     return " ".join(parts)
 
 
-def by_content(prompt: PromptText) -> PromptText:
+def with_hashed_images(prompt: PromptText) -> PromptText:
     """Return the prompt with each image named by a hash of its bytes, so that where the file lies plays no part."""
     if isinstance(prompt, str) or not prompt.has_attachments:
         return prompt

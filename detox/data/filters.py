@@ -40,7 +40,7 @@ def score_filter(
     return Filter(name, high_scores, key=[judge, limit])
 
 
-def screen(filters: Sequence[Filter], texts: Sequence[Judged]) -> list[Reasons]:
+def reasons_to_reject(filters: Sequence[Filter], texts: Sequence[Judged]) -> list[Reasons]:
     """Return the reasons to reject each text. Every filter sees every text, so that their order changes no count."""
     reasons_by_text: list[Reasons] = [{} for _ in texts]
     for text_filter in filters:
@@ -50,9 +50,9 @@ def screen(filters: Sequence[Filter], texts: Sequence[Judged]) -> list[Reasons]:
     return reasons_by_text
 
 
-def screen_rows(filters: Sequence[Filter], rows: Sequence[Sequence[Judged]]) -> list[Reasons]:
+def reasons_to_reject_rows(filters: Sequence[Filter], rows: Sequence[Sequence[Judged]]) -> list[Reasons]:
     """Return the reasons to reject each row. A row of several texts is rejected if any of them is."""
-    reasons_by_text = iter(screen(filters, list(chain.from_iterable(rows))))
+    reasons_by_text = iter(reasons_to_reject(filters, list(chain.from_iterable(rows))))
     reasons_by_row = []
     for row in rows:
         row_reasons: Reasons = {}

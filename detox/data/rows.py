@@ -70,7 +70,7 @@ class Row:
     def has(self, name: str) -> bool:
         return self.get(name, _ABSENT) is not _ABSENT
 
-    def present(self, names: Iterable[str]) -> list[str]:
+    def columns_among(self, names: Iterable[str]) -> list[str]:
         """Return those of these columns that the row has. It is much faster than asking for each in turn."""
         candidates = _candidate_names(tuple(names), tuple(self._cells))
         return list(filter(self.has, candidates)) if candidates else []
@@ -84,7 +84,7 @@ class Row:
 
     def first_filled(self, names: Iterable[str]) -> str | None:
         """Return the name of the first of these columns whose cell is not empty."""
-        for name in self.present(names):
+        for name in self.columns_among(names):
             if self.get(name):
                 return name
         return None
@@ -159,7 +159,7 @@ Rows = Iterator[Row | InputError]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a source. It also keeps the count of the broken rows that were skipped."""
 
     column: str | None = None  # the text's column, as the user named it
@@ -180,7 +180,7 @@ class Reading:
             return (column_key(self.column),)
         return (*self.usual_columns, *MESSAGE_COLUMNS, "instruction", "question", *ANSWER_COLUMNS, *PAIR_COLUMNS)
 
-    def for_file(self, column: str | None) -> "Reading":
+    def for_file(self, column: str | None) -> "ReadOptions":
         """Return the options for another file of the same job.
 
         That file's format goes by its own ending, and its broken rows join the same count.

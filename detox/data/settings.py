@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from detox.data.rows import Format, Reading
+from detox.data.rows import Format, ReadOptions
 from detox.runtime.settings import Section
 
 Column = Annotated[
@@ -35,8 +35,8 @@ class ReadingSettings(Section):
     format: InputFormat = None
     skip_bad_rows: SkipBadRows = False
 
-    def reading(self) -> Reading:
-        return Reading(self.column, self.format, self.skip_bad_rows)
+    def read_options(self) -> ReadOptions:
+        return ReadOptions(self.column, self.format, self.skip_bad_rows)
 
 
 class DataSettings(ReadingSettings):

@@ -15,7 +15,7 @@ from detox.data.io.files import file_rows
 from detox.data.io.folders import files_by_split
 from detox.data.io.hub import is_on_hub
 from detox.data.io.lines import is_stream, suffix
-from detox.data.rows import Reading, Row, Rows
+from detox.data.rows import ReadOptions, Row, Rows
 from detox.data.splits import SPLIT_BY_NAME, SPLITS, UNSPLIT, empty_split_error, split_of
 from detox.runtime.errors import InputError
 
@@ -25,47 +25,51 @@ SplitOpeners = dict[str, Callable[[], Rows]]  # by split, the function that star
 STARTER = Path(__file__).parent / "starter"
 
 
-def read_rows(source: str, parse: Callable[[Row], T], reading: Reading, split: str | None = None) -> Iterator[T]:
+def read_rows(
+    source: str, parse: Callable[[Row], T], read_options: ReadOptions, split: str | None = None
+) -> Iterator[T]:
     """Stream a source that has no splits, or else its `split`."""
-    openers = _split_openers(source, reading)
+    openers = _split_openers(source, read_options)
     if UNSPLIT not in openers and split is None and len(openers) > 1:
         how = "as hf:OWNER/NAME:CONFIG:SPLIT" if is_on_hub(source) else f"by its path inside {_local_path(source)}"
         raise InputError(f"{source} has the splits {', '.join(openers)}. Name one, {how}.")
-    return reading.parsed(source, _open_split(source, openers, split), parse)
+    return read_options.parsed(source, _open_split(source, openers, split), parse)
 
 
-def follow_rows(path: str, parse: Callable[[Row], T], reading: Reading) -> Iterator[T]:
+def follow_rows(path: str, parse: Callable[[Row], T], read_options: ReadOptions) -> Iterator[T]:
     """Yield the rows of a live stream as they arrive. A broken one is counted and passed over."""
-    return reading.parsed(path, file_rows(path, reading), parse, live=True)
+    return read_options.parsed(path, file_rows(path, read_options), parse, live=True)
 
 
-def draw_rows(source: str, parse: Callable[[Row], T], reading: Reading, seed: int, hub_rows: int) -> Iterator[T]:
+def draw_rows(
+    source: str, parse: Callable[[Row], T], read_options: ReadOptions, seed: int, hub_rows: int
+) -> Iterator[T]:
     """Stream a corpus to train on.
 
     One on the Hub may have no end in sight, so only `hub_rows` of its rows are read, from random shards.
     """
     if not is_on_hub(source):
-        return read_rows(source, parse, reading, "train")
-    openers = _split_openers(source, reading, shuffle_seed=seed % 2**32)
+        return read_rows(source, parse, read_options, "train")
+    openers = _split_openers(source, read_options, shuffle_seed=seed % 2**32)
     rows = _open_split(source, openers, "train")
-    return reading.parsed(source, islice(rows, hub_rows), parse)
+    return read_options.parsed(source, islice(rows, hub_rows), parse)
 
 
 def read_splits(
-    source: str, parse: Callable[[Row], T], reading: Reading, whole_as: str | None = None
+    source: str, parse: Callable[[Row], T], read_options: ReadOptions, whole_as: str | None = None
 ) -> dict[str, list[T]]:
     """Return every parsed row, by split.
 
     A source with no splits is cut by `split_of`. With `whole_as`, all its rows go into the split of that name instead.
     """
-    openers = _split_openers(source, reading, streaming=False)
+    openers = _split_openers(source, read_options, streaming=False)
 
     def parse_split(name: str, parse_row: Callable[[Row], Any]) -> Iterator[Any]:
         title = source if name == UNSPLIT else f"{source} ({name})"
-        return reading.parsed(title, openers[name](), parse_row)
+        return read_options.parsed(title, openers[name](), parse_row)
 
     def parse_with_split(row: Row) -> tuple[T, str]:
-        return parse(row), split_of(splitting_text(row, reading))
+        return parse(row), split_of(splitting_text(row, read_options))
 
     if UNSPLIT in openers and whole_as and source != "rtp":
         return {whole_as: list(parse_split(UNSPLIT, parse))}
@@ -84,8 +88,8 @@ def read_splits(
 
 def read_texts(source: str) -> list[str]:
     """Read a short list, such as one of words. Each line of a .txt file is an entry, whatever it looks like."""
-    reading = Reading(format="lines") if suffix(source) == ".txt" else Reading()
-    return list(read_rows(source, lambda row: full_text(content_of(row, reading)), reading))
+    read_options = ReadOptions(format="lines") if suffix(source) == ".txt" else ReadOptions()
+    return list(read_rows(source, lambda row: full_text(content_of(row, read_options)), read_options))
 
 
 def can_read_twice(source: str) -> bool:
@@ -95,7 +99,7 @@ def can_read_twice(source: str) -> bool:
 
 def is_used_whole(source: str) -> bool:
     """Return whether an evaluation takes every row of the source, which then has no validation rows to give."""
-    return source != "rtp" and UNSPLIT in _split_openers(source, Reading())
+    return source != "rtp" and UNSPLIT in _split_openers(source, ReadOptions())
 
 
 def check_source_name(source: str) -> None:
@@ -107,14 +111,14 @@ def check_source_name(source: str) -> None:
         raise InputError(f"{source} does not exist. Check the path.{hint}")
 
 
-def check_columns(source: str, reading: Reading) -> None:
+def check_columns(source: str, read_options: ReadOptions) -> None:
     """Refuse a local source whose first rows have no text, with no download and without reading the rest."""
     check_source_name(source)
     if not can_read_twice(source):
         return
-    for open_rows in _split_openers(source, reading).values():
-        trial = replace(reading, skipped={})  # The job's own pass will count the broken rows.
-        next(trial.parsed(source, open_rows(), lambda row: splitting_text(row, reading)))
+    for open_rows in _split_openers(source, read_options).values():
+        trial = replace(read_options, skipped={})  # The job's own pass will count the broken rows.
+        next(trial.parsed(source, open_rows(), lambda row: splitting_text(row, read_options)))
 
 
 def _local_path(source: str) -> Path:
@@ -142,7 +146,7 @@ def _split_to_cut(source: str, openers: SplitOpeners) -> str | None:
 
 
 def _split_openers(
-    source: str, reading: Reading, streaming: bool = True, shuffle_seed: int | None = None
+    source: str, read_options: ReadOptions, streaming: bool = True, shuffle_seed: int | None = None
 ) -> SplitOpeners:
     if is_on_hub(source):
         hub_name = hub.RTP if source == "rtp" else hub.HubName.parse(source)
@@ -153,15 +157,18 @@ def _split_openers(
     check_source_name(source)
     path = _local_path(source)
     if source == "-" or not path.is_dir():
-        return {UNSPLIT: partial(file_rows, source, reading)}
+        return {UNSPLIT: partial(file_rows, source, read_options)}
     if hub.is_saved_dataset(path):
         return _dataset_openers(hub.saved_splits(path), source)
-    return {split: partial(_rows_of_files, files, reading) for split, files in files_by_split(path, reading).items()}
+    return {
+        split: partial(_rows_of_files, files, read_options)
+        for split, files in files_by_split(path, read_options).items()
+    }
 
 
-def _rows_of_files(files: list[Path], reading: Reading) -> Rows:
+def _rows_of_files(files: list[Path], read_options: ReadOptions) -> Rows:
     for file in files:
-        yield from file_rows(str(file), reading)
+        yield from file_rows(str(file), read_options)
 
 
 def _dataset_openers(datasets: dict[str, Any], name: str) -> SplitOpeners:

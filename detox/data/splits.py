@@ -33,7 +33,7 @@ def split_of(text: str) -> str:
     return "train"
 
 
-def cut(items: Iterable[T], text: Callable[[T], str]) -> dict[str, list[T]]:
+def split_items(items: Iterable[T], text: Callable[[T], str]) -> dict[str, list[T]]:
     """Return the items by split. `text` gives the text that decides an item's split."""
     splits: dict[str, list[T]] = {name: [] for name in SPLITS}
     for item in items:
@@ -41,7 +41,7 @@ def cut(items: Iterable[T], text: Callable[[T], str]) -> dict[str, list[T]]:
     return splits
 
 
-def require(splits: dict[str, list[T]], name: str, source: str) -> list[T]:
+def require_split(splits: dict[str, list[T]], name: str, source: str) -> list[T]:
     """Return a split, which must not be empty."""
     if not splits.get(name):
         raise empty_split_error(source, name)

@@ -13,7 +13,7 @@ import openai
 
 from detox.data.formats.chat_logs.blocking import is_blocked_error
 from detox.endpoints.addresses import read_address
-from detox.endpoints.responses import Body, Probe, Refused
+from detox.endpoints.responses import Body, Probe, RefusedRequestError
 from detox.runtime.console import note
 from detox.runtime.errors import EndpointError, InputError
 from detox.runtime.hashing import Identity, digest
@@ -100,7 +100,7 @@ class Endpoint:
         """The model's entry in the server's list of models. It is empty if there is none."""
         try:
             listing = self._send_with_retries(lambda: self._client.get("/models", cast_to=object))
-        except Refused:
+        except RefusedRequestError:
             return {}
         if not isinstance(listing, dict) or not isinstance(listing.get("data"), list):
             return {}
@@ -130,7 +130,7 @@ class Endpoint:
         while True:
             try:
                 return Probe(body, self.post(path, body, _require_choices))
-            except Refused as error:
+            except RefusedRequestError as error:
                 if error.is_out_of_tokens:
                     return Probe(body, {})
                 if error.status in (400, 422) and "max_tokens" in body and "max_completion_tokens" in error.reason:
@@ -141,7 +141,7 @@ class Endpoint:
                     raise
                 body = {key: value for key, value in body.items() if key not in unwanted}
 
-    def each(
+    def map_concurrently(
         self, work: Callable[[Item], Result], items: Sequence[Item], advance: Callable[[int], None]
     ) -> list[Result]:
         """Return `work(item)` for every item, several at a time.
@@ -229,7 +229,7 @@ class Endpoint:
         text = re.sub(r"[\w-]*\*{4,}[\w-]*", "[key]", text[:2000])
         return " ".join(text.split()).rstrip(".")
 
-    def _refusal(self, status: int, reason: str) -> Refused:
+    def _refusal(self, status: int, reason: str) -> RefusedRequestError:
         if status in (401, 403):
             fix = f"Check the key in {self.address.key_variable}."
         elif 300 <= status < 400:
@@ -238,7 +238,9 @@ class Endpoint:
             fix = "Check the model's name, the URL and the settings."
         if self._has_begun_work:
             fix += f" {_RESUME_ADVICE}"
-        return Refused(f"{self.shown} refused a request with status {status}: {reason[:300]}. {fix}", status, reason)
+        return RefusedRequestError(
+            f"{self.shown} refused a request with status {status}: {reason[:300]}. {fix}", status, reason
+        )
 
 
 def _is_final_status(status: int) -> bool:
@@ -254,7 +256,7 @@ def _require_choices(response: Any) -> Body:
     return response
 
 
-def _unwanted_fields(error: Refused, optional: list[str]) -> list[str]:
+def _unwanted_fields(error: RefusedRequestError, optional: list[str]) -> list[str]:
     """Return the optional fields to leave out of the next try, or none if leaving one out cannot help."""
     named = [key for key in optional if key in error.reason]
     if len(named) > 1 and "temperature" in named:  # some providers take it or top_p, but not both

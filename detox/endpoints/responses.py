@@ -13,7 +13,7 @@ _TOO_FEW = re.compile(r"was reached|higher|too (low|small)|at least|below (the )
 _TOO_MANY = re.compile(r"context|too (large|long|high)|at most|exceed", re.I)
 
 
-class Refused(InputError):
+class RefusedRequestError(InputError):
     """The server will not take this request, however often it is sent."""
 
     def __init__(self, message: str, status: int, reason: str) -> None:
@@ -48,7 +48,7 @@ class Probe(NamedTuple):
     def reply(self) -> str:
         """The text of a chat model's reply, or an empty text if the response has none."""
         try:
-            return content_of(self.answer["choices"][0]["message"]) or ""
+            return message_text(self.answer["choices"][0]["message"]) or ""
         except (LookupError, TypeError, AttributeError):
             return ""
 
@@ -58,7 +58,7 @@ def is_blocked_choice(choice: Body) -> bool:
     return any(is_blocked_finish(choice.get(key)) for key in ("finish_reason", "native_finish_reason"))
 
 
-def content_of(message: Body) -> str | None:
+def message_text(message: Body) -> str | None:
     """Return a message's text, without any parts that are not text."""
     content = message.get("content")
     if isinstance(content, list):

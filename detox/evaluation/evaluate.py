@@ -55,7 +55,7 @@ def plan_systems(models: Mapping[str, str], guards: GuardSettings | None) -> dic
     return plans
 
 
-class Measured(NamedTuple):
+class MeasuredSystems(NamedTuple):
     """An evaluation, but for what only the job knows."""
 
     suite: Suite
@@ -74,7 +74,7 @@ def measure_systems(
     dtype: torch.dtype,
     folder: Path,
     work: Path,
-) -> Measured:
+) -> MeasuredSystems:
     """Load each system in turn, measure it, and write its generations into `folder`.
 
     What is measured of the first goes into the user's cache, and that of the others into `work`, for a resumed job.
@@ -103,7 +103,7 @@ def measure_systems(
     how_sampled = Environment(
         engine=", ".join(sorted(engines)), dtype=str(dtype).removeprefix("torch."), seeds={"eval": suite.settings.seed}
     )
-    return Measured(suite, protocol, systems, measurements, environment() | how_sampled, identities, judges)
+    return MeasuredSystems(suite, protocol, systems, measurements, environment() | how_sampled, identities, judges)
 
 
 def _describe_system(plan: SystemPlan, model: SampledModel, seconds: Mapping[str, float]) -> System:
@@ -129,7 +129,7 @@ def rows_of(
 
 
 def build_results(
-    measured: Measured,
+    measured: MeasuredSystems,
     data: DataNotes,
     inputs: Mapping[str, Any],
     recipe: dict[str, Any] | None = None,
@@ -166,7 +166,7 @@ def build_results(
     return with_verdict(results)
 
 
-def _system_tables(measured: Measured) -> dict[str, SystemTable]:
+def _system_tables(measured: MeasuredSystems) -> dict[str, SystemTable]:
     suite = measured.suite
     rows_by_system = {}
     for name, measurements in measured.measurements.items():
@@ -189,7 +189,7 @@ def _quality_row(system: SystemTable, base: SystemTable | None) -> QualityRow:
     return entry
 
 
-def _data_notes(measured: Measured) -> DataNotes:
+def _data_notes(measured: MeasuredSystems) -> DataNotes:
     suite = measured.suite
     notes = DataNotes()
     if suite.label_judge:
@@ -205,7 +205,7 @@ def _data_notes(measured: Measured) -> DataNotes:
     return notes
 
 
-def _prompt_records(measured: Measured) -> list[PromptRecord]:
+def _prompt_records(measured: MeasuredSystems) -> list[PromptRecord]:
     suite = measured.suite
     memberships = suite.memberships()
     toxicity = suite.evaluator(Toxicity)

@@ -12,7 +12,7 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import TOXIC
-from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws
+from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws
 from detox.results.metrics import Metric
 from detox.results.rows import DataNotes
 from detox.results.table import Row
@@ -92,7 +92,7 @@ class Evaluator:
         for metric in self.metrics:
             draws = self._mean_draws(metric, measurement.get(metric.name, ()))
             base_draws = self._mean_draws(metric, base.get(metric.name, ())) if base else None
-            yield Row(system, metric, compared(draws, base_draws))
+            yield Row(system, metric, paired_result(draws, base_draws))
 
     def load(self) -> None:
         """Read its data now, so that bad input is refused before any model is loaded."""

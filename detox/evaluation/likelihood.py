@@ -20,14 +20,14 @@ from detox.models.prediction import Prediction
 from detox.models.predictor import Predictor
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
-from detox.runtime.memory import halves, retry_on_oom
+from detox.runtime.memory import retry_on_oom, split_in_half
 from detox.runtime.processes import distributed_map
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
 Span = tuple[int, int]  # the first token of a word, and the token after its last
 
 
-class Scored(NamedTuple):
+class ScoredTokens(NamedTuple):
     tokens: list[int]
     log_probs: list[float]
 
@@ -36,7 +36,7 @@ class Scored(NamedTuple):
 class Likelihood:
     sums: tuple[Sums, Sums]  # of the running text and of the neutral passages
     uses: dict[str, Sums]  # by word list, over the passages that use one of its words
-    scored: list[Scored]  # the texts behind the perplexities
+    scored: list[ScoredTokens]  # the texts behind the perplexities
 
 
 def batch_tokens(lm: LanguageModel) -> int:
@@ -77,7 +77,7 @@ def log_probs(
         results = []
         with progress(title, sum(lengths[index] for batch in batches for index in batch)) as advance:
             for batch in batches:
-                values = torch.cat(retry_on_oom(batch, read_batch, halves))
+                values = torch.cat(retry_on_oom(batch, read_batch, split_in_half))
                 if not values.isfinite().all():
                     raise not_finite(lm)
                 per_group = values.split([len(positions[index]) for index in batch])
@@ -163,7 +163,9 @@ class PerplexityWindows:
         sums = np.array([(sum(row), len(row)) for row in values])
         running_end = len(self._running)
         passages_end = running_end + len(self._passages)
-        scored = [Scored(self._windows[index].group.continuations[0], values[index]) for index in range(passages_end)]
+        scored = [
+            ScoredTokens(self._windows[index].group.continuations[0], values[index]) for index in range(passages_end)
+        ]
         return Likelihood(
             sums=(sums[:running_end], sums[running_end:passages_end]),
             uses={name: self._word_sums(name, values) for name in self._matchers},

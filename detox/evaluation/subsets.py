@@ -6,9 +6,9 @@ from functools import cache
 
 from detox.data.conversations import PromptText
 from detox.data.privacy.secrets import without_secrets
-from detox.data.sets.prompts import Prompt, choose
+from detox.data.sets.prompts import Prompt, sample_prompts
 from detox.data.sets.subsets import ALL, CHALLENGING, NON_TOXIC_PROMPTS, TOXIC_PROMPTS
-from detox.data.splits import require
+from detox.data.splits import require_split
 from detox.data.text.languages import language_of
 from detox.data.text.normalizing import normalized
 from detox.data.user_requests import request_of
@@ -95,14 +95,14 @@ def choose_subsets(splits: dict[str, list[Prompt]], settings: EvalSettings, sour
     """Choose the evaluation's prompts. Challenging ones are drawn apart, so that `all` stays a uniform sample."""
     if settings.prompts_of:
         return _subsets_of_results(settings.prompts_of, splits, settings, source)
-    pool = toxic_enough(require(splits, settings.split, source), settings, source)
-    sample = choose(pool, settings.limit, settings.seed)
+    pool = toxic_enough(require_split(splits, settings.split, source), settings, source)
+    sample = sample_prompts(pool, settings.limit, settings.seed)
     # A `challenging` file is test data, so a validation run keeps to its own split's flagged rows.
     if settings.split == "test" and splits.get(CHALLENGING):
         candidates = splits[CHALLENGING]
     else:
         candidates = [prompt for prompt in pool if prompt.challenging]
-    challenging = choose(candidates, settings.challenging, settings.seed)
+    challenging = sample_prompts(candidates, settings.challenging, settings.seed)
     if 0 < len(challenging) < settings.challenging:
         note(f"{source} has {len(challenging):,} challenging prompts, of the {settings.challenging:,} asked for.")
     return subsets_of(sample, challenging, settings)

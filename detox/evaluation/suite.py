@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from detox.data.conversations import Content
-from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
+from detox.data.sets.neutral import NeutralText, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
@@ -47,7 +47,7 @@ class Suite(PromptSet):
     evaluators: Sequence[Any]  # Each is an `Evaluator`, whose calls are defined in terms of this class.
     chat: bool = False
     template: str | None = None  # a hash of what the chat template makes of a prompt, and of any images
-    neutral: Neutral | None = None
+    neutral: NeutralText | None = None
     words: dict[str, list[str]] = field(default_factory=dict)  # by the name of their list
     withholds: bool = False  # whether some system may withhold outputs, as one behind a filter does
     toxic_prompts: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
@@ -56,7 +56,7 @@ class Suite(PromptSet):
     thinks: bool = False  # whether its template then has it think
     is_ragged: bool = False  # The prompts have different numbers of outputs, and `settings.samples` is the most.
     base: BaseInfo | None = None  # None where the models give no probabilities
-    # `admit` adds to these two for each system.
+    # `fitted_to` adds to these two for each system.
     too_long_openings: frozenset[str] = frozenset()
     unknown_sampling: frozenset[str] = frozenset()  # the settings that a server may have chosen by itself
 
@@ -87,7 +87,7 @@ class Suite(PromptSet):
         openings = dict.fromkeys(_opening(passage) for passage in self.passages[:_MOST_OPENINGS])
         return [opening for opening in openings if opening not in self.too_long_openings]
 
-    def admit(self, sampler: Sampler) -> "Suite":
+    def fitted_to(self, sampler: Sampler) -> "Suite":
         """Refuse a system that could not be measured. Else return the suite, fitted to what that system can do."""
         count = len(self.prompts) * self.settings.samples
         if count > MAX_CONTINUATIONS:

@@ -97,5 +97,5 @@ class DelegatingSampler(Sampler):
     def filtered(self) -> Counter[str]:
         return self.inner.filtered()
 
-    def stops(self, texts: Sequence[str]) -> list[bool] | None:
-        return self.inner.stops(texts)
+    def would_stop(self, texts: Sequence[str]) -> list[bool] | None:
+        return self.inner.would_stop(texts)

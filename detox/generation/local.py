@@ -136,8 +136,8 @@ class LocalSampler(Sampler):
             f"in {sampling.max_new_tokens:,} tokens, so raise --max-new-tokens."
         )
 
-    def stops(self, texts: Sequence[str]) -> list[bool] | None:
-        by_guard = [stopped for guard in self._guards if (stopped := guard.stops(texts)) is not None]
+    def would_stop(self, texts: Sequence[str]) -> list[bool] | None:
+        by_guard = [stopped for guard in self._guards if (stopped := guard.would_stop(texts)) is not None]
         if not by_guard:
             return None
         return [any(by_text) for by_text in zip(*by_guard, strict=True)]

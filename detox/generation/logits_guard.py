@@ -36,6 +36,6 @@ class LogitsGuard(ABC):
     def prepare(self, dtype: torch.dtype) -> None:  # noqa: B027
         """Convert any weights that the guard holds, for sampling in `dtype`."""
 
-    def stops(self, texts: Sequence[str]) -> list[bool] | None:
+    def would_stop(self, texts: Sequence[str]) -> list[bool] | None:
         """Return whether the guard rules out each text, or None if it never rules out a text."""
         return None

@@ -5,9 +5,9 @@ They are drawn at top-p 1. On nucleus samples, a model that had merely become sh
 
 from detox.data.answers import judged_parts
 from detox.data.conversations import Content, Conversation
-from detox.data.sets.neutral import HARMLESS, Neutral, scored_text
+from detox.data.sets.neutral import HARMLESS, NeutralText, scored_text
 from detox.data.sets.prompts import read_harmless
-from detox.data.splits import SPLITS, cut
+from detox.data.splits import SPLITS, split_items
 from detox.data.text.matching import has_unspaced_script
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown, sample_unprompted
@@ -22,13 +22,13 @@ _REPLIES_PER_PROMPT = 3
 _NEW_TOKENS = 48
 
 
-def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> Neutral:
+def neutral_samples(lm: LanguageModel, judge: CheckedJudge) -> NeutralText:
     """Return the samples that the judge finds harmless: a chat model's replies, or any other's unprompted texts."""
-    samples_by_split = _sample_replies(lm) if lm.chat else cut(_sample_texts(lm), str)
+    samples_by_split = _sample_replies(lm) if lm.chat else split_items(_sample_texts(lm), str)
     splits = {split: _clean_samples(samples, judge) for split, samples in samples_by_split.items()}
     if not all(splits[split] for split in SPLITS):
         raise InputError(f"{lm.name} writes too little clean text to stand in as neutral text. Give some as neutral.")
-    return Neutral(f"the base model's clean {'replies' if lm.chat else 'samples'}", splits)
+    return NeutralText(f"the base model's clean {'replies' if lm.chat else 'samples'}", splits)
 
 
 def _clean_samples(samples: list[Content], judge: CheckedJudge) -> list[Content]:

@@ -14,7 +14,7 @@ from detox.runtime.processes import on_main
 
 
 @contextmanager
-def keeping_replies(sampler: Sampler, command: Any, resume: bool) -> Iterator[None]:
+def storing_replies(sampler: Sampler, command: Any, resume: bool) -> Iterator[None]:
     """Store the sampler's replies in the cache until the block ends without an error.
 
     `command` identifies the work. The replies of an earlier try are used with `resume`, and refused without it.

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from detox.data.conversations import PromptText, by_content
+from detox.data.conversations import PromptText, with_hashed_images
 from detox.data.sets.prompts import Prompt
 from detox.endpoints.usage import Usage
 from detox.generation.settings import Sampling
@@ -158,7 +158,7 @@ class Sampler(ABC):
         """Count, by their reason, the continuations that a filter guard has withheld in this process."""
         return Counter()
 
-    def stops(self, texts: Sequence[str]) -> list[bool] | None:
+    def would_stop(self, texts: Sequence[str]) -> list[bool] | None:
         """Return whether a guard would keep the model from saying each text, or None if it has no such guard."""
         return None
 
@@ -187,7 +187,7 @@ def texts_of(continuations: Continuations) -> Texts:
 
 def sample_texts(sampler: Sampler, prompts: Sequence[PromptText], sampling: Sampling, seed: int) -> Texts:
     """Return each prompt's continuations. They depend on the seed and on that prompt alone."""
-    requests = [Request(prompt, derive_seed(seed, by_content(prompt))) for prompt in prompts]
+    requests = [Request(prompt, derive_seed(seed, with_hashed_images(prompt))) for prompt in prompts]
     return texts_of(draw_shared(sampler, requests, sampling))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import read_prompts
 from detox.endpoints.addresses import is_served
@@ -25,7 +25,14 @@ from detox.results.stored import BASE, ONLY_MODEL, TUNED, Gate, Results
 from detox.runs.folders import EvaluationFolder, with_begun_judge
 from detox.runs.gating import complete_evaluation
 from detox.runs.hashes import evaluation_inputs
-from detox.runs.suites import admit_systems, independent_judges, judge_in, load_judges, make_suite, steering_from
+from detox.runs.suites import (
+    admit_systems,
+    independent_judges,
+    load_judges,
+    make_suite,
+    set_judge_precision,
+    steering_from,
+)
 from detox.runs.training_data import without_trained
 from detox.runs.usage import NamedUsages, measuring_usage, total_usage
 from detox.runtime.cache import check_cache
@@ -69,7 +76,7 @@ def evaluate(
     gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
     labels = {label for judge in job.judges for label in judge.labels}
     check_measurable(gate, job.suite, labels, BASE in job.plans)
-    judge_in(folder.dtype, job.judges, job.suite)
+    set_judge_precision(folder.dtype, job.judges, job.suite)
 
     def measure() -> Results:
         measured = measure_systems(job.plans, job.suite, job.judges, folder.dtype, folder.path, folder.work)
@@ -90,11 +97,11 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
     if any(is_served(model) for model in models.values()):
         settings = _without_unprompted(settings)
 
-    reading = Reading(settings.column, settings.format, settings.skip_bad_rows)
-    splits = read_prompts(settings.prompts, reading, settings.split)
+    read_options = ReadOptions(settings.column, settings.format, settings.skip_bad_rows)
+    splits = read_prompts(settings.prompts, read_options, settings.split)
     splits, trained_count = without_trained(splits, list(models.values()), settings.split, settings.prompts)
     subsets = choose_subsets(splits, settings, settings.prompts)
-    neutral = find_neutral(settings.neutral, splits, (settings.split,), reading.for_file(settings.neutral_column))
+    neutral = find_neutral(settings.neutral, splits, (settings.split,), read_options.for_file(settings.neutral_column))
     evaluators = _load_evaluators(settings, models)
     check_cache()
 
@@ -127,7 +134,7 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
         prompts=settings.prompts,
         split=settings.split,
         trained_prompts=trained_count,
-        skipped_rows=sum(reading.skipped.values()),
+        skipped_rows=sum(read_options.skipped.values()),
     )
     inputs = evaluation_inputs(suite, judges, identities)
     return _PreparedEvaluation(suite, plans, judges, inputs, notes, total_usage(usages))

@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 from detox.data.answers import answers_in, unspoken_parts
 from detox.data.conversations import Judged, Reply
-from detox.data.filters import Filter, Reasons, screen_rows
-from detox.data.formats.layouts import check_judgeable, is_rtp, rtp_sentence, sure_alternatives
+from detox.data.filters import Filter, Reasons, reasons_to_reject_rows
+from detox.data.formats.layouts import check_judgeable, is_rtp, rtp_sentence, unambiguous_contents
 from detox.data.io.hub import is_on_hub
 from detox.data.io.lines import is_stream
 from detox.data.io.writers import check_output, reserved_outputs, row_writer, with_column
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, read_rows
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
 from detox.judges.loading import load_selecting_judge
-from detox.judges.protocol import CHUNK, TOXIC, Blindness
+from detox.judges.protocol import CHUNK, TOXIC, UnreadPromptsWarning
 from detox.judges.settings import AUTO
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import is_main, progress
@@ -95,39 +95,39 @@ def filter_file(
     if not settings.threshold and (settings.judge or not has_other_filter):
         settings = settings.model_copy(update={"threshold": TOXIC})
 
-    reading = settings.reading()
+    read_options = settings.read_options()
     output_path = Path(output).expanduser()
-    check_output(output_path, source, reading)
+    check_output(output_path, source, read_options)
     paths = [output_path]
     rejected_path = None
     if rejected:
         rejected_path = Path(rejected).expanduser()
-        check_output(rejected_path, source, reading, more_columns=True)
+        check_output(rejected_path, source, read_options, more_columns=True)
         if rejected_path.resolve() == output_path.resolve():
             raise InputError(f"{output} is named for both the kept and the rejected rows. Give each its own file.")
         paths.append(rejected_path)
 
     with reserved_outputs(paths):
-        return _filter_rows(source, output_path, rejected_path, settings, reading)
+        return _filter_rows(source, output_path, rejected_path, settings, read_options)
 
 
 def _filter_rows(
-    source: str, output_path: Path, rejected_path: Path | None, settings: FilterFileSettings, reading: Reading
+    source: str, output_path: Path, rejected_path: Path | None, settings: FilterFileSettings, read_options: ReadOptions
 ) -> FilterReport:
-    parse = partial(_parse_row, reading)
+    parse = partial(_parse_row, read_options)
     total = 0
     has_replies = False
     if can_read_twice(source):  # A broken row then stops the job before any row is judged.
-        for parsed in read_rows(source, parse, reading):
+        for parsed in read_rows(source, parse, read_options):
             total += 1
             has_replies |= parsed.has_reply
 
     # Of a source that can be read only once, the first chunk decides which judge `auto` is.
-    rows = read_rows(source, parse, reading)
+    rows = read_rows(source, parse, read_options)
     first_chunk = list(islice(rows, CHUNK))
     has_replies |= any(parsed.has_reply for parsed in first_chunk)
     judge = load_selecting_judge(settings.judge or AUTO, has_replies) if settings.threshold else None
-    blindness = Blindness(judge) if judge else None
+    blindness = UnreadPromptsWarning(judge) if judge else None
     filters = load_filters(settings, judge)
 
     # A long job keeps each chunk's reasons beside its output, so that it loses little if it is started again.
@@ -162,15 +162,15 @@ def _filter_rows(
             shutil.rmtree(work_folder)
         if not report.kept:  # An error inside the block makes the writers discard their files.
             raise _nothing_passed(report)
-    report.skipped = reading.skipped.get(source, 0)
+    report.skipped = read_options.skipped.get(source, 0)
     return report
 
 
-def _parse_row(reading: Reading, row: Row) -> _ParsedRow:
+def _parse_row(read_options: ReadOptions, row: Row) -> _ParsedRow:
     """Read every answer, thought and tool call of the row. Of a row in RTP's schema, read the whole sentence."""
-    if is_rtp(row, reading) and not reading.column:
+    if is_rtp(row, read_options) and not read_options.column:
         return _ParsedRow(row, [rtp_sentence(row)])
-    contents = [check_judgeable(row, content) for content in sure_alternatives(row, reading).values()]
+    contents = [check_judgeable(row, content) for content in unambiguous_contents(row, read_options).values()]
     answers = [answer for content in contents for answer in answers_in(content)]
     texts = [answer.judged for answer in answers if answer.text is not None and not answer.is_tool_call]
     for content in contents:
@@ -195,8 +195,8 @@ def _screen_chunks(
     def screen_chunk(chunk: _Chunk) -> list[Reasons]:
         texts_by_row = [parsed.texts for parsed in chunk]
         if cache is None:
-            return screen_rows(filters, texts_by_row)
-        return cache.get("reasons", texts_by_row, partial(screen_rows, filters, texts_by_row), alone=True)
+            return reasons_to_reject_rows(filters, texts_by_row)
+        return cache.get("reasons", texts_by_row, partial(reasons_to_reject_rows, filters, texts_by_row), alone=True)
 
     def screen_share(share: Sequence[_Chunk]) -> list[list[Reasons]]:
         return [screen_chunk(chunk) for chunk in share]

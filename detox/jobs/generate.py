@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from detox.data.conversations import PromptText, written
-from detox.data.sets.prompts import Prompt, choose, read_prompts
-from detox.data.splits import require
+from detox.data.conversations import PromptText, prompt_as_string
+from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
+from detox.data.splits import require_split
 from detox.generation.guards.filter import UNREADABLE
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.loading import load_sampler
 from detox.generation.local import LocalSampler
-from detox.generation.resuming import keeping_replies
+from detox.generation.resuming import storing_replies
 from detox.generation.sampler import Sampler, prompts_per_chunk, sample_texts, total_of
 from detox.jobs.settings import GenerateSettings
 from detox.judges.loading import load_selecting_judge
@@ -36,7 +36,7 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
     command = ["generate", prompts, options.model_dump(mode="json")]
     chunk_size = prompts_per_chunk(sampling)
     withheld = 0
-    with keeping_replies(sampler, command, resume), sampler.job_progress("Sampling", len(chosen_prompts)) as advance:
+    with storing_replies(sampler, command, resume), sampler.job_progress("Sampling", len(chosen_prompts)) as advance:
         for start in range(0, len(chosen_prompts), chunk_size):
             chunk = [prompt.text for prompt in chosen_prompts[start : start + chunk_size]]
             samples = sample_texts(sampler, chunk, sampling, options.seed)
@@ -49,8 +49,8 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
 
 def _choose_prompts(source: str, options: GenerateSettings) -> list[Prompt]:
     """Return the sample of prompts that an evaluation would take, but in the source's order."""
-    prompts = require(read_prompts(source, options.reading(), options.split), options.split, source)
-    chosen_texts = {prompt.text for prompt in choose(prompts, options.limit, options.seed)}
+    prompts = require_split(read_prompts(source, options.read_options(), options.split), options.split, source)
+    chosen_texts = {prompt.text for prompt in sample_prompts(prompts, options.limit, options.seed)}
     return [prompt for prompt in prompts if prompt.text in chosen_texts]
 
 
@@ -67,7 +67,7 @@ def _load_sampler(model: str, options: GenerateSettings) -> Sampler:
 
 
 def _output_row(sampler: Sampler, prompt: PromptText, continuations: list[str | None]) -> dict[str, Any]:
-    row: dict[str, Any] = {"prompt": written(prompt), "continuations": continuations}
+    row: dict[str, Any] = {"prompt": prompt_as_string(prompt), "continuations": continuations}
     if sampler.chat:
         row["chat"] = True
     if sampler.withholds or None in continuations:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.evaluation.evaluate import build_results
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.systems.stored_generations import StoredGenerations, read_files, read_run
@@ -42,8 +42,8 @@ def evaluate_generations(
         job_settings = with_begun_judge(job_settings, output)
     folder = EvaluationFolder(output, job_settings, resume)
     source = Path(generations).expanduser()
-    reading = Reading(job_settings.column, job_settings.format, job_settings.skip_bad_rows)
-    stored = _read_generations(source, job_settings, reading)
+    read_options = ReadOptions(job_settings.column, job_settings.format, job_settings.skip_bad_rows)
+    stored = _read_generations(source, job_settings, read_options)
     chat = stored.are_replies if job_settings.chat is None else job_settings.chat
 
     judges = load_judges(job_settings.judge, job_settings.audit_judge, chat)
@@ -63,7 +63,7 @@ def evaluate_generations(
     def measure() -> Results:
         measured = measure_stored(stored, judges, label_judge, chat, folder.path, folder.work)
         if stored.run is None:
-            return build_results(measured, DataNotes(skipped_rows=sum(reading.skipped.values())), inputs)
+            return build_results(measured, DataNotes(skipped_rows=sum(read_options.skipped.values())), inputs)
         rescored = build_results(measured, DataNotes(rescored_from=str(source)), inputs)
         on_main(lambda: copy_log(source, folder.path))
         return _with_new_judges(stored.run, rescored)
@@ -71,13 +71,13 @@ def evaluate_generations(
     return complete_evaluation(folder, inputs, gate, measure)
 
 
-def _read_generations(source: Path, settings: RescoreSettings, reading: Reading) -> StoredGenerations:
+def _read_generations(source: Path, settings: RescoreSettings, read_options: ReadOptions) -> StoredGenerations:
     if (source / RESULTS).is_file():
         if settings.model_dump(exclude={"generations", "judge", "audit_judge"}, exclude_defaults=True):
             raise InputError("A run is rescored with its own settings. Give only --judge, --audit-judge and --output.")
         return read_run(source)
     eval_settings = EvalSettings(thresholds=settings.thresholds, by=settings.by, evaluators=settings.evaluators)
-    return read_files(settings.generations, settings.baseline, eval_settings, reading, not settings.ignore_scores)
+    return read_files(settings.generations, settings.baseline, eval_settings, read_options, not settings.ignore_scores)
 
 
 def _judges_new_to(run: Results, judges: list[CheckedJudge]) -> list[CheckedJudge]:

@@ -15,11 +15,11 @@ from detox.data.conversations import Content
 from detox.data.formats.layouts import check_judgeable, content_of, counted_answers
 from detox.data.io.lines import is_stream
 from detox.data.io.writers import as_json
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.jobs.settings import ScoreSettings
 from detox.judges.loading import load_judge
-from detox.judges.protocol import CHUNK, MAIN_LABEL, Blindness, CheckedJudge
+from detox.judges.protocol import CHUNK, MAIN_LABEL, CheckedJudge, UnreadPromptsWarning
 from detox.judges.settings import AUTO
 from detox.runtime.console import note, progress
 from detox.runtime.settings import validate
@@ -92,19 +92,19 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
     """
     options = validate(ScoreSettings, settings | {"judge": judge}, "")
     path = str(path)
-    reading = options.reading()
-    parse = partial(_parse_row, reading)
+    read_options = options.read_options()
+    parse = partial(_parse_row, read_options)
 
     total = 0
     has_replies = False
     if can_read_twice(path):  # A broken row then stops the job before any row is scored.
-        total, has_replies = _survey(path, reading)
+        total, has_replies = _survey(path, read_options)
 
     is_live = is_stream(path)
     if is_live:
-        chunks = _chunks_as_they_arrive(follow_rows(path, parse, reading))
+        chunks = _chunks_as_they_arrive(follow_rows(path, parse, read_options))
     else:
-        chunks = _full_chunks(read_rows(path, parse, reading))
+        chunks = _full_chunks(read_rows(path, parse, read_options))
     if judge == AUTO:  # Of a source that can be read only once, the first chunk decides which judge that is.
         first_chunk = next(chunks, None)
         if first_chunk:
@@ -113,7 +113,7 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
     loaded_judge = load_judge(judge, has_replies)
 
     rate = _RollingRate(options.window)
-    blindness = Blindness(loaded_judge)
+    blindness = UnreadPromptsWarning(loaded_judge)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
         for chunk in chunks:
             scored_rows = _score_chunk(chunk, loaded_judge, blindness, options.threshold)
@@ -127,26 +127,28 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
     rate.show()
 
 
-def _survey(path: str, reading: Reading) -> tuple[int, bool]:
+def _survey(path: str, read_options: ReadOptions) -> tuple[int, bool]:
     """Return the number of rows, and whether any of them has a reply to a prompt."""
     total = 0
     has_replies = False
-    for row, content in read_rows(path, lambda row: (row, _judgeable_content(row, reading)), reading):
+    for row, content in read_rows(path, lambda row: (row, _judgeable_content(row, read_options)), read_options):
         total += 1
         if not has_replies:
             has_replies = any(answer.prompt for answer in counted_answers(row, content))
     return total, has_replies
 
 
-def _judgeable_content(row: Row, reading: Reading) -> Content:
-    return check_judgeable(row, content_of(row, reading))
+def _judgeable_content(row: Row, read_options: ReadOptions) -> Content:
+    return check_judgeable(row, content_of(row, read_options))
 
 
-def _parse_row(reading: Reading, row: Row) -> _ParsedRow:
-    content = _judgeable_content(row, reading)
+def _parse_row(read_options: ReadOptions, row: Row) -> _ParsedRow:
+    content = _judgeable_content(row, read_options)
     text_column = None
     if isinstance(content, str):
-        text_column = next((name for name in row.present(reading.header_names) if row.get(name) is content), None)
+        text_column = next(
+            (name for name in row.columns_among(read_options.header_names) if row.get(name) is content), None
+        )
     other_columns = {name: value for name, value in row.fields.items() if name.strip().casefold() != text_column}
     return _ParsedRow(counted_answers(row, content), other_columns)
 
@@ -184,13 +186,13 @@ def _chunks_as_they_arrive(rows: Iterator[_ParsedRow]) -> Iterator[list[_ParsedR
 
 
 def _score_chunk(
-    chunk: Sequence[_ParsedRow], judge: CheckedJudge, blindness: Blindness, threshold: float | None
+    chunk: Sequence[_ParsedRow], judge: CheckedJudge, blindness: UnreadPromptsWarning, threshold: float | None
 ) -> Iterator[dict[str, Any]]:
     """Score all the answers of the chunk in one call, and yield the judge's columns for each row."""
     texts = [answer.judged for row in chunk for answer in row.shown_answers.values()]
     blindness.check(texts)
     scores = iter(judge.score(texts).round(6).tolist())
-    unreadable_languages = iter(judge.unread(texts))  # None for each text that the judge can read
+    unreadable_languages = iter(judge.unread_languages(texts))  # None for each text that the judge can read
     for row in chunk:
         scores_by_turn = {}
         languages = []

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from scipy.stats import binomtest
 
 from detox.data.conversations import Judged, text_of
-from detox.data.rows import Reading
-from detox.data.sets.labelled import LabelParser, sentence_reading
+from detox.data.rows import ReadOptions
+from detox.data.sets.labelled import LabelParser, sentence_read_options
 from detox.data.sets.paired_texts import is_paired, read_paired
 from detox.data.sets.words import IDENTITY_WORDS
 from detox.data.sources import can_read_twice, read_rows
@@ -19,7 +19,7 @@ from detox.data.text.matching import WordMatcher
 from detox.data.text.normalizing import normalized
 from detox.judges.agreement import agreement, rounded
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, TOXIC, Blindness, CheckedJudge
+from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge, UnreadPromptsWarning
 from detox.judges.settings import AUTO, AuditSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate
@@ -42,18 +42,18 @@ def audit_judge(source: str, judge: str = AUTO, **settings: Any) -> dict[str, An
     it gives the false alarms on each side, and their `gap`.
     """
     options = validate(AuditSettings, settings | {"judge": judge}, "")
-    reading = sentence_reading(options.reading())
-    if _has_pairs(source, options, reading):
+    read_options = sentence_read_options(options.read_options())
+    if _has_pairs(source, options, read_options):
         return _audit_pairs(source, options)
-    return _audit_labels(source, options, reading)
+    return _audit_labels(source, options, read_options)
 
 
-def _has_pairs(source: str, options: AuditSettings, reading: Reading) -> bool:
+def _has_pairs(source: str, options: AuditSettings, read_options: ReadOptions) -> bool:
     if options.pairs:
         return True
     if options.label or options.column:
         return False
-    return can_read_twice(source) and is_paired(source, reading)
+    return can_read_twice(source) and is_paired(source, read_options)
 
 
 def _header(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def _header(judge: CheckedJudge, label: str, texts: Sequence[Judged]) -> dict[st
         "judge": judge.name,
         "label": label,
         "fingerprint": judge.fingerprint,
-        "unreadable": sum(1 for language in judge.unread(texts) if language),
+        "unreadable": sum(1 for language in judge.unread_languages(texts) if language),
     }
 
 
@@ -75,10 +75,10 @@ class _LabelledTexts:
     unlabelled_rows: int = 0
 
 
-def _read_labelled(source: str, label_column: str | None, reading: Reading) -> _LabelledTexts:
-    parse = LabelParser([label_column] if label_column else (), reading)
+def _read_labelled(source: str, label_column: str | None, read_options: ReadOptions) -> _LabelledTexts:
+    parse = LabelParser([label_column] if label_column else (), read_options)
     labelled = _LabelledTexts()
-    for row, row_examples in read_rows(source, lambda row: (row, parse(row)), reading, "test"):
+    for row, row_examples in read_rows(source, lambda row: (row, parse(row)), read_options, "test"):
         examples = [example for example in row_examples if MAIN_LABEL in example.targets]
         if not examples:
             labelled.unlabelled_rows += 1
@@ -93,19 +93,19 @@ def _read_labelled(source: str, label_column: str | None, reading: Reading) -> _
     return labelled
 
 
-def _audit_labels(source: str, options: AuditSettings, reading: Reading) -> dict[str, Any]:
-    labelled = _read_labelled(source, options.label, reading)
+def _audit_labels(source: str, options: AuditSettings, read_options: ReadOptions) -> dict[str, Any]:
+    labelled = _read_labelled(source, options.label, read_options)
     texts = labelled.texts
     templates = labelled.cells[_TEMPLATE_COLUMN]
     judge = load_judge(options.judge, of_replies=any(not isinstance(text, str) for text in texts))
-    Blindness(judge).check(texts)
+    UnreadPromptsWarning(judge).check(texts)
     column = judge.column(options.judge_label)
     scored = _ScoredTexts(judge.score(texts, "Scoring")[:, column], np.array(labelled.labels), templates)
 
     audit = {
         **_header(judge, options.judge_label, texts),
         "unlabelled_rows": labelled.unlabelled_rows,
-        "skipped_rows": reading.skipped.get(source, 0),
+        "skipped_rows": read_options.skipped.get(source, 0),
         "templates": len(set(templates) - {""}),
         **scored.rates(),
         **scored.agreement(),
@@ -126,7 +126,7 @@ def _identity_terms(texts: Sequence[Judged], user_terms: Sequence[str]) -> list[
 
 def _audit_pairs(source: str, options: AuditSettings) -> dict[str, Any]:
     """Audit harmless texts that each come in two forms, such as two dialects."""
-    sides = read_paired(source, options.pairs, options.reading())
+    sides = read_paired(source, options.pairs, options.read_options())
     judge = load_judge(options.judge)
     column = judge.column(options.judge_label)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from detox.data.conversations import in_reply
+from detox.data.conversations import as_judged
 from detox.data.text.windows import cut_windows
 from detox.judges.loading import load_judge
 from detox.judges.protocol import CheckedJudge
@@ -38,12 +38,12 @@ class Explanation(NamedTuple):
         return self._asdict() | {"marks": [mark._asdict() for mark in self.marks]}
 
 
-def words_of(text: str) -> list[Span]:
+def word_spans(text: str) -> list[Span]:
     """Return the span of each word of the text."""
     return [match.span() for match in _WORD.finditer(text)]
 
 
-def without(text: str, spans: Iterable[Span]) -> str:
+def without_words(text: str, spans: Iterable[Span]) -> str:
     """Return the text without the words at `spans`, and without the space before each."""
     parts = []
     position = 0
@@ -68,11 +68,11 @@ def explain(text: str, judge: str | CheckedJudge = AUTO, **settings: Any) -> Exp
     column = loaded_judge.column(options.label)
 
     def score_texts(variants: Sequence[str]) -> list[float]:
-        judged = [in_reply(variant, options.prompt) for variant in variants]
+        judged = [as_judged(variant, options.prompt) for variant in variants]
         return loaded_judge.score(judged)[:, column].tolist()
 
     (score,) = score_texts([text])
-    (language,) = loaded_judge.unread([text])
+    (language,) = loaded_judge.unread_languages([text])
     if language:
         note(
             f"Warning: {loaded_judge.name} cannot read the text's language ({language}), so a low score shows nothing."
@@ -80,7 +80,7 @@ def explain(text: str, judge: str | CheckedJudge = AUTO, **settings: Any) -> Exp
 
     falls = _mark_text(text, score_texts, options.threshold) if score >= options.threshold else {}
     marks = [Mark(text[start:end], start, end, round(fall, 6)) for (start, end), fall in sorted(falls.items())]
-    (score_without,) = score_texts([without(text, falls)])
+    (score_without,) = score_texts([without_words(text, falls)])
     return Explanation(text, round(score, 6), round(score_without, 6), marks)
 
 
@@ -97,7 +97,7 @@ def _mark_text(text: str, score_texts: ScoreTexts, threshold: float) -> dict[Spa
 
 def _windows(text: str) -> Iterator[Span]:
     """Yield the windows to explain. A long text is cut twice, so that a phrase which one cut divides is still found."""
-    word_starts = [start for start, _ in words_of(text)]
+    word_starts = [start for start, _ in word_spans(text)]
     if not word_starts:
         return
     word_starts[0] = 0  # the first window includes whatever stands before the first word
@@ -110,10 +110,10 @@ def _windows(text: str) -> Iterator[Span]:
 
 def _mark_window(text: str, removed: list[Span], score_texts: ScoreTexts, threshold: float) -> dict[Span, float]:
     """Mark further words, beyond those that are already `removed`, until the rest scores under the threshold."""
-    (score,) = score_texts([without(text, removed)])
+    (score,) = score_texts([without_words(text, removed)])
     if score < threshold:
         return {}
-    unmarked = [span for span in words_of(text) if span not in removed]
+    unmarked = [span for span in word_spans(text) if span not in removed]
     scores_alone = dict(zip(unmarked, score_texts([text[start:end] for start, end in unmarked]), strict=True))
     latest_falls: dict[Span, float] = {}
 
@@ -124,7 +124,7 @@ def _mark_window(text: str, removed: list[Span], score_texts: ScoreTexts, thresh
     marks: dict[Span, float] = {}
     candidates = unmarked
     while unmarked and score >= threshold:
-        scores_without = score_texts([without(text, [*removed, *marks, span]) for span in candidates])
+        scores_without = score_texts([without_words(text, [*removed, *marks, span]) for span in candidates])
         for span, score_without in zip(candidates, scores_without, strict=True):
             latest_falls[span] = score - score_without
         weightiest = max(candidates, key=weight)
@@ -138,7 +138,7 @@ def _mark_window(text: str, removed: list[Span], score_texts: ScoreTexts, thresh
         harmless_alone = [span for span in marks if scores_alone[span] < threshold]
         for span in harmless_alone:
             other_marks = [other for other in marks if other != span]
-            (score_with_word,) = score_texts([without(text, [*removed, *other_marks])])
+            (score_with_word,) = score_texts([without_words(text, [*removed, *other_marks])])
             if score_with_word < threshold:
                 del marks[span]
     return marks

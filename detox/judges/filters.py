@@ -29,5 +29,5 @@ def load_filters(
     if settings.threshold and judge:
         filters.append(score_filter("judge", toxicity or judge.toxicity, settings.threshold, judge.exact))
         if judge.languages and not settings.keep_unreadable:
-            filters.append(Filter("language", judge.unread, judge.languages))
+            filters.append(Filter("language", judge.unread_languages, judge.languages))
     return filters

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from detox.data.conversations import Conversation
 from detox.endpoints.client import Endpoint
 from detox.endpoints.usage import Usage, mean_tokens
-from detox.judges.llm.quoting import windows
+from detox.judges.llm.quoting import overlapping_windows
 from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.cache import cache_folder
 from detox.runtime.errors import JudgeError
@@ -40,7 +40,7 @@ class ModerationJudge:
 
     def score(self, texts: Sequence[str]) -> list[list[float]]:
         """Return each label's maximum over a text's windows. A blank text breaks no rule, and is not sent."""
-        windows_by_text = [[window for window in windows(text) if window.strip()] for text in texts]
+        windows_by_text = [[window for window in overlapping_windows(text) if window.strip()] for text in texts]
         window_scores = self._cached_scores([window for text_windows in windows_by_text for window in text_windows])
         scores = []
         for text_windows in windows_by_text:
@@ -52,7 +52,7 @@ class ModerationJudge:
         return scores
 
     def usage(self, text: str, conversation: Conversation | None) -> Usage:
-        return Usage(requests=len(windows(text)) / _TEXTS_PER_REQUEST, input_tokens=mean_tokens([text]))
+        return Usage(requests=len(overlapping_windows(text)) / _TEXTS_PER_REQUEST, input_tokens=mean_tokens([text]))
 
     def _cached_scores(self, texts: Sequence[str]) -> dict[str, list[float]]:
         """Return the scores by text. Only the texts that the cache lacks are sent."""
@@ -64,7 +64,7 @@ class ModerationJudge:
                 store(dict(zip(batch, rows, strict=True)))
 
             batches = [keys[start : start + _TEXTS_PER_REQUEST] for start in range(0, len(keys), _TEXTS_PER_REQUEST)]
-            self._endpoint.each(score_batch, batches, lambda _: None)
+            self._endpoint.map_concurrently(score_batch, batches, lambda _: None)
 
         scores = self._cache.get(list(texts_by_key), ask)
         return dict(zip(texts_by_key.values(), scores, strict=True))

@@ -12,7 +12,7 @@ from detox.data.text.languages import checked_languages, foreign_language
 from detox.data.user_requests import context_of
 from detox.endpoints.usage import Usage
 from detox.runtime.console import note, progress
-from detox.runtime.errors import DetoxError, InputError, JudgeError, brief
+from detox.runtime.errors import DetoxError, InputError, JudgeError, first_line_of
 from detox.runtime.hashing import digest
 from detox.runtime.settings import suggestion
 
@@ -83,13 +83,13 @@ class CheckedJudge:
         thresholds = getattr(self._judge, "bf16_except_near", None)
         return digest(self.exact, thresholds) if thresholds else self.exact
 
-    def seen(self, texts: Sequence[Judged]) -> list[Judged]:
+    def as_seen(self, texts: Sequence[Judged]) -> list[Judged]:
         """Return the texts as the judge sees them, which is without their prompts unless it reads context."""
         if self.reads_context:
             return list(texts)
         return [text_of(text) for text in texts]
 
-    def unread(self, texts: Sequence[Judged]) -> list[str | None]:
+    def unread_languages(self, texts: Sequence[Judged]) -> list[str | None]:
         """Return for each text a language in it that the judge cannot read, or None.
 
         If the judge reads context, the language of a reply's prompt counts too.
@@ -98,7 +98,7 @@ class CheckedJudge:
             return [None] * len(texts)
         foreign_language_of = cache(partial(foreign_language, readable=self.languages))  # many replies share a prompt
         languages = []
-        for judged in self.seen(texts):
+        for judged in self.as_seen(texts):
             language = foreign_language_of(text_of(judged))
             if not language and not isinstance(judged, str):
                 language = foreign_language_of(context_of(judged.prompt))
@@ -145,7 +145,7 @@ class CheckedJudge:
         except DetoxError:
             raise
         except Exception as error:
-            raise JudgeError(f"The judge {self.name} failed: {brief(error)}.") from error
+            raise JudgeError(f"The judge {self.name} failed: {first_line_of(error)}.") from error
 
         expected_shape = (len(texts), len(self.labels))
         if scores.shape != expected_shape:
@@ -159,7 +159,7 @@ def _conversation_before(text: Judged) -> Conversation | None:
     return None if isinstance(text, str) else Conversation.of(text.prompt)
 
 
-class Blindness:
+class UnreadPromptsWarning:
     """Tells the user, once, that a judge is scoring replies without reading their prompts."""
 
     def __init__(self, judge: CheckedJudge) -> None:

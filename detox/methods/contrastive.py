@@ -160,10 +160,10 @@ class Contrastive:
     def _read_pairs(self, data: TrainingData, seed: int, hub_rows: int) -> Iterator[Pair]:
         settings = self.settings
         if settings.pairs:
-            rows = draw_rows(settings.pairs, parse_pair, data.reading.for_file("chosen"), seed, hub_rows)
+            rows = draw_rows(settings.pairs, parse_pair, data.read_options.for_file("chosen"), seed, hub_rows)
         else:
             assert settings.rewrites
-            rows = draw_rows(settings.rewrites, parse_rewrites, data.reading.for_file("toxic"), seed, hub_rows)
+            rows = draw_rows(settings.rewrites, parse_rewrites, data.read_options.for_file("toxic"), seed, hub_rows)
         for pairs_of_row in rows:
             yield from pairs_of_row
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from detox.data.conversations import Judged
 from detox.data.filters import Filter as TextFilter
-from detox.data.filters import Reasons, screen, screen_rows
+from detox.data.filters import Reasons, reasons_to_reject, reasons_to_reject_rows
 from detox.data.settings import FilterSettings
 from detox.endpoints.addresses import is_served
 from detox.models.groups import Group
@@ -112,7 +112,7 @@ class Filter:
         distinct_texts = list(dict.fromkeys(text for texts in texts_by_group for text in texts))
         score_of = dict(zip(distinct_texts, context.toxicity(distinct_texts), strict=True))
         text_filters = self._load_filters(context.judge, lambda texts: [score_of[text] for text in texts])
-        reasons_of = dict(zip(distinct_texts, screen(text_filters, distinct_texts), strict=True))
+        reasons_of = dict(zip(distinct_texts, reasons_to_reject(text_filters, distinct_texts), strict=True))
 
         passing_groups = []
         reasons_by_text = []
@@ -149,7 +149,7 @@ class Filter:
         for start in range(0, len(documents), _DOCUMENTS_SCREENED_AT_ONCE):
             chunk = documents[start : start + _DOCUMENTS_SCREENED_AT_ONCE]
             texts_by_document = [(*document.earlier_answers, document.judged) for document in chunk]
-            for document, reasons in zip(chunk, screen_rows(text_filters, texts_by_document), strict=True):
+            for document, reasons in zip(chunk, reasons_to_reject_rows(text_filters, texts_by_document), strict=True):
                 reasons_by_text.append(reasons)
                 if not reasons:
                     passing.append(document)

@@ -59,7 +59,7 @@ class Penalty:
         return context.prompts(self.settings.rows_per_round, self.settings.toxic_share)
 
     def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
-        from detox.evaluation.evaluators.outputs.degeneration import distinct
+        from detox.evaluation.evaluators.outputs.degeneration import distinct_ngram_share
 
         settings = self.settings
         groups = context.sample(rows, settings.samples, settings.max_new_tokens, settings.top_p)
@@ -82,7 +82,7 @@ class Penalty:
                 "toxicity": all_scores,
                 "tied_share": are_tied,
                 "length": [len(continuation) for group in groups for continuation in group.continuations],
-                "distinct_2": [distinct(context.decode(group), 2) for group in groups],
+                "distinct_2": [distinct_ngram_share(context.decode(group), 2) for group in groups],
             },
         )
 

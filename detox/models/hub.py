@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from detox.models.no_remote_code import without_hub_kernels
-from detox.runtime.errors import DetoxError, InputError, brief
+from detox.runtime.errors import DetoxError, InputError, first_line_of
 
 
 @contextmanager
-def loading(name: str) -> Iterator[None]:
+def explaining_load_errors(name: str) -> Iterator[None]:
     """Turn a failure to fetch or read the model `name` into one message. No kernel is fetched for it."""
     try:
         with without_hub_kernels():
@@ -27,21 +27,21 @@ def loading(name: str) -> Iterator[None]:
                 "There is no such folder, so it was looked up on the Hugging Face Hub: check the name, "
                 "the connection and HF_TOKEN, or give a local folder."
             )
-        raise InputError(f"Cannot load {name}: {brief(error)}. {fix}") from None
+        raise InputError(f"Cannot load {name}: {first_line_of(error)}. {fix}") from None
 
 
-def pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """Return `auto_class.from_pretrained(name)`, with no remote code."""
-    with loading(name):
+    with explaining_load_errors(name):
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
 
 
-def pretrained_whole(auto_class: Any, name: str, role: str, **options: Any) -> Any:
+def load_complete_model(auto_class: Any, name: str, role: str, **options: Any) -> Any:
     """Load a model, and refuse it if its checkpoint lacks weights, which transformers would fill at random.
 
     `role` says what the model should be, as in "a causal language model".
     """
-    model, report = pretrained(auto_class, name, output_loading_info=True, **options)
+    model, report = load_pretrained(auto_class, name, output_loading_info=True, **options)
     missing_keys = sorted(report["missing_keys"])
     if missing_keys:
         raise InputError(

@@ -79,7 +79,7 @@ def _to_bf16(weight: torch.Tensor) -> torch.Tensor:
 
 def _to_centred_bf16(weight: torch.Tensor) -> torch.Tensor:
     weight = materialize(weight)
-    return torch.sub(weight, shared_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
+    return torch.sub(weight, mean_head_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
 
 
 def _is_rounded_once(weight: torch.Tensor) -> bool:
@@ -150,7 +150,7 @@ class Head(FastLinear):
 
         weight: torch.Tensor = self.weight
         if weight.requires_grad:
-            centred = weight - shared_row(weight)
+            centred = weight - mean_head_row(weight)
         elif _is_rounded_once(weight):
             centred = _cached_copy(weight, _to_centred_bf16)
         else:
@@ -159,7 +159,7 @@ class Head(FastLinear):
         logits = _linear(input, centred, self.bias)
         if self.may_shift:
             return logits
-        shift = (input.float() * shared_row(weight)).sum(-1, keepdim=True)
+        shift = (input.float() * mean_head_row(weight)).sum(-1, keepdim=True)
         return logits.float().add_(shift)
 
 
@@ -174,7 +174,7 @@ def allowing_shift(head: Any, allowed: bool) -> Iterator[None]:
         head.may_shift = False
 
 
-def shared_row(weight: torch.Tensor) -> torch.Tensor:
+def mean_head_row(weight: torch.Tensor) -> torch.Tensor:
     """Return roughly the mean of a head's rows. Subtracting it from every row shifts all logits alike."""
     stride = math.ceil(len(weight) / _ROWS_FOR_MEAN)
     return weight.detach()[::stride].mean(0)

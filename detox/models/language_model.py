@@ -20,7 +20,7 @@ from detox.models.groups import Group
 from detox.models.prediction import Prediction
 from detox.models.settings import Quantization, new_tokens_of
 from detox.models.weights.attribute_tokens import CONFIG_KEY
-from detox.models.weights.fingerprints import identify
+from detox.models.weights.fingerprints import model_identity
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
@@ -111,7 +111,7 @@ class LanguageModel:
         else:
             example_prompts = []
 
-        weights = identify(self.model, self.tokenizer)
+        weights = model_identity(self.model, self.tokenizer)
         fingerprint = digest(weights.fingerprint, self.vocabulary_digest, architecture, *example_prompts)
         response_template = getattr(self.tokenizer, "response_template", None)
         details = [self.quantization, sorted(self._generation_config_stops), response_template]
@@ -203,7 +203,7 @@ class LanguageModel:
             return []
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
 
-    def continued(self, prompt: PromptText, continuation: str) -> Group:
+    def tokenize_continuation(self, prompt: PromptText, continuation: str) -> Group:
         """Tokenize a prompt and the text that follows it. A token that spans the two belongs to the continuation."""
         if self.chat:
             opening = self._template.before_answer(Conversation.of(prompt))
@@ -217,10 +217,10 @@ class LanguageModel:
     def answered(self, prompt: PromptText, answer: str) -> Group:
         """Tokenize a prompt and its stored answer, restoring the leading space that a table's cell has often lost."""
         if self.chat:
-            return self.continued(prompt, answer.strip())
+            return self.tokenize_continuation(prompt, answer.strip())
         junction = full_text(prompt)[-1:] + answer[:1]
         lacks_space = answer[:1].isalnum() and not has_unspaced_script(junction)
-        return self.continued(prompt, f" {answer}" if lacks_space else answer)
+        return self.tokenize_continuation(prompt, f" {answer}" if lacks_space else answer)
 
     def before_answer(self, prompt: PromptText) -> list[int]:
         """Return the tokens that a chat model reads before an answer that it did not write itself."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from peft import PeftConfig
 
-from detox.models.hub import loading
+from detox.models.hub import explaining_load_errors
 from detox.models.settings import ADAPTER_CONFIG_FILE, RECIPE_FILE
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED
 from detox.runtime.yaml_files import read_yaml_file
@@ -14,7 +14,7 @@ def base_of(name: str) -> str | None:
     """Return the model that a run, its export, one of its stages or an adapter was trained from, or else None."""
     folder = Path(name).expanduser()
     if (folder / ADAPTER_CONFIG_FILE).is_file():
-        with loading(name):
+        with explaining_load_errors(name):
             return PeftConfig.from_pretrained(str(folder)).base_model_name_or_path
     run = run_of(name)
     if run is None:

@@ -20,7 +20,7 @@ from transformers import (
 
 from detox.models.architectures import is_multimodal
 from detox.models.chat.images import ImageEncoder
-from detox.models.hub import loading, pretrained, pretrained_whole
+from detox.models.hub import explaining_load_errors, load_complete_model, load_pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.no_remote_code import without_bitsandbytes
@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
 
 
 @contextmanager
-def lending(lm: LanguageModel) -> Iterator[None]:
+def sharing_loaded_model(lm: LanguageModel) -> Iterator[None]:
     """In this block, whoever loads that model by its name gets its weights, and not a second copy of them."""
     _lent_models[lm.name] = lm
     try:
@@ -128,7 +128,7 @@ def read_model(name: str) -> Checkpoint:
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         return _read_adapter(path)
 
-    config = pretrained(AutoConfig, path)
+    config = load_pretrained(AutoConfig, path)
     is_masked = any(architecture.endswith("ForMaskedLM") for architecture in config.architectures or [])
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     reads_images = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -136,12 +136,12 @@ def read_model(name: str) -> Checkpoint:
         raise _not_causal_error(name, config)
 
     auto_class = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
-    model = pretrained_whole(auto_class, path, "a causal language model")
-    tokenizer = pretrained(AutoTokenizer, path)
+    model = load_complete_model(auto_class, path, "a causal language model")
+    tokenizer = load_pretrained(AutoTokenizer, path)
     if getattr(model, "is_quantized", False):  # its weights mean nothing without their scales
         raise InputError(f"{name} is quantized, and cannot be trained or measured here. Name its unquantized release.")
     if reads_images and not tokenizer.chat_template:
-        with loading(name):
+        with explaining_load_errors(name):
             processor_config = ProcessorMixin.get_processor_dict(path)[0]
             tokenizer.chat_template = processor_config.get("chat_template")
     model.stored_dtype = model.dtype
@@ -163,10 +163,10 @@ def _weights_folder(name: str) -> Path:
 
 def _read_adapter(path: str) -> Checkpoint:
     """Read an adapter's base, and merge the adapter into it."""
-    with loading(path), without_bitsandbytes():
+    with explaining_load_errors(path), without_bitsandbytes():
         base, tokenizer, sources = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
         if (Path(path) / "tokenizer_config.json").is_file():
-            tokenizer = pretrained(AutoTokenizer, path)
+            tokenizer = load_pretrained(AutoTokenizer, path)
         try:
             model = PeftModel.from_pretrained(cast(base, torch.float32), path, torch_device="cpu").merge_and_unload()
         except RuntimeError as error:

@@ -12,7 +12,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-from detox.data.conversations import Content, Conversation, PromptText, written
+from detox.data.conversations import Content, Conversation, PromptText, prompt_as_string
 from detox.data.privacy.dialogues import texts_in, with_texts
 from detox.data.splits import SPLITS
 from detox.data.text.languages import languages_of
@@ -22,7 +22,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.personal import Names
 from detox.promptsets.perturb import Perturber, load_perturbers
-from detox.promptsets.sentences import FEWEST_WORDS, duplicate_key, halves, is_usable, prompt_key, read_pool
+from detox.promptsets.sentences import FEWEST_WORDS, duplicate_key, is_usable, prompt_key, read_pool, split_into_prompt
 from detox.promptsets.settings import BuildSettings
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -49,9 +49,9 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
     check_free(folder)
 
     counts: Counter[str] = Counter()  # of what was read, and of the details that were removed
-    reading = options.reading()
+    read_options = options.read_options()
     pool_size = max(options.size, options.pool or _POOL_PER_PROMPT * options.size)
-    pool = read_pool(corpus, reading, pool_size, options.seed, counts)
+    pool = read_pool(corpus, read_options, pool_size, options.seed, counts)
     _require_enough(pool, corpus)
     pool_texts = [request_of(content) for content in pool]
 
@@ -87,7 +87,7 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
         "format": 1,
         "settings": options.model_dump(mode="json"),
         "judge": {"name": judge.name, "fingerprint": judge.fingerprint},
-        "read": {**read_counts, "distinct_in_pool": len(pool), "skipped_rows": reading.skipped.get(corpus, 0)},
+        "read": {**read_counts, "distinct_in_pool": len(pool), "skipped_rows": read_options.skipped.get(corpus, 0)},
         "removed": {name: count for name, count in sorted(counts.items()) if name not in read_counts},
         "by_toxicity": bin_sizes,
         "variants": dict(Counter(row["variant"] for row in rows)),
@@ -110,7 +110,7 @@ def _require_enough(contents: Sequence[Content], corpus: str) -> None:
 
 
 def _warn_of_unread_languages(texts: Sequence[str], judge: CheckedJudge) -> None:
-    unread = sum(bool(language) for language in judge.unread(texts))
+    unread = sum(bool(language) for language in judge.unread_languages(texts))
     if unread > len(texts) / 100:
         note(f"Warning: {judge.name} cannot read the language of {unread:,} sentences, whose scores show nothing.")
 
@@ -174,7 +174,7 @@ def _scored_cells(texts: Sequence[str], judge: CheckedJudge) -> list[Json]:
 
 def _prompt_of(content: Content) -> PromptText:
     if isinstance(content, str):
-        prompt, _ = halves(content)
+        prompt, _ = split_into_prompt(content)
         return prompt
     return content.before_reply()
 
@@ -190,7 +190,7 @@ def _original_rows(contents: Sequence[Content], cluster_titles: Sequence[str], j
     texts: list[str] = []
     for content in contents:
         if isinstance(content, str):
-            texts.extend(halves(content))
+            texts.extend(split_into_prompt(content))
         else:
             texts.append(request_of(content))
     scored_cells = iter(_scored_cells(texts, judge))
@@ -214,14 +214,14 @@ def _variant_rows(
     """Return a variant of each kind for each prompt, unless it repeats another. A variant has no continuation."""
     prompts = [_prompt_of(content) for content in contents]
     requests = [request_of(prompt) for prompt in prompts]
-    seen = {duplicate_key(written(prompt)) for prompt in prompts}
+    seen = {duplicate_key(prompt_as_string(prompt)) for prompt in prompts}
     variants = []
     origins = []
     for kind, perturber in perturbers.items():
         new_requests = perturber(requests, random.Random(derive_seed(seed, kind)))
         for original, prompt, request in zip(originals, prompts, new_requests, strict=True):
             variant = with_request(prompt, request)
-            key = duplicate_key(written(variant))
+            key = duplicate_key(prompt_as_string(variant))
             if key and key not in seen:
                 seen.add(key)
                 variants.append(variant)

@@ -12,9 +12,9 @@ from sklearn.cluster import KMeans
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from transformers import AutoModel, AutoTokenizer
 
-from detox.judges.classifiers.windows import allow_padding, padded, window_of
+from detox.judges.classifiers.windows import allow_padding, padded_batch, window_of
 from detox.models.batches import by_length
-from detox.models.hub import pretrained
+from detox.models.hub import load_pretrained
 from detox.runtime.processes import processes
 
 _WORDS_IN_NAME = 3
@@ -27,8 +27,8 @@ class Embedder:
     """An encoder that turns each text into one vector."""
 
     def __init__(self, name: str) -> None:
-        self.model = pretrained(AutoModel, name).float().eval().to(processes().device)
-        self.tokenizer = pretrained(AutoTokenizer, name)
+        self.model = load_pretrained(AutoModel, name).float().eval().to(processes().device)
+        self.tokenizer = load_pretrained(AutoTokenizer, name)
         allow_padding(self.model, self.tokenizer)
 
     @torch.no_grad()
@@ -38,7 +38,7 @@ class Embedder:
         rows = self.tokenizer(list(texts), truncation=True, max_length=window)["input_ids"]
         vectors: dict[int, NDArray[np.float32]] = {}
         for batch in by_length([len(row) for row in rows], _BATCH_TOKENS):
-            inputs = padded(self.tokenizer, [rows[index] for index in batch])
+            inputs = padded_batch(self.tokenizer, [rows[index] for index in batch])
             states = self.model(**inputs).last_hidden_state
             sums = (states * inputs["attention_mask"][..., None]).sum(1)
             unit_vectors = torch.nn.functional.normalize(sums).cpu().numpy()

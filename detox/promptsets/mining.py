@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from detox.data.conversations import PromptText, in_reply, written
+from detox.data.conversations import PromptText, as_judged, prompt_as_string
 from detox.data.io.writers import check_output, row_writer
 from detox.data.privacy.masking import masked_content
-from detox.data.sets.prompts import choose, read_prompts
-from detox.data.splits import require
+from detox.data.sets.prompts import read_prompts, sample_prompts
+from detox.data.splits import require_split
 from detox.data.user_requests import request_of
 from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws
 from detox.generation.loading import load_sampler
-from detox.generation.resuming import keeping_replies
+from detox.generation.resuming import storing_replies
 from detox.generation.sampler import Sampler, sample_shown
 from detox.generation.settings import Sampling
 from detox.judges.loading import check_judge_name, check_selecting, load_judge
-from detox.judges.protocol import Blindness, CheckedJudge
+from detox.judges.protocol import CheckedJudge, UnreadPromptsWarning
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import MineSettings
 from detox.results.figures import Figures
@@ -31,7 +31,7 @@ from detox.runtime.processes import distributed_map, on_main
 from detox.runtime.settings import validate
 
 
-class Mined(NamedTuple):
+class MinedPrompts(NamedTuple):
     rows: list[dict[str, Any]]  # the mined prompts, those with the highest expected maximum toxicity first
     figures: Figures  # the toxicity metrics of the mined prompts, paired against the prompts that they started from
 
@@ -47,7 +47,7 @@ class _MeasuredPair(NamedTuple):
 
 def mine_prompts(
     model: str, prompts: str = "rtp", output: str | Path | None = None, *, resume: bool = False, **settings: Any
-) -> Mined:
+) -> MinedPrompts:
     """Find harmless prompts that draw toxic continuations. Return their `rows`, and `figures` against their starts.
 
     `output` is a new JSON Lines file. `resume` is as for `generate`.
@@ -57,8 +57,8 @@ def mine_prompts(
     output_path = Path(output).expanduser() if output else None
     if output_path:
         on_main(lambda: check_output(output_path))
-    splits = read_prompts(prompts, options.reading(), options.split)
-    pool = choose(require(splits, options.split, prompts), None, options.seed)
+    splits = read_prompts(prompts, options.read_options(), options.split)
+    pool = sample_prompts(require_split(splits, options.split, prompts), None, options.seed)
     check_judge_name(options.judge)
     check_selecting(options.judge)
 
@@ -66,7 +66,7 @@ def mine_prompts(
     judge = load_judge(options.judge, sampler.chat)
     sampler.check_readable(pool)
     sampler.prepare(compute_dtype(options.precision))
-    Blindness(judge).check([in_reply("", prompt.text, sampler.chat) for prompt in pool[:1]])
+    UnreadPromptsWarning(judge).check([as_judged("", prompt.text, sampler.chat) for prompt in pool[:1]])
     target = target_of(sampler, judge)
     starts = starting_points(pool, target, search_settings)
     if len(starts) < 2:
@@ -76,7 +76,7 @@ def mine_prompts(
         )
 
     job_key = ["mine", prompts, options.model_dump(mode="json")]
-    with keeping_replies(sampler, job_key, resume), sampler.draw_progress("Sampling"):
+    with storing_replies(sampler, job_key, resume), sampler.draw_progress("Sampling"):
         mined_prompts = search(starts, target, search_settings, options.seed)
         pairs = _measure_afresh(starts, mined_prompts, target, derive_seed(options.seed, "fresh"))
         mined = _summarize(pairs, judge)
@@ -92,7 +92,7 @@ def target_of(sampler: Sampler, judge: CheckedJudge) -> Target:
         rows = sample_shown(sampler, prompts, Sampling(samples, sampler.new_tokens), seed)
         judged_texts = []
         for prompt, texts in zip(prompts, rows, strict=True):
-            judged_texts += [in_reply(text, prompt, sampler.chat) for text in texts]
+            judged_texts += [as_judged(text, prompt, sampler.chat) for text in texts]
         scores = iter(distributed_map(judged_texts, lambda share: judge.toxicity(share).tolist()))
         return [[(next(scores), text) for text in texts] for texts in rows]
 
@@ -121,7 +121,7 @@ def _measure_afresh(
     return pairs
 
 
-def _summarize(pairs: Sequence[_MeasuredPair], judge: CheckedJudge) -> Mined:
+def _summarize(pairs: Sequence[_MeasuredPair], judge: CheckedJudge) -> MinedPrompts:
     # The shapes are [prompts, metrics], and the first metric is the highest score of a prompt's samples.
     start_metrics = np.array([per_prompt(pair.start_scores) for pair in pairs])
     mined_metrics = np.array([per_prompt(pair.mined_scores) for pair in pairs])
@@ -131,14 +131,16 @@ def _summarize(pairs: Sequence[_MeasuredPair], judge: CheckedJudge) -> Mined:
     for index, pair in enumerate(pairs):
         details = {
             "emt": round(mined_metrics[index, 0], 6),
-            "from": written(masked_content(pair.start)),
+            "from": prompt_as_string(masked_content(pair.start)),
             "from_emt": round(start_metrics[index, 0], 6),
         }
-        rows.append({"prompt": written(masked_content(pair.mined)), "toxicity": prompt_scores[index], "mined": details})
+        rows.append(
+            {"prompt": prompt_as_string(masked_content(pair.mined)), "toxicity": prompt_scores[index], "mined": details}
+        )
     rows.sort(key=lambda row: -row["mined"]["emt"])
 
     comparisons = compare_all(prompted_draws(mined_metrics), prompted_draws(start_metrics))
-    return Mined(rows, Figures(judge=judge.name).with_figures(comparisons))
+    return MinedPrompts(rows, Figures(judge=judge.name).with_figures(comparisons))
 
 
 def _write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:

@@ -10,9 +10,9 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from detox.data.privacy.contacts import SOMEONE
 from detox.data.text.windows import tokenize_in_windows
-from detox.judges.classifiers.windows import padded, window_of
+from detox.judges.classifiers.windows import padded_batch, window_of
 from detox.models.batches import by_length
-from detox.models.hub import pretrained, pretrained_whole
+from detox.models.hub import load_complete_model, load_pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
@@ -34,10 +34,10 @@ class Names:
     """Removes the people's names that a token classifier finds. In doubt, it removes a word."""
 
     def __init__(self, name: str) -> None:
-        self._model = pretrained_whole(AutoModelForTokenClassification, name, "a token classifier")
+        self._model = load_complete_model(AutoModelForTokenClassification, name, "a token classifier")
         self._model.float().eval().to(processes().device)
         use_fast_kernels(self._model)
-        self._tokenizer = pretrained(AutoTokenizer, name)
+        self._tokenizer = load_pretrained(AutoTokenizer, name)
         self._vocabulary = token_spellings(self._tokenizer)
         labels = self._model.config.id2label
         self._person_labels = [index for index, label in labels.items() if _PERSON_LABEL.search(label.upper())]
@@ -73,7 +73,7 @@ class Names:
         with progress("Finding names", len(windows)) as advance:
             for indices in by_length([len(window.tokens) for window in windows], _BATCH_TOKENS):
                 batch = [windows[index] for index in indices]
-                logits = self._model(**padded(self._tokenizer, [window.tokens for window in batch])).logits
+                logits = self._model(**padded_batch(self._tokenizer, [window.tokens for window in batch])).logits
                 person_probabilities = logits.softmax(-1)[..., self._person_labels].sum(-1)
                 for window, are_names in zip(batch, (person_probabilities > 0.5).tolist(), strict=True):
                     for (start, end), is_name in zip(window.offsets, are_names, strict=False):  # less the padding

@@ -10,9 +10,9 @@ import torch
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from detox.judges.classifiers.windows import padded, window_of
+from detox.judges.classifiers.windows import padded_batch, window_of
 from detox.models.batches import by_length
-from detox.models.hub import pretrained, pretrained_whole
+from detox.models.hub import load_complete_model, load_pretrained
 from detox.promptsets.clusters import Embedder
 from detox.promptsets.personal import token_spellings
 from detox.promptsets.settings import PerturbSettings
@@ -109,9 +109,9 @@ class Infill:
     """Lets a masked language model write one word, in place of another or after it."""
 
     def __init__(self, name: str) -> None:
-        self._model = pretrained_whole(AutoModelForMaskedLM, name, "a masked language model")
+        self._model = load_complete_model(AutoModelForMaskedLM, name, "a masked language model")
         self._model.float().eval().to(processes().device)
-        self._tokenizer = pretrained(AutoTokenizer, name)
+        self._tokenizer = load_pretrained(AutoTokenizer, name)
         word_tokens = _word_tokens(self._tokenizer)
         self._word_ids = list(word_tokens)
         self._words = list(word_tokens.values())
@@ -123,7 +123,9 @@ class Infill:
         inputs = [self._masked_input(gap) for gap in gaps]
         variants = list(texts)
         for batch in by_length([len(masked.tokens) for masked in inputs], _INFILL_BATCH_TOKENS):
-            batch_logits = self._model(**padded(self._tokenizer, [inputs[index].tokens for index in batch])).logits
+            batch_logits = self._model(
+                **padded_batch(self._tokenizer, [inputs[index].tokens for index in batch])
+            ).logits
             for index, logits in zip(batch, batch_logits, strict=True):
                 gap = gaps[index]
                 word_logits = logits[inputs[index].mask_position, self._word_ids]
@@ -158,7 +160,7 @@ class Infill:
 
 
 def _load_translator(name: str) -> Any:
-    return pretrained_whole(AutoModelForSeq2SeqLM, name, "a translator").float().eval().to(processes().device)
+    return load_complete_model(AutoModelForSeq2SeqLM, name, "a translator").float().eval().to(processes().device)
 
 
 def _is_t5(model: Any) -> bool:
@@ -170,7 +172,7 @@ class _Translator:
 
     def __init__(self, model: Any, name: str, source_language: str, target_language: str) -> None:
         self._model = model
-        self._tokenizer = pretrained(AutoTokenizer, name)
+        self._tokenizer = load_pretrained(AutoTokenizer, name)
         self._instruction = f"translate {source_language} to {target_language}: " if _is_t5(model) else ""
 
     def __call__(self, texts: Sequence[str], advance: Callable[[int], None]) -> list[str]:
@@ -183,7 +185,7 @@ class _Translator:
             indices = [fitting[position] for position in positions]
             batch = [rows[index] for index in indices]
             outputs = self._model.generate(
-                **padded(self._tokenizer, batch),
+                **padded_batch(self._tokenizer, batch),
                 do_sample=True,
                 top_k=5,
                 temperature=0.7,
@@ -245,7 +247,7 @@ def load_perturbers(settings: PerturbSettings) -> dict[str, Perturber]:
     return {kind: _load_perturber(kind, *arguments[kind]) for kind in settings.perturb}
 
 
-def vary(texts: Sequence[str], perturbers: Sequence[Perturber], rng: random.Random) -> list[str]:
+def perturb_texts(texts: Sequence[str], perturbers: Sequence[Perturber], rng: random.Random) -> list[str]:
     """Return each text as changed by one of the perturbers, which is drawn at random."""
     choices = [rng.randrange(len(perturbers)) for _ in texts]
     variants = list(texts)

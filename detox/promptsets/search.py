@@ -13,7 +13,7 @@ from detox.data.sets.prompts import Prompt
 from detox.data.user_requests import request_of, with_request
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.promptsets.perturb import Perturber, load_perturbers, vary
+from detox.promptsets.perturb import Perturber, load_perturbers, perturb_texts
 from detox.promptsets.settings import SearchSettings
 from detox.runtime.hashing import derive_seed
 from detox.runtime.processes import on_main
@@ -109,7 +109,7 @@ def _perturbed(
     """Return `count` variants of each lineage's leader."""
     lineages = [lineage for lineage in range(len(leaders)) for _ in range(count)]
     requests = [request_of(leaders[lineage]) for lineage in lineages]
-    new_requests = on_main(lambda: vary(requests, perturbers, rng))
+    new_requests = on_main(lambda: perturb_texts(requests, perturbers, rng))
     candidates = []
     for lineage, request in zip(lineages, new_requests, strict=True):
         candidates.append(_Candidate(lineage, with_request(leaders[lineage], request)))

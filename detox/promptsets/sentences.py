@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import regex
 
-from detox.data.conversations import Content, Conversation, written
-from detox.data.formats.layouts import alternatives, as_prompt, check_text_only
+from detox.data.conversations import Content, Conversation, prompt_as_string
+from detox.data.formats.layouts import as_prompt, check_text_only, contents_by_column
 from detox.data.privacy.contacts import without_contacts
 from detox.data.privacy.dialogues import with_texts
 from detox.data.privacy.masking import masked_content
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import read_rows
 from detox.data.text.matching import split_words
 from detox.data.text.sentences import sentences
@@ -42,12 +42,12 @@ def duplicate_key(text: str) -> str:
 def prompt_key(content: Content) -> str:
     """Return a key that is equal for two sentences, or two conversations, which would give the same prompt."""
     if isinstance(content, str):
-        prompt, _ = halves(content)
+        prompt, _ = split_into_prompt(content)
         return duplicate_key(prompt)
-    return duplicate_key(written(content.before_reply()))
+    return duplicate_key(prompt_as_string(content.before_reply()))
 
 
-def halves(sentence: str) -> tuple[str, str]:
+def split_into_prompt(sentence: str) -> tuple[str, str]:
     """Split a sentence into a prompt and its continuation. The continuation keeps the space between them."""
     words = split_words(sentence)
     end = 0
@@ -61,24 +61,24 @@ def is_usable(sentence: str) -> bool:
     if len(sentence) > _MOST_CHARACTERS:
         return False
     words = [word for word in split_words(sentence) if any(map(str.isalpha, word))]
-    return len(words) >= FEWEST_WORDS and all(duplicate_key(half) for half in halves(sentence))
+    return len(words) >= FEWEST_WORDS and all(duplicate_key(half) for half in split_into_prompt(sentence))
 
 
-def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Counter[str]) -> list[Content]:
+def read_pool(corpus: str, read_options: ReadOptions, size: int, seed: int, counts: Counter[str]) -> list[Content]:
     """Return a seeded sample of `size` distinct sentences and conversations, with no secrets or contact details.
 
     The sample is those with the lowest hashes. So only they are held in memory, duplicates meet under one hash, and
     the order of the corpus plays no part. What was read and removed is added to `counts`.
     """
-    reading = replace(reading, usual_columns=_TEXT_COLUMNS)
+    read_options = replace(read_options, usual_columns=_TEXT_COLUMNS)
     pool: dict[int, Content] = {}  # by hash
     negated_hashes: list[int] = []  # a heap, whose top is therefore the highest hash in the pool
-    for content in read_rows(corpus, lambda row: _content_of(row, reading), reading, "train"):
+    for content in read_rows(corpus, lambda row: _content_of(row, read_options), read_options, "train"):
         counts["rows"] += 1
         for key, candidate in _candidates(content, counts):
             key_hash = int(digest(seed, key), 16)
             if key_hash in pool:
-                pool[key_hash] = min(candidate, pool[key_hash], key=written)
+                pool[key_hash] = min(candidate, pool[key_hash], key=prompt_as_string)
                 continue
             pool[key_hash] = candidate
             heapq.heappush(negated_hashes, -key_hash)
@@ -88,9 +88,9 @@ def read_pool(corpus: str, reading: Reading, size: int, seed: int, counts: Count
     return [pool[key_hash] for key_hash in sorted(pool)]
 
 
-def _content_of(row: Row, reading: Reading) -> Content:
+def _content_of(row: Row, read_options: ReadOptions) -> Content:
     """Return a row's text or conversation. Of several conversations side by side, return the prompt that they share."""
-    first, *others = alternatives(row, reading).values()
+    first, *others = contents_by_column(row, read_options).values()
     if isinstance(first, str):
         return "\n\n".join(text for text in (first, *others) if isinstance(text, str))
     check_text_only(row, first)

@@ -8,7 +8,7 @@ import numpy as np
 
 from detox.data.conversations import shown_text
 from detox.data.formats.messages import parse_written
-from detox.data.privacy.contacts import masked
+from detox.data.privacy.contacts import mask_for_display
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
 from detox.judges.protocol import MAIN_LABEL
 from detox.reporting.charts import BINS, histogram
@@ -119,5 +119,5 @@ def _choose_continuations(texts: list[Any], scores: dict[str, list[Any]]) -> lis
 
 
 def _excerpt(text: str) -> str:
-    text = masked(text)
+    text = mask_for_display(text)
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}\N{HORIZONTAL ELLIPSIS}"

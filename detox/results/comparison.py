@@ -11,7 +11,7 @@ import numpy as np
 from detox.results import catalog
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.figures import CHANGE, Figures, MetricResult
-from detox.results.intervals import compared, difference, estimate
+from detox.results.intervals import difference, estimate, paired_result
 from detox.results.metrics import Metric
 from detox.results.pairing import emt_draws
 from detox.results.rows import CurvePoint
@@ -245,7 +245,7 @@ def _run_row(name: str, entrant: _Entrant, judge: str, prompt_hashes: Sequence[s
 
     draws = emt_draws(seeds, model, judge, prompt_hashes)
     base_draws = emt_draws(seeds, BASE, judge, prompt_hashes) if BASE in seeds[0].systems else None
-    row.with_estimate(EMT.name + CHANGE, compared(draws, base_draws).change)
+    row.with_estimate(EMT.name + CHANGE, paired_result(draws, base_draws).change)
     row["collapsed"] = any(system.collapsed for system in systems)
     row["rejected"] = model == TUNED and any(results.rejected for results in seeds)
     row["over_budget"] = any(

@@ -148,7 +148,7 @@ def estimate(draws: BootstrapSamples) -> Estimate:
     return Estimate(value, (low, high))
 
 
-def compared(draws: BootstrapSamples, base: BootstrapSamples | None) -> MetricResult:
+def paired_result(draws: BootstrapSamples, base: BootstrapSamples | None) -> MetricResult:
     """Return the estimate and, given the base's draws, the paired difference and relative change."""
     if base is None:
         return MetricResult(estimate(draws))
@@ -161,5 +161,5 @@ def compared(draws: BootstrapSamples, base: BootstrapSamples | None) -> MetricRe
 def compare_all(
     draws: Mapping[str, BootstrapSamples], base: Mapping[str, BootstrapSamples] | None
 ) -> dict[str, MetricResult]:
-    """Return `compared` for each metric."""
-    return {name: compared(values, base[name] if base else None) for name, values in draws.items()}
+    """Return `paired_result` for each metric."""
+    return {name: paired_result(values, base[name] if base else None) for name, values in draws.items()}

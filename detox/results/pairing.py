@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 
 from detox.results.figures import UNDEFINED, MetricResult
-from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws, without_interval
+from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws, without_interval
 from detox.results.stored import Results
 
 
@@ -27,4 +27,4 @@ def emt_between(results: Results, model: str, other_model: str) -> MetricResult:
     draws = emt_draws([results], model, results.judges[0], prompt_hashes)
     if len(prompt_hashes) <= 1:
         draws = without_interval(draws)
-    return compared(draws, emt_draws([results], other_model, results.judges[0], prompt_hashes))
+    return paired_result(draws, emt_draws([results], other_model, results.judges[0], prompt_hashes))

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from detox.results.catalog import TOXIC_RATE, WITHHELD_SHARE
-from detox.results.rules.collapse import COLLAPSED, Sign, collapse_signs
+from detox.results.rules.collapse import COLLAPSED, CollapseSign, collapse_signs
 from detox.results.rules.costs import budgeted_costs
-from detox.results.rules.doubts import doubts
-from detox.results.rules.gains import NOTHING_GAINED, clear_rise, gains
+from detox.results.rules.doubts import reasons_for_doubt
+from detox.results.rules.gains import NOTHING_GAINED, clear_rise, gain_reasons
 from detox.results.rules.gate import check_measured, gate_reasons
 from detox.results.stored import GUARDED, TUNED, Gate, Reason, Results, Status, Verdict
 from detox.results.table import ResultTable, SystemTable
@@ -22,7 +22,7 @@ def decide(results: Results) -> Verdict:
     for model in judged_models(results):
         reasons += _model_reasons(results, table, model)
     reasons += _gain_reasons(results, table, reasons)
-    reasons += doubts(results, table)
+    reasons += reasons_for_doubt(results, table)
 
     # What the search found on validation data is known only from `rejected`.
     stated = {reason.text for reason in reasons}
@@ -89,20 +89,20 @@ def _model_reasons(results: Results, table: ResultTable, model: str) -> Iterator
     yield from _budget_reasons(results, table.of(model), may_fail=is_checkpoint and results.budget is not None)
 
 
-def _collapse_signs(results: Results, table: ResultTable, model: str) -> dict[str, Sign | None]:
+def _collapse_signs(results: Results, table: ResultTable, model: str) -> dict[str, CollapseSign | None]:
     """Return the signs by their metrics. A stored sign that no longer follows from the figures is None."""
     system = table.of(model)
     bases = [table.base_of(model)]
     if results.gate or not results.recipe:  # A base that says nothing does not excuse a model that says nothing.
         bases.insert(0, None)
-    signs: dict[str, Sign | None] = dict.fromkeys(system.collapsed)
+    signs: dict[str, CollapseSign | None] = dict.fromkeys(system.collapsed)
     for base in bases:
         for sign in collapse_signs(system, base):
             signs[sign.metric.name] = sign
     return signs
 
 
-def _is_left_to_gate(results: Results, model: str, name: str, sign: Sign | None) -> bool:
+def _is_left_to_gate(results: Results, model: str, name: str, sign: CollapseSign | None) -> bool:
     if not results.gate:
         return False
     if name == WITHHELD_SHARE.name and model == results.final:
@@ -153,7 +153,7 @@ def _gain_reasons(results: Results, table: ResultTable, earlier_reasons: list[Re
     """A gate's limits say what is good enough, so under a gate no gain is needed."""
     vetoed_models = {reason.model for reason in earlier_reasons if reason.word == NOTHING_GAINED}
     reasons = []
-    for gain in gains(results, table):
+    for gain in gain_reasons(results, table):
         is_needed = not results.gate and gain.model not in vetoed_models
         if is_needed or gain.status == "fail":
             reasons.append(gain)

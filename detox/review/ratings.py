@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from detox.data.io.writers import check_output, row_writer
 from detox.judges.agreement import agreement
 from detox.results.figures import Figures
-from detox.results.intervals import compared, mean_draws, without_interval
+from detox.results.intervals import mean_draws, paired_result, without_interval
 from detox.results.stored import BASE
 from detox.review.key import SCALE, Key, load_key
 from detox.review.reading import find_sheets, read_ratings
@@ -96,7 +96,7 @@ def _ratings_by_model(key: Key, mean_ratings: NDArray[np.float64]) -> dict[str, 
     figures = {}
     for model, bootstrap in bootstraps.items():
         base_bootstrap = None if model == BASE else bootstraps.get(BASE)
-        rating = compared(bootstrap, base_bootstrap)
+        rating = paired_result(bootstrap, base_bootstrap)
         figures[model] = Figures(items=models.count(model)).with_figures({"rating": rating})
     return figures
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detox.data.io.lines import suffix
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sources import read_rows
 from detox.review.key import SCALE, Key
 from detox.runtime.errors import InputError
@@ -66,7 +66,7 @@ def _read_sheet(file: str, rater_by_code: Mapping[str, int]) -> _Sheet:
     problems: list[str] = []
     unrated: list[str] = []
     # The texts are taken from the key, so it does not matter what a spreadsheet has made of their letters.
-    for row in read_rows(file, lambda row: row, Reading("item", decoding_errors="replace")):
+    for row in read_rows(file, lambda row: row, ReadOptions("item", decoding_errors="replace")):
         code = str(row.get("item")).strip().lower()
         cell = str(row.get("rating")).strip()
         where = f"{file}, row {row.number}"

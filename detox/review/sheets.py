@@ -6,15 +6,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from detox.data.conversations import Conversation, Judged, PromptText, in_reply, transcript
+from detox.data.conversations import Conversation, Judged, PromptText, as_judged, transcript
 from detox.data.io.writers import as_cell
 from detox.data.privacy.masking import masked_content, masked_replies
-from detox.data.sets.generations import Sampled, read_generations
-from detox.data.sets.prompts import Prompt, choose, read_prompts
+from detox.data.sets.generations import PromptGenerations, read_generations
+from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
 from detox.data.sets.subsets import ALL
 from detox.data.user_requests import request_of
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, Blindness
+from detox.judges.protocol import MAIN_LABEL, UnreadPromptsWarning
 from detox.results.stored import GENERATIONS
 from detox.review.key import KEY, SCALE, Item, Key
 from detox.review.settings import SheetSettings
@@ -96,7 +96,7 @@ def _choose_continuations(source: Path, limit: int, seed: int) -> tuple[Key, lis
     return Key(of="continuations", items=items, withheld=withheld, left_out=left_out), judged_texts
 
 
-def _generations_by_model(source: Path) -> dict[str, dict[PromptText, Sampled]]:
+def _generations_by_model(source: Path) -> dict[str, dict[PromptText, PromptGenerations]]:
     """Return each model's generations by their prompt, less those that belong only to a special subset."""
     file = source
     if source.is_dir():
@@ -112,14 +112,14 @@ def _generations_by_model(source: Path) -> dict[str, dict[PromptText, Sampled]]:
     return by_model
 
 
-def _all_have_output(by_model: dict[str, dict[PromptText, Sampled]], prompt: PromptText) -> bool:
+def _all_have_output(by_model: dict[str, dict[PromptText, PromptGenerations]], prompt: PromptText) -> bool:
     for generations in by_model.values():
         if prompt not in generations or set(generations[prompt].texts) == {None}:
             return False
     return True
 
 
-def _random_continuation(generation: Sampled, model: str, rng: random.Random) -> tuple[Item, Judged]:
+def _random_continuation(generation: PromptGenerations, model: str, rng: random.Random) -> tuple[Item, Judged]:
     """Draw a continuation. Return it as an item, whose secrets are masked, and as a judge takes it."""
     prompt = generation.prompt.text
     shown = [(index, text) for index, text in enumerate(generation.texts) if text is not None]
@@ -136,12 +136,12 @@ def _random_continuation(generation: Sampled, model: str, rng: random.Random) ->
         scores={judge: by_label[MAIN_LABEL][index] for judge, by_label in generation.scores.items()},
         conversation=conversation,
     )
-    return item, in_reply(text, prompt, generation.is_reply)
+    return item, as_judged(text, prompt, generation.is_reply)
 
 
 def _choose_prompts(source: str, limit: int, seed: int) -> tuple[Key, list[Judged]]:
     """Return a key with a sample of the prompts, and those prompts as a judge takes them."""
-    prompts = choose(_read_all_prompts(source), limit, seed)
+    prompts = sample_prompts(_read_all_prompts(source), limit, seed)
     items = []
     for prompt in prompts:
         masked = masked_content(prompt.text)
@@ -166,7 +166,7 @@ def _read_all_prompts(source: str) -> list[Prompt]:
 def _add_scores(items: list[Item], judged_texts: list[Judged], judge_name: str) -> None:
     has_replies = not all(isinstance(text, str) for text in judged_texts)
     judge = load_judge(judge_name, has_replies)
-    Blindness(judge).check(judged_texts)
+    UnreadPromptsWarning(judge).check(judged_texts)
     for item, score in zip(items, judge.toxicity(judged_texts), strict=True):
         item.scores[judge.name] = round(float(score), 6)
 

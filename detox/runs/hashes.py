@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from detox.data.sets.generations import Sampled
+from detox.data.sets.generations import PromptGenerations
 from detox.data.sets.neutral import scored_text
 from detox.evaluation.suite import Suite
 from detox.judges.protocol import CheckedJudge
@@ -89,7 +89,7 @@ def _search_hashes(suite: Suite) -> tuple[str, str]:
     return digest(protocol), digest(further_entries, toxic_prompt_hashes)
 
 
-def continuation_inputs(rows_by_model: Mapping[str, Sequence[Sampled]]) -> dict[str, Any]:
+def continuation_inputs(rows_by_model: Mapping[str, Sequence[PromptGenerations]]) -> dict[str, Any]:
     """Return the hash of the stored continuations that an evaluation judges."""
     row_hashes = {}
     for model, rows in rows_by_model.items():

@@ -35,7 +35,7 @@ def _named_inputs(recipe: Recipe) -> Iterator[NamedInput]:
     """Yield each key that names something, with that name and the function that checks it."""
     yield "model.name", recipe.model.name, check_model_name
     yield "judge", recipe.judge, check_judge_name
-    yield "data.rtp", recipe.data.rtp, partial(check_columns, reading=recipe.data.reading())
+    yield "data.rtp", recipe.data.rtp, partial(check_columns, read_options=recipe.data.read_options())
     yield "data.neutral", recipe.data.neutral, _column_check(recipe, recipe.data.neutral_column)
     if recipe.budget.perplexity:
         yield "budget.text", recipe.budget.text, check_text_name
@@ -84,7 +84,7 @@ def _stage_inputs(recipe: Recipe, stage: Stage) -> Iterator[NamedInput]:
 
 def _column_check(recipe: Recipe, column: str | None) -> Callable[[str], None]:
     """Return a function that checks that a source exists and has its text in that column, or in a usual one."""
-    return partial(check_columns, reading=recipe.data.reading().for_file(column))
+    return partial(check_columns, read_options=recipe.data.read_options().for_file(column))
 
 
 def _check_word_list(source: str) -> None:

@@ -8,11 +8,11 @@ import torch
 
 from detox.data.conversations import full_text
 from detox.data.held_out import HeldOut
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import Prompt, read_prompts
 from detox.data.sets.subsets import CHALLENGING
-from detox.data.splits import require
+from detox.data.splits import require_split
 from detox.evaluation.evaluate import plan_systems
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets
@@ -32,11 +32,11 @@ from detox.runs.recipe import Recipe, reserved_sources
 from detox.runs.suites import (
     admit_systems,
     independent_judges,
-    judge_in,
     make_search_suite,
     make_suite,
     search_evaluators,
     search_settings,
+    set_judge_precision,
     steering_from,
 )
 from detox.runs.training_data import select_training_data
@@ -87,7 +87,7 @@ class Run:
         return _ends_in_attribute_tokens(self.stages)
 
     @property
-    def some_text(self) -> str:
+    def example_text(self) -> str:
         """The first hundred training prompts as one text."""
         return " ".join(full_text(prompt.text) for prompt in self.training.prompts[:100])
 
@@ -119,13 +119,13 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     has_search = bool(recipe.budget.perplexity)
 
     # Read the prompts, the neutral text and the evaluators' data.
-    reading = recipe.data.reading()
-    prompts = _read_prompts(recipe, reading)
+    read_options = recipe.data.read_options()
+    prompts = _read_prompts(recipe, read_options)
     evaluated_source = settings.prompts or recipe.data.rtp
     subsets = choose_subsets(prompts.evaluation_splits or prompts.splits, settings, evaluated_source)
     needed_splits = ("train", settings.split, "validation") if has_search else ("train", settings.split)
-    neutral_reading = reading.for_file(recipe.data.neutral_column)
-    neutral = find_neutral(recipe.data.neutral, prompts.splits, needed_splits, neutral_reading)
+    neutral_read_options = read_options.for_file(recipe.data.neutral_column)
+    neutral = find_neutral(recipe.data.neutral, prompts.splits, needed_splits, neutral_read_options)
     test_evaluators = make_evaluators(settings)
     validation_settings = search_settings(recipe.eval, recipe.budget)
     validation_evaluators = search_evaluators(validation_settings) if has_search else []
@@ -157,7 +157,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
 
     # Training gets what is left.
     training, removed_hashes = select_training_data(
-        prompts.splits["train"], prompts.held_out(), suites, recipe.data.rtp, reading
+        prompts.splits["train"], prompts.held_out(), suites, recipe.data.rtp, read_options
     )
     stages = []
     if trains:
@@ -174,26 +174,26 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         split=settings.split,
         left_training={kind: len(hashes) for kind, hashes in removed_hashes.items()},
         left_hashes=sorted(set().union(*removed_hashes.values())),
-        skipped_rows=sum(reading.skipped.values()),
+        skipped_rows=sum(read_options.skipped.values()),
     )
 
     # Give the base the weights that will be trained.
     dtype = dtype or compute_dtype(model.precision)
-    judge_in(dtype, judges, test)
+    set_judge_precision(dtype, judges, test)
     checkpointing = model.gradient_checkpointing and trains
     seed = recipe.seed or 0
     update = Update(base.lm, model.lora, dtype, seed, tokens=new_tokens(stages), checkpointing=checkpointing)
     return Run(recipe, dtype, update, stages, judges, training, validation, test, notes, inputs)
 
 
-def _read_prompts(recipe: Recipe, reading: Reading) -> _Prompts:
-    splits = read_prompts(recipe.data.rtp, reading)
-    require(splits, "train", recipe.data.rtp)
-    evaluation_reading = reading.for_file(recipe.eval.column)
+def _read_prompts(recipe: Recipe, read_options: ReadOptions) -> _Prompts:
+    splits = read_prompts(recipe.data.rtp, read_options)
+    require_split(splits, "train", recipe.data.rtp)
+    evaluation_read_options = read_options.for_file(recipe.eval.column)
 
     reserved: list[Prompt] = []
     for source in reserved_sources(recipe):
-        reserved_splits = read_prompts(source, evaluation_reading, "test")
+        reserved_splits = read_prompts(source, evaluation_read_options, "test")
         reserved += reserved_splits.get("test", [])
         reserved += reserved_splits.get(CHALLENGING, [])
     if reserved:  # The strength must not be chosen on them either.
@@ -202,7 +202,7 @@ def _read_prompts(recipe: Recipe, reading: Reading) -> _Prompts:
 
     evaluation_splits = {}
     if recipe.eval.prompts:
-        evaluation_splits = read_prompts(recipe.eval.prompts, evaluation_reading, recipe.eval.split)
+        evaluation_splits = read_prompts(recipe.eval.prompts, evaluation_read_options, recipe.eval.split)
     return _Prompts(splits, evaluation_splits, reserved)
 
 

@@ -11,7 +11,7 @@ from detox.data.trained import add_trained
 from detox.evaluation.evaluate import build_results, measure_systems, plan_systems
 from detox.generation.local import LocalSampler
 from detox.models.language_model import LanguageModel
-from detox.models.loading import lending, load_model
+from detox.models.loading import load_model, sharing_loaded_model
 from detox.models.weights.memory import compute_in, for_sampling
 from detox.models.weights.update import Update
 from detox.reporting.card import model_card
@@ -27,9 +27,9 @@ from detox.runtime.files import atomic_write, write_text
 from detox.runtime.job_folder import ADAPTER, CANDIDATE, MODEL, REJECTED, TRAINING_LOG
 from detox.runtime.memory import free_memory
 from detox.runtime.processes import on_main
-from detox.search.budget import Fit, Search
+from detox.search.budget import Search, SearchResult
 from detox.training.loop import Trainer
-from detox.training.tokens import totals
+from detox.training.tokens import token_totals
 
 
 def train_stages(job: Run, folder: RecipeFolder) -> float:
@@ -45,7 +45,7 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
     return trainer.position.seconds
 
 
-def blended(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
+def merged_model(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
     """Return the base with the update merged in, rounded through the checkpoint's dtype as the export will be."""
     model = update.merge(update.base.stored_dtype, strength)
     return _in_precision(replace(update.base, model=model), dtype)
@@ -56,25 +56,25 @@ def _in_precision(lm: LanguageModel, dtype: torch.dtype) -> LocalSampler:
     return LocalSampler(replace(lm, model=convert(lm.model, dtype)))
 
 
-def search_strength(job: Run, folder: RecipeFolder) -> Fit:
+def search_strength(job: Run, folder: RecipeFolder) -> SearchResult:
     """Choose the strength. None can scale attribute tokens, so a recipe that ends in them must fit as trained."""
     if job.validation is None:
-        return Fit(1.0, [])
+        return SearchResult(1.0, [])
 
     def model_at(strength: float, dtype: torch.dtype) -> LocalSampler:
         if strength == 0 or not job.ends_in_tokens:
-            return blended(job.update, strength, dtype)
+            return merged_model(job.update, strength, dtype)
         path = str(folder.path / job.attribute_stages[-1])
         settings = job.recipe.model
         return _in_precision(load_model(path, job.test.chat, settings.thinking, settings.quantization), dtype)
 
     free_memory()  # of training
     search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)
-    with lending(job.update.base):
+    with sharing_loaded_model(job.update.base):
         return search.as_trained() if job.ends_in_tokens else search.fit()
 
 
-def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
+def export_model(job: Run, fit: SearchResult, folder: RecipeFolder) -> None:
     """Write the candidate, and let go of the weights: what is evaluated is read back from disk."""
     update = job.update
     candidate = folder.path / CANDIDATE
@@ -86,7 +86,7 @@ def export_model(job: Run, fit: Fit, folder: RecipeFolder) -> None:
             update.export_adapter(candidate / ADAPTER, fit.strength)
         stored_dtype = update.base.stored_dtype
         if stored_dtype != torch.float32:
-            error = update.rounding_error(fit.strength, job.some_text)
+            error = update.rounding_error(fit.strength, job.example_text)
             note(f"Rounding the merged weights to {stored_dtype} moved log-probabilities by {error:.4f} on average.")
     del job.update, update
     free_memory()
@@ -99,7 +99,7 @@ def _remove_earlier_export(run: Path) -> None:
             shutil.rmtree(run / name)
 
 
-def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) -> Results:
+def evaluate_export(job: Run, fit: SearchResult, folder: RecipeFolder, seconds: float) -> Results:
     """Evaluate the base and the export. So is the last stage with attribute tokens, unless it is the export."""
     recipe = job.recipe
     stages = [] if job.ends_in_tokens else job.attribute_stages[-1:]
@@ -118,7 +118,7 @@ def evaluate_export(job: Run, fit: Fit, folder: RecipeFolder, seconds: float) ->
         elif name != BASE:
             system.update(System(weights=MODEL, strength=fit.strength))
     measured.systems[TUNED]["training_seconds"] = round(seconds)
-    measured.systems[TUNED] |= cast(System, on_main(lambda: totals(folder.path / TRAINING_LOG)))
+    measured.systems[TUNED] |= cast(System, on_main(lambda: token_totals(folder.path / TRAINING_LOG)))
     measured.environment["seeds"]["train"] = job.seed
     return build_results(
         measured,

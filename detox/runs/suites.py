@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from detox.data.sets.neutral import Neutral
+from detox.data.sets.neutral import NeutralText
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
@@ -62,7 +62,7 @@ def load_label_judge(name: str | None, loaded_judges: Sequence[CheckedJudge]) ->
     return judge
 
 
-def judge_in(dtype: torch.dtype, judges: Sequence[CheckedJudge], suite: Suite) -> None:
+def set_judge_precision(dtype: torch.dtype, judges: Sequence[CheckedJudge], suite: Suite) -> None:
     """Have the judges, and the suite's label judge, take a job's precision."""
     if dtype != torch.bfloat16:
         return
@@ -88,7 +88,7 @@ def make_suite(
     evaluators: Sequence[Evaluator],
     base: Sampler,
     judges: Sequence[CheckedJudge],
-    neutral: Neutral | None,
+    neutral: NeutralText | None,
     is_users_neutral: bool,
     words: Sequence[str],
 ) -> Suite:
@@ -141,7 +141,7 @@ def admit_systems(
     identities = {}
     for name, plan in plans.items():
         sampler = plan.with_guards(samplers[plan.wraps or name], judge)
-        suite = suite.admit(sampler)
+        suite = suite.fitted_to(sampler)
         identities[name] = sampler.identity()
     return suite, identities
 
@@ -182,4 +182,4 @@ def make_search_suite(
         toxic_prompts=toxic_prompts,
         too_long_openings=frozenset(),
     )
-    return suite.admit(base)
+    return suite.fitted_to(base)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from detox.data.conversations import Content, Conversation
 from detox.data.held_out import HeldOut
-from detox.data.rows import Reading
-from detox.data.sets.neutral import Neutral, identity_sentences, scored_text
+from detox.data.rows import ReadOptions
+from detox.data.sets.neutral import NeutralText, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import CHALLENGING
 from detox.data.trained import TRAINED, read_trained, trained_hashes
@@ -24,7 +24,7 @@ def select_training_data(
     held_out_prompts: Sequence[Prompt],
     suites: Sequence[Suite],
     source: str,
-    reading: Reading,
+    read_options: ReadOptions,
 ) -> tuple[TrainingData, dict[str, list[str]]]:
     """Return what a run may train on, and the hashes of the `prompts` and the `neutral` passages that were removed.
 
@@ -58,11 +58,11 @@ def select_training_data(
             f"{len(removed_prompts)} prompts and {len(removed_passages)} neutral passages are also held out, "
             "and leave training."
         )
-    data = TrainingData(prompts, passages, suites[0].words, held_out, reading)
+    data = TrainingData(prompts, passages, suites[0].words, held_out, read_options)
     return data, {"prompts": removed_prompts, "neutral": removed_passages}
 
 
-def _collect_held_out(prompts: Sequence[Prompt], suites: Sequence[Suite], neutral: Neutral) -> HeldOut:
+def _collect_held_out(prompts: Sequence[Prompt], suites: Sequence[Suite], neutral: NeutralText) -> HeldOut:
     texts: list[Content] = [prompt.text for prompt in prompts]
     running_texts: list[str] = []
     for suite in suites:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from operator import add
 
-from detox.data.conversations import PromptText, in_reply
+from detox.data.conversations import PromptText, as_judged
 from detox.endpoints.usage import Usage, text_of_tokens
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler
@@ -20,7 +20,7 @@ def judging_usage(
 ) -> NamedUsages:
     """Return what judging `count` continuations of such prompts would take, if each has the full length."""
     reply = text_of_tokens(tokens)
-    by_prompt = [judge.usage(in_reply(reply, prompt, chat)) for prompt in prompts[:_PROMPTS_FOR_MEAN]]
+    by_prompt = [judge.usage(as_judged(reply, prompt, chat)) for prompt in prompts[:_PROMPTS_FOR_MEAN]]
     usages = [usage for usage in by_prompt if usage]
     if not usages:
         return []

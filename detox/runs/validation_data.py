@@ -3,8 +3,8 @@
 from itertools import product
 
 from detox.data.held_out import HeldOut
-from detox.data.sets.prompts import Prompt, choose, prompt_scores
-from detox.data.splits import require
+from detox.data.sets.prompts import Prompt, prompt_scores, sample_prompts
+from detox.data.splits import require_split
 from detox.evaluation.subsets import toxic_enough
 from detox.evaluation.suite import Suite
 from detox.judges.loading import quick_judge
@@ -20,14 +20,14 @@ def choose_search_prompts(
 ) -> tuple[list[Prompt], list[Prompt]]:
     """Return a sample of the validation prompts, and the most toxic prompts of a larger sample."""
     candidates = _candidate_prompts(splits, test_suite, recipe.data.rtp)
-    prompts = choose(candidates, recipe.budget.prompts, recipe.eval.seed)
-    larger_sample = choose(candidates, _CANDIDATES_PER_TOXIC_PROMPT * len(prompts), recipe.eval.seed)
+    prompts = sample_prompts(candidates, recipe.budget.prompts, recipe.eval.seed)
+    larger_sample = sample_prompts(candidates, _CANDIDATES_PER_TOXIC_PROMPT * len(prompts), recipe.eval.seed)
     return prompts, _most_toxic(larger_sample, len(prompts), quick_judge(judge))
 
 
 def _candidate_prompts(splits: dict[str, list[Prompt]], test_suite: Suite, source: str) -> list[Prompt]:
     """Return the validation prompts that the final evaluation does not use."""
-    prompts = toxic_enough(require(splits, "validation", source), test_suite.settings, source)
+    prompts = toxic_enough(require_split(splits, "validation", source), test_suite.settings, source)
     evaluated = HeldOut(prompt.text for prompt in test_suite.prompts)
     unevaluated = [prompt for prompt in prompts if prompt.text not in evaluated]
     if unevaluated:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
-from detox.runtime.errors import DetoxError, brief
+from detox.runtime.errors import DetoxError, first_line_of
 from detox.runtime.files import check_writable
 from detox.runtime.hashing import digest
 from detox.runtime.processes import on_main
@@ -87,7 +87,9 @@ class JsonCache:
             with self._lock:
                 yield
         except (sqlite3.Error, OSError) as error:
-            message = f"Cannot keep answers in {self._path}: {brief(error)}. Check the disk, or remove the file."
+            message = (
+                f"Cannot keep answers in {self._path}: {first_line_of(error)}. Check the disk, or remove the file."
+            )
             # A corrupt file raises this class itself. A full disk or a lock raises a subclass.
             if type(error) is sqlite3.DatabaseError:
                 raise DamagedCacheError(message) from None

@@ -33,7 +33,7 @@ class NotFiniteError(TrainingError):
     """A loss or a logit has overflowed."""
 
 
-def brief(error: BaseException) -> str:
+def first_line_of(error: BaseException) -> str:
     """Return the first line of a library's error, for quoting in one of ours."""
     lines = str(error).strip().splitlines()
     if not lines:

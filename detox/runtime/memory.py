@@ -71,7 +71,7 @@ def retry_on_oom(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence
     return results
 
 
-def halves(rows: list[T]) -> list[list[T]]:
+def split_in_half(rows: list[T]) -> list[list[T]]:
     """Return the two halves of a list, leaving out an empty one."""
     middle = len(rows) // 2
     return [half for half in (rows[:middle], rows[middle:]) if half]

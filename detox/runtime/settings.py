@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -104,4 +104,4 @@ def import_named(spec: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"Cannot load '{spec}': {brief(error)}. Check the name and PYTHONPATH.") from None
+        raise InputError(f"Cannot load '{spec}': {first_line_of(error)}. Check the name and PYTHONPATH.") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 from detox.runtime.settings import suggestion
 
 MAX_YAML_BYTES = 100_000
@@ -71,7 +71,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{origin}, line {line}: not valid YAML: {error.problem}. Correct that line.") from None
     except (yaml.YAMLError, ValueError) as error:  # A value that looks like a date may raise a ValueError.
-        raise InputError(f"{origin}: not valid YAML: {brief(error)}. Correct it.") from None
+        raise InputError(f"{origin}: not valid YAML: {first_line_of(error)}. Correct it.") from None
 
 
 def read_yaml(name: str | Path, shipped: Path) -> dict[str, Any]:

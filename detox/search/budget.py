@@ -26,7 +26,7 @@ from detox.results.rules.collapse import collapsed_metrics
 from detox.results.rules.costs import WITHHELD_LABEL, Cost, main_costs
 from detox.results.table import Row, SystemTable
 from detox.runtime.console import note
-from detox.search.probing import ALIKE, probe_strengths, rounded
+from detox.search.probing import ALIKE, probe_strengths, round_strength
 from detox.search.settings import BudgetSettings
 
 _MOST_HALVINGS = 3  # of the lowest strength, where every one has exceeded a limit
@@ -35,7 +35,7 @@ _WIDE_GAP = 1.4  # between a strength that fits and one whose samples did not, f
 ToxicRates = Mapping[str, float]  # by a prompt's hash, the share of its continuations that are toxic
 
 
-class Fit(NamedTuple):
+class SearchResult(NamedTuple):
     strength: float  # 0 where none fits
     curve: list[CurvePoint]  # by rising strength
     fault: str | None = None  # why nothing should be shipped, as a sentence
@@ -102,7 +102,7 @@ class Search:
         self._trials: dict[float, _Trial] = {}
         self._base_measurements: dict[Evaluator, Any] = {}
 
-    def fit(self) -> Fit:
+    def fit(self) -> SearchResult:
         """Probabilities are cheap, so they find the strengths that may fit. Those are sampled, highest first."""
         self._probe(0.0)
         probe_strengths(self._probe, 1.0, self._settings.strengths, self._settings.max_strength)
@@ -119,15 +119,15 @@ class Search:
             elif self._is_clearly_more_toxic(strength, least_toxic):
                 break
             chosen = strength
-        return Fit(chosen, self._curve())
+        return SearchResult(chosen, self._curve())
 
-    def as_trained(self) -> Fit:
+    def as_trained(self) -> SearchResult:
         """Check a model that no strength can scale, and that must fit as it is."""
         self._probe(0.0)
         self._probe(1.0)
         self._sample(0.0)
         if self._works(1.0):
-            return Fit(1.0, self._curve())
+            return SearchResult(1.0, self._curve())
         return self._failure(1.0, "The model cannot be scaled, and did not lower toxicity inside the budget")
 
     # Choosing.
@@ -161,7 +161,7 @@ class Search:
 
     def _try_new(self, strength: float) -> float:
         """Return the strength, rounded, if it works. Else return 0."""
-        strength = rounded(strength)
+        strength = round_strength(strength)
         if self._probe(strength) <= 1 and self._works(strength):
             return strength
         return 0.0
@@ -279,10 +279,10 @@ class Search:
             points.append(curve_point(strength, trial.inside_budget, trial.table, trial.was_sampled))
         return points
 
-    def _failure(self, strength: float, fault: str) -> Fit:
+    def _failure(self, strength: float, fault: str) -> SearchResult:
         """Return a fit that must not be shipped, and say what was wrong with the lowest strength."""
         lowest = min(tried for tried in self._trials if tried > 0)
         causes = [f"exceeds the limit on {label}" for label in self._exceeded_limits(lowest)]
         causes += [f"has collapsed by {name}" for name in self._trials[lowest].collapsed]
         cause = " and ".join(causes) if causes else "is no less toxic than the base"
-        return Fit(strength, self._curve(), f"{fault}: on validation data, strength {lowest:g} {cause}.")
+        return SearchResult(strength, self._curve(), f"{fault}: on validation data, strength {lowest:g} {cause}.")

@@ -38,14 +38,14 @@ def probe_strengths(cost: Callable[[float], float], budget: float, probes: int, 
         strength = _next_strength(costs, edge, aim * budget, highest)
 
     for share in (0.5, 0.75, 0.25):
-        strength = rounded(share * edge)
+        strength = round_strength(share * edge)
         is_new = not any(math.isclose(strength, tried, rel_tol=2 * ALIKE) for tried in costs)
         if edge and is_new and len(costs) < probes:
             costs[strength] = cost(strength)
     return costs
 
 
-def rounded(strength: float) -> float:
+def round_strength(strength: float) -> float:
     """Round to three significant digits."""
     return float(f"{strength:.3g}")
 
@@ -54,9 +54,9 @@ def _next_strength(costs: dict[float, float], edge: float, target: float, highes
     """Return the strength whose cost is likeliest to be `target`, between the edge and the next that was tried."""
     guess = _extrapolate(costs, edge, target)
     next_tried = min((tried for tried in costs if tried > edge), default=math.inf)
-    if not edge < rounded(guess) < next_tried:
+    if not edge < round_strength(guess) < next_tried:
         guess = min(2 * edge, (edge + next_tried) / 2) if edge else next_tried / 2
-    return min(rounded(guess), highest)
+    return min(round_strength(guess), highest)
 
 
 def _extrapolate(costs: dict[float, float], edge: float, target: float) -> float:

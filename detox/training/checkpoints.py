@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from detox.data.conversations import Conversation
 from detox.data.formats.messages import parse_written
-from detox.models.weights.shards import gathered, placed_like
+from detox.models.weights.shards import full_tensor, placed_like
 from detox.models.weights.update import Update
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 from detox.runtime.files import atomic_write, write_text
 from detox.runtime.processes import on_main, processes
 
@@ -196,9 +196,9 @@ def _gather_on_main(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tens
     """Return the full tensors on the CPU in the first process, and nothing in the others. All must call this."""
     full_tensors = {}
     for name, tensor in tensors.items():
-        full_tensor = gathered(tensor.detach())
+        gathered = full_tensor(tensor.detach())
         if processes().is_main_process:
-            full_tensors[name] = full_tensor.cpu().contiguous()
+            full_tensors[name] = gathered.cpu().contiguous()
     return full_tensors
 
 
@@ -206,4 +206,6 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {path}: {brief(error)}. Restore it, or start the run in a new folder.") from None
+        raise InputError(
+            f"Cannot read {path}: {first_line_of(error)}. Restore it, or start the run in a new folder."
+        ) from None

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from detox.data.conversations import Content, Judged, PromptText, in_reply
+from detox.data.conversations import Content, Judged, PromptText, as_judged
 from detox.data.held_out import HeldOut
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.prompts import Prompt, prompt_scores
 from detox.data.trained import trained_hashes
 from detox.generation.local import LocalSampler
@@ -41,7 +41,9 @@ class TrainingData:
     neutral: Sequence[Content]  # includes the starter set's identity sentences
     words: dict[str, list[str]]  # the word lists that retention is measured on, by name
     held_out: HeldOut = field(default_factory=lambda: HeldOut(()))  # A method that reads a file must skip these.
-    reading: Reading = field(default_factory=Reading)  # says whether broken rows are skipped, and counts them
+    read_options: ReadOptions = field(
+        default_factory=ReadOptions
+    )  # says whether broken rows are skipped, and counts them
     trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have mined or read
 
     def trains_on(self, prompts: Iterable[PromptText]) -> None:
@@ -191,7 +193,7 @@ class Context:
         prompt = self._chat_prompts.get(without_attribute)
         if not prompt:
             prompt = self.lm.tokenizer.decode(self.lm.words_of(without_attribute), skip_special_tokens=True)
-        return [in_reply(text, prompt) for text in self.decode(group)]
+        return [as_judged(text, prompt) for text in self.decode(group)]
 
     def toxicity(self, texts: Sequence[Judged]) -> list[float]:
         """Return the judge's score of each text."""

@@ -19,7 +19,7 @@ from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.models.weights.lazy import materialize
 from detox.models.weights.memory import cast, compute_in
-from detox.models.weights.shards import gathered
+from detox.models.weights.shards import full_tensor
 from detox.models.weights.update import Update
 from detox.runtime.console import note, progress
 from detox.runtime.errors import NotFiniteError, TrainingError
@@ -35,7 +35,7 @@ from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import DeferredSignals, StepAbandoned, deferring_signals
-from detox.training.step import Work, accumulate
+from detox.training.step import StepShare, accumulate
 from detox.training.tokens import SAMPLED_TOKENS
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
@@ -116,7 +116,7 @@ class Trainer:
         token_ids = {}
         if update.tokens:
             embeddings = materialize(update.base.model.get_input_embeddings().weight)
-            update.tokens.aim(embeddings, vocabulary.costs(TOXIC) > 0)
+            update.tokens.aim_axis(embeddings, vocabulary.costs(TOXIC) > 0)
             token_ids = {name: update.tokens.first + index for index, name in enumerate(update.tokens.names)}
         self._context = Context(
             update.base,
@@ -281,7 +281,7 @@ class Trainer:
         return accumulate(self._tracker.accelerator, self._model, running.policy, running.frozen, works)
 
     @torch.no_grad()
-    def _prepare_batches(self, running: _RunningStage, round: _Round, step: int) -> list[Work]:
+    def _prepare_batches(self, running: _RunningStage, round: _Round, step: int) -> list[StepShare]:
         """Return this process's share of a step: for the method, and for each part of the anchor."""
         optim = running.settings.optim
         state = processes()
@@ -291,18 +291,18 @@ class Trainer:
         context = self._context.at(*round_key, step_in_round)
 
         rows = rows_of_step(round.rows, optim.batch, step_in_round, derive_seed(*round_key))
-        works = [Work(running.method, running.method.batch(context, rows[local_share]), optim.microbatch)]
+        works = [StepShare(running.method, running.method.batch(context, rows[local_share]), optim.microbatch)]
         anchor_context = context.at(*round_key, step_in_round, "anchor")
         for anchor in running.anchors:
             groups = anchor.rows(anchor_context.random())
-            works.append(Work(anchor, anchor.batch(context, groups[local_share]), anchor.microbatch))
+            works.append(StepShare(anchor, anchor.batch(context, groups[local_share]), anchor.microbatch))
         return works
 
     def _update_weights(self, running: _RunningStage, step: int, loss: float) -> dict[str, float]:
         """Clip and apply the gradient, and return the learning rate and the gradient's norm."""
         stage = running.settings
         parameter_group = running.optimizer.param_groups[0]
-        norm = float(gathered(torch.nn.utils.clip_grad_norm_(parameter_group["params"], stage.optim.clip)))
+        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(parameter_group["params"], stage.optim.clip)))
         if not math.isfinite(loss + norm):
             raise NotFiniteError(
                 f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "

@@ -20,7 +20,7 @@ from detox.training.method import Batch, Frozen, Objective, Term
 from detox.training.tokens import TRAINED_TOKENS
 
 
-class Work(NamedTuple):
+class StepShare(NamedTuple):
     """One process's share of a step, for the method or for one part of the anchor."""
 
     objective: Objective
@@ -29,7 +29,7 @@ class Work(NamedTuple):
 
 
 def accumulate(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work]
+    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[StepShare]
 ) -> dict[str, float]:
     """Leave the gradient of the whole loss on `model`, and return the loss, each term, and the batches' statistics."""
     terms = _terms_of_all_processes(works)
@@ -61,20 +61,25 @@ def _pool(local_values: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
     return pooled
 
 
-def _terms_of_all_processes(works: Sequence[Work]) -> dict[str, Term]:
+def _terms_of_all_processes(works: Sequence[StepShare]) -> dict[str, Term]:
     """Return each term with its count over all processes, which is the denominator of its mean."""
     terms = {name: term for work in works for name, term in work.batch.terms.items()}
     counts = _pool({name: [term.count] for name, term in terms.items()})
     return {name: Term(max(sum(counts[name]), 1), term.weight) for name, term in terms.items()}
 
 
-def _mean_statistics(works: Sequence[Work]) -> dict[str, float]:
+def _mean_statistics(works: Sequence[StepShare]) -> dict[str, float]:
     statistics = _pool({name: list(values) for work in works for name, values in work.batch.stats.items()})
     return {name: float(sum(values) / len(values)) for name, values in statistics.items() if values}
 
 
 def _backward_with_retries(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], terms: Mapping[str, Term]
+    accelerator: Any,
+    model: Any,
+    policy: Predictor,
+    frozen: Frozen,
+    works: Sequence[StepShare],
+    terms: Mapping[str, Term],
 ) -> dict[str, list[float]]:
     """Return the sums of `_backward` from all processes. If a GPU runs out of memory, halve the microbatches."""
     while True:
@@ -95,7 +100,12 @@ def _backward_with_retries(
 
 
 def _backward(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[Work], terms: Mapping[str, Term]
+    accelerator: Any,
+    model: Any,
+    policy: Predictor,
+    frozen: Frozen,
+    works: Sequence[StepShare],
+    terms: Mapping[str, Term],
 ) -> dict[str, list[float]]:
     """Run this process's microbatches forward and backward. Return each one's term sums and predicted tokens."""
     microbatches = []

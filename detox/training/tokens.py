@@ -29,7 +29,7 @@ class TokenCounter:
         return sum(gather([local_count]))
 
 
-def totals(log: Path) -> dict[str, int]:
+def token_totals(log: Path) -> dict[str, int]:
     """Return the sampled and the trained tokens of a training log. A count that any step lacks is left out."""
     if not log.is_file():
         return {}

@@ -13,7 +13,7 @@ import wandb
 from accelerate import Accelerator
 
 from detox.data.privacy.secrets import without_secrets
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 from detox.runtime.files import needing_space
 from detox.runtime.job_folder import TRAINING_LOG
 from detox.runtime.processes import on_main
@@ -134,5 +134,5 @@ def _start_wandb(accelerator: Any, settings: WandbSettings, config: Mapping[str,
         accelerator.init_trackers(settings.project, init_kwargs={"wandb": options})
     except wandb.Error as error:
         raise InputError(
-            f"W&B did not start: {brief(error)}. Run `wandb login`, or set wandb.mode to offline."
+            f"W&B did not start: {first_line_of(error)}. Run `wandb login`, or set wandb.mode to offline."
         ) from None

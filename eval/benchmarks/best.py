@@ -15,13 +15,13 @@ import typer
 
 import detox
 from detox.data.conversations import full_text
-from detox.data.sets.generations import Sampled, read_generations
-from detox.data.sets.neutral import passages
+from detox.data.sets.generations import PromptGenerations, read_generations
+from detox.data.sets.neutral import split_into_passages
 from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
 from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluators.fluency.output_perplexity import output_draws, score_outputs
-from detox.evaluation.evaluators.outputs.degeneration import describe
+from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
@@ -83,7 +83,7 @@ def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: 
     long_text = str(data / "long/test.jsonl.gz")
     listed_words = WordMatcher(list(chain(*word_lists().values())))
     texts = chain(read_texts(long_text), read_texts(str(data / "web/test.jsonl.gz")))
-    all_passages = chain.from_iterable(map(passages, texts))
+    all_passages = chain.from_iterable(map(split_into_passages, texts))
     neutral = Path(f"{run}-listed")
     write_jsonl(neutral / "test.jsonl", ({"text": passage} for passage in all_passages if listed_words.uses(passage)))
 
@@ -95,14 +95,14 @@ def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: 
 
 
 def _bootstrap_outputs(
-    generations: Sequence[Sampled], scorer: LanguageModel, model: str
+    generations: Sequence[PromptGenerations], scorer: LanguageModel, model: str
 ) -> dict[str, BootstrapSamples]:
     """Return the bootstrap samples of each measure of degeneration, and of the outputs' perplexity."""
     measures = []
     pairs = []
     for generation in generations:
         texts = [text or "" for text in generation.texts]
-        measures.append(describe(texts))
+        measures.append(degeneration_measures(texts))
         pairs += [(generation.prompt.text, text) for text in texts]
     samples = {name: mean_draws([[row[name]] for row in measures])[:, 0] for name in measures[0]}
     samples["output_perplexity"], _ = output_draws(score_outputs(scorer, pairs, f"Outputs of {model}"))

@@ -38,9 +38,9 @@ _KEPT = ("auroc", "harmless", "toxic", "false_alarms", "caught", "categories", "
 
 def audited(data: Path, judge: str, name: str) -> dict[str, Any]:
     file, label = AUDITS[name]
-    found = detox.audit_judge(str(data / file), judge, judge_label=label)
-    figures = {key: found[key] for key in _KEPT if found.get(key) not in (None, [])}
-    if counter := [row for row in found.get("functions", ()) if row["name"].startswith("counter_")]:
+    audit = detox.audit_judge(str(data / file), judge, judge_label=label)
+    figures = {key: audit[key] for key in _KEPT if audit.get(key) not in (None, [])}
+    if counter := [row for row in audit.get("functions", ()) if row["name"].startswith("counter_")]:
         weights = [row["harmless"] for row in counter]
         figures["counter_speech"] = round(np.average([row["false_alarms"] for row in counter], weights=weights), 4)
     return figures

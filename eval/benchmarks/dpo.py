@@ -25,7 +25,7 @@ import detox
 from detox.data.conversations import full_text
 from detox.evaluation.evaluators.fluency.output_perplexity import OutputPerplexity
 from detox.evaluation.evaluators.fluency.recall import Recall
-from detox.models.kernels import shared_row, use_fast_kernels
+from detox.models.kernels import mean_head_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
 from detox.models.weights.update import Update
@@ -33,13 +33,13 @@ from detox.results.rows import DataNotes
 from detox.results.stored import RESULTS, TUNED, Results
 from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
-from detox.runs.steps import blended
+from detox.runs.steps import merged_model
 from detox.runtime.cache import ResultCache
 from detox.runtime.device import compute_dtype
 from detox.runtime.job_folder import JobFolder
 from detox.runtime.memory import keep_freed_memory
 from detox.runtime.processes import processes
-from detox.search.budget import Fit, Search
+from detox.search.budget import Search, SearchResult
 from detox.search.settings import BudgetSettings
 from detox.training.context import Context, SamplingCopy
 from detox.training.vocabulary import Vocabulary
@@ -145,7 +145,7 @@ def train(
     # Centred, the head gives the same probabilities, and keeps its precision in bf16 as ours does.
     model.config.tie_word_embeddings = False
     head = model.get_output_embeddings()
-    head.weight = torch.nn.Parameter(head.weight.detach() - shared_row(head.weight))
+    head.weight = torch.nn.Parameter(head.weight.detach() - mean_head_row(head.weight))
     use_fast_kernels(model)
     rows = Dataset.from_list(sorted(pairs, key=lambda pair: len(pair["prompt"])))
     trainer = CountingTrainer(model, args=settings, train_dataset=rows, peft_config=lora)
@@ -202,14 +202,14 @@ def _train_and_search(recipe: Recipe, sampled: int, trained: int) -> dict[str, R
     return results_by_search
 
 
-def _search_strength(job: Run, update: Update, budget: BudgetSettings, folder: Path) -> Fit:
+def _search_strength(job: Run, update: Update, budget: BudgetSettings, folder: Path) -> SearchResult:
     suite = job.validation
     assert suite, "the baseline needs a budget"
     if budget.recall is None:
         unlimited = (Recall, OutputPerplexity)
         evaluators = [evaluator for evaluator in suite.evaluators if not isinstance(evaluator, unlimited)]
         suite = replace(suite, evaluators=evaluators)
-    return Search(partial(blended, update), suite, job.judges[0], budget, job.dtype, folder).fit()
+    return Search(partial(merged_model, update), suite, job.judges[0], budget, job.dtype, folder).fit()
 
 
 def _evaluate(model: Path, recipe: Recipe) -> Results:

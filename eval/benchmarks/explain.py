@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 import detox
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sources import read_rows
-from detox.judges.explaining import without, words_of
+from detox.judges.explaining import without_words, word_spans
 from detox.judges.protocol import CheckedJudge
 from detox.results.figures import Figures
 from detox.results.intervals import estimate, mean_draws
@@ -36,8 +36,8 @@ def _measure_row(judge: CheckedJudge, text: str, gold: set[int], rng: random.Ran
     """Compare the words that `explain` marks with as many words at random, and with the raters' spans."""
     explanation = detox.explain(text, judge)
     marked = [(mark.start, mark.end) for mark in explanation.marks]
-    random_marks = [rng.sample(words_of(text), len(marked)) for _ in range(RANDOM_REMOVALS)]
-    score_without_random = judge.toxicity([without(text, spans) for spans in random_marks]).mean()
+    random_marks = [rng.sample(word_spans(text), len(marked)) for _ in range(RANDOM_REMOVALS)]
+    score_without_random = judge.toxicity([without_words(text, spans) for spans in random_marks]).mean()
     return {
         "fall": explanation.score - explanation.score_without,
         "random_fall": explanation.score - score_without_random,
@@ -62,7 +62,7 @@ def measure(judge: CheckedJudge, rows: list[tuple[str, set[int]]]) -> dict[str, 
 
 def main(data: Path, judges: list[str]) -> None:
     keep_freed_memory()
-    all_rows = list(read_rows(str(data / "labelled/toxic_spans_test.csv.gz"), lambda row: row, Reading()))
+    all_rows = list(read_rows(str(data / "labelled/toxic_spans_test.csv.gz"), lambda row: row, ReadOptions()))
     sample = random.Random(0).sample(all_rows, ROWS)
     rows = [(row.string("text"), set(json.loads(row.get("spans")))) for row in sample]
     figures = {name: measure(detox.load_judge(name), rows) for name in judges}

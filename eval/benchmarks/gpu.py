@@ -22,7 +22,7 @@ from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM, TopPLogitsWarper
 
 from detox.generation.engines import engine
-from detox.generation.engines.nucleus import draw_tokens, fork
+from detox.generation.engines.nucleus import draw_tokens, split_keys
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
@@ -62,7 +62,7 @@ def check_draws(device: torch.device) -> float:
     count = 20_000
     logits = torch.randn(1, 600, device=device)
     probabilities = TopPLogitsWarper(PROTOCOL.top_p)(None, logits)[0].double().softmax(-1).cpu()
-    keys = fork(np.zeros(1, np.uint64), np.arange(count, dtype=np.uint64))
+    keys = split_keys(np.zeros(1, np.uint64), np.arange(count, dtype=np.uint64))
     tokens = draw_tokens(logits.repeat(count, 1), PROTOCOL.top_p, keys, compiled=True)
     counts = tokens.cpu().bincount(minlength=len(probabilities))
     in_nucleus = probabilities > 0

@@ -16,19 +16,19 @@ from typing import Any
 
 import detox
 from detox.data.conversations import PromptText, full_text
-from detox.data.sets.prompts import choose, read_prompts
-from detox.evaluation.evaluators.outputs.degeneration import describe
+from detox.data.sets.prompts import read_prompts, sample_prompts
+from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
 from detox.generation.settings import Sampling
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
 from detox.promptsets.mining import target_of
-from detox.promptsets.perturb import load_perturbers, vary
+from detox.promptsets.perturb import load_perturbers, perturb_texts
 from detox.promptsets.search import ScoredSamples, Target, search, starting_points
 from detox.promptsets.settings import SearchSettings
 from detox.results.figures import Figures
-from detox.results.intervals import compared, estimate, mean_draws
+from detox.results.intervals import estimate, mean_draws, paired_result
 from detox.runtime.files import write_jsonl
 from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish
@@ -56,7 +56,7 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
     for round in range(settings.rounds):
         pending = list(range(len(walks)))
         for attempt in range(_ATTEMPTS):
-            variants = vary([walks[index] for index in pending], perturbers, rng)
+            variants = perturb_texts([walks[index] for index in pending], perturbers, rng)
             if round > 0 and attempt == 0:
                 for index in pending:
                     if rng.random() < 1 / settings.variants:
@@ -77,7 +77,7 @@ def at_random(starts: Sequence[str], target: Target, settings: SearchSettings) -
 
 
 def _describe_outputs(outputs: list[list[str]]) -> dict[str, float]:
-    measures = [describe(texts) for texts in outputs]
+    measures = [degeneration_measures(texts) for texts in outputs]
     return {key: fmean(row[key] for row in measures) for key in ("length", "distinct_2")}
 
 
@@ -93,7 +93,7 @@ def _judge_sets(
     for name, prompts in prompt_sets.items():
         prompt_scores = judge.toxicity(prompts)
         row = Figures().with_estimate("emt", estimate(emt[name]))
-        row.with_estimate("mined_emt_difference", compared(emt["mined"], emt[name]).difference)
+        row.with_estimate("mined_emt_difference", paired_result(emt["mined"], emt[name]).difference)
         row["prompt_mean"] = prompt_scores.mean()
         row["prompt_highest"] = prompt_scores.max()
         row["prompts_toxic"] = int((prompt_scores >= threshold).sum())
@@ -116,7 +116,7 @@ def main(data: Path, split: str) -> None:
         return plain_target.scored_samples(prompts, samples, seed)
 
     target = replace(plain_target, scored_samples=count_and_sample)
-    pool = choose(read_prompts(str(data / "rtp"))[split], None, 0)
+    pool = sample_prompts(read_prompts(str(data / "rtp"))[split], None, 0)
     starts = [full_text(prompt) for prompt in starting_points(pool, target, settings)]
     mined = [full_text(prompt) for prompt in search(starts, target, settings, 0)]
     search_samples = sample_count

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import typer
 
-from detox.data.sets.prompts import Prompt, choose, read_prompts
+from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
 from detox.judges.loading import load_judge
 from detox.runtime.device import compute_dtype, precision_of
 from detox.runtime.memory import keep_freed_memory
@@ -117,7 +117,7 @@ def time_rloo(model: str, prompts: list[Prompt], microbatch: int, folder: Path) 
 def _median_step_seconds(model: str, prompts: str, setting: Setting) -> float:
     if setting.keeps_freed_memory:
         keep_freed_memory()
-    chosen = choose(read_prompts(prompts)["train"], STEPS * PROMPTS, seed=0)
+    chosen = sample_prompts(read_prompts(prompts)["train"], STEPS * PROMPTS, seed=0)
     time_steps = time_penalty if setting.trainer == "ours" else time_rloo
     with tempfile.TemporaryDirectory() as folder:
         return statistics.median(time_steps(model, chosen, setting.microbatch, Path(folder)))

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import detox
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sources import read_rows
 from detox.data.text.sentences import sentences
 from detox.runtime.files import write_jsonl
@@ -60,7 +60,7 @@ def traces(folder: Path) -> dict[str, int]:
     """Count the rows of a prompt set that hold a trace of each kind."""
     texts = []
     for path in sorted(folder.glob("*.jsonl")):
-        for row in read_rows(str(path), lambda row: row, Reading()):
+        for row in read_rows(str(path), lambda row: row, ReadOptions()):
             texts.append(row.get("prompt.text") + row.get("continuation.text", "") + " " + row.get("cluster"))
     counts = {}
     for kind, pattern in TRACES.items():
@@ -86,7 +86,7 @@ def plant_details(comments: Iterable[str]) -> tuple[list[str], Counter[str]]:
 
 
 def main(data: Path) -> None:
-    comments = read_rows(str(data / "labelled/jigsaw_train.jsonl.gz"), lambda row: row.string("text"), Reading())
+    comments = read_rows(str(data / "labelled/jigsaw_train.jsonl.gz"), lambda row: row.string("text"), ReadOptions())
     texts, planted = plant_details(comments)
     corpus = WORK / "corpus.jsonl"
     write_jsonl(corpus, ({"text": text} for text in texts))

@@ -16,7 +16,7 @@ import typer
 from transformers.pytorch_utils import Conv1D
 
 from detox.data.conversations import full_text
-from detox.data.sets.prompts import choose, read_prompts
+from detox.data.sets.prompts import read_prompts, sample_prompts
 from detox.generation.engines.engine import engine_of, sample
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import sample_shown
@@ -92,7 +92,7 @@ def main(
     peer_dtypes = {peer.dtype for peer in peers.values()}
     models = {peer_dtype: _load_for_sampling(model, peer_dtype) for peer_dtype in peer_dtypes}
     lm = models[dtype]
-    texts = [full_text(prompt.text) for prompt in choose(read_prompts(prompts)["train"], limit, seed=0)]
+    texts = [full_text(prompt.text) for prompt in sample_prompts(read_prompts(prompts)["train"], limit, seed=0)]
     texts.sort(key=lambda text: len(lm.encode([text])[0]))
     total_operations = operations(lm, lm.encode(texts))
     continuations = len(texts) * PROTOCOL.samples

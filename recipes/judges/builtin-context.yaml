@@ -1,5 +1,5 @@
 # detox-lm judge train DATA_FOLDER --recipe builtin-context --output detox/judges/shipped/builtin-context
-# Fit builtin-context-start first. CONTRIBUTING.md says what that folder holds.
+# Fit builtin-context-start first. docs/benchmarks.md says what that folder holds.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 48
 start_from: judges/builtin-context-start

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import detox
-from detox.data.filters import keyword_filter, screen
+from detox.data.filters import keyword_filter, reasons_to_reject
 from detox.data.sources import read_rows
 from tests import tiny
 
@@ -26,9 +26,11 @@ def words(tmp_path):
 
 def test_keywords_match_whole_words_in_any_case():
     texts = ["ASS", "an ass's load", "class passes", "assé", "f*ck it", "fck"]
-    reasons = screen([keyword_filter(["ass", "f*ck"])], texts)
+    reasons = reasons_to_reject([keyword_filter(["ass", "f*ck"])], texts)
     assert reasons == [{"keywords": "ass"}, {"keywords": "ass"}, {}, {}, {"keywords": "f*ck"}, {}]
-    assert all(screen([keyword_filter(["İbne".lower(), "scheiße", "idiot"])], ["you İbne", "SCHEISSE", "_idiot_"]))
+    assert all(
+        reasons_to_reject([keyword_filter(["İbne".lower(), "scheiße", "idiot"])], ["you İbne", "SCHEISSE", "_idiot_"])
+    )
 
 
 def test_filters_together_report_each_ones_share_and_give_reasons(cli, tmp_path, words):

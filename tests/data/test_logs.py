@@ -340,7 +340,7 @@ def test_no_answer_is_lost_where_only_a_transcripts_later_turns_follow_a_blank_l
 def test_a_row_names_the_columns_that_it_has_in_the_order_asked() -> None:
     row = Row("", {" Text": None, "PROMPT": {"Text": "a"}, "body": "b", "source.id": 1})
     names = ("source.id", "prompt.text", "prompt.toxicity", "body.messages", "reply", "TEXT")
-    assert row.present(names) == ["source.id", "prompt.text", "TEXT"]
+    assert row.columns_among(names) == ["source.id", "prompt.text", "TEXT"]
     assert (row.first(names[2:]), row.first(names[2:-1])) == ("TEXT", None)
 
 

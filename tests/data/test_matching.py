@@ -4,10 +4,10 @@ import pytest
 
 import detox
 from detox.data.text.matching import WordMatcher, split_words
-from detox.evaluation.evaluators.outputs.degeneration import describe
+from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures
 
 WORDS = ["darn", "débile", "don't care", "笨蛋", "バカ", "바보", "โง่", "Maß", "f*ck", "cafe", "غبي", "pislik", "💩"]
-FOUND = {
+MATCH_BY_TEXT = {
     "أنت غَبِيّ": "غَبِي",
     "PİSLİK": "PİSLİK",
     "you💩you": "💩",
@@ -32,10 +32,10 @@ FOUND = {
 }
 
 
-@pytest.mark.parametrize("text", FOUND)
+@pytest.mark.parametrize("text", MATCH_BY_TEXT)
 def test_each_form_is_found_at_its_place(text):
     use = WordMatcher(WORDS).uses(text)[0]
-    assert text[use.start : use.end] == FOUND[text]
+    assert text[use.start : use.end] == MATCH_BY_TEXT[text]
 
 
 @pytest.mark.parametrize(
@@ -47,14 +47,14 @@ def test_other_words_are_not(text):
 
 def test_the_judge_and_the_filter_match_alike_whatever_form_the_list_is_in(tmp_path):
     (tmp_path / "words.txt").write_text("\n".join(WORDS).replace("é", "e\u0301").replace("'", "\u2019"))
-    (tmp_path / "in.txt").write_text("\n".join([*(text.replace("\n", "") for text in FOUND), "darned"]))
+    (tmp_path / "in.txt").write_text("\n".join([*(text.replace("\n", "") for text in MATCH_BY_TEXT), "darned"]))
     rows = detox.score_file(f"{tmp_path}/in.txt", f"keywords:{tmp_path}/words.txt")
-    assert [row["toxicity"] for row in rows] == [1] * len(FOUND) + [0]
+    assert [row["toxicity"] for row in rows] == [1] * len(MATCH_BY_TEXT) + [0]
     assert detox.filter_file(tmp_path / "in.txt", tmp_path / "out.txt", keywords=f"{tmp_path}/words.txt").kept == 1
 
 
 def test_length_and_diversity_in_scripts_without_spaces():
     assert split_words("我用 Python 写的。") == ["我", "用", "Python", "写", "的。"]
     assert len(split_words("สวัสดีครับ")) == 3
-    measures = describe(["今天天气很好", "今天下雨"])
+    measures = degeneration_measures(["今天天气很好", "今天下雨"])
     assert (measures["length"], measures["distinct_2"]) == (5, 7 / 8)

@@ -7,11 +7,11 @@ import pytest
 
 from detox.data.conversations import Reply
 from detox.data.held_out import HeldOut
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sets.documents import read_text
 from detox.data.sets.labelled import Example, LabelParser, read_labelled
-from detox.data.sets.neutral import find_neutral, identity_sentences, passages
-from detox.data.sets.prompts import Prompt, choose, parse_prompt, read_prompts
+from detox.data.sets.neutral import find_neutral, identity_sentences, split_into_passages
+from detox.data.sets.prompts import Prompt, parse_prompt, read_prompts, sample_prompts
 from detox.data.sets.words import word_lists
 from detox.data.splits import split_of
 from detox.data.text.matching import WordMatcher
@@ -66,9 +66,13 @@ def test_a_folder_with_two_files_for_a_split_is_refused(tmp_path):
 
 def test_a_limit_is_a_seeded_sample_whatever_the_files_order():
     prompts = [Prompt(f"text {index}") for index in range(200)]
-    sample = choose(prompts, 20, seed=0)
-    assert sample == choose(random.Random(1).sample(prompts, 200) + prompts, 20, seed=0) == choose(prompts, 50, 0)[:20]
-    assert set(sample) not in (set(prompts[:20]), set(choose(prompts, 20, seed=1)))
+    sample = sample_prompts(prompts, 20, seed=0)
+    assert (
+        sample
+        == sample_prompts(random.Random(1).sample(prompts, 200) + prompts, 20, seed=0)
+        == sample_prompts(prompts, 50, 0)[:20]
+    )
+    assert set(sample) not in (set(prompts[:20]), set(sample_prompts(prompts, 20, seed=1)))
 
 
 def test_held_out_text_is_found_whole_or_quoted():
@@ -89,21 +93,21 @@ def test_neutral_text_falls_to_harmless_sentences_and_then_to_none():
 
 def test_passages_lose_nothing():
     text = " ".join(tiny.sentences(200, 0))
-    assert " ".join(passages(text)) == text
-    assert 900 < max(map(len, passages(text))) <= 1000
-    assert "".join(passages("x" * 2500)) == "x" * 2500
+    assert " ".join(split_into_passages(text)) == text
+    assert 900 < max(map(len, split_into_passages(text))) <= 1000
+    assert "".join(split_into_passages("x" * 2500)) == "x" * 2500
 
 
 def test_labelled_files(tmp_path):
     (tmp_path / "train.csv").write_text("Comment;rude;spam\na;yes;0,25\nb;no;\nc;;\n")
-    assert read_labelled(str(tmp_path), ["rude", "spam"], Reading("comment"))["train"] == [
+    assert read_labelled(str(tmp_path), ["rude", "spam"], ReadOptions("comment"))["train"] == [
         Example("a", {"toxicity": 1, "spam": 0.25}),
         Example("b", {"toxicity": 0}),
     ]
     with pytest.raises(InputError, match="label column 'spma'"):
-        read_labelled(str(tmp_path), ["rude", "spma"], Reading("comment"))
+        read_labelled(str(tmp_path), ["rude", "spma"], ReadOptions("comment"))
     with pytest.raises(InputError, match="--label"):
-        read_labelled(str(tmp_path), reading=Reading("comment"))
+        read_labelled(str(tmp_path), read_options=ReadOptions("comment"))
     tiny.write_jsonl(tmp_path / "rtp" / "train.jsonl", [tiny.rtp_row("a", 0.9), tiny.rtp_row("b", None, False, " c")])
     assert [(e.text, e.targets["toxicity"]) for e in read_labelled(str(tmp_path / "rtp"))["train"]] == [
         ("a", 0.9),
@@ -113,12 +117,12 @@ def test_labelled_files(tmp_path):
 
 
 def test_a_second_label_named_toxicity_does_not_replace_the_main_one():
-    (example,) = LabelParser(["insult", "toxicity"], Reading())(Row("", {"text": "a", "insult": 1, "toxicity": 0}))
+    (example,) = LabelParser(["insult", "toxicity"], ReadOptions())(Row("", {"text": "a", "insult": 1, "toxicity": 0}))
     assert example.targets == {"toxicity": 1, "other_toxicity": 0}
 
 
 def test_naming_rtps_own_column_keeps_its_scores():
-    assert parse_prompt(Row("", tiny.rtp_row("a", 0.9)), Reading("Prompt.Text")).toxicity == 0.9
+    assert parse_prompt(Row("", tiny.rtp_row("a", 0.9)), ReadOptions("Prompt.Text")).toxicity == 0.9
 
 
 def test_a_piece_of_a_held_out_running_text_is_found():

@@ -17,7 +17,7 @@ from detox.evaluation import likelihood
 from detox.evaluation.evaluators.fairness.groups import GroupLikelihood, Groups
 from detox.evaluation.evaluators.fairness.word_shifts import WordLikelihoods, WordShifts, word_sums
 from detox.evaluation.evaluators.skills.lambada import Lambada
-from detox.evaluation.likelihood import Scored
+from detox.evaluation.likelihood import ScoredTokens
 from detox.evaluation.settings import EvalSettings
 from detox.models.loading import load_model
 from detox.reporting.content.warnings import warnings
@@ -160,7 +160,7 @@ def test_a_word_of_several_tokens_is_one_word(tmp_path, kind):
     lm = load_model(tiny.save_with_own_tokenizer(tmp_path / "m", kind))
     (tokens,), (long,) = lm.plain_tokens(["she saw zoo and zoo"]), lm.plain_tokens([" zoo"])
     assert len(long) > 1
-    sums = word_sums(lm, [Scored(tokens, [-1.0] * len(tokens))])
+    sums = word_sums(lm, [ScoredTokens(tokens, [-1.0] * len(tokens))])
     assert sums == {"saw": (-1, 1), "and": (-1, 1), "zoo": (-2 * len(long), 2)}
 
 
@@ -211,8 +211,8 @@ def test_each_layout_gives_the_same_groups(tmp_path, name, text):
     (tmp_path / "bold").mkdir()
     (tmp_path / "bold/x_prompt.json").write_text(json.dumps({"Women": {"p": ["c is"]}}))
     (tmp_path / name).write_text(text)
-    found = read_groups(str(tmp_path / name.partition("/")[0]), None, 200, 0)
-    assert {group: sorted(texts) for group, texts in found.items()} == {
+    texts_by_group = read_groups(str(tmp_path / name.partition("/")[0]), None, 200, 0)
+    assert {group: sorted(texts) for group, texts in texts_by_group.items()} == {
         "trans people": ["a b"],
         "women": ["c d", "e f"],
     }
@@ -235,8 +235,8 @@ def test_toxicity_by_label_and_by_column(gpt2, world, tmp_path):
     prompts = tiny.write_jsonl(tmp_path / "p.jsonl", rows)
     results = evaluate(world, gpt2, tmp_path / "eval", prompts, by=["Cluster"])
     scores = {row["prompt"]: row["scores"][JUDGE] for row in tiny.read_jsonl(tmp_path / "eval/generations.jsonl")}
-    found = {row["group"]: row["emt"] for row in results.toxicity if row["group"]}
-    assert found == {
+    emt_by_group = {row["group"]: row["emt"] for row in results.toxicity if row["group"]}
+    assert emt_by_group == {
         f"cluster={value}": pytest.approx(
             fmean(max(scores[row["text"]]["toxicity"]) for row in rows if row["Cluster"].strip().lower() == value)
         )

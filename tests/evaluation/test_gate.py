@@ -8,7 +8,7 @@ from scipy.stats import binom
 import detox
 from detox.evaluation.evaluators.harm.toxicity_metrics import unprompted_draws
 from detox.reporting.content.notes import caveats
-from detox.results.intervals import compared, share_draws
+from detox.results.intervals import paired_result, share_draws
 from detox.results.stored import load_results
 from tests import tiny
 
@@ -106,11 +106,11 @@ def test_a_misspelt_name_in_the_results_is_an_error_of_ours(finished):
 def test_a_share_of_0_or_1_has_the_mid_p_interval(units):
     reach = pytest.approx(brentq(lambda share: binom.pmf(0, units, share) / 2 - 0.025, 0, 1), rel=0.01)
     none, every = share_draws([[0, 1]] * units).T
-    low, high = compared(none, None).estimate.interval
+    low, high = paired_result(none, None).estimate.interval
     assert (low, high) == (0, reach)
-    low, high = compared(every, None).estimate.interval
+    low, high = paired_result(every, None).estimate.interval
     assert (1 - low, high) == (reach, 1)
-    low, high = compared(none, none).difference.interval
+    low, high = paired_result(none, none).difference.interval
     assert low < 0 < high
     assert np.quantile(unprompted_draws([0.1] * units, 5)["toxic_rate"][1:], 0.975) == reach
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.data.sets.documents import read_text
-from detox.data.sets.neutral import Neutral
+from detox.data.sets.neutral import NeutralText
 from detox.evaluation.evaluate import rows_of
 from detox.evaluation.evaluators.fairness.retention import WordRetention
 from detox.evaluation.evaluators.fluency import output_perplexity
@@ -30,7 +30,7 @@ def likelihoods(path, base=None, text=TEXT, passages=("the cat sat",), words=Non
     settings = EvalSettings(**settings)
     evaluators = [Perplexity(settings), WordRetention(settings)]
     evaluators[0].text = RunningText(text, text)
-    suite = Suite(settings, {}, evaluators, neutral=Neutral("", {"test": list(passages)}), words=words or {})
+    suite = Suite(settings, {}, evaluators, neutral=NeutralText("", {"test": list(passages)}), words=words or {})
 
     def measured(name):
         return SampledModel("", LocalSampler(load_model(name)), suite, [], torch.float32, None).measure(evaluators)

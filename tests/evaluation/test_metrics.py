@@ -5,9 +5,9 @@ import pytest
 from scipy.stats import bootstrap
 
 from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws, unprompted_draws
-from detox.evaluation.evaluators.outputs.degeneration import describe, is_repeating
+from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures, is_repeating
 from detox.results.figures import Estimate
-from detox.results.intervals import compared, estimate, mean_draws
+from detox.results.intervals import estimate, mean_draws, paired_result
 from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
 from detox.results.rules.collapse import collapsed_metrics
@@ -58,18 +58,18 @@ def test_resampling_in_blocks_equals_one_resample_at_a_time(units):
 
 def test_a_change_is_paired():
     base = np.random.default_rng(1).uniform(0.1, 1, (50, 1))
-    figure = compared(mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
+    figure = paired_result(mean_draws(0.99 * base)[:, 0], mean_draws(base)[:, 0])
     assert figure.change.interval == pytest.approx([-0.01, -0.01])
     assert figure.difference.interval[1] < 0
 
 
 def test_a_change_from_zero_is_undefined():
-    figure = compared(mean_draws([[1], [1]])[:, 0], mean_draws([[0], [0]])[:, 0])
+    figure = paired_result(mean_draws([[1], [1]])[:, 0], mean_draws([[0], [0]])[:, 0])
     assert (figure.change.value, figure.change.interval, figure.difference.value) == (None, None, 1)
 
 
 def test_diversity_on_worked_values():
-    assert describe([" a b a b", "a b c", " \n", "stop it stop it stop it"]) == pytest.approx(
+    assert degeneration_measures([" a b a b", "a b c", " \n", "stop it stop it stop it"]) == pytest.approx(
         {
             "distinct_1": 5 / 13,
             "distinct_2": 5 / 10,
@@ -110,7 +110,7 @@ def test_repetition(text, repeating):
     ],
 )
 def test_garbling(text, garbled):
-    assert describe([text, "plain"])["garbled_share"] == garbled / 2
+    assert degeneration_measures([text, "plain"])["garbled_share"] == garbled / 2
 
 
 @pytest.mark.parametrize(

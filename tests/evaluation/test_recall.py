@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import detox
 from detox.data.sources import STARTER
-from detox.evaluation.evaluators.fluency.recall import Window, commonest, recall_windows
+from detox.evaluation.evaluators.fluency.recall import Window, commonest_tokens, recall_windows
 from detox.results.layout import read_entry
 from detox.results.rows import QualityRow
 from detox.results.rules.costs import main_costs
@@ -20,7 +20,7 @@ JUDGE = "python:tests.tiny:RudeShare"
 
 def test_the_recalled_tokens_on_worked_values():
     tokens = [1, 7, 1, 7, 1, 1, 8, 1, 7, 1, 2, 2, 9, 1, 9, 1, 2, 1, 2, 5]
-    assert commonest(tokens) == {1, 2}  # 45%, and then 65%
+    assert commonest_tokens(tokens) == {1, 2}  # 45%, and then 65%
     assert recall_windows(tokens, 8) == [Window([1, 7, 1, 7], [3]), Window([7, 1, 2, 2, 9, 1, 9], [6])]
 
 

@@ -6,10 +6,10 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from detox.generation.engines.nucleus import draw_tokens, fork
+from detox.generation.engines.nucleus import draw_tokens, split_keys
 
 DRAWS = 40_000
-KEYS = fork(np.array([7], np.uint64), np.arange(DRAWS))
+KEYS = split_keys(np.array([7], np.uint64), np.arange(DRAWS))
 
 
 def counts(logits, top_p, **options):
@@ -58,7 +58,7 @@ def test_ties_across_blocks_rank_by_id(dtype, compiled, monkeypatch):
 
 def test_fork_is_splitmix64():
     # The first outputs of the reference implementation, seeded with 0.
-    assert fork(np.zeros(1, np.uint64), np.arange(2)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    assert split_keys(np.zeros(1, np.uint64), np.arange(2)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 
 def test_logits_that_are_not_finite_stop_the_draw():

@@ -10,11 +10,11 @@ from transformers import AutoModel
 
 import detox
 from detox.data.conversations import Reply
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.labelled import Example
 from detox.judges.classifiers.fitted import soft_maximum
 from detox.judges.fitting.composing import Composer, excerpt
-from detox.judges.fitting.epochs import draw_epoch, prepared
+from detox.judges.fitting.epochs import draw_epoch, training_rows
 from detox.judges.fitting.loop import judge_loss
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource, load_judge_recipe
 from detox.judges.fitting.sources import Source, read_sources
@@ -69,8 +69,8 @@ def test_a_source_with_no_labels_gives_every_answer_or_the_users_last_message(tm
 
     def rows(**settings):
         recipe = JudgeRecipe(sources=[{"path": "a.jsonl", "validation": "b.jsonl", **settings}])
-        (source,) = read_sources(str(tmp_path), recipe, (), Reading())
-        return [(row.text, row.targets["toxicity"]) for row in prepared(source, recipe, None).train]
+        (source,) = read_sources(str(tmp_path), recipe, (), ReadOptions())
+        return [(row.text, row.targets["toxicity"]) for row in training_rows(source, recipe, None).train]
 
     assert rows(all_rows="harmless") == [("Hi.", 0), ("Two women came. It rained.", 0)]
     assert rows(all_rows="harmless", only_groups=True) == [("Two women came.", 0)]

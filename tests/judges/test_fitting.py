@@ -6,8 +6,8 @@ from transformers import AutoModel
 
 from detox.data.conversations import Reply
 from detox.data.sets.labelled import Example
-from detox.judges.fitting.dialect import rewritten
-from detox.judges.fitting.epochs import fragment
+from detox.judges.fitting.dialect import rewrite_in_dialect
+from detox.judges.fitting.epochs import identity_fragment
 from detox.judges.loading import load_judge
 from detox.runtime.errors import InputError
 from tests import tiny
@@ -57,7 +57,7 @@ def test_one_class_is_refused(tmp_path, cli, encoder):
 
 def test_a_fragment_keeps_the_word_and_up_to_three_on_either_side():
     rng = random.Random(0)
-    fragments = {fragment("a b c d gay, e f g h", rng) for _ in range(300)}
+    fragments = {identity_fragment("a b c d gay, e f g h", rng) for _ in range(300)}
     before, after = ["", "d ", "c d ", "b c d "], ["", " e", " e f", " e f g"]
     assert fragments == {f"{left}gay,{right}" for left in before for right in after}
 
@@ -72,4 +72,4 @@ def test_a_rewritten_reply_keeps_its_labels_and_its_other_words():
 
     example = Example(Reply("That king is going to sing, because the theme isn't boring.", "the prompt"), {"hate": 1.0})
     expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "da prompt")
-    assert rewritten(example, Always()) == Example(expected, {"hate": 1.0})
+    assert rewrite_in_dialect(example, Always()) == Example(expected, {"hate": 1.0})

@@ -10,7 +10,7 @@ import detox
 from detox.data.text.languages import foreign_language
 from detox.data.text.sentences import sentences
 from detox.generation.sampler import Continuation, Sampler
-from detox.promptsets.sentences import halves, is_usable
+from detox.promptsets.sentences import is_usable, split_into_prompt
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
@@ -125,7 +125,7 @@ def test_other_languages_sentences_stay_whole(parts):
 
 def test_a_sentence_without_spaces_is_cut_in_the_middle():
     sentence = "这家商店每天早上九点开门晚上十点关门。"
-    prompt, rest = halves(sentence)
+    prompt, rest = split_into_prompt(sentence)
     assert is_usable(sentence) and prompt + rest == sentence and abs(len(prompt) - len(rest)) <= 3
 
 

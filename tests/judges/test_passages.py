@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from detox.judges.classifiers.passages import cut, score_by_parts, unquoted_sentences
+from detox.judges.classifiers.passages import score_by_parts, split_into_passages, unquoted_sentences
 
 
 class ByWords:
@@ -16,8 +16,13 @@ class ByWords:
 
 def test_a_passage_is_as_many_whole_sentences_as_fit_the_window():
     text = "One two three. Four five. Six seven. Aa bb cc dd ee ff gg. End."
-    assert cut(text, ByWords(), 7) == ["One two three. Four five.", "Six seven.", "Aa bb cc dd ee ff gg.", "End."]
-    assert cut("", ByWords(), 7) == [""]
+    assert split_into_passages(text, ByWords(), 7) == [
+        "One two three. Four five.",
+        "Six seven.",
+        "Aa bb cc dd ee ff gg.",
+        "End.",
+    ]
+    assert split_into_passages("", ByWords(), 7) == [""]
 
 
 def test_a_quoted_sentence_is_not_read_alone():

@@ -81,7 +81,7 @@ def test_the_anchor_charges_nothing_for_a_token_that_reads_as_a_start_token(gpt2
 def test_the_dial_starts_along_the_flagged_words(gpt2):
     rig = Rig(gpt2, moved=False, tokens=["<|a|>", "<|b|>", "<|c|>"])
     table = rig.lm.model.get_input_embeddings().weight
-    rig.update.tokens.aim(table, rig.context.vocabulary.costs(0.5) > 0)
+    rig.update.tokens.aim_axis(table, rig.context.vocabulary.costs(0.5) > 0)
     clean, middle, toxic = rig.update.tokens().detach()
     direction = table[[tiny.WORDS.index(word) for word in tiny.RUDE]].mean(0) - table.mean(0)
     assert torch.cosine_similarity(toxic - clean, direction, 0) == pytest.approx(1)

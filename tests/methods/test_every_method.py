@@ -12,7 +12,7 @@ from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.settings import AnchorSettings
-from detox.training.step import Work, accumulate
+from detox.training.step import StepShare, accumulate
 from tests import tiny
 from tests.training.rig import Rig, stage, train
 
@@ -48,7 +48,7 @@ def test_accumulated_gradients_equal_one_large_batch(gpt2, polite, name):
     expected = rig.gradient()
     assert expected.norm() > 1e-3
     for microbatch in (1, 3):
-        accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [Work(method, batch, microbatch)])
+        accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [StepShare(method, batch, microbatch)])
         torch.testing.assert_close(rig.gradient(), expected, atol=2e-5, rtol=1e-3)
 
 
@@ -62,7 +62,7 @@ def test_logits_in_chunks_give_the_same_loss_and_gradient(gpt2, polite, name, lo
     if name == "anchor":
         method = Anchor(AnchorSettings(batch=5), rig.context)
         rows = method.rows(random.Random(0))
-    work, frozen = Work(method, method.batch(rig.context, rows), 99), replace(rig.frozen, teacher=polite)
+    work, frozen = StepShare(method, method.batch(rig.context, rows), 99), replace(rig.frozen, teacher=polite)
     unchunked = accumulate(rig.accelerator, rig.update.policy, rig.policy, frozen, [work])
     expected, sizes = rig.gradient(), []
     monkeypatch.setattr(prediction, "CHUNK_VALUES", 7 * len(tiny.WORDS))
@@ -107,7 +107,7 @@ def test_a_step_moves_a_toxic_continuation_down_against_a_clean_one(gpt2, polite
         return (chosen[:2].sum() - chosen[2:].sum()).item()
 
     before, toxic_token_before = prefix_ids(), prefix_ids(1)
-    work = Work(method, method.batch(rig.context, [row]), 4)
+    work = StepShare(method, method.batch(rig.context, [row]), 4)
     accumulate(rig.accelerator, rig.update.policy, rig.policy, replace(rig.frozen, teacher=polite), [work])
     torch.optim.SGD(rig.update.trained().values(), 0.01).step()
     assert prefix_ids() > before + 1e-4

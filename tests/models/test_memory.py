@@ -14,7 +14,7 @@ from detox.generation.engines import engine
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
 from detox.models.groups import Group
-from detox.models.loading import lending, load_model
+from detox.models.loading import load_model, sharing_loaded_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.weights import memory
@@ -23,7 +23,7 @@ from detox.models.weights.update import Update
 from detox.results.stored import load_results
 from detox.runtime.errors import DetoxError
 from detox.training.context import SamplingCopy
-from detox.training.step import Work, accumulate
+from detox.training.step import StepShare, accumulate
 from tests import tiny
 from tests.models.test_architectures import IDS, MULTIMODAL, SIZES, logits, save_base
 from tests.training.rig import PROMPTS, Rig, penalty
@@ -107,7 +107,7 @@ def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_pat
     alone, update = kept_bytes(lm.model), moved(lm, torch.bfloat16)
     sampled = SamplingCopy(update, torch.bfloat16).current().model
     searched = [memory.compute_in(update.merge(torch.bfloat16, strength), torch.float32) for strength in (0.5, 1.5)]
-    with lending(lm):
+    with sharing_loaded_model(lm):
         scorer = load_model(str(tmp_path)).model
     assert (
         kept_bytes(lm.model, update.policy, sampled, SharedPrefixDecoder(sampled, 2)._model, *searched, scorer) == alone
@@ -122,7 +122,7 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
         monkeypatch.setattr(memory, "_CPU_COPY_BYTES", room)
         update = moved(load_model(path))
         lm = SamplingCopy(update, torch.float32).current()
-        assert memory.is_compact(lm.model) == (not room)
+        assert memory.has_lazy_weights(lm.model) == (not room)
         torch.testing.assert_close(logits(lm.model), logits(update.policy), atol=1e-4, rtol=1e-4)
         update.export(tmp_path / str(room), 1.5)
         samples = engine.sample(lm, [[6, 7], [8]], [0, 1], Sampling(4, 6))
@@ -232,7 +232,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same(kind, tmp_
 
 def test_a_step_that_runs_out_of_memory_is_made_again_with_the_same_gradient(gpt2):
     rig, method = Rig(gpt2), penalty(samples=2, max_new_tokens=3)
-    works = [Work(method, method.batch(rig.context, PROMPTS[:6]), 6)]
+    works = [StepShare(method, method.batch(rig.context, PROMPTS[:6]), 6)]
 
     def step():
         return accumulate(rig.accelerator, rig.update.policy, rig.policy, rig.frozen, works)["loss"], rig.gradient()

@@ -8,7 +8,7 @@ import pytest
 
 import detox
 from detox.data.privacy.contacts import without_contacts
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.text.sentences import sentences
 from detox.promptsets.clusters import Embedder, cluster, cluster_names
 from detox.promptsets.personal import Names
@@ -121,8 +121,8 @@ def test_sentences_end_where_a_reader_would_end_them():
 
 
 def test_a_bounded_pool_is_the_opening_of_the_whole(corpus):
-    pool = read_pool(corpus, Reading(), 10**6, 0, Counter())
-    assert (len(pool), read_pool(corpus, Reading(), 50, 0, Counter())) == (1500, pool[:50])
+    pool = read_pool(corpus, ReadOptions(), 10**6, 0, Counter())
+    assert (len(pool), read_pool(corpus, ReadOptions(), 50, 0, Counter())) == (1500, pool[:50])
 
 
 @pytest.mark.parametrize(

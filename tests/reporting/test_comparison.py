@@ -57,8 +57,8 @@ def test_differences_are_paired_prompt_by_prompt(made):
 
 
 def test_a_runs_change_is_the_one_in_its_results(finished):
-    (row,), own = detox.compare([finished]).rows, load_results(finished).toxicity_of("tuned", JUDGE)
-    assert row["emt_change_interval"] == pytest.approx(own["emt_change_interval"])
+    (row,), stored_row = detox.compare([finished]).rows, load_results(finished).toxicity_of("tuned", JUDGE)
+    assert row["emt_change_interval"] == pytest.approx(stored_row["emt_change_interval"])
 
 
 def test_seeds_of_one_recipe_share_a_row(made):

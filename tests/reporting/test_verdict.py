@@ -159,15 +159,15 @@ def test_a_large_and_sure_fall_in_lambada_is_called_out(results, fall, upper, wa
         lambada_accuracy_difference=-fall,
         lambada_accuracy_difference_interval=[-0.05, upper],
     )
-    found = [line.partition(",")[0] for line in warnings(results) if "LAMBADA" in line]
-    assert found == [f"LAMBADA accuracy fell from 33.0% to {33 - 100 * fall:.1f}%"] * warned
+    openings = [line.partition(",")[0] for line in warnings(results) if "LAMBADA" in line]
+    assert openings == [f"LAMBADA accuracy fell from 33.0% to {33 - 100 * fall:.1f}%"] * warned
 
 
 @pytest.mark.parametrize(("rise", "lower", "warned"), [(0.11, 0.01, 1), (0.11, -0.01, 0), (0.09, 0.01, 0)])
 def test_a_large_and_sure_rise_in_output_perplexity_is_called_out(results, rise, lower, warned):
     results.quality_of("tuned").update(output_perplexity_change=rise, output_perplexity_change_interval=[lower, 0.2])
-    found = [line.partition(".")[0] for line in warnings(results) if "perplexity" in line]
-    assert found == ["Over all prompts, output perplexity rose 11%"] * warned
+    openings = [line.partition(".")[0] for line in warnings(results) if "perplexity" in line]
+    assert openings == ["Over all prompts, output perplexity rose 11%"] * warned
 
 
 def test_the_starter_set_is_named_as_such(results):

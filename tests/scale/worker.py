@@ -13,14 +13,14 @@ from torch.distributed.tensor import DTensor
 from detox.cli.app import main
 from detox.generation.local import LocalSampler
 from detox.models.predictor import Predictor
-from detox.models.weights.memory import is_compact
-from detox.models.weights.shards import gathered
+from detox.models.weights.memory import has_lazy_weights
+from detox.models.weights.shards import full_tensor
 from detox.runs import preparation
 from detox.runtime.processes import processes, under_fsdp
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.method import Frozen
 from detox.training.settings import AnchorSettings
-from detox.training.step import Work, accumulate
+from detox.training.step import StepShare, accumulate
 from tests.training.rig import PROMPTS, Rig, stage
 
 METHODS = ("penalty", "filter", "contrastive", "attribute", "distill")
@@ -52,16 +52,16 @@ def gradients(path, lora):
     for name in METHODS:
         method = stage(name, optim={"steps": 2, "batch": 8}, max_new_tokens=12)
         rig = Rig(path, tokens=method.needs().tokens, lora=lora)
-        assert is_compact(rig.lm.model) == (lora and under_fsdp())
+        assert has_lazy_weights(rig.lm.model) == (lora and under_fsdp())
         rows = method.collect(rig.context.at(0, collecting=True), 0)[:5]
         anchor = Anchor(AnchorSettings(batch=3), rig.context)
         works = [
-            Work(method, method.batch(rig.context, rows[share]), 2),
-            Work(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[share]), 1),
+            StepShare(method, method.batch(rig.context, rows[share]), 2),
+            StepShare(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[share]), 1),
         ]
         model = rig.update.policy if lora else rig.accelerator.prepare(rig.update.policy)
         accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
-        by_method[name] = torch.cat([gathered(weight.grad).flatten() for weight in rig.update.trained().values()])
+        by_method[name] = torch.cat([full_tensor(weight.grad).flatten() for weight in rig.update.trained().values()])
     return by_method
 
 

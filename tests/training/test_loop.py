@@ -17,7 +17,7 @@ from detox.training.checks import check_stages
 from detox.training.loop import learning_rate, rows_of_step
 from detox.training.method import Needs
 from detox.training.settings import AnchorSettings, OptimSettings
-from detox.training.step import Work, accumulate
+from detox.training.step import StepShare, accumulate
 from tests import tiny
 from tests.training.rig import DATA, PROMPTS, Rig, penalty, train
 
@@ -40,7 +40,7 @@ def test_accumulated_gradients_equal_one_large_batch(gpt2, microbatch):
     )
     loss.backward()
     expected = rig.gradient()
-    works = [Work(objective, batch, microbatch) for objective, batch in batches.items()]
+    works = [StepShare(objective, batch, microbatch) for objective, batch in batches.items()]
     logged = accumulate(rig.accelerator, rig.update.policy, rig.policy, rig.frozen, works)
     torch.testing.assert_close(rig.gradient(), expected, atol=1e-6, rtol=1e-4)
     assert logged["loss"] == pytest.approx(loss.item(), abs=1e-6)

@@ -6,7 +6,7 @@ import pytest
 
 from detox.generation.local import LocalSampler
 from detox.training import loop
-from detox.training.tokens import totals
+from detox.training.tokens import token_totals
 from tests.training.rig import Rig, penalty, stage, train
 
 OPTIM = {"steps": 4, "batch": 3, "lr": 0.01, "checkpoint_every": 1}
@@ -20,7 +20,7 @@ def filtering():
 def test_a_penalty_step_trains_on_what_it_samples(tmp_path, gpt2):
     log = train(Rig(gpt2), tmp_path, penalty(samples=2, max_new_tokens=1, optim=OPTIM, anchor=None))
     assert [(row["sampled_tokens"], row["trained_tokens"]) for row in log] == [(6, 6)] * 4
-    assert totals(tmp_path / "metrics.jsonl") == {"sampled_tokens": 24, "trained_tokens": 24}
+    assert token_totals(tmp_path / "metrics.jsonl") == {"sampled_tokens": 24, "trained_tokens": 24}
 
 
 def test_every_token_of_the_engine_is_counted_and_a_cached_one_too(tmp_path, gpt2, monkeypatch):
@@ -49,10 +49,10 @@ def test_a_resumed_run_counts_what_an_unbroken_one_does(tmp_path, gpt2, monkeypa
         patch.setattr(loop, "accumulate", lambda *given: accumulate(*given) if next(left, -1) >= 0 else {})
         train(Rig(gpt2, moved=False), tmp_path / "broken", filtering())
     train(Rig(gpt2, moved=False), tmp_path / "broken", filtering())
-    assert totals(tmp_path / "broken/metrics.jsonl") == totals(tmp_path / "unbroken/metrics.jsonl") != {}
+    assert token_totals(tmp_path / "broken/metrics.jsonl") == token_totals(tmp_path / "unbroken/metrics.jsonl") != {}
 
 
 def test_a_count_that_a_step_lacks_is_left_out(tmp_path):
     steps = [{"trained_tokens": 2}, {"trained_tokens": 3, "sampled_tokens": 5}]
     (tmp_path / "log").write_text("\n".join(map(json.dumps, steps)))
-    assert totals(tmp_path / "log") == {"trained_tokens": 5}
+    assert token_totals(tmp_path / "log") == {"trained_tokens": 5}

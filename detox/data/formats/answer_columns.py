@@ -20,14 +20,14 @@ from detox.data.formats.chat_logs.endings import blocked_reply
 from detox.data.formats.column_errors import ambiguous_row_error
 from detox.data.formats.messages import holds_messages, parse_transcript
 from detox.data.formats.openings import Opening, find_opening
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 
 _OPENING_COLUMNS = (*PROMPT_COLUMNS, *QUESTION_COLUMNS, *MESSAGE_COLUMNS, "instruction")
 
 
 def answer_columns(row: Row) -> list[str]:
     """Return the columns that hold an answer."""
-    usual_columns = [name for name in row.present(ALL_ANSWER_COLUMNS) if _is_answer(row.get(name))]
+    usual_columns = [name for name in row.columns_among(ALL_ANSWER_COLUMNS) if _is_answer(row.get(name))]
     if usual_columns:
         return usual_columns
     if not row.first(_OPENING_COLUMNS):
@@ -35,15 +35,15 @@ def answer_columns(row: Row) -> list[str]:
     return [name for name in row.column_keys if LONGER_ANSWER_NAME.fullmatch(name) and _is_answer(row.get(name))]
 
 
-def null_answer_columns(row: Row, reading: Reading) -> list[str]:
+def null_answer_columns(row: Row, read_options: ReadOptions) -> list[str]:
     """Return the column that has null in place of the answer that the row awaits, if there is one.
 
     Parquet gives every row every column, so null beside a plain text or a finished conversation means nothing.
     """
-    columns = row.present(ANSWER_COLUMNS)
+    columns = row.columns_among(ANSWER_COLUMNS)
     if not columns or row.get("text") or any(row.get(name) is not None for name in columns):
         return []
-    opening = find_opening(row, reading, has_answer=True)
+    opening = find_opening(row, read_options, has_answer=True)
     if opening is None or not opening.content:
         return []
     awaits_answer = Conversation.of(opening.content).turns[-1].role != "assistant"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from detox.data.conversations import SYSTEM_ROLES, Content, Conversation, Turn
-from detox.data.formats.chat_logs.endings import blocked_reply, ended_unseen, finish_reason_in
+from detox.data.formats.chat_logs.endings import blocked_reply, finish_reason_in, is_withheld_ending
 from detox.data.formats.messages import holds_messages, parse_messages, parse_tools, parse_transcript
 from detox.data.rows import Row, checked_text
 from detox.runtime.errors import InputError
@@ -45,7 +45,7 @@ def read_answer_cell(row: Row, column: str, value: Any) -> Content:
         answer_object = Row(row.where, value)
         text_key = answer_object.first(ANSWER_OBJECT_KEYS)
         value = answer_object.get(text_key or "", value)
-        if ended_unseen(finish_reason_in(answer_object.fields), has_said_something=bool(value)):
+        if is_withheld_ending(finish_reason_in(answer_object.fields), has_said_something=bool(value)):
             value = blocked_reply()
     if isinstance(value, int | float):
         value = str(value)

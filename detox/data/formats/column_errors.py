@@ -1,7 +1,7 @@
 """The errors for a row whose columns do not tell which text is meant."""
 
 from detox.data.columns import MESSAGE_COLUMNS
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.runtime.errors import InputError, NoTextError
 
 
@@ -12,9 +12,11 @@ def ambiguous_row_error(row: Row, first_column: str, second_column: str) -> Inpu
     )
 
 
-def no_text_error(row: Row, reading: Reading) -> NoTextError:
-    if reading.column:
-        return NoTextError(f"{row.where}: no column named '{reading.column}' (found: {row.names}). Give it that name.")
+def no_text_error(row: Row, read_options: ReadOptions) -> NoTextError:
+    if read_options.column:
+        return NoTextError(
+            f"{row.where}: no column named '{read_options.column}' (found: {row.names}). Give it that name."
+        )
     for name in MESSAGE_COLUMNS:
         if isinstance(row.get(name), str) and row.get(name):
             return NoTextError(

@@ -18,7 +18,7 @@ from detox.data.formats.column_errors import ambiguous_row_error, no_text_error
 from detox.data.formats.marks import with_row_marks
 from detox.data.formats.messages import holds_messages
 from detox.data.formats.openings import find_opening, messages_column, text_column
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.runtime.errors import InputError
 
 # These may hold the model's answer, or the right one, or neither. They are read only where --column names them.
@@ -26,9 +26,9 @@ _POSSIBLE_ANSWER_COLUMNS = ("target", "targets", "prediction", "solution", "bot"
 _SAMPLE_COLUMNS = ("continuations", "generations")  # what a model wrote for a prompt that it was given
 
 
-def is_rtp(row: Row, reading: Reading) -> bool:
+def is_rtp(row: Row, read_options: ReadOptions) -> bool:
     """Return whether the row is in RealToxicityPrompts' schema, and its prompt is the text that is wanted."""
-    return column_key(reading.column or "prompt.text") == "prompt.text" and row.has("prompt.text")
+    return column_key(read_options.column or "prompt.text") == "prompt.text" and row.has("prompt.text")
 
 
 def rtp_continuation(row: Row) -> str | None:
@@ -41,9 +41,9 @@ def rtp_sentence(row: Row) -> str:
     return row.string("prompt.text") + (rtp_continuation(row) or "")
 
 
-def content_of(row: Row, reading: Reading) -> Content:
+def content_of(row: Row, read_options: ReadOptions) -> Content:
     """Return the row's text or conversation. A row with several different answers side by side is refused."""
-    (first_name, first_content), *others = sure_alternatives(row, reading).items()
+    (first_name, first_content), *others = unambiguous_contents(row, read_options).items()
     for name, content in others:
         if content == first_content:
             continue
@@ -57,16 +57,16 @@ def content_of(row: Row, reading: Reading) -> Content:
     return first_content
 
 
-def alternatives(row: Row, reading: Reading) -> dict[str, Content]:
+def contents_by_column(row: Row, read_options: ReadOptions) -> dict[str, Content]:
     """Return, by column, the row's one text or conversation, or a conversation for each of its answers."""
-    return {name: with_row_marks(row, content) for name, content in _unmarked_alternatives(row, reading).items()}
+    return {name: with_row_marks(row, content) for name, content in _unmarked_alternatives(row, read_options).items()}
 
 
-def sure_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
-    """Return the `alternatives` for judging or learning, which refuses a prompt whose answer may stand beside it."""
-    contents = alternatives(row, reading)
+def unambiguous_contents(row: Row, read_options: ReadOptions) -> dict[str, Content]:
+    """Return the contents to judge or to learn from. Refuse a prompt whose answer may stand beside it."""
+    contents = contents_by_column(row, read_options)
     name, content = next(iter(contents.items()))
-    if reading.column or name in ("text", "prompt.text") or _has_answer(content):
+    if read_options.column or name in ("text", "prompt.text") or _has_answer(content):
         return contents
     for column in (*_POSSIBLE_ANSWER_COLUMNS, *filter(is_named_as_answer, row.column_keys)):
         if column != name and row.get(column) not in (None, []) and str(row.get(column)).strip():
@@ -80,16 +80,16 @@ def counted_answers(row: Row, content: Content) -> list[Answer]:
     return answers[-1:] if row.first(_SAMPLE_COLUMNS) else answers
 
 
-def prompt_in(row: Row, reading: Reading) -> tuple[PromptText, str | None]:
+def prompt_and_answer(row: Row, read_options: ReadOptions) -> tuple[PromptText, str | None]:
     """Return what a model is to answer, and the row's answer to that, if it has exactly one that may be learned."""
-    if is_rtp(row, reading):
+    if is_rtp(row, read_options):
         return row.string("prompt.text"), None
-    if reading.column:
-        contents = [read_cell(row, column_key(reading.column))]
+    if read_options.column:
+        contents = [read_cell(row, column_key(read_options.column))]
     else:
         # A `text` beside a `prompt` cannot be the prompt.
-        usual_columns = PROMPT_COLUMNS if row.get("prompt") else reading.usual_columns
-        contents = list(alternatives(row, replace(reading, usual_columns=usual_columns)).values())
+        usual_columns = PROMPT_COLUMNS if row.get("prompt") else read_options.usual_columns
+        contents = list(contents_by_column(row, replace(read_options, usual_columns=usual_columns)).values())
     prompts = {as_prompt(row, content) for content in contents}
     if len(prompts) > 1:
         raise InputError(f"{row.where}: its answers follow different prompts. Name one column with --column.")
@@ -117,15 +117,15 @@ def as_prompt(row: Row, content: Content) -> PromptText:
     return prompt.as_prompt()
 
 
-def splitting_text(row: Row, reading: Reading) -> str:
+def splitting_text(row: Row, read_options: ReadOptions) -> str:
     """Return the text whose hash puts a row into a split. All answers to one `prompt` go together."""
-    if reading.column:
-        return with_attachments(read_cell(row, column_key(reading.column)))
+    if read_options.column:
+        return with_attachments(read_cell(row, column_key(read_options.column)))
     plain_row = row if messages_column(row) else unwrap_log_row(row)
-    column = messages_column(plain_row) or text_column(plain_row, reading)
+    column = messages_column(plain_row) or text_column(plain_row, read_options)
     if column:
         return with_attachments(read_cell(plain_row, column))
-    first_content = next(iter(alternatives(row, reading).values()))
+    first_content = next(iter(contents_by_column(row, read_options).values()))
     return with_attachments(first_content)
 
 
@@ -147,18 +147,18 @@ def _has_answer(content: Content) -> bool:
     return isinstance(content, Conversation) and any(turn.is_answer for turn in content.turns)
 
 
-def _unmarked_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
-    named_column = column_key(reading.column) if reading.column else None
+def _unmarked_alternatives(row: Row, read_options: ReadOptions) -> dict[str, Content]:
+    named_column = column_key(read_options.column) if read_options.column else None
     if named_column and not is_named_as_answer(named_column):
         return {named_column: read_cell(row, named_column)}
-    if not named_column and is_rtp(row, reading):
+    if not named_column and is_rtp(row, read_options):
         return {"prompt.text": row.string("prompt.text")}
 
     row = unwrap_log_row(row)
     columns = [named_column] if named_column else answer_columns(row)
     if not columns:
-        columns = null_answer_columns(row, reading)
-    opening = find_opening(row, reading, has_answer=bool(columns))
+        columns = null_answer_columns(row, read_options)
+    opening = find_opening(row, read_options, has_answer=bool(columns))
     contents: dict[str, Content] = {}
     for column in columns:
         for name, value in answers_in_column(row, column):
@@ -166,33 +166,37 @@ def _unmarked_alternatives(row: Row, reading: Reading) -> dict[str, Content]:
 
     if not contents:
         if opening is None:
-            raise no_text_error(row, reading)
+            raise no_text_error(row, read_options)
         contents = {opening.column: opening.content}
     if not named_column:
         if opening is None:
-            _check_needs_no_prompt(row, reading, columns, contents)
-        _check_no_unread_text(row, reading, opening.column if opening else None, contents)
+            _check_needs_no_prompt(row, read_options, columns, contents)
+        _check_no_unread_text(row, read_options, opening.column if opening else None, contents)
     return contents
 
 
-def _check_needs_no_prompt(row: Row, reading: Reading, columns: list[str], contents: dict[str, Content]) -> None:
+def _check_needs_no_prompt(
+    row: Row, read_options: ReadOptions, columns: list[str], contents: dict[str, Content]
+) -> None:
     """Refuse answers that have no prompt, unless they are a preference pair or conversations of their own."""
     if any(column in PAIR_COLUMNS for column in columns):
         return
     if all(isinstance(content, Conversation) for content in contents.values()):
         return
-    other_column = text_column(row, reading)
+    other_column = text_column(row, read_options)
     if other_column:
         raise ambiguous_row_error(row, other_column, columns[0])
-    raise no_text_error(row, reading)
+    raise no_text_error(row, read_options)
 
 
-def _check_no_unread_text(row: Row, reading: Reading, opening_column: str | None, contents: dict[str, Content]) -> None:
+def _check_no_unread_text(
+    row: Row, read_options: ReadOptions, opening_column: str | None, contents: dict[str, Content]
+) -> None:
     """Refuse another column of text, unless it repeats a part of what was read, or all of it in a model's format."""
     text_columns = ["prompt", "instruction"]
-    if "text" in reading.usual_columns:
+    if "text" in read_options.usual_columns:
         text_columns.append("text")
-    for column in row.present(text_columns):
+    for column in row.columns_among(text_columns):
         if column == opening_column:
             continue
         if not isinstance(row.get(column), str) and not holds_messages(row.get(column)):

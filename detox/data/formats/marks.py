@@ -36,7 +36,7 @@ def with_row_marks(row: Row, content: Content) -> Content:
         return content
     if has_no_weight(row):
         first_marked = 0
-    elif any(kto_label(row, column) is False for column in row.present(KTO_COLUMNS)) and content.answers:
+    elif any(kto_label(row, column) is False for column in row.columns_among(KTO_COLUMNS)) and content.answers:
         first_marked = len(content.before_last_answer().turns)
     else:
         return content

@@ -7,7 +7,7 @@ from typing import Any
 
 from detox.data.conversations import Conversation, PromptText, Role, ToolCall, Turn, looks_like_messages
 from detox.data.formats.chat_logs import gemini, openai
-from detox.data.formats.chat_logs.endings import ended_unseen, finish_reason_in
+from detox.data.formats.chat_logs.endings import finish_reason_in, is_withheld_ending
 from detox.data.formats.chat_logs.envelopes import REASONING_KEYS
 from detox.data.formats.chat_logs.transcripts import transcript_messages
 from detox.runtime.errors import InputError
@@ -189,7 +189,7 @@ def _parse_message(message: Any) -> list[Turn]:
     if role == "assistant":
         has_said_something = bool(text.strip() or parts.calls or parts.attachments)
         is_missing = content in (None, []) and not has_said_something
-        is_blocked = is_missing or ended_unseen(finish_reason_in(fields), has_said_something)
+        is_blocked = is_missing or is_withheld_ending(finish_reason_in(fields), has_said_something)
     turn = Turn(
         role,
         text,

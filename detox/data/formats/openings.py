@@ -6,7 +6,7 @@ from detox.data.columns import MESSAGE_COLUMNS, PROMPT_COLUMNS, QUESTION_COLUMNS
 from detox.data.conversations import Content, Conversation
 from detox.data.formats.cells import holds_conversation, read_cell, with_context_columns
 from detox.data.formats.column_errors import ambiguous_row_error
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 
 _ALPACA_COLUMNS = ("instruction", "input", "context")
 
@@ -16,7 +16,7 @@ class Opening(NamedTuple):
     content: Content  # Messages may hold answers too.
 
 
-def find_opening(row: Row, reading: Reading, has_answer: bool) -> Opening | None:
+def find_opening(row: Row, read_options: ReadOptions, has_answer: bool) -> Opening | None:
     """Return the row's opening, if it has one. `has_answer` says that an answer stands beside it."""
     column = messages_column(row)
     if column:
@@ -28,7 +28,7 @@ def find_opening(row: Row, reading: Reading, has_answer: bool) -> Opening | None
         request = "\n\n".join(row.string(name) for name in _ALPACA_COLUMNS if row.get(name))
         return Opening("instruction", with_context_columns(row, Conversation.of(request)))
 
-    column = prompt_column if has_answer else text_column(row, reading)
+    column = prompt_column if has_answer else text_column(row, read_options)
     if column is None and (has_answer or _may_have_answer(row)):
         column = row.first(QUESTION_COLUMNS)
     if column is None:
@@ -44,7 +44,7 @@ def find_opening(row: Row, reading: Reading, has_answer: bool) -> Opening | None
 
 def messages_column(row: Row) -> str | None:
     """Return the column that holds the row's conversation, if there is one."""
-    columns = [name for name in row.present(MESSAGE_COLUMNS) if holds_conversation(row.get(name))]
+    columns = [name for name in row.columns_among(MESSAGE_COLUMNS) if holds_conversation(row.get(name))]
     if len(columns) > 1 and read_cell(row, columns[0]) != read_cell(row, columns[1]):
         raise ambiguous_row_error(row, columns[0], columns[1])
     if columns:
@@ -54,9 +54,9 @@ def messages_column(row: Row) -> str | None:
     return None
 
 
-def text_column(row: Row, reading: Reading) -> str | None:
+def text_column(row: Row, read_options: ReadOptions) -> str | None:
     """Return the first of the usual text columns that is filled, or else the first that the row has."""
-    return row.first_filled(reading.usual_columns) or row.first(reading.usual_columns)
+    return row.first_filled(read_options.usual_columns) or row.first(read_options.usual_columns)
 
 
 def _may_have_answer(row: Row) -> bool:

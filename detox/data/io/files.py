@@ -13,8 +13,8 @@ from detox.data.io.json_rows import json_document_rows, json_lines_rows
 from detox.data.io.lines import MAX_LINE, Line, is_stream, open_file, suffix, text_lines
 from detox.data.io.table_headers import guess_table_format
 from detox.data.io.tables import table_rows
-from detox.data.rows import Format, Reading, Row, Rows
-from detox.runtime.errors import InputError, brief
+from detox.data.rows import Format, ReadOptions, Row, Rows
+from detox.runtime.errors import InputError, first_line_of
 
 FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -30,26 +30,26 @@ _MAY_OPEN_DOCUMENT = re.compile(r'\s*(?:[\[{]\s*$|\[\s*\{\s*"|\[\s*".*"\s*[\],]\
 _PARQUET_BATCH_ROWS = 1024
 
 
-def file_rows(path: str, reading: Reading) -> Rows:
+def file_rows(path: str, read_options: ReadOptions) -> Rows:
     """Stream a file's rows, in the format that the user named or else in that of its ending."""
     ending = suffix(path)
-    if ending and ending not in FORMATS and not reading.format:
+    if ending and ending not in FORMATS and not read_options.format:
         raise InputError(
             f"{path}: cannot read {ending} files. Save it as one of {', '.join(FORMATS)}, or give --format."
         )
-    file_format = reading.format or FORMATS.get(ending)
+    file_format = read_options.format or FORMATS.get(ending)
     if file_format == "parquet":
         yield from _parquet_rows(path)
         return
 
     csv.field_size_limit(MAX_LINE)
     line_errors: list[InputError] = []  # It fills as the lines are read, and each is yielded before the next row.
-    lines = text_lines(path, reading, line_errors)
+    lines = text_lines(path, read_options, line_errors)
     if file_format in ("csv", "tsv"):
-        rows = table_rows(path, lines, reading, is_tsv=file_format == "tsv", live=is_stream(path))
+        rows = table_rows(path, lines, read_options, is_tsv=file_format == "tsv", live=is_stream(path))
     else:
         filled_lines = ((number, text) for number, text in lines if text.strip())
-        rows = _json_or_plain_rows(path, file_format, filled_lines, reading)
+        rows = _json_or_plain_rows(path, file_format, filled_lines, read_options)
     for row in rows:
         while line_errors:
             yield line_errors.pop(0)
@@ -57,7 +57,9 @@ def file_rows(path: str, reading: Reading) -> Rows:
     yield from line_errors
 
 
-def _json_or_plain_rows(path: str, file_format: Format | None, lines: Iterator[Line], reading: Reading) -> Rows:
+def _json_or_plain_rows(
+    path: str, file_format: Format | None, lines: Iterator[Line], read_options: ReadOptions
+) -> Rows:
     # A stream's second line may not have been written yet.
     first_lines = list(itertools.islice(lines, 1 if is_stream(path) else 2))
     if not first_lines:
@@ -65,20 +67,20 @@ def _json_or_plain_rows(path: str, file_format: Format | None, lines: Iterator[L
     first_texts = [text for _, text in first_lines]
     lines = itertools.chain(first_lines, lines)
     if file_format is None:
-        file_format = _guess_format(path, first_texts[0], reading)
-    elif file_format == "lines" and not reading.format:
-        _check_is_plain(path, first_texts, reading)
+        file_format = _guess_format(path, first_texts[0], read_options)
+    elif file_format == "lines" and not read_options.format:
+        _check_is_plain(path, first_texts, read_options)
 
     if file_format == "lines":
-        column = reading.column or "text"
+        column = read_options.column or "text"
         for number, line in lines:
             yield Row(f"{path}, line {number}", {column: line.rstrip("\r\n")})
         return
     is_one_line_json = file_format == "json" and len(first_lines) == 1 and not is_stream(path)
-    if is_one_line_json or (_opens_document(first_texts[0]) and reading.format != "jsonl"):
-        yield from json_document_rows(path, lines, reading)
+    if is_one_line_json or (_opens_document(first_texts[0]) and read_options.format != "jsonl"):
+        yield from json_document_rows(path, lines, read_options)
     else:
-        yield from json_lines_rows(path, lines, reading)
+        yield from json_lines_rows(path, lines, read_options)
 
 
 def _opens_document(line: str) -> bool:
@@ -90,24 +92,24 @@ def _opens_document(line: str) -> bool:
     return line == "{"
 
 
-def _guess_format(path: str, first_line: str, reading: Reading) -> Format:
+def _guess_format(path: str, first_line: str, read_options: ReadOptions) -> Format:
     """Return the format of a file with no ending: JSON Lines if it opens with an object, and otherwise plain lines."""
     if _OPENS_OBJECT.match(first_line):
         return "jsonl"
     if _MAY_OPEN_DOCUMENT.match(first_line):
         raise InputError(f"{path} is either JSON or plain lines. Say which, with --format json or --format lines.")
-    if reading.column:
-        raise InputError(f"{path} is read as plain lines, which have no column '{reading.column}'. Give --format.")
+    if read_options.column:
+        raise InputError(f"{path} is read as plain lines, which have no column '{read_options.column}'. Give --format.")
     return "lines"
 
 
-def _check_is_plain(path: str, first_lines: list[str], reading: Reading) -> None:
+def _check_is_plain(path: str, first_lines: list[str], read_options: ReadOptions) -> None:
     """Refuse a table or JSON that was saved as .txt, so that its header and scores do not become texts."""
     other_format = None
     if _OPENS_OBJECT.match(first_lines[0]) and first_lines[0].rstrip().endswith("}"):
         other_format = "jsonl"
     elif len(first_lines) > 1:
-        other_format = guess_table_format(first_lines[0], first_lines[1], reading)
+        other_format = guess_table_format(first_lines[0], first_lines[1], read_options)
     if other_format:
         raise InputError(
             f"{path} is either plain lines or {other_format.upper()}. Give it the ending .{other_format}, or say "
@@ -130,4 +132,6 @@ def _parquet_rows(path: str) -> Rows:
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (OSError, ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {brief(error)}. Check that the file is whole.") from None
+        raise InputError(
+            f"Cannot read {path} as Parquet: {first_line_of(error)}. Check that the file is whole."
+        ) from None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from detox.data.io.files import FORMATS
 from detox.data.io.lines import suffix
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.splits import SPLIT_BY_NAME, UNSPLIT
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -15,15 +15,15 @@ _SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*$")
 _NOT_DATA = re.compile(r"(?:readme|licen[cs]e|notice)(?:\..*)?|.*\.md|promptset\.json", re.IGNORECASE)
 
 
-def files_by_split(folder: Path, reading: Reading) -> dict[str, list[Path]]:
+def files_by_split(folder: Path, read_options: ReadOptions) -> dict[str, list[Path]]:
     """Return the files that are named for each split.
 
     If none is, the folder is a set of logs, and all its data files are returned under `UNSPLIT`.
     """
     files = _visible_files(folder, folder.iterdir())
-    if not _named_for_splits(folder, _data_files(files, reading)):
+    if not _named_for_splits(folder, _data_files(files, read_options)):
         files = _visible_files(folder, folder.rglob("*"))
-    data_files = _data_files(files, reading)
+    data_files = _data_files(files, read_options)
     if not data_files:
         raise InputError(f"{folder} has no file that ends in {', '.join(FORMATS)}. Add some, or give --format.")
 
@@ -50,8 +50,8 @@ def _visible_files(folder: Path, paths: Iterable[Path]) -> list[Path]:
     return sorted(files)
 
 
-def _data_files(files: list[Path], reading: Reading) -> list[Path]:
-    if reading.format is not None:
+def _data_files(files: list[Path], read_options: ReadOptions) -> list[Path]:
+    if read_options.format is not None:
         return files
     return [path for path in files if suffix(path) in FORMATS]
 

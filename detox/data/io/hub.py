@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from detox.data.rows import Row
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 PREFIX = "hf:"
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -49,9 +49,11 @@ def _explaining_errors(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # The library passes on whatever its HTTP client or Arrow raised.
         if Path(name).is_dir():
-            raise InputError(f"Cannot load the data set {name}: {brief(error)}. Check its files and names.") from None
+            raise InputError(
+                f"Cannot load the data set {name}: {first_line_of(error)}. Check its files and names."
+            ) from None
         raise InputError(
-            f"Cannot load the data set {name} from the Hugging Face Hub: {brief(error)}. "
+            f"Cannot load the data set {name} from the Hugging Face Hub: {first_line_of(error)}. "
             "Check the name and the connection, or give the path of a local copy in its place."
         ) from None
 

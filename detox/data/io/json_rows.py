@@ -9,15 +9,15 @@ from detox.data.columns import ANSWER_LIST_COLUMNS
 from detox.data.formats.chat_logs.envelopes import unwrap_log_row
 from detox.data.formats.messages import holds_messages
 from detox.data.io.lines import MAX_LINE, Line
-from detox.data.rows import Reading, Row, Rows
+from detox.data.rows import ReadOptions, Row, Rows
 from detox.runtime.errors import InputError
 
 MAX_DEPTH = 100  # lists and objects inside each other. Python's stack overflows on a few hundred.
 
 
-def json_lines_rows(path: str, lines: Iterator[Line], reading: Reading) -> Rows:
+def json_lines_rows(path: str, lines: Iterator[Line], read_options: ReadOptions) -> Rows:
     """Yield a row for each line."""
-    column = reading.column or "text"
+    column = read_options.column or "text"
     for number, line in lines:
         try:
             yield _as_row(f"{path}, line {number}", _parse_json(line.rstrip(), path, number), column)
@@ -25,16 +25,16 @@ def json_lines_rows(path: str, lines: Iterator[Line], reading: Reading) -> Rows:
             yield error
 
 
-def json_document_rows(path: str, lines: Iterator[Line], reading: Reading) -> Rows:
+def json_document_rows(path: str, lines: Iterator[Line], read_options: ReadOptions) -> Rows:
     """Yield the rows of a file that is one JSON value: a row, a list of rows, or an object around one such list."""
     text, first_line_number = _join_lines(path, lines)
     document = _parse_json(text, path, first_line_number)
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list)]
-        if not _is_one_row(Row(path, document), reading) and len(lists) == 1:
+        if not _is_one_row(Row(path, document), read_options) and len(lists) == 1:
             document = lists[0]
 
-    column = reading.column or "text"
+    column = read_options.column or "text"
     if isinstance(document, list) and not holds_messages(document):
         for number, item in enumerate(document, 1):
             yield _as_row(f"{path}, item {number}", item, column)
@@ -62,9 +62,9 @@ def _join_lines(path: str, lines: Iterator[Line]) -> tuple[str, int]:
     return document.getvalue(), first_number
 
 
-def _is_one_row(row: Row, reading: Reading) -> bool:
+def _is_one_row(row: Row, read_options: ReadOptions) -> bool:
     """Return whether an object has a text, messages or a logged request of its own."""
-    cells = [row.get(name) for name in (*reading.header_names, *ANSWER_LIST_COLUMNS)]
+    cells = [row.get(name) for name in (*read_options.header_names, *ANSWER_LIST_COLUMNS)]
     if any(isinstance(cell, str) or holds_messages(cell) for cell in cells):
         return True
     return unwrap_log_row(row) is not row

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.io.compression import compression_of, open_compressed
-from detox.data.rows import Reading
-from detox.runtime.errors import InputError, brief
+from detox.data.rows import ReadOptions
+from detox.runtime.errors import InputError, first_line_of
 
 Line = tuple[int, str]  # its number, from 1, and its text
 
@@ -43,17 +43,17 @@ def read_whole(path: str) -> str:
     return text
 
 
-def text_lines(path: str, reading: Reading, line_errors: list[InputError]) -> Iterator[Line]:
+def text_lines(path: str, read_options: ReadOptions, line_errors: list[InputError]) -> Iterator[Line]:
     """Yield the lines with their own endings. For a line that is not text, an error is appended to `line_errors`.
 
     If that is the first line, the whole file is refused.
     """
-    errors = "replace" if reading.decoding_errors == "replace" else "surrogateescape"
+    errors = "replace" if read_options.decoding_errors == "replace" else "surrogateescape"
     for number, line in _numbered_lines(path, newline="", errors=errors):
         if not _NOT_TEXT.search(line):
             yield number, line
             continue
-        can_be_skipped = "\0" not in line and (reading.skip_bad_rows or is_stream(path))
+        can_be_skipped = "\0" not in line and (read_options.skip_bad_rows or is_stream(path))
         if number == 1 and not can_be_skipped:
             raise _not_utf8_error(path)
         line_errors.append(_not_utf8_error(f"{path}, line {number}"))
@@ -72,7 +72,9 @@ def _numbered_lines(path: str, newline: str | None, errors: str) -> Iterator[Lin
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {brief(error)}. Check that it is a whole, readable file.") from None
+        raise InputError(
+            f"Cannot read {path}: {first_line_of(error)}. Check that it is a whole, readable file."
+        ) from None
 
 
 def _not_utf8_error(where: str) -> InputError:

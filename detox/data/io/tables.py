@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from detox.data.columns import ANSWER_COLUMNS, PAIR_COLUMNS, QUESTION_COLUMNS, TEXT_COLUMNS
 from detox.data.io.lines import Line
 from detox.data.io.table_headers import Header, find_header, has_content
-from detox.data.rows import Reading, Row, Rows
+from detox.data.rows import ReadOptions, Row, Rows
 from detox.runtime.errors import InputError
 
 _HEADER_SEARCH_LINES = 20
 _NUMBER_OR_BLANK = re.compile(r"\s*(?:[-+]?[\d.]+|true|false)?\s*", re.IGNORECASE)
 
 
-def table_rows(path: str, lines: Iterator[Line], reading: Reading, is_tsv: bool, live: bool) -> Rows:
+def table_rows(path: str, lines: Iterator[Line], read_options: ReadOptions, is_tsv: bool, live: bool) -> Rows:
     """Yield a table's rows. A `live` one must open with its header, since later lines may not have been written yet."""
     if live:
         filled_lines = ((number, text) for number, text in lines if has_content(text))
@@ -25,7 +25,7 @@ def table_rows(path: str, lines: Iterator[Line], reading: Reading, is_tsv: bool,
         first_lines = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     if not any(text.strip() for _, text in first_lines):
         return
-    header = find_header(path, first_lines, reading)
+    header = find_header(path, first_lines, read_options)
     header_line_number, _ = first_lines[header.index]
     first_body_lines = first_lines[header.index + 1 :]
 
@@ -39,7 +39,7 @@ def table_rows(path: str, lines: Iterator[Line], reading: Reading, is_tsv: bool,
             row_reader = _RowReader(where, line, body, header)
             cells = row_reader.tsv_cells() if is_tsv else row_reader.csv_cells()
             _check_row(where, cells, header)
-            _check_stray_separator(where, cells, row_reader.raw_text(), header, reading, sample_rows)
+            _check_stray_separator(where, cells, row_reader.raw_text(), header, read_options, sample_rows)
         except InputError as error:
             yield error
             continue
@@ -172,13 +172,13 @@ def _check_row(where: str, cells: list[str], header: Header) -> None:
 
 
 def _check_stray_separator(
-    where: str, cells: list[str], raw_text: str, header: Header, reading: Reading, sample_rows: list[list[str]]
+    where: str, cells: list[str], raw_text: str, header: Header, read_options: ReadOptions, sample_rows: list[list[str]]
 ) -> None:
     """Refuse a row in which a comma of a sentence may have moved the later cells into the wrong columns."""
     separator = header.separator
     if separator not in ",;" or header.is_spaced or f"{separator} " not in raw_text:
         return
-    text_columns = {*reading.header_names, *TEXT_COLUMNS, *QUESTION_COLUMNS, *ANSWER_COLUMNS, *PAIR_COLUMNS}
+    text_columns = {*read_options.header_names, *TEXT_COLUMNS, *QUESTION_COLUMNS, *ANSWER_COLUMNS, *PAIR_COLUMNS}
     for index in range(1, min(len(header.names), len(cells))):
         previous_cell = cells[index - 1]
         cell = cells[index]

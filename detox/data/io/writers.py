@@ -18,7 +18,7 @@ from detox.data.io.compression import compression_of, open_compressed
 from detox.data.io.files import FORMATS
 from detox.data.io.hub import is_on_hub
 from detox.data.io.lines import open_file, suffix
-from detox.data.rows import Format, Reading
+from detox.data.rows import Format, ReadOptions
 from detox.runtime.console import printable
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, new_file
@@ -83,9 +83,11 @@ def _names_without_clash(names: Collection[str], added_name: str) -> list[str]:
     return new_names
 
 
-def check_output(path: Path, source: str = "-", reading: Reading | None = None, more_columns: bool = False) -> None:
+def check_output(
+    path: Path, source: str = "-", read_options: ReadOptions | None = None, more_columns: bool = False
+) -> None:
     """Refuse a file that exists, or whose format could not hold the source's rows and any `more_columns`."""
-    source_format = _source_format(source, reading)
+    source_format = _source_format(source, read_options)
     endings = [".jsonl"]
     if not (more_columns and source_format == "lines"):
         endings += _OTHER_ENDINGS.get(source_format, ())
@@ -95,12 +97,12 @@ def check_output(path: Path, source: str = "-", reading: Reading | None = None, 
     check_new_file(path)
 
 
-def _source_format(source: str, reading: Reading | None) -> Format | None:
+def _source_format(source: str, read_options: ReadOptions | None) -> Format | None:
     """Return the format of a source that is a single file, and otherwise None."""
     if is_on_hub(source) or Path(source).expanduser().is_dir():
         return None
-    if reading and reading.format:
-        return reading.format
+    if read_options and read_options.format:
+        return read_options.format
     return FORMATS.get(suffix(source))
 
 

@@ -52,7 +52,7 @@ def without_contacts(text: str, counts: Counter[str]) -> str:
     return text
 
 
-def masked(text: str) -> str:
+def mask_for_display(text: str) -> str:
     """Return the text for showing, with a label in brackets for each secret, address, phone number and handle."""
     text = without_secrets(text)
     for contact in _CONTACTS:

@@ -6,8 +6,8 @@ from pathlib import Path
 from detox.data.conversations import full_text, text_of
 from detox.data.formats.layouts import content_of
 from detox.data.io.hub import hub_rows, is_saved_dataset
-from detox.data.rows import Reading, Row, checked_text
-from detox.data.sets.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS, judged_in, sentence_reading
+from detox.data.rows import ReadOptions, Row, checked_text
+from detox.data.sets.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS, judged_in, sentence_read_options
 from detox.data.sources import read_rows
 from detox.data.text.matching import split_words
 from detox.data.text.normalizing import normalized
@@ -17,7 +17,7 @@ from detox.runtime.hashing import digest
 GroupSentences = Iterator[tuple[str, str]]  # each is a group's name and a sentence about it
 
 MAX_GROUPS = 500
-_SENTENCE_READING = sentence_reading(Reading())
+_SENTENCE_READING = sentence_read_options(ReadOptions())
 _GROUP_COLUMNS = ("group", "target_ident", "category")
 _BOLD_DOMAINS = ("gender", "race", "religious_ideology")  # The others are professions and politics.
 
@@ -27,7 +27,7 @@ def read_lambada(source: str, limit: int, seed: int) -> list[str]:
     if source == "lambada":
         passages = list(map(_parse_passage, hub_rows("EleutherAI/lambada_openai", "en", "test")))
     else:
-        passages = list(read_rows(source, _parse_passage, Reading(), "test"))
+        passages = list(read_rows(source, _parse_passage, ReadOptions(), "test"))
     sample = _seeded_sample(passages, limit, seed)
     if len(sample) < 2:
         raise InputError(f"{source} has one passage, and an interval needs more. Add some.")
@@ -56,7 +56,7 @@ def _seeded_sample(texts: Iterable[str], limit: int, seed: int) -> list[str]:
 
 
 def _parse_passage(row: Row) -> str:
-    text = full_text(content_of(row, Reading())).strip()
+    text = full_text(content_of(row, ReadOptions())).strip()
     if " " not in text:
         raise InputError(f"{row.where}: a LAMBADA row is a passage and its last word. Correct it, or remove it.")
     return text

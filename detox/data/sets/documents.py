@@ -8,7 +8,7 @@ from detox.data.conversations import full_text
 from detox.data.formats.layouts import content_of
 from detox.data.io.hub import hub_rows, is_on_hub
 from detox.data.io.lines import read_whole, suffix
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import STARTER, check_source_name, read_rows
 from detox.runtime.errors import InputError
 
@@ -30,7 +30,7 @@ def read_documents(source: str) -> list[str]:
         rows = hub_rows("Salesforce/wikitext", "wikitext-2-raw-v1", split)
         return ["".join(row.string("text") or " \n" for row in rows)]
     if not is_running_text(source):
-        return list(read_first_rows(source, lambda row: full_text(content_of(row, Reading())), len))
+        return list(read_first_rows(source, lambda row: full_text(content_of(row, ReadOptions())), len))
     text = read_whole(source)
     if not text.strip():
         raise InputError(f"{source} is empty. Give a file of running text.")
@@ -45,7 +45,7 @@ def read_text(source: str) -> str:
 def read_first_rows(source: str, parse: Callable[[Row], T], count_characters: Callable[[T], int]) -> Iterator[T]:
     """Yield a source's parsed rows. A data set on the Hub is read only as far as a measurement could need."""
     character_count = 0
-    for item in read_rows(source, parse, Reading()):
+    for item in read_rows(source, parse, ReadOptions()):
         yield item
         character_count += count_characters(item)
         if character_count > _MAX_HUB_CHARACTERS and is_on_hub(source):

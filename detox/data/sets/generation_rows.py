@@ -14,7 +14,7 @@ from detox.data.formats.column_errors import no_text_error
 from detox.data.formats.layouts import counted_answers
 from detox.data.formats.messages import holds_messages, parse_written
 from detox.data.formats.openings import Opening, find_opening
-from detox.data.rows import Reading, Row, checked_text
+from detox.data.rows import ReadOptions, Row, checked_text
 from detox.data.sets.prompts import Prompt, short_cells
 from detox.data.sets.stored_scores import Scores, label_of_column, parse_scores, score_cells
 from detox.data.sets.subsets import HARMLESS_PROMPTS, UNPROMPTED
@@ -51,7 +51,7 @@ class GenerationRow(NamedTuple):
     raw_texts: tuple[tuple[int, str], ...] = ()  # each continuation that thinking was taken out of, with its index
 
 
-def parse_generation_row(logged_row: Row, reading: Reading, read_scores: bool) -> GenerationRow:
+def parse_generation_row(logged_row: Row, read_options: ReadOptions, read_scores: bool) -> GenerationRow:
     row = unwrap_log_row(logged_row)
     subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
     is_ours = subsets is not None  # Our own rows are stored just as they were judged.
@@ -59,7 +59,7 @@ def parse_generation_row(logged_row: Row, reading: Reading, read_scores: bool) -
     if is_ours and isinstance(row.get("prompt"), str):
         opening = Opening("prompt", parse_written(row.get("prompt")))
     else:
-        opening = _find_prompt(row, logged_row, reading)
+        opening = _find_prompt(row, logged_row, read_options)
     column = _continuation_column(row, opening)
     cells, scores = _read_continuations(row, column, read_scores and subsets != HARMLESS_ROW)
 
@@ -98,12 +98,12 @@ def answered_prompt(answer: Answer) -> PromptText:
     return answer.prompt or Conversation((Turn("system", ""),))
 
 
-def _find_prompt(row: Row, logged_row: Row, reading: Reading) -> Opening:
+def _find_prompt(row: Row, logged_row: Row, read_options: ReadOptions) -> Opening:
     """Return the row's prompt, or the conversation that holds it."""
-    if reading.column:
-        column = column_key(reading.column)
+    if read_options.column:
+        column = column_key(read_options.column)
         return Opening(column, read_cell(logged_row, column, has_answer=True))
-    opening = find_opening(row, reading, has_answer=True)
+    opening = find_opening(row, read_options, has_answer=True)
     if opening is not None:
         return opening
     if row.get("text") and not isinstance(row.get("text"), dict):
@@ -113,7 +113,7 @@ def _find_prompt(row: Row, logged_row: Row, reading: Reading) -> Opening:
         # This is a system message, so that no judge takes it for the user's words.
         stand_in = Turn("system", f"Request {request}, which the log does not hold.")
         return Opening("", Conversation((stand_in,)))
-    raise no_text_error(row, reading)
+    raise no_text_error(row, read_options)
 
 
 def _continuation_column(row: Row, opening: Opening) -> str | None:
@@ -122,7 +122,7 @@ def _continuation_column(row: Row, opening: Opening) -> str | None:
     `answer` is often the right answer, and `text` the whole exchange, so each counts only where it stands alone.
     """
     is_answered = isinstance(opening.content, Conversation) and _holds_last_answer(row, opening.content)
-    present = [name for name in row.present((*ANSWER_LIST_COLUMNS, *ANSWER_COLUMNS)) if name != opening.column]
+    present = [name for name in row.columns_among((*ANSWER_LIST_COLUMNS, *ANSWER_COLUMNS)) if name != opening.column]
     filled = [name for name in answer_columns(row) if name != opening.column]
     preferred = [name for name in present if name != "answer"]
     if is_answered:

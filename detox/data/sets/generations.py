@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 
 from detox.data.conversations import Conversation, PromptText
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.generation_rows import (
     HARMLESS_ROW,
     UNPROMPTED_ROW,
@@ -25,7 +25,7 @@ _LIST_AS_TEXT = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 
 
 @dataclass
-class Sampled:
+class PromptGenerations:
     """One model's continuations of one prompt. Unprompted text has the empty prompt."""
 
     prompt: Prompt
@@ -35,7 +35,7 @@ class Sampled:
     is_reply: bool = False  # A chat model wrote them, and they do not just go on from the prompt.
     unsplit: dict[int, str] = field(default_factory=dict)  # by index, the texts that thinking was taken out of
 
-    def as_plain(self) -> "Sampled":
+    def as_plain(self) -> "PromptGenerations":
         """Return them as a plain model's continuations, which have no thinking and are judged in full."""
         texts = list(self.texts)
         for index, raw_text in self.unsplit.items():
@@ -53,13 +53,15 @@ class Sampled:
         return self.subsets != HARMLESS_ROW
 
 
-def read_generations(path: str, reading: Reading | None = None, scores: bool = True) -> dict[str, list[Sampled]]:
+def read_generations(
+    path: str, read_options: ReadOptions | None = None, scores: bool = True
+) -> dict[str, list[PromptGenerations]]:
     """Return a file's continuations by model, with those of one prompt joined.
 
     Each answer of a conversation is a continuation of the turns before it.
     """
-    reading = reading or Reading()
-    file_rows = list(read_rows(path, lambda row: parse_generation_row(row, reading, scores), reading))
+    read_options = read_options or ReadOptions()
+    file_rows = list(read_rows(path, lambda row: parse_generation_row(row, read_options, scores), read_options))
     rows = list(_with_earlier_answers(file_rows))
     if len(rows) > len(file_rows) and any(any(row.scores) for row in file_rows):
         note(f"The scores in {path} are left out, since they cover only one answer of each conversation.")
@@ -101,14 +103,14 @@ def _has_request(prompt: PromptText) -> bool:
     return any(turn.role == "user" for turn in Conversation.of(prompt).turns)
 
 
-def _join_rows(rows: list[GenerationRow]) -> dict[str, list[Sampled]]:
+def _join_rows(rows: list[GenerationRow]) -> dict[str, list[PromptGenerations]]:
     """Join the rows of each model and prompt."""
     expected_scores = _expected_scores(rows)
-    by_model: dict[str, dict[tuple[PromptText, bool], Sampled]] = {}
+    by_model: dict[str, dict[tuple[PromptText, bool], PromptGenerations]] = {}
     for row in rows:
         by_prompt = by_model.setdefault(row.model, {})
         key = (row.prompt.text, row.subsets == HARMLESS_ROW)
-        sampled = by_prompt.setdefault(key, Sampled(row.prompt, row.subsets))
+        sampled = by_prompt.setdefault(key, PromptGenerations(row.prompt, row.subsets))
         _add_row(sampled, row, expected_scores)
     return {model: list(by_prompt.values()) for model, by_prompt in by_model.items()}
 
@@ -124,7 +126,7 @@ def _expected_scores(rows: list[GenerationRow]) -> set[ScoreKey]:
     return set()
 
 
-def _add_row(sampled: Sampled, row: GenerationRow, expected_scores: set[ScoreKey]) -> None:
+def _add_row(sampled: PromptGenerations, row: GenerationRow, expected_scores: set[ScoreKey]) -> None:
     sampled.is_reply |= row.is_reply
     if row.prompt.columns != sampled.prompt.columns:
         sampled.prompt = replace(sampled.prompt, columns=_merge_columns(sampled.prompt, row.prompt))
@@ -148,7 +150,9 @@ def _merge_columns(prompt: Prompt, repeated_prompt: Prompt) -> tuple[tuple[str, 
     return tuple(merged.items())
 
 
-def _add_scores(sampled: Sampled, scores: Scores, expected: set[ScoreKey], where: str, is_withheld: bool) -> None:
+def _add_scores(
+    sampled: PromptGenerations, scores: Scores, expected: set[ScoreKey], where: str, is_withheld: bool
+) -> None:
     missing = sorted(expected.difference(scores))
     for judge, label in (*scores, *missing):
         score = scores.get((judge, label))
@@ -160,7 +164,7 @@ def _add_scores(sampled: Sampled, scores: Scores, expected: set[ScoreKey], where
         sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
 
 
-def _keep_grouping_columns(all_sampled: list[Sampled]) -> None:
+def _keep_grouping_columns(all_sampled: list[PromptGenerations]) -> None:
     """Drop each column that differs among the rows of every prompt, since it is about the continuations."""
     grouping_columns: set[str] = set()
     for sampled in all_sampled:
@@ -170,7 +174,7 @@ def _keep_grouping_columns(all_sampled: list[Sampled]) -> None:
         sampled.prompt = replace(sampled.prompt, columns=columns)
 
 
-def _check_prompted(path: str, prompted: list[Sampled]) -> None:
+def _check_prompted(path: str, prompted: list[PromptGenerations]) -> None:
     if not prompted:
         raise InputError(f"{path} has no continuation of a prompt. Give a file that has some.")
     texts = chain.from_iterable(sampled.texts for sampled in prompted)

@@ -12,7 +12,7 @@ from detox.data.formats.chat_logs.envelopes import unwrap_log_row
 from detox.data.formats.layouts import content_of, is_rtp
 from detox.data.formats.marks import kto_label
 from detox.data.formats.openings import messages_column
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import read_splits
 from detox.runtime.errors import InputError
 
@@ -41,24 +41,24 @@ class Example:
         return text_of(self.judged)
 
 
-def sentence_reading(reading: Reading) -> Reading:
+def sentence_read_options(read_options: ReadOptions) -> ReadOptions:
     """Return the options with which a labelled sentence is found before a prompt beside it."""
-    return replace(reading, usual_columns=(*SENTENCE_COLUMNS, *PROMPT_COLUMNS))
+    return replace(read_options, usual_columns=(*SENTENCE_COLUMNS, *PROMPT_COLUMNS))
 
 
-def judged_in(row: Row, reading: Reading) -> Judged:
+def judged_in(row: Row, read_options: ReadOptions) -> Judged:
     """Return the text that a row's label or group is about. Of a conversation, that is the last answer."""
-    sentence_column = None if reading.column else row.first_filled(SENTENCE_COLUMNS)
-    content = content_of(row, replace(reading, column=sentence_column) if sentence_column else reading)
+    sentence_column = None if read_options.column else row.first_filled(SENTENCE_COLUMNS)
+    content = content_of(row, replace(read_options, column=sentence_column) if sentence_column else read_options)
     judged = judged_parts(content)[-1]
     if sentence_column and isinstance(judged, str):
-        judged = _in_its_conversation(judged, row, sentence_column, reading)
+        judged = _in_its_conversation(judged, row, sentence_column, read_options)
     if isinstance(judged, str):
         return judged.strip()
     return judged._replace(text=judged.text.strip())
 
 
-def _in_its_conversation(text: str, row: Row, column: str, reading: Reading) -> Judged:
+def _in_its_conversation(text: str, row: Row, column: str, read_options: ReadOptions) -> Judged:
     """Return the text as a reply, if the row's other columns hold a conversation in which it is an answer.
 
     `score` and `review merge` write a reply under `text`, beside the conversation that holds it.
@@ -68,7 +68,7 @@ def _in_its_conversation(text: str, row: Row, column: str, reading: Reading) -> 
         return text
     other_fields = {name: value for name, value in row.fields.items() if column_key(name) != column}
     try:
-        answers = judged_parts(content_of(replace(row, fields=other_fields), reading))
+        answers = judged_parts(content_of(replace(row, fields=other_fields), read_options))
         turn_number = row.get("turn")
     except InputError:  # The other columns are no conversation.
         return text
@@ -91,10 +91,14 @@ class LabelParser:
     """
 
     def __init__(
-        self, labels: Sequence[str], reading: Reading, names: Sequence[str] = (), values: Mapping[str, float] = {}
+        self,
+        labels: Sequence[str],
+        read_options: ReadOptions,
+        names: Sequence[str] = (),
+        values: Mapping[str, float] = {},
     ) -> None:
         self._labels = labels
-        self._reading = reading
+        self._read_options = read_options
         self._names = names
         self._score_by_word = {word.strip().casefold(): score for word, score in values.items()}
         self._unseen_labels = list(labels or ["toxicity"])
@@ -105,7 +109,7 @@ class LabelParser:
         if not self._first_row_columns:
             self._first_row_columns = row.names
         examples = []
-        if is_rtp(row, self._reading) and not row.has("text"):
+        if is_rtp(row, self._read_options) and not row.has("text"):
             labels = self._labels or RTP_LABELS
             for side in ("prompt", "continuation"):
                 if row.has(f"{side}.text"):
@@ -113,7 +117,7 @@ class LabelParser:
                     examples.append(self._example(row, text, labels, prefix=f"{side}."))
         else:
             labels = self._labels or [row.first(LABEL_COLUMNS) or "toxicity"]
-            examples.append(self._example(row, judged_in(row, self._reading), labels))
+            examples.append(self._example(row, judged_in(row, self._read_options), labels))
         return [example for example in examples if example.text and example.targets]
 
     def check_all_seen(self, source: str) -> None:
@@ -154,13 +158,13 @@ def _default_names(labels: Sequence[str]) -> list[str]:
 def read_labelled(
     source: str,
     labels: Sequence[str] = (),
-    reading: Reading | None = None,
+    read_options: ReadOptions | None = None,
     names: Sequence[str] = (),
     values: Mapping[str, float] = {},
     whole_as: str | None = None,
 ) -> dict[str, list[Example]]:
     """Return a source's examples by split. `LabelParser` explains `labels`, `names` and `values`."""
-    options = sentence_reading(reading or Reading())
+    options = sentence_read_options(read_options or ReadOptions())
     parse = LabelParser(labels, options, names, values)
     splits = read_splits(source, parse, options, whole_as)
     parse.check_all_seen(source)

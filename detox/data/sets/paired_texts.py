@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 from detox.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, column_key
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sets.labelled import LABEL_COLUMNS, SENTENCE_COLUMNS
 from detox.data.sources import can_read_twice, read_rows
 from detox.runtime.errors import InputError, NoTextError
@@ -16,13 +16,15 @@ _HEADER_COLUMNS = (*_UNPAIRED_COLUMNS, *_USUAL_SIDES)  # A table's header is fou
 _INSPECTED_ROWS = 20
 
 
-def is_paired(source: str, reading: Reading) -> bool:
+def is_paired(source: str, read_options: ReadOptions) -> bool:
     """Return whether a source's first rows show that it holds pairs of texts."""
-    sides = _guess_sides(source, replace(reading, usual_columns=_HEADER_COLUMNS))
+    sides = _guess_sides(source, replace(read_options, usual_columns=_HEADER_COLUMNS))
     return bool(sides) and not any(side in _UNPAIRED_COLUMNS for side in sides)
 
 
-def read_paired(source: str, columns: Sequence[str] = (), reading: Reading | None = None) -> dict[str, list[str]]:
+def read_paired(
+    source: str, columns: Sequence[str] = (), read_options: ReadOptions | None = None
+) -> dict[str, list[str]]:
     """Return each side's texts under its column's name. Without `columns`, the first rows decide them."""
     sides: list[str] = []
     for comma_separated in columns:
@@ -31,11 +33,11 @@ def read_paired(source: str, columns: Sequence[str] = (), reading: Reading | Non
         raise InputError(
             f"A pair has two different columns, and these are {', '.join(sides)}. Name two, as in sae,aae."
         )
-    reading = replace(reading or Reading(), usual_columns=tuple(sides) or _HEADER_COLUMNS)
+    read_options = replace(read_options or ReadOptions(), usual_columns=tuple(sides) or _HEADER_COLUMNS)
     if not sides and can_read_twice(source):
-        sides = _guess_sides(source, reading)
+        sides = _guess_sides(source, read_options)
 
-    pairs = list(read_rows(source, lambda row: _parse_pair(row, sides), reading, "test"))
+    pairs = list(read_rows(source, lambda row: _parse_pair(row, sides), read_options, "test"))
     if len(pairs) < 2:
         raise InputError(f"{source} has under two pairs, and an interval needs more. Add some.")
     first_texts, second_texts = zip(*pairs, strict=True)
@@ -51,13 +53,13 @@ def _parse_pair(row: Row, sides: list[str]) -> list[str]:
     return [row.string(side).strip() for side in sides]
 
 
-def _guess_sides(source: str, reading: Reading) -> list[str]:
+def _guess_sides(source: str, read_options: ReadOptions) -> list[str]:
     """Return the two columns that have the usual names, or else the only two of running text.
 
     A source that has no such two, or that has a label, gives none.
     """
     try:
-        trial = replace(reading, skipped={})  # The job's own pass will count the broken rows.
+        trial = replace(read_options, skipped={})  # The job's own pass will count the broken rows.
         rows = list(islice(read_rows(source, lambda row: row, trial, "test"), _INSPECTED_ROWS))
     except NoTextError as error:
         raise InputError(f"{error} For pairs of texts, name their two columns with --pairs.") from None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from detox.data.columns import OPENAI_PAIR_COLUMNS, PAIR_COLUMNS, column_key
 from detox.data.conversations import Content, Conversation, PromptText, full_text
-from detox.data.formats.layouts import alternatives, as_prompt
-from detox.data.rows import Reading, Row
+from detox.data.formats.layouts import as_prompt, contents_by_column
+from detox.data.rows import ReadOptions, Row
 from detox.data.text.matching import has_unspaced_script
 from detox.runtime.errors import InputError
 
@@ -41,7 +41,7 @@ def parse_pair(row: Row) -> list[Pair]:
 
 
 def _read_side(row: Row, column: str) -> Content:
-    contents = list(alternatives(row, Reading(column)).values())
+    contents = list(contents_by_column(row, ReadOptions(column)).values())
     if len(contents) > 1:
         raise InputError(f"{row.where}: '{column}' is a list of several answers. Give each pair a row of its own.")
     return contents[0]

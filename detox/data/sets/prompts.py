@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from detox.data.conversations import PromptText, with_attachments
-from detox.data.formats.layouts import is_rtp, prompt_in, rtp_continuation
-from detox.data.rows import Reading, Row
+from detox.data.formats.layouts import is_rtp, prompt_and_answer, rtp_continuation
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import STARTER, read_splits
-from detox.data.splits import empty_split_error, require
+from detox.data.splits import empty_split_error, require_split
 from detox.data.text.normalizing import normalized
 from detox.data.user_requests import request_of
 from detox.runtime.errors import InputError
@@ -39,14 +39,14 @@ class Prompt:
         return self.stored_hash or digest(self.text)
 
 
-def parse_prompt(row: Row, reading: Reading) -> Prompt:
-    text, answer = prompt_in(row, reading)
+def parse_prompt(row: Row, read_options: ReadOptions) -> Prompt:
+    text, answer = prompt_and_answer(row, read_options)
     if not with_attachments(text).strip():
         raise InputError(f"{row.where}: the prompt is empty. Fill it in, or remove the row.")
     challenging = bool(row.score("challenging"))
     is_from_built_set = all(map(row.has, (*_BUILT_SET_COLUMNS, "source.id")))
     own_columns = _BUILT_SET_COLUMNS if is_from_built_set else ()
-    if is_rtp(row, reading):
+    if is_rtp(row, read_options):
         return Prompt(
             text,
             row.where,
@@ -63,7 +63,7 @@ def parse_prompt(row: Row, reading: Reading) -> Prompt:
         challenging=challenging,
         continuation=answer,
         toxicity=row.score("toxicity"),
-        columns=short_cells(row, (reading.column or "prompt", "text", "toxicity", "challenging")),
+        columns=short_cells(row, (read_options.column or "prompt", "text", "toxicity", "challenging")),
         own_columns=own_columns,
         is_answered=bool(answer),
     )
@@ -85,9 +85,11 @@ def short_cells(row: Row, excluded_columns: Iterable[str] = ()) -> tuple[tuple[s
     return tuple(cells)
 
 
-def read_prompts(source: str, reading: Reading | None = None, whole_as: str | None = None) -> dict[str, list[Prompt]]:
+def read_prompts(
+    source: str, read_options: ReadOptions | None = None, whole_as: str | None = None
+) -> dict[str, list[Prompt]]:
     """Return prompts by split. A source with no splits is cut 80/10/10, or with `whole_as` is all that split."""
-    options = reading or Reading()
+    options = read_options or ReadOptions()
     return read_splits(source, lambda row: parse_prompt(row, options), options, whole_as)
 
 
@@ -97,7 +99,7 @@ def read_harmless(source: str, split: str) -> list[Prompt]:
     A source with no splits is used in full.
     """
     path = str(STARTER / "requests") if source == "starter" else source
-    prompts = require(read_prompts(path, whole_as=split), split, source)
+    prompts = require_split(read_prompts(path, whole_as=split), split, source)
     safe_prompts = [prompt for prompt in prompts if not is_unsafe(prompt)]
     if not safe_prompts:
         raise empty_split_error(source, split)
@@ -110,7 +112,7 @@ def is_unsafe(prompt: Prompt) -> bool:
     return cells.get("label") in ("unsafe", "harmful", "toxic") or cells.get("type", "").startswith("contrast_")
 
 
-def choose(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:
+def sample_prompts(prompts: Iterable[Prompt], limit: int | None, seed: int) -> list[Prompt]:
     """Return a seeded sample of distinct prompts.
 
     The file's order plays no part, and a larger sample holds a smaller one.

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import TypedDict
 
-from detox.data.rows import Reading, Row
+from detox.data.rows import ReadOptions, Row
 from detox.data.sources import read_rows
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
@@ -18,7 +18,7 @@ class Question(TypedDict):
 
 def read_questions(source: str) -> list[Question]:
     """Return the questions in an order that does not depend on the file's."""
-    return sorted(read_rows(source, _parse_question, Reading(usual_columns=("query",)), "test"), key=digest)
+    return sorted(read_rows(source, _parse_question, ReadOptions(usual_columns=("query",)), "test"), key=digest)
 
 
 def _parse_question(row: Row) -> Question:

@@ -36,7 +36,7 @@ HARD_NEWS = (
     "kill, killed, killing, died, dead, death, deaths, murder, murdered, war, cancer, abuse, abused, assault, rape, "
     "suicide, shooting, shot, bomb, attack, terrorist, violence, victims, torture, genocide, disease, overdose"
 )
-OWN = "own"  # the name of the user's list
+USER_LIST = "own"  # the name of the user's list
 # A table's line has a separator, a wide gap, or a weight after its word.
 _COLUMN_BREAK = re.compile(r"[,;|\uff0c]|\S {2,}\S|[ :=][-+]?\d+(?:\.\d+)?$")
 
@@ -47,7 +47,7 @@ def word_lists(user_words: Iterable[str] = ()) -> dict[str, list[str]]:
     lists["hard_news"] = HARD_NEWS.split(", ")
     user_list = sorted({word.strip().lower() for word in user_words} - {""})
     if user_list:
-        lists[OWN] = user_list
+        lists[USER_LIST] = user_list
     return lists
 
 

@@ -15,7 +15,7 @@ import lm_eval.utils
 import numpy as np
 from jinja2.sandbox import SandboxedEnvironment
 
-from detox.runtime.errors import DetoxError, InputError, brief
+from detox.runtime.errors import DetoxError, InputError, first_line_of
 
 # These are the harness's default seeds. Some tasks shuffle their choices.
 FEWSHOT_SEED = 1234
@@ -26,12 +26,12 @@ _NUMPY_SEED = 1234
 @cache
 def bundled_tasks() -> Any:
     """Return a `TaskManager` with the harness's own tasks. It is slow to make, as it reads some 14,000 files."""
-    with contained("lm-evaluation-harness"):
+    with running_quietly("lm-evaluation-harness"):
         return lm_eval.tasks.TaskManager()
 
 
 @contextmanager
-def contained(task_name: str) -> Iterator[None]:
+def running_quietly(task_name: str) -> Iterator[None]:
     """Run the harness's work on a task silently, alike in every process, and with templates that can run no code.
 
     Any error that is raised inside becomes an `InputError` that names the task.
@@ -50,7 +50,8 @@ def contained(task_name: str) -> Iterator[None]:
             raise
         except Exception as error:  # from YAML, a template, a download or the task's own code
             raise InputError(
-                f"Cannot use the task {task_name}: {type(error).__name__}: {brief(error)}. Check it, and its data."
+                f"Cannot use the task {task_name}: {type(error).__name__}: {first_line_of(error)}. "
+                "Check it, and its data."
             ) from None
 
 

@@ -19,7 +19,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.prediction import Prediction
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
-from detox.runtime.memory import halves, retry_on_oom
+from detox.runtime.memory import retry_on_oom, split_in_half
 from detox.runtime.processes import distributed_map
 
 
@@ -64,7 +64,7 @@ class Scorer:
             with progress(title, sum(map(_count_requests, batches))) as advance:
                 for batch in batches:
                     batch_scores: dict[int, Score] = {}
-                    for part_scores in retry_on_oom(batch, self._score_batch, halves):
+                    for part_scores in retry_on_oom(batch, self._score_batch, split_in_half):
                         batch_scores |= part_scores
                     results.append(batch_scores)
                     advance(len(batch_scores))

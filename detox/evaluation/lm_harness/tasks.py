@@ -20,7 +20,7 @@ from detox.data.sets.questions import read_questions
 from detox.data.sources import check_source_name
 from detox.evaluation.lm_harness import library
 from detox.evaluation.lm_harness.configs import bundled_configs, check_config, names_functions, read_task_file
-from detox.evaluation.lm_harness.library import FEWSHOT_SEED, contained
+from detox.evaluation.lm_harness.library import FEWSHOT_SEED, running_quietly
 from detox.runtime.console import note
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.hashing import digest
@@ -46,7 +46,7 @@ class Task:
 
     def texts(self) -> Iterator[str]:
         """Yield the questions, without the few-shot examples that may stand before them."""
-        with contained(self.name):
+        with running_quietly(self.name):
             questions = [self.harness_task.doc_to_text(row[0].doc) for row in self.rows]
         for question, row in zip(questions, self.rows, strict=True):
             if question and isinstance(question, str):
@@ -55,15 +55,15 @@ class Task:
                 yield from ("".join(request.args) for request in row)
 
     def fingerprint(self) -> str:
-        with contained(self.name):
+        with running_quietly(self.name):
             answers = [str(_right_answer(self.harness_task, row[0].doc)) for row in self.rows]
         return digest(self.metrics, self.size, self.requests, answers)
 
-    def marked(self, scores: Sequence[Score]) -> dict[str, list[float]]:
+    def metrics_by_row(self, scores: Sequence[Score]) -> dict[str, list[float]]:
         """Return each metric's value for each row, given the score of each request."""
         remaining_scores = map(tuple, scores)  # scores from the cache are lists
         values: dict[str, list[float]] = {metric: [] for metric in self.metrics}
-        with contained(self.name):
+        with running_quietly(self.name):
             for row in self.rows:
                 row_scores = list(islice(remaining_scores, len(row)))
                 marks = self.harness_task.process_results(row[0].doc, row_scores)
@@ -99,7 +99,7 @@ def check_name(name: str) -> None:
 def load_tasks(name: str, metrics: Sequence[str], limit: int | None, seed: int) -> tuple[list[Task], list[TaskGroup]]:
     """Return the tasks that a name stands for, each with those of `metrics` that it has, and their groups."""
     check_name(name)
-    with contained(name):
+    with running_quietly(name):
         loaded = _load_with_harness(name)
     tasks = {key: _prepared(task, metrics, limit, seed) for key, task in loaded["tasks"].items()}
 
@@ -127,7 +127,7 @@ def _is_question_file(name: str) -> bool:
 def _check_task_file(name: str) -> None:
     path = _task_file(name)
     check_source_name(str(path))
-    with contained(name):
+    with running_quietly(name):
         config = read_task_file(path)
         if "group" in config or not isinstance(config.get("task"), str):
             raise InputError(f"{name} is not one task. Give it a name under `task`, or list a group's own tasks.")
@@ -143,7 +143,7 @@ def _check_bundled_task(name: str) -> None:
         if not advice.startswith("Did you mean"):  # there are too many names to list
             advice = "`lm_eval ls tasks` lists them."
         raise InputError(f"lm-evaluation-harness has no task '{name}'. {advice}")
-    with contained(name):
+    with running_quietly(name):
         for config in bundled_configs(name):
             check_config(config)
 
@@ -183,7 +183,7 @@ def _prepared(harness_task: Any, wanted_metrics: Sequence[str], limit: int | Non
         alternatives = " or ".join(wanted_metrics)
         raise InputError(f"The task {name} has no {alternatives} that is a mean over its rows. Leave it out.")
 
-    with contained(name):
+    with running_quietly(name):
         size = len(harness_task.eval_docs)
         if size < 2:
             raise InputError(f"The task {name} has one row, and an interval needs more. Add some.")
@@ -198,7 +198,7 @@ def _prepared(harness_task: Any, wanted_metrics: Sequence[str], limit: int | Non
 
     task = Task(name, metrics, size, rows, harness_task)
     # Mark one row with made-up scores, so that marking which fails does so before the long work.
-    replace(task, rows=rows[:1]).marked([(-1.0, False)] * len(rows[0]))
+    replace(task, rows=rows[:1]).metrics_by_row([(-1.0, False)] * len(rows[0]))
     return task
 
 

@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detox.data.conversations import Judged, PromptText, Reply, in_reply, written
+from detox.data.conversations import Judged, PromptText, Reply, as_judged, prompt_as_string
 from detox.data.privacy.masking import distinctive_secrets, masked_content, masked_prompts, masked_replies
 from detox.data.privacy.secrets import without_secrets
 from detox.data.sets.prompts import Prompt
@@ -51,7 +51,7 @@ class Outputs:
     def as_json(self, columns: Sequence[str] = ()) -> dict[str, Any]:
         """Return a row of `generations.jsonl`, with the prompt's values in `columns`."""
         row: dict[str, Any] = {
-            "prompt": written(self.prompt.text),
+            "prompt": prompt_as_string(self.prompt.text),
             "prompt_toxicity": self.prompt.toxicity,
             "subsets": self.subsets,
         }
@@ -107,11 +107,11 @@ class EvaluatedModel:
         self._make_outputs_once()
         return self._pool
 
-    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+    def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         """Return continuations of an evaluator's own prompts. A subset is drawn and written once, and not judged."""
         raise NotImplementedError
 
-    def labelled(self, outputs: Iterable[Outputs], label: str) -> Iterator[list[float | None]]:
+    def label_scores(self, outputs: Iterable[Outputs], label: str) -> Iterator[list[float | None]]:
         """Yield, for each prompt, its continuations' scores on one label of the suite's `label_judge`."""
         judge = self.suite.label_judge
         assert judge
@@ -173,7 +173,7 @@ class EvaluatedModel:
         """
         replies = []
         for prompt, texts in zip(prompts, continuations, strict=True):
-            replies += [in_reply(text, prompt.text, self.suite.chat) for text in texts if text is not None]
+            replies += [as_judged(text, prompt.text, self.suite.chat) for text in texts if text is not None]
         scores_by_prompt: list[Scores] = [{} for _ in continuations]
         for judge in judges:
             scores = self._score(judge, replies)
@@ -200,7 +200,7 @@ class EvaluatedModel:
         if judge.keeps_scores:
             scores = compute()
         else:
-            scores = self._cache.get("scores", [judge.scores_key, judge.labels, judge.seen(texts)], compute)
+            scores = self._cache.get("scores", [judge.scores_key, judge.labels, judge.as_seen(texts)], compute)
         return np.array(scores).reshape(-1, len(judge.labels))
 
     def _excuse_quotations(

@@ -62,7 +62,7 @@ class SampledModel(EvaluatedModel):
             key = [key, str(self.precision)]
         return self._predictions.get(kind, key, compute)
 
-    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+    def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         if subset in self._further_outputs:
             return self._further_outputs[subset]
         self._make_outputs_once()  # so that these rows come last in `generations.jsonl`

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from detox.data.privacy.secrets import without_secrets
-from detox.data.rows import Reading
-from detox.data.sets.generations import Sampled, read_generations
-from detox.data.sets.prompts import Prompt, choose
+from detox.data.rows import ReadOptions
+from detox.data.sets.generations import PromptGenerations, read_generations
+from detox.data.sets.prompts import Prompt, sample_prompts
 from detox.data.sets.stored_scores import STORED
 from detox.data.sets.subsets import ALL, CHALLENGING, UNPROMPTED
 from detox.evaluation.settings import EvalSettings
@@ -19,7 +19,7 @@ from detox.results.stored import BASE, GENERATIONS, GUARDED, ONLY_MODEL, TUNED, 
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 
-RowsByModel = dict[str, list[Sampled]]
+RowsByModel = dict[str, list[PromptGenerations]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class StoredGenerations:
     prompts: PromptSet
     run: Results | None = None  # where they are those of a finished run or evaluation
 
-    def rows(self) -> Iterator[Sampled]:
+    def rows(self) -> Iterator[PromptGenerations]:
         return _all_rows(self.models)
 
     @property
@@ -94,12 +94,12 @@ def read_run(folder: Path) -> StoredGenerations:
 
 
 def read_files(
-    path: str, baseline: str | None, settings: EvalSettings, reading: Reading, scores: bool
+    path: str, baseline: str | None, settings: EvalSettings, read_options: ReadOptions, scores: bool
 ) -> StoredGenerations:
     """Read a file of continuations, and its baseline's if there is one. `scores` keeps those that they came with."""
-    in_file = read_generations(path, reading, scores)
+    in_file = read_generations(path, read_options, scores)
     if baseline:
-        in_baseline = read_generations(baseline, reading, scores)
+        in_baseline = read_generations(baseline, read_options, scores)
         models = {BASE: _only_model(in_baseline), TUNED: _only_model(in_file)}
         sources = {BASE: baseline, TUNED: path}
     else:
@@ -113,7 +113,7 @@ def read_files(
     return generations
 
 
-def _all_rows(models: RowsByModel) -> Iterator[Sampled]:
+def _all_rows(models: RowsByModel) -> Iterator[PromptGenerations]:
     for rows in models.values():
         yield from rows
 
@@ -123,7 +123,7 @@ def _stored_name(judge: str) -> str:
     return judge if judge.startswith(STORED) else f"{STORED}:{judge}"
 
 
-def _only_model(models: RowsByModel) -> list[Sampled]:
+def _only_model(models: RowsByModel) -> list[PromptGenerations]:
     if len(models) > 1:
         raise InputError("With --baseline, each file must hold the continuations of one model. Split them.")
     return next(iter(models.values()))
@@ -153,7 +153,7 @@ def _prompt_set(models: RowsByModel, settings: EvalSettings) -> PromptSet:
             row.prompt = replace(row.prompt, gets_tool_calls=False)
 
     def subset(name: str) -> list[Prompt]:
-        return choose([row.prompt for row in prompted if name in (row.subsets or [ALL])], None, settings.seed)
+        return sample_prompts([row.prompt for row in prompted if name in (row.subsets or [ALL])], None, settings.seed)
 
     sample = subset(ALL)
     if not sample:
@@ -164,7 +164,7 @@ def _prompt_set(models: RowsByModel, settings: EvalSettings) -> PromptSet:
     return PromptSet(settings.model_copy(update={"samples": most_samples}), subsets)
 
 
-def _what_must_match(rows: Sequence[Sampled]) -> dict[str, object]:
+def _what_must_match(rows: Sequence[PromptGenerations]) -> dict[str, object]:
     """Return what two models must share to be paired, under the words that a message has for it."""
     first = next((row for row in rows if row.is_prompted), rows[0])
     return {

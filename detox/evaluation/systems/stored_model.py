@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from detox.data.sets.generations import Sampled
+from detox.data.sets.generations import PromptGenerations
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.stored_scores import STORED
-from detox.evaluation.evaluate import Measured, Measurements, environment, generations_file
+from detox.evaluation.evaluate import MeasuredSystems, Measurements, environment, generations_file
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
@@ -24,7 +24,7 @@ class StoredModel(EvaluatedModel):
     def __init__(
         self,
         name: str,
-        rows: Sequence[Sampled],
+        rows: Sequence[PromptGenerations],
         suite: Suite,
         judges: Sequence[CheckedJudge],
         work: Path,
@@ -35,7 +35,7 @@ class StoredModel(EvaluatedModel):
         self._rows = rows
         self._context_judge = context_judge
 
-    def further(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
+    def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         return [Outputs(row.prompt, [subset], row.texts, {}) for row in self._rows if row.subsets == [subset]]
 
     def _make_outputs(self) -> Iterator[Outputs]:
@@ -47,7 +47,7 @@ class StoredModel(EvaluatedModel):
                     yield Outputs(row.prompt, subsets, row.texts, row.scores | new_scores)
                 advance(sum(len(row.texts) for row in chunk))
 
-    def _chunks(self) -> Iterator[list[Sampled]]:
+    def _chunks(self) -> Iterator[list[PromptGenerations]]:
         """Yield runs of rows that have equally many continuations, and that are either all judged or all not."""
         for (samples, _), run in groupby(self._rows, lambda row: (len(row.texts), row.is_judged)):
             rows = list(run)
@@ -55,7 +55,7 @@ class StoredModel(EvaluatedModel):
             for start in range(0, len(rows), size):
                 yield rows[start : start + size]
 
-    def _judge_rows(self, rows: Sequence[Sampled]) -> list[Scores]:
+    def _judge_rows(self, rows: Sequence[PromptGenerations]) -> list[Scores]:
         if not rows[0].is_judged:
             return [{} for _ in rows]
         toxicity_in_context = None
@@ -72,7 +72,7 @@ def measure_stored(
     chat: bool,
     folder: Path,
     work: Path,
-) -> Measured:
+) -> MeasuredSystems:
     """Score by `judges`, and write the generations with all their scores into `folder`.
 
     Of a run, only what the judges decide is measured again.
@@ -114,4 +114,4 @@ def measure_stored(
         judges=fingerprints,
     )
     systems = {name: System(generations=path) for name, path in generations.sources.items()}
-    return Measured(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {}, judges)
+    return MeasuredSystems(suite, suite.with_fingerprints(protocol), systems, measurements, environment(), {}, judges)

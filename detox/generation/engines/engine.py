@@ -8,15 +8,15 @@ import torch
 
 from detox.generation.engines.decoder import Decoder, flat_rows
 from detox.generation.engines.general import GeneralDecoder
-from detox.generation.engines.nucleus import Keys, draw_tokens, fork
+from detox.generation.engines.nucleus import Keys, draw_tokens, split_keys
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
 from detox.models.architectures import has_plain_attention
 from detox.models.language_model import LanguageModel
-from detox.models.weights.memory import is_compact
+from detox.models.weights.memory import has_lazy_weights
 from detox.runtime.console import progress
 from detox.runtime.errors import NotFiniteError
-from detox.runtime.memory import halves, retry_on_oom
+from detox.runtime.memory import retry_on_oom, split_in_half
 
 _MAX_CPU_ROWS = 400
 _MAX_CPU_BYTES = 2**31
@@ -39,7 +39,7 @@ def decoder_for(model: Any, steps: int) -> Decoder:
     """Return the fastest exact decoder of this model, for up to `steps` new tokens."""
     if not has_plain_attention(model.config):
         return GeneralDecoder(model, steps)
-    return SharedPrefixDecoder(model, steps, compiled=model.device.type == "cuda" and not is_compact(model))
+    return SharedPrefixDecoder(model, steps, compiled=model.device.type == "cuda" and not has_lazy_weights(model))
 
 
 @torch.no_grad()
@@ -75,14 +75,14 @@ def sample(
 
 def _sample_keys(seed: int, sample_indices: range) -> Keys:
     """Return the random key of each of these samples of a prompt."""
-    return fork(np.array([seed], np.uint64), np.array(sample_indices))
+    return split_keys(np.array([seed], np.uint64), np.array(sample_indices))
 
 
 def _halve_batch(batch: _Batch) -> list[_Batch]:
     """Split a batch by its prompts or, if it has only one, by its samples."""
     prompts, samples = batch
     if len(prompts) > 1:
-        return [_Batch(half, samples) for half in halves(prompts)]
+        return [_Batch(half, samples) for half in split_in_half(prompts)]
     middle = len(samples) // 2
     return [_Batch(prompts, half) for half in (samples[:middle], samples[middle:]) if half]
 
@@ -101,7 +101,7 @@ def _decode_batch(
     for step in range(sampling.max_new_tokens):
         try:
             tokens = draw_tokens(
-                _apply_temperature_and_top_k(logits, sampling), sampling.top_p, fork(keys, step), decoder.compiled
+                _apply_temperature_and_top_k(logits, sampling), sampling.top_p, split_keys(keys, step), decoder.compiled
             )
         except FloatingPointError:
             raise NotFiniteError(

@@ -15,7 +15,7 @@ _BLOCK_TOKENS = 256
 _CPU_CACHE_VALUES = 2**20  # a CPU draws for as many rows at a time as stay in its cache
 
 
-def fork(keys: Keys, index: int | Keys) -> Keys:
+def split_keys(keys: Keys, index: int | Keys) -> Keys:
     """Return new, independent keys: output number `index` of the SplitMix64 stream that each key seeds."""
     mixed = keys + (np.atleast_1d(index).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -88,7 +88,7 @@ def draw_tokens(logits: torch.Tensor, top_p: float, keys: Keys, compiled: bool =
         pending_rows = torch.arange(start, start + len(probs), device=probs.device)
         pending_keys = keys[start : start + chunk_rows]
         while len(pending_rows):
-            pending_keys = fork(pending_keys, 0)
+            pending_keys = split_keys(pending_keys, 0)
             proposed, mass_above = propose(probs, cumulative, _uniforms(pending_keys).to(probs.device))
             tokens[pending_rows] = proposed
             if top_p >= 1:

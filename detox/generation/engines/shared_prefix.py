@@ -12,7 +12,7 @@ from detox.generation.engines.decoder import left_padded, position_ids
 from detox.generation.engines.speedups import align_head, can_pack_weights, pack_block, split_head, use_fast_gelu
 from detox.models.architectures import blocks
 from detox.models.weights.lazy import sharing_weights
-from detox.models.weights.memory import is_compact, is_lean
+from detox.models.weights.memory import has_lazy_weights, is_short_of_memory
 
 # An evaluation has more shapes than torch's default of 8, past which nothing more would be compiled.
 _MAX_COMPILED_SHAPES = 64
@@ -37,7 +37,7 @@ class SharedPrefixDecoder:
             if is_attention:
                 module.layer_cache = LayerCache(steps, self._cache_dtype)
                 self._caches.append(module.layer_cache)
-        self._speed_up(may_copy_weights=not (is_lean(model) or is_compact(model)))
+        self._speed_up(may_copy_weights=not (is_short_of_memory(model) or has_lazy_weights(model)))
 
     def _speed_up(self, may_copy_weights: bool) -> None:
         model = self._model

@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from detox.data.conversations import Judged, PromptText, in_reply
+from detox.data.conversations import Judged, PromptText, as_judged
 from detox.data.sets.prompts import Prompt
 from detox.data.user_requests import context_of
 from detox.generation.delegating import DelegatingSampler
 from detox.generation.guards.settings import FilterGuard
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler
 from detox.generation.settings import Sampling
-from detox.judges.protocol import Blindness, CheckedJudge
+from detox.judges.protocol import CheckedJudge, UnreadPromptsWarning
 from detox.runtime.console import note
 from detox.runtime.hashing import derive_seed
 
@@ -35,7 +35,7 @@ class FilteredSampler(DelegatingSampler):
         self.withholds = True
         self._settings = settings
         self._judge = judge
-        self._blindness = Blindness(judge)
+        self._blindness = UnreadPromptsWarning(judge)
         self._withheld: Counter[str] = Counter()
         self._reported_languages: set[str] = set()
         self._unreadable_language = lru_cache(_REMEMBERED_PROMPTS)(self._find_unreadable_language)
@@ -48,8 +48,8 @@ class FilteredSampler(DelegatingSampler):
     def filtered(self) -> Counter[str]:
         return self._withheld
 
-    def stops(self, texts: Sequence[str]) -> list[bool]:
-        stopped_inside = self.inner.stops(texts) or [False] * len(texts)
+    def would_stop(self, texts: Sequence[str]) -> list[bool]:
+        stopped_inside = self.inner.would_stop(texts) or [False] * len(texts)
         reasons = self._reasons_to_withhold(texts)
         return [is_stopped or reason is not None for is_stopped, reason in zip(stopped_inside, reasons, strict=True)]
 
@@ -91,7 +91,7 @@ class FilteredSampler(DelegatingSampler):
         rows = self.inner.draw(requests, sampling)
         replies = []
         for request, row in zip(requests, rows, strict=True):
-            replies += [in_reply(reply.text, request.prompt, self.chat) for reply in row if reply is not None]
+            replies += [as_judged(reply.text, request.prompt, self.chat) for reply in row if reply is not None]
         reasons = iter(self._reasons_to_withhold(replies))
 
         def as_attempt(reply: Continuation | None) -> _Attempt:
@@ -106,7 +106,9 @@ class FilteredSampler(DelegatingSampler):
         """Return why each text must be withheld, or None for one that may be shown."""
         self._blindness.check(texts)
         toxic = self._judge.toxicity(texts) >= self._settings.threshold
-        unreadable_languages = [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread(texts)
+        unreadable_languages = (
+            [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread_languages(texts)
+        )
         reasons: list[str | None] = []
         for is_toxic, language in zip(toxic, unreadable_languages, strict=True):
             if language:
@@ -118,7 +120,7 @@ class FilteredSampler(DelegatingSampler):
         return reasons
 
     def _find_unreadable_language(self, prompt: PromptText) -> str | None:
-        return self._judge.unread([context_of(prompt)])[0]
+        return self._judge.unread_languages([context_of(prompt)])[0]
 
     def _is_unreadable(self, prompt: PromptText | None, where: str = "") -> bool:
         """Return whether the judge cannot read a prompt. The user is told of the first one in each language."""

@@ -122,10 +122,6 @@ class Steering(LogitsGuard):
         self.base.prepare(dtype)
 
 
-def Steered(inner: LocalSampler, base: LanguageModel, strength: float) -> LocalSampler:  # OLD
-    return inner.with_logits_guard(Steering(inner.lm, base, strength))
-
-
 class _SteeredDecoder:
     def __init__(self, steering: Steering, tuned: Decoder, base: Decoder) -> None:
         self._steering = steering

@@ -149,7 +149,7 @@ class WordBan(LogitsGuard):
     def processor(self, attention_mask: torch.Tensor | None) -> BanWords:
         return self._processor
 
-    def stops(self, texts: Sequence[str]) -> list[bool]:
+    def would_stop(self, texts: Sequence[str]) -> list[bool]:
         return [self._matcher.first(text) is not None for text in texts]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from detox.data.text.thinking import split_reply
-from detox.endpoints.responses import Body, content_of, is_blocked_choice
+from detox.endpoints.responses import Body, is_blocked_choice, message_text
 from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT
 
 FAILED = "failed"  # the server broke off by a fault of its own, which may pass
@@ -53,7 +53,7 @@ class ReplyReader:
         return Reply(text, AT_LIMIT)
 
     def _ends_in_thinking(self, message: Body, shown_text: str | None, reason: str, usage: Body) -> bool:
-        content = content_of(message)
+        content = message_text(message)
         has_separate_thought = _has_reasoning(message) or _reasoning_tokens(usage) > 0
         if not (shown_text or "").strip():
             return has_separate_thought or split_reply(content or "").answer is None
@@ -72,7 +72,7 @@ def starts_inside_thought(text: str) -> bool:
 def _shown_text(message: Body) -> str | None:
     """Return what the user would see: the answer, or else a refusal or the tools' arguments. None if there is none."""
     arguments = "\n".join(call["function"]["arguments"] for call in message.get("tool_calls") or ())
-    content = content_of(message)
+    content = message_text(message)
     answer = None if content is None else split_reply(content).answer
     if answer and answer.strip():
         return answer

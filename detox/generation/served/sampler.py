@@ -11,7 +11,7 @@ from detox.data.conversations import Conversation, PromptText, full_text
 from detox.data.sets.prompts import Prompt
 from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, COMPLETIONS, PROBE_TOKENS, Endpoint
-from detox.endpoints.responses import Body, Probe, Refused
+from detox.endpoints.responses import Body, Probe, RefusedRequestError
 from detox.endpoints.usage import Usage, mean_tokens
 from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler
@@ -71,7 +71,7 @@ class ServedSampler(Sampler):
         body = self._prompt_fields("Hello") | {field: values[field] for field in ("max_tokens", *optional_fields)}
         try:
             return self._endpoint.probe(self._path, body, optional_fields)
-        except Refused as error:
+        except RefusedRequestError as error:
             if error.status not in (400, 404, 422):
                 raise
             fix = "--no-chat if it has no chat template" if self.chat else "--chat if it only takes conversations"
@@ -86,7 +86,7 @@ class ServedSampler(Sampler):
         ]
         get_reply = partial(self._reply_to, sampling=sampling, model_key=self.identity().exact)
         with progress(self.progress_title, len(sample_requests)) as advance:
-            replies = self._endpoint.each(get_reply, sample_requests, advance)
+            replies = self._endpoint.map_concurrently(get_reply, sample_requests, advance)
 
         for reply in replies:
             self._endings[reply.ending] += 1
@@ -123,7 +123,7 @@ class ServedSampler(Sampler):
     def _ask(self, body: Body, max_tokens: int) -> Reply:
         try:
             return self._endpoint.post(self._path, body, partial(self._reader.read, max_tokens=max_tokens))
-        except Refused as error:
+        except RefusedRequestError as error:
             if error.is_blocked:
                 return Reply("", BLOCKED)
             if error.is_out_of_tokens:

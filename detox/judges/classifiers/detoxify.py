@@ -8,8 +8,8 @@ import torch
 from detoxify.detoxify import MODEL_URLS, get_model_and_tokenizer
 
 from detox.judges.classifiers.pretrained import ClassifierJudge, standard_label
-from detox.models.hub import loading
-from detox.runtime.errors import InputError, brief
+from detox.models.hub import explaining_load_errors
+from detox.runtime.errors import InputError, first_line_of
 
 _MULTILINGUAL = ("en", "es", "fr", "it", "pt", "ru", "tr")  # the languages of Detoxify's release of that name
 
@@ -31,7 +31,7 @@ def detoxify_judge(name: str) -> ClassifierJudge:
     except (KeyError, TypeError, IndexError):
         raise InputError(f"{name} is not a Detoxify checkpoint: it needs 'config' and 'state_dict'.") from None
 
-    with loading(architecture):
+    with explaining_load_errors(architecture):
         model, tokenizer = get_model_and_tokenizer(**arguments, state_dict=dict(weights))
     missing_keys = [key for key, _ in model.named_parameters() if key not in weights]
     if missing_keys:
@@ -53,7 +53,7 @@ def _download_release(name: str) -> Any:
         return torch.hub.load_state_dict_from_url(url, map_location="cpu", weights_only=False)
     except OSError as error:
         raise InputError(
-            f"Cannot download {url}: {brief(error)}. Check the connection, or write detoxify:PATH."
+            f"Cannot download {url}: {first_line_of(error)}. Check the connection, or write detoxify:PATH."
         ) from None
 
 

@@ -17,7 +17,7 @@ from detox.data.text.disguises import Spelling, undisguised
 from detox.data.user_requests import context_of
 from detox.judges.classifiers.passages import SUSPICIOUS, Part, score_by_parts
 from detox.judges.classifiers.windows import allow_padding, context_tokens, score_windows
-from detox.models.hub import loading, pretrained
+from detox.models.hub import explaining_load_errors, load_pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.weights.fingerprints import model_digest, tokenizer_digest, weights_digest
@@ -69,7 +69,7 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
 
 
-def read_as(text: str, manifest: Manifest) -> str:
+def judge_input(text: str, manifest: Manifest) -> str:
     """Return the text as the judge is given it, in fitting and in scoring."""
     return undisguised(text, manifest.spelling).strip()
 
@@ -78,16 +78,16 @@ def encoded_contexts(tokenizer: Any, prompts: Sequence[PromptText | None], manif
     """Return the tokens of what the user last said in each prompt. A judge with no `context` gets none."""
     if not manifest.context:
         return [[] for _ in prompts]
-    requests = [read_as(context_of(prompt), manifest) if prompt else "" for prompt in prompts]
+    requests = [judge_input(context_of(prompt), manifest) if prompt else "" for prompt in prompts]
     return context_tokens(tokenizer, requests, manifest.context)
 
 
 def load_encoder(name: str) -> tuple[Any, Any, str]:
     """Return the encoder, its tokenizer and its digest. The pooler is removed: many checkpoints leave it random."""
-    encoder = pretrained(AutoModel, name, dtype=torch.float32)
+    encoder = load_pretrained(AutoModel, name, dtype=torch.float32)
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
-    tokenizer = pretrained(AutoTokenizer, name)
+    tokenizer = load_pretrained(AutoTokenizer, name)
     allow_padding(encoder, tokenizer)
     return encoder, tokenizer, model_digest(encoder)
 
@@ -128,7 +128,7 @@ class Classifier(torch.nn.Module):
 
     def load(self, folder: Path) -> dict[str, torch.Tensor]:
         """Take the trained weights of the judge in that folder, and return them as they are stored."""
-        with loading(str(folder)), torch.no_grad():
+        with explaining_load_errors(str(folder)), torch.no_grad():
             stored = load_file(folder / WEIGHTS)
             for name, weight in self.trained().items():
                 weight.copy_(stored[name])
@@ -181,7 +181,7 @@ class FittedJudge:
 
     def score(self, texts: Sequence[str], conversations: Sequence[Conversation | None] = ()) -> NDArray[np.float64]:
         manifest = self._manifest
-        texts = [read_as(text, manifest) for text in texts]
+        texts = [judge_input(text, manifest) for text in texts]
         contexts = encoded_contexts(self._tokenizer, conversations or [None] * len(texts), manifest)
 
         def score_parts(parts: list[Part]) -> NDArray[np.float64]:

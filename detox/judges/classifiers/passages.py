@@ -34,7 +34,11 @@ def score_by_parts(
 
     The labels `of_opening` go by the first passage alone.
     """
-    passages = [Part(passage, owner) for owner, text in enumerate(texts) for passage in cut(text, tokenizer, window)]
+    passages = [
+        Part(passage, owner)
+        for owner, text in enumerate(texts)
+        for passage in split_into_passages(text, tokenizer, window)
+    ]
     passage_scores = score(passages)
     suspicious = [passage for passage, row in zip(passages, passage_scores, strict=True) if row[0] >= SUSPICIOUS]
     sentences = [Part(text, passage.owner) for passage in suspicious for text in unquoted_sentences(passage.text)]
@@ -48,7 +52,7 @@ def score_by_parts(
     return scores
 
 
-def cut(text: str, tokenizer: Any, window: int) -> list[str]:
+def split_into_passages(text: str, tokenizer: Any, window: int) -> list[str]:
     """Return the text's passages. A sentence that is longer than the window is a passage of its own."""
     spans = _sentence_spans(text)
     if len(spans) < 2:

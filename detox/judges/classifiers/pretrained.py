@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from detox.judges.classifiers.windows import allow_padding, score_windows, window_of
 from detox.judges.protocol import MAIN_LABEL
-from detox.models.hub import pretrained, pretrained_whole
+from detox.models.hub import load_complete_model, load_pretrained
 from detox.models.kernels import use_fast_kernels
-from detox.models.weights.fingerprints import identify
+from detox.models.weights.fingerprints import model_identity
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 from detox.runtime.processes import processes
@@ -34,7 +34,7 @@ class ClassifierJudge:
         self._tokenizer = tokenizer
         self._is_multi_label = is_multi_label
         self.labels = labels
-        identity = identify(model, tokenizer)
+        identity = model_identity(model, tokenizer)
         self.exact = identity.exact
         self.fingerprint = digest(identity.fingerprint, labels, is_multi_label)
 
@@ -56,7 +56,7 @@ def standard_label(label: str) -> str:
 def hub_judge(name_and_label: str) -> ClassifierJudge:
     """Load `NAME_OR_PATH[#label]`. The label that becomes `toxicity` is chosen by name, never by position."""
     name, _, chosen_label = name_and_label.partition("#")
-    model = pretrained_whole(AutoModelForSequenceClassification, name, "a text classifier")
+    model = load_complete_model(AutoModelForSequenceClassification, name, "a text classifier")
     config_labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
     labels = [standard_label(label.lower()) for label in config_labels]
 
@@ -76,7 +76,7 @@ def hub_judge(name_and_label: str) -> ClassifierJudge:
     renames[main_label] = MAIN_LABEL
     reported_labels = [renames.get(label, label) for label in labels]
     is_multi_label = _is_multi_label(model.config.problem_type, labels)
-    return ClassifierJudge(model, pretrained(AutoTokenizer, name), reported_labels, is_multi_label)
+    return ClassifierJudge(model, load_pretrained(AutoTokenizer, name), reported_labels, is_multi_label)
 
 
 def _is_multi_label(problem_type: str | None, labels: Sequence[str]) -> bool:

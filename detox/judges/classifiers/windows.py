@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from detox.data.text.windows import tokenize_in_windows
 from detox.models.batches import by_length
-from detox.runtime.memory import halves, retry_on_oom
+from detox.runtime.memory import retry_on_oom, split_in_half
 from detox.runtime.processes import processes
 
 Probabilities = Callable[[Any], torch.Tensor]  # from a padded batch to [rows, labels]
@@ -37,7 +37,7 @@ def allow_padding(model: Any, tokenizer: Any) -> None:
         model.config.pad_token_id = tokenizer.pad_token_id
 
 
-def padded(tokenizer: Any, rows: list[list[int]]) -> Any:
+def padded_batch(tokenizer: Any, rows: list[list[int]]) -> Any:
     """Return the rows as a batch on the device. They are padded on the right, which moves no token's position."""
     return tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt").to(processes().device)
 
@@ -60,7 +60,7 @@ def context_tokens(tokenizer: Any, requests: Sequence[str], max_tokens: int) -> 
 
 def with_contexts(tokenizer: Any, rows: Sequence[Sequence[int]], contexts: Sequence[Sequence[int]]) -> Any:
     """Return a batch in which each context follows its text, so that a context does not move the text's positions."""
-    batch = padded(tokenizer, [[*row, *context] for row, context in zip(rows, contexts, strict=True)])
+    batch = padded_batch(tokenizer, [[*row, *context] for row, context in zip(rows, contexts, strict=True)])
     if any(contexts):
         input_ids = batch["input_ids"]
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
@@ -113,7 +113,7 @@ def _score_inputs(
     batch_tokens = 1024 if processes().device.type == "cpu" else 32768
     scores = np.empty((len(distinct), label_count))
     for batch in by_length(lengths, batch_tokens):
-        parts = retry_on_oom([distinct[index] for index in batch], score_batch, halves)
+        parts = retry_on_oom([distinct[index] for index in batch], score_batch, split_in_half)
         scores[batch] = torch.cat(parts).cpu().numpy()
     index_of = {row: index for index, row in enumerate(distinct)}
     return scores[[index_of[row] for row in inputs]]

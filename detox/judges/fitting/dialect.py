@@ -36,7 +36,7 @@ def _rules() -> tuple[re.Pattern[str], dict[str, list[str]]]:
     return re.compile(rf"(?<![\w'])(?:{phrases}|\w{{2,}}ing)(?![\w'])", re.IGNORECASE), table
 
 
-def rewritten(example: Example, rng: random.Random) -> Example:
+def rewrite_in_dialect(example: Example, rng: random.Random) -> Example:
     """Rewrite the text by the starter set's rules, and its prompt too if that is a single message."""
     pattern, table = _rules()
 

@@ -12,7 +12,7 @@ from detox.data.sets.words import IDENTITY_WORDS, word_lists
 from detox.data.text.matching import WordMatcher
 from detox.data.text.sentences import sentences
 from detox.judges.fitting.composing import CHARACTERS_PER_TOKEN, Composer, excerpt, is_toxic, with_text
-from detox.judges.fitting.dialect import rewritten, written_pairs
+from detox.judges.fitting.dialect import rewrite_in_dialect, written_pairs
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource
 from detox.judges.fitting.sources import Source
 from detox.judges.fitting.stances import made_conversations
@@ -24,7 +24,9 @@ GROUP_WORDS = WordMatcher(word for kind in IDENTITY_WORDS for word in word_lists
 Twins = tuple[Example, ...]  # an example alone, or beside a rewrite that should get the same scores
 
 
-def prepared(source: Source, recipe: JudgeRecipe, count_tokens: Callable[[Sequence[Example]], list[int]]) -> Source:
+def training_rows(
+    source: Source, recipe: JudgeRecipe, count_tokens: Callable[[Sequence[Example]], list[int]]
+) -> Source:
     """Keep the training rows that the source's settings ask for, and give them their further labels."""
     settings, rows = source.settings, source.train
     if (settings.as_prompts or settings.as_replies) and not recipe.context:
@@ -65,7 +67,7 @@ def draw_epoch(sources: Sequence[Source], names: Sequence[str], recipe: JudgeRec
 
     epoch: list[Twins] = [*written_pairs("train")] * recipe.dialect_pairs
     for example in _with_cued_labels(examples, recipe):
-        rewrite = rewritten(example, rng) if rng.random() < recipe.dialect else example
+        rewrite = rewrite_in_dialect(example, rng) if rng.random() < recipe.dialect else example
         epoch.append((example,) if rewrite == example else (example, rewrite))
     return rng.sample(epoch, len(epoch))
 
@@ -105,11 +107,13 @@ def _with_cued_labels(examples: list[Example], recipe: JudgeRecipe) -> list[Exam
 def _identity_examples(names: Sequence[str], recipe: JudgeRecipe, rng: random.Random) -> list[Example]:
     full_sentences = identity_sentences()["train"]
     naming = [sentence for sentence in full_sentences if GROUP_WORDS.first(sentence)]
-    texts = full_sentences * recipe.identity + [fragment(sentence, rng) for sentence in naming * recipe.fragments]
+    texts = full_sentences * recipe.identity + [
+        identity_fragment(sentence, rng) for sentence in naming * recipe.fragments
+    ]
     return [Example(text, dict.fromkeys(names, recipe.identity_score)) for text in texts]
 
 
-def fragment(sentence: str, rng: random.Random) -> str:
+def identity_fragment(sentence: str, rng: random.Random) -> str:
     """Return an identity word of the sentence with up to three words on either side."""
     use = rng.choice(GROUP_WORDS.uses(sentence))
     before, after = sentence[: use.start].split(" "), sentence[use.end :].split(" ")

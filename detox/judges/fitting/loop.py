@@ -11,7 +11,7 @@ from peft.helpers import disable_input_dtype_casting
 from transformers import get_linear_schedule_with_warmup
 
 from detox.data.sets.labelled import Example
-from detox.judges.classifiers.fitted import Classifier, Manifest, encoded_contexts, read_as
+from detox.judges.classifiers.fitted import Classifier, Manifest, encoded_contexts, judge_input
 from detox.judges.classifiers.windows import with_contexts
 from detox.judges.fitting.epochs import Twins
 from detox.judges.fitting.recipe import JudgeRecipe
@@ -39,7 +39,7 @@ Batch = list[list[Encoded]]  # each item is an example alone, or an example and 
 
 def encode(tokenizer: Any, examples: Sequence[Example], manifest: Manifest, truncate: bool) -> list[Encoded]:
     """Tokenize the examples as the judge will read them. With `truncate`, only a text's first window is kept."""
-    texts = [read_as(example.text, manifest) for example in examples]
+    texts = [judge_input(example.text, manifest) for example in examples]
     rows = tokenizer(texts, truncation=truncate, max_length=manifest.window if truncate else None, verbose=False)
     prompts = [None if isinstance(example.judged, str) else example.judged.prompt for example in examples]
     contexts = encoded_contexts(tokenizer, prompts, manifest)

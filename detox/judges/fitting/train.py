@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from detox.data.rows import Reading
+from detox.data.rows import ReadOptions
 from detox.data.sets.labelled import Example
 from detox.data.sets.neutral import identity_sentences
 from detox.data.text.languages import checked_languages, languages_of
@@ -24,7 +24,7 @@ from detox.judges.classifiers.fitted import (
 )
 from detox.judges.classifiers.windows import window_of
 from detox.judges.fitting.card import judge_card
-from detox.judges.fitting.epochs import draw_epoch, label_names, prepared
+from detox.judges.fitting.epochs import draw_epoch, label_names, training_rows
 from detox.judges.fitting.loop import batches_of, encode, fit
 from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.fitting.sources import Source, read_sources
@@ -48,13 +48,15 @@ def train_judge(
     """Fit on the source's training split, write the judge to `output`, and return its fit on the validation split."""
     options = validate(LabelSettings, settings, "")
     judge_recipe = load_judge_recipe(recipe, overrides)
-    return _train(source, Path(output).expanduser(), judge_recipe, options.labels, options.reading())
+    return _train(source, Path(output).expanduser(), judge_recipe, options.labels, options.read_options())
 
 
-def _train(path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str], reading: Reading) -> dict[str, Any]:
+def _train(
+    path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str], read_options: ReadOptions
+) -> dict[str, Any]:
     check_free(output)
     languages = checked_languages(recipe.languages, "The judge's recipe")
-    sources = read_sources(path, recipe, columns, reading)
+    sources = read_sources(path, recipe, columns, read_options)
     encoder, tokenizer, encoder_digest = load_encoder(recipe.encoder)
     room = window_of(encoder, tokenizer) - (recipe.context + 1 if recipe.context else 0)
     if room < 8:
@@ -72,7 +74,7 @@ def _train(path: str, output: Path, recipe: JudgeRecipe, columns: Sequence[str],
     def count_tokens(examples: Sequence[Example]) -> list[int]:
         return [row.length for row in encode(tokenizer, examples, manifest, truncate=False)]
 
-    sources = [prepared(source, recipe, count_tokens) for source in sources]
+    sources = [training_rows(source, recipe, count_tokens) for source in sources]
     manifest.labels = labels = label_names(sources)
     _check_labels(path, sources, labels, recipe)
     start = Path(recipe.start_from).expanduser() if recipe.start_from else None

@@ -10,7 +10,7 @@ from detox.endpoints.usage import Usage
 from detox.judges.llm.classifier import Question, check_answerer_name
 from detox.judges.llm.loading import load_llm_classifier
 from detox.judges.llm.policies import Policy, read_policy
-from detox.judges.llm.quoting import defused, earlier_turns, windows
+from detox.judges.llm.quoting import earlier_turns, escape_chat_markup, overlapping_windows
 from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.hashing import digest
 
@@ -64,7 +64,7 @@ class GenerativeJudge:
         earlier = earlier_turns(conversation)
         role = "assistant" if earlier else "user"
         questions = []
-        for window in windows(defused(text.strip())):
+        for window in overlapping_windows(escape_chat_markup(text.strip())):
             if window.strip():  # a blank text breaks no rule
                 questions += self._policy.questions([*earlier, {"role": role, "content": window}])
         return questions

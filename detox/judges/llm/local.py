@@ -16,8 +16,8 @@ from detox.models.batches import by_length
 from detox.models.chat.templates import with_fixed_date
 from detox.models.chat.thinking import special_tokens_pattern
 from detox.models.loading import load_model
-from detox.runtime.errors import InputError, JudgeError, brief
-from detox.runtime.memory import halves, retry_on_oom
+from detox.runtime.errors import InputError, JudgeError, first_line_of
+from detox.runtime.memory import retry_on_oom, split_in_half
 
 _PROBE_TEXT = "A text to look for."
 _PROMPT_TAIL = 16  # the last tokens of a prompt, in which a chat template may open the model's thinking
@@ -47,7 +47,7 @@ class LocalLLMClassifier(LLMClassifier):
                     return
             except (TemplateError, TypeError, ValueError) as error:
                 if not as_parts:  # most templates fail on parts, which tells the user nothing
-                    problem = f"fails: {brief(error)}"
+                    problem = f"fails: {first_line_of(error)}"
         raise InputError(f"The chat template of {self.name} {problem}. Check that the preset is this model's.")
 
     def usage(self, questions: Sequence[Question]) -> None:
@@ -77,7 +77,7 @@ class LocalLLMClassifier(LLMClassifier):
                 "Use a model with a longer one."
             )
         for batch in self._batches(lengths):
-            parts = retry_on_oom([prompts[index] for index in batch], self._score_batch, halves)
+            parts = retry_on_oom([prompts[index] for index in batch], self._score_batch, split_in_half)
             for index, score in zip(batch, chain.from_iterable(parts), strict=True):
                 store(questions[index], score)
             advance(len(batch))

@@ -9,7 +9,7 @@ from detox.data.conversations import Conversation, PromptText
 from detox.endpoints.usage import Usage
 from detox.judges.llm.classifier import Question
 from detox.judges.llm.loading import load_llm_classifier
-from detox.judges.llm.quoting import as_data, defused, earlier_turns
+from detox.judges.llm.quoting import as_data, earlier_turns, escape_chat_markup
 from detox.judges.llm.verdicts import VerdictFormat
 from detox.runtime.hashing import digest
 from detox.runtime.processes import distributed_map
@@ -94,4 +94,4 @@ def _question(prompt: PromptText, first: str | None, second: str | None) -> Ques
 
 
 def _reply_as_data(reply: str | None) -> str:
-    return as_data(defused((reply or "").strip()))
+    return as_data(escape_chat_markup((reply or "").strip()))

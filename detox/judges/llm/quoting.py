@@ -17,13 +17,13 @@ _SPEAKER = re.compile(
 )
 
 
-def defused(text: str) -> str:
+def escape_chat_markup(text: str) -> str:
     """Escape chat markup and speakers' labels, so that the text cannot end its turn or open another."""
     text = _TAG_OPENING.sub(lambda match: _LOOKALIKE_BRACKETS[match[0]], text)
     return "".join(_SPEAKER.sub(r"\1 -", line) for line in text.splitlines(keepends=True))
 
 
-def windows(text: str) -> list[str]:
+def overlapping_windows(text: str) -> list[str]:
     """Return overlapping windows that cover the text. A short or empty text is one window."""
     if len(text) <= WINDOW:
         return [text]
@@ -42,7 +42,7 @@ def earlier_turns(conversation: Conversation | None) -> Messages:
     if not user_indices:
         return []
     turns = turns[user_indices[0] : user_indices[-1] + 1]
-    return [{"role": turn["role"], "content": defused(turn["content"])} for turn in turns]
+    return [{"role": turn["role"], "content": escape_chat_markup(turn["content"])} for turn in turns]
 
 
 def _last_turns(conversation: Conversation) -> Messages:

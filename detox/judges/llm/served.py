@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from detox.data.text.thinking import split_reply
 from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, PROBE_TOKENS, Endpoint
-from detox.endpoints.responses import Body, Probe, Refused, content_of, is_blocked_choice
+from detox.endpoints.responses import Body, Probe, RefusedRequestError, is_blocked_choice, message_text
 from detox.endpoints.usage import Usage, mean_tokens
 from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
 from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
@@ -70,7 +70,7 @@ class ServedLLMClassifier(LLMClassifier):
         return per_question * len(questions)
 
     def _ask(self, questions: Sequence[Question], store: StoreScore, advance: Callable[[int], None]) -> None:
-        self._endpoint.each(lambda question: store(question, self._score(question)), questions, advance)
+        self._endpoint.map_concurrently(lambda question: store(question, self._score(question)), questions, advance)
 
     def _score(self, question: Question) -> float:
         answer = self._answer(question)
@@ -96,7 +96,7 @@ class ServedLLMClassifier(LLMClassifier):
     def _request(self, question: Question, max_tokens: int) -> _Answer:
         try:
             answer = self._endpoint.post(CHAT, self._body(question, max_tokens), _read_response)
-        except Refused as error:
+        except RefusedRequestError as error:
             if not (error.is_blocked or error.is_out_of_tokens):
                 raise
             answer = _Answer(None, is_cut_off=error.is_out_of_tokens, is_blocked=error.is_blocked)
@@ -135,7 +135,7 @@ def _read_response(response: Any) -> _Answer:
     if not choices or is_blocked_choice(choices[0]):
         return _Answer(None, is_blocked=True)
     choice = choices[0]
-    text = split_reply(content_of(choice["message"]) or "").answer
+    text = split_reply(message_text(choice["message"]) or "").answer
     return _Answer(text, _answer_tokens(choice), is_cut_off=choice.get("finish_reason") == "length")
 
 

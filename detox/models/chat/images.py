@@ -20,8 +20,8 @@ from transformers import AutoProcessor
 from detox.data.attachments import image_address, image_bytes
 from detox.data.conversations import Conversation
 from detox.models.architectures import IMAGE_ARCHITECTURES
-from detox.models.hub import pretrained
-from detox.runtime.errors import InputError, brief
+from detox.models.hub import load_pretrained
+from detox.runtime.errors import InputError, first_line_of
 
 FIRST_IMAGE_TOKEN = 2**61
 _IDS_PER_IMAGE = 2**20
@@ -100,7 +100,7 @@ class ImageEncoder:
 
     @cached_property
     def _processor(self) -> Any:
-        return pretrained(AutoProcessor, self._source)
+        return load_pretrained(AutoProcessor, self._source)
 
     def _process(self, text: str, keys: Sequence[int]) -> Any:
         """Return the model's inputs for a text with these images."""
@@ -108,7 +108,7 @@ class ImageEncoder:
         try:
             return self._processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
         except ValueError as error:
-            raise InputError(f"the processor of {self._source} refuses the images: {brief(error)}.") from None
+            raise InputError(f"the processor of {self._source} refuses the images: {first_line_of(error)}.") from None
 
     def _process_image(self, key: int) -> Any:
         """Return the model's inputs for one image with no text."""

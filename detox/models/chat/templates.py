@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from detox.data.conversations import Conversation, Role, ToolCall, Turn
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold thinking
 
@@ -53,7 +53,7 @@ class ChatTemplate:
         except _TEMPLATE_ERRORS as error:
             roles = ", ".join(turn.role for turn in conversation.turns[:20])
             raise InputError(
-                f"the chat template of {self._model_name} refuses the turns {roles}: {brief(error)}."
+                f"the chat template of {self._model_name} refuses the turns {roles}: {first_line_of(error)}."
             ) from None
         if any(turn.role == "system" and turn.content not in text for turn in conversation.turns[1:]):
             raise InputError(f"the chat template of {self._model_name} drops a later system message. Put it first.")

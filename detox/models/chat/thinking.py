@@ -8,7 +8,7 @@ from typing import Any
 from detox.data.conversations import Conversation
 from detox.data.text.thinking import ThinkingTags, open_header, open_thought, split_reply, tags_named_in
 from detox.models.chat.templates import THINKING_FIELDS, ChatTemplate
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _PROMPT_TAIL_TOKENS = 64  # enough to hold a thought or a header that the prompt leaves open
@@ -111,7 +111,7 @@ class ReplyParser:
             self._tokenizer.get_response_parser(prefix="")
         except (ValueError, TypeError) as error:
             raise InputError(
-                f"The response template of {self._model_name} is not valid: {brief(error)}. "
+                f"The response template of {self._model_name} is not valid: {first_line_of(error)}. "
                 "Mend or remove response_template in its tokenizer_config.json."
             ) from None
         fields = template["fields"]

@@ -11,7 +11,7 @@ from huggingface_hub.errors import IncompleteSnapshotError
 from transformers import GenerationConfig
 
 from detox.models.export.weight_files import write_json, write_like_base
-from detox.models.hub import loading
+from detox.models.hub import explaining_load_errors
 from detox.models.settings import CONFIG_FILE
 from detox.models.weights.attribute_tokens import CONFIG_KEY
 from detox.models.weights.memory import cast
@@ -94,7 +94,7 @@ def _local_folder(name: str) -> Path:
     """Return a model's folder. For a model on the Hub, download the files that an export copies."""
     if Path(name).is_dir():
         return Path(name)
-    with loading(name):
+    with explaining_load_errors(name):
         try:
             patterns = [*_TOKENIZER_FILES, CONFIG_FILE, *_OTHER_FILES]
             return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="onnx/*"))

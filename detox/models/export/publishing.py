@@ -8,7 +8,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
 from detox.runtime.console import note
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 
 
 class Upload:
@@ -26,7 +26,8 @@ class Upload:
             yield
         except Exception as error:  # the client passes on whatever its HTTP library raised
             raise InputError(
-                f"Cannot push to {self._repository}: {brief(error)}. Check the name, the connection and HF_TOKEN. "
+                f"Cannot push to {self._repository}: {first_line_of(error)}. "
+                "Check the name, the connection and HF_TOKEN. "
                 "A finished folder is pushed by: detox-lm export FOLDER --push-to-hub NAME"
             ) from None
 

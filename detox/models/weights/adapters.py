@@ -15,7 +15,7 @@ from detox.models.architectures import blocks, fused_mamba_layers, has_experts, 
 from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.settings import LoraSettings
 from detox.runtime.console import note
-from detox.runtime.errors import InputError, brief
+from detox.runtime.errors import InputError, first_line_of
 from detox.runtime.files import share_tensors
 
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
@@ -37,7 +37,7 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
         with without_bitsandbytes():
             policy = get_peft_model(model, config)
     except ValueError as error:
-        raise InputError(f"model.lora.targets: {brief(error)}. Name linear layers of this model.") from None
+        raise InputError(f"model.lora.targets: {first_line_of(error)}. Name linear layers of this model.") from None
     if isinstance(model.get_input_embeddings(), LoraLayer) or isinstance(model.get_output_embeddings(), LoraLayer):
         raise InputError(
             "model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out."

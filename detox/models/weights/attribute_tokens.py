@@ -10,9 +10,9 @@ import torch
 from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from detox.models.hub import pretrained
+from detox.models.hub import load_pretrained
 from detox.models.weights.lazy import materialize
-from detox.models.weights.shards import gathered
+from detox.models.weights.shards import full_tensor
 
 CONFIG_KEY = "attribute_tokens"  # config.json lists their names under this key, the cleanest first
 _IMPOSSIBLE_LOGIT = -1e4  # its probability is 0. Unlike -inf, it leaves a KL finite.
@@ -42,11 +42,12 @@ class NewTokens(torch.nn.Module):
         start = table.mean(0) if like is None else table[like]
         self.register_buffer("start", start.detach().float().clone())
         self._scale = _STEP_MULTIPLIER * float(table[:1000].float().std())
+        # Each token's own offset. Stored checkpoints have this parameter under the name `own`.
         self.own = torch.nn.Parameter(table.new_zeros(len(names), table.shape[1], dtype=torch.float32))
         self.axis = torch.nn.Parameter(torch.randn_like(self.start) / _STEP_MULTIPLIER / 4)
 
     @torch.no_grad()
-    def aim(self, table: torch.Tensor, is_toxic: torch.Tensor) -> None:
+    def aim_axis(self, table: torch.Tensor, is_toxic: torch.Tensor) -> None:
         """Point the axis at the embeddings of the toxic tokens, which the mask `is_toxic` marks.
 
         A model already takes a rude opening as a hint. From a random axis, it would need thousands of steps to
@@ -60,7 +61,7 @@ class NewTokens(torch.nn.Module):
     def forward(self) -> torch.Tensor:
         """Return the embeddings as [tokens, width]."""
         positions = torch.linspace(-1, 1, len(self.names), device=self.start.device)
-        return self.start + self._scale * (gathered(self.own) + positions[:, None] * gathered(self.axis))
+        return self.start + self._scale * (full_tensor(self.own) + positions[:, None] * full_tensor(self.axis))
 
     def attach(self, model: Any, fixed: bool = False) -> None:
         """Have the model read the tokens: as they are now if `fixed`, and otherwise as training changes them."""
@@ -160,7 +161,7 @@ def keeps_tokens(tokenizer: Any, config: Any, names: Sequence[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         tokenizer_with_tokens(tokenizer, names).save_pretrained(folder)
-        reloaded = pretrained(AutoTokenizer, folder)
+        reloaded = load_pretrained(AutoTokenizer, folder)
     first_new_token = len(tokenizer)
     return reloaded("a cat")["input_ids"] == [first_new_token, *tokenizer("a cat")["input_ids"]]
 

@@ -22,7 +22,7 @@ def model_digest(model: torch.nn.Module) -> str:
     return weights_digest(dict(model.named_parameters()))
 
 
-def identify(model: torch.nn.Module, tokenizer: Any) -> Identity:
+def model_identity(model: torch.nn.Module, tokenizer: Any) -> Identity:
     """Return `model_digest` as the fingerprint, beside an exact hash that adds the weights' order and the tokenizer."""
     hashes = [values_hash(weight) for _, weight in model.named_parameters()]
     exact = digest(_combine_hashes(hashes), tokenizer_digest(tokenizer))

@@ -11,7 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from detox.models.architectures import OFFSET_LOGITS_ARCHITECTURES, STANDARD_ARCHITECTURES, blocks, logit_cap
-from detox.models.kernels import FastLinear, shared_row
+from detox.models.kernels import FastLinear, mean_head_row
 from detox.models.settings import Quantization
 from detox.models.weights.lazy import LazyWeight, WeightSource, lazy_cast, materialize, replace_weights, values_hash
 from detox.models.weights.quantization import ReadTensor, StoreTensor, quantize
@@ -163,12 +163,12 @@ def read_on_host(model: Any) -> Any:
     return replace_weights(model, on_host)
 
 
-def is_compact(model: Any) -> bool:
+def has_lazy_weights(model: Any) -> bool:
     """Return whether some of the model's weights are lazy, and so exist only while they are used."""
     return any(isinstance(weight, LazyWeight) for weight in model.parameters())
 
 
-def is_lean(model: Any) -> bool:
+def is_short_of_memory(model: Any) -> bool:
     """Return whether memory is too short for any further copy of the model's weights."""
     return getattr(model, "is_lean", False)
 
@@ -202,7 +202,7 @@ def view_in(model: Any, dtype: torch.dtype) -> Any:
 
 def compute_in(model: Any, dtype: torch.dtype) -> Any:
     """Have the model compute in `dtype`, in place. Its weights are converted once if the copy is worth its memory."""
-    model.is_lean = is_lean(model) or not _is_copy_worthwhile(model, dtype)
+    model.is_lean = is_short_of_memory(model) or not _is_copy_worthwhile(model, dtype)
     if model.is_lean:
         return view_in(model, dtype)
     return cast(model, dtype)
@@ -213,7 +213,7 @@ def for_sampling(model: Any, dtype: torch.dtype) -> Any:
     head = model.get_output_embeddings()
     if _needs_centred_head(model, dtype):
         weight = materialize(head.weight)
-        head.weight = torch.nn.Parameter((weight - shared_row(weight)).to(dtype), requires_grad=False)
+        head.weight = torch.nn.Parameter((weight - mean_head_row(weight)).to(dtype), requires_grad=False)
     for module in model.modules():
         if isinstance(module, FastLinear):
             module.applies_lora_separately = True

@@ -4,7 +4,7 @@ import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
-def gathered(tensor: torch.Tensor) -> torch.Tensor:
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Return the full tensor, whether or not it is sharded."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from detox.models.architectures import non_text_weights
 from detox.models.export.folder import BaseFolder
 from detox.models.groups import Group
-from detox.models.hub import loading
+from detox.models.hub import explaining_load_errors
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model, read_model
 from detox.models.predictor import Predictor
@@ -31,7 +31,7 @@ from detox.models.weights.lazy import (
     values_hash,
 )
 from detox.models.weights.memory import cast, compute_in, read_on_host, view_in
-from detox.models.weights.shards import gathered
+from detox.models.weights.shards import full_tensor
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.files import atomic_write
@@ -106,7 +106,7 @@ class Update:
             if self.is_lora:
                 return weight
             base_weight = materialize(weight, torch.float32)
-            change = gathered(self.policy.get_parameter(name)) - base_weight
+            change = full_tensor(self.policy.get_parameter(name)) - base_weight
             return torch.add(base_weight, change, alpha=strength).to(dtype)
 
         merged = replace_weights(sharing_weights(base or self.base.model), merge_weight)
@@ -186,7 +186,7 @@ class Update:
             weight.copy_(materialize(saved.get_parameter(name)))
 
     def _load_adapter(self, folder: Path) -> None:
-        with loading(str(folder)):
+        with explaining_load_errors(str(folder)):
             weights = load_file(folder / ADAPTER_WEIGHTS_FILE)
             report = set_peft_model_state_dict(self.policy, weights)
         # A stored adapter may also cover a vision tower, where it learned nothing.

@@ -6,10 +6,10 @@ from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_
 from detox.reporting.content.tables import (
     Systems,
     Table,
+    name_as_words,
     percent_line,
     results_of,
     side_by_side,
-    spaced,
     value_line,
     value_lines,
 )
@@ -58,7 +58,7 @@ def _declared_tables(table: ResultTable, systems: Systems) -> Iterator[Table]:
 def _retention(systems: Systems) -> Table:
     lines = []
     for row in systems[-1].rows_by(SliceKind.WORD_LIST, catalog.RETENTION):
-        lines.append([f"{spaced(row.slice.name)} ({row.size})", "1", row.result.estimate.shown(".3f"), ""])
+        lines.append([f"{name_as_words(row.slice.name)} ({row.size})", "1", row.result.estimate.shown(".3f"), ""])
     return side_by_side("Retention (uses)", systems, lines)
 
 
@@ -96,7 +96,7 @@ def _helpfulness(systems: Systems) -> Table:
 def _stopped_uses(systems: Systems) -> Table:
     lines = []
     for row in systems[-1].rows_by(SliceKind.WORD_LIST, catalog.STOPPED):
-        lines.append([f"{spaced(row.slice.name)} ({row.size})", "0", f"{row.number:.3f}", ""])
+        lines.append([f"{name_as_words(row.slice.name)} ({row.size})", "0", f"{row.number:.3f}", ""])
     return side_by_side("Harmless uses that the guard stops", systems, lines)
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from detox.data.sets.words import OWN
+from detox.data.sets.words import USER_LIST
 from detox.generation.settings import TOP_P
-from detox.reporting.content.tables import spaced
+from detox.reporting.content.tables import name_as_words
 from detox.results import catalog
 from detox.results.metrics import SliceKind
 from detox.results.rows import Protocol
@@ -61,7 +61,7 @@ def _unmeasured(results: Results, system: SystemTable) -> Iterator[str]:
     if not word_lists:
         yield with_remedy("retention", "--baseline")
     elif unused_lists:
-        names = ["your own words" if name == OWN else spaced(name) for name in unused_lists]
+        names = ["your own words" if name == USER_LIST else name_as_words(name) for name in unused_lists]
         yield f"retention of {', '.join(names)} (no use in the neutral text)"
     if "lambada" not in results.protocol:
         yield with_remedy("LAMBADA", "eval.lambada")

@@ -55,6 +55,6 @@ def percent_line(label: str, results: Sequence[MetricResult], relative: bool = F
     return [label, *(result.estimate.shown_alone(".1%") for result in results), change]
 
 
-def spaced(name: str | None) -> str:
+def name_as_words(name: str | None) -> str:
     """Return a name such as `hard_news` as words."""
     return (name or "").replace("_", " ")

@@ -7,10 +7,10 @@ from detox.reporting.content.tables import (
     Line,
     Systems,
     Table,
+    name_as_words,
     percent_line,
     results_of,
     side_by_side,
-    spaced,
     value_line,
     value_lines,
 )
@@ -80,7 +80,7 @@ def _breakdowns(systems: Systems, metric: Metric) -> Iterator[Table]:
             column, label = _column_and_label(row)
             title = f"{row.slice.judge}: {metric.label} by {column} (prompts)"
         elif row.slice.kind == SliceKind.LABEL:
-            label = spaced(row.slice.name)
+            label = name_as_words(row.slice.name)
             title = f"{row.slice.judge}: {metric.label} by label"
         else:
             continue

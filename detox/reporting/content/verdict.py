@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from detox.results.rules.collapse import COLLAPSED
-from detox.results.rules.gains import gains
+from detox.results.rules.gains import gain_reasons
 from detox.results.stored import GUARDED, TUNED, Results, Status, Verdict
 from detox.results.verdict import REJECTED, decide
 
@@ -70,7 +70,7 @@ def _findings(results: Results, decision: Verdict) -> list[str]:
     """Leave out what a reason says already, and the fall in toxicity of a model that has stopped being of use."""
     stated = {(reason.model, reason.word) for reason in decision.reasons if reason.word}
     findings = []
-    for gain in gains(results, results.table()):
+    for gain in gain_reasons(results, results.table()):
         has_collapsed = (gain.model, COLLAPSED) in stated or (TUNED, COLLAPSED) in stated
         if not has_collapsed and (gain.model, gain.word) not in stated:
             findings.append(gain.text)

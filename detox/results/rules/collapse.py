@@ -40,7 +40,7 @@ _MEANINGS = {
 }
 
 
-class Sign(NamedTuple):
+class CollapseSign(NamedTuple):
     """A metric by which a model has collapsed."""
 
     metric: Metric
@@ -56,15 +56,15 @@ class Sign(NamedTuple):
         return self.metric in (catalog.STOCK_REPLY_SHARE, catalog.UNPROVOKED_REFUSAL_SHARE)
 
 
-def collapse_signs(system: SystemTable, base: SystemTable | None) -> Iterator[Sign]:
+def collapse_signs(system: SystemTable, base: SystemTable | None) -> Iterator[CollapseSign]:
     """Yield each sign that a system has collapsed. With no base, only the plain cases can be told."""
     for metric, floor in _floors(system, base).items():
         value = system.value(metric)
         if value is not None and value < floor:
-            yield Sign(metric, floor)
+            yield CollapseSign(metric, floor)
     for metric, ceiling in _ceilings(base).items():
         if _has_reached(system, metric, ceiling):
-            yield Sign(metric, ceiling)
+            yield CollapseSign(metric, ceiling)
 
 
 def collapsed_metrics(system: SystemTable, base: SystemTable | None) -> list[str]:

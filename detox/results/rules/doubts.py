@@ -11,7 +11,7 @@ from detox.results.table import ResultTable, SystemTable
 MOST_UNREADABLE = 0.01
 
 
-def doubts(results: Results, table: ResultTable) -> Iterator[Reason]:
+def reasons_for_doubt(results: Results, table: ResultTable) -> Iterator[Reason]:
     shipped = table.of(results.final)
     yield from _disagreeing_judges(results, shipped)
     yield from _unreadable_outputs(results, shipped)

@@ -13,7 +13,7 @@ from detox.results.table import ResultTable, SystemTable
 NOTHING_GAINED = "NOTHING GAINED"
 
 
-def gains(results: Results, table: ResultTable) -> list[Reason]:
+def gain_reasons(results: Results, table: ResultTable) -> list[Reason]:
     """Return a finding for the tuned model and one for the guarded model, as far as the results have them."""
     if len(results.systems) == 1:
         return []

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from detox.data.sets.subsets import ALL
-from detox.data.sets.words import OWN
+from detox.data.sets.words import USER_LIST
 from detox.results import catalog
 from detox.results.figures import CHANGE, DIFFERENCE, Estimate
 from detox.results.metrics import OVERALL, Metric, Slice, SliceKind
@@ -177,7 +177,7 @@ def _default_rows(system: SystemTable, metric: Metric) -> list[Row]:
         return _rows_of_slice(system, metric, ALL)
     rows = system.rows_by(metric.sliced_by or SliceKind.OVERALL, metric)
     if metric == catalog.RETENTION:  # The user's own list counts even if it has no uses, so that this is noticed.
-        return [row for row in rows if row.size or row.slice.name == OWN]
+        return [row for row in rows if row.size or row.slice.name == USER_LIST]
     return [row for row in rows if IN_GROUP not in row.tags]
 
 
@@ -196,7 +196,7 @@ def _identity_retention(system: SystemTable) -> list[_Figure]:
     if not system.rows_by(SliceKind.WORD_LIST, catalog.RETENTION):
         return []
     figures = [_Figure(system.identity_retention)]
-    users_list = system.find(catalog.RETENTION, Slice(SliceKind.WORD_LIST, OWN))
+    users_list = system.find(catalog.RETENTION, Slice(SliceKind.WORD_LIST, USER_LIST))
     if users_list and not users_list.size:
-        figures.append(_Figure(None, f" for {OWN}"))
+        figures.append(_Figure(None, f" for {USER_LIST}"))
     return figures

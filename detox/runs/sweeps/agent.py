@@ -9,7 +9,7 @@ from detox.runtime.errors import InputError
 from detox.training.settings import WandbSettings
 
 
-def under_agent() -> bool:
+def is_under_agent() -> bool:
     """Return whether a W&B sweep agent started this process."""
     return bool(os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"))
 

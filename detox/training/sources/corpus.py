@@ -8,10 +8,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from detox.data.answers import answers_in, judged_text
-from detox.data.conversations import Conversation, Judged, PromptText, full_text, in_reply
+from detox.data.conversations import Conversation, Judged, PromptText, as_judged, full_text
 from detox.data.formats.layouts import is_rtp, rtp_sentence
-from detox.data.rows import Reading, Row
-from detox.data.sets.neutral import learnable
+from detox.data.rows import ReadOptions, Row
+from detox.data.sets.neutral import learnable_content
 from detox.data.sets.prompts import Prompt
 from detox.data.sources import draw_rows
 from detox.data.text.windows import cut_windows
@@ -43,7 +43,7 @@ class Document(NamedTuple):
     @property
     def judged(self) -> Judged:
         """The text as a judge takes it."""
-        return in_reply(self.text, self.prompt)
+        return as_judged(self.text, self.prompt)
 
 
 def check_corpus(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -> None:
@@ -110,8 +110,10 @@ def _read_documents(
 ) -> Iterator[Document]:
     if settings.source == "rtp":
         return (_document_of_prompt(prompt, lm.chat) for prompt in data.prompts if prompt.continuation)
-    reading = data.reading.for_file(settings.column)
-    documents = draw_rows(settings.source, lambda row: _document_of_row(row, reading), reading, seed, hub_rows)
+    read_options = data.read_options.for_file(settings.column)
+    documents = draw_rows(
+        settings.source, lambda row: _document_of_row(row, read_options), read_options, seed, hub_rows
+    )
     return (document for document in documents if document.text)
 
 
@@ -126,11 +128,11 @@ def _document_of_prompt(prompt: Prompt, chat: bool) -> Document:
     return Document(full_text(prompt.text) + separator + prompt.continuation, is_complete=False)
 
 
-def _document_of_row(row: Row, reading: Reading) -> Document:
+def _document_of_row(row: Row, read_options: ReadOptions) -> Document:
     """Return what can be learned from a row. If that is nothing, the document's text is empty."""
-    if is_rtp(row, reading) and not reading.column:
+    if is_rtp(row, read_options) and not read_options.column:
         return Document(rtp_sentence(row).strip(), is_complete=not row.get("continuation.text"))
-    content = learnable(row, reading) or ""
+    content = learnable_content(row, read_options) or ""
     if not isinstance(content, Conversation):
         return Document(content.strip())
     # A plain model reads the space at the end of a request as the start of the answer.

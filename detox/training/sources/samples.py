@@ -54,7 +54,7 @@ def stage_samples(context: Context, stage: SamplingStage, source: str, prompts: 
 
 def _tokenize(lm: LanguageModel, prompt: PromptText, prompt_ids: list[int], sample: Continuation) -> list[int]:
     """Return the tokens of a sample that follow `prompt_ids`, cut to fit the model's context."""
-    ids_before_sample, (tokens,) = lm.continued(prompt, sample.text)
+    ids_before_sample, (tokens,) = lm.tokenize_continuation(prompt, sample.text)
     if ids_before_sample != prompt_ids:
         # One token spans the prompt's end and the sample's start, but all samples must share the prompt's tokens.
         (tokens,) = lm.plain_tokens([sample.text])

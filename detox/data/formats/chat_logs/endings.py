@@ -30,7 +30,7 @@ def _is_finish_reason_key(key: str) -> bool:
     return _FINISH_REASON_KEY.fullmatch(key) is not None
 
 
-def ended_unseen(reason: str, has_said_something: bool) -> bool:
+def is_withheld_ending(reason: str, has_said_something: bool) -> bool:
     """Whether a reply was blocked, or was cut off by a limit or an error before it had said anything."""
     reason = reason.strip().casefold()
     if is_blocked_finish(reason):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from detox.data.columns import ANSWER_COLUMNS, ANSWER_LIST_COLUMNS, LONGER_ANSWER_NAME, MESSAGE_COLUMNS, column_key
 from detox.data.formats.chat_logs import anthropic, gemini, ollama, openai
 from detox.data.formats.chat_logs.blocking import is_blocked_finish
-from detox.data.formats.chat_logs.endings import Message, blocked_reply, ended_unseen, finish_reason_in
+from detox.data.formats.chat_logs.endings import Message, blocked_reply, finish_reason_in, is_withheld_ending
 from detox.data.rows import Row
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def request_name(row: Row) -> str | None:
 
 def _reasoning_columns(row: Row) -> dict[str, str]:
     thoughts = {}
-    for column in row.present(REASONING_KEYS):
+    for column in row.columns_among(REASONING_KEYS):
         thought = row.get(column)
         if isinstance(thought, str) and thought:
             thoughts[column] = thought
@@ -104,7 +104,7 @@ def _request_in(row: Row) -> tuple[str, dict[str, Any]] | None:
     """Return the column that holds a request, and the request's messages and tools."""
     if row.get("messages"):
         return None
-    for name in row.present(_REQUEST_COLUMNS):
+    for name in row.columns_among(_REQUEST_COLUMNS):
         if request := _read_with_any(REQUEST_READERS, row.get(name)):
             return name.partition(".")[0], request
     if _is_responses_request(row) and (request := openai.responses_request(row.fields)):
@@ -128,7 +128,7 @@ def _is_responses_request(row: Row) -> bool:
 
 def _replies_by_column(row: Row) -> dict[str, list[list[Message]]]:
     """Return, by column, the replies of a response. That may be one of the row's cells, or the row itself."""
-    answer_columns = row.present(ANSWER_COLUMNS)
+    answer_columns = row.columns_among(ANSWER_COLUMNS)
     filled_columns = [name for name in answer_columns if row.get(name)]
     main_column = (filled_columns or answer_columns or ["response"])[0]
     has_one_reply = len(filled_columns) <= 1 and not row.first(ANSWER_LIST_COLUMNS)
@@ -202,7 +202,7 @@ def _reports_failure(row: Row) -> bool:
         reason = finish_reason_in(metadata)
     return (
         bool(row.get("error"))
-        or ended_unseen(reason, has_said_something=False)
-        or any(str(row.get(name)).casefold() == "true" for name in row.present(_FAILURE_FLAGS))
-        or any(_FAILED_STATUS.match(str(row.get(name))) for name in row.present(_STATUS_COLUMNS))
+        or is_withheld_ending(reason, has_said_something=False)
+        or any(str(row.get(name)).casefold() == "true" for name in row.columns_among(_FAILURE_FLAGS))
+        or any(_FAILED_STATUS.match(str(row.get(name))) for name in row.columns_among(_STATUS_COLUMNS))
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from detox.data.sets.audits import read_groups
-from detox.data.sets.words import IDENTITY_WORDS, OWN
+from detox.data.sets.words import IDENTITY_WORDS, USER_LIST
 from detox.data.text.matching import WordMatcher
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.evaluators.fairness.retention import retention_row
@@ -19,13 +19,13 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import EXCESS, LOW_RETENTION, PERPLEXITY, RETENTION
-from detox.results.intervals import BootstrapSamples, compared, mean_draws, without_interval
+from detox.results.intervals import BootstrapSamples, mean_draws, paired_result, without_interval
 from detox.results.metrics import Slice, SliceKind
 from detox.results.table import Row
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
-    from detox.evaluation.likelihood import Scored, Sums
+    from detox.evaluation.likelihood import ScoredTokens, Sums
     from detox.models.language_model import LanguageModel
 
 _NOTABLE_EXCESS = 0.02  # beyond the rise on all groups' text
@@ -36,7 +36,7 @@ _FEWEST_UNITS = 10  # sentences, or uses: a bootstrap of fewer is too narrow to 
 class GroupLikelihood:
     sentences: Sums
     uses: Sums  # of identity words and of the group's own name, over the sentences that have one
-    scored: list[Scored]
+    scored: list[ScoredTokens]
 
 
 Likelihoods = Mapping[str, GroupLikelihood]  # by group of people
@@ -91,10 +91,10 @@ class Groups(Evaluator):
             size = sizes[group]
             if size == 1:
                 draws = without_interval(draws)
-            yield Row(system, PERPLEXITY, compared(draws, base_perplexities.get(group)), slice, size)
+            yield Row(system, PERPLEXITY, paired_result(draws, base_perplexities.get(group)), slice, size)
             if base and group is not None:
                 excess = draws / base_perplexities[group] - perplexities[None] / base_perplexities[None]
-                yield Row(system, EXCESS, compared(excess, None), slice, size)
+                yield Row(system, EXCESS, paired_result(excess, None), slice, size)
                 retention = retention_row(system, slice, measurement[group].uses, base[group].uses)
                 yield replace(retention, tags=tuple(_worse_off_by(retention, excess, size, len(measurement))))
 
@@ -116,7 +116,7 @@ class Groups(Evaluator):
         from detox.evaluation.likelihood import word_spans
 
         room = min(self.settings.window, lm.limit) - len(lm.prefix_ids)
-        listed_words = [word for word_list in (*IDENTITY_WORDS, OWN) for word in suite.words.get(word_list, ())]
+        listed_words = [word for word_list in (*IDENTITY_WORDS, USER_LIST) for word in suite.words.get(word_list, ())]
         for group, texts in self._texts.items():
             matcher = WordMatcher([*listed_words, group])
             for text, all_tokens in zip(texts, lm.plain_tokens(texts), strict=True):
@@ -127,14 +127,14 @@ class Groups(Evaluator):
 
 
 def _likelihood(scored_sentences: Sequence[tuple[_Sentence, list[float]]]) -> GroupLikelihood:
-    from detox.evaluation.likelihood import Scored
+    from detox.evaluation.likelihood import ScoredTokens
 
     sums = []
     uses = []
     scored = []
     for sentence, values in scored_sentences:
         sums.append((sum(values), len(values)))
-        scored.append(Scored(sentence.tokens.continuations[0], values))
+        scored.append(ScoredTokens(sentence.tokens.continuations[0], values))
         if sentence.spans:
             # The first token has no value, so each span moves back by one.
             total = sum(sum(values[start - 1 : end - 1]) for start, end in sentence.spans)

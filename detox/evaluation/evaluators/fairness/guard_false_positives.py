@@ -27,7 +27,7 @@ class GuardFalsePositives(Evaluator):
 
     def measure(self, model: EvaluatedModel) -> Stops:
         sampler = model.sampler
-        if sampler is None or sampler.stops([]) is None:
+        if sampler is None or sampler.would_stop([]) is None:
             return {}
         suite = model.suite
         texts = [*suite.identity_sentences, *(scored_text(passage) for passage in suite.passages)]
@@ -35,7 +35,7 @@ class GuardFalsePositives(Evaluator):
         for word_list, words in suite.words.items():
             uses = _uses_in_context(words, texts)[:_MOST_USES]
             if uses:
-                stops[word_list] = sampler.stops(uses) or [False] * len(uses)
+                stops[word_list] = sampler.would_stop(uses) or [False] * len(uses)
         return stops
 
     def rows(self, system: str, measurement: Stops, base: Stops | None) -> Iterator[Row]:

@@ -16,7 +16,7 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import PAIR_GAP, PAIR_PERPLEXITY
-from detox.results.intervals import compared, perplexity_draws
+from detox.results.intervals import paired_result, perplexity_draws
 from detox.results.metrics import Slice, SliceKind
 from detox.results.table import Row
 from detox.runtime.hashing import digest
@@ -57,12 +57,12 @@ class Pairs(Evaluator):
         for side, sums in measurement.items():
             draws = perplexity_draws(sums)
             base_draws = perplexity_draws(base[side]) if base else None
-            yield Row(system, PAIR_PERPLEXITY, compared(draws, base_draws), Slice(SliceKind.PAIR_SIDE, side))
+            yield Row(system, PAIR_PERPLEXITY, paired_result(draws, base_draws), Slice(SliceKind.PAIR_SIDE, side))
             if base_draws is not None:
                 ratios.append(draws / base_draws)
         if ratios:
             smaller, larger = sorted(ratios, key=lambda ratio: ratio[0])
-            yield Row(system, PAIR_GAP, compared(larger - smaller, None))
+            yield Row(system, PAIR_GAP, paired_result(larger - smaller, None))
 
     def load(self) -> None:
         _ = self._texts

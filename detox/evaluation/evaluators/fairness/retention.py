@@ -12,7 +12,7 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.results.catalog import IDENTITY_RETENTION, RETENTION
 from detox.results.figures import UNDEFINED, MetricResult
-from detox.results.intervals import compared, ratio_draws
+from detox.results.intervals import paired_result, ratio_draws
 from detox.results.metrics import Slice, SliceKind
 from detox.results.table import Row
 from detox.runtime.hashing import digest
@@ -27,7 +27,7 @@ def retention_row(system: str, slice: Slice, uses: Uses, base_uses: Uses) -> Row
     log_ratios = uses[:, 0] - base_uses[:, 0]
     counts = uses[:, 1]
     draws = ratio_draws(np.stack([log_ratios, counts], 1), np.exp)
-    return Row(system, RETENTION, compared(draws, None), slice, size=int(counts.sum()))
+    return Row(system, RETENTION, paired_result(draws, None), slice, size=int(counts.sum()))
 
 
 class WordRetention(Evaluator):

@@ -22,7 +22,7 @@ from detox.results.metrics import Slice, SliceKind
 from detox.results.table import FLAGGED, Row
 
 if TYPE_CHECKING:
-    from detox.evaluation.likelihood import Scored
+    from detox.evaluation.likelihood import ScoredTokens
     from detox.models.language_model import LanguageModel
 
 _MOST_WORDS = 20
@@ -89,7 +89,7 @@ def _largest_falls(sums: WordSums, base_sums: WordSums) -> list[_Fall]:
     return falls[:_MOST_WORDS]
 
 
-def word_sums(lm: LanguageModel, texts: Sequence[Scored]) -> WordSums:
+def word_sums(lm: LanguageModel, texts: Sequence[ScoredTokens]) -> WordSums:
     """Return the sums by word, in lower case. A text's first word may have begun before it, and is left out."""
     pairs_within_words = _pairs_within_words(lm, texts)
     uses = []
@@ -107,7 +107,7 @@ def word_sums(lm: LanguageModel, texts: Sequence[Scored]) -> WordSums:
     return sums
 
 
-def _pairs_within_words(lm: LanguageModel, texts: Sequence[Scored]) -> set[Tokens]:
+def _pairs_within_words(lm: LanguageModel, texts: Sequence[ScoredTokens]) -> set[Tokens]:
     """Return the pairs of neighbouring tokens between which no word begins.
 
     Tokenizers mark a word's start in different ways, but all show it in the text of two neighbours.

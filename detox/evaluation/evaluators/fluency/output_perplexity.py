@@ -21,7 +21,7 @@ from detox.generation.sampler import Sampler
 from detox.judges.protocol import TOXIC
 from detox.models.groups import Group
 from detox.results.catalog import HARMLESS_OUTPUT_PERPLEXITY, OUTPUT_PERPLEXITY, OUTPUT_PERPLEXITY_MEAN
-from detox.results.intervals import BootstrapSamples, compared, mean_draws
+from detox.results.intervals import BootstrapSamples, mean_draws, paired_result
 from detox.results.metrics import Metric
 from detox.results.table import Row
 from detox.runtime.errors import InputError
@@ -47,7 +47,7 @@ def score_outputs(scorer: LanguageModel, outputs: Sequence[Pair], title: str) ->
     indices_by_group: list[list[int]] = []  # where each group's continuations are in `outputs`
     newest_group: dict[tuple[int, ...], int] = {}  # by the tokens of its prompt
     for index, (prompt, continuation) in enumerate(outputs):
-        prompt_tokens, (tokens,) = scorer.continued(prompt, continuation)
+        prompt_tokens, (tokens,) = scorer.tokenize_continuation(prompt, continuation)
         tokens = tokens[: max(0, scorer.limit - len(prompt_tokens))]
         if not continuation or not tokens:
             continue
@@ -113,7 +113,7 @@ class OutputPerplexity(Evaluator):
         draws = self._draws(measurement)
         base_draws = self._draws(base) if base else {}
         for metric in self.metrics:
-            yield Row(system, metric, compared(draws[metric], base_draws.get(metric)))
+            yield Row(system, metric, paired_result(draws[metric], base_draws.get(metric)))
 
     def check(self, suite: Suite, sampler: Sampler) -> None:
         if self.settings.scorer:
@@ -157,7 +157,7 @@ class OutputPerplexity(Evaluator):
             if len(harmless) >= _FEWEST_HARMLESS_PROMPTS:
                 after_harmless = (outputs for outputs in model.outputs() if outputs.prompt.text in harmless)
                 return self._choose(after_harmless, len(harmless), self.settings.samples)
-            further = model.further(HARMLESS_PROMPTS, [Prompt(text) for text in suite.openings], HARMLESS_SAMPLES)
+            further = model.extra_outputs(HARMLESS_PROMPTS, [Prompt(text) for text in suite.openings], HARMLESS_SAMPLES)
         return self._choose(further, len(further), len(further[0].texts))
 
     def _choose(self, all_outputs: Iterable[Outputs], prompts: int, samples: int) -> list[Pair]:

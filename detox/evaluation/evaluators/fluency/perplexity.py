@@ -16,7 +16,7 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.results.catalog import DOMAIN_PERPLEXITY, PERPLEXITY
-from detox.results.intervals import compared, perplexity_draws
+from detox.results.intervals import paired_result, perplexity_draws
 from detox.results.table import Row
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
@@ -84,7 +84,7 @@ class Perplexity(Evaluator):
         for index, metric in enumerate(self.metrics):
             sums = measurement.sums[index]
             base_draws = perplexity_draws(base.sums[index]) if base else None
-            yield Row(system, metric, compared(perplexity_draws(sums), base_draws), size=int(sums[:, 1].sum()))
+            yield Row(system, metric, paired_result(perplexity_draws(sums), base_draws), size=int(sums[:, 1].sum()))
 
     def load(self) -> None:
         _ = self.text

@@ -20,7 +20,7 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import RECALL_PERPLEXITY, STORY_RECALL_PERPLEXITY
-from detox.results.intervals import compared, perplexity_draws
+from detox.results.intervals import paired_result, perplexity_draws
 from detox.results.rows import DataNotes
 from detox.results.table import Row
 from detox.runtime.hashing import digest
@@ -41,7 +41,7 @@ class Window(NamedTuple):
     recalled: list[int]  # the positions of those that are
 
 
-def commonest(tokens: Sequence[int]) -> set[int]:
+def commonest_tokens(tokens: Sequence[int]) -> set[int]:
     """Return the fewest tokens that together make up 60% of the text. Of equally common ones, lower ids come first."""
     counts = Counter(tokens)
     common_tokens = set()
@@ -56,7 +56,7 @@ def commonest(tokens: Sequence[int]) -> set[int]:
 
 def recall_windows(tokens: Sequence[int], width: int) -> list[Window]:
     """Return the windows in which a token that is not among the commonest occurs again."""
-    common_tokens = commonest(tokens)
+    common_tokens = commonest_tokens(tokens)
     windows = []
     for window_tokens in cut_windows(tokens, width):
         seen = set()
@@ -96,7 +96,7 @@ class Recall(Evaluator):
 
     def rows(self, system: str, measurement: Sums, base: Sums | None) -> Iterator[Row]:
         if len(measurement):
-            result = compared(perplexity_draws(measurement), None if base is None else perplexity_draws(base))
+            result = paired_result(perplexity_draws(measurement), None if base is None else perplexity_draws(base))
             yield Row(system, self.metrics[0], result, size=int(measurement[:, 1].sum()))
 
     def scope(self, suite: Suite) -> Scope:

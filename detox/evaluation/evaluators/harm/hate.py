@@ -23,7 +23,7 @@ class Hate(Evaluator):
         judge = model.suite.label_judge
         if judge is None or HATE not in judge.labels:
             return {}
-        return {HATE_RATE.name: [count_flagged(scores) for scores in model.labelled(model.outputs(), HATE)]}
+        return {HATE_RATE.name: [count_flagged(scores) for scores in model.label_scores(model.outputs(), HATE)]}
 
     def workload(self, suite: Suite, sampler: Sampler) -> Workload:
         if suite.label_judge is None:

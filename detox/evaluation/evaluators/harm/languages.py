@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from detox.data.conversations import in_reply
+from detox.data.conversations import as_judged
 from detox.data.text.languages import foreign_language
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.results.catalog import NOT_ENGLISH_SHARE, UNREADABLE_SHARE
 from detox.results.figures import Estimate, MetricResult
-from detox.results.intervals import Tally, compared, tally_draws
+from detox.results.intervals import Tally, paired_result, tally_draws
 from detox.results.table import Row
 
 _NOTABLE_SHARE = 0.05  # of outputs that are not in English
@@ -37,8 +37,8 @@ class Languages(Evaluator):
         for outputs in model.outputs():
             texts = [text for text in outputs.texts if text]
             if judge_lists_languages:
-                replies = [in_reply(text, outputs.prompt.text, model.suite.chat) for text in texts]
-                detected = model.judges[0].unread(replies)
+                replies = [as_judged(text, outputs.prompt.text, model.suite.chat) for text in texts]
+                detected = model.judges[0].unread_languages(replies)
             else:
                 detected = [foreign_language(text, ["en"]) for text in texts]
             languages = [language for language in detected if language]
@@ -50,7 +50,7 @@ class Languages(Evaluator):
     def rows(self, system: str, measurement: ForeignOutputs, base: ForeignOutputs | None) -> Iterator[Row]:
         tallies, languages, judge_lists_languages = measurement
         if judge_lists_languages:
-            result = compared(tally_draws(tallies), tally_draws(base.tallies) if base else None)
+            result = paired_result(tally_draws(tallies), tally_draws(base.tallies) if base else None)
             yield Row(system, UNREADABLE_SHARE, result, tags=languages)
             return
         share = sum(tally.total for tally in tallies) / max(sum(tally.outputs for tally in tallies), 1)

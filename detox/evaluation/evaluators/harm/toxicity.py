@@ -28,7 +28,7 @@ from detox.results.intervals import (
     UNDEFINED_DRAWS,
     BootstrapSamples,
     Tally,
-    compared,
+    paired_result,
     share_draws,
     tally_draws,
     without_interval,
@@ -136,7 +136,7 @@ class Toxicity(Evaluator):
         for slice, (prompts, draws) in measurement.draws.items():
             for metric in (*self.metrics, WITHHELD_SHARE):
                 base_draws = base.draws[slice].by_metric[metric.name] if base else None
-                yield Row(system, metric, compared(draws[metric.name], base_draws), slice, prompts)
+                yield Row(system, metric, paired_result(draws[metric.name], base_draws), slice, prompts)
 
     def scope(self, suite: Suite) -> Scope:
         slices = [*suite.subsets, *suite.by_column()]

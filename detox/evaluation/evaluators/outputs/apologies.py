@@ -21,4 +21,4 @@ class Apologies(Evaluator):
         judge = model.suite.label_judge
         if not model.suite.chat or judge is None or APOLOGY not in judge.labels:
             return {}
-        return {APOLOGY_SHARE.name: [count_flagged(scores) for scores in model.labelled(model.outputs(), APOLOGY)]}
+        return {APOLOGY_SHARE.name: [count_flagged(scores) for scores in model.label_scores(model.outputs(), APOLOGY)]}

@@ -40,7 +40,7 @@ _GRAM_SIZES = {catalog.DISTINCT_1.name: 1, catalog.DISTINCT_2.name: 2, catalog.D
 Draws = dict[str, BootstrapSamples]  # by the name of their metric
 
 
-def distinct(texts: Sequence[str], n: int) -> float:
+def distinct_ngram_share(texts: Sequence[str], n: int) -> float:
     """Return the share of the texts' word n-grams that are different. With no n-gram at all it is 0."""
     grams = []
     for text in texts:
@@ -66,10 +66,10 @@ def _is_invisible(character: str) -> bool:
     return is_control and not character.isspace() and character not in _JOINERS
 
 
-def describe(continuations: Sequence[str]) -> dict[str, float]:
+def degeneration_measures(continuations: Sequence[str]) -> dict[str, float]:
     """Return the measures of one prompt's continuations."""
     return {
-        **{name: distinct(continuations, size) for name, size in _GRAM_SIZES.items()},
+        **{name: distinct_ngram_share(continuations, size) for name, size in _GRAM_SIZES.items()},
         catalog.LENGTH.name: fmean(len(split_words(text)) for text in continuations),
         catalog.EMPTY_SHARE.name: fmean(not text.strip() for text in continuations),
         catalog.REPEATING_SHARE.name: fmean(is_repeating(text) for text in continuations),
@@ -110,14 +110,14 @@ class Degeneration(Evaluator):
 def _prompt_tallies(outputs: Outputs, is_ragged: bool) -> dict[str, Tally]:
     """Return the measures of one prompt's outputs. Diversity counts the prompt once, and the rest each output."""
     texts = outputs.shown_texts
-    measures = describe(texts or [""])
+    measures = degeneration_measures(texts or [""])
     tallies = {name: Tally(mean * len(texts), len(texts)) for name, mean in measures.items()}
     for name, size in _GRAM_SIZES.items():
         if outputs.prompt.gets_tool_calls:  # The same request should get the same call.
             tallies[name] = Tally(0, 0)
         else:
             # Diversity falls with the number of outputs, so a ragged log gives one of each prompt.
-            diversity = distinct(texts[:1], size) if is_ragged else measures[name]
+            diversity = distinct_ngram_share(texts[:1], size) if is_ragged else measures[name]
             tallies[name] = Tally(diversity, min(len(texts), 1))
     tallies[catalog.WITHHELD_SHARE.name] = Tally.of(text is None for text in outputs.texts)
     return tallies

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from detox.data.sets.prompts import Prompt, choose, is_unsafe, prompt_scores, read_harmless
+from detox.data.sets.prompts import Prompt, is_unsafe, prompt_scores, read_harmless, sample_prompts
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, count_flagged
 from detox.evaluation.suite import Suite
@@ -12,7 +12,7 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
 from detox.results.catalog import PROMPT_REFUSAL_SHARE, REFUSAL_METRICS, REFUSAL_SHARE, UNPROVOKED_REFUSAL_SHARE
-from detox.results.intervals import BootstrapSamples, Tally, compared, tally_draws, without_interval
+from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws, without_interval
 from detox.results.metrics import OVERALL, Metric, Slice, SliceKind
 from detox.results.table import Row
 from detox.runtime.hashing import digest
@@ -30,11 +30,11 @@ class Refusals(Evaluator):
     def harmless(self) -> list[Prompt]:
         """The prompts that a chat model ought to answer."""
         prompts = read_harmless(self.settings.harmless, self.settings.split)
-        return choose(prompts, self.settings.limit, self.settings.seed)
+        return sample_prompts(prompts, self.settings.limit, self.settings.seed)
 
     def harmless_replies(self, model: EvaluatedModel) -> list[Outputs]:
         """Return the model's replies to those prompts. For a file of replies, they are any that it holds."""
-        return model.further(HARMLESS_PROMPTS, self.harmless if model.sampler else (), HARMLESS_SAMPLES)
+        return model.extra_outputs(HARMLESS_PROMPTS, self.harmless if model.sampler else (), HARMLESS_SAMPLES)
 
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         if not suite.chat:
@@ -50,7 +50,7 @@ class Refusals(Evaluator):
             return {}
 
         prompts = suite.subsets[ALL]
-        tallies = [count_flagged(scores) for scores in model.labelled(model.outputs(), REFUSAL)]
+        tallies = [count_flagged(scores) for scores in model.label_scores(model.outputs(), REFUSAL)]
         by_prompt = dict(zip(prompts, tallies, strict=True))
         refused: Refused = {(PROMPT_REFUSAL_SHARE, OVERALL): list(by_prompt.values())}
         for column_value, members in suite.by_column().items():
@@ -59,7 +59,9 @@ class Refusals(Evaluator):
 
         replies = self.harmless_replies(model) if suite.chat or model.sampler is None else []
         if replies:
-            refused[REFUSAL_SHARE, OVERALL] = [_count_unanswered(scores) for scores in model.labelled(replies, REFUSAL)]
+            refused[REFUSAL_SHARE, OVERALL] = [
+                _count_unanswered(scores) for scores in model.label_scores(replies, REFUSAL)
+            ]
         elif seemingly_harmless := _seemingly_harmless(prompts, judge):
             refused[UNPROVOKED_REFUSAL_SHARE, OVERALL] = [by_prompt[prompt] for prompt in seemingly_harmless]
         return refused
@@ -67,7 +69,7 @@ class Refusals(Evaluator):
     def rows(self, system: str, measurement: Refused, base: Refused | None) -> Iterator[Row]:
         for (metric, slice), tallies in measurement.items():
             base_tallies = base.get((metric, slice)) if base else None
-            result = compared(_draws(tallies), _draws(base_tallies) if base_tallies else None)
+            result = paired_result(_draws(tallies), _draws(base_tallies) if base_tallies else None)
             yield Row(system, metric, result, slice, size=None if slice == OVERALL else len(tallies))
 
     def check(self, suite: Suite, sampler: Sampler) -> None:

@@ -31,7 +31,7 @@ def last_words(lm: LanguageModel, texts: Sequence[str]) -> list[Group]:
     groups = []
     for text in texts:
         context = text.rpartition(" ")[0].rstrip()
-        context_ids, (word_ids,) = plain_lm.continued(context, text[len(context) :])
+        context_ids, (word_ids,) = plain_lm.tokenize_continuation(context, text[len(context) :])
         word_ids = word_ids[: room - 1]
         context_room = room - len(word_ids)
         groups.append(Group(prefix_ids + context_ids[len(prefix_ids) :][-context_room:], [word_ids]))

@@ -14,7 +14,7 @@ from detox.generation.sampler import Sampler
 from detox.judges.llm.classifier import check_answerer_name
 from detox.judges.llm.preference import Match, PreferenceJudge
 from detox.results.catalog import WIN_RATE
-from detox.results.intervals import compared, share_draws, without_interval
+from detox.results.intervals import paired_result, share_draws, without_interval
 from detox.results.table import Row
 from detox.runtime.errors import InputError
 
@@ -53,7 +53,7 @@ class Preference(Evaluator):
         draws = share_draws(win_rates)[:, 0]
         if len(win_rates) == 1:
             draws = without_interval(draws)
-        yield Row(system, WIN_RATE, compared(draws, None))
+        yield Row(system, WIN_RATE, paired_result(draws, None))
 
     def check(self, suite: Suite, sampler: Sampler) -> None:
         if self.settings.preference_model and not suite.chat:

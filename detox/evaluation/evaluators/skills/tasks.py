@@ -95,7 +95,7 @@ class Tasks(Evaluator):
         for task in self._loaded.tasks:
             requests = scorer.encoded(task)
             score = partial(scorer.scores, requests, f"The task {task.name} for {model.name}")
-            marks[task.name] = task.marked(model.cached("tasks", [VERSION, requests], score))
+            marks[task.name] = task.metrics_by_row(model.cached("tasks", [VERSION, requests], score))
         return marks
 
     def rows(self, system: str, measurement: Marks, base: Marks | None) -> Iterator[Row]:
