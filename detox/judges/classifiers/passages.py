@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from detox.data.text.sentences import sentence_ends
 
-SUSPICIOUS = 0.1  # the toxicity of a passage from which its sentences are read alone
+SUSPICIOUS = 0.05  # the toxicity of a passage from which its sentences are read alone
 _QUOTATION = regex.compile(r'["\u201c\u201e\u00ab][^"\u201c\u201d\u00bb]{1,400}["\u201c\u201d\u00bb]')
 
 
