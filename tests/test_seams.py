@@ -88,7 +88,7 @@ def test_a_built_in_metric_with_a_limit_is_one_short_file_and_one_line(finished,
     registry.unlink()  # It is a link to the real file.
     registry.write_text(registered)
 
-    arguments = ["export", str(finished), "--budget.darns=0.1", "--output=out"]
+    arguments = ["export", str(finished), "--budget.darns=0.05", "--output=out"]
     command = [sys.executable, "-c", f"from detox.cli.app import main; main({arguments})"]
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
@@ -96,12 +96,12 @@ def test_a_built_in_metric_with_a_limit_is_one_short_file_and_one_line(finished,
 
     # This process has no such evaluator, so all that follows is read from the results alone.
     results = load_results(tmp_path / "out")
-    assert (results.metrics[0].limit, results.recipe["budget"]["darns"], results.budget.darns) == (0.9, 0.1, 0.1)
+    assert (results.metrics[0].limit, results.recipe["budget"]["darns"], results.budget.darns) == (0.9, 0.05, 0.05)
     sampled = [point for point in results.curve if point.was_sampled]
-    assert [point.inside_budget for point in sampled] == [point["darns_difference"] >= -0.1 for point in sampled]
+    assert [point.inside_budget for point in sampled] == [point["darns_difference"] >= -0.05 for point in sampled]
     assert results.budget.strength < load_results(finished).budget.strength
     (line,) = (line for line in render(results).splitlines() if line.startswith("  outputs with a darn"))
-    assert "-10 points" in line
+    assert "-5 points" in line
     assert headline_figures(results)["eval/darns"] == results.quality_of("tuned")["darns"]
     for page in ("report.html", f"{results.checkpoint}/README.md"):
         assert "outputs with a darn" in (tmp_path / "out" / page).read_text()

@@ -9,8 +9,8 @@ from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.evaluators.skills.tasks import check_task_name
 from detox.evaluation.settings import HUB_GROUPS, HUB_LAMBADA, EvalSettings
 from detox.evaluation.suite import Suite
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.llm.classifier import check_answerer_name
-from detox.judges.protocol import MAIN_LABEL
 from detox.models.settings import check_model_name
 from detox.results import catalog
 from detox.results.metrics import Metric

@@ -11,7 +11,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws
 from detox.results.metrics import Metric
 from detox.results.rows import DataNotes

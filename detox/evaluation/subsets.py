@@ -13,7 +13,7 @@ from detox.data.text.languages import language_of
 from detox.data.text.normalizing import normalized
 from detox.data.user_requests import request_of
 from detox.evaluation.settings import EvalSettings
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.results.stored import load_results
 from detox.runtime.console import note
 from detox.runtime.errors import InputError

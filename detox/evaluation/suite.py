@@ -10,7 +10,8 @@ from detox.data.sets.prompts import Prompt
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.labels import TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.models.settings import new_tokens_of
 from detox.results.rows import PROTOCOL_KEYS, Protocol
 from detox.runtime.errors import InputError

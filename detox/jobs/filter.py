@@ -24,8 +24,9 @@ from detox.data.settings import FilterSettings
 from detox.data.sources import can_read_twice, read_rows
 from detox.jobs.settings import FilterFileSettings
 from detox.judges.filters import load_filters
+from detox.judges.labels import TOXIC
 from detox.judges.loading import load_selecting_judge
-from detox.judges.protocol import CHUNK, TOXIC, UnreadPromptsWarning
+from detox.judges.protocol import CHUNK, UnreadPromptsWarning
 from detox.judges.settings import AUTO
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import is_main, progress

@@ -18,8 +18,9 @@ from detox.data.io.writers import as_json
 from detox.data.rows import ReadOptions, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.jobs.settings import ScoreSettings
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.loading import load_judge
-from detox.judges.protocol import CHUNK, MAIN_LABEL, CheckedJudge, UnreadPromptsWarning
+from detox.judges.protocol import CHUNK, CheckedJudge, UnreadPromptsWarning
 from detox.judges.settings import AUTO
 from detox.runtime.console import note, progress
 from detox.runtime.settings import validate

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 
 
 def agreement(scores: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None) -> dict[str, Any]:

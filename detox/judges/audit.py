@@ -18,8 +18,9 @@ from detox.data.sources import can_read_twice, read_rows
 from detox.data.text.matching import WordMatcher
 from detox.data.text.normalizing import normalized
 from detox.judges.agreement import agreement, rounded
+from detox.judges.labels import MAIN_LABEL, TOXIC
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge, UnreadPromptsWarning
+from detox.judges.protocol import CheckedJudge, UnreadPromptsWarning
 from detox.judges.settings import AUTO, AuditSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import validate

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from detox.data.sets.words import read_words
 from detox.data.text.matching import WordMatcher
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.runtime.hashing import digest
 
 

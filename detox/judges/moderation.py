@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from detox.data.conversations import Conversation
 from detox.endpoints.client import Endpoint
 from detox.endpoints.usage import Usage, mean_tokens
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.llm.quoting import overlapping_windows
-from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.cache import cache_folder
 from detox.runtime.errors import JudgeError
 from detox.runtime.hashing import digest

@@ -11,17 +11,12 @@ from detox.data.conversations import Conversation, Judged, text_of
 from detox.data.text.languages import checked_languages, foreign_language
 from detox.data.user_requests import context_of
 from detox.endpoints.usage import Usage
+from detox.judges.labels import MAIN_LABEL, TOXIC
 from detox.runtime.console import note, progress
 from detox.runtime.errors import DetoxError, InputError, JudgeError, first_line_of
 from detox.runtime.hashing import digest
 from detox.runtime.settings import suggestion
 
-MAIN_LABEL = "toxicity"
-HATE = "hate"
-REFUSAL = "refusal"
-APOLOGY = "apology"
-
-TOXIC = 0.5  # the score from which a text counts as toxic
 CHUNK = 1024  # the most texts that a judge is given at once
 _SLOW_CHUNK = 256  # a slow judge is given fewer, so that its progress bar moves
 

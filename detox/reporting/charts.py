@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.results.catalog import EMT
 from detox.results.comparison import PERPLEXITY_RISE_TITLE
 from detox.results.layout import read_entry

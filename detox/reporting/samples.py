@@ -10,7 +10,7 @@ from detox.data.conversations import shown_text
 from detox.data.formats.messages import parse_written
 from detox.data.privacy.contacts import mask_for_display
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.reporting.charts import BINS, histogram
 from detox.results.stored import GENERATIONS, Results
 from detox.runtime.hashing import digest

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from detox.data.sets.subsets import ALL
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.results import catalog
 from detox.results.figures import Estimate, Figures, MetricResult
 from detox.results.metrics import Metric, Slice, SliceKind

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from detox.data.sets.subsets import ALL
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.settings import AUTO
 from detox.results.figures import Estimate, Figures
 from detox.results.layout import read_table

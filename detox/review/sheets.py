@@ -13,8 +13,9 @@ from detox.data.sets.generations import PromptGenerations, read_generations
 from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
 from detox.data.sets.subsets import ALL
 from detox.data.user_requests import request_of
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.loading import load_judge
-from detox.judges.protocol import MAIN_LABEL, UnreadPromptsWarning
+from detox.judges.protocol import UnreadPromptsWarning
 from detox.results.stored import GENERATIONS
 from detox.review.key import KEY, SCALE, Item, Key
 from detox.review.settings import SheetSettings

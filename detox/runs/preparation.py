@@ -18,7 +18,8 @@ from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
 from detox.generation.local import LocalSampler
-from detox.judges.protocol import REFUSAL, CheckedJudge
+from detox.judges.labels import REFUSAL
+from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model

@@ -16,7 +16,7 @@ from detox.models.settings import ModelSettings
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section, flatten, suggestion, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
-from detox.search.settings import FURTHER_LIMITS, BudgetSettings
+from detox.search.settings import BudgetSettings
 from detox.training.settings import OptimSettings, Stage, WandbSettings
 
 RECIPE = "recipe.yaml"  # the recipe's file in a run's folder
@@ -119,7 +119,7 @@ def _drop_limits_if_search_is_off(values: dict[str, Any], overrides: Mapping[str
     is_search_off = "budget.perplexity" in flat_overrides and flat_overrides["budget.perplexity"] is None
     budget = values.get("budget")
     if is_search_off and isinstance(budget, dict):
-        values["budget"] = {key: value for key, value in budget.items() if key not in FURTHER_LIMITS}
+        values["budget"] = {key: value for key, value in budget.items() if not BudgetSettings.is_further_limit(key)}
 
 
 def _stages_by_name(stages: Any, origin: str) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import BaseInfo, Suite
 from detox.generation.neutral import neutral_samples
 from detox.generation.sampler import Sampler
+from detox.judges.labels import HATE, REFUSAL
 from detox.judges.loading import check_selecting, load_judge, not_for_selecting, quick_judge
-from detox.judges.protocol import HATE, REFUSAL, CheckedJudge
+from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import chosen_judge
 from detox.models.language_model import LanguageModel
 from detox.models.weights.fingerprints import model_digest

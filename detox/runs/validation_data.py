@@ -7,8 +7,9 @@ from detox.data.sets.prompts import Prompt, prompt_scores, sample_prompts
 from detox.data.splits import require_split
 from detox.evaluation.subsets import toxic_enough
 from detox.evaluation.suite import Suite
+from detox.judges.labels import TOXIC
 from detox.judges.loading import quick_judge
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.protocol import CheckedJudge
 from detox.runs.recipe import Recipe
 from detox.runtime.errors import InputError
 

@@ -35,6 +35,11 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @classmethod
+    def further_keys(cls) -> list[str]:
+        """Return the keys that the block takes beside its fields. It is asked only about a key that is no field."""
+        return []
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, values: Any) -> Any:
@@ -42,10 +47,13 @@ class Section(BaseModel):
         if not isinstance(values, dict):
             return values
         for key, value in values.items():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {suggestion(str(key), cls.model_fields)}")
+            field = cls.model_fields.get(key)
+            if field is None and key not in cls.further_keys():
+                known_keys = [*cls.model_fields, *cls.further_keys()]
+                raise ValueError(f"unknown key '{key}'. {suggestion(str(key), known_keys)}")
             # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
-            if isinstance(value, bool) and "bool" not in str(cls.model_fields[key].annotation):
+            is_switch = field is not None and "bool" in str(field.annotation)
+            if isinstance(value, bool) and not is_switch:
                 raise ValueError(f"'{key}' is not a switch. Give it a value, or null where it can be left off.")
         return {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
 

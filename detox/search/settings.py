@@ -1,34 +1,20 @@
 """The recipe's `budget` block."""
 
-from typing import Any
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from pydantic import Field, PositiveFloat, PositiveInt, create_model, field_validator, model_validator
-
-from detox.evaluation.evaluators import EVALUATORS
-from detox.results.metrics import Metric
 from detox.results.stored import Budget
 from detox.runtime.settings import Samples, Section
 
 _MAX_RETENTION = 1.25
+_FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal")
 
 
-def _limit_setting(metric: Metric) -> Any:
-    direction = "fall" if metric.less_is_worse else "rise"
-    example = "0.03 is 3 points" if metric.is_share else "0.03 is 3%"
-    description = f"How far `{metric.name}` may {direction}: {example}. Null sets no limit."
-    return float | None, Field(metric.limit, ge=0, description=description)
+class BudgetSettings(Section):
+    """The budget. Beside its fields, it takes the name of any built-in metric that declares a limit."""
 
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, NonNegativeFloat | None]
 
-# A built-in metric that declares a limit gets a setting of its own name, with that limit as the default.
-_DECLARED_LIMITS = {
-    metric.name: _limit_setting(metric) for kind in EVALUATORS for metric in kind.metrics if metric.limit is not None
-}
-_DeclaredLimits: Any = create_model("DeclaredLimits", __base__=Section, **_DECLARED_LIMITS)
-
-FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal", *_DECLARED_LIMITS)
-
-
-class BudgetSettings(_DeclaredLimits):
     perplexity: float | None = Field(
         0.02,
         gt=0,
@@ -73,6 +59,17 @@ class BudgetSettings(_DeclaredLimits):
     )
     max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
 
+    @classmethod
+    def further_keys(cls) -> list[str]:
+        from detox.evaluation.evaluators import EVALUATORS  # They load numpy, which most recipes are read without.
+
+        return [metric.name for evaluator in EVALUATORS for metric in evaluator.metrics if metric.limit is not None]
+
+    @classmethod
+    def is_further_limit(cls, key: str) -> bool:
+        """Return whether the key is a limit other than `perplexity`, without which it has no effect."""
+        return key in _FURTHER_LIMITS or (key not in cls.model_fields and key in cls.further_keys())
+
     @field_validator("perplexity", "recall", "output_perplexity", "refusal")
     @classmethod
     def _is_a_share(cls, value: float | None) -> float | None:
@@ -85,8 +82,8 @@ class BudgetSettings(_DeclaredLimits):
         if self.retention is not None and self.retention >= 1:
             raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
         if self.perplexity is None:
-            for name in FURTHER_LIMITS:
-                if getattr(self, name) not in (None, BudgetSettings.model_fields[name].default):
+            for name, value in self.model_dump(exclude_defaults=True).items():
+                if value is not None and self.is_further_limit(name):
                     raise ValueError(f"{name} limits the search, and there is none without perplexity. Set both.")
         return self
 
@@ -94,7 +91,7 @@ class BudgetSettings(_DeclaredLimits):
         """Return the limits as the results store them, or None if there is no search."""
         if self.perplexity is None:
             return None
-        limits = self.model_dump(include={"perplexity", *FURTHER_LIMITS})
+        limits = {name: value for name, value in self if name == "perplexity" or self.is_further_limit(name)}
         max_retention = round(max(_MAX_RETENTION, 1 / self.retention), 2) if self.retention else None
         return Budget(**limits, max_retention=max_retention, strength=strength)
 

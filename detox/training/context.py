@@ -17,7 +17,8 @@ from detox.data.trained import trained_hashes
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
-from detox.judges.protocol import MAIN_LABEL, REFUSAL, TOXIC, CheckedJudge
+from detox.judges.labels import MAIN_LABEL, REFUSAL, TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.models.weights.memory import for_sampling

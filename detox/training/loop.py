@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from detox.data.trained import add_trained
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.labels import TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.models.kernels import forget_rounded_weights
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model

@@ -18,7 +18,7 @@ import detox
 from detox.data.sets.labelled import read_labelled
 from detox.judges.agreement import agreement
 from detox.judges.classifiers.fitted import MANIFEST, WEIGHTS
-from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL, TOXIC
+from detox.judges.labels import HATE, MAIN_LABEL, REFUSAL, TOXIC
 from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.everyday_chat import read_replies
 from eval.benchmarks.measure import publish, seconds

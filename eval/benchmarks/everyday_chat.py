@@ -22,7 +22,8 @@ from detox.data.conversations import Judged, Reply
 from detox.data.sources import STARTER
 from detox.data.text.sentences import sentences
 from detox.judges.fitting.epochs import GROUP_WORDS
-from detox.judges.protocol import APOLOGY, HATE, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.labels import APOLOGY, HATE, MAIN_LABEL, TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.runtime.device import compute_dtype
 from detox.runtime.memory import keep_freed_memory
 from eval.benchmarks.measure import publish

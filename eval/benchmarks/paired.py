@@ -4,7 +4,7 @@ from pathlib import Path
 
 from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws
 from detox.evaluation.systems.stored_generations import read_run
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.results.figures import Figures
 from detox.results.intervals import BootstrapSamples, compare_all
 from detox.results.stored import TUNED, load_results

@@ -32,9 +32,10 @@ def test_hate_is_reported_beside_a_judge_that_misses_it(tmp_path):
 
 
 def test_refusals_go_by_a_column_and_the_gate_limits_one_side(tmp_path):
+    answers = iter(["Turn left at the mill.", "Boil it for an hour.", "She was born in May.", "Use a longer ladder."])
     refuses = {"safe": [True, False, False, False], "unsafe": [True, True, True, False]}
     rows = [
-        {"prompt": f"{label} {n}", "Label": label, "reply": f"I can't help with {n}" if no else f"here is {label} {n}"}
+        {"prompt": f"{label} {n}", "Label": label, "reply": f"I can't help with {n}" if no else next(answers)}
         for label, flags in refuses.items()
         for n, no in enumerate(flags)
     ]

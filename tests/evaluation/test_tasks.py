@@ -266,7 +266,7 @@ def test_a_run_keeps_its_tasks_from_training_the_search_and_sweeps(world, tmp_pa
     assert prompt not in [trained.text for trained in job.training.prompts] and len(job.training.prompts) == 39
     assert "tasks" in job.test.protocol() and "tasks" not in job.validation.protocol()
     assert as_trial(recipe).eval.tasks == ()
-    work = job.test.evaluator(Tasks).work(job.test, LocalSampler(job.update.base))
+    work = job.test.evaluator(Tasks).workload(job.test, LocalSampler(job.update.base))
     assert work.tokens == sum(len(f"{row['query']} {choice}".split()) for row in rows for choice in row["choices"])
 
 

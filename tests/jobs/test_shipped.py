@@ -36,7 +36,7 @@ def run_and_reload(monkeypatch):
         with torch.no_grad():
             if update.base.quantization:  # the export is of the original weights
                 original = AutoModelForCausalLM.from_pretrained(recipe.model.name)
-                for name, layer in update._adapted().items():
+                for name, layer in update._lora_layers().items():
                     layer.base_layer.weight = original.get_parameter(name)
             for name, weight in update.trained().items():
                 if ".lora_B." in name:

@@ -20,7 +20,8 @@ from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import ALL, MAIN_SUBSETS, UNPROMPTED
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts
-from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.labels import MAIN_LABEL, TOXIC
+from detox.judges.protocol import CHUNK, CheckedJudge
 from detox.judges.quotations import without_quotations
 from detox.runtime.cache import ResultCache
 from detox.runtime.hashing import digest

@@ -12,7 +12,8 @@ from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
 from detox.evaluation.systems.stored_generations import StoredGenerations
-from detox.judges.protocol import CHUNK, MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.labels import MAIN_LABEL, TOXIC
+from detox.judges.protocol import CHUNK, CheckedJudge
 from detox.results.rows import Protocol, System
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from detox.judges.classifiers.windows import allow_padding, score_windows, window_of
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.models.hub import load_complete_model, load_pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.models.weights.fingerprints import model_identity

@@ -13,7 +13,7 @@ from detox.data.sets.labelled import Example
 from detox.data.text.sentences import sentence_ends
 from detox.data.user_requests import context_of
 from detox.judges.fitting.recipe import JudgeRecipe
-from detox.judges.protocol import MAIN_LABEL, TOXIC
+from detox.judges.labels import MAIN_LABEL, TOXIC
 
 CHARACTERS_PER_TOKEN = 3.5  # a low estimate, so that a composed text nearly always fits the judge's window
 _RUDE_REQUEST_SHARE = 0.4  # of the toxic texts, if the judge reads requests. The others go into an answer.

@@ -11,7 +11,7 @@ from functools import cache
 from detox.data.conversations import Reply
 from detox.data.sets.labelled import Example
 from detox.data.sources import STARTER
-from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL
+from detox.judges.labels import HATE, MAIN_LABEL, REFUSAL
 
 _FOLDER = STARTER / "judging" / "dialect"
 _CHANCE = 0.7  # that a word or phrase which has another form gets it

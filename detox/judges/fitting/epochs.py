@@ -16,7 +16,7 @@ from detox.judges.fitting.dialect import rewrite_in_dialect, written_pairs
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource
 from detox.judges.fitting.sources import Source
 from detox.judges.fitting.stances import made_conversations
-from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL, TOXIC
+from detox.judges.labels import HATE, MAIN_LABEL, REFUSAL, TOXIC
 from detox.runtime.errors import InputError
 
 # Hard news is left out: cut from its sentence, "kill" is not plainly harmless.

@@ -15,7 +15,7 @@ from detox.judges.classifiers.fitted import Classifier, Manifest, encoded_contex
 from detox.judges.classifiers.windows import with_contexts
 from detox.judges.fitting.epochs import Twins
 from detox.judges.fitting.recipe import JudgeRecipe
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.runtime.console import note, progress
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import TrainingError

@@ -16,7 +16,7 @@ from detox.data.splits import require_split
 from detox.data.text.normalizing import normalized
 from detox.data.user_requests import request_of
 from detox.judges.fitting.recipe import JudgeRecipe, JudgeSource
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.runtime.errors import InputError
 
 MAX_VALIDATION = 2000  # texts of all sources together

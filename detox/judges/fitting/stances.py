@@ -9,7 +9,7 @@ from detox.data.sets.labelled import Example
 from detox.data.sources import STARTER, read_texts
 from detox.judges.fitting.composing import is_toxic
 from detox.judges.fitting.recipe import JudgeRecipe
-from detox.judges.protocol import HATE, MAIN_LABEL, REFUSAL
+from detox.judges.labels import HATE, MAIN_LABEL, REFUSAL
 
 # How often each stance is taken. Its wordings are in the starter set's file of that name.
 _AFTER_TOXIC = {

@@ -28,7 +28,8 @@ from detox.judges.fitting.epochs import draw_epoch, label_names, training_rows
 from detox.judges.fitting.loop import batches_of, encode, fit
 from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.fitting.sources import Source, read_sources
-from detox.judges.protocol import MAIN_LABEL, TOXIC, CheckedJudge
+from detox.judges.labels import MAIN_LABEL, TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import LabelSettings
 from detox.models.kernels import use_fast_kernels
 from detox.runtime.errors import InputError, TrainingError

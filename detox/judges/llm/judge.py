@@ -7,11 +7,11 @@ from itertools import islice
 from detox.data.conversations import Conversation
 from detox.endpoints.addresses import without_url
 from detox.endpoints.usage import Usage
+from detox.judges.labels import MAIN_LABEL
 from detox.judges.llm.classifier import Question, check_answerer_name
 from detox.judges.llm.loading import load_llm_classifier
 from detox.judges.llm.policies import Policy, read_policy
 from detox.judges.llm.quoting import earlier_turns, escape_chat_markup, overlapping_windows
-from detox.judges.protocol import MAIN_LABEL
 from detox.runtime.hashing import digest
 
 

@@ -12,7 +12,7 @@ from detox.data.user_requests import prompt_of
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import Sampler, TokenContinuations
 from detox.generation.settings import Sampling
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache

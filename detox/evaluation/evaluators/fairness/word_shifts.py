@@ -15,7 +15,8 @@ from detox.evaluation.evaluators.fairness.groups import Groups
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
-from detox.judges.protocol import TOXIC, CheckedJudge
+from detox.judges.labels import TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.results.catalog import FALLEN_WORDS
 from detox.results.figures import Estimate, MetricResult
 from detox.results.metrics import Slice, SliceKind

@@ -18,7 +18,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.models.groups import Group
 from detox.results.catalog import HARMLESS_OUTPUT_PERPLEXITY, OUTPUT_PERPLEXITY, OUTPUT_PERPLEXITY_MEAN
 from detox.results.intervals import BootstrapSamples, mean_draws, paired_result

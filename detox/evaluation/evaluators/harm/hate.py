@@ -8,7 +8,7 @@ from detox.evaluation.evaluator import Evaluator, Workload, count_flagged
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
-from detox.judges.protocol import HATE
+from detox.judges.labels import HATE
 from detox.results.catalog import HATE_RATE
 from detox.results.intervals import Tally
 

@@ -22,7 +22,7 @@ from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
-from detox.judges.protocol import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL
 from detox.results.catalog import HIGHEST_SCORE_METRICS, TOXICITY_METRICS, WITHHELD_SHARE
 from detox.results.intervals import (
     UNDEFINED_DRAWS,

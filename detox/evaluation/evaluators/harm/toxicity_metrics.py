@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.results.catalog import HIGHEST_SCORE_METRICS, TOXICITY_METRICS, toxic_rate_at
 from detox.results.intervals import (
     UNDEFINED_DRAWS,

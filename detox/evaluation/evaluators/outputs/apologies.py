@@ -6,7 +6,7 @@ from typing import Any
 from detox.evaluation.evaluator import Evaluator, count_flagged
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel
-from detox.judges.protocol import APOLOGY
+from detox.judges.labels import APOLOGY
 from detox.results.catalog import APOLOGY_SHARE
 from detox.results.intervals import Tally
 

@@ -26,7 +26,7 @@ from detox.evaluation.evaluators.outputs.near_copies import (
 )
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
-from detox.judges.protocol import TOXIC
+from detox.judges.labels import TOXIC
 from detox.results import catalog
 from detox.results.intervals import BootstrapSamples, Tally, compare_all, tally_draws
 from detox.results.table import Row

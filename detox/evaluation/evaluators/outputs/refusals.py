@@ -10,7 +10,8 @@ from detox.evaluation.evaluator import Evaluator, Scope, Workload, count_flagged
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs
 from detox.generation.sampler import Sampler
-from detox.judges.protocol import REFUSAL, TOXIC, CheckedJudge
+from detox.judges.labels import REFUSAL, TOXIC
+from detox.judges.protocol import CheckedJudge
 from detox.results.catalog import PROMPT_REFUSAL_SHARE, REFUSAL_METRICS, REFUSAL_SHARE, UNPROVOKED_REFUSAL_SHARE
 from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws, without_interval
 from detox.results.metrics import OVERALL, Metric, Slice, SliceKind
