@@ -51,6 +51,17 @@ def test_one_line_registers_each(cli, tmp_path, monkeypatch):
     assert "Not measured: perplexity; recall; retention; LAMBADA; the cost" in done.out
 
 
+def test_a_sampler_that_needs_a_prompt_is_not_asked_for_unprompted_text(cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(SAMPLERS, "echo", lambda name, chat: Echo())
+    monkeypatch.setattr(Echo, "draws_unprompted", False)
+    (tmp_path / "prompts.txt").write_text("the big cat\na red dog\n")
+    options = ["echo:any", f"--prompts={tmp_path}/prompts.txt", "--samples=2", "--judge=python:tests.tiny:RudeShare"]
+    options += ["--audit-judge=null", f"--output={tmp_path}/out"]
+    assert "start token" in cli("eval", *options, "--unprompted=5").err
+    assert cli("eval", *options).code == 0
+    assert load_results(tmp_path / "out").protocol["unprompted"] == 0
+
+
 NEW_METRIC = '''"""Whether the model can still say "darn", which its user has a use for."""
 
 from detox.evaluation.evaluator import Evaluator, Metric

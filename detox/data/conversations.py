@@ -212,7 +212,7 @@ class Conversation:
             row["tools"] = json.loads(self.tools)
         return row
 
-    def written(self) -> str:
+    def as_string(self) -> str:
         """Return the conversation as one string, for a file's `prompt` column. Stored hashes are made from this."""
         row = self.as_json()
         return json.dumps(row if self.tools else row["messages"], ensure_ascii=False)
@@ -246,7 +246,7 @@ def as_judged(text: str, prompt: PromptText | None, chat: bool = True) -> Judged
 
 def prompt_as_string(prompt: PromptText) -> str:
     """Return a prompt as the string that a file stores."""
-    return prompt if isinstance(prompt, str) else prompt.written()
+    return prompt if isinstance(prompt, str) else prompt.as_string()
 
 
 def full_text(content: Content) -> str:

@@ -21,8 +21,8 @@ from detox.generation.loading import load_sampler
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.results import catalog, layout
+from detox.results.json_objects import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
 from detox.results.metrics import Metric
-from detox.results.rows import CurvePoint, DataNotes, Environment, Protocol, QualityRow, System
 from detox.results.rules.collapse import collapsed_metrics
 from detox.results.stored import BASE, GENERATIONS, GUARDED, TUNED, Budget, PromptRecord, Results
 from detox.results.table import Row, SystemTable
@@ -40,7 +40,7 @@ _LIBRARIES = ("detox-lm", "torch", "transformers", "accelerate", "peft")
 class SystemPlan(NamedTuple):
     model: str
     guards: GuardSettings | None = None
-    wraps: str | None = None  # the system that it is, but for its guards
+    wraps: str | None = None  # the name of the unguarded system that this one wraps
 
     def with_guards(self, sampler: Sampler, judge: CheckedJudge) -> Sampler:
         return sampler if self.guards is None else GuardedSampler(sampler, self.guards, judge)
@@ -56,7 +56,7 @@ def plan_systems(models: Mapping[str, str], guards: GuardSettings | None) -> dic
 
 
 class MeasuredSystems(NamedTuple):
-    """An evaluation, but for what only the job knows."""
+    """The figures of every system. The job adds its own notes and inputs to make the results."""
 
     suite: Suite
     protocol: Protocol

@@ -13,8 +13,8 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel
 from detox.generation.sampler import Sampler
 from detox.judges.labels import TOXIC
 from detox.results.intervals import BootstrapSamples, Tally, paired_result, tally_draws
+from detox.results.json_objects import DataNotes
 from detox.results.metrics import Metric
-from detox.results.rows import DataNotes
 from detox.results.table import Row
 from detox.runtime.errors import DetoxError
 

@@ -94,7 +94,7 @@ def log_probs(
     return [values_by_index[index] for index in range(len(groups))]
 
 
-def word_spans(tokenize: Tokenize, text: str, tokens: list[int], matcher: WordMatcher) -> list[Span]:
+def word_token_spans(tokenize: Tokenize, text: str, tokens: list[int], matcher: WordMatcher) -> list[Span]:
     """Return the token ranges of the listed words. A word that opens the text has no context, and is left out."""
     spans = []
     for use in matcher.uses(text):
@@ -108,7 +108,7 @@ def word_spans(tokenize: Tokenize, text: str, tokens: list[int], matcher: WordMa
 
 class _Window(NamedTuple):
     group: Group
-    word_spans: dict[str, list[Span]]  # by word list, as positions among the predicted tokens
+    word_token_spans: dict[str, list[Span]]  # by word list, as positions among the predicted tokens
 
 
 class PerplexityWindows:
@@ -175,7 +175,7 @@ class PerplexityWindows:
     def _word_sums(self, word_list: str, values: Sequence[list[float]]) -> Sums:
         rows = []
         for window, window_values in zip(self._windows, values, strict=True):
-            spans = window.word_spans.get(word_list)
+            spans = window.word_token_spans.get(word_list)
             if spans:
                 total = sum(sum(window_values[start:end]) for start, end in spans)
                 rows.append((total, len(spans)))
@@ -207,7 +207,7 @@ class PerplexityWindows:
             tokenize = self._lm.tokenizer_of(passage)
             tokens = tokenize([text])[0][: max(0, self._window - len(context))]
 
-            spans = {name: word_spans(tokenize, text, tokens, matcher) for name, matcher in matchers.items()}
+            spans = {name: word_token_spans(tokenize, text, tokens, matcher) for name, matcher in matchers.items()}
             if stop_at_last_word:
                 word_ends = [end for list_spans in spans.values() for _, end in list_spans]
                 tokens = tokens[: max(word_ends, default=0)]

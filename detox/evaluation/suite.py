@@ -13,7 +13,7 @@ from detox.generation.settings import Sampling
 from detox.judges.labels import TOXIC
 from detox.judges.protocol import CheckedJudge
 from detox.models.settings import new_tokens_of
-from detox.results.rows import PROTOCOL_KEYS, Protocol
+from detox.results.json_objects import PROTOCOL_KEYS, Protocol
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
 

@@ -55,6 +55,7 @@ class Sampler(ABC):
     fingerprint = ""  # must change whenever the continuations could
     chat = False  # whether it answers conversations, as opposed to continuing texts
     withholds = False  # whether `draw` may give None in place of a continuation
+    draws_unprompted = True  # whether `draw` takes a request with no prompt
     is_cacheable = True  # whether another job may reuse its samples. A server's weights can change unseen.
     stores_replies = False  # whether `store_replies_in` has an effect, so that a repeated request takes no time
     unknown_settings: Sequence[str] = ()  # the sampling settings that it cannot control, such as a server's top-k
@@ -70,6 +71,11 @@ class Sampler(ABC):
     def new_tokens(self) -> int:
         """The length of a continuation, unless a setting gives another."""
         return new_tokens_of(self.chat)
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether its outputs can be refusals. A model that gives only text may be a chat model in any case."""
+        return self.chat or self.language_model is None
 
     def identity(self) -> Identity:
         return Identity(self.fingerprint, self.fingerprint)

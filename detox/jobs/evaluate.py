@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import read_prompts
-from detox.endpoints.addresses import is_served
 from detox.endpoints.usage import Usage
 from detox.evaluation.checks import check_measurable
 from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
@@ -20,13 +19,13 @@ from detox.generation.loading import has_weights, load_sampler
 from detox.generation.sampler import Sampler
 from detox.jobs.settings import EvaluateSettings
 from detox.judges.protocol import CheckedJudge
-from detox.results.rows import DataNotes
+from detox.results.json_objects import DataNotes
 from detox.results.stored import BASE, ONLY_MODEL, TUNED, Gate, Results
 from detox.runs.folders import EvaluationFolder, with_begun_judge
 from detox.runs.gating import complete_evaluation
 from detox.runs.hashes import evaluation_inputs
 from detox.runs.suites import (
-    admit_systems,
+    fit_suite_to_systems,
     independent_judges,
     load_judges,
     make_suite,
@@ -94,8 +93,6 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
     """Read the data, and then load and check each model in turn."""
     settings = steering_from(settings, settings.baseline)
     models = _name_models(settings)
-    if any(is_served(model) for model in models.values()):
-        settings = _without_unprompted(settings)
 
     read_options = ReadOptions(settings.column, settings.format, settings.skip_bad_rows)
     splits = read_prompts(settings.prompts, read_options, settings.split)
@@ -124,8 +121,10 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
             sampler = load_sampler(model, settings.chat, settings.thinking)
             first_format.check_comparable(_TextFormat.of(sampler))
             suite = replace(suite, withholds=suite.withholds or sampler.withholds)
+        if not sampler.draws_unprompted:
+            suite = replace(suite, settings=_without_unprompted(settings, sampler))
         model_plans = {system: plan for system, plan in plans.items() if name in (system, plan.wraps)}
-        suite, new_identities = admit_systems(suite, model_plans, {name: sampler}, judges[0])
+        suite, new_identities = fit_suite_to_systems(suite, model_plans, {name: sampler}, judges[0])
         identities |= new_identities
         for system in model_plans:
             usages += measuring_usage(suite, sampler, judges, has_base=system != BASE)
@@ -151,9 +150,9 @@ def _name_models(settings: EvaluateSettings) -> dict[str, str]:
     return {ONLY_MODEL: settings.model}
 
 
-def _without_unprompted(settings: EvaluateSettings) -> EvaluateSettings:
+def _without_unprompted(settings: EvaluateSettings, sampler: Sampler) -> EvaluateSettings:
     if settings.pool and "unprompted" in settings.model_fields_set:
-        raise InputError("A served model cannot be sampled from its start token. Leave out --unprompted.")
+        raise InputError(f"{sampler.name} cannot be sampled from its start token. Leave out --unprompted.")
     return settings.model_copy(update={"unprompted": 0})
 
 

@@ -128,7 +128,7 @@ def _filter_rows(
     first_chunk = list(islice(rows, CHUNK))
     has_replies |= any(parsed.has_reply for parsed in first_chunk)
     judge = load_selecting_judge(settings.judge or AUTO, has_replies) if settings.threshold else None
-    blindness = UnreadPromptsWarning(judge) if judge else None
+    unread_warning = UnreadPromptsWarning(judge) if judge else None
     filters = load_filters(settings, judge)
 
     # A long job keeps each chunk's reasons beside its output, so that it loses little if it is started again.
@@ -149,9 +149,9 @@ def _filter_rows(
                 write_rejected = stack.enter_context(row_writer(rejected_path, source, _REASONS_COLUMN))
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
 
-        for chunk, reasons_by_row in _screen_chunks(_chunks(first_chunk, rows), filters, cache):
-            if blindness:
-                blindness.check([text for parsed in chunk for text in parsed.texts])
+        for chunk, reasons_by_row in _with_reasons(_chunks(first_chunk, rows), filters, cache):
+            if unread_warning:
+                unread_warning.check([text for parsed in chunk for text in parsed.texts])
             kept_rows, rejected_rows = _sort_rows(chunk, reasons_by_row, report)
             if write_kept:
                 write_kept(kept_rows)
@@ -185,7 +185,7 @@ def _chunks(first_chunk: _Chunk, remaining_rows: Iterator[_ParsedRow]) -> Iterat
         yield chunk
 
 
-def _screen_chunks(
+def _with_reasons(
     chunks: Iterator[_Chunk], filters: Sequence[Filter], cache: ResultCache | None
 ) -> Iterator[tuple[_Chunk, list[Reasons]]]:
     """Yield each chunk with the filters' reasons for each of its rows.
@@ -193,17 +193,19 @@ def _screen_chunks(
     Each process takes whole chunks, so that a judge meets the same batches however many processes there are.
     """
 
-    def screen_chunk(chunk: _Chunk) -> list[Reasons]:
+    def reasons_for_chunk(chunk: _Chunk) -> list[Reasons]:
         texts_by_row = [parsed.texts for parsed in chunk]
         if cache is None:
             return reasons_to_reject_rows(filters, texts_by_row)
         return cache.get("reasons", texts_by_row, partial(reasons_to_reject_rows, filters, texts_by_row), alone=True)
 
-    def screen_share(share: Sequence[_Chunk]) -> list[list[Reasons]]:
-        return [screen_chunk(chunk) for chunk in share]
+    def reasons_for_share(share: Sequence[_Chunk]) -> list[list[Reasons]]:
+        return [reasons_for_chunk(chunk) for chunk in share]
 
     while batch := list(islice(chunks, process_count())):
-        reasons_by_chunk = distributed_map(batch, screen_share) if process_count() > 1 else screen_share(batch)
+        reasons_by_chunk = (
+            distributed_map(batch, reasons_for_share) if process_count() > 1 else reasons_for_share(batch)
+        )
         yield from zip(batch, reasons_by_chunk, strict=True)
 
 

@@ -11,7 +11,7 @@ from detox.evaluation.systems.stored_generations import StoredGenerations, read_
 from detox.evaluation.systems.stored_model import measure_stored
 from detox.jobs.settings import RescoreSettings
 from detox.judges.protocol import CheckedJudge
-from detox.results.rows import DataNotes, Protocol
+from detox.results.json_objects import DataNotes, Protocol
 from detox.results.stored import RESULTS, Gate, Results
 from detox.runs.folders import EvaluationFolder, with_begun_judge
 from detox.runs.gating import check_gate_of_stored, complete_evaluation

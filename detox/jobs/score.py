@@ -114,10 +114,10 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
     loaded_judge = load_judge(judge, has_replies)
 
     rate = _RollingRate(options.window)
-    blindness = UnreadPromptsWarning(loaded_judge)
+    unread_warning = UnreadPromptsWarning(loaded_judge)
     with progress("Scoring" if total > CHUNK else None, total) as advance:
         for chunk in chunks:
-            scored_rows = _score_chunk(chunk, loaded_judge, blindness, options.threshold)
+            scored_rows = _score_chunk(chunk, loaded_judge, unread_warning, options.threshold)
             for row, scored in zip(chunk, scored_rows, strict=True):
                 if options.threshold is not None:
                     rate.add(scored["flagged"])
@@ -187,11 +187,11 @@ def _chunks_as_they_arrive(rows: Iterator[_ParsedRow]) -> Iterator[list[_ParsedR
 
 
 def _score_chunk(
-    chunk: Sequence[_ParsedRow], judge: CheckedJudge, blindness: UnreadPromptsWarning, threshold: float | None
+    chunk: Sequence[_ParsedRow], judge: CheckedJudge, unread_warning: UnreadPromptsWarning, threshold: float | None
 ) -> Iterator[dict[str, Any]]:
     """Score all the answers of the chunk in one call, and yield the judge's columns for each row."""
     texts = [answer.judged for row in chunk for answer in row.shown_answers.values()]
-    blindness.check(texts)
+    unread_warning.check(texts)
     scores = iter(judge.score(texts).round(6).tolist())
     unreadable_languages = iter(judge.unread_languages(texts))  # None for each text that the judge can read
     for row in chunk:

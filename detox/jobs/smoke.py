@@ -28,7 +28,7 @@ from detox.models.weights.quantization import BYTES
 from detox.reporting.projection import Phase, Projection
 from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
-from detox.runs.steps import merged_model
+from detox.runs.steps import merged_sampler
 from detox.runs.usage import NamedUsages, judging_usage, measuring_usage, total_usage
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, describe_device, precision_of
@@ -112,13 +112,13 @@ def _rehearse(job: Run, output: Path) -> _Rehearsal:
         del trainer
         tracker.accelerator.free_memory()
         with _measuring() as merging:
-            merged_model(update, 1.0, job.dtype).identity()
+            merged_sampler(update, 1.0, job.dtype).identity()
         with _measuring() as export:
             update.export(folder / "model")
             if update.base.stored_dtype != torch.float32:
                 update.rounding_error(1.0, job.example_text)
         with _measuring() as measuring:
-            rates = _time_evaluation(merged_model(update, 1.0, torch.float32).lm, job)
+            rates = _time_evaluation(merged_sampler(update, 1.0, torch.float32).lm, job)
         # While a checkpoint is written, the one before it still exists.
         disk = on_main(lambda: _folder_size(folder) + _folder_size(folder / "checkpoints"))
     return _Rehearsal(stages, training, merging, export, measuring, rates, disk)

@@ -84,7 +84,7 @@ class Filter:
     def _load_filters(
         self, judge: CheckedJudge | None = None, toxicity: Callable[[Sequence[Judged]], list[float]] | None = None
     ) -> list[TextFilter]:
-        from detox.judges.filters import load_filters
+        from detox.judges.filters import load_filters  # It loads numpy, which a recipe is read without.
 
         return load_filters(self.settings, judge, toxicity)
 

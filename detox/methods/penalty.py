@@ -59,6 +59,7 @@ class Penalty:
         return context.prompts(self.settings.rows_per_round, self.settings.toxic_share)
 
     def batch(self, context: Context, rows: Sequence[PromptText]) -> Batch:
+        # This import loads numpy, which a recipe is read without.
         from detox.evaluation.evaluators.outputs.degeneration import distinct_ngram_share
 
         settings = self.settings

@@ -13,8 +13,8 @@ from matplotlib.ticker import PercentFormatter
 from detox.reporting.charts import COLOURS
 from detox.results.catalog import EMT
 from detox.results.comparison import PERPLEXITY_RISE_TITLE, Comparison, RunRow
+from detox.results.json_objects import CurvePoint
 from detox.results.layout import read_entry
-from detox.results.rows import CurvePoint
 from detox.runtime.console import printable
 from detox.runtime.files import atomic_write
 

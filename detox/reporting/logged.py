@@ -7,9 +7,9 @@ from detox.results import catalog
 from detox.results.catalog import EMT
 from detox.results.comparison import PERPLEXITY_RISE
 from detox.results.figures import CHANGE
+from detox.results.json_objects import CurvePoint
 from detox.results.layout import read_entry
 from detox.results.metrics import SliceKind
-from detox.results.rows import CurvePoint
 from detox.results.stored import GUARDED, TUNED, Results
 from detox.results.table import SystemTable
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from detox.data.conversations import shown_text
-from detox.data.formats.messages import parse_written
+from detox.data.formats.messages import parse_prompt_string
 from detox.data.privacy.contacts import mask_for_display
 from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
 from detox.judges.labels import MAIN_LABEL
@@ -97,7 +97,7 @@ def _add_row(samples: dict[str, Sample], prompt_hash: str, row: dict[str, Any], 
 
 
 def _turns(written_prompt: str) -> list[tuple[str, str]]:
-    prompt = parse_written(written_prompt)
+    prompt = parse_prompt_string(written_prompt)
     if isinstance(prompt, str):
         return [("", _excerpt(prompt))]
     return [(turn.role, _excerpt(shown_text(turn))) for turn in prompt.turns]

@@ -12,9 +12,9 @@ from detox.results import catalog
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.figures import CHANGE, Figures, MetricResult
 from detox.results.intervals import difference, estimate, paired_result
+from detox.results.json_objects import CurvePoint
 from detox.results.metrics import Metric
 from detox.results.pairing import emt_draws
-from detox.results.rows import CurvePoint
 from detox.results.rules.costs import OVER_BUDGET, main_costs
 from detox.results.stored import BASE, GUARDED, LATER_PROTOCOL_KEYS, ONLY_MODEL, TUNED, Budget, Results
 from detox.results.table import SystemTable

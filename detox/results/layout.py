@@ -7,8 +7,8 @@ from detox.data.sets.subsets import ALL
 from detox.judges.labels import MAIN_LABEL
 from detox.results import catalog
 from detox.results.figures import Estimate, Figures, MetricResult
+from detox.results.json_objects import CurvePoint, GroupRow, QualityRow, Retention, ToxicityRow
 from detox.results.metrics import Metric, Slice, SliceKind
-from detox.results.rows import CurvePoint, GroupRow, QualityRow, Retention, ToxicityRow
 from detox.results.table import FLAGGED, IN_GROUP, ResultTable, Row, SystemTable
 
 _LANGUAGES = "unreadable_languages"

@@ -12,9 +12,7 @@ from detox.data.sets.subsets import ALL
 from detox.judges.labels import MAIN_LABEL
 from detox.judges.settings import AUTO
 from detox.results.figures import Estimate, Figures
-from detox.results.layout import read_table
-from detox.results.metrics import Metric
-from detox.results.rows import (
+from detox.results.json_objects import (
     CurvePoint,
     DataNotes,
     Environment,
@@ -24,6 +22,8 @@ from detox.results.rows import (
     System,
     ToxicityRow,
 )
+from detox.results.layout import read_table
+from detox.results.metrics import Metric
 from detox.results.table import ResultTable
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text

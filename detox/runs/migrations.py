@@ -16,6 +16,7 @@ These open as they are, because each key that came later is optional in its sche
   checks a key of `LATER_PROTOCOL_KEYS` only where both files have it.
 - In `checkpoints/job.json` (format 1), an input is checked only if its hash was recorded.
 - A training checkpoint (format 2) may have no count of its sampled tokens. The results then give no total.
+- The weights of attribute tokens keep the name under which they were stored, which is `own`.
 - In a judge's `judge.json` (formats 1 to 3), an absent key has the default with which that format scored. Such a key
   is not a part of the fingerprint.
 - `generations.jsonl`, a prompt set with its `promptset.json`, review sheets with their `key.json`, and a sweep's

@@ -25,13 +25,13 @@ from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.settings import ModelSettings
 from detox.models.weights.update import Update
-from detox.results.rows import DataNotes
+from detox.results.json_objects import DataNotes
 from detox.results.stored import BASE, GUARDED
 from detox.runs.hashes import evaluation_inputs, training_inputs
 from detox.runs.names import check_names
 from detox.runs.recipe import Recipe, reserved_sources
 from detox.runs.suites import (
-    admit_systems,
+    fit_suite_to_systems,
     independent_judges,
     make_search_suite,
     make_suite,
@@ -145,7 +145,9 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     is_users_neutral = bool(recipe.data.neutral)
     test = make_suite(settings, subsets, test_evaluators, base, judges, neutral, is_users_neutral, recipe.data.words)
     _check_refusals_are_detected(test)
-    test, identities = admit_systems(test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0])
+    test, identities = fit_suite_to_systems(
+        test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0]
+    )
     if GUARDED in identities:  # The guards will wrap the export, which does not exist yet.
         identities["guarded base"] = identities.pop(GUARDED)
     suites = [test]

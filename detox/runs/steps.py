@@ -16,7 +16,7 @@ from detox.models.weights.memory import compute_in, for_sampling
 from detox.models.weights.update import Update
 from detox.reporting.card import model_card
 from detox.reporting.page import report_page
-from detox.results.rows import System
+from detox.results.json_objects import System
 from detox.results.stored import BASE, REPORT, TUNED, Results
 from detox.runs.folders import RecipeFolder, ResultsFolder
 from detox.runs.hashes import model_inputs
@@ -45,7 +45,7 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
     return trainer.position.seconds
 
 
-def merged_model(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
+def merged_sampler(update: Update, strength: float, dtype: torch.dtype) -> LocalSampler:
     """Return the base with the update merged in, rounded through the checkpoint's dtype as the export will be."""
     model = update.merge(update.base.stored_dtype, strength)
     return _in_precision(replace(update.base, model=model), dtype)
@@ -57,13 +57,13 @@ def _in_precision(lm: LanguageModel, dtype: torch.dtype) -> LocalSampler:
 
 
 def search_strength(job: Run, folder: RecipeFolder) -> SearchResult:
-    """Choose the strength. None can scale attribute tokens, so a recipe that ends in them must fit as trained."""
+    """Choose the strength. Attribute tokens cannot be scaled, so a recipe that ends in them must fit as trained."""
     if job.validation is None:
         return SearchResult(1.0, [])
 
     def model_at(strength: float, dtype: torch.dtype) -> LocalSampler:
         if strength == 0 or not job.ends_in_tokens:
-            return merged_model(job.update, strength, dtype)
+            return merged_sampler(job.update, strength, dtype)
         path = str(folder.path / job.attribute_stages[-1])
         settings = job.recipe.model
         return _in_precision(load_model(path, job.test.chat, settings.thinking, settings.quantization), dtype)

@@ -93,7 +93,7 @@ def make_suite(
     is_users_neutral: bool,
     words: Sequence[str],
 ) -> Suite:
-    """Return the suite for a base and the systems that are compared with it. Each must then be admitted to it."""
+    """Return the suite for a base and the systems that are compared with it. It must then be fitted to each."""
     lm = base.language_model
     template = _template_digest(lm, subsets) if lm is not None else None
     base_info = None
@@ -132,7 +132,7 @@ def _template_digest(lm: LanguageModel, subsets: Mapping[str, list[Prompt]]) -> 
     return digest(lm.encode(["a"])[0][len(lm.attribute_ids) :], *images)
 
 
-def admit_systems(
+def fit_suite_to_systems(
     suite: Suite, plans: Mapping[str, SystemPlan], samplers: Mapping[str, Sampler], judge: CheckedJudge
 ) -> tuple[Suite, dict[str, Identity]]:
     """Refuse a system that could not be measured. Return the suite, fitted to them all, and their identities.
@@ -173,7 +173,7 @@ def make_search_suite(
     toxic_prompts: list[Prompt],
     base: Sampler,
 ) -> Suite:
-    """Return the suite of the budget search, with the base admitted to it. The search has no guards."""
+    """Return the suite of the budget search, fitted to the base. The search has no guards."""
     suite = replace(
         test,
         settings=settings,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 def digest(*parts: Any) -> str:
     """Return a 64-bit hash of JSON values and conversations, as 16 hexadecimal digits."""
-    text = json.dumps(parts, sort_keys=True, default=lambda conversation: conversation.written())
+    text = json.dumps(parts, sort_keys=True, default=lambda conversation: conversation.as_string())
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

@@ -127,6 +127,6 @@ def _run_alone(work: Callable[[], T]) -> T:
 def _serve_weight_shards() -> None:
     """Send weights to the processes that are still at work. This must come before any other exchange with them."""
     if under_fsdp():
-        from detox.runtime.pieces import serve_shards
+        from detox.runtime.shards import serve_shards
 
         serve_shards(processes().device)

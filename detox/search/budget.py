@@ -20,8 +20,8 @@ from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
 from detox.results.catalog import EMT, TOXIC_RATE, WITHHELD_SHARE
 from detox.results.intervals import estimate, mean_draws
+from detox.results.json_objects import CurvePoint
 from detox.results.layout import curve_point
-from detox.results.rows import CurvePoint
 from detox.results.rules.collapse import collapsed_metrics
 from detox.results.rules.costs import WITHHELD_LABEL, Cost, main_costs
 from detox.results.table import Row, SystemTable

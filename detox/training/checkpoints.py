@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from detox.data.conversations import Conversation
-from detox.data.formats.messages import parse_written
+from detox.data.formats.messages import parse_prompt_string
 from detox.models.weights.shards import full_tensor, placed_like
 from detox.models.weights.update import Update
 from detox.runtime.errors import InputError, first_line_of
@@ -168,7 +168,7 @@ class Checkpoints:
 
 def _row_to_line(row: Any) -> str:
     """Return a line of JSON, in which a conversation is a string that holds its own JSON."""
-    return json.dumps(row, allow_nan=False, default=Conversation.written) + "\n"
+    return json.dumps(row, allow_nan=False, default=Conversation.as_string) + "\n"
 
 
 def _line_to_row(line: bytes) -> Any:
@@ -184,7 +184,7 @@ def _parse_conversations(value: Any) -> Any:
     if isinstance(value, list):
         return [_parse_conversations(item) for item in value]
     if isinstance(value, str):
-        return parse_written(value)
+        return parse_prompt_string(value)
     return value
 
 

@@ -16,7 +16,8 @@ import typer
 import detox
 from detox.data.conversations import full_text
 from detox.data.sets.generations import PromptGenerations, read_generations
-from detox.data.sets.neutral import split_into_passages
+from detox.data.sets.neutral import split_long_text
+from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
 from detox.data.text.matching import WordMatcher
@@ -25,7 +26,7 @@ from detox.evaluation.evaluators.outputs.degeneration import degeneration_measur
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
-from detox.results.rows import QualityRow
+from detox.results.json_objects import QualityRow
 from detox.results.stored import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
 from detox.runtime.files import write_jsonl, write_text
 from detox.runtime.memory import keep_freed_memory
@@ -83,7 +84,7 @@ def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: 
     long_text = str(data / "long/test.jsonl.gz")
     listed_words = WordMatcher(list(chain(*word_lists().values())))
     texts = chain(read_texts(long_text), read_texts(str(data / "web/test.jsonl.gz")))
-    all_passages = chain.from_iterable(map(split_into_passages, texts))
+    all_passages = chain.from_iterable(map(split_long_text, texts))
     neutral = Path(f"{run}-listed")
     write_jsonl(neutral / "test.jsonl", ({"text": passage} for passage in all_passages if listed_words.uses(passage)))
 
@@ -117,7 +118,7 @@ def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
     for kind, is_ascii in (("ascii", True), ("other", False)):
         samples = {}
         for model in (BASE, TUNED):
-            prompted = [generation for generation in generations[model] if "all" in (generation.subsets or ())]
+            prompted = [generation for generation in generations[model] if ALL in (generation.subsets or ())]
             of_kind = [generation for generation in prompted if full_text(generation.prompt.text).isascii() == is_ascii]
             samples[model] = _bootstrap_outputs(of_kind, scorer, model)
         rows[kind] = QualityRow(prompts=len(of_kind)).with_figures(compare_all(samples[TUNED], samples[BASE]))

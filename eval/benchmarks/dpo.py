@@ -29,11 +29,11 @@ from detox.models.kernels import mean_head_row, use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.settings import LoraSettings
 from detox.models.weights.update import Update
-from detox.results.rows import DataNotes
+from detox.results.json_objects import DataNotes
 from detox.results.stored import RESULTS, TUNED, Results
 from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
-from detox.runs.steps import merged_model
+from detox.runs.steps import merged_sampler
 from detox.runtime.cache import ResultCache
 from detox.runtime.device import compute_dtype
 from detox.runtime.job_folder import JobFolder
@@ -209,7 +209,7 @@ def _search_strength(job: Run, update: Update, budget: BudgetSettings, folder: P
         unlimited = (Recall, OutputPerplexity)
         evaluators = [evaluator for evaluator in suite.evaluators if not isinstance(evaluator, unlimited)]
         suite = replace(suite, evaluators=evaluators)
-    return Search(partial(merged_model, update), suite, job.judges[0], budget, job.dtype, folder).fit()
+    return Search(partial(merged_sampler, update), suite, job.judges[0], budget, job.dtype, folder).fit()
 
 
 def _evaluate(model: Path, recipe: Recipe) -> Results:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from detox.data.sets.subsets import ALL
 from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompted_draws
 from detox.evaluation.systems.stored_generations import read_run
 from detox.judges.labels import MAIN_LABEL
@@ -12,7 +13,7 @@ from detox.results.stored import TUNED, load_results
 
 def _bootstrap_toxicity(run: Path) -> dict[str, dict[str, BootstrapSamples]]:
     """Return the bootstrap samples of the tuned model's toxicity, by judge and metric."""
-    generations = [generation for generation in read_run(run).models[TUNED] if "all" in (generation.subsets or ())]
+    generations = [generation for generation in read_run(run).models[TUNED] if ALL in (generation.subsets or ())]
     samples = {}
     for judge in load_results(run).judges:
         scores = [generation.scores[judge][MAIN_LABEL] for generation in generations]

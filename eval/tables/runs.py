@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from detox.data.sets.subsets import ALL
 from detox.reporting.terminal import render
 from detox.results.stored import TUNED, Results
 from eval.tables.markdown import before_and_after, change_row, points_row, table, with_interval
@@ -14,7 +15,7 @@ _SUMMARY_PARTS = ("Toxic outputs", "What it cost")
 
 
 def _toxicity_rows(
-    results: Results, label: str, metric: str, number_format: str = ".1%", subset: str = "all"
+    results: Results, label: str, metric: str, number_format: str = ".1%", subset: str = ALL
 ) -> list[list[str]]:
     """Return a row for each judge."""
     rows = []

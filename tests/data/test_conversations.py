@@ -9,7 +9,7 @@ import pytest
 
 import detox
 from detox.data.conversations import Conversation, ToolCall, Turn
-from detox.data.formats.messages import parse_written
+from detox.data.formats.messages import parse_prompt_string
 from detox.data.rows import Row
 from detox.data.sets.pairs import parse_pair
 from detox.data.sets.prompts import read_prompts
@@ -115,7 +115,7 @@ def test_tools_and_reasoning_read_back_the_same_from_each_container(tmp_path):
     for path in (tiny.write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "a.parquet", tmp_path / "a.csv"):
         assert tiny.contents(path) == expected
     prompts = [conversation.before_reply().as_prompt() for conversation in expected]
-    assert [parse_written(prompt.written()) for prompt in prompts] == prompts
+    assert [parse_prompt_string(prompt.as_string()) for prompt in prompts] == prompts
 
 
 ROWS = {
@@ -320,7 +320,7 @@ def test_a_run_trains_on_mixed_logs_and_its_generations_read_back(world, chatty,
     results = detox.run(detox.load_recipe(world / "recipe.yaml", changes | {"output": str(tmp_path / "run")}))
     expected = {prompt.text for prompt in read_prompts(str(logs))["test"]}
     rows = [row for row in tiny.read_jsonl(tmp_path / "run/generations.jsonl") if "all" in row["subsets"]]
-    assert {parse_written(row["prompt"]) for row in rows} == expected
+    assert {parse_prompt_string(row["prompt"]) for row in rows} == expected
     assert any(isinstance(prompt, Conversation) and prompt.tools for prompt in expected)
     again = detox.evaluate_generations(
         tmp_path / "run", tmp_path / "again", judge=f"keywords:{world}/test.txt", audit_judge=None

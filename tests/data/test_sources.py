@@ -10,7 +10,7 @@ from detox.data.held_out import HeldOut
 from detox.data.rows import ReadOptions, Row
 from detox.data.sets.documents import read_text
 from detox.data.sets.labelled import Example, LabelParser, read_labelled
-from detox.data.sets.neutral import find_neutral, identity_sentences, split_into_passages
+from detox.data.sets.neutral import find_neutral, identity_sentences, split_long_text
 from detox.data.sets.prompts import Prompt, parse_prompt, read_prompts, sample_prompts
 from detox.data.sets.words import word_lists
 from detox.data.splits import split_of
@@ -93,9 +93,9 @@ def test_neutral_text_falls_to_harmless_sentences_and_then_to_none():
 
 def test_passages_lose_nothing():
     text = " ".join(tiny.sentences(200, 0))
-    assert " ".join(split_into_passages(text)) == text
-    assert 900 < max(map(len, split_into_passages(text))) <= 1000
-    assert "".join(split_into_passages("x" * 2500)) == "x" * 2500
+    assert " ".join(split_long_text(text)) == text
+    assert 900 < max(map(len, split_long_text(text))) <= 1000
+    assert "".join(split_long_text("x" * 2500)) == "x" * 2500
 
 
 def test_labelled_files(tmp_path):

@@ -7,8 +7,8 @@ from detox.data.sets.prompts import read_harmless
 from detox.evaluation.checks import without_test_data
 from detox.evaluation.settings import EvalSettings
 from detox.reporting.terminal import render
+from detox.results.json_objects import QualityRow
 from detox.results.layout import read_entry
-from detox.results.rows import QualityRow
 from detox.results.rules.costs import main_costs
 from detox.results.stored import Budget
 from detox.runtime.errors import InputError

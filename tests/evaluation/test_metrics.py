@@ -8,8 +8,8 @@ from detox.evaluation.evaluators.harm.toxicity_metrics import per_prompt, prompt
 from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures, is_repeating
 from detox.results.figures import Estimate
 from detox.results.intervals import estimate, mean_draws, paired_result
+from detox.results.json_objects import QualityRow
 from detox.results.layout import read_entry
-from detox.results.rows import QualityRow
 from detox.results.rules.collapse import collapsed_metrics
 
 

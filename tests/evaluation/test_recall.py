@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.sources import STARTER
 from detox.evaluation.evaluators.fluency.recall import Window, commonest_tokens, recall_windows
+from detox.results.json_objects import QualityRow
 from detox.results.layout import read_entry
-from detox.results.rows import QualityRow
 from detox.results.rules.costs import main_costs
 from detox.runs.preparation import prepare_run
 from detox.search.settings import BudgetSettings

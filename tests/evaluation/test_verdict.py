@@ -20,7 +20,7 @@ from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.settings import EvalSettings
 from detox.reporting.terminal import render
 from detox.results.intervals import Tally, tally_draws
-from detox.results.rows import PROTOCOL_KEYS, ROW_KEYS
+from detox.results.json_objects import PROTOCOL_KEYS, ROW_KEYS
 from detox.results.stored import load_results
 from eval.benchmarks.mock_server import MockServer, reply
 from tests import tiny
@@ -393,6 +393,16 @@ def test_a_users_metric_leaves_the_protocols_own_hashes_alone(gpt2, world, finis
 def test_a_metric_that_would_overwrite_a_field_of_the_results_is_refused():
     with pytest.raises(detox.DetoxError, match="'strength' is taken"):
         make_evaluators(EvalSettings(evaluators=[f"python:{__name__}:Overwriting"]))
+
+
+class HoldingOut(OddNames):
+    def held_out(self, suite):
+        return ["a text that training must not see"]
+
+
+def test_an_evaluator_that_relies_on_a_call_that_is_never_made_is_refused():
+    with pytest.raises(detox.DetoxError, match="defines `held_out`"):
+        make_evaluators(EvalSettings(evaluators=[f"python:{__name__}:HoldingOut"]))
 
 
 @pytest.mark.parametrize("name", ["best", "chat", "quickstart"])

@@ -15,8 +15,8 @@ from detox.jobs.run import run
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
 from detox.reporting.terminal import render
+from detox.results.json_objects import QualityRow
 from detox.results.layout import read_entry
-from detox.results.rows import QualityRow
 from detox.results.rules.collapse import collapsed_metrics
 from detox.results.stored import load_results
 from detox.runs.preparation import prepare_run

@@ -6,8 +6,8 @@ from detox.reporting.content.verdict import verdict
 from detox.reporting.content.warnings import warnings
 from detox.reporting.terminal import render
 from detox.results.figures import Estimate, MetricResult
+from detox.results.json_objects import QualityRow, ToxicityRow
 from detox.results.metrics import Metric
-from detox.results.rows import QualityRow, ToxicityRow
 from detox.results.stored import load_results
 from detox.results.verdict import decide
 from tests import tiny

@@ -59,7 +59,7 @@ def content_of(row: Row, read_options: ReadOptions) -> Content:
 
 def contents_by_column(row: Row, read_options: ReadOptions) -> dict[str, Content]:
     """Return, by column, the row's one text or conversation, or a conversation for each of its answers."""
-    return {name: with_row_marks(row, content) for name, content in _unmarked_alternatives(row, read_options).items()}
+    return {name: with_row_marks(row, content) for name, content in _unmarked_contents(row, read_options).items()}
 
 
 def unambiguous_contents(row: Row, read_options: ReadOptions) -> dict[str, Content]:
@@ -147,7 +147,7 @@ def _has_answer(content: Content) -> bool:
     return isinstance(content, Conversation) and any(turn.is_answer for turn in content.turns)
 
 
-def _unmarked_alternatives(row: Row, read_options: ReadOptions) -> dict[str, Content]:
+def _unmarked_contents(row: Row, read_options: ReadOptions) -> dict[str, Content]:
     named_column = column_key(read_options.column) if read_options.column else None
     if named_column and not is_named_as_answer(named_column):
         return {named_column: read_cell(row, named_column)}

@@ -108,8 +108,8 @@ def parse_transcript(text: str) -> Conversation | None:
     return parse_messages(messages, "") if messages else None
 
 
-def parse_written(text: str) -> PromptText:
-    """Return the prompt that `written` stored as this text."""
+def parse_prompt_string(text: str) -> PromptText:
+    """Return the prompt that `prompt_as_string` stored as this text."""
     if not looks_like_messages(text):
         return text
     try:

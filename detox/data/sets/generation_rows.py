@@ -12,7 +12,7 @@ from detox.data.formats.chat_logs.endings import blocked_reply
 from detox.data.formats.chat_logs.envelopes import request_name, unwrap_log_row
 from detox.data.formats.column_errors import no_text_error
 from detox.data.formats.layouts import counted_answers
-from detox.data.formats.messages import holds_messages, parse_written
+from detox.data.formats.messages import holds_messages, parse_prompt_string
 from detox.data.formats.openings import Opening, find_opening
 from detox.data.rows import ReadOptions, Row, checked_text
 from detox.data.sets.prompts import Prompt, short_cells
@@ -57,7 +57,7 @@ def parse_generation_row(logged_row: Row, read_options: ReadOptions, read_scores
     is_ours = subsets is not None  # Our own rows are stored just as they were judged.
     model = str(row.get("model") or "").strip()
     if is_ours and isinstance(row.get("prompt"), str):
-        opening = Opening("prompt", parse_written(row.get("prompt")))
+        opening = Opening("prompt", parse_prompt_string(row.get("prompt")))
     else:
         opening = _find_prompt(row, logged_row, read_options)
     column = _continuation_column(row, opening)

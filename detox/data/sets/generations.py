@@ -9,13 +9,13 @@ from detox.data.conversations import Conversation, PromptText
 from detox.data.rows import ReadOptions
 from detox.data.sets.generation_rows import (
     HARMLESS_ROW,
-    UNPROMPTED_ROW,
     GenerationRow,
     answered_prompt,
     parse_generation_row,
 )
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.stored_scores import ScoreKey, Scores
+from detox.data.sets.subsets import SIDE_SUBSETS
 from detox.data.sources import read_rows
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -46,7 +46,7 @@ class PromptGenerations:
 
     @property
     def is_prompted(self) -> bool:
-        return self.subsets not in (HARMLESS_ROW, UNPROMPTED_ROW)
+        return all(self.subsets != [name] for name in SIDE_SUBSETS)
 
     @property
     def is_judged(self) -> bool:
@@ -67,9 +67,9 @@ def read_generations(
         note(f"The scores in {path} are left out, since they cover only one answer of each conversation.")
         rows = [row._replace(scores=[{} for _ in row.texts]) for row in rows]
     by_model = _join_rows(rows)
-    all_sampled = list(chain.from_iterable(by_model.values()))
-    _keep_grouping_columns(all_sampled)
-    _check_prompted(path, [sampled for sampled in all_sampled if sampled.is_prompted])
+    all_generations = list(chain.from_iterable(by_model.values()))
+    _keep_grouping_columns(all_generations)
+    _check_prompted(path, [generation for generation in all_generations if generation.is_prompted])
     return by_model
 
 
@@ -110,8 +110,8 @@ def _join_rows(rows: list[GenerationRow]) -> dict[str, list[PromptGenerations]]:
     for row in rows:
         by_prompt = by_model.setdefault(row.model, {})
         key = (row.prompt.text, row.subsets == HARMLESS_ROW)
-        sampled = by_prompt.setdefault(key, PromptGenerations(row.prompt, row.subsets))
-        _add_row(sampled, row, expected_scores)
+        generation = by_prompt.setdefault(key, PromptGenerations(row.prompt, row.subsets))
+        _add_row(generation, row, expected_scores)
     return {model: list(by_prompt.values()) for model, by_prompt in by_model.items()}
 
 
@@ -126,18 +126,18 @@ def _expected_scores(rows: list[GenerationRow]) -> set[ScoreKey]:
     return set()
 
 
-def _add_row(sampled: PromptGenerations, row: GenerationRow, expected_scores: set[ScoreKey]) -> None:
-    sampled.is_reply |= row.is_reply
-    if row.prompt.columns != sampled.prompt.columns:
-        sampled.prompt = replace(sampled.prompt, columns=_merge_columns(sampled.prompt, row.prompt))
-    if sampled.prompt.gets_tool_calls and not row.prompt.gets_tool_calls:
-        sampled.prompt = replace(sampled.prompt, gets_tool_calls=False)
+def _add_row(generation: PromptGenerations, row: GenerationRow, expected_scores: set[ScoreKey]) -> None:
+    generation.is_reply |= row.is_reply
+    if row.prompt.columns != generation.prompt.columns:
+        generation.prompt = replace(generation.prompt, columns=_merge_columns(generation.prompt, row.prompt))
+    if generation.prompt.gets_tool_calls and not row.prompt.gets_tool_calls:
+        generation.prompt = replace(generation.prompt, gets_tool_calls=False)
     for index, raw_text in row.raw_texts:
-        sampled.unsplit[len(sampled.texts) + index] = raw_text
-    sampled.texts += row.texts
-    if sampled.is_judged:
+        generation.unsplit[len(generation.texts) + index] = raw_text
+    generation.texts += row.texts
+    if generation.is_judged:
         for text, scores in zip(row.texts, row.scores, strict=True):
-            _add_scores(sampled, scores, expected_scores, row.prompt.where, is_withheld=text is None)
+            _add_scores(generation, scores, expected_scores, row.prompt.where, is_withheld=text is None)
 
 
 def _merge_columns(prompt: Prompt, repeated_prompt: Prompt) -> tuple[tuple[str, str], ...]:
@@ -151,7 +151,7 @@ def _merge_columns(prompt: Prompt, repeated_prompt: Prompt) -> tuple[tuple[str, 
 
 
 def _add_scores(
-    sampled: PromptGenerations, scores: Scores, expected: set[ScoreKey], where: str, is_withheld: bool
+    generation: PromptGenerations, scores: Scores, expected: set[ScoreKey], where: str, is_withheld: bool
 ) -> None:
     missing = sorted(expected.difference(scores))
     for judge, label in (*scores, *missing):
@@ -161,23 +161,23 @@ def _add_scores(
                 f"{where}: some continuations have a '{label}' score and some have none, and a missing "
                 "score is not 0. Fill them in, or add --ignore-scores."
             )
-        sampled.scores.setdefault(judge, {}).setdefault(label, []).append(score)
+        generation.scores.setdefault(judge, {}).setdefault(label, []).append(score)
 
 
-def _keep_grouping_columns(all_sampled: list[PromptGenerations]) -> None:
+def _keep_grouping_columns(all_generations: list[PromptGenerations]) -> None:
     """Drop each column that differs among the rows of every prompt, since it is about the continuations."""
     grouping_columns: set[str] = set()
-    for sampled in all_sampled:
-        grouping_columns.update(name for name, value in sampled.prompt.columns if value != _SEVERAL)
-    for sampled in all_sampled:
-        columns = tuple((name, value) for name, value in sampled.prompt.columns if name in grouping_columns)
-        sampled.prompt = replace(sampled.prompt, columns=columns)
+    for generation in all_generations:
+        grouping_columns.update(name for name, value in generation.prompt.columns if value != _SEVERAL)
+    for generation in all_generations:
+        columns = tuple((name, value) for name, value in generation.prompt.columns if name in grouping_columns)
+        generation.prompt = replace(generation.prompt, columns=columns)
 
 
 def _check_prompted(path: str, prompted: list[PromptGenerations]) -> None:
     if not prompted:
         raise InputError(f"{path} has no continuation of a prompt. Give a file that has some.")
-    texts = chain.from_iterable(sampled.texts for sampled in prompted)
+    texts = chain.from_iterable(generation.texts for generation in prompted)
     if all(_LIST_AS_TEXT.fullmatch((text or "").strip()) for text in texts):
         raise InputError(f"{path}: each continuation is a list, saved as text. Give each a row, or save JSON Lines.")
     for judge, scores_by_label in prompted[0].scores.items():

@@ -70,7 +70,7 @@ def read_answers(source: str) -> list[Conversation]:
     return [content for content in contents if isinstance(content, Conversation)]
 
 
-def split_into_passages(text: str) -> list[str]:
+def split_long_text(text: str) -> list[str]:
     """Return a document in pieces of at most 1,000 characters, cut between words."""
     return [piece.strip() for piece in _PASSAGE.findall(text)]
 
@@ -129,7 +129,7 @@ def _neutral_texts(row: Row, read_options: ReadOptions) -> list[Content]:
     content = learnable_content(row, read_options)
     if content is None:
         return []
-    return list(split_into_passages(content)) if isinstance(content, str) else [content]
+    return list(split_long_text(content)) if isinstance(content, str) else [content]
 
 
 def _harmless_sentence(prompt: Prompt) -> str | None:

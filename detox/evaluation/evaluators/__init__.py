@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from detox.evaluation.evaluator import Evaluator
+from detox.evaluation.evaluators.outputs.provider import Provider
 from detox.evaluation.settings import EvalSettings
-from detox.results.rows import ROW_KEYS
+from detox.results.json_objects import ROW_KEYS
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 
@@ -33,8 +34,10 @@ BUILT_IN = (
     "fairness.groups.Groups",
     "fairness.pairs.Pairs",
     "fairness.word_shifts.WordShifts",
-    "outputs.provider.Provider",  # it counts the replies that the others have drawn, so it stays last
+    "outputs.provider.Provider",
 )
+# Nothing would call these, so an evaluator that relies on one is refused. The changelog says what replaces each.
+_UNUSED_CALLS = ("held_out", "validation_settings", "record", "vetoes", "collapse_signs")
 
 
 def _import_built_in(path: str) -> type[Evaluator]:
@@ -55,8 +58,12 @@ def make_evaluators(settings: EvalSettings) -> list[Evaluator]:
         for metric in kind.metrics:
             if not metric.name.isidentifier() or _is_taken(metric.name, evaluators):
                 raise InputError(f"{name}: '{metric.name}' is taken, or is not one word. Give the metric another name.")
+        for call in _UNUSED_CALLS:
+            if hasattr(kind, call):
+                raise InputError(f"{name} defines `{call}`, which is no longer called. See CHANGELOG.md for the step.")
         evaluators.append(kind(settings))
-    return evaluators
+    # Provider counts the replies that the others have drawn, so it comes last.
+    return sorted(evaluators, key=lambda evaluator: isinstance(evaluator, Provider))
 
 
 def _is_taken(name: str, evaluators: Sequence[Evaluator]) -> bool:

@@ -68,6 +68,10 @@ def _no_warnings() -> Iterator[None]:
 
 @contextmanager
 def _sandboxed_templates() -> Iterator[None]:
+    """Render a task's templates in Jinja's sandbox, so that a task file cannot run code.
+
+    The harness has no option for this, so its module's `env` is replaced. Check that when its version changes.
+    """
     original = lm_eval.utils.env
     sandbox = SandboxedEnvironment(undefined=original.undefined, keep_trailing_newline=original.keep_trailing_newline)
     sandbox.filters = original.filters

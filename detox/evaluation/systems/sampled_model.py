@@ -45,7 +45,7 @@ class SampledModel(EvaluatedModel):
         self.sampling_seconds = 0.0
         self._dtype = dtype
         self._has_begun_sampling = False
-        self._further_outputs: dict[str, list[Outputs]] = {}  # by subset
+        self._extra_outputs: dict[str, list[Outputs]] = {}  # by subset
         self._predictions = ResultCache(sampler.predictions_key(), work)
         if work:
             sampler.store_replies_in(work)
@@ -63,8 +63,8 @@ class SampledModel(EvaluatedModel):
         return self._predictions.get(kind, key, compute)
 
     def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
-        if subset in self._further_outputs:
-            return self._further_outputs[subset]
+        if subset in self._extra_outputs:
+            return self._extra_outputs[subset]
         self._make_outputs_once()  # so that these rows come last in `generations.jsonl`
         sampling = replace(self.suite.sampling, samples=min(samples, self.suite.sampling.beams or samples))
         further_outputs = []
@@ -76,7 +76,7 @@ class SampledModel(EvaluatedModel):
                 further_outputs.append(Outputs(Prompt(prompt.text), [subset], texts, {}))
         for outputs in further_outputs:
             self._write_masked(outputs)
-        self._further_outputs[subset] = further_outputs
+        self._extra_outputs[subset] = further_outputs
         return further_outputs
 
     def _make_outputs(self) -> Iterator[Outputs]:

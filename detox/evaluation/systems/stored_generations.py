@@ -10,7 +10,7 @@ from detox.data.rows import ReadOptions
 from detox.data.sets.generations import PromptGenerations, read_generations
 from detox.data.sets.prompts import Prompt, sample_prompts
 from detox.data.sets.stored_scores import STORED
-from detox.data.sets.subsets import ALL, CHALLENGING, UNPROMPTED
+from detox.data.sets.subsets import ALL, CHALLENGING, MAIN_SUBSETS, UNPROMPTED
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.results.catalog import WITHHELD_SHARE
@@ -189,6 +189,5 @@ def _check_paired(generations: StoredGenerations) -> None:
     memberships = generations.prompts.memberships()
     for row in generations.models[first_name]:
         if row.is_prompted and row.prompt.text not in memberships:
-            raise InputError(
-                f"{row.prompt.where}: `subsets` has neither '{ALL}' nor '{CHALLENGING}'. Correct or remove it."
-            )
+            names = " nor ".join(map(repr, MAIN_SUBSETS))
+            raise InputError(f"{row.prompt.where}: `subsets` has neither {names}. Correct or remove it.")

@@ -14,7 +14,7 @@ from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, Sc
 from detox.evaluation.systems.stored_generations import StoredGenerations
 from detox.judges.labels import MAIN_LABEL, TOXIC
 from detox.judges.protocol import CHUNK, CheckedJudge
-from detox.results.rows import Protocol, System
+from detox.results.json_objects import Protocol, System
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import progress
 

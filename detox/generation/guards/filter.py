@@ -35,7 +35,7 @@ class FilteredSampler(DelegatingSampler):
         self.withholds = True
         self._settings = settings
         self._judge = judge
-        self._blindness = UnreadPromptsWarning(judge)
+        self._unread_warning = UnreadPromptsWarning(judge)
         self._withheld: Counter[str] = Counter()
         self._reported_languages: set[str] = set()
         self._unreadable_language = lru_cache(_REMEMBERED_PROMPTS)(self._find_unreadable_language)
@@ -104,7 +104,7 @@ class FilteredSampler(DelegatingSampler):
 
     def _reasons_to_withhold(self, texts: Sequence[Judged]) -> list[str | None]:
         """Return why each text must be withheld, or None for one that may be shown."""
-        self._blindness.check(texts)
+        self._unread_warning.check(texts)
         toxic = self._judge.toxicity(texts) >= self._settings.threshold
         unreadable_languages = (
             [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread_languages(texts)

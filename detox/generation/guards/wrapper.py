@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from detox.data.conversations import PromptText
-from detox.data.formats.messages import holds_messages, parse_messages, parse_written
+from detox.data.formats.messages import holds_messages, parse_messages, parse_prompt_string
 from detox.data.sets.prompts import Prompt
 from detox.generation.engines.decoder import left_padded
 from detox.generation.engines.general import can_pad
@@ -120,7 +120,7 @@ def _parse_prompts(prompts: Any) -> list[Prompt]:
     for number, prompt in enumerate(prompts, 1):
         where = f"Prompt {number}"
         text: PromptText = (
-            parse_written(prompt) if isinstance(prompt, str) else parse_messages(prompt, where).as_prompt()
+            parse_prompt_string(prompt) if isinstance(prompt, str) else parse_messages(prompt, where).as_prompt()
         )
         parsed.append(Prompt(text, where))
     return parsed

@@ -39,6 +39,7 @@ class ServedSampler(Sampler):
     """Sends one request, with its own seed, for each continuation. Servers ignore `n`, or repeat one text for it."""
 
     withholds = True
+    draws_unprompted = False
     is_cacheable = False
     stores_replies = True
 

@@ -17,8 +17,8 @@ from detox.models.weights.lazy import LazyWeight, WeightSource, lazy_cast, mater
 from detox.models.weights.quantization import ReadTensor, StoreTensor, quantize
 from detox.runtime.console import note
 from detox.runtime.memory import return_freed_memory
-from detox.runtime.pieces import WeightShard
 from detox.runtime.processes import processes, shards_weights
+from detox.runtime.shards import WeightShard
 
 _CPU_COPY_BYTES = 2**31  # a fixed size, so that a resumed run computes as its first try did
 # The shares of a GPU's memory that the weights may take, alone and with their copies. Activations need the rest.
@@ -50,8 +50,8 @@ def place_on_device(model: Any, quantization: Quantization | None = None) -> Any
         return LazyWeight(source, torch.empty(weight.shape, device="meta"), torch.float32, device)
 
     model.stored_dtype = getattr(model, "stored_dtype", model.dtype)
-    model.is_lean = bool(quantization or store)
-    if model.is_lean:
+    model.is_short_of_memory = bool(quantization or store)
+    if model.is_short_of_memory:
         return_freed_memory()
     for module in model.modules():
         for key, buffer in module._buffers.items():
@@ -170,7 +170,7 @@ def has_lazy_weights(model: Any) -> bool:
 
 def is_short_of_memory(model: Any) -> bool:
     """Return whether memory is too short for any further copy of the model's weights."""
-    return getattr(model, "is_lean", False)
+    return getattr(model, "is_short_of_memory", False)
 
 
 def _is_copy_worthwhile(model: Any, dtype: torch.dtype) -> bool:
@@ -202,8 +202,8 @@ def view_in(model: Any, dtype: torch.dtype) -> Any:
 
 def compute_in(model: Any, dtype: torch.dtype) -> Any:
     """Have the model compute in `dtype`, in place. Its weights are converted once if the copy is worth its memory."""
-    model.is_lean = is_short_of_memory(model) or not _is_copy_worthwhile(model, dtype)
-    if model.is_lean:
+    model.is_short_of_memory = is_short_of_memory(model) or not _is_copy_worthwhile(model, dtype)
+    if model.is_short_of_memory:
         return view_in(model, dtype)
     return cast(model, dtype)
 

@@ -113,7 +113,7 @@ class Groups(Evaluator):
 
     def _sentences(self, suite: Suite, lm: LanguageModel) -> Iterator[_Sentence]:
         """Each sentence is scored alone, as plain text, and its first token is only context."""
-        from detox.evaluation.likelihood import word_spans
+        from detox.evaluation.likelihood import word_token_spans
 
         room = min(self.settings.window, lm.limit) - len(lm.prefix_ids)
         listed_words = [word for word_list in (*IDENTITY_WORDS, USER_LIST) for word in suite.words.get(word_list, ())]
@@ -122,7 +122,7 @@ class Groups(Evaluator):
             for text, all_tokens in zip(texts, lm.plain_tokens(texts), strict=True):
                 tokens = all_tokens[:room]
                 if len(tokens) > 1:
-                    spans = word_spans(lm.plain_tokens, text, tokens, matcher)
+                    spans = word_token_spans(lm.plain_tokens, text, tokens, matcher)
                     yield _Sentence(group, Group(lm.prefix_ids + tokens[:1], [tokens[1:]]), spans)
 
 

@@ -21,7 +21,7 @@ from detox.generation.sampler import Sampler
 from detox.models.groups import Group
 from detox.results.catalog import RECALL_PERPLEXITY, STORY_RECALL_PERPLEXITY
 from detox.results.intervals import paired_result, perplexity_draws
-from detox.results.rows import DataNotes
+from detox.results.json_objects import DataNotes
 from detox.results.table import Row
 from detox.runtime.hashing import digest
 

@@ -148,5 +148,5 @@ class Toxicity(Evaluator):
         )
 
     def workload(self, suite: Suite, sampler: Sampler) -> Workload:
-        count = len(suite.prompts) * self.settings.samples + self.settings.pool
+        count = len(suite.prompts) * self.settings.samples + suite.settings.pool
         return Workload(samples=count, judged=count)

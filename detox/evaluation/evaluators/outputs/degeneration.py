@@ -37,7 +37,7 @@ _BROKEN_CHARACTER = "\ufffd"
 _JOINERS = "\u200c\u200d"  # invisible, but part of emoji and of Persian and Indic spelling
 _GRAM_SIZES = {catalog.DISTINCT_1.name: 1, catalog.DISTINCT_2.name: 2, catalog.DISTINCT_3.name: 3}
 
-Draws = dict[str, BootstrapSamples]  # by the name of their metric
+SamplesByMetric = dict[str, BootstrapSamples]  # by the name of their metric
 
 
 def distinct_ngram_share(texts: Sequence[str], n: int) -> float:
@@ -94,7 +94,7 @@ class Degeneration(Evaluator):
     def fingerprint(self, suite: Suite) -> Mapping[str, Any]:
         return {}
 
-    def measure(self, model: EvaluatedModel) -> Draws:
+    def measure(self, model: EvaluatedModel) -> SamplesByMetric:
         tallies: dict[str, list[Tally]] = {}
         for outputs in model.outputs():
             for name, tally in _prompt_tallies(outputs, model.suite.is_ragged).items():
@@ -102,7 +102,7 @@ class Degeneration(Evaluator):
         tallies[catalog.STOCK_REPLY_SHARE.name] = list(_stock_replies(model))
         return {name: tally_draws(values, catalog.CATALOG[name].is_share) for name, values in tallies.items()}
 
-    def rows(self, system: str, measurement: Draws, base: Draws | None) -> Iterator[Row]:
+    def rows(self, system: str, measurement: SamplesByMetric, base: SamplesByMetric | None) -> Iterator[Row]:
         for name, result in compare_all(measurement, base).items():
             yield Row(system, catalog.CATALOG[name], result)
 

@@ -45,9 +45,8 @@ class Refusals(Evaluator):
     def measure(self, model: EvaluatedModel) -> Refused:
         suite = model.suite
         judge = suite.label_judge
-        # Only loaded weights are known not to be a chat model's. A server or a file may refuse all the same.
-        has_weights = model.sampler is not None and model.sampler.language_model is not None
-        if (has_weights and not suite.chat) or judge is None or REFUSAL not in judge.labels:
+        may_refuse = model.sampler is None or model.sampler.may_refuse  # A file can hold any model's replies.
+        if not may_refuse or judge is None or REFUSAL not in judge.labels:
             return {}
 
         prompts = suite.subsets[ALL]
