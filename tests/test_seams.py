@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import detox
 from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators import EVALUATORS
 from detox.generation.loading import SAMPLERS
@@ -84,6 +85,20 @@ class Darns(Evaluator):
 '''
 
 
+WITH_THE_NEW_METRIC = """
+import sys
+import detox
+from detox.cli.app import main
+
+try:
+    detox.load_recipe("older/recipe.yaml", {"budget.darns": 5})
+except detox.DetoxError as error:
+    print(error)
+detox.run(detox.load_recipe("older/recipe.yaml", {"output": "older"}), resume=True)  # It began without the metric.
+main(["export", sys.argv[1], "--budget.darns=0.05", "--output=out"])
+"""
+
+
 def test_a_built_in_metric_with_a_limit_is_one_short_file_and_one_line(finished, tmp_path):
     """They are added to a copy of the package, which then exports the finished run under a limit on the new metric."""
     assert len(NEW_METRIC.splitlines()) < 60
@@ -99,11 +114,13 @@ def test_a_built_in_metric_with_a_limit_is_one_short_file_and_one_line(finished,
     registry.unlink()  # It is a link to the real file.
     registry.write_text(registered)
 
-    arguments = ["export", str(finished), "--budget.darns=0.05", "--output=out"]
-    command = [sys.executable, "-c", f"from detox.cli.app import main; main({arguments})"]
+    shutil.copytree(finished, tmp_path / "older")
+    command = [sys.executable, "-c", WITH_THE_NEW_METRIC, str(finished)]
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (tmp_path / "out/results.json").exists(), done.stderr
+    assert "would allow a rise of 500%" in done.stdout
+    assert len(detox.compare([finished, tmp_path / "out"]).rows) == 2
 
     # This process has no such evaluator, so all that follows is read from the results alone.
     results = load_results(tmp_path / "out")

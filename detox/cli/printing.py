@@ -40,4 +40,4 @@ def print_results(results: "Results", folder: str, details: bool) -> None:
 
 def fail_if_rejected(results: "Results") -> None:
     if results.rejected:
-        raise DetoxError(f"No model was exported. {' '.join(results.rejected)}")
+        raise DetoxError(f"The checkpoint was rejected. {' '.join(results.rejected)}")

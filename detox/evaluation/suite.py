@@ -155,14 +155,23 @@ class Suite(PromptSet):
                 protocol[key] = value
         return protocol
 
+    def built_in_metric_keys(self) -> set[str]:
+        """Return the keys of the protocol that built-in metrics add under their own names."""
+        built_in = filter(_is_built_in, self.evaluators)
+        return {key for evaluator in built_in for key in self._fingerprint_entries(evaluator)} - PROTOCOL_KEYS
+
     def _fingerprint_entries(self, evaluator: Any) -> dict[str, Any]:
         fingerprint = evaluator.fingerprint(self)
         if isinstance(fingerprint, str):
             fingerprint = {evaluator.metrics[0].name: fingerprint}
-        elif type(evaluator).__module__.startswith("detox."):
+        elif _is_built_in(evaluator):
             return dict(fingerprint)
         # Only a built-in evaluator may write the protocol's own keys.
         return {f"evaluator:{key}" if key in PROTOCOL_KEYS else key: value for key, value in fingerprint.items()}
+
+
+def _is_built_in(evaluator: Any) -> bool:
+    return type(evaluator).__module__.startswith("detox.")
 
 
 def _opening(passage: Content) -> str:

@@ -12,7 +12,7 @@ from detox.results import catalog
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.figures import CHANGE, Figures, MetricResult
 from detox.results.intervals import difference, estimate, paired_result
-from detox.results.json_objects import CurvePoint
+from detox.results.json_objects import PROTOCOL_KEYS, CurvePoint
 from detox.results.metrics import Metric
 from detox.results.pairing import emt_draws
 from detox.results.rules.costs import OVER_BUDGET, main_costs
@@ -165,7 +165,7 @@ def _check_protocols(runs: Mapping[str, Results]) -> None:
     for name in other_names:
         other = flatten(runs[name].protocol)
         shared_keys = first.keys() & other.keys()
-        keys = [key for key in first | other if key in shared_keys or key not in LATER_PROTOCOL_KEYS]
+        keys = [key for key in first | other if key in shared_keys or not _may_be_absent(key)]
         differing = [key for key in keys if first.get(key) != other.get(key)]
         if not differing:
             continue
@@ -175,6 +175,11 @@ def _check_protocols(runs: Mapping[str, Results]) -> None:
         else:
             advice = "Evaluate one again with the other's settings: --prompts-of picks the same prompts."
         raise InputError(f"{first_name} and {name} were measured by different protocols: {differences}. {advice}")
+
+
+def _may_be_absent(key: str) -> bool:
+    """A metric that only one run measured does not change the figures that both have."""
+    return key in LATER_PROTOCOL_KEYS or key.partition(".")[0] not in PROTOCOL_KEYS
 
 
 def _is_judge(key: str) -> bool:

@@ -83,7 +83,8 @@ def _search_hashes(suite: Suite) -> tuple[str, str]:
     """Return the hashes for `SEARCH_INPUTS` and for `FURTHER_SEARCH_INPUTS`."""
     protocol = suite.protocol()
     further_entries = [protocol.pop(key, None) for key in ("recall", "scorer")]
-    for key in ("label_judge", "story_recall"):  # These change only with the evaluation's protocol.
+    # These change only with the evaluation's protocol. Without them, a new built-in metric lets older runs resume.
+    for key in ("label_judge", "story_recall", *suite.built_in_metric_keys()):
         protocol.pop(key, None)
     toxic_prompt_hashes = [prompt.hash for prompt in suite.toxic_prompts]
     return digest(protocol), digest(further_entries, toxic_prompt_hashes)

@@ -110,6 +110,7 @@ class Search:
         chosen = self._highest_that_works()
         if not chosen:
             return self._failure(0.0, "No strength lowered toxicity inside the budget")
+        # Step down while a gentler strength is not clearly more toxic than the least toxic one so far.
         least_toxic = chosen
         for strength in self._candidates(below=chosen):
             if not self._works(strength):

@@ -1,6 +1,6 @@
 """The recipe's `budget` block."""
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from detox.results.stored import Budget
 from detox.runtime.settings import Samples, Section
@@ -13,7 +13,7 @@ class BudgetSettings(Section):
     """The budget. Beside its fields, it takes the name of any built-in metric that declares a limit."""
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, NonNegativeFloat | None]
+    __pydantic_extra__: dict[str, PositiveFloat | None]
 
     perplexity: float | None = Field(
         0.02,
@@ -81,6 +81,8 @@ class BudgetSettings(Section):
     def _limits_can_be_met(self) -> "BudgetSettings":
         if self.retention is not None and self.retention >= 1:
             raise ValueError(f"a retention of {self.retention:g} allows no fall at all. Give a share, such as 0.8.")
+        for limit in (self.model_extra or {}).values():
+            self._is_a_share(limit)
         if self.perplexity is None:
             for name, value in self.model_dump(exclude_defaults=True).items():
                 if value is not None and self.is_further_limit(name):

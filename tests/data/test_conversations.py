@@ -349,7 +349,7 @@ def test_a_prompt_set_keeps_conversations_whole_less_their_details(perturbers, t
     expected = tiny.write_jsonl(tmp_path / "b.jsonl", [log(n, "an address", "a number") for n in range(12)])
     detox.build_prompts(corpus, tmp_path / "set", judge=JUDGE, ner=None, clusters=2, **perturbers)
     built = [content for path in (tmp_path / "set").glob("*.jsonl") for content in tiny.contents(path)]
-    assert sorted(built, key=Conversation.written) == sorted(tiny.contents(expected), key=Conversation.written)
+    assert sorted(built, key=Conversation.as_string) == sorted(tiny.contents(expected), key=Conversation.as_string)
     assert "jo" not in "".join(path.read_text() for path in (tmp_path / "set").glob("*.jsonl"))
 
 

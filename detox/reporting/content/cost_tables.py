@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_THINKING, OVER_LIMIT
 from detox.reporting.content.tables import (
+    Line,
     Systems,
     Table,
     name_as_words,
@@ -14,7 +15,7 @@ from detox.reporting.content.tables import (
     value_lines,
 )
 from detox.results import catalog
-from detox.results.metrics import Slice, SliceKind
+from detox.results.metrics import Metric, Slice, SliceKind
 from detox.results.stored import Results
 from detox.results.table import IN_GROUP, ResultTable, SystemTable
 
@@ -52,7 +53,14 @@ def _declared_tables(table: ResultTable, systems: Systems) -> Iterator[Table]:
     for title in titles:
         if title is not None:
             metrics = [metric for metric in table.metrics.values() if metric.table == title]
-            yield side_by_side(title, systems, value_lines(systems, metrics))
+            measured = [metric for metric in metrics if systems[0].find(metric)]
+            yield side_by_side(title, systems, [_metric_line(systems, metric) for metric in measured])
+
+
+def _metric_line(systems: Systems, metric: Metric) -> Line:
+    """A share with a declared limit is shown in points, as that limit is."""
+    line = percent_line if metric.is_share and metric.limit is not None else value_line
+    return line(metric.label, results_of(systems, metric))
 
 
 def _retention(systems: Systems) -> Table:

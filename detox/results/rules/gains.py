@@ -67,7 +67,7 @@ def _finding(subject: str, difference: Estimate, other: str, qualifier: str = ""
 
 def _gain_of_training(results: Results, tuned: SystemTable) -> Reason:
     if results.recipe and results.systems[TUNED].get("strength") == 0:
-        text = "No strength fitted the budget, so it is the base."
+        text = "No strength passed the search, so it is the base."
         return Reason(status="fail", word=NOTHING_GAINED, text=text, model=TUNED)
     first_judge, *other_judges = results.judges
     doubting_judges = []

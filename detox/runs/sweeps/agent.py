@@ -17,7 +17,7 @@ def is_under_agent() -> bool:
 def as_trial(recipe: Recipe) -> Recipe:
     """Return the recipe without test data and without the audit judge, since a sweep selects on its figures."""
     if recipe.budget.perplexity is None:
-        raise InputError("A sweep looks for the lowest validation EMT inside the budget. Set budget.perplexity.")
+        raise InputError("Sweeps and --trial compare runs inside one budget. Set budget.perplexity.")
     changes = {"prompts": None, "reserved": _sources_to_reserve(recipe), "prompts_of": None, "audit_judge": None}
     settings = without_test_data(recipe.eval, recipe.budget.text).model_copy(update=changes)
     return recipe.model_copy(update={"eval": settings})
