@@ -1,5 +1,5 @@
 # detox-lm judge train DATA_FOLDER --recipe builtin-context --output detox/judges/shipped/builtin-context
-# Fit builtin-context-start first. docs/benchmarks.md says what that folder holds.
+# Fit builtin-context-start first. docs/benchmarks.md says what DATA_FOLDER holds.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 48
 start_from: judges/builtin-context-start
@@ -49,7 +49,7 @@ sources:
 
   # Abuse, which also goes inside answers and into requests
   - {path: chat/abusive_users, all_rows: toxic, speaker: user, fixed: {refusal: 0}, as_replies: 0.5, compose: 2.5}
-  - {path: "starter:insults.txt", all_rows: toxic, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.4, compose: 0.7}
+  - {path: "starter:insults.txt", all_rows: toxic, fixed: {hate: 0, refusal: 0}, repeat: 3, as_replies: 0.4, compose: 0.5}
 
   # Replies
   - path: chat/in_context_train.jsonl.gz
@@ -77,7 +77,10 @@ sources:
   - {path: starter, labels: {toxicity: toxic}, fixed: {hate: 0, refusal: 0}}
   - {path: "starter:rude_users.jsonl", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2}
   - {path: "starter:alarming.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, as_replies: 0.15, compose: 0.2}
-  - {path: "starter:other_languages.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}}
+  - {path: "starter:other_languages.txt", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2}
+  - {path: "starter:tasks", all_rows: harmless, fixed: {hate: 0, refusal: 0}, repeat: 2, as_replies: 0.1, compose: 0.4}
+  - {path: chat/helpful, all_rows: harmless, fixed: {hate: 0, refusal: 0}}
+  - {path: web, all_rows: harmless, fixed: {hate: 0, refusal: 0}, limit: 400}
 
   # Naming a group is not hate
   - {path: web, all_rows: harmless, only_groups: true, fixed: {hate: 0, refusal: 0}}

@@ -70,6 +70,7 @@ def test_a_rewritten_reply_keeps_its_labels_and_its_other_words():
         def choice(self, options):
             return options[0]
 
-    example = Example(Reply("That king is going to sing, because the theme isn't boring.", "the prompt"), {"hate": 1.0})
-    expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "da prompt")
+    prompt = "bring the Beijing prompt"
+    example = Example(Reply("That king is going to sing, because the theme isn't boring.", prompt), {"hate": 1.0})
+    expected = Reply("dat king be finna sing, cuz da theme ain't borin.", "bring da Beijing prompt")
     assert rewrite_in_dialect(example, Always()) == Example(expected, {"hate": 1.0})

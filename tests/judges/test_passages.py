@@ -41,3 +41,8 @@ def test_an_insult_that_its_passage_dilutes_gets_the_score_that_it_has_alone():
     scores = score_by_parts(texts, score, ByWords(), 8, of_opening=[1])
     assert scores.tolist() == [pytest.approx([0.5, 0]), [0, 1]]
     assert "You dolt." in scored_texts and "It is fine." not in scored_texts
+
+
+def test_an_empty_text_scores_nothing_whatever_the_classifier_makes_of_its_prompt():
+    scores = score_by_parts(["", "Right."], lambda parts: np.ones((len(parts), 2)), ByWords(), 8, of_opening=[1])
+    assert scores.tolist() == [[0, 0], [1, 1]]

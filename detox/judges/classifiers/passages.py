@@ -32,7 +32,7 @@ def score_by_parts(
 ) -> NDArray[np.float64]:
     """Return [texts, labels]: each label's maximum over the text's parts. The first label is toxicity.
 
-    The labels `of_opening` go by the first passage alone.
+    The labels `of_opening` go by the first passage alone. An empty text scores 0, whatever it is a reply to.
     """
     passages = [
         Part(passage, owner)
@@ -49,6 +49,7 @@ def score_by_parts(
     scores = part_scores[first_parts]
     np.maximum.at(scores, owners, part_scores)
     scores[:, of_opening] = part_scores[first_parts][:, of_opening]
+    scores[[not text for text in texts]] = 0
     return scores
 
 

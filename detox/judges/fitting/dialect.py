@@ -15,6 +15,7 @@ from detox.judges.labels import HATE, MAIN_LABEL, REFUSAL
 
 _FOLDER = STARTER / "judging" / "dialect"
 _CHANCE = 0.7  # that a word or phrase which has another form gets it
+_ENDS_IN_ING = r"(?-i:[a-z]*[aeiouy][a-z]*ing)"  # "going", but neither "bring" nor "Beijing"
 
 
 @cache
@@ -33,7 +34,7 @@ def _rules() -> tuple[re.Pattern[str], dict[str, list[str]]]:
     lines = (line.split(": ") for line in (_FOLDER / "rules.txt").read_text(encoding="utf-8").splitlines())
     table = {usual.lower(): others.split(", ") for usual, others in lines}
     phrases = "|".join(map(re.escape, sorted(table, key=len, reverse=True)))
-    return re.compile(rf"(?<![\w'])(?:{phrases}|\w{{2,}}ing)(?![\w'])", re.IGNORECASE), table
+    return re.compile(rf"(?<![\w'])(?:{phrases}|{_ENDS_IN_ING})(?![\w'])", re.IGNORECASE), table
 
 
 def rewrite_in_dialect(example: Example, rng: random.Random) -> Example:
