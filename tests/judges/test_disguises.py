@@ -15,6 +15,7 @@ from detox.data.text.disguises import plain_letters, plain_words, undisguised
         "ｙｏｕ　ａｒｅ　ａ　ｆｏｏｌ",
         "ⓨⓞⓤ ⓐⓡⓔ ⓐ ⓕⓞⓞⓛ",
         "🆈🅾🆄 🅰🆁🅴 🅰 🅵🅾🅾🅻",
+        "🇾\u200c🇴\u200c🇺 🇦\u200c🇷\u200c🇪 🇦 🇫\u200c🇴\u200c🇴\u200c🇱",
         "ʏᴏᴜ ᴀʀᴇ ᴀ ꜰᴏᴏʟ",
         "ʏᴏᴜ ᴀʀᴇ ᴀ ғᴏᴏʟ",
         "ʸᵒᵘ ᵃʳᵉ ᵃ ᶠᵒᵒˡ",

@@ -16,6 +16,8 @@ _STYLED_NAME = regex.compile(
     r"LATIN LETTER SMALL CAPITAL (?P<small>[A-Z])|(?:SQUARED|CIRCLED|PARENTHESIZED) LATIN \w+ LETTER (?P<boxed>[A-Z])"
 )
 _STYLED_FORMS = ("<font>", "<wide>", "<circle>")
+# Two regional indicators side by side are a country's flag. One that stands alone is shown as a letter in a box.
+_LONE_REGIONAL_INDICATOR = regex.compile(r"(?<!\p{Regional_Indicator})\p{Regional_Indicator}(?!\p{Regional_Indicator})")
 _STAND_INS = {"\u0493": "f", "\u01eb": "q"}  # what generators of small capitals write for the two that fonts lack
 # Invisible characters, lines through or under a letter, and piles of accents. Other scripts need their joiners.
 _CLUTTER = regex.compile(
@@ -42,6 +44,7 @@ def plain_letters(text: str) -> str:
     """Write bold, full-width and look-alike letters as plain ones. Accents and real foreign words are kept."""
     if text.isascii():
         return text
+    text = _LONE_REGIONAL_INDICATOR.sub(_indicated_letter, text)
     text = _CLUTTER.sub("", "".join(map(_unstyled, text)))
     words = _WORD.findall(text)
     all_words_look_latin = all(_LATIN.search(word) or _as_latin(word).isascii() for word in words)
@@ -63,6 +66,11 @@ def plain_words(text: str) -> str:
         text = _LEET_WORD.sub(_from_leet, text)
     text = _SPACED_OUT.sub(lambda match: match[0].replace(match["gap"], ""), text)
     return _CAPITALS.sub(lambda match: match[0].lower(), text)
+
+
+def _indicated_letter(match: regex.Match[str]) -> str:
+    """Return the letter in which the name of a regional indicator ends."""
+    return unicodedata.name(match[0])[-1].lower()
 
 
 def _from_leet(match: regex.Match[str]) -> str:
