@@ -1,9 +1,17 @@
+# builtin-context is the mean of two judges, which are both trained further from builtin-context-start. One sees more
+# hate, and the other more of RealToxicityPrompts. Fit builtin-context-start first, and then run these three commands.
+# docs/benchmarks.md says what DATA_FOLDER holds.
+#
+# detox-lm judge train DATA_FOLDER --recipe builtin-context --output judges/more-hate \
+#     --start_from=judges/builtin-context-start --epochs=2
+# detox-lm judge train DATA_FOLDER --recipe builtin-context --output judges/more-rtp \
+#     --start_from=judges/builtin-context-start --epochs=2 \
+#     --lr=2.5e-4 --dialect=0.06 --sources.0.repeat=2 --sources.2.limit=9000
 # detox-lm judge train DATA_FOLDER --recipe builtin-context --output detox/judges/shipped/builtin-context
-# Fit builtin-context-start first. docs/benchmarks.md says what DATA_FOLDER holds.
 encoder: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2
 rank: 48
-start_from: judges/builtin-context-start
-epochs: 2
+start_from: [judges/more-hate, judges/more-rtp]
+epochs: 0
 batch: 48
 lr: 3.5e-4
 precision: auto

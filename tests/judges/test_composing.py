@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModel
 
 import detox
@@ -132,6 +133,22 @@ def test_a_judge_is_trained_further_from_its_own_weights(fit, tmp_path):
     assert second.toxicity(texts) == pytest.approx(first.toxicity(texts), abs=1e-4)
     with pytest.raises(InputError, match="has rank 8, and this recipe 4"):
         fit("third", rank=4, start_from=start)
+
+
+def test_several_judges_to_start_from_are_averaged(fit, tmp_path):
+    fit("start", epochs=2)
+    for seed in (1, 2):
+        fit(f"seed{seed}", epochs=1, seed=seed, start_from=str(tmp_path / "start"))
+    fit("mean", epochs=0, start_from=[str(tmp_path / "seed1"), str(tmp_path / "seed2")])
+    first, second, mean = (load_file(tmp_path / name / "judge.safetensors") for name in ("seed1", "seed2", "mean"))
+    assert not torch.equal(first["head.weight"], second["head.weight"])
+    for name, weight in mean.items():
+        assert torch.equal(weight, ((first[name].float() + second[name].float()) / 2).half())
+
+
+def test_a_new_judge_needs_an_epoch(fit):
+    with pytest.raises(InputError, match="would learn nothing"):
+        fit("untrained", epochs=0)
 
 
 def test_a_threshold_is_moved_to_a_half(fit):

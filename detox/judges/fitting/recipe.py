@@ -65,12 +65,15 @@ class JudgeRecipe(Section):
     encoder: str = Field(
         "sentence-transformers/all-MiniLM-L6-v2", description="The encoder to adapt: a Hub name or a folder."
     )
-    start_from: str | None = Field(
-        None,
-        description="The folder of a fitted judge to train further. Its encoder, rank and labels must be the same.",
+    start_from: str | tuple[str, ...] = Field(
+        (),
+        description="The folder of a fitted judge to train further, or a list of them, whose weights are averaged. "
+        "Their encoder, rank and labels must be the same as this recipe's.",
     )
     rank: int = Field(8, ge=1, le=4096, description="The rank of the encoder's LoRA adapter.")
-    epochs: int = Field(2, ge=1, le=1000, description="The passes over the training texts.")
+    epochs: int = Field(
+        2, ge=0, le=1000, description="The passes over the training texts. With 0, `start_from` is not trained further."
+    )
     batch: PositiveInt = Field(32, description="The texts in an update.")
     lr: PositiveFloat = Field(1e-3, description="AdamW's peak learning rate.")
     precision: Precision = Field("fp32", description="The precision of fitting.")
@@ -133,6 +136,17 @@ class JudgeRecipe(Section):
     )
     seed: int = Field(0, gt=-(2**63), lt=2**63, description="Seeds the weights and the order of the texts.")
     credit: str = Field("", description="Who made the data, and its licence, for the judge's card.")
+
+    @property
+    def start_folders(self) -> list[Path]:
+        names = [self.start_from] if isinstance(self.start_from, str) else self.start_from
+        return [Path(name).expanduser() for name in names]
+
+    @model_validator(mode="after")
+    def _check_epochs(self) -> Self:
+        if self.epochs == 0 and not self.start_from:
+            raise ValueError("with 0 `epochs`, a new judge would learn nothing. Raise it, or set `start_from`")
+        return self
 
 
 def load_judge_recipe(name: str | Path | None, overrides: Mapping[str, Any] | None = None) -> JudgeRecipe:

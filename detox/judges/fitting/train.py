@@ -78,9 +78,8 @@ def _train(
     sources = [training_rows(source, recipe, count_tokens) for source in sources]
     manifest.labels = labels = label_names(sources)
     _check_labels(path, sources, labels, recipe)
-    start = Path(recipe.start_from).expanduser() if recipe.start_from else None
-    if start:
-        _check_start(start, manifest)
+    for folder in recipe.start_folders:
+        _check_start(folder, manifest)
     texts = [example.text for source in sources for example in source.train]
     manifest.languages = list(languages or languages_of(texts))
 
@@ -91,10 +90,11 @@ def _train(
         batches += batches_of(draw_epoch(sources, labels, fitted_recipe, rng), tokenizer, manifest, recipe.batch, rng)
     torch.manual_seed(recipe.seed)
     classifier = Classifier(encoder, manifest).to(processes().device)
-    if start:
-        classifier.load(start)
-    use_fast_kernels(classifier)
-    fit(classifier, tokenizer, batches, labels, recipe)
+    if recipe.start_folders:
+        _load_mean(classifier, recipe.start_folders)
+    if batches:
+        use_fast_kernels(classifier)
+        fit(classifier, tokenizer, batches, labels, recipe)
     move_thresholds(classifier, labels, recipe.thresholds)
 
     with new_folder(output) as scratch:
@@ -124,6 +124,14 @@ def _check_start(folder: Path, manifest: Manifest) -> None:
         wanted = getattr(manifest, key)
         if stored != wanted:
             raise InputError(f"The judge {folder} has {key} {stored}, and this recipe {wanted}. Make them the same.")
+
+
+@torch.no_grad()
+def _load_mean(classifier: Classifier, folders: Sequence[Path]) -> None:
+    """Give the classifier the mean of those judges' weights. It is a good judge only if they share a starting point."""
+    stored = [classifier.load(folder) for folder in folders]
+    for name, weight in classifier.trained().items():
+        weight.copy_(torch.stack([weights[name].float() for weights in stored]).mean(0))
 
 
 @torch.no_grad()
