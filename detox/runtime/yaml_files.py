@@ -125,11 +125,19 @@ def _parse_override(key: str, value: str) -> Any:
 
 
 def with_value(values: Any, path: Sequence[str], value: Any) -> Any:
-    """Return a copy of nested `values` with one key set. A block given as the value is merged into the block there."""
+    """Return a copy of nested `values` with one key set. A block given as the value is merged into the block there.
+
+    In a list, the key of an item is its position, counted from 0.
+    """
     if len(path) > MAX_YAML_DEPTH:
         raise InputError(f"The key {'.'.join(path[:3])}... has more than {MAX_YAML_DEPTH} parts. No setting does.")
     if not path and not isinstance(value, dict):
         return value
+    if isinstance(values, list) and path and path[0].isdecimal():
+        position = int(path[0])
+        if position >= len(values):
+            raise InputError(f"A key names item {position} of a list that has {len(values)}. Items are counted from 0.")
+        return [*values[:position], with_value(values[position], path[1:], value), *values[position + 1 :]]
     block = dict(values) if isinstance(values, dict) else {}
     updates = {path[0]: value} if path else value
     for key, inner in updates.items():

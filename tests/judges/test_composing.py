@@ -146,6 +146,14 @@ def test_several_judges_to_start_from_are_averaged(fit, tmp_path):
         assert torch.equal(weight, ((first[name].float() + second[name].float()) / 2).half())
 
 
+def test_an_override_names_a_source_by_its_position():
+    shipped = load_judge_recipe("builtin-context").sources
+    changed = load_judge_recipe("builtin-context", {"sources.2.limit": "9"}).sources
+    assert changed == (*shipped[:2], shipped[2].model_copy(update={"limit": 9}), *shipped[3:])
+    with pytest.raises(InputError, match=f"item 99 of a list that has {len(shipped)}"):
+        load_judge_recipe("builtin-context", {"sources.99.limit": "9"})
+
+
 def test_a_new_judge_needs_an_epoch(fit):
     with pytest.raises(InputError, match="would learn nothing"):
         fit("untrained", epochs=0)

@@ -65,8 +65,8 @@ class JudgeRecipe(Section):
     encoder: str = Field(
         "sentence-transformers/all-MiniLM-L6-v2", description="The encoder to adapt: a Hub name or a folder."
     )
-    start_from: str | tuple[str, ...] = Field(
-        (),
+    start_from: str | tuple[str, ...] | None = Field(
+        None,
         description="The folder of a fitted judge to train further, or a list of them, whose weights are averaged. "
         "Their encoder, rank and labels must be the same as this recipe's.",
     )
@@ -140,7 +140,7 @@ class JudgeRecipe(Section):
     @property
     def start_folders(self) -> list[Path]:
         names = [self.start_from] if isinstance(self.start_from, str) else self.start_from
-        return [Path(name).expanduser() for name in names]
+        return [Path(name).expanduser() for name in names or ()]
 
     @model_validator(mode="after")
     def _check_epochs(self) -> Self:
