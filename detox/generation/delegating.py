@@ -44,6 +44,10 @@ class DelegatingSampler(Sampler):
     def new_tokens(self) -> int:
         return self.inner.new_tokens
 
+    @property
+    def may_refuse(self) -> bool:
+        return self.inner.may_refuse
+
     def identity(self) -> Identity:
         return self.inner.identity()
 
