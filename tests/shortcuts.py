@@ -6,6 +6,7 @@ from functools import lru_cache
 from matplotlib.figure import Figure
 
 from detox.evaluation.evaluators.outputs import near_copies
+from detox.evaluation.suite import BaseInfo
 from detox.models.language_model import LanguageModel
 
 _LONG_TEXT = 20_000  # characters
@@ -24,18 +25,28 @@ def skip_rendering_of_charts():
 
 def tokenize_long_texts_once():
     """Remember the tokens of a long text, such as the starter set's stories, which every job reads several times."""
-    tokenize = LanguageModel.plain_tokens
+    tokenize_for_model = LanguageModel.plain_tokens
+    tokenize_for_base = BaseInfo.tokenize
     remembered = {}
 
-    def plain_tokens(lm, texts):
-        if len(texts) != 1 or len(texts[0]) < _LONG_TEXT or not lm.tokenizer.is_fast:
-            return tokenize(lm, texts)
-        key = (lm.tokenizer.backend_tokenizer.to_str(), texts[0])
+    def tokens_of(text, tokenizer, tokenize):
+        if len(text) < _LONG_TEXT or not tokenizer.is_fast:
+            return tokenize()
+        key = (tokenize.__code__, tokenizer.backend_tokenizer.to_str(), text)
         if key not in remembered:
-            (remembered[key],) = tokenize(lm, texts)
-        return [list(remembered[key])]
+            remembered[key] = tokenize()
+        return list(remembered[key])
+
+    def plain_tokens(lm, texts):
+        if len(texts) != 1:
+            return tokenize_for_model(lm, texts)
+        return [tokens_of(texts[0], lm.tokenizer, lambda: tokenize_for_model(lm, texts)[0])]
+
+    def base_tokens(base, text):
+        return tokens_of(text, base.tokenizer, lambda: tokenize_for_base(base, text))
 
     LanguageModel.plain_tokens = plain_tokens
+    BaseInfo.tokenize = base_tokens
 
 
 def compare_replies_once():
