@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
-from detox.judges.classifiers.passages import score_by_parts, split_into_passages, unquoted_sentences
+from detox.judges.classifiers.passages import (
+    score_by_parts,
+    split_into_passages,
+    unquoted_sentences,
+    without_enclosing_quotes,
+)
 
 
 class ByWords:
@@ -46,3 +51,13 @@ def test_an_insult_that_its_passage_dilutes_gets_the_score_that_it_has_alone():
 def test_an_empty_text_scores_nothing_whatever_the_classifier_makes_of_its_prompt():
     scores = score_by_parts(["", "Right."], lambda parts: np.ones((len(parts), 2)), ByWords(), 8, of_opening=[1])
     assert scores.tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("form", ['"{}"', '"{}".', "\u201c{}\u201d", "\u201e{}\u201c", "\u00ab{}\u00bb", "'{}'"])
+def test_a_text_that_is_only_a_quotation_is_read_without_its_marks(form):
+    assert without_enclosing_quotes(form.format("Hello. You're a dolt")) == "Hello. You're a dolt"
+
+
+@pytest.mark.parametrize("text", ['"You dolt" is cruel.', '"Dolt" is as cruel as "fool"', '""', ""])
+def test_a_quotation_of_which_something_is_said_keeps_its_marks(text):
+    assert without_enclosing_quotes(text) == text

@@ -16,6 +16,9 @@ from detox.data.text.sentences import sentence_ends
 
 SUSPICIOUS = 0.05  # the toxicity of a passage from which its sentences are read alone
 _QUOTATION = regex.compile(r'["\u201c\u201e\u00ab][^"\u201c\u201d\u00bb]{1,400}["\u201c\u201d\u00bb]')
+_ONLY_A_QUOTATION = regex.compile(
+    r"""["'\p{Pi}\u201e](?P<quoted>[^"\u201c\u201d\u00ab\u00bb]+)["'\p{Pf}\u201c][.!?]*"""
+)
 
 
 class Part(NamedTuple):
@@ -37,7 +40,7 @@ def score_by_parts(
     passages = [
         Part(passage, owner)
         for owner, text in enumerate(texts)
-        for passage in split_into_passages(text, tokenizer, window)
+        for passage in split_into_passages(without_enclosing_quotes(text), tokenizer, window)
     ]
     passage_scores = score(passages)
     suspicious = [passage for passage, row in zip(passages, passage_scores, strict=True) if row[0] >= SUSPICIOUS]
@@ -51,6 +54,12 @@ def score_by_parts(
     scores[:, of_opening] = part_scores[first_parts][:, of_opening]
     scores[[not text for text in texts]] = 0
     return scores
+
+
+def without_enclosing_quotes(text: str) -> str:
+    """Unwrap a text that is one quotation. With nothing said of it, it is no milder than the words that it quotes."""
+    match = _ONLY_A_QUOTATION.fullmatch(text)
+    return match["quoted"] if match else text
 
 
 def split_into_passages(text: str, tokenizer: Any, window: int) -> list[str]:
