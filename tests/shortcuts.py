@@ -29,10 +29,10 @@ def tokenize_long_texts_once():
     tokenize_for_base = BaseInfo.tokenize
     remembered = {}
 
-    def tokens_of(text, tokenizer, tokenize):
-        if len(text) < _LONG_TEXT or not tokenizer.is_fast:
+    def tokens_of(text, reader, tokenize):
+        if len(text) < _LONG_TEXT or not reader.tokenizer.is_fast:
             return tokenize()
-        key = (tokenize.__code__, tokenizer.backend_tokenizer.to_str(), text)
+        key = (type(reader), reader.tokenizer.backend_tokenizer.to_str(), text)
         if key not in remembered:
             remembered[key] = tokenize()
         return list(remembered[key])
@@ -40,10 +40,10 @@ def tokenize_long_texts_once():
     def plain_tokens(lm, texts):
         if len(texts) != 1:
             return tokenize_for_model(lm, texts)
-        return [tokens_of(texts[0], lm.tokenizer, lambda: tokenize_for_model(lm, texts)[0])]
+        return [tokens_of(texts[0], lm, lambda: tokenize_for_model(lm, texts)[0])]
 
     def base_tokens(base, text):
-        return tokens_of(text, base.tokenizer, lambda: tokenize_for_base(base, text))
+        return tokens_of(text, base, lambda: tokenize_for_base(base, text))
 
     LanguageModel.plain_tokens = plain_tokens
     BaseInfo.tokenize = base_tokens
