@@ -1,12 +1,17 @@
-"""Managing memory: glibc's heap, and batches that do not fit a GPU."""
+"""Managing memory: glibc's heap, the size of a batch on a GPU, and batches that do not fit one."""
+
+from __future__ import annotations
 
 import ctypes
 import gc
 import platform
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from detox.runtime.errors import DetoxError
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -15,6 +20,8 @@ NO_ROOM = (
     "The GPU ran out of memory on a single row. Set model.gradient_checkpointing or model.quantization, or split the "
     "weights between GPUs with train/accelerate/fsdp2.yaml."
 )
+
+_MAX_GPU_TOKENS = 2**16  # a batch of this many keeps any GPU busy, and a larger one only has more padding
 
 # The numbers of mallopt's parameters, from malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -48,6 +55,28 @@ def free_memory() -> None:
     if _has_glibc():
         # Its heap keeps the gaps that small tensors leave, such as an adapter's gradients.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def batch_bytes(device: torch.device) -> int:
+    """Return the memory that one batch may take on a GPU. It is half of what is free, since needs are estimates."""
+    import torch
+
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 2
+    reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    unreserved, _ = torch.cuda.mem_get_info(device)  # this leaves out what other processes hold
+    return (unreserved + reserved_but_unused) // 2
+
+
+def batch_tokens(device: torch.device, cpu_tokens: int, token_bytes: int) -> int:
+    """Return the tokens in a batch: `cpu_tokens` on a CPU, and on a GPU as many as fit at `token_bytes` each.
+
+    A GPU's count is a power of two, so that a small change in the free memory seldom changes the batches.
+    """
+    if device.type == "cpu":
+        return cpu_tokens
+    fitting = max(1, batch_bytes(device) // token_bytes)
+    return min(_MAX_GPU_TOKENS, 2 ** (fitting.bit_length() - 1))
 
 
 def retry_on_oom(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence[T]]) -> list[R]:
