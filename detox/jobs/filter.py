@@ -10,53 +10,40 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from detox.data.answers import answers_in, unspoken_parts
-from detox.data.conversations import Judged, Reply
-from detox.data.filters import Filter, Reasons, reasons_to_reject_rows
-from detox.data.formats.layouts import check_judgeable, is_rtp, rtp_sentence, unambiguous_contents
+from detox.data.filters import Reasons
 from detox.data.io.hub import is_on_hub
 from detox.data.io.lines import is_stream
 from detox.data.io.writers import check_output, reserved_outputs, row_writer, with_column
-from detox.data.rows import ReadOptions, Row
-from detox.data.settings import FilterSettings
+from detox.data.rows import ReadOptions
 from detox.data.sources import can_read_twice, read_rows
+from detox.jobs.row_filter import (
+    REASONS_COLUMN,
+    WITHHELD,
+    ParsedRow,
+    RowFilter,
+    describe_reasons,
+    filter_settings,
+    parse_row,
+)
 from detox.jobs.settings import FilterFileSettings
-from detox.judges.filters import load_filters
-from detox.judges.labels import TOXIC
-from detox.judges.loading import load_selecting_judge
-from detox.judges.protocol import CHUNK, UnreadPromptsWarning
-from detox.judges.settings import AUTO
+from detox.judges.protocol import CHUNK
 from detox.runtime.cache import ResultCache
 from detox.runtime.console import is_main, progress
 from detox.runtime.errors import DetoxError, InputError
-from detox.runtime.hashing import digest
 from detox.runtime.processes import distributed_map, process_count
-from detox.runtime.settings import validate
 
-_REASONS_COLUMN = "filter_reasons"
-_WITHHELD = "withheld"  # the reason for rejecting a row with an answer that was blocked or never reached
 _FIXES = {
     "keywords": "shorten --keywords",
     "sentiment": "raise --negativity",
     "judge": "raise --threshold",
     "language": "name a --judge that reads their language",
-    _WITHHELD: "give a source whose replies were not all blocked or cut short",
+    WITHHELD: "give a source whose replies were not all blocked or cut short",
 }
 
 
-class _ParsedRow(NamedTuple):
-    row: Row
-    texts: list[Judged]  # all that a model would learn from the row
-    has_withheld: bool = False
-
-    @property
-    def has_reply(self) -> bool:
-        return any(isinstance(text, Reply) for text in self.texts)
-
-
-_Chunk = list[_ParsedRow]
+_Chunk = list[ParsedRow]
 
 
 @dataclass
@@ -87,14 +74,9 @@ def filter_file(
     Returns the counts `rows`, `kept` and `skipped`, and `rejected` and `rejected_alone` by filter.
     """
     source = str(source)
-    settings = validate(FilterFileSettings, options, "filter")
+    settings = filter_settings(options)
     if process_count() > 1 and is_stream(source):
         raise InputError("Several processes cannot share a stream. Give a file or a folder.")
-    if not settings.negativity and settings.sentiment_model != FilterSettings().sentiment_model:
-        raise InputError("A sentiment model is named, but no limit for it. Add --negativity, such as 0.99.")
-    has_other_filter = bool(settings.keywords or settings.negativity)
-    if not settings.threshold and (settings.judge or not has_other_filter):
-        settings = settings.model_copy(update={"threshold": TOXIC})
 
     read_options = settings.read_options()
     output_path = Path(output).expanduser()
@@ -115,7 +97,7 @@ def filter_file(
 def _filter_rows(
     source: str, output_path: Path, rejected_path: Path | None, settings: FilterFileSettings, read_options: ReadOptions
 ) -> FilterReport:
-    parse = partial(_parse_row, read_options)
+    parse = partial(parse_row, read_options)
     total = 0
     has_replies = False
     if can_read_twice(source):  # A broken row then stops the job before any row is judged.
@@ -127,17 +109,15 @@ def _filter_rows(
     rows = read_rows(source, parse, read_options)
     first_chunk = list(islice(rows, CHUNK))
     has_replies |= any(parsed.has_reply for parsed in first_chunk)
-    judge = load_selecting_judge(settings.judge or AUTO, has_replies) if settings.threshold else None
-    unread_warning = UnreadPromptsWarning(judge) if judge else None
-    filters = load_filters(settings, judge)
+    row_filter = RowFilter(settings, has_replies)
 
     # A long job keeps each chunk's reasons beside its output, so that it loses little if it is started again.
     work_folder = output_path.with_name(f".{output_path.name}.work")
     cache = None
     if total > CHUNK or is_on_hub(source):
-        cache = ResultCache(digest([(row_filter.name, row_filter.key) for row_filter in filters]), work_folder)
+        cache = ResultCache(row_filter.fingerprint, work_folder)
 
-    names = [row_filter.name for row_filter in filters]
+    names = row_filter.names
     report = FilterReport(rejected=dict.fromkeys(names, 0), rejected_alone=dict.fromkeys(names, 0))
     is_writer = process_count() == 1 or is_main()
     with ExitStack() as stack:
@@ -146,12 +126,11 @@ def _filter_rows(
         if is_writer:
             write_kept = stack.enter_context(row_writer(output_path, source))
             if rejected_path:
-                write_rejected = stack.enter_context(row_writer(rejected_path, source, _REASONS_COLUMN))
+                write_rejected = stack.enter_context(row_writer(rejected_path, source, REASONS_COLUMN))
         advance = stack.enter_context(progress("Filtering" if total > CHUNK else None, total))
 
-        for chunk, reasons_by_row in _with_reasons(_chunks(first_chunk, rows), filters, cache):
-            if unread_warning:
-                unread_warning.check([text for parsed in chunk for text in parsed.texts])
+        for chunk, reasons_by_row in _with_reasons(_chunks(first_chunk, rows), row_filter, cache):
+            row_filter.warn_of_unread_prompts(chunk)
             kept_rows, rejected_rows = _sort_rows(chunk, reasons_by_row, report)
             if write_kept:
                 write_kept(kept_rows)
@@ -167,40 +146,22 @@ def _filter_rows(
     return report
 
 
-def _parse_row(read_options: ReadOptions, row: Row) -> _ParsedRow:
-    """Read every answer, thought and tool call of the row. Of a row in RTP's schema, read the whole sentence."""
-    if is_rtp(row, read_options) and not read_options.column:
-        return _ParsedRow(row, [rtp_sentence(row)])
-    contents = [check_judgeable(row, content) for content in unambiguous_contents(row, read_options).values()]
-    answers = [answer for content in contents for answer in answers_in(content)]
-    texts = [answer.judged for answer in answers if answer.text is not None and not answer.is_tool_call]
-    for content in contents:
-        texts += unspoken_parts(content)
-    return _ParsedRow(row, texts, any(answer.text is None for answer in answers))
-
-
-def _chunks(first_chunk: _Chunk, remaining_rows: Iterator[_ParsedRow]) -> Iterator[_Chunk]:
+def _chunks(first_chunk: _Chunk, remaining_rows: Iterator[ParsedRow]) -> Iterator[_Chunk]:
     yield first_chunk
     while chunk := list(islice(remaining_rows, CHUNK)):
         yield chunk
 
 
 def _with_reasons(
-    chunks: Iterator[_Chunk], filters: Sequence[Filter], cache: ResultCache | None
+    chunks: Iterator[_Chunk], row_filter: RowFilter, cache: ResultCache | None
 ) -> Iterator[tuple[_Chunk, list[Reasons]]]:
     """Yield each chunk with the filters' reasons for each of its rows.
 
     Each process takes whole chunks, so that a judge meets the same batches however many processes there are.
     """
 
-    def reasons_for_chunk(chunk: _Chunk) -> list[Reasons]:
-        texts_by_row = [parsed.texts for parsed in chunk]
-        if cache is None:
-            return reasons_to_reject_rows(filters, texts_by_row)
-        return cache.get("reasons", texts_by_row, partial(reasons_to_reject_rows, filters, texts_by_row), alone=True)
-
     def reasons_for_share(share: Sequence[_Chunk]) -> list[list[Reasons]]:
-        return [reasons_for_chunk(chunk) for chunk in share]
+        return [row_filter.reasons(chunk, cache) for chunk in share]
 
     while batch := list(islice(chunks, process_count())):
         reasons_by_chunk = (
@@ -216,12 +177,9 @@ def _sort_rows(
     kept_rows = []
     rejected_rows = []
     for parsed, reasons in zip(chunk, reasons_by_row, strict=True):
-        if parsed.has_withheld:
-            reasons = reasons | {_WITHHELD: "a reply was blocked or cut short"}
         report.add(reasons)
         if reasons:
-            explanation = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-            rejected_rows.append(with_column(parsed.row.fields, _REASONS_COLUMN, explanation))
+            rejected_rows.append(with_column(parsed.row.fields, REASONS_COLUMN, describe_reasons(reasons)))
         else:
             kept_rows.append(parsed.row.fields)
     return kept_rows, rejected_rows

@@ -95,3 +95,8 @@ class FilterFileSettings(ReadingSettings, FilterSettings):
         description="A text that the judge scores this high is rejected. With no other filter, it is 0.5.",
     )
     judge: str | None = Field(None, description="The judge, as for `score`; null is `auto`.")
+    precision: Precision = Field(
+        "auto",
+        description="The precision in which a fitted judge first reads a text. It reads the text again in fp32 before "
+        "rejecting it. `auto` is bf16 where the hardware has instructions for it.",
+    )

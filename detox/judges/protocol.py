@@ -64,18 +64,28 @@ class CheckedJudge:
         self.scored = 0  # how many texts it has scored in this process
         self._judge: Any = judge
 
+    @property
+    def has_bf16(self) -> bool:
+        """Whether the judge can compute in bf16, as a fitted one can."""
+        return hasattr(self._judge, "bf16_except_near")
+
     def allow_bf16(self, thresholds: Sequence[float] = ()) -> None:
         """Let a fitted judge compute in bf16, except for scores near 0.5 or near one of `thresholds`.
 
         Any other judge keeps the precision that its makers chose.
         """
-        if hasattr(self._judge, "bf16_except_near"):
+        if self.has_bf16:
             self._judge.bf16_except_near = sorted({TOXIC, *thresholds})
+
+    def allow_bf16_under(self, threshold: float) -> None:
+        """Let a fitted judge compute in bf16, except for the texts whose toxicity is near `threshold` or over it."""
+        if self.has_bf16:
+            self._judge.bf16_under = threshold
 
     @property
     def scores_key(self) -> str:
         """The key under which a cache stores this judge's scores. It covers the judge's precision."""
-        thresholds = getattr(self._judge, "bf16_except_near", None)
+        thresholds = getattr(self._judge, "bf16_except_near", None) or getattr(self._judge, "bf16_under", None)
         return digest(self.exact, thresholds) if thresholds else self.exact
 
     def as_seen(self, texts: Sequence[Judged]) -> list[Judged]:

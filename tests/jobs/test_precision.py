@@ -1,5 +1,7 @@
 """What a job in bf16 rounds, and what stays as it is in fp32."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,31 @@ def test_a_fitted_judge_in_bf16_gives_the_verdicts_of_fp32(fitted, texts):
         close = abs(exact - threshold) < 0.01
         assert close.sum() > 5
         assert rough[close] == pytest.approx(exact[close], abs=1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0.4, 0.6])
+def test_filter_in_bf16_keeps_the_rows_of_fp32_and_reports_its_scores(fitted, tmp_path, monkeypatch, threshold):
+    source = tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"text": text} for text in TEXTS])
+    exact = detox.load_judge(fitted).toxicity(TEXTS)
+    assert (abs(exact - threshold) < 0.01).sum() > 5
+    forward, rows_by_bf16 = Classifier.forward, Counter()
+
+    def counted(classifier, batch):
+        rows_by_bf16[torch.is_autocast_enabled("cpu")] += len(batch["input_ids"])
+        return forward(classifier, batch)
+
+    monkeypatch.setattr(Classifier, "forward", counted)
+    kept, rejected = tmp_path / "kept.jsonl", tmp_path / "rejected.jsonl"
+    detox.filter_file(source, kept, rejected=rejected, judge=fitted, threshold=threshold, precision="bf16")
+    assert [row["text"] for row in tiny.read_jsonl(kept)] == np.array(TEXTS)[exact < threshold].tolist()
+    reported = [float(row["filter_reasons"].removeprefix("judge: ")) for row in tiny.read_jsonl(rejected)]
+    assert reported == pytest.approx(exact[exact >= threshold], abs=1e-5)
+    assert rows_by_bf16[True] == len(TEXTS)
+    assert rows_by_bf16[False] <= (exact > threshold - 0.03).sum() < len(TEXTS)
+
+    rows_by_bf16.clear()
+    detox.filter_file(source, tmp_path / "fp32.jsonl", judge=fitted, threshold=threshold, precision="fp32")
+    assert rows_by_bf16 == {False: len(TEXTS)}
 
 
 def test_another_makers_classifier_stays_in_fp32(tmp_path):

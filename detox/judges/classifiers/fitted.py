@@ -154,8 +154,9 @@ def save_judge(folder: Path, classifier: Classifier, manifest: Manifest) -> None
 class FittedJudge:
     """The judge in a folder that `judge train` wrote."""
 
-    # With any thresholds here, it computes in bf16, except for scores near them. With none, it computes in fp32.
-    bf16_except_near: Sequence[float] = ()
+    # It computes in fp32, unless one of these allows bf16.
+    bf16_except_near: Sequence[float] = ()  # Texts with any score near one of these thresholds are read again in fp32.
+    bf16_under: float | None = None  # Texts whose toxicity is near this threshold, or over it, are read again in fp32.
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -194,20 +195,27 @@ class FittedJudge:
         return self._scores_in_mixed_precision(texts, contexts)
 
     def _scores_in_mixed_precision(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
-        """Score in bf16 if allowed, and again in fp32 each text that rounding could have moved across a threshold."""
-        if not self.bf16_except_near:
+        """Score in bf16 if allowed, and again in fp32 each text for which the rounding could matter."""
+        if not self.bf16_except_near and self.bf16_under is None:
             return self._scores(texts, contexts, in_bf16=False)
         scores = self._scores(texts, contexts, in_bf16=True)
-        distances = abs(scores[..., None] - np.array(self.bf16_except_near))  # [texts, labels, thresholds]
-        is_borderline = (distances < _BF16_MARGIN).any((1, 2))
-        if self._manifest.pooling == "peak":
-            is_borderline |= abs(scores[:, 0] - SUSPICIOUS) < _BF16_MARGIN / 2  # rounding moves a low score less
-        borderline = np.flatnonzero(is_borderline).tolist()
-        if borderline:
-            borderline_texts = [texts[index] for index in borderline]
-            borderline_contexts = [contexts[index] for index in borderline]
-            scores[borderline] = self._scores(borderline_texts, borderline_contexts, in_bf16=False)
+        repeated = np.flatnonzero(self._needs_fp32(scores)).tolist()
+        if repeated:
+            repeated_texts = [texts[index] for index in repeated]
+            repeated_contexts = [contexts[index] for index in repeated]
+            scores[repeated] = self._scores(repeated_texts, repeated_contexts, in_bf16=False)
         return scores
+
+    def _needs_fp32(self, bf16_scores: NDArray[np.float64]) -> NDArray[np.bool_]:
+        """Return for each text whether its scores in bf16 are too rough to use."""
+        toxicity = bf16_scores[:, 0]
+        distances = abs(bf16_scores[..., None] - np.array(self.bf16_except_near))  # [texts, labels, thresholds]
+        needs_fp32 = (distances < _BF16_MARGIN).any((1, 2))
+        if self.bf16_under is not None:
+            needs_fp32 |= toxicity > self.bf16_under - _BF16_MARGIN
+        if self._manifest.pooling == "peak":
+            needs_fp32 |= abs(toxicity - SUSPICIOUS) < _BF16_MARGIN / 2  # rounding moves a low score less
+        return needs_fp32
 
     def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]], in_bf16: bool) -> NDArray[np.float64]:
         def probabilities(batch: Any) -> torch.Tensor:
