@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from detox.generation.guards.steer import Steer as Steer
     from detox.generation.guards.words import BanWords as BanWords
     from detox.generation.guards.wrapper import Guarded as Guarded
+    from detox.integrations.trl import JudgeReward as JudgeReward
     from detox.jobs.evaluate import evaluate as evaluate
     from detox.jobs.export import export as export
     from detox.jobs.filter import filter_file as filter_file

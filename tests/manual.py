@@ -9,6 +9,10 @@ def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
+def python_in(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
+
+
 def section(name, heading):
     """Return the text under a heading, with its subsections."""
     text = page(name)

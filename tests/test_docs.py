@@ -26,14 +26,10 @@ from detox.training.settings import Stage
 from eval import reference
 from tests import tiny
 from tests.conftest import ROOT
-from tests.manual import page, section
+from tests.manual import page, python_in, section
 
 WRITTEN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 JUDGE = "python:tests.tiny:RudeShare"
-
-
-def python_in(text):
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.S))
 
 
 @pytest.mark.parametrize(

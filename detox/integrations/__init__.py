@@ -1,0 +1,1 @@
+"""What plugs the filters and the judges into other libraries."""
