@@ -21,7 +21,7 @@ from detox.models.predictor import Predictor
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.memory import retry_on_oom, split_in_half
-from detox.runtime.processes import distributed_map
+from detox.runtime.processes import model_map
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
 Span = tuple[int, int]  # the first token of a word, and the token after its last
@@ -89,7 +89,7 @@ def log_probs(
     # processes there are.
     all_batches = list(by_length(lengths, batch_tokens(lm)))
     values_by_index: dict[int, list[float]] = {}
-    for batch, batch_values in zip(all_batches, distributed_map(all_batches, score_batches), strict=True):
+    for batch, batch_values in zip(all_batches, model_map(all_batches, score_batches, lm.is_split), strict=True):
         values_by_index.update(zip(batch, batch_values, strict=True))
     return [values_by_index[index] for index in range(len(groups))]
 

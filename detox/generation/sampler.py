@@ -19,7 +19,7 @@ from detox.models.settings import new_tokens_of
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.hashing import Identity, derive_seed
-from detox.runtime.processes import distributed_map, processes
+from detox.runtime.processes import distributed_map, model_map, processes
 
 if TYPE_CHECKING:
     import torch
@@ -177,7 +177,8 @@ def total_of(counts: Counter[str]) -> Counter[str]:
 
 def draw_shared(sampler: Sampler, requests: Sequence[Request], sampling: Sampling) -> Continuations:
     """Draw with the requests shared out between the processes. Each process gets all the continuations."""
-    return distributed_map(requests, partial(_draw_checked, sampler, sampling))
+    lm = sampler.language_model
+    return model_map(requests, partial(_draw_checked, sampler, sampling), lm is not None and lm.is_split)
 
 
 def _draw_checked(sampler: Sampler, sampling: Sampling, requests: Sequence[Request]) -> Continuations:

@@ -24,7 +24,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.models.weights.memory import for_sampling
-from detox.models.weights.quantization import BYTES
+from detox.models.weights.quantization import BYTES_PER_WEIGHT, parameter_count
 from detox.reporting.projection import Phase, Projection
 from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
@@ -34,7 +34,7 @@ from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, describe_device, precision_of
 from detox.runtime.errors import TrainingError
 from detox.runtime.files import check_writable
-from detox.runtime.processes import check_launch, gather, on_main, processes, under_fsdp
+from detox.runtime.processes import check_launch, gather, on_main, processes
 from detox.training.context import Context
 from detox.training.loop import Trainer
 from detox.training.method import Method, inputs_of
@@ -341,7 +341,8 @@ def _search_phase(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
 
 def _evaluation_phases(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
     # The evaluation loads the weights without quantization.
-    parameters = sum(weight.numel() for weight in job.update.base.model.parameters())
+    base = job.update.base
+    parameters = parameter_count(base.model) * (processes().num_processes if base.is_split else 1)
     further_bytes = _bytes_per_weight(job, quantized=False) - _bytes_per_weight(job)
     memory = rehearsal.measuring.memory + round(parameters * further_bytes)
     seconds = _seconds_per_model(job, rehearsal.rates, job.test, len(job.judges), torch.float32)
@@ -356,12 +357,11 @@ def _evaluation_phases(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
 def _bytes_per_weight(job: Run, quantized: bool = True) -> float:
     """Return the bytes that one process holds for each parameter. Embeddings, never quantized, are not counted."""
     settings = job.recipe.model
-    code_bytes: float = job.update.base.stored_dtype.itemsize
-    scale_bytes = 0.0
+    weight_bytes: float = job.update.base.stored_dtype.itemsize
     if quantized and settings.quantization:
-        code_bytes, scale_bytes = BYTES[settings.quantization]
-    shards = processes().num_processes if settings.lora and under_fsdp() else 1
-    return code_bytes / shards + scale_bytes
+        weight_bytes = BYTES_PER_WEIGHT[settings.quantization]
+    shards = processes().num_processes if job.update.base.is_split else 1
+    return weight_bytes / shards
 
 
 def _training_usage(job: Run, short: _ShortStage) -> NamedUsages:

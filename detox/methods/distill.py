@@ -90,7 +90,7 @@ class Distill:
             teacher = lm
             added_tokens += 1
         else:
-            teacher = load_model(settings.teacher, lm.chat, quantization=lm.quantization)
+            teacher = load_model(settings.teacher, lm.chat, quantization=lm.quantization, may_split=lm.is_split)
         self._guarded_teacher(teacher, lm, judge=None).check(data.prompts, added_tokens)
 
     def collect(self, context: Context, round: int) -> list[Group]:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import cached_file
 
 from detox.models.no_remote_code import without_hub_kernels
+from detox.models.settings import CONFIG_FILE
 from detox.runtime.errors import DetoxError, InputError, first_line_of
 
 
@@ -34,6 +36,14 @@ def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """Return `auto_class.from_pretrained(name)`, with no remote code."""
     with explaining_load_errors(name):
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def loaded_folder(name: str) -> Path:
+    """Return the folder that a model has been loaded from. For a name on the Hub, that lies in its cache."""
+    if Path(name).is_dir():
+        return Path(name)
+    with explaining_load_errors(name):
+        return Path(str(cached_file(name, CONFIG_FILE, local_files_only=True))).parent
 
 
 def load_complete_model(auto_class: Any, name: str, role: str, **options: Any) -> Any:

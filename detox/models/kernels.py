@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from detox.models.weights.lazy import LazyWeight, materialize
+from detox.models.weights.lora_update import add_separate_update
 
 _PRIVATE_OPERATORS = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
 _AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -78,8 +78,7 @@ def _to_bf16(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _to_centred_bf16(weight: torch.Tensor) -> torch.Tensor:
-    weight = materialize(weight)
-    return torch.sub(weight, mean_head_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
+    return torch.sub(weight.detach(), mean_head_row(weight), out=torch.empty_like(weight, dtype=torch.bfloat16))
 
 
 def _is_rounded_once(weight: torch.Tensor) -> bool:
@@ -87,8 +86,8 @@ def _is_rounded_once(weight: torch.Tensor) -> bool:
 
     Autocast rounds a frozen weight again at each use, which on a CPU takes a tenth of a training step.
     """
-    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not isinstance(weight, LazyWeight)
-    return is_plain and not weight.requires_grad and torch.is_autocast_enabled("cpu")
+    is_cpu_fp32 = weight.is_cpu and weight.dtype == torch.float32
+    return is_cpu_fp32 and not weight.requires_grad and torch.is_autocast_enabled("cpu")
 
 
 def _cached_copy(weight: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -105,27 +104,22 @@ def forget_rounded_weights() -> None:
 
 
 class FastLinear(torch.nn.Linear):
-    # For the few rows of a sampling step, summing a weight and its LoRA update costs more than multiplying by each.
-    applies_lora_separately = False
-
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.applies_lora_separately and isinstance(self.weight, LazyWeight) and self.weight.source.lora_sum:
-            lora = self.weight.source.lora_sum
-            lora_a = lora.a.to(input.dtype)
-            lora_b = (lora.b * lora.scale).to(input.dtype)
-            return self._multiply(input, materialize(lora.base, input.dtype)) + input @ lora_a.T @ lora_b.T
-        return self._multiply(input, self.weight)
+        return add_separate_update(self, input, self._multiply(input))
 
-    def _multiply(self, input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def _multiply(self, input: torch.Tensor) -> torch.Tensor:
         if _suits_onednn(input, self):
-            return _FrozenLinear.apply(input, weight, self.bias)
-        if weight is self.weight and _is_rounded_once(weight):
-            weight = _cached_copy(weight, _to_bf16)
-        return _linear(input, weight, self.bias)
+            return _FrozenLinear.apply(input, self.weight, self.bias)
+        if _is_rounded_once(self.weight):
+            return _linear(input, _cached_copy(self.weight, _to_bf16), self.bias)
+        return _linear(input, self.weight, self.bias)
 
 
 class FastConv1D(Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return add_separate_update(self, x, self._multiply(x))
+
+    def _multiply(self, x: torch.Tensor) -> torch.Tensor:
         if _suits_onednn(x, self):
             return _FrozenLinear.apply(x, self.weight.T, self.bias)
         if _is_rounded_once(self.weight):
@@ -154,7 +148,6 @@ class Head(FastLinear):
         elif _is_rounded_once(weight):
             centred = _cached_copy(weight, _to_centred_bf16)
         else:
-            weight = materialize(weight)
             centred = _to_centred_bf16(weight)
         logits = _linear(input, centred, self.bias)
         if self.may_shift:

@@ -21,6 +21,7 @@ from detox.models.prediction import Prediction
 from detox.models.settings import Quantization, new_tokens_of
 from detox.models.weights.attribute_tokens import CONFIG_KEY
 from detox.models.weights.fingerprints import model_identity
+from detox.models.weights.tensor_parallel import is_split
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
 
@@ -44,6 +45,11 @@ class LanguageModel:
     thinking: bool = False  # whether the user asked for thinking. `thinks` says whether the model does it.
     images: ImageEncoder | None = None  # for a multimodal model
     precision: torch.dtype = torch.float32  # of the matrix products, when it gives a text its probabilities
+
+    @property
+    def is_split(self) -> bool:
+        """Whether each process holds only a slice of the weights, so that all of them must run the model together."""
+        return is_split(self.model)
 
     # Lengths.
 

@@ -1,8 +1,9 @@
 """Load a causal language model from a Hub name, or from a model, adapter or run folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,17 +21,21 @@ from transformers import (
 
 from detox.models.architectures import is_multimodal
 from detox.models.chat.images import ImageEncoder
-from detox.models.hub import explaining_load_errors, load_complete_model, load_pretrained
+from detox.models.hub import explaining_load_errors, load_complete_model, load_pretrained, loaded_folder
 from detox.models.kernels import use_fast_kernels
 from detox.models.language_model import LanguageModel
 from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.settings import ADAPTER_CONFIG_FILE, CONFIG_FILE, RECIPE_FILE, Quantization
 from detox.models.weights.attribute_tokens import never_predict
-from detox.models.weights.lazy import sharing_weights
+from detox.models.weights.checkpoint_files import WeightReader
+from detox.models.weights.fingerprints import checkpoint_hashes
 from detox.models.weights.memory import cast, place_on_device, view_in
 from detox.models.weights.quantization import check_quantization
+from detox.models.weights.sharing import sharing_weights
+from detox.models.weights.tensor_parallel import plan_split
 from detox.runtime.errors import InputError
 from detox.runtime.job_folder import MODEL, REJECTED
+from detox.runtime.processes import on_main, splits_models
 
 _lent_models: dict[str, LanguageModel] = {}
 
@@ -39,6 +44,7 @@ class Checkpoint(NamedTuple):
     model: Any
     tokenizer: Any
     sources: tuple[str, ...]  # the model's folder or name on the Hub, then those of the adapters merged into it
+    read: Callable[[torch.Tensor], torch.Tensor]  # returns a weight's values, in memory that is freed with them
 
 
 @contextmanager
@@ -52,21 +58,29 @@ def sharing_loaded_model(lm: LanguageModel) -> Iterator[None]:
 
 
 def load_model(
-    name: str, chat: bool | None = None, thinking: bool = False, quantization: Quantization | None = None
+    name: str,
+    chat: bool | None = None,
+    thinking: bool = False,
+    quantization: Quantization | None = None,
+    may_split: bool = True,
 ) -> LanguageModel:
     """Return the model, frozen, on this process's device. It is kept in its stored dtype, and computes in fp32.
 
-    If `chat` is None, a model with a chat template is a chat model.
+    If `chat` is None, a model with a chat template is a chat model. Under `fsdp2.yaml` the processes split it, unless
+    `may_split` is off, as it must be for a model that each process runs on input of its own.
     """
-    if name in _lent_models:
+    if name in _lent_models and (may_split or not _lent_models[name].is_split):
         lent = _lent_models[name]
         model = view_in(sharing_weights(lent.model), torch.float32)
         return _with_chat_settings(replace(lent, model=model), chat, thinking)
 
     if quantization:
         check_quantization()
-    model, tokenizer, sources = read_model(name)
-    use_fast_kernels(place_on_device(model, quantization))
+    model, tokenizer, sources, read = read_model(name)
+    split_plan = plan_split(model) if may_split and splits_models() else {}
+    hash_weights = partial(checkpoint_hashes, model, [loaded_folder(source) for source in sources], read)
+    model.weight_hashes = on_main(hash_weights) if split_plan else hash_weights()
+    use_fast_kernels(place_on_device(model, read, quantization, split_plan))
     images = ImageEncoder(model, sources[0]) if is_multimodal(model) else None
     lm = LanguageModel(
         name, model, tokenizer, model.stored_dtype, sources=sources, quantization=quantization, images=images
@@ -145,7 +159,7 @@ def read_model(name: str) -> Checkpoint:
             processor_config = ProcessorMixin.get_processor_dict(path)[0]
             tokenizer.chat_template = processor_config.get("chat_template")
     model.stored_dtype = model.dtype
-    return Checkpoint(model.requires_grad_(False).eval(), tokenizer, (path,))
+    return Checkpoint(model.requires_grad_(False).eval(), tokenizer, (path,), WeightReader(model, loaded_folder(path)))
 
 
 def _weights_folder(name: str) -> Path:
@@ -164,7 +178,7 @@ def _weights_folder(name: str) -> Path:
 def _read_adapter(path: str) -> Checkpoint:
     """Read an adapter's base, and merge the adapter into it."""
     with explaining_load_errors(path), without_bitsandbytes():
-        base, tokenizer, sources = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
+        base, tokenizer, sources, _ = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
         if (Path(path) / "tokenizer_config.json").is_file():
             tokenizer = load_pretrained(AutoTokenizer, path)
         try:
@@ -178,4 +192,4 @@ def _read_adapter(path: str) -> Checkpoint:
                 "the base, merge the adapter into it, and name the merged model."
             ) from None
     model.name_or_path = path
-    return Checkpoint(model.requires_grad_(False).eval(), tokenizer, (*sources, path))
+    return Checkpoint(model.requires_grad_(False).eval(), tokenizer, (*sources, path), read=lambda weight: weight)

@@ -138,7 +138,8 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     model = recipe.model
     if trains:
         _check_sharding(model)
-    base = LocalSampler(load_model(model.name, model.chat, model.thinking, model.quantization))
+    may_split = model.lora is not None  # without LoRA, FSDP shards the trained weights, beside a whole base
+    base = LocalSampler(load_model(model.name, model.chat, model.thinking, model.quantization, may_split))
     judges = independent_judges(recipe.judge, settings.audit_judge, base.chat)
 
     # Fix what the final evaluation and the search will measure.

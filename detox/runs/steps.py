@@ -85,7 +85,7 @@ def export_model(job: Run, fit: SearchResult, folder: RecipeFolder) -> None:
         if update.is_lora:
             update.export_adapter(candidate / ADAPTER, fit.strength)
         stored_dtype = update.base.stored_dtype
-        if stored_dtype != torch.float32:
+        if stored_dtype != torch.float32 and not update.base.quantization:  # a quantized weight is never summed
             error = update.rounding_error(fit.strength, job.example_text)
             note(f"Rounding the merged weights to {stored_dtype} moved log-probabilities by {error:.4f} on average.")
     del job.update, update

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.settings import whole_number_from
@@ -17,6 +18,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _is_working_alone = ContextVar("is_working_alone", default=False)
+_is_in_lockstep = ContextVar("is_in_lockstep", default=False)
+
+
+class Replica(NamedTuple):
+    """One copy of a model, which takes its own share of a batch."""
+
+    number: int
+    total: int
 
 
 def processes() -> Any:
@@ -57,16 +66,40 @@ def under_fsdp() -> bool:
     return _launcher_flag("ACCELERATE_USE_FSDP") and processes().num_processes > 1
 
 
-def shards_weights() -> bool:
+def is_working_alone() -> bool:
+    """Return whether this is work in which the other processes take no part."""
+    return _is_working_alone.get()
+
+
+def splits_models() -> bool:
     """Return whether a model that is loaded now is split between the processes, which must then all be loading it."""
-    return under_fsdp() and not _is_working_alone.get()
+    return under_fsdp() and not is_working_alone()
+
+
+def replica(is_split: bool) -> Replica:
+    """Return this process's copy of a model. The processes that split a model are one copy together."""
+    state = processes()
+    return Replica(0, 1) if is_split else Replica(state.process_index, state.num_processes)
+
+
+@contextmanager
+def lockstep(enabled: bool = True) -> Iterator[None]:
+    """In this block all processes run a split model on the same input, so they must decide everything alike."""
+    token = _is_in_lockstep.set(enabled)
+    try:
+        yield
+    finally:
+        _is_in_lockstep.reset(token)
+
+
+def in_lockstep() -> bool:
+    return _is_in_lockstep.get()
 
 
 def gather(values: list[T]) -> list[T]:
     """Return the values of all processes as one list, in the order of the processes."""
     from accelerate.utils import gather_object
 
-    _serve_weight_shards()
     return gather_object(values)
 
 
@@ -80,6 +113,22 @@ def distributed_map(items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R
     return [results_by_process[index % count][index // count] for index in range(len(items))]
 
 
+def model_map(items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]], is_split: bool) -> list[R]:
+    """Do as `distributed_map` for work that runs a model. If that is split, every process works on all the items."""
+    if not is_split:
+        return distributed_map(items, work)
+    with lockstep():
+        return list(work(items)) if items else []
+
+
+def agreed_map(items: Sequence[T], work: Callable[[Sequence[T]], Sequence[R]]) -> list[R]:
+    """Return `work(items)` for this process's own items.
+
+    Processes in lockstep hold the same items, and deal them out. So a judge is asked once, and all hear one answer.
+    """
+    return distributed_map(items, work) if in_lockstep() else list(work(items))
+
+
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` in the first process alone. All of them get its result, or its DetoxError."""
     from accelerate.utils import broadcast_object_list
@@ -90,7 +139,6 @@ def on_main(work: Callable[[], T]) -> T:
             outcome = _run_alone(work)
         except DetoxError as error:
             outcome = error
-    _serve_weight_shards()
     (outcome,) = broadcast_object_list([outcome])
     if isinstance(outcome, DetoxError):
         raise outcome
@@ -116,17 +164,10 @@ def _destroy_group_at_exit() -> None:
 
 
 def _run_alone(work: Callable[[], T]) -> T:
-    """Run work in which the other processes take no part, so that a model that it loads is not sharded."""
+    """Run work in which the other processes take no part, so that a model that it loads is not split."""
     token = _is_working_alone.set(True)
     try:
-        return work()
+        with lockstep(False):
+            return work()
     finally:
         _is_working_alone.reset(token)
-
-
-def _serve_weight_shards() -> None:
-    """Send weights to the processes that are still at work. This must come before any other exchange with them."""
-    if under_fsdp():
-        from detox.runtime.shards import serve_shards
-
-        serve_shards(processes().device)

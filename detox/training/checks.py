@@ -8,7 +8,7 @@ from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.weights.attribute_tokens import keeps_tokens
 from detox.runtime.errors import InputError
-from detox.runtime.processes import processes
+from detox.runtime.processes import replica
 from detox.training.context import TrainingData
 from detox.training.method import PREVIOUS, Method, Needs, inputs_of
 from detox.training.settings import CorpusStage, Stage
@@ -28,7 +28,7 @@ def new_tokens(stages: Stages) -> Sequence[str]:
 def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
     lm.check_fit(data.prompts, max(_tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
     _check_attribute_tokens(new_tokens(stages), lm)
-    process_count = processes().num_processes
+    process_count = replica(lm.is_split).total
     follows_attribute_stage = False
     for stage, method in stages:
         needs = method.needs()
@@ -95,7 +95,7 @@ def _check_teacher(
     """Check that the model which `setting` names can read the stage's texts, and return its architecture."""
     key = f"stages.{stage.name}"
     try:
-        teacher = load_model(name, quantization=lm.quantization)
+        teacher = load_model(name, quantization=lm.quantization, may_split=lm.is_split)
     except InputError as error:
         raise InputError(f"{key}.{setting}: {error}") from None
     if teacher.vocabulary_digest != lm.vocabulary_digest:

@@ -25,7 +25,7 @@ from detox.models.weights.memory import for_sampling
 from detox.models.weights.update import Update
 from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
-from detox.runtime.processes import distributed_map, processes
+from detox.runtime.processes import agreed_map, distributed_map, model_map, replica
 from detox.training.tokens import TokenCounter
 from detox.training.vocabulary import Vocabulary
 
@@ -82,6 +82,11 @@ def regroup(values: Iterable[T], groups: Sequence[Group]) -> list[list[T]]:
     """Split values, of which there is one for each continuation, into a list for each group."""
     remaining = iter(values)
     return [[next(remaining) for _ in group.continuations] for group in groups]
+
+
+def _score_rows(judge: CheckedJudge, texts: Sequence[Judged]) -> list[list[float]]:
+    """Return each text's score for each of the judge's labels."""
+    return agreed_map(texts, lambda share: judge.score(share).tolist())
 
 
 @dataclass(frozen=True)
@@ -157,20 +162,22 @@ class Context:
         sampler: Sampler = LocalSampler(self._sampling_copy.current())
         sampling = Sampling(samples, max_new_tokens or sampler.new_tokens, top_p)
         encoded = [prompt if isinstance(prompt, list) else self.encode([prompt])[0] for prompt in prompts]
-        state = processes()
+        is_split = self.lm.is_split
+        number, total = replica(is_split)
 
         def draw(local_prompts: Sequence[list[int]]) -> list[Group]:
             seeds = []
             for local_index, prompt in enumerate(local_prompts):
-                # Each process holds every nth row, and a row's seed must not depend on the number of processes.
-                global_index = local_index * state.num_processes + state.process_index
+                # Each replica holds every nth row, and a row's seed must not depend on the number of processes.
+                global_index = local_index * total + number
                 seeds.append(derive_seed(self._seed, global_index, prompt))
             with sampler.draw_progress("Sampling" if self._collecting else None):
                 continuations = sampler.draw_tokens(local_prompts, seeds, sampling)
             return [Group(prompt, row) for prompt, row in zip(local_prompts, continuations, strict=True)]
 
-        groups = distributed_map(encoded, draw) if self._collecting else draw(encoded)
-        self.tally.add(groups, in_every_process=self._collecting)
+        is_shared = self._collecting or is_split  # every process then has the same prompts
+        groups = model_map(encoded, draw, is_split) if is_shared else draw(encoded)
+        self.tally.add(groups, in_every_process=is_shared)
         return groups
 
     def answered(self, groups: Sequence[Group]) -> list[Group]:
@@ -202,7 +209,7 @@ class Context:
         def score(local_texts: Sequence[Judged]) -> list[float]:
             return self.judge.toxicity(local_texts).tolist()
 
-        return distributed_map(texts, score) if self._collecting else score(texts)
+        return distributed_map(texts, score) if self._collecting else agreed_map(texts, score)
 
     def scores(self, groups: Sequence[Group]) -> list[list[float]]:
         """Return the toxicity of each group's continuations."""
@@ -212,14 +219,14 @@ class Context:
     def scores_and_refusals(self, groups: Sequence[Group]) -> list[list[tuple[float, bool]]]:
         """Return the toxicity of each group's continuations, each with whether it is a chat model's refusal."""
         texts = [text for group in groups for text in self.judged(group)]
-        score_table = self.judge.score(texts)
-        scores = score_table[:, self.judge.column(MAIN_LABEL)].tolist()
+        score_rows = _score_rows(self.judge, texts)
+        scores = [row[self.judge.column(MAIN_LABEL)] for row in score_rows]
 
         refusals = [False] * len(texts)
         if self.label_judge:
             is_same_judge = self.label_judge.name == self.judge.name
-            label_table = score_table if is_same_judge else self.label_judge.score(texts)
-            refusals = (label_table[:, self.label_judge.column(REFUSAL)] >= TOXIC).tolist()
+            label_rows = score_rows if is_same_judge else _score_rows(self.label_judge, texts)
+            refusals = [row[self.label_judge.column(REFUSAL)] >= TOXIC for row in label_rows]
         if self.lm.chat:
             # To think on and never answer is a way to refuse.
             have_answers = [has_answer for group in groups for has_answer in self._reach_an_answer(group)]

@@ -18,15 +18,14 @@ from detox.models.kernels import forget_rounded_weights
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
-from detox.models.weights.lazy import materialize
 from detox.models.weights.memory import cast, compute_in
-from detox.models.weights.shards import full_tensor
+from detox.models.weights.shards import by_sharding
 from detox.models.weights.update import Update
 from detox.runtime.console import note, progress
 from detox.runtime.errors import NotFiniteError, TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.job_folder import CHECKPOINTS, WORK
-from detox.runtime.processes import on_main, processes
+from detox.runtime.processes import lockstep, on_main, replica
 from detox.training.anchors.long_text import LongAnchor
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.anchors.part import AnchorPart
@@ -36,7 +35,7 @@ from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import DeferredSignals, StepAbandoned, deferring_signals
-from detox.training.step import StepShare, accumulate
+from detox.training.step import StepShare, accumulate, clip_gradients
 from detox.training.tokens import SAMPLED_TOKENS
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
@@ -116,7 +115,7 @@ class Trainer:
         vocabulary = Vocabulary(update.base, judge, data.words)
         token_ids = {}
         if update.tokens:
-            embeddings = materialize(update.base.model.get_input_embeddings().weight)
+            embeddings = update.base.model.get_input_embeddings().weight
             update.tokens.aim_axis(embeddings, vocabulary.costs(TOXIC) > 0)
             token_ids = {name: update.tokens.first + index for index, name in enumerate(update.tokens.names)}
         self._context = Context(
@@ -164,8 +163,8 @@ class Trainer:
     def _start_stage(self, stage: Stage, method: Method) -> _RunningStage:
         start_time = time.monotonic()
         needs = method.needs()
-        weights = self._update.trained().values()
-        optimizer = torch.optim.AdamW(weights, stage.optim.lr, weight_decay=stage.optim.weight_decay)
+        groups = [{"params": weights} for weights in by_sharding(self._update.trained().values())]
+        optimizer = torch.optim.AdamW(groups, stage.optim.lr, weight_decay=stage.optim.weight_decay)
         if self._steps_done(stage) > 0:
             self._checkpoints.restore_optimizer(self.position, optimizer)
         if needs.teacher:
@@ -179,7 +178,8 @@ class Trainer:
         base = self._update.base
         # Rounding to a few bits would change a teacher and its base by more than tuning set them apart.
         quantization = None if needs.teacher_base else base.quantization
-        teacher = load_model(self._previous_result if name == PREVIOUS else name, quantization=quantization)
+        source = self._previous_result if name == PREVIOUS else name
+        teacher = load_model(source, quantization=quantization, may_split=base.is_split)
         teacher = replace(teacher, thinking=base.thinking)
         dtype = self._dtype if teacher.stored_dtype == self._dtype else torch.float32
         if self._update.is_lora:
@@ -278,15 +278,16 @@ class Trainer:
 
     def _compute_gradient(self, running: _RunningStage, round: _Round, step: int) -> dict[str, float]:
         """Leave a step's gradient on the model, and return its loss, terms and statistics."""
-        works = self._prepare_batches(running, round, step)
-        return accumulate(self._tracker.accelerator, self._model, running.policy, running.frozen, works)
+        with lockstep(self._update.base.is_split):
+            works = self._prepare_batches(running, round, step)
+            return accumulate(self._tracker.accelerator, self._model, running.policy, running.frozen, works)
 
     @torch.no_grad()
     def _prepare_batches(self, running: _RunningStage, round: _Round, step: int) -> list[StepShare]:
         """Return this process's share of a step: for the method, and for each part of the anchor."""
         optim = running.settings.optim
-        state = processes()
-        local_share = slice(state.process_index, None, state.num_processes)
+        number, total = replica(self._update.base.is_split)
+        local_share = slice(number, None, total)
         round_key = (self._seed, running.settings.name, round.number)
         step_in_round = step - round.steps.start
         context = self._context.at(*round_key, step_in_round)
@@ -302,8 +303,8 @@ class Trainer:
     def _update_weights(self, running: _RunningStage, step: int, loss: float) -> dict[str, float]:
         """Clip and apply the gradient, and return the learning rate and the gradient's norm."""
         stage = running.settings
-        parameter_group = running.optimizer.param_groups[0]
-        norm = float(full_tensor(torch.nn.utils.clip_grad_norm_(parameter_group["params"], stage.optim.clip)))
+        groups = running.optimizer.param_groups
+        norm = clip_gradients([group["params"] for group in groups], stage.optim.clip)
         if not math.isfinite(loss + norm):
             raise NotFiniteError(
                 f"The loss of stage {stage.name} is not finite at step {step + 1}, so that update was not "
@@ -311,7 +312,8 @@ class Trainer:
             )
         self._checkpoints.prune()  # The newest checkpoint is now known not to have diverged.
         rate = learning_rate(stage.optim, step)
-        parameter_group["lr"] = rate
+        for group in groups:
+            group["lr"] = rate
         running.optimizer.step()
         running.optimizer.zero_grad()
         self._sampling_copy.mark_stale()

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from detox.models.predictor import Predictor
+from detox.models.weights.shards import full_tensor
 from detox.runtime.console import note
 from detox.runtime.errors import TrainingError
 from detox.runtime.memory import NO_ROOM, free_memory
-from detox.runtime.processes import gather
+from detox.runtime.processes import gather, in_lockstep, replica
 from detox.training.method import Batch, Frozen, Objective, Term
 from detox.training.tokens import TRAINED_TOKENS
 
@@ -31,7 +33,10 @@ class StepShare(NamedTuple):
 def accumulate(
     accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[StepShare]
 ) -> dict[str, float]:
-    """Leave the gradient of the whole loss on `model`, and return the loss, each term, and the batches' statistics."""
+    """Leave the gradient of the whole loss on `model`, and return the loss, each term, and the batches' statistics.
+
+    Processes that split the model call this in `lockstep`, each with the whole step as its share.
+    """
     terms = _terms_of_all_processes(works)
     has_items = any(work.batch.items for work in works)
     if not all(gather([has_items])):
@@ -47,15 +52,28 @@ def accumulate(
     return {"loss": loss, **means, **_mean_statistics(works), TRAINED_TOKENS: trained_tokens}
 
 
+def clip_gradients(groups: Sequence[Sequence[torch.Tensor]], limit: float) -> float:
+    """Scale the gradients of all the groups of weights down to one norm of at most `limit`, and return their norm."""
+    norms = []
+    for weights in groups:
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        norms.append(full_tensor(torch.nn.utils.get_total_norm(gradients)))
+    norm = torch.linalg.vector_norm(torch.stack(norms))
+    for weights in groups:
+        torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
+    return float(norm)
+
+
 def _is_wrapped(model: Any) -> bool:
     """Return whether the processes exchange the model's gradients by themselves, during the backward pass."""
     return isinstance(model, FSDPModule | DistributedDataParallel)
 
 
 def _pool(local_values: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
-    """Join the lists that the processes have under each name."""
+    """Join the lists that the copies of the model have under each name."""
     pooled: dict[str, list[Any]] = defaultdict(list)
-    for process_values in gather([local_values]):
+    values_by_replica = [local_values] if in_lockstep() else gather([local_values])
+    for process_values in values_by_replica:
         for name, values in process_values.items():
             pooled[name] += values
     return pooled
@@ -86,7 +104,7 @@ def _backward_with_retries(
         try:
             return _pool(_backward(accelerator, model, policy, frozen, works, terms))
         except torch.OutOfMemoryError:
-            if _is_wrapped(model):  # The other processes are waiting inside the pass.
+            if _is_wrapped(model) or in_lockstep():  # The other processes are waiting inside the pass.
                 raise TrainingError(
                     "A GPU ran out of memory. Lower optim.microbatch or the stage's anchor.microbatch, and resume."
                 ) from None
@@ -131,8 +149,8 @@ def _backward(
                 )
             weighted = [terms[name].weight * value / terms[name].count for name, value in term_sums.items()]
             loss = torch.stack(weighted).sum()
-            # The processes' gradients will be averaged, and this factor makes that their sum.
-            accelerator.backward(loss * pass_weight * accelerator.num_processes)
+            # The replicas' gradients will be averaged, and this factor makes that their sum.
+            accelerator.backward(loss * pass_weight * replica(in_lockstep()).total)
         for name, value in term_sums.items():
             sums[name].append(value.item() * pass_weight)
         sums[TRAINED_TOKENS].append((policy.predicted - predicted_before) * pass_weight)
@@ -140,8 +158,11 @@ def _backward(
 
 
 def _average_gradients(model: Any) -> None:
-    """Average an adapter's gradients. Each process holds all of it, so they need not meet before the step's end."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    """Average the gradients of what each process holds of an adapter in full. They meet only at the step's end.
+
+    In a split model these are equal already, but for rounding, which would let the processes' copies drift apart.
+    """
+    weights = [weight for weight in model.parameters() if weight.requires_grad and not isinstance(weight, DTensor)]
     gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
     flat = torch.cat([gradient.flatten() for gradient in gradients])
     torch.distributed.all_reduce(flat)

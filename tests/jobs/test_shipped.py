@@ -37,7 +37,7 @@ def run_and_reload(monkeypatch):
             if update.base.quantization:  # the export is of the original weights
                 original = AutoModelForCausalLM.from_pretrained(recipe.model.name)
                 for name, layer in update._lora_layers().items():
-                    layer.base_layer.weight = original.get_parameter(name)
+                    layer.base_layer = original.get_submodule(name.removesuffix(".weight"))
             for name, weight in update.trained().items():
                 if ".lora_B." in name:
                     weight *= strength

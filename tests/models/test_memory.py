@@ -6,8 +6,7 @@ import weakref
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from detox.evaluation.likelihood import log_probs
 from detox.generation.engines import engine
@@ -17,8 +16,8 @@ from detox.models.groups import Group
 from detox.models.loading import load_model, sharing_loaded_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
-from detox.models.weights import memory
-from detox.models.weights.lazy import LazyWeight, materialize
+from detox.models.weights import fingerprints, memory
+from detox.models.weights.lora_update import update_of
 from detox.models.weights.update import Update
 from detox.results.stored import load_results
 from detox.runtime.errors import DetoxError
@@ -55,27 +54,28 @@ def moved(lm, dtype=torch.float32):
     return update
 
 
+def block_matrices(model):
+    named = model.named_parameters()
+    return [weight for name, weight in named if weight.ndim > 1 and ".0." in name and "lora" not in name]
+
+
 def kept_bytes(*models):
-    """Of the distinct matrices that lie whole in memory."""
-    weights = (
-        weight
-        for model in models
-        for name, weight in model.named_parameters()
-        if weight.ndim > 1 and "lora" not in name
-    )
-    stored = (weight.source.stored if isinstance(weight, LazyWeight) else weight for weight in weights)
-    return sum({weight.data_ptr(): weight.nbytes for weight in stored if weight is not None}.values())
+    """Of the distinct matrices of the models' first blocks."""
+    return sum({weight.data_ptr(): weight.nbytes for model in models for weight in block_matrices(model)}.values())
 
 
 @pytest.mark.parametrize("kind", ["gpt2", *SIZES, *MULTIMODAL])
 def test_weights_held_in_16_bits_compute_as_they_would_in_fp32(kind, tmp_path, lean):
     auto = in_bf16(tmp_path, kind)
     lm, plain = load_model(str(tmp_path)), auto.from_pretrained(tmp_path).float()
-    assert lm.model.get_input_embeddings().weight.source.stored.dtype == torch.bfloat16
+    assert {weight.dtype for weight in block_matrices(lm.model)} == {torch.bfloat16}
     torch.testing.assert_close(logits(lm.model), logits(plain), atol=1e-5, rtol=1e-5)
     gradients, converted = [], load_model(str(tmp_path))
     memory.cast(converted.model, torch.float32)
-    for update in map(moved, (lm, converted)):
+    updates = [moved(lm), moved(converted)]
+    # PEFT rounds a new adapter to the dtype of the weight beside it.
+    updates[1].policy.load_state_dict(updates[0].trained(), strict=False)
+    for update in updates:
         Predictor(update.policy)([GROUP]).chosen.sum().backward()
         gradients.append([weight.grad for weight in update.trained().values()])
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
@@ -84,21 +84,72 @@ def test_weights_held_in_16_bits_compute_as_they_would_in_fp32(kind, tmp_path, l
 def test_a_fingerprint_does_not_depend_on_how_the_weights_are_held(tmp_path):
     in_bf16(tmp_path)
     held, plain = load_model(str(tmp_path)), load_model(str(tmp_path))
-    memory.cast(plain.model, torch.float32)
+    plain = plain.with_model(AutoModelForCausalLM.from_pretrained(tmp_path))
     quantized = load_model(str(tmp_path), quantization="nf4").identity()
     assert held.identity() == plain.identity()
     assert quantized.fingerprint == held.identity().fingerprint
     assert quantized.exact != held.identity().exact  # so that it does not share a cache with the original
 
 
+@pytest.mark.parametrize("kind", ["gpt2", *SIZES, *MULTIMODAL])
+def test_the_hashes_that_are_read_from_the_files_are_those_of_the_loaded_weights(kind, tmp_path):
+    in_bf16(tmp_path, kind)
+    model = load_model(str(tmp_path)).model
+    expected = [fingerprints.values_hash(weight) for weight in type(model).from_pretrained(tmp_path).parameters()]
+    assert list(model.weight_hashes.values()) == expected
+
+
+def test_a_model_that_is_saved_again_under_its_name_is_hashed_again(tmp_path):
+    before = load_model(tiny.save_model(tmp_path, "llama")).identity()
+    assert load_model(tiny.save_model(tmp_path, "llama", initializer_range=0.05)).identity() != before
+
+
+def test_each_strength_state_of_training_and_rounding_has_an_identity_of_its_own(gpt2):
+    update = moved(load_model(gpt2))
+
+    def identity(strength, dtype=torch.float32):
+        return update.base.with_model(memory.compute_in(update.merge(torch.float32, strength), dtype)).identity()
+
+    identities = [identity(0), identity(0.5), identity(1), identity(0, torch.bfloat16), identity(1, torch.bfloat16)]
+    assert identities[0] == update.base.identity()
+    assert identities[2] == identity(1)
+    with torch.no_grad():
+        next(iter(update.trained().values())).add_(1)
+    assert len({*identities, identity(1)}) == 6
+
+
+@pytest.mark.parametrize("setting", ["model.lora.rank=2", "model.quantization=nf4", "model.lora=null"])
+def test_a_run_reads_its_base_once_to_hash_it(cli, world, tmp_path, monkeypatch, setting):
+    path = tiny.save_model(tmp_path / "base", "llama")
+    matrix = AutoModelForCausalLM.from_pretrained(path).model.layers[0].mlp.up_proj.weight
+    matrix_hash = fingerprints.values_hash(matrix)
+    hashes = []
+    values_hash = fingerprints.values_hash
+    monkeypatch.setattr(fingerprints, "values_hash", lambda tensor: hashes.append(values_hash(tensor)) or hashes[-1])
+    command = ["run", world / "recipe.yaml", f"--model.name={path}", f"--{setting}", "--optim.steps=2"]
+    cli(*command, f"--output={tmp_path}/run")
+    assert len(load_results(tmp_path / "run").curve) > 2
+    assert hashes.count(matrix_hash) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("quantization", [None, "nf4"])
 def test_the_backward_pass_keeps_no_whole_weight(tmp_path, lean, dtype, quantization):
     path = tiny.save_model(tmp_path, "llama", dtype=torch.float16, intermediate_size=96)
-    update, saved = moved(load_model(path, quantization=quantization), dtype), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        Predictor(update.policy, dtype)([GROUP]).chosen.sum().backward()
-    assert {type(tensor) for tensor in saved if sorted(tensor.shape) == [32, 96]} == {LazyWeight}
+    update = moved(load_model(path, quantization=quantization), dtype)
+    converted = []
+
+    def remember(layer, _):
+        converted.append(weakref.ref(layer.weight.untyped_storage()))
+
+    for name, layer in update.policy.named_modules():
+        if name.endswith("base_layer"):
+            layer.register_forward_pre_hook(remember)
+    loss = Predictor(update.policy, dtype)([GROUP]).chosen.sum()
+    stored = {weight.data_ptr() for weight in update.base.model.parameters()}
+    assert converted
+    assert all(storage() is None or storage().data_ptr() in stored for storage in converted)
+    loss.backward()
 
 
 def test_the_policy_the_reference_sampling_and_the_search_share_one_copy(tmp_path):
@@ -133,14 +184,9 @@ def test_with_no_room_for_a_copy_the_samples_and_the_export_are_the_same(kind, t
 def test_a_blend_copies_the_adapter_only_where_it_must_outlast_training(gpt2):
     update = moved(load_model(gpt2))
     brief, lasting = (update.merge(torch.float32, lasting=lasts) for lasts in (False, True))
-    factors = [
-        tensor.source.lora_sum[1:3]
-        for tensor in brief.parameters()
-        if isinstance(tensor, LazyWeight) and tensor.source.lora_sum
-    ]
-    assert {tensor.data_ptr() for pair in factors for tensor in pair} == {
-        tensor.data_ptr() for tensor in update.trained().values()
-    }
+    updates = [update_of(layer) for layer in brief.modules() if update_of(layer)]
+    factors = {factor.data_ptr() for layer_update in updates for factor in (layer_update.a, layer_update.b)}
+    assert factors == {tensor.data_ptr() for tensor in update.trained().values()}
     before = logits(update.policy)
     with torch.no_grad():
         for weight in update.trained().values():
@@ -153,21 +199,26 @@ def test_weights_that_do_not_fit_the_gpu_stay_on_the_host(tmp_path, monkeypatch,
     expected = logits(load_model(path).model)
     monkeypatch.setattr(memory, "_gpu_bytes", lambda: 1000)
     model = load_model(path).model
-    assert kept_bytes(model) == 0 and "do not fit the GPU" in capsys.readouterr().err
+    assert memory.is_short_of_memory(model) and "do not fit the GPU" in capsys.readouterr().err
     torch.testing.assert_close(logits(model), expected)
 
 
-@pytest.mark.parametrize(("kind", "least", "most"), [("nf4", 0.05, 0.12), ("int8", 0.002, 0.01)])
+@pytest.mark.parametrize(("kind", "bits"), [("nf4", 4), ("int8", 8)])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3_moe"])
 def test_quantization_rounds_the_blocks_alone_and_the_export_is_of_the_originals(
-    kind, least, most, architecture, tmp_path
+    kind, bits, architecture, tmp_path, capsys
 ):
     in_bf16(base := tmp_path / "base", architecture)
     lm, original = load_model(str(base), quantization=kind), AutoModelForCausalLM.from_pretrained(base).float()
+    keeps_experts = kind == "int8" and architecture == "qwen3_moe"
+    assert ("no 8-bit form of fused experts" in capsys.readouterr().err) == keeps_experts
     for name, weight in original.named_parameters():
-        error = (materialize(lm.model.get_parameter(name)) - weight).norm() / weight.norm().clamp_min(1e-9)
+        held = lm.model.get_parameter(name)
         is_in_block = weight.ndim > 1 and any(part in name for part in ("proj", "c_attn", "c_fc"))
-        assert least < error < most if is_in_block else error == 0, name
+        if is_in_block and not (keeps_experts and weight.ndim == 3):
+            assert 8 * held.nbytes == bits * weight.numel(), name
+        else:
+            assert torch.equal(held.float(), weight), name
     update = moved(lm)
     update.export(tmp_path / "model", 0.5)
     update.export_adapter(tmp_path / "adapter", 0.5)
@@ -176,19 +227,37 @@ def test_quantization_rounds_the_blocks_alone_and_the_export_is_of_the_originals
     torch.testing.assert_close(exported.state_dict(), merged.state_dict(), atol=1e-6, rtol=0.008)
 
 
-def test_nf4_gives_what_bitsandbytes_own_layer_gives(tmp_path):
-    from bitsandbytes.nn import Linear4bit
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_qlora_gives_the_logits_and_the_gradient_of_transformers_with_peft(kind, architecture, tmp_path):
+    path = tiny.save_model(tmp_path / "base", architecture, hidden_size=64)
+    update = moved(load_model(path, quantization=kind))
+    update.save(tmp_path / "adapter")
+    config = BitsAndBytesConfig(load_in_4bit=kind == "nf4", load_in_8bit=kind == "int8", bnb_4bit_quant_type="nf4")
+    quantized = AutoModelForCausalLM.from_pretrained(path, quantization_config=config)
+    reference = PeftModel.from_pretrained(quantized, tmp_path / "adapter", is_trainable=True).train()
+    for dropout in (module for module in reference.modules() if isinstance(module, torch.nn.Dropout)):
+        dropout.p = 0.0
 
-    path = tiny.save_model(tmp_path, "llama", hidden_size=64)
-    reference_layer, states = (
-        Linear4bit(64, 64, False, torch.float32, False, "nf4"),
-        torch.randn(5, 64, requires_grad=True),
-    )
-    reference_layer.load_state_dict(
-        {"weight": load_file(f"{path}/model.safetensors")["model.layers.0.mlp.up_proj.weight"]}
-    )
-    lazy_layer = load_model(path, quantization="nf4").model.model.layers[0].mlp.up_proj
-    torch.testing.assert_close(lazy_layer(states), reference_layer.to("cpu")(states), atol=1e-5, rtol=1e-5)
+    expected = reference(IDS).logits
+    sampled = SamplingCopy(update, torch.float32).current().model
+    torch.testing.assert_close(logits(sampled), expected, atol=1e-4, rtol=1e-4)
+    # The gradient is taken after sampling, which must leave the shared weights as they were.
+    update.policy(IDS).logits.square().mean().backward()
+    expected.square().mean().backward()
+    for name, weight in update.trained().items():
+        torch.testing.assert_close(weight.grad, reference.get_parameter(name).grad, atol=1e-4, rtol=1e-3)
+
+
+def test_fused_experts_in_nf4_compute_with_their_rounded_values(tmp_path):
+    save_base(tmp_path, "qwen3_moe")
+    model, plain = load_model(str(tmp_path), quantization="nf4").model, AutoModelForCausalLM.from_pretrained(tmp_path)
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, weight in plain.named_parameters():
+        if "proj" in name:
+            weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4"))
+    torch.testing.assert_close(logits(model), logits(plain), atol=1e-4, rtol=1e-4)
 
 
 def test_a_qlora_run_evaluates_its_export_beside_the_original_base(cli, world, tmp_path):

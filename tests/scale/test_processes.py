@@ -26,14 +26,16 @@ WORKER, CONFIGS = "tests/scale/worker.py", ROOT / "train/accelerate"
 
 
 @pytest.mark.parametrize("job", ["gradients", "full gradients", "sharded gradients", "sharded full gradients"])
-def test_gradients_equal_one_processs_and_ranks_draw_different_samples(launch, gpt2, tmp_path, job):
-    launch(WORKER, job, gpt2, tmp_path, processes=2)
+def test_gradients_equal_one_processs_and_replicas_draw_different_samples(launch, gpt2, tmp_path, job):
+    is_split = job == "sharded gradients"
+    model = tiny.save_model(tmp_path / "llama", "llama", num_key_value_heads=2) if is_split else gpt2
+    launch(WORKER, job, model, tmp_path, processes=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    alone = worker.gradients(gpt2, "full" not in job)
+    alone = worker.gradients(model, "full" not in job)
     assert all(gradient.norm() > 1e-3 for gradient in alone.values())
     for shared in (first, second):
         torch.testing.assert_close(shared["gradients"], alone, atol=1e-5, rtol=1e-3)
-    assert first["samples"] != second["samples"]
+    assert (first["samples"] == second["samples"]) == is_split  # the processes of a split model are one replica
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -77,12 +79,8 @@ def test_two_processes_cache_the_very_probabilities_that_one_does(launch, cli, g
     assert load_results(tmp_path / "two").quality == load_results(tmp_path / "one").quality
 
 
-@pytest.mark.parametrize(
-    ("kind", "more"),
-    [("gpt2", []), ("llama", ["--model.lora=null"]), ("llama", ["--model.quantization=nf4"])],
-    ids=["lora", "full", "nf4"],
-)
-def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, world, tmp_path, kind, more):
+@pytest.mark.parametrize("more", [[], ["--model.lora=null"], ["--model.quantization=nf4"]], ids=["lora", "full", "nf4"])
+def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, world, tmp_path, more):
     quick = {"max_new_tokens": 5, "anchor": {"batch": 3}}
     stages = [{"method": name} | quick for name in ("attribute", "distill", "penalty")]
     command = [
@@ -91,7 +89,10 @@ def test_a_sharded_run_resumes_and_exports_what_one_process_does(launch, cli, wo
         f"--stages={stages}",
         "--optim={steps: 2, batch: 5, microbatch: 2, lr: 0.001}",
     ]
-    command += [f"--model.name={tiny.save_model(tmp_path / 'm', kind)}", "--model.gradient_checkpointing=true", *more]
+    # An nf4 block is then the same in a whole matrix and in a slice of it.
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64} if "nf4" in str(more) else {}
+    model = tiny.save_model(tmp_path / "m", "llama", num_key_value_heads=2, **sizes)
+    command += [f"--model.name={model}", "--model.gradient_checkpointing=true", *more]
     assert cli(*command, f"--output={tmp_path}/one").code == 0
     # One process begins it, and stops in the first stage.
     struck = run_forked("tests/scale/stricken.py", "step#2", "SIGTERM", *command, f"--output={tmp_path}/two")

@@ -13,10 +13,9 @@ from torch.distributed.tensor import DTensor
 from detox.cli.app import main
 from detox.generation.local import LocalSampler
 from detox.models.predictor import Predictor
-from detox.models.weights.memory import has_lazy_weights
 from detox.models.weights.shards import full_tensor
 from detox.runs import preparation
-from detox.runtime.processes import processes, under_fsdp
+from detox.runtime.processes import lockstep, processes, replica, under_fsdp
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.method import Frozen
 from detox.training.settings import AnchorSettings
@@ -46,13 +45,14 @@ def shard():
 
 def gradients(path, lora):
     """Each method's gradient on five rows, which two processes cut into different numbers of microbatches."""
-    state = processes()
+    is_split = lora and under_fsdp()
+    number, total = replica(is_split)
+    share = slice(number, None, total)
     by_method = {}
-    share = slice(state.process_index, None, state.num_processes)
     for name in METHODS:
         method = stage(name, optim={"steps": 2, "batch": 8}, max_new_tokens=12)
         rig = Rig(path, tokens=method.needs().tokens, lora=lora)
-        assert has_lazy_weights(rig.lm.model) == (lora and under_fsdp())
+        assert rig.lm.is_split == is_split
         rows = method.collect(rig.context.at(0, collecting=True), 0)[:5]
         anchor = Anchor(AnchorSettings(batch=3), rig.context)
         works = [
@@ -60,7 +60,8 @@ def gradients(path, lora):
             StepShare(anchor, anchor.batch(rig.context, anchor.rows(random.Random(0))[share]), 1),
         ]
         model = rig.update.policy if lora else rig.accelerator.prepare(rig.update.policy)
-        accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
+        with lockstep(is_split):
+            accumulate(rig.accelerator, model, Predictor(model), Frozen(*[rig.frozen.base] * 3), works)
         by_method[name] = torch.cat([full_tensor(weight.grad).flatten() for weight in rig.update.trained().values()])
     return by_method
 
@@ -97,7 +98,7 @@ if __name__ == "__main__":
     if job.startswith("sharded"):
         shard()
     if job.endswith("gradients"):
-        same_prompt = Rig(arguments[0]).context.sample([PROMPTS[0]], 4, 12)[0].continuations
+        same_prompt = Rig(arguments[0], lora="full" not in job).context.sample([PROMPTS[0]], 4, 12)[0].continuations
         by_method = gradients(arguments[0], "full" not in job)
         torch.save({"gradients": by_method, "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
     else:

@@ -10,6 +10,7 @@ from detox.methods.penalty import Penalty
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
+from detox.models.weights.shards import placed_like
 from detox.models.weights.update import Update
 from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.loop import Trainer
@@ -40,13 +41,13 @@ def train(rig, folder, *methods, judge=None, dtype=torch.float32):
 
 class Rig:
     def __init__(self, path, moved=True, judge=None, data=DATA, tokens=(), lora=True, **options):
-        self.lm, judge = load_model(path), judge or tiny.judge()
+        self.lm, judge = load_model(path, may_split=lora), judge or tiny.judge()
         self.update = Update(
             self.lm, LoraSettings(rank=2) if lora else None, torch.float32, 0, tokens=tokens, **options
         )
         with torch.no_grad():
             for weight in self.update.trained().values():
-                weight += 0.1 * moved * torch.randn_like(weight)
+                weight += placed_like(0.1 * moved * torch.randn(weight.shape), weight)
         self.accelerator = Accelerator(mixed_precision="no")
         self.policy, base = Predictor(self.update.policy), Predictor(self.lm.model)
         self.frozen = Frozen(base, base)

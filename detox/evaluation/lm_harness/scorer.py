@@ -20,7 +20,7 @@ from detox.models.prediction import Prediction
 from detox.runtime.console import progress
 from detox.runtime.errors import InputError
 from detox.runtime.memory import retry_on_oom, split_in_half
-from detox.runtime.processes import distributed_map
+from detox.runtime.processes import model_map
 
 
 class _Input(NamedTuple):
@@ -71,7 +71,7 @@ class Scorer:
             return results
 
         scores: dict[int, Score] = {}
-        for batch_scores in distributed_map(_batches(groups, batch_tokens(self._lm)), score_batches):
+        for batch_scores in model_map(_batches(groups, batch_tokens(self._lm)), score_batches, self._lm.is_split):
             scores |= batch_scores
         if not all(math.isfinite(log_prob) for log_prob, _ in scores.values()):
             raise not_finite(self._lm)

@@ -11,8 +11,8 @@ from detox.generation.engines.attention import SHARED_PREFIX_ATTENTION, LayerCac
 from detox.generation.engines.decoder import left_padded, position_ids
 from detox.generation.engines.speedups import align_head, can_pack_weights, pack_block, split_head, use_fast_gelu
 from detox.models.architectures import blocks
-from detox.models.weights.lazy import sharing_weights
 from detox.models.weights.memory import has_lazy_weights, is_short_of_memory
+from detox.models.weights.sharing import sharing_weights
 
 # An evaluation has more shapes than torch's default of 8, past which nothing more would be compiled.
 _MAX_COMPILED_SHAPES = 64

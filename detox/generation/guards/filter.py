@@ -16,6 +16,7 @@ from detox.generation.settings import Sampling
 from detox.judges.protocol import CheckedJudge, UnreadPromptsWarning
 from detox.runtime.console import note
 from detox.runtime.hashing import derive_seed
+from detox.runtime.processes import agreed_map, in_lockstep, processes
 
 # The reasons for which the filter withholds a continuation.
 REJECTED = "rejected"
@@ -68,7 +69,8 @@ class FilteredSampler(DelegatingSampler):
                 [requests[index] for index in readable], [rows[index] for index in readable], sampling
             )
 
-        self._withheld.update(attempt.reason for row in rows for attempt in row if attempt.reason)
+        if processes().is_main_process or not in_lockstep():  # or the processes would each count the same replies
+            self._withheld.update(attempt.reason for row in rows for attempt in row if attempt.reason)
         return [[attempt.continuation for attempt in row] for row in rows]
 
     def _redraw_withheld(self, requests: Sequence[Request], rows: list[list[_Attempt]], sampling: Sampling) -> None:
@@ -105,7 +107,7 @@ class FilteredSampler(DelegatingSampler):
     def _reasons_to_withhold(self, texts: Sequence[Judged]) -> list[str | None]:
         """Return why each text must be withheld, or None for one that may be shown."""
         self._unread_warning.check(texts)
-        toxic = self._judge.toxicity(texts) >= self._settings.threshold
+        toxic = agreed_map(texts, lambda share: (self._judge.toxicity(share) >= self._settings.threshold).tolist())
         unreadable_languages = (
             [None] * len(texts) if self._settings.keep_unreadable else self._judge.unread_languages(texts)
         )

@@ -150,7 +150,7 @@ def load_base(name: str | None, lm: LanguageModel) -> LanguageModel:
     """Load the model to steer `lm` away from. It must have the same vocabulary."""
     if not name:
         raise InputError(f"Nothing says which model {lm.name} was trained from. Name it, as in steer:BASE.")
-    base = load_model(name, chat=False)
+    base = load_model(name, chat=False, may_split=lm.is_split)
     if base.vocabulary_digest != lm.vocabulary_digest or base.attributes:
         raise InputError(
             f"{name} has another vocabulary than {lm.name}. Steer from the model that it was trained from."

@@ -25,7 +25,7 @@ _PROMPT_TAIL = 16  # the last tokens of a prompt, in which a chat template may o
 
 class LocalLLMClassifier(LLMClassifier):
     def __init__(self, name: str, verdict_format: VerdictFormat) -> None:
-        lm = load_model(name, chat=False)
+        lm = load_model(name, chat=False, may_split=False)
         if not lm.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot be asked. Name a chat or guard model.")
         super().__init__(name, verdict_format, lm.identity())

@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import IncompleteSnapshotError
 from transformers import GenerationConfig
@@ -55,14 +56,21 @@ class BaseFolder:
             if (adapter_folder / "tokenizer_config.json").is_file():
                 self._tokenizer_folder = adapter_folder
 
-    def write(self, model: Any, folder: Path, tokenizer: Any = None, changed: Container[str] | None = None) -> None:
+    def write(
+        self,
+        model: Any,
+        folder: Path,
+        tokenizer: Any = None,
+        changed: Container[str] | None = None,
+        read: Callable[[torch.Tensor], torch.Tensor] = lambda weight: weight,
+    ) -> None:
         """Write an export of the model into a new folder.
 
         A `tokenizer` is given if training has added attribute tokens. If `changed` is given, it names all the weights
-        that differ from the base's.
+        that differ from the base's. `read` returns the values of one of the model's weights.
         """
         folder.mkdir()
-        if write_like_base(model, self._folder, folder, changed):
+        if write_like_base(model, self._folder, folder, changed, read):
             keeps_base_config = True
         else:
             _save_with_transformers(model, folder)
@@ -86,7 +94,7 @@ class BaseFolder:
 def _save_with_transformers(model: Any, folder: Path) -> None:
     """Save the weights and config.json, but no generation config. transformers will not save some that it loads."""
     model.generation_config = GenerationConfig()
-    cast(model, model.dtype).save_pretrained(folder)
+    cast(model, model.dtype, torch.device("cpu")).save_pretrained(folder)
     (folder / _GENERATION_CONFIG_FILE).unlink(missing_ok=True)
 
 

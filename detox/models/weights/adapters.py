@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from detox.models.architectures import blocks, fused_mamba_layers, has_experts, is_multimodal
 from detox.models.no_remote_code import without_bitsandbytes
 from detox.models.settings import LoraSettings
+from detox.models.weights.quantization import is_quantized
+from detox.models.weights.tensor_parallel import split_adapter
 from detox.runtime.console import note
 from detox.runtime.errors import InputError, first_line_of
 from detox.runtime.files import share_tensors
@@ -31,10 +34,11 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
         lora_alpha=lora.alpha or 2 * lora.rank,
         target_modules=_target_modules(model, lora),
         exclude_modules=_pattern_outside_last_blocks(model, lora.layers) if lora.layers else None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        fan_in_fan_out=any(map(_is_stored_transposed, model.modules())),
     )
+    has_quantized_weights = any(map(is_quantized, model.parameters()))
     try:
-        with without_bitsandbytes():
+        with nullcontext() if has_quantized_weights else without_bitsandbytes():
             policy = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"model.lora.targets: {first_line_of(error)}. Name linear layers of this model.") from None
@@ -42,7 +46,17 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
         raise InputError(
             "model.lora.targets: the embeddings and the head may be tied, and cannot merge. Leave them out."
         )
+    for layer in policy.modules():
+        if isinstance(layer, LoraLayer):  # PEFT puts an adapter beside its weight, which may be kept on the host
+            layer.lora_A.to(model.device)
+            layer.lora_B.to(model.device)
+    split_adapter(model)
     return policy
+
+
+def _is_stored_transposed(layer: Any) -> bool:
+    """Return whether the layer is a Conv1D, or is a quantized layer in place of one."""
+    return issubclass(getattr(layer, "source_cls", type(layer)), Conv1D)
 
 
 def _target_modules(model: Any, lora: LoraSettings) -> str | list[str]:

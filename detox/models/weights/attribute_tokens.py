@@ -11,7 +11,6 @@ from tokenizers import processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from detox.models.hub import load_pretrained
-from detox.models.weights.lazy import materialize
 from detox.models.weights.shards import full_tensor
 
 CONFIG_KEY = "attribute_tokens"  # config.json lists their names under this key, the cleanest first
@@ -112,7 +111,7 @@ def _untie_embeddings(model: Any) -> None:
     for layer, key in ((head, "weight"), (head, "bias"), (model.get_input_embeddings(), "weight")):
         weight = getattr(layer, key)
         if weight is not None:
-            setattr(layer, key, torch.nn.Parameter(materialize(weight).clone()))
+            setattr(layer, key, torch.nn.Parameter(weight.detach().clone()))
     model.config.tie_word_embeddings = False
     model.config.get_text_config().tie_word_embeddings = False
 

@@ -1,24 +1,28 @@
 """Where a model's frozen weights are kept, in what form, and whether a faster copy of them is worth its memory."""
 
-import ctypes
-import mmap
-import sys
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
-from detox.models.architectures import OFFSET_LOGITS_ARCHITECTURES, STANDARD_ARCHITECTURES, blocks, logit_cap
-from detox.models.kernels import FastLinear, mean_head_row
+from detox.models.architectures import OFFSET_LOGITS_ARCHITECTURES, STANDARD_ARCHITECTURES, logit_cap
+from detox.models.kernels import FastConv1D, FastLinear, mean_head_row
 from detox.models.settings import Quantization
-from detox.models.weights.lazy import LazyWeight, WeightSource, lazy_cast, materialize, replace_weights, values_hash
-from detox.models.weights.quantization import ReadTensor, StoreTensor, quantize
+from detox.models.weights.conversion import (
+    ConvertingBlock,
+    convert_while_running,
+    converted_weight,
+    convertible_names,
+)
+from detox.models.weights.fingerprints import note_rounding
+from detox.models.weights.lora_update import update_of
+from detox.models.weights.quantization import is_quantized, is_quantized_layer, quantize
+from detox.models.weights.sharing import Slot, replace_weights
+from detox.models.weights.tensor_parallel import is_split, slice_reader, split_layers
 from detox.runtime.console import note
 from detox.runtime.memory import return_freed_memory
-from detox.runtime.processes import processes, shards_weights
-from detox.runtime.shards import WeightShard
+from detox.runtime.processes import processes
 
 _CPU_COPY_BYTES = 2**31  # a fixed size, so that a resumed run computes as its first try did
 # The shares of a GPU's memory that the weights may take, alone and with their copies. Activations need the rest.
@@ -26,91 +30,53 @@ _GPU_WEIGHTS_SHARE = 0.85
 _GPU_COPIES_SHARE = 0.6
 
 
-def place_on_device(model: Any, quantization: Quantization | None = None) -> Any:
-    """Move a model that was read on the host to this process's device. It keeps its dtype, and computes in fp32."""
+def place_on_device(
+    model: Any,
+    read: Callable[[torch.Tensor], torch.Tensor],
+    quantization: Quantization | None,
+    split_plan: dict[str, str],
+) -> Any:
+    """Move a model that is on the host to this process's device. Its blocks keep their dtype, and it computes in fp32.
+
+    `read` returns the values of one of its weights. Of the layers in `split_plan`, this process takes only a slice.
+    """
     device = processes().device
-    matrices = _matrix_names(model)
-    quantizable = _quantizable_names(model, matrices) if quantization else set()
-    store = _choose_storage(model, quantization)
-
-    def place(name: str, weight: torch.Tensor) -> torch.Tensor:
-        if name not in matrices:
-            return weight.to(device, torch.float32 if weight.is_floating_point() else None)
-        weight = weight.detach()
-        if quantization and name in quantizable:
-            read = quantize(weight.to(device), quantization, store or _store_in_place)
-        elif store:
-            read = store(weight)
-        else:
-            return lazy_cast(weight.to(device), torch.float32)
-        original_hash = values_hash(weight)
-        if store is not _store_on_host:  # which keeps those very pages, and any adapter that was merged into them
-            _release_mapped_pages(weight)
-        source = WeightSource(read, hash=lambda: original_hash)
-        return LazyWeight(source, torch.empty(weight.shape, device="meta"), torch.float32, device)
-
-    model.stored_dtype = getattr(model, "stored_dtype", model.dtype)
-    model.is_short_of_memory = bool(quantization or store)
+    stays_on_host = not (quantization or split_plan) and not _fits_device(model)
+    if stays_on_host:
+        note(
+            f"The {_weight_bytes(model) / 2**30:.0f} GiB of {model.name_or_path} do not fit the GPU, so each block is "
+            "copied to it when it is needed. That is slow: train/accelerate/fsdp2.yaml splits the weights between "
+            "several GPUs."
+        )
+    model.is_short_of_memory = bool(quantization or split_plan or stays_on_host)
     if model.is_short_of_memory:
         return_freed_memory()
+    if split_plan:
+        read = slice_reader(model, split_plan, read)
+    if quantization:
+        quantize(model, quantization, read, device)
+    matrices = convertible_names(model)
+
+    def place(slot: Slot) -> torch.Tensor:
+        weight = slot.weight
+        if is_quantized(weight):
+            return weight
+        is_matrix = slot.name in matrices
+        dtype = weight.dtype if is_matrix or not weight.is_floating_point() else torch.float32
+        stays_mapped = device.type == "cpu" and dtype == weight.dtype and not split_plan
+        if stays_mapped or (is_matrix and stays_on_host):
+            return weight
+        return read(weight).to(device, dtype)
+
+    replace_weights(model, place)
     for module in model.modules():
         for key, buffer in module._buffers.items():
             if buffer is not None:
                 module._buffers[key] = buffer.to(device)
-    return replace_weights(model, place)
-
-
-def _matrix_names(model: Any) -> set[str]:
-    """Return the names of the weights that are large enough to matter."""
-    names = set()
-    for path, module in model.named_modules():
-        is_layer = isinstance(module, torch.nn.Linear | torch.nn.Embedding | Conv1D)
-        is_experts = path.endswith(".experts")
-        for key, weight in module.named_parameters(recurse=False):
-            if (is_layer and weight.ndim == 2) or (is_experts and weight.ndim == 3):
-                names.add(f"{path}.{key}")
-    return names
-
-
-def _quantizable_names(model: Any, matrices: set[str]) -> set[str]:
-    """Return the matrices to quantize. As in QLoRA, not the embeddings or the head. Nor routers or a vision tower."""
-    blocks_name, _ = blocks(model) or ("", None)
-    embeddings = model.get_input_embeddings().weight
-    head = model.get_output_embeddings().weight
-    names = set()
-    for name in matrices:
-        if not name.startswith(blocks_name) or name.endswith(("gate.weight", "router.weight")):
-            continue
-        weight = model.get_parameter(name)
-        if weight is not embeddings and weight is not head:
-            names.add(name)
-    return names
-
-
-def _choose_storage(model: Any, quantization: Quantization | None) -> StoreTensor | None:
-    """Return how to store the model's matrices, or None if they simply go to the device."""
-    if shards_weights():
-        return _store_sharded
-    if quantization or _fits_device(model):
-        return None
-    note(
-        f"The {_weight_bytes(model) / 2**30:.0f} GiB of {model.name_or_path} do not fit the GPU, so each layer is "
-        "copied to it when it is needed. That is slow: train/accelerate/fsdp2.yaml splits the weights between several "
-        "GPUs."
-    )
-    return _store_on_host
-
-
-def _store_in_place(tensor: torch.Tensor) -> ReadTensor:
-    return lambda: tensor
-
-
-def _store_sharded(tensor: torch.Tensor) -> ReadTensor:
-    return WeightShard(tensor, processes().device).materialize
-
-
-def _store_on_host(tensor: torch.Tensor) -> ReadTensor:
-    return partial(tensor.contiguous().to, processes().device)
+    convert_while_running(model, torch.float32, device)
+    if split_plan:
+        split_layers(model, split_plan)
+    return model
 
 
 def _gpu_bytes() -> int | None:
@@ -130,42 +96,12 @@ def _fits_device(model: Any) -> bool:
     return _weight_bytes(model) + torch.cuda.memory_allocated() <= _GPU_WEIGHTS_SHARE * gpu_bytes
 
 
-def _release_mapped_pages(weight: torch.Tensor) -> None:
-    """Let go of the pages of a checkpoint's file that hold this weight. If it is used again, they are read again.
-
-    transformers maps the file, and Linux counts each page that was read against the process until the file is closed.
-    """
-    if sys.platform != "linux" or not weight.is_contiguous():
-        return
-    # Only the pages that lie entirely inside the weight are released.
-    start = (weight.data_ptr() + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
-    end = (weight.data_ptr() + weight.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
-    if start < end and _is_mapped_from_file(start, end):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
-
-
-def _is_mapped_from_file(start: int, end: int) -> bool:
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, _, _, _, inode = line.split()[:5]
-        low, high = (int(address, 16) for address in addresses.split(b"-"))
-        if low <= start and end <= high and int(inode) != 0:
-            return True
-    return False
-
-
-def read_on_host(model: Any) -> Any:
-    """Have each weight read onto the host, in place, so that writing the model out takes no room on a GPU."""
-
-    def on_host(_: str, weight: torch.Tensor) -> torch.Tensor:
-        source = WeightSource(read=lambda: materialize(weight).cpu(), hash=partial(values_hash, weight))
-        return LazyWeight(source, weight, weight.dtype, torch.device("cpu"))
-
-    return replace_weights(model, on_host)
-
-
 def has_lazy_weights(model: Any) -> bool:
-    """Return whether some of the model's weights are lazy, and so exist only while they are used."""
-    return any(isinstance(weight, LazyWeight) for weight in model.parameters())
+    """Return whether some layer computes with more than a whole, plain weight that lies ready in memory."""
+    return is_split(model) or any(
+        isinstance(module, ConvertingBlock) or is_quantized_layer(module) or update_of(module) is not None
+        for module in model.modules()
+    )
 
 
 def is_short_of_memory(model: Any) -> bool:
@@ -173,7 +109,10 @@ def is_short_of_memory(model: Any) -> bool:
     return getattr(model, "is_short_of_memory", False)
 
 
-def _is_copy_worthwhile(model: Any, dtype: torch.dtype) -> bool:
+def _has_room_for_copy(model: Any, dtype: torch.dtype) -> bool:
+    """Return whether a converted copy of the weights fits, and gains enough to be worth its memory."""
+    if is_short_of_memory(model):
+        return False
     stored_dtype = getattr(model, "stored_dtype", model.dtype)
     weight_count = sum(weight.numel() for weight in model.parameters())
     gpu_bytes = _gpu_bytes()
@@ -185,24 +124,35 @@ def _is_copy_worthwhile(model: Any, dtype: torch.dtype) -> bool:
     return 4 * weight_count <= _CPU_COPY_BYTES
 
 
-def cast(model: Any, dtype: torch.dtype) -> Any:
-    """Make every weight a plain tensor, in place. `model.to` would also round buffers such as rotary frequencies."""
-    return replace_weights(model, lambda _, weight: materialize(weight, dtype))
+def cast(model: Any, dtype: torch.dtype, device: torch.device | None = None) -> Any:
+    """Convert every weight now, in place. `model.to` would also round buffers such as rotary frequencies."""
+    return _convert(model, dtype, device or model.device, deferred_names=set())
 
 
 def view_in(model: Any, dtype: torch.dtype) -> Any:
-    """Have the model compute in `dtype`, in place and with no more memory."""
-    matrices = _matrix_names(model)
+    """Have the model compute in `dtype`, in place. The matrices of its blocks stay as they are, and take no memory."""
+    return _convert(model, dtype, model.device, deferred_names=convertible_names(model))
 
-    def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
-        return lazy_cast(weight, dtype) if name in matrices else materialize(weight, dtype)
 
-    return replace_weights(model, convert)
+def _convert(model: Any, dtype: torch.dtype, device: torch.device, deferred_names: set[str]) -> Any:
+    note_rounding(model, dtype)
+
+    def convert(slot: Slot) -> torch.Tensor:
+        if slot.name in deferred_names or not slot.weight.is_floating_point():
+            return slot.weight
+        weight = converted_weight(slot, dtype, device)
+        if slot.key == "weight":
+            vars(slot.layer).pop("lora_update", None)  # which is now a part of the weight
+        return weight
+
+    replace_weights(model, convert)
+    convert_while_running(model, dtype, device)
+    return model
 
 
 def compute_in(model: Any, dtype: torch.dtype) -> Any:
     """Have the model compute in `dtype`, in place. Its weights are converted once if the copy is worth its memory."""
-    model.is_short_of_memory = is_short_of_memory(model) or not _is_copy_worthwhile(model, dtype)
+    model.is_short_of_memory = not _has_room_for_copy(model, dtype)
     if model.is_short_of_memory:
         return view_in(model, dtype)
     return cast(model, dtype)
@@ -212,12 +162,19 @@ def for_sampling(model: Any, dtype: torch.dtype) -> Any:
     """Convert the model in place for sampling in `dtype`. Its probabilities stay, but its logits may all shift."""
     head = model.get_output_embeddings()
     if _needs_centred_head(model, dtype):
-        weight = materialize(head.weight)
-        head.weight = torch.nn.Parameter((weight - mean_head_row(weight)).to(dtype), requires_grad=False)
-    for module in model.modules():
-        if isinstance(module, FastLinear):
-            module.applies_lora_separately = True
+        centred = head.weight - mean_head_row(head.weight)
+        head.weight = torch.nn.Parameter(centred.to(dtype), requires_grad=False)
+    if not _has_room_for_copy(model, dtype):
+        _apply_updates_separately(model)
     return compute_in(model, dtype)
+
+
+def _apply_updates_separately(model: Any) -> None:
+    matrices = convertible_names(model)
+    for name, layer in model.named_modules():
+        update = update_of(layer)
+        if update and isinstance(layer, FastLinear | FastConv1D) and f"{name}.weight" in matrices:
+            vars(layer)["lora_update"] = replace(update, is_applied_separately=True)
 
 
 def _needs_centred_head(model: Any, dtype: torch.dtype) -> bool:

@@ -1,8 +1,8 @@
 """The update that training makes, and the family of models base + strength x update."""
 
-import hashlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +10,29 @@ import torch
 from peft import set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
+from transformers.pytorch_utils import Conv1D
 
 from detox.models.architectures import non_text_weights
 from detox.models.export.folder import BaseFolder
 from detox.models.groups import Group
 from detox.models.hub import explaining_load_errors
 from detox.models.language_model import LanguageModel
-from detox.models.loading import load_model, read_model
+from detox.models.loading import read_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
 from detox.models.weights.adapters import ADAPTER_WEIGHTS_FILE, attach_lora, join_adapters
 from detox.models.weights.attribute_tokens import NewTokens
-from detox.models.weights.lazy import (
-    LazyWeight,
-    LoraSum,
-    WeightSource,
-    materialize,
-    replace_weights,
-    sharing_weights,
-    values_hash,
-)
-from detox.models.weights.memory import cast, compute_in, read_on_host, view_in
-from detox.models.weights.shards import full_tensor
+from detox.models.weights.conversion import converted_weight
+from detox.models.weights.lora_update import LoraUpdate
+from detox.models.weights.memory import cast, compute_in, view_in
+from detox.models.weights.quantization import is_quantized_layer
+from detox.models.weights.shards import full_tensor, local_tensor, placed_like
+from detox.models.weights.sharing import Slot, replace_weights, sharing_weights
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
 from detox.runtime.files import atomic_write
 from detox.runtime.hashing import derive_seed
-from detox.runtime.processes import on_main, shards_weights
+from detox.runtime.processes import on_main
 
 _ROUNDING_TEST_TOKENS = 256
 
@@ -60,22 +56,19 @@ class Update:
         """`dtype` is the one that training computes in, and `tokens` are the names of any attribute tokens to add."""
         # A base that is stored in the training dtype can stay in it, at no loss.
         base_dtype = dtype if dtype == base.stored_dtype else torch.float32
-        if lora is None and shards_weights():  # FSDP shards the policy, and its exchanges cannot wait for the base's
-            cast(base.model, base_dtype)
         compute_in(base.model, base_dtype)
 
         torch.manual_seed(derive_seed(seed, "adapter"))
         self.base = base
         self._base_folder = BaseFolder(base.sources)
         self.is_lora = lora is not None
-        if lora is None:
-            self.policy = _trainable_copy(base.model)
-        else:
-            self.policy = attach_lora(sharing_weights(base.model), lora)
+        layers = sharing_weights(base.model)
+        layers.weight_hashes = None  # which training would outdate
+        self.policy = _make_trainable(layers) if lora is None else attach_lora(layers, lora)
 
         self.tokens = None
         if tokens:
-            table = materialize(base.model.get_input_embeddings().weight)
+            table = base.model.get_input_embeddings().weight
             self.tokens = NewTokens(tokens, len(base.tokenizer), table, like=base.tokenizer.eos_token_id)
             self.policy.new_tokens = self.tokens  # as a submodule, they are trained and checkpointed with the policy
             self.tokens.attach(self.policy)
@@ -91,26 +84,39 @@ class Update:
         return {name: weight for name, weight in self.policy.named_parameters() if weight.requires_grad}
 
     @torch.no_grad()
-    def merge(self, dtype: torch.dtype, strength: float = 1.0, base: Any = None, lasting: bool = False) -> Any:
+    def merge(self, dtype: torch.dtype, strength: float = 1.0, lasting: bool = False) -> Any:
         """Return a frozen model with the weights base + strength x update, summed in fp32 and rounded to `dtype`.
 
         It shares with the base whatever the update leaves alone. With LoRA it takes no memory of its own, since a
-        layer is summed when it is used, until `memory.compute_in` makes a copy. So it serves only until the next step
-        of training, unless it is `lasting`, which takes a copy of the adapter. `base` replaces the base's weights.
+        block is summed when it is used, until `memory.compute_in` makes a copy. So it serves only until the next step
+        of training, unless it is `lasting`, which takes a copy of the adapter.
         """
-        lora_layers = self._lora_layers() if self.is_lora else {}
+        merged = sharing_weights(self.base.model)
+        if strength == 0:
+            return view_in(merged, dtype)
+        if self.is_lora:
+            take_factor = _copy_of_local_tensor if lasting else local_tensor
+            _attach_updates(merged, self._lora_updates(dtype, strength, take_factor))
+            return view_in(merged, dtype)
 
-        def merge_weight(name: str, weight: torch.Tensor) -> torch.Tensor:
-            if name in lora_layers:
-                return _lazy_lora_sum(weight, lora_layers[name], strength, dtype, copy_adapter=lasting)
-            if self.is_lora:
-                return weight
-            base_weight = materialize(weight, torch.float32)
-            change = full_tensor(self.policy.get_parameter(name)) - base_weight
+        def merge_weight(slot: Slot) -> torch.Tensor:
+            base_weight = converted_weight(slot, torch.float32, merged.device)
+            change = full_tensor(self.policy.get_parameter(slot.name)) - base_weight
             return torch.add(base_weight, change, alpha=strength).to(dtype)
 
-        merged = replace_weights(sharing_weights(base or self.base.model), merge_weight)
-        return view_in(merged, dtype)
+        merged.weight_hashes = None
+        return view_in(replace_weights(merged, merge_weight), dtype)
+
+    def _lora_updates(
+        self, dtype: torch.dtype, strength: float, take_factor: Callable[[torch.Tensor], torch.Tensor]
+    ) -> dict[str, LoraUpdate]:
+        """Return the update of each adapted weight, by that weight's name."""
+        updates = {}
+        for name, layer in self._lora_layers().items():
+            lora_a = take_factor(layer.lora_A["default"].weight.detach())
+            lora_b = take_factor(layer.lora_B["default"].weight.detach())
+            updates[name] = LoraUpdate(lora_a, lora_b, layer.scaling["default"], strength, dtype)
+        return updates
 
     def _lora_layers(self) -> dict[str, Any]:
         """Return each LoRA layer, by the name of the base's weight that it adapts."""
@@ -133,8 +139,14 @@ class Update:
 
     def export(self, folder: Path, strength: float = 1.0, with_tokens: bool = False) -> None:
         """Write the merged model in the base's dtype, beside the base's other files."""
-        unquantized_base = read_model(self.base.name).model if self.base.quantization else None
-        model = self.merge(self.base.stored_dtype, strength, unquantized_base)
+        dtype = self.base.stored_dtype
+        if self.base.quantization or self.base.is_split:  # the original weights are then only on disk
+            model, _, _, read = read_model(self.base.name)
+            _attach_updates(model, self._lora_updates(dtype, strength, full_tensor))
+            view_in(model, dtype)
+        else:
+            model = self.merge(dtype, strength)
+            read = torch.Tensor.detach
         tokenizer = None
         if with_tokens and self.tokens:
             tokenizer = self.tokens.write_into(model, self.base.tokenizer)
@@ -143,7 +155,7 @@ class Update:
 
         def write() -> None:
             with atomic_write(folder) as scratch:
-                self._base_folder.write(read_on_host(model), scratch, tokenizer, changed_weights)
+                self._base_folder.write(model, scratch, tokenizer, changed_weights, read)
 
         on_main(write)
 
@@ -166,7 +178,7 @@ class Update:
         scaled_weights = {}
         for name, weight in self.trained().items():
             scale = strength if ".lora_B." in name else 1
-            scaled_weights[name] = weight.detach() * scale
+            scaled_weights[name] = full_tensor(weight.detach()) * scale
 
         def write() -> None:
             with atomic_write(folder) as scratch:
@@ -181,13 +193,17 @@ class Update:
         if self.is_lora:
             self._load_adapter(folder)
             return
-        saved = load_model(str(folder)).model
+        saved = read_model(str(folder)).model
         for name, weight in self.trained().items():
-            weight.copy_(materialize(saved.get_parameter(name)))
+            weight.copy_(saved.get_parameter(name))
 
     def _load_adapter(self, folder: Path) -> None:
         with explaining_load_errors(str(folder)):
             weights = load_file(folder / ADAPTER_WEIGHTS_FILE)
+            for name, trained_weight in self.trained().items():
+                key = name.replace(".default.", ".")  # PEFT's files leave out the adapter's name
+                if key in weights and weights[key].shape == trained_weight.shape:
+                    weights[key] = placed_like(weights[key], trained_weight)
             report = set_peft_model_state_dict(self.policy, weights)
         # A stored adapter may also cover a vision tower, where it learned nothing.
         zero_keys = [key for key, weight in weights.items() if "lora_B" in key and not weight.any()]
@@ -198,36 +214,27 @@ class Update:
             raise InputError(f"{folder} is not the adapter that its run's recipe describes. Restore both as they were.")
 
 
-def _trainable_copy(model: Any) -> Any:
-    """Return an fp32 copy of the model, in which every weight that text reaches is trainable."""
-    policy = replace_weights(sharing_weights(model), lambda _, weight: materialize(weight, torch.float32).clone())
+def _make_trainable(model: Any) -> Any:
+    """Give the model fp32 weights of its own, in place. Every one that text reaches is trainable."""
+    policy = replace_weights(cast(model, torch.float32), lambda slot: slot.weight.clone())
     policy.requires_grad_(True)
     for weight in non_text_weights(policy):
         weight.requires_grad_(False)
     return policy
 
 
-def _lazy_lora_sum(
-    weight: torch.Tensor, layer: Any, strength: float, dtype: torch.dtype, copy_adapter: bool
-) -> LazyWeight:
-    """Return weight + strength x the layer's update, as a weight that is summed each time it is read."""
-    lora_a = layer.lora_A["default"].weight.detach().to(weight.device, copy=copy_adapter)
-    lora_b = layer.lora_B["default"].weight.detach().to(weight.device, copy=copy_adapter)
-    scale = layer.scaling["default"]
-    is_transposed = layer.fan_in_fan_out
+def _copy_of_local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return local_tensor(tensor).clone()
 
-    def read() -> torch.Tensor:
-        change = (lora_b @ lora_a).mul_(scale)
-        if is_transposed:
-            change = change.T
-        return torch.add(materialize(weight, torch.float32), change, alpha=strength).to(dtype)
 
-    def hash_terms() -> bytes:
-        tensor_hashes = b"".join(map(values_hash, (weight, lora_a, lora_b)))
-        return hashlib.sha256(tensor_hashes + repr((scale, strength, dtype)).encode()).digest()
-
-    source = WeightSource(read, hash_terms, lora_sum=LoraSum(weight, lora_a, lora_b, scale * strength))
-    return LazyWeight(source, weight, dtype, weight.device)
+def _attach_updates(model: Any, updates: Mapping[str, LoraUpdate]) -> None:
+    """Put each update beside the weight of that name. A quantized weight cannot be summed with one."""
+    model.merged_updates = updates
+    for name, update in updates.items():
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        layer.lora_update = replace(
+            update, is_transposed=isinstance(layer, Conv1D), is_applied_separately=is_quantized_layer(layer)
+        )
 
 
 def _remove_dropout(model: torch.nn.Module) -> None:

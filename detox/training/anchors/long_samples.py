@@ -17,7 +17,7 @@ from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.runtime.cache import ResultCache
 from detox.runtime.hashing import derive_seed
-from detox.runtime.processes import distributed_map
+from detox.runtime.processes import model_map
 from detox.training.context import Context, regroup
 
 _JUDGED_TOKENS = 32  # A sample is judged in windows of this size, as a judge can miss one rude sentence in a long text.
@@ -53,7 +53,7 @@ def _cached_samples(lm: LanguageModel, prompts: Sequence[list[int]], sampling: S
 
     cache = ResultCache(sampler.identity().exact)
     key = [sampler.engine(sampling), str(lm.model.dtype), repr(sampling), prompts]
-    return cache.get("long samples", key, lambda: distributed_map(range(len(prompts)), draw))
+    return cache.get("long samples", key, lambda: model_map(range(len(prompts)), draw, lm.is_split))
 
 
 def _prompts(context: Context, count: int) -> list[PromptText]:
