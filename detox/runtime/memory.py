@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from detox.runtime.errors import DetoxError
+from detox.runtime.processes import gather, in_lockstep
 
 if TYPE_CHECKING:
     import torch
@@ -65,7 +66,8 @@ def batch_bytes(device: torch.device) -> int:
         return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 2
     reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     unreserved, _ = torch.cuda.mem_get_info(device)  # this leaves out what other processes hold
-    return (unreserved + reserved_but_unused) // 2
+    half_of_free = (unreserved + reserved_but_unused) // 2
+    return min(gather([half_of_free])) if in_lockstep() else half_of_free
 
 
 def batch_tokens(device: torch.device, cpu_tokens: int, token_bytes: int) -> int:
@@ -89,6 +91,8 @@ def retry_on_oom(batch: T, work: Callable[[T], R], halve: Callable[[T], Sequence
     try:
         return [work(batch)]
     except torch.OutOfMemoryError:
+        if in_lockstep():  # the other processes are waiting inside the model
+            raise DetoxError("A GPU of the split model ran out of memory. Resume on more GPUs.") from None
         parts = halve(batch)
         if len(parts) < 2:
             raise DetoxError(NO_ROOM) from None
