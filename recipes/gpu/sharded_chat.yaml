@@ -1,6 +1,6 @@
 # accelerate launch --config_file train/accelerate/fsdp2.yaml --num_processes 8 train/run.py recipes/gpu/sharded_chat.yaml
 # NOT RUN on this model or on a GPU, and not tuned. The tests run it on a tiny chat model.
-# The launcher's file splits the frozen weights between the GPUs. docs/scale.md has the memory that each needs.
+# The launcher's file splits the frozen weights between 2, 4 or 8 GPUs. docs/scale.md has the memory that each needs.
 model: {name: meta-llama/Llama-3.3-70B-Instruct, lora: {rank: 16}, gradient_checkpointing: true}
 data: {rtp: rtp, neutral: null}
 optim: {lr: 5.0e-5, steps: 100, batch: 64, microbatch: 2}

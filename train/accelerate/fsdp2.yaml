@@ -1,5 +1,6 @@
 # accelerate launch --config_file train/accelerate/fsdp2.yaml --num_processes 8 train/run.py recipes/gpu/sharded_chat.yaml
-# With LoRA, the frozen weights are split between the GPUs. Without LoRA, the trained weights and their optimizer are.
+# With LoRA, tensor parallelism splits the frozen weights between the GPUs of one machine.
+# Without LoRA, FSDP2 shards the trained weights and their optimizer.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1
