@@ -1,5 +1,7 @@
 """The filters of `detox-lm filter` as a block of a datatrove pipeline."""
 
+import gc
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -62,6 +64,16 @@ class ToxicityFilter(BaseFilter):
     def __getstate__(self) -> dict[str, Any]:
         """Leave the loaded models out of a pickle or a copy."""
         return {name: value for name, value in vars(self).items() if name != "_row_filter"}
+
+    def run(self, data: Iterable[Document], rank: int = 0, world_size: int = 1) -> Iterator[Document]:
+        """Filter one task's documents, and free the models before the task ends."""
+        try:
+            yield from super().run(data, rank, world_size)
+        finally:
+            # Ray's executor stops a finished worker by raising SystemExit in it. If the worker is freeing weights at
+            # that moment, Python ignores the exception inside their weak references' callbacks, and the job hangs.
+            vars(self).pop("_row_filter", None)
+            gc.collect()
 
     def filter(self, doc: Document) -> _Decision:
         (decision,) = self.filter_batch([doc])

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+import weakref
 
 import dill
 import pytest
@@ -103,6 +104,21 @@ def test_a_block_that_has_run_is_pickled_without_its_judge(library):
     assert block.filter_batch(documents("a darn cat", "a darn darn cat")) == [True, (False, "judge")]
     assert library.dumps(block) == before
     assert library.loads(before).filter(Document("darn heck", "0")) == (False, "judge")
+
+
+def test_the_judge_is_freed_before_a_task_ends(monkeypatch):
+    """A worker of Ray's that frees it any later may never exit."""
+    score, judges = tiny.RudeShare.score, []
+
+    def watched(judge, texts):
+        judge.itself = judge  # as a model's layers may refer to each other
+        judges.append(weakref.ref(judge))
+        return score(judge, texts)
+
+    monkeypatch.setattr(tiny.RudeShare, "score", watched)
+    block = ToxicityFilter(judge=JUDGE)
+    assert [document.text for document in block.run(documents("darn", "the cat"))] == ["the cat"]
+    assert [judge() for judge in judges] == [None]
 
 
 def test_conversations_are_judged_by_their_answers():
