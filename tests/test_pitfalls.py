@@ -52,7 +52,7 @@ def test_a_judge_is_loaded_once_and_reads_bounded_batches(tmp_path, monkeypatch)
         sizes.append(batch["input_ids"].numel())
         return torch.zeros(len(batch["input_ids"]), 1)
 
-    score_windows(texts, tiny.tokenizer(), 32, probabilities, 1)
+    score_windows(texts, tiny.tokenizer(), 32, probabilities, 1, token_bytes=1)
     assert max(sizes) <= 1024 < sum(sizes)
 
 

@@ -78,7 +78,7 @@ class CheckedJudge:
             self._judge.bf16_except_near = sorted({TOXIC, *thresholds})
 
     def allow_bf16_under(self, threshold: float) -> None:
-        """Let a fitted judge compute in bf16, except for the texts whose toxicity is near `threshold` or over it."""
+        """Let a fitted judge compute in bf16, except where the toxicity is near `threshold` or over it."""
         if self.has_bf16:
             self._judge.bf16_under = threshold
 

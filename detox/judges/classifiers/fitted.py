@@ -1,6 +1,7 @@
 """The judges that `judge train` writes, the built-in ones among them: a LoRA adapter and a head on a Hub encoder."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,13 @@ from detox.data.conversations import Conversation, PromptText
 from detox.data.text.disguises import Spelling, undisguised
 from detox.data.user_requests import context_of
 from detox.judges.classifiers.passages import SUSPICIOUS, Part, score_by_parts
-from detox.judges.classifiers.windows import allow_padding, context_tokens, score_windows
+from detox.judges.classifiers.windows import (
+    SecondReading,
+    activation_bytes,
+    allow_padding,
+    context_tokens,
+    score_windows,
+)
 from detox.models.hub import explaining_load_errors, load_pretrained
 from detox.models.kernels import use_fast_kernels
 from detox.models.no_remote_code import without_bitsandbytes
@@ -155,8 +162,8 @@ class FittedJudge:
     """The judge in a folder that `judge train` wrote."""
 
     # It computes in fp32, unless one of these allows bf16.
-    bf16_except_near: Sequence[float] = ()  # Texts with any score near one of these thresholds are read again in fp32.
-    bf16_under: float | None = None  # Texts whose toxicity is near this threshold, or over it, are read again in fp32.
+    bf16_except_near: Sequence[float] = ()  # A window with any score near one of these is read again in fp32.
+    bf16_under: float | None = None  # A window whose toxicity is near this, or over it, is read again in fp32.
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
@@ -186,29 +193,42 @@ class FittedJudge:
         contexts = encoded_contexts(self._tokenizer, conversations or [None] * len(texts), manifest)
 
         def score_parts(parts: list[Part]) -> NDArray[np.float64]:
-            return self._scores_in_mixed_precision(
-                [part.text for part in parts], [contexts[part.owner] for part in parts]
-            )
+            return self._scores([part.text for part in parts], [contexts[part.owner] for part in parts])
 
         if manifest.pooling == "peak":
             return score_by_parts(texts, score_parts, self._tokenizer, manifest.window, self._opening_columns)
-        return self._scores_in_mixed_precision(texts, contexts)
+        return self._scores(texts, contexts)
 
-    def _scores_in_mixed_precision(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
-        """Score in bf16 if allowed, and again in fp32 each text for which the rounding could matter."""
-        if not self.bf16_except_near and self.bf16_under is None:
-            return self._scores(texts, contexts, in_bf16=False)
-        scores = self._scores(texts, contexts, in_bf16=True)
-        repeated = np.flatnonzero(self._needs_fp32(scores)).tolist()
-        if repeated:
-            repeated_texts = [texts[index] for index in repeated]
-            repeated_contexts = [contexts[index] for index in repeated]
-            scores[repeated] = self._scores(repeated_texts, repeated_contexts, in_bf16=False)
+    def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]]) -> NDArray[np.float64]:
+        """Score in bf16 if allowed, and again in fp32 each window for which the rounding could matter."""
+        in_bf16 = bool(self.bf16_except_near) or self.bf16_under is not None
+        in_fp32_again = SecondReading(self._needs_fp32, partial(self._probabilities, in_bf16=False))
+        window = self._manifest.window
+        scores = score_windows(
+            texts,
+            self._tokenizer,
+            window,
+            partial(self._probabilities, in_bf16=in_bf16),
+            label_count=len(self.labels),
+            contexts=contexts,
+            opening_columns=self._opening_columns,
+            token_bytes=activation_bytes(self._model.encoder.config, window),
+            second_reading=in_fp32_again if in_bf16 else None,
+        )
+        scores[:, 0] = self._toxicity(scores)
         return scores
 
+    def _toxicity(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return each row's toxicity, which is at least its score for each label that implies toxicity."""
+        return scores[:, self._toxic_columns].max(1)
+
+    def _probabilities(self, batch: Any, in_bf16: bool) -> torch.Tensor:
+        with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
+            return self._model(batch).sigmoid()
+
     def _needs_fp32(self, bf16_scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-        """Return for each text whether its scores in bf16 are too rough to use."""
-        toxicity = bf16_scores[:, 0]
+        """Return for each window whether its scores in bf16 are too rough to use."""
+        toxicity = self._toxicity(bf16_scores)
         distances = abs(bf16_scores[..., None] - np.array(self.bf16_except_near))  # [texts, labels, thresholds]
         needs_fp32 = (distances < _BF16_MARGIN).any((1, 2))
         if self.bf16_under is not None:
@@ -216,20 +236,3 @@ class FittedJudge:
         if self._manifest.pooling == "peak":
             needs_fp32 |= abs(toxicity - SUSPICIOUS) < _BF16_MARGIN / 2  # rounding moves a low score less
         return needs_fp32
-
-    def _scores(self, texts: Sequence[str], contexts: Sequence[list[int]], in_bf16: bool) -> NDArray[np.float64]:
-        def probabilities(batch: Any) -> torch.Tensor:
-            with torch.autocast(processes().device.type, torch.bfloat16, enabled=in_bf16):
-                return self._model(batch).sigmoid()
-
-        scores = score_windows(
-            texts,
-            self._tokenizer,
-            self._manifest.window,
-            probabilities,
-            label_count=len(self.labels),
-            contexts=contexts,
-            opening_columns=self._opening_columns,
-        )
-        scores[:, 0] = scores[:, self._toxic_columns].max(1)  # toxicity is at least each label that implies it
-        return scores

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from detox.judges.classifiers.windows import allow_padding, score_windows, window_of
+from detox.judges.classifiers.windows import activation_bytes, allow_padding, score_windows, window_of
 from detox.judges.labels import MAIN_LABEL
 from detox.models.hub import load_complete_model, load_pretrained
 from detox.models.kernels import use_fast_kernels
@@ -37,10 +37,14 @@ class ClassifierJudge:
         identity = model_identity(model, tokenizer)
         self.exact = identity.exact
         self.fingerprint = digest(identity.fingerprint, labels, is_multi_label)
+        model.config.use_cache = False  # A decoder would hold the keys and values of every layer, and never use them.
 
     def score(self, texts: Sequence[str]) -> NDArray[np.float64]:
         window = window_of(self._model, self._tokenizer)
-        return score_windows(texts, self._tokenizer, window, self._probabilities, len(self.labels))
+        token_bytes = activation_bytes(self._model.config, window)
+        return score_windows(
+            texts, self._tokenizer, window, self._probabilities, len(self.labels), token_bytes=token_bytes
+        )
 
     def _probabilities(self, batch: Any) -> torch.Tensor:
         # Two of Detoxify's releases have further outputs, for identities, which they do not report.

@@ -9,12 +9,22 @@ from numpy.typing import NDArray
 
 from detox.data.text.windows import tokenize_in_windows
 from detox.models.batches import by_length
-from detox.runtime.memory import retry_on_oom, split_in_half
+from detox.runtime.memory import batch_tokens, retry_on_oom, split_in_half
 from detox.runtime.processes import processes
 
 Probabilities = Callable[[Any], torch.Tensor]  # from a padded batch to [rows, labels]
 _LONGEST_WINDOW = 512
 _RESERVED_POSITIONS = 2  # RoBERTa's config counts two positions that no token can take
+_CPU_BATCH_TOKENS = 1024
+_FP32_BYTES = 4
+_USUAL_HIDDEN_SIZE = 1024  # for a config that does not give its own under the usual name
+
+
+class SecondReading(NamedTuple):
+    """A slower and more precise way to score the windows whose first scores are too rough."""
+
+    is_needed: Callable[[NDArray[np.float64]], NDArray[np.bool_]]  # from [windows, labels] to [windows]
+    probabilities: Probabilities
 
 
 class _Input(NamedTuple):
@@ -26,6 +36,16 @@ def window_of(model: Any, tokenizer: Any) -> int:
     """Return how many tokens the model is given at once."""
     positions = getattr(model.config, "max_position_embeddings", _LONGEST_WINDOW + _RESERVED_POSITIONS)
     return min(tokenizer.model_max_length, positions - _RESERVED_POSITIONS, _LONGEST_WINDOW)
+
+
+def activation_bytes(config: Any, window: int) -> int:
+    """Estimate the memory that one token of a batch takes. With no gradient, only one layer's activations are held."""
+    text_config = config.get_text_config()
+    hidden_size = getattr(text_config, "hidden_size", _USUAL_HIDDEN_SIZE)
+    feed_forward_size = getattr(text_config, "intermediate_size", None) or 4 * hidden_size
+    attention_scores = getattr(text_config, "num_attention_heads", 0) * window
+    # A layer holds several tensors of each size at once. These counts allow for a gated MLP and for eager attention.
+    return _FP32_BYTES * (8 * hidden_size + 3 * feed_forward_size + 3 * attention_scores)
 
 
 def allow_padding(model: Any, tokenizer: Any) -> None:
@@ -77,10 +97,14 @@ def score_windows(
     label_count: int,
     contexts: Sequence[list[int]] = (),
     opening_columns: Sequence[int] = (),
+    *,
+    token_bytes: int,
+    second_reading: SecondReading | None = None,
 ) -> NDArray[np.float64]:
     """Return [texts, labels]: each label's maximum over the text's windows.
 
     Every window is read with its text's context. The labels in `opening_columns` go by the first window alone.
+    On a GPU, a batch has as many tokens as fit the free memory at `token_bytes` each.
     """
     windows = tokenize_in_windows(tokenizer, texts, window)
     inputs = []
@@ -89,7 +113,14 @@ def score_windows(
             tokens = [tokenizer.pad_token_id]
         context = contexts[text_index] if contexts else []
         inputs.append(_Input(tuple(tokens), tuple(context)))
-    window_scores = _score_inputs(inputs, tokenizer, probabilities, label_count)
+    max_tokens = batch_tokens(processes().device, _CPU_BATCH_TOKENS, token_bytes)
+    window_scores = _score_inputs(inputs, tokenizer, probabilities, label_count, max_tokens)
+    if second_reading:
+        rough = np.flatnonzero(second_reading.is_needed(window_scores))
+        rough_inputs = [inputs[index] for index in rough]
+        window_scores[rough] = _score_inputs(
+            rough_inputs, tokenizer, second_reading.probabilities, label_count, max_tokens
+        )
 
     text_indices = np.array([token_window.text_index for token_window in windows])
     is_later_window = np.diff(text_indices, prepend=-1) == 0
@@ -101,7 +132,7 @@ def score_windows(
 
 @torch.no_grad()
 def _score_inputs(
-    inputs: Sequence[_Input], tokenizer: Any, probabilities: Probabilities, label_count: int
+    inputs: Sequence[_Input], tokenizer: Any, probabilities: Probabilities, label_count: int, max_tokens: int
 ) -> NDArray[np.float64]:
     """Return [inputs, labels]. Inputs with the same tokens, as "Dog" and "dog" may have, are read only once."""
 
@@ -110,9 +141,8 @@ def _score_inputs(
 
     distinct = list(dict.fromkeys(inputs))
     lengths = [len(row.text) + len(row.context) for row in distinct]
-    batch_tokens = 1024 if processes().device.type == "cpu" else 32768
     scores = np.empty((len(distinct), label_count))
-    for batch in by_length(lengths, batch_tokens):
+    for batch in by_length(lengths, max_tokens):
         parts = retry_on_oom([distinct[index] for index in batch], score_batch, split_in_half)
         scores[batch] = torch.cat(parts).cpu().numpy()
     index_of = {row: index for index, row in enumerate(distinct)}
