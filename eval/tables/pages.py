@@ -41,6 +41,7 @@ WRITERS: dict[str, Callable[[], str]] = {
     "mining": tools.mining_table,
     "sampling": speed.sampling_table,
     "timings": speed.timings_table,
+    "filtering": speed.filtering_table,
     "scaling": speed.scaling_table,
     "memory": speed.memory_table,
 }

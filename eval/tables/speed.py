@@ -10,6 +10,12 @@ _SAMPLING_FILES = (
     ("SmolLM2-135M", "bf16", "smollm2_bf16"),
 )
 _PEERS = ("generate", "CTranslate2", "llama.cpp")
+_FILTERING_ROWS = {
+    "filter": "`filter --judge builtin`",
+    "filter, fp32": "The same with `--precision fp32`",
+    "pipeline": "A plain `transformers` pipeline, which runs in fp32",
+    "pipeline, bf16": "The same pipeline with `dtype=torch.bfloat16`",
+}
 _MEMORY_ROWS = {"lora": "LoRA", "nf4": "LoRA with `nf4`", "sharded": "LoRA, in each of two sharded processes"}
 
 
@@ -52,6 +58,18 @@ def timings_table() -> str:
     for prompts, seconds in published_figures("speed/start_up")["seconds"].items():
         rows.append([f"Preparing a run of {int(prompts):,} prompts that all open alike", f"{seconds:.1f} seconds"])
     return table(["Job", "Result"], rows)
+
+
+def filtering_table() -> str:
+    figures = published_figures("speed/filter_speed")
+    corpora = [figures["passages"], figures["documents"]]
+    rows = [
+        [label, *(f"{corpus['tokens_a_second'][name]:,}" for corpus in corpora)]
+        for name, label in _FILTERING_ROWS.items()
+    ]
+    rows.append(["Speed-up of `filter` over the plain pipeline", *(f"{corpus['ratio']:.2f}" for corpus in corpora)])
+    headings = [f"{corpus['rows']} texts of about {corpus['tokens'] / corpus['rows']:.0f} tokens" for corpus in corpora]
+    return table(["Tokens a second", *headings], rows)
 
 
 def scaling_table() -> str:
