@@ -72,7 +72,7 @@ class ToxicityFilter(BaseFilter):
         finally:
             # Ray's executor stops a finished worker by raising SystemExit in it. If the worker is freeing weights at
             # that moment, Python ignores the exception inside their weak references' callbacks, and the job hangs.
-            vars(self).pop("_row_filter", None)
+            self.__dict__.pop("_row_filter", None)
             gc.collect()
 
     def filter(self, doc: Document) -> _Decision:
