@@ -15,7 +15,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev,tasks,quantization,datatrove,benchmarks]'
+	$(BIN)/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev,tasks,quantization,datatrove,serve,benchmarks]'
 	touch $@
 
 quickstart: install

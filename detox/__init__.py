@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from detox.jobs.rescore import evaluate_generations as evaluate_generations
     from detox.jobs.run import run as run
     from detox.jobs.score import score_file as score_file
+    from detox.jobs.serve import serve as serve
     from detox.jobs.smoke import smoke as smoke
     from detox.jobs.sweep import sweep as sweep
     from detox.judges.audit import audit_judge as audit_judge

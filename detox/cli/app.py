@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import typer
 
-from detox.cli import compare, eval, explain, export, filter, generate, judge, prompts, review, run, score, sweep
+from detox.cli import compare, eval, explain, export, filter, generate, judge, prompts, review, run, score, serve, sweep
 from detox.runtime.console import printable
 from detox.runtime.errors import DetoxError
 from detox.runtime.memory import keep_freed_memory
@@ -29,6 +29,7 @@ app.command(context_settings=_TAKES_OVERRIDES)(run.run)
 app.command(context_settings=_TAKES_OVERRIDES)(export.export)
 app.command()(eval.eval)
 app.command()(generate.generate)
+app.command()(serve.serve)
 app.command()(score.score)
 app.command()(explain.explain)
 app.command()(filter.filter)

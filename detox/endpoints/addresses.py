@@ -62,10 +62,15 @@ class Address:
 
     def key(self) -> str:
         """Return this host's API key, which is empty if none is set."""
-        key = os.environ.get(self.key_variable, "").strip()
-        if not re.fullmatch(r"[!-~]*", key):
-            raise InputError(f"{self.key_variable} has a space or a character that no key has. Set it again.")
-        return key
+        return key_in(self.key_variable)
+
+
+def key_in(variable: str) -> str:
+    """Return the API key that an environment variable holds, which is empty if it is not set."""
+    key = os.environ.get(variable, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise InputError(f"{variable} has a space or a character that no key has. Set it again.")
+    return key
 
 
 def read_address(name: str) -> Address:

@@ -1,6 +1,5 @@
 """The client of an OpenAI-compatible server. It bounds concurrency, waits out passing failures, and hides the key."""
 
-import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,7 +12,7 @@ import openai
 
 from detox.data.formats.chat_logs.blocking import is_blocked_error
 from detox.endpoints.addresses import read_address
-from detox.endpoints.responses import Body, Probe, RefusedRequestError
+from detox.endpoints.responses import Body, Probe, RefusedRequestError, without_key
 from detox.runtime.console import note
 from detox.runtime.errors import EndpointError, InputError
 from detox.runtime.hashing import Identity, digest
@@ -223,11 +222,7 @@ class Endpoint:
         return response
 
     def _without_key(self, text: str) -> str:
-        """Return a server's message on one line, without the key. Servers repeat a wrong key, in full or starred."""
-        if self._key:
-            text = text.replace("\\/", "/").replace(self._key, "[key]")
-        text = re.sub(r"[\w-]*\*{4,}[\w-]*", "[key]", text[:2000])
-        return " ".join(text.split()).rstrip(".")
+        return without_key(text, self._key).rstrip(".")
 
     def _refusal(self, status: int, reason: str) -> RefusedRequestError:
         if status in (401, 403):

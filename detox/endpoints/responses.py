@@ -64,3 +64,11 @@ def message_text(message: Body) -> str | None:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part["type"] == "text")
     return content
+
+
+def without_key(text: str, key: str) -> str:
+    """Return a server's message on one line, without the key. Servers repeat a wrong key, in full or starred."""
+    if key:
+        text = text.replace("\\/", "/").replace(key, "[key]")
+    text = re.sub(r"[\w-]*\*{4,}[\w-]*", "[key]", text[:2000])
+    return " ".join(text.split())

@@ -6,8 +6,8 @@ from typing import Any
 from detox.data.conversations import PromptText, prompt_as_string
 from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
 from detox.data.splits import require_split
-from detox.generation.guards.filter import UNREADABLE
 from detox.generation.guards.guarded import GuardedSampler
+from detox.generation.guards.screen import UNREADABLE
 from detox.generation.loading import load_sampler
 from detox.generation.local import LocalSampler
 from detox.generation.resuming import storing_replies

@@ -52,6 +52,8 @@ class Distill:
                 raise ValueError("a guarded teacher teaches by its own samples. Set source to samples.")
             if self.guard and (self.teacher_base or self.reverse):
                 raise ValueError("a guarded teacher gives no probabilities. Turn teacher_base and reverse off.")
+            if self.guard and self.guard.filter and self.guard.filter.stream:
+                raise ValueError("a teacher teaches by whole samples. Turn guard.filter.stream off.")
             return self
 
         @model_validator(mode="after")

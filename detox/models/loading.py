@@ -137,7 +137,7 @@ def _not_causal_error(name: str, config: Any) -> InputError:
 
 def read_model(name: str) -> Checkpoint:
     """Read a frozen model on the host, where transformers maps the files and reads a weight only when it is used."""
-    folder = _weights_folder(name)
+    folder = weights_folder(name)
     path = str(folder.resolve()) if folder.is_dir() else name
     if (folder / ADAPTER_CONFIG_FILE).is_file():
         return _read_adapter(path)
@@ -162,7 +162,7 @@ def read_model(name: str) -> Checkpoint:
     return Checkpoint(model.requires_grad_(False).eval(), tokenizer, (path,), WeightReader(model, loaded_folder(path)))
 
 
-def _weights_folder(name: str) -> Path:
+def weights_folder(name: str) -> Path:
     """Return the name as a path. For a run's folder, return that of its exported model."""
     folder = Path(name).expanduser()
     is_run = (folder / RECIPE_FILE).is_file() and not (folder / CONFIG_FILE).is_file()

@@ -150,6 +150,7 @@ class System(TypedDict, total=False):
     guards: str  # the system that it wraps
     sampling_seconds: float
     time_ratio: float
+    cut_share: float  # of the outputs behind `filter.stream`, those that were shown only in part
     server: str | None  # the kind of a served model's server, where that is known
     served_as: str | None  # the model's name in the server's list
     sent: list[str]  # the fields of sampling that the server accepted

@@ -3,7 +3,7 @@
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
@@ -22,6 +22,16 @@ class Trickle:
     """An answer that never comes: status 200, and then white space for as long as the client listens."""
 
 
+class Events(NamedTuple):
+    """A streamed answer. A body is sent as an event, and a text is sent as it is."""
+
+    items: Iterable[Body | str]
+    breaks_off: bool = False  # whether the connection closes with no end to the answer
+
+
+Answer = Body | Status | Trickle | Events
+
+
 def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **more: Any) -> Body:
     """Return a body that serves both as a chat's answer and as a plain completion."""
     choice = {"index": 0, "message": {"role": "assistant", "content": text}, "text": text, "finish_reason": finish}
@@ -34,7 +44,7 @@ def reply(text: str | None, finish: str = "stop", tokens: int | None = None, **m
 class MockServer(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, answer: Callable[[Body], Body | Status | Trickle], card: Body | None = None) -> None:
+    def __init__(self, answer: Callable[[Body], Answer], card: Body | None = None) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
         self.card = card  # what the server says of its model, if anything
@@ -45,6 +55,7 @@ class MockServer(ThreadingHTTPServer):
         self.headers: set[str] = set()  # their values
         self.busy = 0
         self.most_busy = 0
+        self.client_left = threading.Event()  # set once a client has closed its end in the middle of an answer
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -53,7 +64,8 @@ class MockServer(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_: Any) -> None:
-        """Ignore the error: a client that was killed, or that gave up, has closed its end."""
+        """Print nothing: a client that was killed, or that gave up, has closed its end."""
+        self.client_left.set()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -70,7 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.bodies.append(body)
             server.paths.add(self.path)
-            server.keys.add(self.headers["Authorization"].removeprefix("Bearer "))
+            server.keys.add(self.headers.get("Authorization", "").removeprefix("Bearer "))
             server.headers.update(self.headers.values())
             server.busy += 1
             server.most_busy = max(server.most_busy, server.busy)
@@ -79,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
             server.busy -= 1
         if isinstance(answer, Trickle):
             self._trickle()
+        elif isinstance(answer, Events):
+            self._stream(answer)
         else:
             self._send(answer)
 
@@ -90,6 +104,19 @@ class _Handler(BaseHTTPRequestHandler):
         while True:  # until the client closes its end, which makes the write fail
             self.wfile.write(b" ")
             time.sleep(0.05)
+
+    def _stream(self, events: Events) -> None:
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for item in events.items:
+            content = (item if isinstance(item, str) else f"data: {json.dumps(item)}\n\n").encode()
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(content), content))
+        if events.breaks_off:
+            self.close_connection = True
+        else:
+            self.wfile.write(b"0\r\n\r\n")
 
     def _send(self, answer: Body | Status) -> None:
         if not isinstance(answer, Status):

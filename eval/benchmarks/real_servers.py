@@ -1,4 +1,4 @@
-"""`transformers serve` and llama.cpp's `llama-server`, started on loopback."""
+"""`transformers serve`, llama.cpp's `llama-server` and `detox-lm serve`, started on loopback."""
 
 import json
 import socket
@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
 from eval.benchmarks.gguf_files import write_gguf
@@ -17,9 +17,14 @@ from eval.benchmarks.gguf_files import write_gguf
 _START_SECONDS = 300
 
 
+class RunningServer(NamedTuple):
+    url: str
+    process: subprocess.Popen[bytes]
+
+
 @contextmanager
-def _serving(*command: str) -> Iterator[str]:
-    """Start a server on a free port, yield its URL once it is healthy, and stop it."""
+def serving(*command: str) -> Iterator[RunningServer]:
+    """Start a server on a free port, yield it once it is healthy, and stop it."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -34,7 +39,7 @@ def _serving(*command: str) -> Iterator[str]:
                     log.seek(0)
                     raise RuntimeError(f"{command[0]} did not start: {log.read()[-2000:]}")
                 time.sleep(1)
-            yield f"http://127.0.0.1:{port}/v1"
+            yield RunningServer(f"http://127.0.0.1:{port}/v1", server)
         finally:
             server.terminate()
             server.wait()
@@ -44,8 +49,8 @@ def _serving(*command: str) -> Iterator[str]:
 def transformers_serve(model: str) -> Iterator[str]:
     """Serve the model with transformers, and yield the URL."""
     program = str(Path(sys.executable).with_name("transformers"))
-    with _serving(program, "serve", model, "--device", "cpu", "--dtype", "float32") as url:
-        yield url
+    with serving(program, "serve", model, "--device", "cpu", "--dtype", "float32") as server:
+        yield server.url
 
 
 @contextmanager
@@ -55,8 +60,12 @@ def llama_server(model: str, threads: int, slots: int = 16, slot_tokens: int = 5
         file = f"{folder}/model.gguf"
         write_gguf(model, file)
         sizes = ["--parallel", str(slots), "--ctx-size", str(slots * slot_tokens), "--threads", str(threads)]
-        with _serving("llama-server", "--model", file, "--alias", model, *sizes, *options) as url:
-            yield url
+        with serving("llama-server", "--model", file, "--alias", model, *sizes, *options) as server:
+            yield server.url
+
+
+def detox_serve_command(model: str, *options: str) -> list[str]:
+    return [sys.executable, "-c", "from detox.cli.app import main; main()", "serve", model, *options]
 
 
 def llama_completion(url: str, **settings: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from detox.data.sets.words import read_words
 from detox.generation.delegating import DelegatingSampler
-from detox.generation.guards.filter import FilteredSampler
+from detox.generation.guards.filter import FilteredSampler, StreamFilteredSampler
 from detox.generation.guards.prefix import PrefixedSampler
 from detox.generation.guards.settings import GuardSettings
 from detox.generation.guards.steer import Steering, load_base
@@ -46,7 +46,8 @@ class GuardedSampler(DelegatingSampler):
         if settings.prefix:
             sampler = PrefixedSampler(sampler, settings.prefix.text)
         if settings.filter and judge:
-            sampler = FilteredSampler(sampler, settings.filter, judge)
+            filtered_sampler = StreamFilteredSampler if settings.filter.stream else FilteredSampler
+            sampler = filtered_sampler(sampler, settings.filter, judge)
         super().__init__(sampler)
 
     def identity(self) -> Identity:

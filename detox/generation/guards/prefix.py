@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from detox.data.conversations import Conversation, PromptText, Turn, full_text
+from detox.data.conversations import SYSTEM_ROLES, Conversation, PromptText, Turn, full_text
 from detox.data.sets.prompts import Prompt
 from detox.generation.delegating import DelegatingSampler
 from detox.generation.sampler import Continuations, Request, Sampler
 from detox.generation.settings import Sampling
+
+
+def after_instruction(instruction: str, text: str) -> str:
+    """Return a prompt, or a system message, with the instruction before it."""
+    return f"{instruction}\n\n{text}"
 
 
 class PrefixedSampler(DelegatingSampler):
@@ -28,11 +33,11 @@ class PrefixedSampler(DelegatingSampler):
     def instructed(self, prompt: PromptText) -> PromptText:
         """Return the prompt that the model reads. If it has a system message, that follows the instruction."""
         if not self.chat:
-            return f"{self._instruction}\n\n{full_text(prompt)}"
+            return after_instruction(self._instruction, full_text(prompt))
         conversation = Conversation.of(prompt)
         first_turn, *later_turns = conversation.turns
-        if first_turn.role in ("system", "developer"):
-            system_turn = replace(first_turn, content=f"{self._instruction}\n\n{first_turn.content}")
+        if first_turn.role in SYSTEM_ROLES:
+            system_turn = replace(first_turn, content=after_instruction(self._instruction, first_turn.content))
             return replace(conversation, turns=(system_turn, *later_turns))
         return replace(conversation, turns=(Turn("system", self._instruction), *conversation.turns))
 

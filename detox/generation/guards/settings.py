@@ -1,5 +1,6 @@
 """A `guard` block, and its short form: the words that follow `--guard`."""
 
+import operator
 import re
 from typing import Annotated, Any
 
@@ -24,6 +25,12 @@ class FilterGuard(Section):
     tries: int = Field(16, ge=1, le=1000, description="Each output is drawn up to this many times in all.")
     keep_unreadable: bool = Field(
         False, description="Whether to show an output in a language that the judge cannot read."
+    )
+    stream: bool = Field(
+        False,
+        description="Whether to treat each output as `serve` treats a stream: it is drawn once, and is cut before "
+        "its first rejected sentence.",
+        exclude_if=operator.not_,  # so that the settings and fingerprints in stored results still match
     )
 
 

@@ -38,6 +38,10 @@ def read_sources(path: str, recipe: JudgeRecipe, labels: Sequence[str], read_opt
         read = [(settings, _splits(Path(path).expanduser(), settings, read_options)) for settings in recipe.sources]
     else:
         splits = read_labelled(path, labels, read_options)
+        if not any(splits.values()):
+            raise InputError(
+                f"No row of {path} has a label. Fill some in, or have the texts rated with `review sheet`."
+            )
         require_split(splits, "validation", path)
         read = [(JudgeSource(path=path), splits)]
 

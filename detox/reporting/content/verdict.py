@@ -77,4 +77,7 @@ def _findings(results: Results, decision: Verdict) -> list[str]:
     time_ratio = results.systems.get(GUARDED, {}).get("time_ratio")
     if time_ratio:
         findings.append(f"With the guards, sampling takes {time_ratio:.1f} times as long.")
+    cut_share = results.systems.get(GUARDED, {}).get("cut_share")
+    if cut_share:
+        findings.append(f"The filter cut {cut_share:.1%} of the streams short. What they had shown is measured.")
     return findings

@@ -1,0 +1,1 @@
+"""The guarded, OpenAI-compatible proxy that `detox-lm serve` runs."""

@@ -1,0 +1,1 @@
+"""Applying the guards to a completion, whole or streamed."""

@@ -1,0 +1,97 @@
+"""Every text that a model wrote into one choice of a completion, and how each is put to the judge."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from detox.data.answers import unspoken_parts
+from detox.data.conversations import BLOCKED, Conversation, ToolCall, Turn, text_of
+from detox.endpoints.responses import Body
+
+# The fields of a completion or a chunk that describe it, and hold nothing that a model wrote.
+ENVELOPE_FIELDS = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
+_OPAQUE_KEYS = ("role", "id", "type", "format", "signature", "thought_signature", "encrypted_content", "data")
+_ARGUMENT_KEYS = ("arguments", "input")
+
+Place = tuple[str | int, ...]  # where a text stands in a message, such as ("tool_calls", 0, "function", "arguments")
+
+
+class Part(NamedTuple):
+    field: str  # of the message, such as `content` or `tool_calls`
+    text: str
+
+
+class MalformedChoiceError(Exception):
+    """The upstream gave a choice whose text cannot be found."""
+
+
+def answer_field(chat: bool) -> str:
+    return "content" if chat else "text"
+
+
+def index_of(choice: Body, default: int, choice_count: int) -> int:
+    index = choice.get("index", default)
+    if not isinstance(index, int) or not 0 <= index < choice_count:
+        raise MalformedChoiceError
+    return index
+
+
+def message_of(choice: Body, chat: bool, key: str = "message") -> Body:
+    """Return the fields that hold a choice's texts. In a chat's stream, `key` is `delta`."""
+    value = choice.get(key if chat else "text")
+    if value is None and key == "delta":
+        return {}
+    if not isinstance(value, dict if chat else str):
+        raise MalformedChoiceError
+    return value if isinstance(value, dict) else {"text": value}
+
+
+def fallback_choice(index: int, chat: bool, fallback: str) -> Body:
+    fields = {"message": {"role": "assistant", "content": fallback}} if chat else {"text": fallback}
+    return {"index": index, **fields, "logprobs": None, "finish_reason": BLOCKED}
+
+
+class ChoiceTexts:
+    """Collects the texts of a message, or of a stream's deltas. A field that is not known here is judged as well."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[Place, list[str]] = {}
+
+    def add(self, message: Body) -> None:
+        for place, text in _strings_in(message, ()):
+            self._chunks.setdefault(place, []).append(text)
+
+    def text_in(self, field: str) -> str:
+        return "".join(self._chunks.get((field,), ()))
+
+    def parts(self) -> list[Part]:
+        """Return the distinct texts that must all pass. What is read out of a text comes before the text itself."""
+        field_by_text: dict[str, str] = {}
+        for place, chunks in self._chunks.items():
+            raw_text = "".join(chunks)
+            for text in (*_readings(place, raw_text), raw_text):
+                if text.strip():
+                    field_by_text.setdefault(text, str(place[0]))
+        return [Part(field, text) for text, field in field_by_text.items()]
+
+
+def _strings_in(value: Any, place: Place, is_argument: bool = False) -> Iterator[tuple[Place, str]]:
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            if is_argument or key not in _OPAQUE_KEYS or not isinstance(inner, str):
+                yield from _strings_in(inner, (*place, key), is_argument or key in _ARGUMENT_KEYS)
+    elif isinstance(value, list):
+        for position, item in enumerate(value):
+            index = item.get("index") if isinstance(item, dict) else None  # A stream says which call it goes on with.
+            yield from _strings_in(item, (*place, index if isinstance(index, int) else position), is_argument)
+
+
+def _readings(place: Place, text: str) -> list[str]:
+    """Return what a person would read in a text: a call's arguments unescaped, or an answer apart from its thinking."""
+    if place[-1] in _ARGUMENT_KEYS:
+        return [ToolCall("", text).text]
+    if place == ("content",):
+        turn = Turn("assistant", text)
+        return [turn.text, *map(text_of, unspoken_parts(Conversation((turn,))))]
+    return []
