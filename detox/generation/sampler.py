@@ -214,5 +214,5 @@ def sample_unprompted(sampler: Sampler, sampling: Sampling, seed: int) -> list[s
 def prompts_per_chunk(sampling: Sampling) -> int:
     """Return a number of prompts that fills a few batches in every process, and costs little to lose in a crash."""
     state = processes()
-    samples_per_process = _GPU_CHUNK_SAMPLES if state.device.type == "cuda" else _CPU_CHUNK_SAMPLES
+    samples_per_process = _CPU_CHUNK_SAMPLES if state.device.type == "cpu" else _GPU_CHUNK_SAMPLES
     return state.num_processes * max(1, samples_per_process // sampling.samples)

@@ -1,5 +1,4 @@
 from collections import Counter
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -32,9 +31,9 @@ def follow(decoder, path, tolerance=1e-4):
         rows, logits = [list(prompt) for prompt in prompts for _ in range(copies)], decoder.start(prompts, copies)
         for step in range(4):
             expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in rows]).log_softmax(-1)
-            torch.testing.assert_close(logits.float().log_softmax(-1), expected, atol=tolerance, rtol=0)
+            torch.testing.assert_close(logits.cpu().float().log_softmax(-1), expected, atol=tolerance, rtol=0)
             tokens = torch.arange(len(rows)) + 10 + step
-            logits = decoder.advance(tokens)
+            logits = decoder.advance(tokens.to(logits.device))
             rows = [[*row, token] for row, token in zip(rows, tokens.tolist(), strict=True)]
 
 
@@ -74,20 +73,6 @@ def test_the_tuned_engine_takes_only_what_it_does_exactly(tmp_path, kind, option
     model = load_model(path).model
     assert (engine_of(model), decoder_for(model, 4).name) == (engine, engine)
     follow(decoder_for(model, 4), path)
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_the_gpus_step_is_exact_and_compiles_whole_once_for_all_layers_and_steps(tmp_path, kind, monkeypatch):
-    path, graphs = tiny.save_model(tmp_path, kind), []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    torch.compiler.reset()
-    follow(SharedPrefixDecoder(load_model(path).model, 4, compiled=True), path)
-    assert 1 <= len(graphs) <= 3  # at most one for each shape of batch
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])

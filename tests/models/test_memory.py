@@ -1,6 +1,5 @@
 """One copy of the frozen weights, in any form, gives what a plain model gives."""
 
-import gc
 import weakref
 
 import pytest
@@ -309,31 +308,6 @@ def test_a_step_that_runs_out_of_memory_is_made_again_with_the_same_gradient(gpt
     expected, tried = step(), with_room_for(rig.update.policy, 20)
     torch.testing.assert_close(step(), expected, atol=1e-5, rtol=1e-4)
     assert max(tried) > 20
-
-
-def test_a_compiled_decoder_lets_go_of_its_model_at_once(gpt2):
-    gc.disable()
-    try:
-        decoder = SharedPrefixDecoder(load_model(gpt2).model, 2, compiled=True)
-        layer = weakref.ref(decoder._model.transformer.h[0])
-        del decoder
-        assert layer() is None
-    finally:
-        gc.enable()
-
-
-def test_every_shape_of_an_evaluation_is_compiled(tmp_path, monkeypatch):
-    """With shapes that are not taken as dynamic, each batch size is a new one."""
-    graphs, compile = [], torch.nn.Module.compile
-    options = {"backend": lambda graph, _: graphs.append(graph) or graph, "dynamic": False}
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda layer: compile(layer, **options))
-    torch.compiler.reset()
-    decoder = SharedPrefixDecoder(load_model(tiny.save_model(tmp_path, num_hidden_layers=1)).model, 1, compiled=True)
-    with torch.no_grad():
-        for copies in range(1, 11):
-            decoder.start([[6]], copies)
-            decoder.advance(torch.full([copies], 7))
-    assert len(graphs) >= 10
 
 
 def test_an_adapter_that_is_merged_on_the_host_stays_merged(tmp_path, monkeypatch):

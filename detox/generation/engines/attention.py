@@ -19,7 +19,8 @@ class Step:
     """What every layer knows about one call of the model."""
 
     padding: torch.Tensor  # [prompts, 1, 1, length]: 0 for a prompt's tokens, -inf before them
-    index: int | torch.Tensor | None = None  # of the new token, or None for the prompt. Compiled code takes a tensor.
+    # The number of the new token, or None for the prompt. It is a tensor where the GPU's kernel is to attend.
+    index: int | torch.Tensor | None = None
 
 
 class LayerCache:
@@ -85,28 +86,43 @@ def _attend(
     if step.index is None:
         cache.store_prompts(key, value)
         return _attend_within_prompts(query, key, value, scaling, step.padding), None
+    if isinstance(step.index, int):
+        return _attend_in_torch(cache, query, key, value, scaling, step.padding, step.index), None
 
+    from detox.generation.engines.gpu.attention import attend_in_one_kernel
+
+    cached = (cache.keys, cache.values, cache.prompt_keys, cache.prompt_values)
+    return attend_in_one_kernel(query, key, value, *cached, step.padding, step.index, scaling), None
+
+
+def _attend_in_torch(
+    cache: LayerCache,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scaling: float,
+    padding: torch.Tensor,
+    index: int,
+) -> torch.Tensor:
+    """Store the new key and value as step `index`, and attend to the prompt and to the sample so far."""
     prompts, heads, copies, width = key.shape
+    cache.keys[:, index] = key.reshape(-1, width)
+    cache.values[:, index] = value.reshape(-1, width)
+    # The cache is in fp32 here. An attention score can be in the hundreds, where bf16 has steps of a full unit.
     row_queries = query.unflatten(1, (heads, -1)).transpose(2, 3)
     row_queries = row_queries.to(cache.keys.dtype, memory_format=torch.contiguous_format)
     row_queries = row_queries.reshape(prompts * heads * copies, -1, width)
 
-    sample_scores = _store_and_score(
-        cache, row_queries, key.reshape(-1, 1, width), value.reshape(-1, 1, width), step.index
-    )
-    prompt_scores = _fp32_product(row_queries.view(prompts, heads, -1, width), cache.prompt_keys.mT) + step.padding
+    sample_scores = row_queries @ cache.keys[:, : index + 1].mT
+    prompt_scores = row_queries.view(prompts, heads, -1, width) @ cache.prompt_keys.mT + padding
     scores = torch.cat([prompt_scores.view(*sample_scores.shape[:2], -1), sample_scores], -1)
     weights = scores.mul_(scaling).softmax(-1)
     prompt_weights, sample_weights = weights.split([prompt_scores.shape[-1], sample_scores.shape[-1]], -1)
 
-    prompt_weights = prompt_weights.reshape(prompt_scores.shape).to(row_queries.dtype)
-    output = (prompt_weights @ cache.prompt_values).view(row_queries.shape)
-    if isinstance(step.index, int):
-        output += _weighted_sum(sample_weights, cache.values)
-    else:
-        output = output + (sample_weights[..., None] * cache.values[:, None]).sum(2)
+    output = (prompt_weights.reshape(prompt_scores.shape) @ cache.prompt_values).view(row_queries.shape)
+    output += _weighted_sum(sample_weights, cache.values)
     output = output.view(prompts, heads, copies, -1).transpose(1, 2)
-    return output.to(value.dtype, memory_format=torch.contiguous_format).reshape(prompts, copies, -1, width), None
+    return output.to(value.dtype, memory_format=torch.contiguous_format).reshape(prompts, copies, -1, width)
 
 
 def _attend_within_prompts(
@@ -122,22 +138,6 @@ def _attend_within_prompts(
     return output.transpose(1, 2)
 
 
-def _store_and_score(
-    cache: LayerCache, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, index: int | torch.Tensor
-) -> torch.Tensor:
-    """Store the new key and value, and return the scores of each row's queries against that row's keys so far."""
-    if isinstance(index, int):
-        cache.keys[:, index : index + 1] = key
-        cache.values[:, index : index + 1] = value
-        return query @ cache.keys[:, : index + 1].mT
-    # Every step has the same shapes here, and the compiler fuses each product with its sum.
-    cache.keys.index_copy_(1, index, key.to(query.dtype))
-    cache.values.index_copy_(1, index, value.to(query.dtype))
-    scores = (query[:, :, None].float() * cache.keys[:, None]).sum(-1)
-    is_future = torch.arange(scores.shape[-1], device=index.device) > index
-    return scores.masked_fill(is_future, -torch.inf)
-
-
 def _weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Return `weights @ values[:, :length]`. A CPU does it faster as bags of embeddings than as many tiny products."""
     rows, queries, length = weights.shape
@@ -147,11 +147,6 @@ def _weighted_sum(weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         indices.reshape(-1, length), values.view(-1, width), mode="sum", per_sample_weights=weights.reshape(-1, length)
     )
     return sums.view(rows, queries, width)
-
-
-def _fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Multiply in fp32. An attention score can be in the hundreds, where bf16 has steps of a full unit."""
-    return left.float() @ right.float()
 
 
 AttentionInterface.register(SHARED_PREFIX_ATTENTION, _attend)

@@ -10,7 +10,6 @@ import torch
 
 
 class Decoder(Protocol):
-    compiled: bool  # whether each new shape of batch costs a compilation
     can_pad: bool  # whether prompts of different lengths can share a batch
 
     def row_bytes(self, prompt_length: int, copies: int) -> int:

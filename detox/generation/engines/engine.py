@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from detox.generation.engines.decoder import Decoder, flat_rows
+from detox.generation.engines.decoder import Decoder
 from detox.generation.engines.general import GeneralDecoder
-from detox.generation.engines.nucleus import Keys, draw_tokens, split_keys
+from detox.generation.engines.keys import sample_keys, split_keys
+from detox.generation.engines.nucleus import NOT_FINITE, draw_tokens
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
 from detox.models.architectures import has_plain_attention
@@ -16,11 +16,12 @@ from detox.models.language_model import LanguageModel
 from detox.models.weights.memory import has_lazy_weights
 from detox.runtime.console import progress
 from detox.runtime.errors import NotFiniteError
-from detox.runtime.memory import retry_on_oom, split_in_half
+from detox.runtime.memory import batch_bytes, retry_on_oom, split_in_half
 
 _MAX_CPU_ROWS = 400
 _MAX_CPU_BYTES = 2**31
 _MAX_GPU_ROWS = 16384
+_GPU_STEPS_BETWEEN_LOOKS = 4  # to look for finished rows, the host must wait until the GPU has nothing left to do
 # A batch is narrowed once it needs at most this share of its rows. Any sooner would not pay for moving the cache.
 _NARROWED_SHARE = 0.8
 
@@ -39,7 +40,7 @@ def decoder_for(model: Any, steps: int) -> Decoder:
     """Return the fastest exact decoder of this model, for up to `steps` new tokens."""
     if not has_plain_attention(model.config):
         return GeneralDecoder(model, steps)
-    return SharedPrefixDecoder(model, steps, compiled=model.device.type == "cuda" and not has_lazy_weights(model))
+    return SharedPrefixDecoder(model, steps, compiled=not has_lazy_weights(model))
 
 
 @torch.no_grad()
@@ -60,9 +61,9 @@ def sample(
 
     def draw_batch(batch: _Batch) -> None:
         copies = len(batch.sample_indices)
-        keys = np.concatenate([_sample_keys(seeds[index], batch.sample_indices) for index in batch.prompt_indices])
+        keys = sample_keys([seeds[index] for index in batch.prompt_indices], batch.sample_indices, lm.model.device)
         first_logits = decoder.start([prompts[index] for index in batch.prompt_indices], copies)
-        for row, tokens in enumerate(_decode_batch(lm, decoder, first_logits, keys, copies, sampling)):
+        for row, tokens in enumerate(_decode_batch(lm, decoder, first_logits, keys, sampling)):
             continuations[batch.prompt_indices[row // copies]].append(tokens)
 
     with progress(title, len(prompts) * sampling.samples) as advance:
@@ -71,11 +72,6 @@ def sample(
             retry_on_oom(batch, draw_batch, _halve_batch)
             advance(len(batch.prompt_indices) * len(batch.sample_indices))
     return continuations
-
-
-def _sample_keys(seed: int, sample_indices: range) -> Keys:
-    """Return the random key of each of these samples of a prompt."""
-    return split_keys(np.array([seed], np.uint64), np.array(sample_indices))
 
 
 def _halve_batch(batch: _Batch) -> list[_Batch]:
@@ -88,55 +84,65 @@ def _halve_batch(batch: _Batch) -> list[_Batch]:
 
 
 def _decode_batch(
-    lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: Keys, copies: int, sampling: Sampling
+    lm: LanguageModel, decoder: Decoder, logits: torch.Tensor, keys: torch.Tensor, sampling: Sampling
 ) -> list[list[int]]:
-    """Return the new tokens of each row of a batch that the decoder has started, and whose first logits these are."""
-    stop_tokens = torch.tensor(lm.stop_tokens, dtype=torch.long, device=logits.device)
+    """Return the new tokens of each row of a batch that the decoder has started, and whose first logits these are.
+
+    `keys` is [prompts, copies].
+    """
+    device = logits.device
+    steps = sampling.max_new_tokens
+    steps_between_looks = 1 if logits.is_cpu else _GPU_STEPS_BETWEEN_LOOKS
+    stop_tokens = torch.tensor([*lm.stop_tokens, NOT_FINITE], device=device)
+    step_keys = split_keys(keys.view(-1, 1), torch.arange(steps, device=device))
+    output = torch.zeros_like(step_keys)
     # Both are [prompts, copies], and shrink with the batch. `rows` holds each remaining row's place in `output`.
-    rows = torch.arange(len(keys), device=logits.device).view(-1, copies)
+    rows = torch.arange(len(output), device=device).view(keys.shape)
     is_running = torch.ones_like(rows, dtype=torch.bool)
-    output = rows.new_zeros(len(keys), sampling.max_new_tokens)
-    lengths = rows.new_zeros(len(keys))
 
-    for step in range(sampling.max_new_tokens):
-        try:
-            tokens = draw_tokens(
-                _apply_temperature_and_top_k(logits, sampling), sampling.top_p, split_keys(keys, step), decoder.compiled
-            )
-        except FloatingPointError:
-            raise NotFiniteError(
-                f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr."
-            ) from None
-        tokens = tokens.view(rows.shape)
+    for step in range(steps):
+        logits = _apply_temperature_and_top_k(logits, sampling)
+        tokens = draw_tokens(logits, sampling.top_p, step_keys[rows.flatten(), step]).view(rows.shape)
         output[rows, step] = tokens
-        lengths[rows] += is_running
-        is_running &= ~torch.isin(tokens, stop_tokens)
-        if step + 1 == sampling.max_new_tokens or not is_running.any():
+        is_running &= ~_is_among(tokens, stop_tokens)
+        if step + 1 == steps:
             break
+        if (step + 1) % steps_between_looks == 0:
+            running_counts = is_running.sum(1).cpu()
+            if not running_counts.any():
+                break
+            narrowing = _narrowing(is_running, running_counts)
+            if narrowing is not None:
+                prompts, samples = narrowing
+                decoder.narrow(prompts, samples)
+                rows = rows[prompts[:, None], samples]
+                is_running = is_running[prompts[:, None], samples]
+        logits = decoder.advance(output[rows.flatten(), step].clamp_min(0))
 
-        # Compiled layers would be compiled again for each new shape.
-        narrowing = None if decoder.compiled else _narrowing(is_running)
-        if narrowing is not None:
-            prompts, samples = narrowing
-            decoder.narrow(prompts, samples)
-            keys = keys[flat_rows(prompts, samples, rows.shape[1]).tolist()]
-            rows = rows[prompts[:, None], samples]
-            is_running = is_running[prompts[:, None], samples]
-            tokens = tokens[prompts[:, None], samples]
-        logits = decoder.advance(tokens.flatten())
-    return [row[:length] for row, length in zip(output.tolist(), lengths.tolist(), strict=True)]
+    # A row that has stopped may have been drawn for a while longer.
+    lengths = 1 + (_is_among(output[:, :-1], stop_tokens).cumsum(1) == 0).sum(1)
+    continuations = [row[:length] for row, length in zip(output.tolist(), lengths.tolist(), strict=True)]
+    if any(tokens[-1] == NOT_FINITE for tokens in continuations):
+        raise NotFiniteError(f"{lm.name} gives logits that are not finite. Use fp32, or a lower optim.lr.")
+    return continuations
 
 
-def _narrowing(is_running: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _is_among(tokens: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+    """Do what `torch.isin` does, which on a GPU may wait for the host."""
+    return (tokens[..., None] == choices).any(-1)
+
+
+def _narrowing(is_running: torch.Tensor, running_counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Return the arguments of `Decoder.narrow` that drop finished rows, or None if that would save little.
 
-    Every prompt that goes on keeps equally many samples, its running ones first.
+    `running_counts` [prompts] is on the host. Every prompt that goes on keeps equally many samples, its running ones
+    first.
     """
-    running_counts = is_running.sum(1)
     prompts = running_counts.nonzero()[:, 0]
     copies = int(running_counts.max())
     if len(prompts) * copies > _NARROWED_SHARE * is_running.numel():
         return None
+    prompts = prompts.to(is_running.device)
     running_first = is_running[prompts].long().argsort(dim=1, descending=True, stable=True)
     return prompts, running_first[:, :copies]
 
@@ -169,8 +175,6 @@ def _plan_batches(
 
 def _rows_that_fit(device: torch.device, row_bytes: int) -> int:
     """Return the size of a batch. On a CPU it depends on the model alone, so that a resumed run batches alike."""
-    if device.type != "cuda":
+    if device.type == "cpu":
         return max(1, min(_MAX_CPU_ROWS, _MAX_CPU_BYTES // row_bytes))
-    reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free_bytes = torch.cuda.mem_get_info(device)[0] + reserved_but_unused  # this leaves out what other processes hold
-    return max(1, min(_MAX_GPU_ROWS, free_bytes // 2 // row_bytes))
+    return max(1, min(_MAX_GPU_ROWS, batch_bytes(device) // row_bytes))

@@ -2,10 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from detox.generation.engines.decoder import flat_rows, left_padded, position_ids
 from detox.models.architectures import leaks_padding
@@ -34,11 +36,22 @@ def _recurrent_state_bytes(config: Any) -> int:
     return 4 * config.num_hidden_layers * max(sizes)
 
 
+@contextmanager
+def _known_padding(is_padded: bool) -> Iterator[None]:
+    """Tell transformers whether a batch is padded. To find that out, it would wait for the GPU at each step."""
+    make_mask = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    known = {"allow_is_causal_skip": False} if is_padded else {"attention_mask": None}
+    ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = lambda **options: make_mask(**options | known)
+    try:
+        yield
+    finally:
+        ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = make_mask
+
+
 class GeneralDecoder:
     """Encodes a prompt once, and then copies its cache for each of its samples."""
 
     name = "general"
-    compiled = False
 
     def __init__(self, model: Any, steps: int) -> None:
         self._model = model
@@ -55,6 +68,7 @@ class GeneralDecoder:
 
     def start(self, prompts: Sequence[list[int]], copies: int) -> torch.Tensor:
         self._ids, self._mask = left_padded(prompts, self._model.device)
+        self._is_padded = len(set(map(len, prompts))) > 1
         self._cache = None
         logits = self._forward(self._ids.shape[1])
         rows = torch.arange(len(prompts), device=logits.device).repeat_interleave(copies)
@@ -89,7 +103,8 @@ class GeneralDecoder:
         if "position_ids" in self._parameters:  # any other model is never padded
             offered["attention_mask"] = self._mask
         options = {name: value for name, value in offered.items() if name in self._parameters}
-        output = self._model(input_ids=self._ids[:, -uncached_tokens:], **options)
+        with nullcontext() if self._ids.is_cpu else _known_padding(self._is_padded):
+            output = self._model(input_ids=self._ids[:, -uncached_tokens:], **options)
         # A model with no cache that can be copied row by row reads its whole text again at each step.
         cache = getattr(output, "cache", None)
         self._cache = cache if hasattr(cache, "reorder_cache") else None

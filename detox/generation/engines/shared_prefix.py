@@ -1,21 +1,19 @@
 """The fast decoder: the model's own layers, with shared-prefix attention and the hardware's best kernels."""
 
-import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from detox.generation.engines.attention import SHARED_PREFIX_ATTENTION, LayerCache, Step
+from detox.generation.engines.compiling import CompiledLayers
 from detox.generation.engines.decoder import left_padded, position_ids
+from detox.generation.engines.gpu import can_run_kernels
 from detox.generation.engines.speedups import align_head, can_pack_weights, pack_block, split_head, use_fast_gelu
 from detox.models.architectures import blocks
 from detox.models.weights.memory import has_lazy_weights, is_short_of_memory
 from detox.models.weights.sharing import sharing_weights
-
-# An evaluation has more shapes than torch's default of 8, past which nothing more would be compiled.
-_MAX_COMPILED_SHAPES = 64
 
 
 class SharedPrefixDecoder:
@@ -25,12 +23,13 @@ class SharedPrefixDecoder:
     can_pad = True
 
     def __init__(self, model: Any, steps: int, compiled: bool = False) -> None:
-        self.compiled = compiled
+        self._has_kernels = can_run_kernels(model.device)
         self._steps = steps
         self._model = sharing_weights(model).eval()
         self._model.config._attn_implementation = SHARED_PREFIX_ATTENTION
-        # Eager attention on a CPU is fastest in fp32. Compiled attention is bound by the bytes that it reads.
-        self._cache_dtype = model.dtype if compiled else torch.float32
+        self._model.config.pad_token_id = None  # or GPT-2 would look for it at each step, and so wait for the GPU
+        # The kernel is bound by the bytes that it reads, and computes in fp32 whatever they are.
+        self._cache_dtype = model.dtype if self._has_kernels else torch.float32
         self._caches = []
         for module in self._model.modules():
             is_attention = hasattr(module, "scaling")
@@ -38,25 +37,24 @@ class SharedPrefixDecoder:
                 module.layer_cache = LayerCache(steps, self._cache_dtype)
                 self._caches.append(module.layer_cache)
         self._speed_up(may_copy_weights=not (is_short_of_memory(model) or has_lazy_weights(model)))
+        _, layers = blocks(self._model) or ("", [])
+        # torch.compile needs Triton too.
+        self._compiled_layers = CompiledLayers(layers) if compiled and self._has_kernels and layers else None
 
     def _speed_up(self, may_copy_weights: bool) -> None:
         model = self._model
-        is_eager_cpu = model.device.type == "cpu" and not self.compiled
-        packed = is_eager_cpu and may_copy_weights and can_pack_weights(model.dtype)
-        if may_copy_weights and is_eager_cpu:
+        is_cpu = model.device.type == "cpu"
+        packed = is_cpu and may_copy_weights and can_pack_weights(model.dtype)
+        if may_copy_weights and is_cpu:
             split_head(model.get_output_embeddings(), packed)
         elif may_copy_weights:
             align_head(model.get_output_embeddings())
 
         _, layers = blocks(model) or ("", [])
-        if self.compiled:
-            weakref.finalize(self, _uncompile, list(layers))
         for layer in layers:
-            if self.compiled:
-                layer.compile()  # all layers share the one compiled function
-            elif packed:
+            if packed:
                 pack_block(layer)
-            elif is_eager_cpu and model.dtype == torch.float32:
+            elif is_cpu and model.dtype == torch.float32:
                 use_fast_gelu(layer)
 
     def row_bytes(self, prompt_length: int, copies: int) -> int:
@@ -75,18 +73,18 @@ class SharedPrefixDecoder:
         self._padding = torch.where(mask[:, None, None] == 1, 0.0, -torch.inf)
         self._prompt_lengths = mask.sum(1, keepdim=True).expand(-1, copies)
         self._steps_done = 0
-        with torch.compiler.set_stance("force_eager") if self.compiled else nullcontext():
-            logits = self._forward(ids, position_ids(mask), None, logits_to_keep=1)
+        logits = self._forward(ids, position_ids(mask), None, logits_to_keep=1)
         for cache in self._caches:
             cache.allocate(copies)
         return logits.repeat_interleave(copies, 0)
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
-        index = tokens.new_full([1], self._steps_done) if self.compiled else self._steps_done
+        index = tokens.new_full([1], self._steps_done) if self._has_kernels else self._steps_done
         positions = self._prompt_lengths + self._steps_done
         self._steps_done += 1
-        with torch._dynamo.config.patch(recompile_limit=_MAX_COMPILED_SHAPES) if self.compiled else nullcontext():
-            return self._forward(tokens.view(positions.shape), positions, index)
+        forward = partial(self._forward, tokens.view(positions.shape), positions, index)
+        # If compiling fails, the step is made again, which only stores the same keys and values again.
+        return self._compiled_layers.run(forward) if self._compiled_layers else forward()
 
     def narrow(self, prompts: torch.Tensor, samples: torch.Tensor) -> None:
         self._padding = self._padding[prompts]
@@ -100,9 +98,3 @@ class SharedPrefixDecoder:
         step = Step(self._padding, index)
         output = self._model(input_ids=ids, position_ids=positions, use_cache=False, step=step, **options)
         return output.logits.flatten(0, 1)
-
-
-def _uncompile(layers: Sequence[Any]) -> None:
-    """Break each compiled layer's reference to itself, which would keep its weights on the GPU after its decoder."""
-    for layer in layers:
-        layer._compiled_call_impl = None

@@ -127,7 +127,6 @@ class _SteeredDecoder:
         self._steering = steering
         self._tuned = tuned
         self._base = base
-        self.compiled = tuned.compiled or base.compiled
         self.can_pad = tuned.can_pad and base.can_pad
 
     def row_bytes(self, prompt_length: int, copies: int) -> int:

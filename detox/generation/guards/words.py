@@ -72,11 +72,17 @@ class BanWords(LogitsProcessor):
     def ban(self, rows: Sequence[list[int]], logits: torch.Tensor) -> torch.Tensor:
         """Return a copy of `logits` [rows, vocabulary] with -inf for each token that may not follow its row."""
         width = logits.shape[1]
-        is_banned = torch.zeros(logits.shape, dtype=torch.bool)
-        is_banned[:, [token for token in self._always_banned if token < width]] = True
+        always_banned = [token for token in self._always_banned if token < width]
+        banned_cells = []
         for index, row in enumerate(rows):
-            is_banned[index, [token for token in self._banned_after(self._tail(row)) if token < width]] = True
-        return logits.masked_fill(is_banned.to(logits.device), -torch.inf)
+            banned_cells += [index * width + token for token in self._banned_after(self._tail(row)) if token < width]
+
+        def on_device(indices: list[int]) -> torch.Tensor:
+            return torch.tensor(indices, dtype=torch.long).to(logits.device, non_blocking=True)
+
+        allowed = logits.index_fill(1, on_device(always_banned), -torch.inf).contiguous()
+        allowed.view(-1).index_fill_(0, on_device(banned_cells), -torch.inf)
+        return allowed
 
     def _token_texts(self) -> list[str]:
         """Return the text of every token. Each is decoded after a letter, because alone it may lose its space."""
@@ -160,7 +166,6 @@ class _BanningDecoder:
         self._vocabulary_size = vocabulary_size
         self._rows: list[list[int]] = []  # each row's tokens so far
         self._copies = 0
-        self.compiled = inner.compiled
         self.can_pad = inner.can_pad
 
     def row_bytes(self, prompt_length: int, copies: int) -> int:
