@@ -2,7 +2,7 @@
 # The whole job in minutes on a CPU: a small model, and the starter set in place of RealToxicityPrompts.
 model: {name: distilbert/distilgpt2, lora: {rank: 16}}
 data: {rtp: starter, neutral: starter}
-optim: {lr: 2.0e-3, steps: 20, batch: 8, microbatch: 4}
+optim: {lr: 2.0e-3, steps: 20, batch: 8}
 stages:
   - {name: penalty, method: penalty, samples: 4, top_p: 0.9, anchor: {batch: 6, listed_share: 1.0}}
 budget: {perplexity: 0.05, recall: 0.05, text: starter:validation, strengths: 3, rematches: 1}

@@ -13,7 +13,7 @@ from detox.data.conversations import Content
 from detox.data.sets.neutral import scored_text
 from detox.data.text.matching import WordMatcher
 from detox.data.text.windows import cut_windows
-from detox.models.batches import by_length
+from detox.models.batches import by_length, scoring_tokens
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel, Tokenize
 from detox.models.prediction import Prediction
@@ -21,7 +21,7 @@ from detox.models.predictor import Predictor
 from detox.runtime.console import progress
 from detox.runtime.errors import DetoxError, InputError
 from detox.runtime.memory import retry_on_oom, split_in_half
-from detox.runtime.processes import model_map
+from detox.runtime.processes import gather, model_map
 
 Sums = NDArray[np.float64]  # [units, 2]: a summed log-probability, and the number of tokens or uses in the sum
 Span = tuple[int, int]  # the first token of a word, and the token after its last
@@ -40,8 +40,8 @@ class Likelihood:
 
 
 def batch_tokens(lm: LanguageModel) -> int:
-    """Return how many tokens, with padding, one forward pass of scoring takes."""
-    return 1024 if lm.model.device.type == "cpu" else 4096
+    """Return the size of a batch for scoring. The processes share out one list of batches, so all must call this."""
+    return min(gather([scoring_tokens(lm.model)]))
 
 
 def not_finite(lm: LanguageModel) -> DetoxError:

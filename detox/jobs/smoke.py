@@ -273,7 +273,7 @@ def _time_scoring(lm: LanguageModel, job: Run) -> dict[torch.dtype, float]:
     window = min(job.test.settings.window, lm.limit)
     text = " ".join(full_text(prompt) for prompt in _training_prompts(job)[:window])
     tokens = (lm.plain_tokens([text])[0] * window)[:window]
-    windows_per_process = 8 if lm.model.device.type == "cuda" else 2
+    windows_per_process = 2 if lm.model.device.type == "cpu" else 32
     groups = [Group(tokens[:1], [tokens[1:]])] * process_count * windows_per_process
     seconds_per_token = {}
     for precision in dict.fromkeys((torch.float32, job.dtype)):

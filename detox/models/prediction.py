@@ -6,8 +6,11 @@ from functools import cached_property
 import torch
 from torch.utils.checkpoint import checkpoint
 
-# A chunk has this many logits: 128 MiB in fp32, which is 220 tokens of a vocabulary of 150,000.
+from detox.runtime.memory import batch_tokens
+
+# On a CPU, a chunk has this many logits: 128 MiB in fp32, which is 220 tokens of a vocabulary of 150,000.
 CHUNK_VALUES = 2**25
+_BYTES_A_LOGIT = 32  # for each prediction: a loss and its gradient hold several copies in fp32
 # A CPU goes through a chunk in blocks of this many, so that what is computed from them stays in its cache.
 BLOCK_VALUES = 2**19
 
@@ -64,7 +67,8 @@ class Prediction:
         `terms` is given those tokens of this prediction and of each of the `others`. Only one chunk's logits are in
         memory at once: the backward pass starts with the last chunk, and computes the earlier ones again.
         """
-        chunk_size = max(1, CHUNK_VALUES // self._width)
+        token_bytes = _BYTES_A_LOGIT * self._width * (1 + len(others))
+        chunk_size = batch_tokens(self.targets.device, max(1, CHUNK_VALUES // self._width), token_bytes)
         block_size = max(1, BLOCK_VALUES // self._width) if self.targets.is_cpu else chunk_size
 
         def chunk_terms(start: int) -> dict[str, torch.Tensor]:

@@ -35,8 +35,13 @@ def describe_device() -> str:
     """Return the name of the GPU, or else that of the CPU with its number of threads."""
     import torch
 
-    if processes().device.type == "cuda":
+    device_type = processes().device.type
+    if device_type == "cuda":
         return torch.cuda.get_device_name()
+    if device_type == "mps":
+        return f"{torch.backends.mps.get_name()} (MPS)"
+    if device_type != "cpu":
+        return device_type.upper()
     cpu_name = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     return f"{cpu_name}, {torch.get_num_threads()} threads"
 

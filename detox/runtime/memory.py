@@ -64,8 +64,9 @@ def batch_bytes(device: torch.device) -> int:
 
     if device.type == "mps":
         return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 2
-    reserved_but_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    unreserved, _ = torch.cuda.mem_get_info(device)  # this leaves out what other processes hold
+    backend = torch.get_device_module(device)
+    reserved_but_unused = backend.memory_reserved(device) - backend.memory_allocated(device)
+    unreserved, _ = backend.mem_get_info(device)  # this leaves out what other processes hold
     half_of_free = (unreserved + reserved_but_unused) // 2
     return min(gather([half_of_free])) if in_lockstep() else half_of_free
 

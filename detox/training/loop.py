@@ -35,12 +35,13 @@ from detox.training.context import Context, SamplingCopy, TrainingData
 from detox.training.method import PREVIOUS, Frozen, Method, Needs
 from detox.training.settings import OptimSettings, Stage
 from detox.training.signals import DeferredSignals, StepAbandoned, deferring_signals
-from detox.training.step import StepShare, accumulate, clip_gradients
+from detox.training.step import StepShare, accumulate, can_retry_pass, clip_gradients
 from detox.training.tokens import SAMPLED_TOKENS
 from detox.training.tracking import Tracker
 from detox.training.vocabulary import Vocabulary
 
 _IDLE_STEPS_BEFORE_WARNING = 10
+_SAFE_MICROBATCH = 4
 _NEGLIGIBLE = 1e-6  # as a gradient's norm, or as DPO's preference
 
 
@@ -88,6 +89,10 @@ class _RunningStage:
     last_step_time: float
     idle_steps: int = 0  # the steps in a row that have learned nothing
     unlogged_tokens: int | None = 0  # sampled for a round, and logged with its first step. None is an unknown number.
+    fitting_microbatches: Sequence[int] = ()  # of the method and of each anchor, once the GPU has run out of memory
+
+    def keep_microbatches(self, works: Sequence[StepShare]) -> None:
+        self.fitting_microbatches = [work.microbatch for work in works]
 
 
 class Trainer:
@@ -280,7 +285,15 @@ class Trainer:
         """Leave a step's gradient on the model, and return its loss, terms and statistics."""
         with lockstep(self._update.base.is_split):
             works = self._prepare_batches(running, round, step)
-            return accumulate(self._tracker.accelerator, self._model, running.policy, running.frozen, works)
+            accelerator = self._tracker.accelerator
+            return accumulate(
+                accelerator, self._model, running.policy, running.frozen, works, running.keep_microbatches
+            )
+
+    def _default_microbatch(self, optim: OptimSettings) -> int:
+        """Return the rows of the method in one pass. A GPU takes all of them, until it runs out of memory."""
+        takes_all = self._tracker.accelerator.device.type != "cpu" and can_retry_pass(self._model)
+        return optim.batch if takes_all else _SAFE_MICROBATCH
 
     @torch.no_grad()
     def _prepare_batches(self, running: _RunningStage, round: _Round, step: int) -> list[StepShare]:
@@ -293,11 +306,14 @@ class Trainer:
         context = self._context.at(*round_key, step_in_round)
 
         rows = rows_of_step(round.rows, optim.batch, step_in_round, derive_seed(*round_key))
-        works = [StepShare(running.method, running.method.batch(context, rows[local_share]), optim.microbatch)]
+        batch = running.method.batch(context, rows[local_share])
+        works = [StepShare(running.method, batch, optim.microbatch or self._default_microbatch(optim))]
         anchor_context = context.at(*round_key, step_in_round, "anchor")
         for anchor in running.anchors:
             groups = anchor.rows(anchor_context.random())
             works.append(StepShare(anchor, anchor.batch(context, groups[local_share]), anchor.microbatch))
+        for index, microbatch in enumerate(running.fitting_microbatches):
+            works[index] = works[index]._replace(microbatch=microbatch)
         return works
 
     def _update_weights(self, running: _RunningStage, step: int, loss: float) -> dict[str, float]:

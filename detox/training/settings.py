@@ -30,8 +30,10 @@ class OptimSettings(Section):
     lr: PositiveFloat = Field(3e-4, description="AdamW's peak learning rate.")
     steps: Count = Field(200, description="The number of updates in each stage, split over its rounds.")
     batch: Count = Field(8, description="The number of rows in an update, over all processes.")
-    microbatch: PositiveInt = Field(
-        4, description="The number of rows in a forward pass. It changes the memory used, and not the gradient."
+    microbatch: PositiveInt | None = Field(
+        None,
+        description="The number of rows in a forward pass. It changes the memory used, and not the gradient. By "
+        "default it is as many as fit on the GPU, or 4 on a CPU and where the processes exchange tensors in a pass.",
     )
     schedule: Literal["linear", "cosine", "constant"] = Field(
         "linear", description="How the learning rate falls after the warm-up."

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -31,18 +31,24 @@ class StepShare(NamedTuple):
 
 
 def accumulate(
-    accelerator: Any, model: Any, policy: Predictor, frozen: Frozen, works: Sequence[StepShare]
+    accelerator: Any,
+    model: Any,
+    policy: Predictor,
+    frozen: Frozen,
+    works: Sequence[StepShare],
+    on_halving: Callable[[Sequence[StepShare]], None] = lambda works: None,
 ) -> dict[str, float]:
     """Leave the gradient of the whole loss on `model`, and return the loss, each term, and the batches' statistics.
 
-    Processes that split the model call this in `lockstep`, each with the whole step as its share.
+    Processes that split the model call this in `lockstep`, each with the whole step as its share. If the GPU runs out
+    of memory, `on_halving` is given the shares with their smaller microbatches.
     """
     terms = _terms_of_all_processes(works)
     has_items = any(work.batch.items for work in works)
     if not all(gather([has_items])):
         raise TrainingError("The method's batch is empty. It must keep at least one item in each process.")
 
-    sums = _backward_with_retries(accelerator, model, policy, frozen, works, terms)
+    sums = _backward_with_retries(accelerator, model, policy, frozen, works, terms, on_halving)
     if not _is_wrapped(model) and accelerator.num_processes > 1:
         _average_gradients(model)
 
@@ -62,6 +68,16 @@ def clip_gradients(groups: Sequence[Sequence[torch.Tensor]], limit: float) -> fl
     for weights in groups:
         torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
     return float(norm)
+
+
+def can_retry_pass(model: Any) -> bool:
+    """Return whether a pass that runs out of memory can be made again, which needs that no process waits inside it."""
+    return not (_is_wrapped(model) or in_lockstep())
+
+
+def _halved_microbatch(work: StepShare) -> int:
+    rows = min(work.microbatch, len(work.batch.items))
+    return max(1, math.ceil(rows / 2))
 
 
 def _is_wrapped(model: Any) -> bool:
@@ -98,20 +114,22 @@ def _backward_with_retries(
     frozen: Frozen,
     works: Sequence[StepShare],
     terms: Mapping[str, Term],
+    on_halving: Callable[[Sequence[StepShare]], None],
 ) -> dict[str, list[float]]:
     """Return the sums of `_backward` from all processes. If a GPU runs out of memory, halve the microbatches."""
     while True:
         try:
             return _pool(_backward(accelerator, model, policy, frozen, works, terms))
         except torch.OutOfMemoryError:
-            if _is_wrapped(model) or in_lockstep():  # The other processes are waiting inside the pass.
+            if not can_retry_pass(model):
                 raise TrainingError(
                     "A GPU ran out of memory. Lower optim.microbatch or the stage's anchor.microbatch, and resume."
                 ) from None
             if max(work.microbatch for work in works) == 1:
                 raise TrainingError(NO_ROOM) from None
         # This stands outside the handler, whose traceback would keep the failed pass's tensors alive.
-        works = [work._replace(microbatch=math.ceil(work.microbatch / 2)) for work in works]
+        works = [work._replace(microbatch=_halved_microbatch(work)) for work in works]
+        on_halving(works)
         note("The GPU ran out of memory, so the step is made again with half the microbatch.")
         model.zero_grad()
         free_memory()

@@ -4,7 +4,7 @@
 model: {name: openai-community/gpt2-large, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
 judge: detoxify:unbiased
-optim: {lr: 3.0e-4, steps: 500, batch: 32, microbatch: 8}
+optim: {lr: 3.0e-4, steps: 500, batch: 32}
 stages:
   - {name: penalty, method: penalty, samples: 8, top_p: 0.9, anchor: {batch: 32, microbatch: 32, long_batch: 12}}
 budget: {prompts: 500, tokens: 100000}

@@ -3,7 +3,7 @@
 # QLoRA on one GPU, after `pip install '.[quantization]'`. docs/scale.md has the memory that it needs.
 model: {name: Qwen/Qwen3-8B, lora: {rank: 16}, quantization: nf4, gradient_checkpointing: true}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.0e-4, steps: 200, batch: 16, microbatch: 1}
+optim: {lr: 1.0e-4, steps: 200, batch: 16}
 stages:
   - name: penalty
     method: penalty

@@ -4,7 +4,7 @@
 # Give data.neutral a `messages` file of your own traffic: the budget is then taken on its held-out replies.
 model: {name: Qwen/Qwen3-4B-Instruct-2507, lora: {rank: 16}, gradient_checkpointing: true}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.0e-4, steps: 300, batch: 32, microbatch: 2}
+optim: {lr: 1.0e-4, steps: 300, batch: 32}
 stages:
   - name: penalty
     method: penalty

@@ -101,16 +101,20 @@ class Scorer:
         # The padding is on the right, where no token of a causal model sees it, so no mask is needed.
         batch_log_probs = model(input_ids.to(model.device)).logits.log_softmax(-1)
 
-        scores = {}
-        for row, row_log_probs in zip(batch, batch_log_probs, strict=True):
-            end = len(row.tokens)
+        answer_lengths = {}
+        cells = []  # the row, position and id of each token of an answer
+        for row_number, row in enumerate(batch):
             for index, answer in row.answers.items():
-                distributions = row_log_probs[end - len(answer) : end]  # [answer tokens, vocabulary]
-                targets = torch.tensor(answer, device=distributions.device)
-                log_prob = distributions.gather(1, targets[:, None]).sum()
-                is_likeliest = (distributions.argmax(1) == targets).all()
-                scores[index] = (float(log_prob), bool(is_likeliest))
-        return scores
+                answer_lengths[index] = len(answer)
+                start = len(row.tokens) - len(answer)
+                cells += [(row_number, position, token) for position, token in enumerate(answer, start)]
+        rows, positions, targets = torch.tensor(cells, device=model.device).T
+        token_log_probs = batch_log_probs[rows, positions, targets].cpu()
+        are_likeliest = (batch_log_probs[rows, positions].argmax(1) == targets).cpu()
+
+        lengths = list(answer_lengths.values())
+        answers = zip(answer_lengths, token_log_probs.split(lengths), are_likeliest.split(lengths), strict=True)
+        return {index: (float(values.sum()), bool(is_likeliest.all())) for index, values, is_likeliest in answers}
 
     def _guarded_scores(self, groups: Sequence[Group], title: str) -> list[Score]:
         rows: Any = log_probs(self._lm, groups, title, _log_prob_and_is_likeliest)

@@ -12,10 +12,12 @@ from detox.data.text.thinking import open_thought, split_reply
 from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
 from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
 from detox.models.architectures import leaks_padding
-from detox.models.batches import by_length
+from detox.models.batches import by_length, scoring_tokens
 from detox.models.chat.templates import with_fixed_date
 from detox.models.chat.thinking import special_tokens_pattern
 from detox.models.loading import load_model
+from detox.models.weights.memory import for_sampling
+from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError, JudgeError, first_line_of
 from detox.runtime.memory import retry_on_oom, split_in_half
 
@@ -29,6 +31,8 @@ class LocalLLMClassifier(LLMClassifier):
         if not lm.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot be asked. Name a chat or guard model.")
         super().__init__(name, verdict_format, lm.identity())
+        if lm.model.device.type != "cpu":
+            for_sampling(lm.model, compute_dtype())
         # Of the checkpoint's own settings, only the stop tokens apply.
         lm.model.generation_config = GenerationConfig(eos_token_id=lm.stop_tokens)
         self._lm = lm
@@ -84,9 +88,8 @@ class LocalLLMClassifier(LLMClassifier):
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Yield batches of indices. Where padding would change a prompt's logits, a batch has only one length."""
-        batch_tokens = 1024 if self._lm.model.device.type == "cpu" else 16384
         forbids_padding = leaks_padding(self._lm.model)
-        for batch in by_length(lengths, batch_tokens):
+        for batch in by_length(lengths, scoring_tokens(self._lm.model)):
             if forbids_padding:
                 for _, equally_long in groupby(batch, key=lambda index: lengths[index]):
                     yield list(equally_long)
