@@ -13,7 +13,7 @@ from filelock import FileLock
 from tests.processes import ROOT, run_forked
 
 # What is bit for bit the same is so on a CPU, and tiny models gain nothing from a GPU or from a second thread.
-os.environ["ACCELERATE_USE_CPU"] = "true"
+os.environ.setdefault("ACCELERATE_USE_CPU", "true")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MKL_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
