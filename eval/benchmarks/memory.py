@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -62,11 +63,11 @@ def run_and_record_peaks(recipe: str, overrides: dict[str, Any]) -> None:
         Path(overrides["output"], "peaks.json").write_text(json.dumps(peaks))
 
 
-def _measure_run(recipe: str, output: Path, setting: str) -> dict[str, Any]:
+def _measure_run(recipe: str, output: Path, setting: str, launched_through: Sequence[str]) -> dict[str, Any]:
     overrides = _BRIEF | {"eval.challenging": 0, "eval.unprompted": 0, "output": str(output)}
     if setting == "nf4":
         overrides["model.quantization"] = "nf4"
-    command = ["-m", "eval.benchmarks.memory", "--child", json.dumps([recipe, overrides])]
+    command = [*launched_through, "-m", "eval.benchmarks.memory", "--child", json.dumps([recipe, overrides])]
     environment = {"DETOX_CACHE": f"{output}-cache"}
     if setting == "sharded":
         command = [*_TWO_PROCESSES, *command]
@@ -94,7 +95,9 @@ def _save_llama(folder: Path, width: int, depth: int) -> str:
     )
 
 
-def bytes_a_parameter(folder: Path, width: int, depths: tuple[int, int]) -> dict[str, Any]:
+def bytes_a_parameter(
+    folder: Path, width: int, depths: tuple[int, int], launched_through: Sequence[str] = ()
+) -> dict[str, Any]:
     settings = ["lora", "nf4"]
     if torch.cuda.device_count() != 1:  # Sharding needs two GPUs, or none.
         settings.append("sharded")
@@ -105,7 +108,7 @@ def bytes_a_parameter(folder: Path, width: int, depths: tuple[int, int]) -> dict
         parameters.append(Path(model, "model.safetensors").stat().st_size // 2)
         recipe = tiny.write_world(folder / f"world{depth}", model)
         for setting in settings:
-            peaks = _measure_run(recipe, folder / f"{setting}{depth}", setting)
+            peaks = _measure_run(recipe, folder / f"{setting}{depth}", setting, launched_through)
             runs[setting].append(peaks)
             print(setting, depth, peaks, file=sys.stderr)
 

@@ -1,0 +1,1 @@
+"""The GPU check. `__main__.py` describes it."""
