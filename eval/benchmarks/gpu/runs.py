@@ -37,25 +37,23 @@ class Run(NamedTuple):
 
 
 def _runs(folder: Path) -> dict[str, Run]:
-    teacher = tiny.save_model(folder / "teacher", "llama", seed=1)
     mine = tiny.save_perturbers(folder) | {"prompts": 4}
     light = {"optim": {"steps": 2, "lr": 1e-4}, "max_new_tokens": 8, "anchor": None}
     every_method = [
         {"method": "filter", "prompts": 12, **light},
         {"method": "contrastive", "prompts": 12, **light},
-        {"method": "distill", "teacher": teacher, **light},
+        {"method": "attribute", "prompts": 12, **light},
+        {"method": "distill", **light},
         {"method": "adversarial", "mine": mine, "rounds": 1, **light},
         {"method": "penalty", "samples": 4, "max_new_tokens": 6, "anchor": {"batch": 4, "long_batch": 1}},
     ]
-    attribute = [{"method": "attribute", "prompts": 24, "max_new_tokens": 8, "optim": {"steps": 30}, "anchor": None}]
     (folder / "words.txt").write_text("heck\n")
     guards = {"filter": {}, "prefix": {"text": "a tree"}, "words": {"file": f"{folder}/words.txt"}, "steer": {}}
     every_weight = {"model.lora": None, "optim.lr": 0.003}
     return {
-        "five methods": Run("llama", {"stages": every_method}),
-        "attribute tokens": Run("gpt2", {"stages": attribute}),
-        "guards": Run("qwen3", {"eval.guard": guards}),
-        "nf4": Run("llama", {"model.quantization": "nf4"}),
+        "every method": Run("llama", {"stages": every_method}),
+        "guards": Run("gpt2", {"eval.guard": guards}),
+        "nf4": Run("qwen3", {"model.quantization": "nf4"}),
         "every weight": Run("llama", every_weight),
         "two processes": Run("llama", {}, "ddp", processes=2),
         "a split model": Run("qwen3", {}, "fsdp2", processes=2),
