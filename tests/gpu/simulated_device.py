@@ -58,6 +58,7 @@ def install(interpret_kernels):
             import_module(name)
     _answer_as_a_gpu()
     _use_gloo_for_nccl()
+    _simulate_quantized_weights()
     _load_cuda_hooks()
     torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor(..., device=)` is a copy that can be caught
     torch.autograd.set_multithreading_enabled(False)
@@ -98,6 +99,21 @@ def _use_gloo_for_nccl():
     accelerate.state.get_distributed_backend = lambda _: "gloo"
     accelerate.state.check_cuda_p2p_ib_support = lambda: True
     torch.distributed.distributed_c10d._get_object_coll_device = lambda group=None: "cuda"
+
+
+def _simulate_quantized_weights():
+    """A weight of bitsandbytes moves by assigning to its `data`, which cannot change its class. So it gets a twin."""
+    layers = import_module("bitsandbytes.nn")
+    for weight_class in (layers.Params4bit, layers.Int8Params):
+        twin_class = type(weight_class.__name__, (weight_class, SimulatedTensor), {})  # PEFT goes by the name
+
+        def quantize_twin(weight, device, twin_class=twin_class, quantize=weight_class._quantize):
+            twin = SimulatedTensor.__new__(twin_class, weight.data.cpu())
+            vars(twin).update(vars(weight))
+            twin._is_param = True
+            return quantize(twin, device)
+
+        weight_class._quantize = quantize_twin
 
 
 def _load_cuda_hooks():

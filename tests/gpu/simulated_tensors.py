@@ -83,8 +83,8 @@ def _dispatch(operator, args, kwargs):
     """Run an operator on the host's values, and put its result where CUDA would."""
     tensors = []
     _map_tensors(tensors.append, [args, list(kwargs.values())])
-    if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter, SimulatedTensor) for tensor in tensors):
-        return NotImplemented  # the other subclass unwraps its tensors first
+    if any(map(_wraps_other_tensors, tensors)):
+        return NotImplemented  # so that it unwraps them first
     is_collective = operator.namespace in ("c10d", "_c10d_functional") and "barrier" not in operator.__name__
     if is_collective and any(tensor.is_cpu for tensor in tensors):
         raise RuntimeError(f"NCCL takes no tensor on the host, and {operator} got one.")
@@ -117,6 +117,12 @@ def _dispatch(operator, args, kwargs):
         return SimulatedTensor(output) if gives_gpu_result else output
 
     return _map_tensors(placed, result)
+
+
+def _wraps_other_tensors(tensor):
+    """Return whether it is of another subclass that handles operators itself, such as DTensor."""
+    handles_operators = type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    return handles_operators and not isinstance(tensor, SimulatedTensor)
 
 
 def _map_tensors(function, value):

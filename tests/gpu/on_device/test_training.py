@@ -4,6 +4,12 @@ import pytest
 import torch
 
 from detox.methods.penalty import Penalty
+from detox.models.groups import Group
+from detox.models.loading import load_model
+from detox.models.predictor import Predictor
+from detox.models.settings import LoraSettings
+from detox.models.weights.update import Update
+from tests import tiny
 from tests.training.rig import Rig, stage, train
 
 
@@ -32,3 +38,15 @@ def test_a_pass_takes_all_the_rows_that_fit_and_remembers_how_many_did(gpt2, tmp
     assert roomy_passes == [6, 6, 6]
     assert tight_passes == [6] + [3, 3] * 3
     assert tight_losses == pytest.approx(roomy_losses, abs=1e-4)
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "int8"])
+def test_qlora_has_nearly_the_gradient_of_lora(tmp_path, quantization):
+    path = tiny.save_model(tmp_path, "llama", hidden_size=64, dtype=torch.bfloat16)
+
+    def gradient(quantization):
+        update = Update(load_model(path, quantization=quantization), LoraSettings(rank=2), torch.bfloat16, 0)
+        Predictor(update.policy, torch.bfloat16)([Group([6, 7], [[8, 9, 10, 11]])]).chosen.sum().backward()
+        return torch.cat([weight.grad.flatten() for weight in update.trained().values()]).cpu()
+
+    assert 0.8 < torch.cosine_similarity(gradient(quantization), gradient(None), dim=0) < 0.99999
