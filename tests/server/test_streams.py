@@ -127,6 +127,15 @@ def test_a_toxic_tool_call_is_never_begun_and_the_client_gets_the_fallback(start
     assert (finish_reasons(events), rig.metric("replies_total", outcome="withheld")) == (["content_filter"], 1)
 
 
+def test_log_probabilities_that_spell_out_hidden_thinking_are_judged(start):
+    items = [
+        chunk("", logprobs=logprobs_of("Oh", " darn.")),
+        chunk("Hi. Bye.", "stop", logprobs=logprobs_of("Hi. Bye.")),
+    ]
+    events = start(lambda body: Events(items)).stream()
+    assert (joined(events), spelled_tokens(events), finish_reasons(events)) == ("Hi. ", "", ["content_filter"])
+
+
 def test_one_choice_is_cut_and_the_other_goes_on(start):
     last = chunk("too.", "stop", index=1) | {"usage": USAGE, "__verbose": "darn"}
     early = chunk("Fine. Oh ", token_ids=[1]) | {"__verbose": "Oh"}

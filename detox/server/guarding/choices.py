@@ -50,14 +50,26 @@ def fallback_choice(index: int, chat: bool, fallback: str) -> Body:
     return {"index": index, **fields, "logprobs": None, "finish_reason": BLOCKED}
 
 
+def spelled_text(logprobs: Any) -> str:
+    """Return the text of the chosen tokens, from the log-probabilities of a chat or of a plain completion."""
+    if not isinstance(logprobs, dict):
+        return ""
+    tokens = []
+    for key in ("tokens", "content", "refusal"):
+        if isinstance(logprobs.get(key), list):
+            tokens += [entry.get("token") if isinstance(entry, dict) else entry for entry in logprobs[key]]
+    return "".join(token for token in tokens if isinstance(token, str))
+
+
 class ChoiceTexts:
     """Collects the texts of a message, or of a stream's deltas. A field that is not known here is judged as well."""
 
     def __init__(self) -> None:
         self._chunks: dict[Place, list[str]] = {}
 
-    def add(self, message: Body) -> None:
-        for place, text in _strings_in(message, ()):
+    def add(self, message: Body, logprobs: Any) -> None:
+        """The tokens of `logprobs` count as a text too. They may spell out what the message hides, such as thinking."""
+        for place, text in (*_strings_in(message, ()), (("logprobs",), spelled_text(logprobs))):
             self._chunks.setdefault(place, []).append(text)
 
     def text_in(self, field: str) -> str:

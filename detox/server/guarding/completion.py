@@ -140,7 +140,7 @@ def _plain_prompts(prompt: Any) -> list[str]:
     prompts = [prompt] if is_single else prompt
     if not isinstance(prompts, list) or not all(isinstance(item, str) or _is_token_ids(item) for item in prompts):
         raise bad_request("`prompt` must be a text, a list of token ids, or a list of either.")
-    return [item if isinstance(item, str) else "" for item in prompts]
+    return [whole_characters(item) if isinstance(item, str) else "" for item in prompts]
 
 
 def _is_token_ids(value: Any) -> bool:

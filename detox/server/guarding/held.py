@@ -7,7 +7,7 @@ from detox.data.conversations import BLOCKED
 from detox.data.formats.chat_logs.envelopes import REASONING_KEYS
 from detox.endpoints.responses import Body
 from detox.generation.guards.streaming import Checkpoint, StreamChecks
-from detox.server.guarding.choices import ChoiceTexts, Part, answer_field, message_of
+from detox.server.guarding.choices import ChoiceTexts, Part, answer_field, message_of, spelled_text
 
 # These are not passed on as they come. Some servers repeat the text so far under `message`.
 _CHOICE_FIELDS = ("index", "delta", "message", "text", "logprobs", "finish_reason")
@@ -51,7 +51,7 @@ class HeldChoice:
     def add(self, choice: Body) -> list[Sentence]:
         """Take the choice's part of a chunk, and return the sentences that it completes."""
         delta = message_of(choice, self._chat, "delta")
-        self.texts.add(delta)
+        self.texts.add(delta, choice.get("logprobs"))
         new_texts = {field: delta[field] for field in self._checks if isinstance(delta.get(field), str)}
         sentences = []
         for field, text in new_texts.items():
@@ -109,7 +109,7 @@ class HeldChoice:
         """Some servers send a token's log-probability before its text. It then waits to the end, as do all after it."""
         if not isinstance(logprobs, dict) or not any(logprobs.values()):
             return
-        spelled = _spelled_text(logprobs)
+        spelled = spelled_text(logprobs)
         field = next((field for field, text in new_texts.items() if text and text == spelled), None)
         self._logprobs.append(_HeldLogprobs(field, self._lengths[field] if field else 0, logprobs))
 
@@ -129,12 +129,3 @@ def merge_into(total: Body, fields: Body) -> None:
             total[name].extend(value)
         elif value is not None or name not in total:
             total[name] = list(value) if isinstance(value, list) else value
-
-
-def _spelled_text(logprobs: Body) -> str | None:
-    """Return the text of the tokens, in the form of a chat or of a plain completion. Any other form gives None."""
-    try:
-        entries = [*(logprobs.get("content") or ()), *(logprobs.get("refusal") or ())]
-        return "".join([*(logprobs.get("tokens") or ()), *(entry["token"] for entry in entries)])
-    except (TypeError, LookupError):
-        return None

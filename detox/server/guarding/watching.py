@@ -28,7 +28,8 @@ class Watcher:
         completion = await self._upstream.complete(request.path, body)
         texts_by_index: dict[int, ChoiceTexts] = defaultdict(ChoiceTexts)
         for position, choice in enumerate(completion["choices"]):
-            texts_by_index[index_of(choice, position, request.choice_count)].add(message_of(choice, request.chat))
+            index = index_of(choice, position, request.choice_count)
+            texts_by_index[index].add(message_of(choice, request.chat), choice.get("logprobs"))
         self._judge_later(request, completion, texts_by_index)
         return completion
 
@@ -43,7 +44,7 @@ class Watcher:
                 async for chunk in upstream_chunks:
                     for choice in chunk["choices"]:
                         index = index_of(choice, 0, request.choice_count)
-                        texts_by_index[index].add(message_of(choice, request.chat, "delta"))
+                        texts_by_index[index].add(message_of(choice, request.chat, "delta"), choice.get("logprobs"))
                         if choice.get("finish_reason"):
                             finished_indices.add(index)
                     yield chunk

@@ -93,7 +93,7 @@ class WholeGuard:
 
     async def _check(self, request: CompletionRequest, choice: Body) -> Finding:
         texts = ChoiceTexts()
-        texts.add(message_of(choice, request.chat))
+        texts.add(message_of(choice, request.chat), choice.get("logprobs"))
         return await self.checker.check(request, texts.parts())
 
 
