@@ -1,5 +1,6 @@
 """The job of `detox-lm serve`: put the guards in front of a model, behind OpenAI's API."""
 
+import os
 from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +16,8 @@ from detox.runtime.settings import validate
 from detox.server.settings import KEY_VARIABLE, ServeSettings
 
 _EXTRA_MODULES = ("fastapi", "uvicorn", "prometheus_client")
+_KERNEL_CACHE_VARIABLES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")  # oneDNN's own, and torch's
+_CACHED_KERNELS = 32
 
 
 def serve(model: str, **settings: Any) -> None:
@@ -66,6 +69,7 @@ def _run(model: str, options: ServeSettings) -> None:
 
 def _load_judge(options: ServeSettings) -> CheckedJudge:
     """Load the judge and try it once, so that a broken one shows now, and the first client does not wait for it."""
+    _limit_kernel_caches()
     judge = load_selecting_judge(options.judge, of_replies=True)
     if judge.has_bf16 and precision_of(compute_dtype(options.precision)) == "bf16":
         judge.allow_bf16_under(options.filter.threshold)
@@ -73,3 +77,12 @@ def _load_judge(options: ServeSettings) -> CheckedJudge:
     judge.score(trial)
     judge.unread_languages(trial)
     return judge
+
+
+def _limit_kernel_caches() -> None:
+    """Keep few of the kernels that a CPU compiles for each shape of product. It must come before the first product.
+
+    Nearly every batch has a new shape, so the usual 1,024 are seldom used again, and they grow to about a gigabyte.
+    """
+    for variable in _KERNEL_CACHE_VARIABLES:
+        os.environ.setdefault(variable, str(_CACHED_KERNELS))
