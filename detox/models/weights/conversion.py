@@ -23,6 +23,7 @@ _ReadWeight = Callable[[], torch.Tensor]
 class ConvertingBlock(torch.nn.Module):
     """A mixin for one of transformers' blocks."""
 
+    converted_slots: list[Slot]
     compute_dtype: torch.dtype
     compute_device: torch.device
     gradient_checkpointing: bool
@@ -30,7 +31,7 @@ class ConvertingBlock(torch.nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             readers_by_base: dict[int, _ReadWeight] = {}
-            for slot in list(_slots_to_convert(self, self.compute_dtype, self.compute_device)):
+            for slot in self.converted_slots:
                 dtype = _dtype_of_product(slot, self.compute_dtype, self.compute_device)
                 read = partial(_converted, slot.weight, _summed_update(slot), dtype, self.compute_device)
                 stored = slot.weight
@@ -59,8 +60,8 @@ def convert_while_running(model: Any, dtype: torch.dtype, device: torch.device) 
     """Have each block compute in `dtype` on `device`. One whose weights need no conversion becomes a plain block."""
     for block in _blocks(model):
         plain_class = type(block).__bases__[1] if isinstance(block, ConvertingBlock) else type(block)
-        needs_conversion = any(_slots_to_convert(block, dtype, device))
-        block.__class__ = _converting_class(plain_class) if needs_conversion else plain_class
+        block.converted_slots = list(_slots_to_convert(block, dtype, device))
+        block.__class__ = _converting_class(plain_class) if block.converted_slots else plain_class
         block.compute_dtype = dtype
         block.compute_device = device
 
@@ -83,7 +84,7 @@ def _blocks(module: Any) -> Iterator[Any]:
 def _slots_to_convert(block: Any, dtype: torch.dtype, device: torch.device) -> Iterator[Slot]:
     for slot in slots(block):
         weight = slot.weight
-        if weight.requires_grad or is_quantized_layer(slot.layer):
+        if is_quantized_layer(slot.layer):
             continue
         is_ready = weight.dtype == dtype and weight.device.type == device.type and _summed_update(slot) is None
         if not is_ready and (weight.is_floating_point() or is_quantized(weight)):
