@@ -50,7 +50,7 @@ def accumulate(
 
     sums = _backward_with_retries(accelerator, model, policy, frozen, works, terms, on_halving)
     if not _is_wrapped(model) and accelerator.num_processes > 1:
-        _average_gradients(model)
+        _average_gradients(accelerator, model)
 
     trained_tokens = sum(sums.pop(TRAINED_TOKENS))
     means = {name: sum(values) / terms[name].count for name, values in sums.items()}
@@ -175,15 +175,13 @@ def _backward(
     return sums
 
 
-def _average_gradients(model: Any) -> None:
+def _average_gradients(accelerator: Any, model: Any) -> None:
     """Average the gradients of what each process holds of an adapter in full. They meet only at the step's end.
 
     In a split model these are equal already, but for rounding, which would let the processes' copies drift apart.
     """
     weights = [weight for weight in model.parameters() if weight.requires_grad and not isinstance(weight, DTensor)]
     gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-    flat = torch.cat([gradient.flatten() for gradient in gradients])
-    torch.distributed.all_reduce(flat)
-    flat /= torch.distributed.get_world_size()
+    flat = accelerator.reduce(torch.cat([gradient.flatten() for gradient in gradients]), "mean")
     for weight, gradient in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
         weight.grad = gradient.view_as(weight)
