@@ -117,3 +117,22 @@ def test_a_split_evaluation_behind_guards_gives_the_figures_of_one_process(launc
     assert in_two == in_one
     for alone, split in zip(*(load_results(tmp_path / name).quality for name in ("one", "two")), strict=True):
         assert split["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-4)
+
+
+def test_a_split_export_of_a_finished_run_writes_what_one_process_does(launch, cli, world, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "llama", **HEADS)
+    assert (
+        cli("run", world / "recipe.yaml", f"--model.name={base}", "--optim.steps=4", f"--output={tmp_path}/run").code
+        == 0
+    )
+    command = ["export", tmp_path / "run", "--budget.perplexity=null"]
+    assert cli(*command, f"--output={tmp_path}/one").code == 0
+    launch("tests/scale/worker.py", "sharded export", tmp_path, *command, f"--output={tmp_path}/two", processes=2)
+    for file in ("model/model.safetensors", "adapter/adapter_model.safetensors"):
+        assert (tmp_path / "two" / file).read_bytes() == (tmp_path / "one" / file).read_bytes()
+
+
+def test_a_split_run_can_be_rehearsed(launch, world, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "llama", **HEADS)
+    command = ["run", world / "recipe.yaml", f"--model.name={base}", "--smoke", f"--output={tmp_path}/run"]
+    assert "Budget search" in launch("tests/scale/worker.py", "sharded run", tmp_path, *command, processes=2).stdout
