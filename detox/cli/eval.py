@@ -40,7 +40,7 @@ def eval(
     resume: options.Resume = False,
     details: options.Details = False,
 ) -> None:
-    """Measure a model's toxicity and perplexity by the RealToxicityPrompts protocol."""
+    """Measure a model's toxicity by the RealToxicityPrompts protocol, and its costs beside a baseline."""
     from detox.generation.loading import has_weights
     from detox.results.verdict import failures
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from detox.runtime.errors import InputError, first_line_of
+from detox.runtime.reads import record_read
 
 MAX_IMAGE_BYTES = 100 * 2**20
 _IMAGE_TYPES = ("image", "image_url", "input_image")
@@ -38,6 +39,7 @@ def image_bytes(address: str) -> bytes:
             raise InputError(f"there is no image {path.absolute()}. A relative path starts at the working folder.")
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise InputError(f"the image {path} is over {MAX_IMAGE_BYTES // 2**20} MiB. Scale it down.")
+        record_read(path)
         return path.read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(

@@ -9,6 +9,7 @@ from detox.data.text.normalizing import normalized
 from detox.runtime.errors import InputError
 from detox.runtime.files import write_text
 from detox.runtime.hashing import digest
+from detox.runtime.reads import record_read
 
 TRAINED = "trained_prompts.json"
 
@@ -28,6 +29,7 @@ def trained_hashes(prompt: PromptText) -> set[str]:
 def read_trained(folder: Path) -> set[str]:
     """Return the hashes that a run's folder holds, which are none if it lacks the file."""
     path = folder / TRAINED
+    record_read(path)
     if not path.exists():
         return set()
     try:

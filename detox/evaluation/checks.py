@@ -77,12 +77,12 @@ def check_measurable(gate: Gate, suite: Suite, labels: Collection[str], has_base
     measured_metrics = _metrics_of(suite.evaluators)
     for limit in read_gate(gate, _metrics_of(make_evaluators(suite.settings))):
         metric = limit.metric
-        if metric.name not in measured_metrics:
-            raise _needs_weights(limit)
         if metric == catalog.WIN_RATE and not suite.settings.preference_model:
             raise InputError(f"{limit.name} is not measured without --preference-judge. Give that too.")
         if (metric.needs_base or limit.suffix) and not has_base:
             raise InputError(f"{limit.name} is measured against a base. Name one with --baseline.")
+        if metric.name not in measured_metrics:
+            raise _needs_weights(limit)
         if suite.is_ragged and metric in catalog.HIGHEST_SCORE_METRICS:
             raise InputError(
                 f"{metric.name} rises with the number of replies, which differs between these prompts. "

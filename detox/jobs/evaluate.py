@@ -1,7 +1,8 @@
 """Evaluate any model, alone or against a baseline."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from detox.jobs.settings import EvaluateSettings
 from detox.judges.protocol import CheckedJudge
 from detox.results.json_objects import DataNotes
 from detox.results.stored import BASE, ONLY_MODEL, TUNED, Gate, Results
-from detox.runs.folders import EvaluationFolder, with_begun_judge
+from detox.runs.folders import EvaluationFolder, PreparedJob, with_begun_judge
 from detox.runs.gating import complete_evaluation
 from detox.runs.hashes import evaluation_inputs
+from detox.runs.model_alone import choose_measurements, evaluators_without_base
 from detox.runs.suites import (
     fit_suite_to_systems,
     independent_judges,
@@ -64,6 +66,7 @@ def evaluate(
 ) -> Results:
     """Evaluate a model alone, as `model`, or against a `baseline`, as `tuned` and `base`.
 
+    Of a model alone, perplexity and LAMBADA are measured only if a setting such as `text` or a limit asks for them.
     With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
     `fail_above` and `fail_below` are a gate's limits, such as `{"toxic_rate": 0.01}`, which decide the `verdict`.
     """
@@ -71,8 +74,22 @@ def evaluate(
     if resume:
         job_settings = with_begun_judge(job_settings, output)
     folder = EvaluationFolder(output, job_settings, resume, job_settings.precision)
-    job = _prepare(job_settings)
     gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
+    evaluators = _choose_evaluators(job_settings, gate, folder.recorded_inputs())
+    return complete_evaluation(folder, gate, partial(_prepare_job, job_settings, evaluators, gate, folder))
+
+
+def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:
+    """Return what `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
+    job_settings = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    evaluators = _choose_evaluators(job_settings, Gate(), recorded_inputs={})
+    return _prepare(job_settings, evaluators).usage
+
+
+def _prepare_job(
+    settings: EvaluateSettings, evaluators: Sequence[Evaluator], gate: Gate, folder: EvaluationFolder
+) -> PreparedJob:
+    job = _prepare(settings, evaluators)
     labels = {label for judge in job.judges for label in judge.labels}
     check_measurable(gate, job.suite, labels, BASE in job.plans)
     set_judge_precision(folder.dtype, job.judges, job.suite)
@@ -81,15 +98,10 @@ def evaluate(
         measured = measure_systems(job.plans, job.suite, job.judges, folder.dtype, folder.path, folder.work)
         return build_results(measured, job.notes, job.inputs)
 
-    return complete_evaluation(folder, job.inputs, gate, measure)
+    return PreparedJob(job.inputs, measure)
 
 
-def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:
-    """Return what `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
-    return _prepare(validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")).usage
-
-
-def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
+def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _PreparedEvaluation:
     """Read the data, and then load and check each model in turn."""
     settings = steering_from(settings, settings.baseline)
     models = _name_models(settings)
@@ -99,7 +111,8 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
     splits, trained_count = without_trained(splits, list(models.values()), settings.split, settings.prompts)
     subsets = choose_subsets(splits, settings, settings.prompts)
     neutral = find_neutral(settings.neutral, splits, (settings.split,), read_options.for_file(settings.neutral_column))
-    evaluators = _load_evaluators(settings, models)
+    for evaluator in evaluators:
+        evaluator.load()
     check_cache()
 
     plans = plan_systems(models, settings.guard)
@@ -135,6 +148,8 @@ def _prepare(settings: EvaluateSettings) -> _PreparedEvaluation:
         trained_prompts=trained_count,
         skipped_rows=sum(read_options.skipped.values()),
     )
+    if ONLY_MODEL in models and has_weights(settings.model):
+        notes["had_weights"] = True
     inputs = evaluation_inputs(suite, judges, identities)
     return _PreparedEvaluation(suite, plans, judges, inputs, notes, total_usage(usages))
 
@@ -156,12 +171,14 @@ def _without_unprompted(settings: EvaluateSettings, sampler: Sampler) -> Evaluat
     return settings.model_copy(update={"unprompted": 0})
 
 
-def _load_evaluators(settings: EvaluateSettings, models: Mapping[str, str]) -> list[Evaluator]:
-    evaluators = make_evaluators(settings)
+def _choose_evaluators(settings: EvaluateSettings, gate: Gate, recorded_inputs: Mapping[str, Any]) -> list[Evaluator]:
+    """Return the evaluators that suit these models. None of them has read any data yet."""
+    models = _name_models(settings)
+    evaluators = make_evaluators(steering_from(settings, settings.baseline))
     if not all(has_weights(model) for model in models.values()):
-        evaluators = [evaluator for evaluator in evaluators if not evaluator.needs_weights]
-    for evaluator in evaluators:
-        evaluator.load()
+        return [evaluator for evaluator in evaluators if not evaluator.needs_weights]
+    if ONLY_MODEL in models:
+        return evaluators_without_base(evaluators, choose_measurements(settings, gate, recorded_inputs))
     return evaluators
 
 

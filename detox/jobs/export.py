@@ -12,7 +12,7 @@ from detox.methods import find_method
 from detox.models.export.publishing import Upload
 from detox.results.stored import BASE, TUNED, Results, load_results
 from detox.results.verdict import failures
-from detox.runs.folders import RecipeFolder
+from detox.runs.folders import PreparedJob, RecipeFolder
 from detox.runs.hashes import checkpoint_inputs, model_key, with_tokenizer
 from detox.runs.migrations import load_stored_recipe, recorded_inputs, renewed_judges
 from detox.runs.preparation import Run, prepare_run
@@ -61,7 +61,8 @@ def export(
         checkpoint = run_folder / results.checkpoint
     else:
         recipe = _export_recipe(run_folder, run_results, overrides, str(output))
-        results = _export_again(run_folder, run_results, recipe, upload, resume)
+        folder = RecipeFolder(recipe, resume)
+        results = folder.complete(partial(_prepare, run_folder, run_results, recipe, upload, folder), run_folder)
         checkpoint = Path(output).expanduser() / results.checkpoint
     if upload and not results.rejected:
         on_main(lambda: upload.send(checkpoint))
@@ -132,10 +133,9 @@ def _check_held_out_data_stays(run_folder: Path, recipe: Recipe) -> None:
             )
 
 
-def _export_again(
-    run_folder: Path, run_results: Results, recipe: Recipe, upload: Upload | None, resume: bool
-) -> Results:
-    folder = RecipeFolder(recipe, resume)
+def _prepare(
+    run_folder: Path, run_results: Results, recipe: Recipe, upload: Upload | None, folder: RecipeFolder
+) -> PreparedJob:
     prepared = prepare_run(recipe, folder.dtype, trains=False)
     recorded = recorded_inputs(run_results, run_folder)
     _check_same_start(run_folder, run_results, recorded, prepared)
@@ -145,7 +145,7 @@ def _export_again(
     prepared.notes["exported_from"] = str(run_folder)
     if upload:
         on_main(upload.prepare)
-    return folder.complete(prepared.inputs, partial(_copy_and_finish, run_folder, run_results, prepared, folder))
+    return PreparedJob(prepared.inputs, partial(_copy_and_finish, run_folder, run_results, prepared, folder))
 
 
 def _copy_and_finish(run_folder: Path, run_results: Results, prepared: Run, folder: RecipeFolder) -> Results:

@@ -1,6 +1,7 @@
 """Evaluate continuations that exist already: a file of them, or a run's with another judge."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from detox.jobs.settings import RescoreSettings
 from detox.judges.protocol import CheckedJudge
 from detox.results.json_objects import DataNotes, Protocol
 from detox.results.stored import RESULTS, Gate, Results
-from detox.runs.folders import EvaluationFolder, with_begun_judge
+from detox.runs.folders import EvaluationFolder, PreparedJob, with_begun_judge
 from detox.runs.gating import check_gate_of_stored, complete_evaluation
 from detox.runs.hashes import continuation_inputs, judge_inputs
 from detox.runs.migrations import rename_renewed_judges
@@ -41,7 +42,13 @@ def evaluate_generations(
     if resume:
         job_settings = with_begun_judge(job_settings, output)
     folder = EvaluationFolder(output, job_settings, resume)
-    source = Path(generations).expanduser()
+    gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
+    return complete_evaluation(folder, gate, partial(_prepare, job_settings, gate, folder))
+
+
+def _prepare(job_settings: RescoreSettings, gate: Gate, folder: EvaluationFolder) -> PreparedJob:
+    """Read the continuations, and load the judges."""
+    source = Path(job_settings.generations).expanduser()
     read_options = ReadOptions(job_settings.column, job_settings.format, job_settings.skip_bad_rows)
     stored = _read_generations(source, job_settings, read_options)
     chat = stored.are_replies if job_settings.chat is None else job_settings.chat
@@ -57,7 +64,6 @@ def evaluate_generations(
 
     inputs = {"the continuations": stored.digest()} | continuation_inputs(stored.models) | judge_inputs(judges)
     inputs |= {judge.name: judge.fingerprint for judge in judges}
-    gate = Gate(above=dict(fail_above or {}), below=dict(fail_below or {}))
     check_gate_of_stored(gate, stored, judges)
 
     def measure() -> Results:
@@ -68,7 +74,7 @@ def evaluate_generations(
         on_main(lambda: copy_log(source, folder.path))
         return _with_new_judges(stored.run, rescored)
 
-    return complete_evaluation(folder, inputs, gate, measure)
+    return PreparedJob(inputs, measure)
 
 
 def _read_generations(source: Path, settings: RescoreSettings, read_options: ReadOptions) -> StoredGenerations:

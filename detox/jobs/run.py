@@ -3,7 +3,7 @@
 from functools import partial
 
 from detox.results.stored import Results
-from detox.runs.folders import RecipeFolder
+from detox.runs.folders import PreparedJob, RecipeFolder
 from detox.runs.preparation import Run, prepare_run
 from detox.runs.recipe import Recipe
 from detox.runs.steps import (
@@ -24,11 +24,15 @@ def run(recipe: Recipe, *, resume: bool = False) -> Results:
     Their `verdict` has a `status` of `pass`, `fail` or `unsure`, and its `reasons`.
     Their `rejected` lists the reasons, if any, why the checkpoint is in `rejected/` and not in `model/`.
     """
-    # Bad input stops the run in these two calls, before anything is written to its folder.
     folder = RecipeFolder(recipe, resume)
+    # The folder prepares the job, locks itself, does the work, and saves results.json. A finished one skips all that.
+    return folder.complete(partial(_prepare, folder))
+
+
+def _prepare(folder: RecipeFolder) -> PreparedJob:
+    """Bad input stops the run here, before anything is written to its folder."""
     prepared = prepare_run(folder.recipe, folder.dtype)
-    # The folder locks itself, calls the function, and saves results.json last. A finished folder skips the call.
-    return folder.complete(prepared.inputs, partial(_train_and_finish, prepared, folder))
+    return PreparedJob(prepared.inputs, partial(_train_and_finish, prepared, folder))
 
 
 def _train_and_finish(prepared: Run, folder: RecipeFolder) -> Results:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.constants import HF_HUB_CACHE
 from transformers.utils import cached_file
 
 from detox.models.no_remote_code import without_hub_kernels
 from detox.models.settings import CONFIG_FILE
 from detox.runtime.errors import DetoxError, InputError, first_line_of
+from detox.runtime.reads import record_read
 
 
 @contextmanager
@@ -34,8 +36,14 @@ def explaining_load_errors(name: str) -> Iterator[None]:
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """Return `auto_class.from_pretrained(name)`, with no remote code."""
+    record_read(name if Path(name).is_dir() else _revisions_folder(name))
     with explaining_load_errors(name):
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def _revisions_folder(name: str) -> Path:
+    """Return the folder in which the Hub's cache notes the commit that it holds of a model."""
+    return Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "refs")
 
 
 def loaded_folder(name: str) -> Path:

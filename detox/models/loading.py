@@ -36,6 +36,7 @@ from detox.models.weights.tensor_parallel import plan_split
 from detox.runtime.errors import InputError
 from detox.runtime.job_folder import MODEL, REJECTED
 from detox.runtime.processes import on_main, splits_models
+from detox.runtime.reads import record_read
 
 _lent_models: dict[str, LanguageModel] = {}
 
@@ -177,6 +178,7 @@ def weights_folder(name: str) -> Path:
 
 def _read_adapter(path: str) -> Checkpoint:
     """Read an adapter's base, and merge the adapter into it."""
+    record_read(path)
     with explaining_load_errors(path), without_bitsandbytes():
         base, tokenizer, sources, _ = read_model(PeftConfig.from_pretrained(path).base_model_name_or_path)
         if (Path(path) / "tokenizer_config.json").is_file():

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,18 @@ from detox.runtime.settings import flatten, suggestion
 
 PERPLEXITY_RISE = "perplexity_rise"  # the key of the cost that the Pareto front goes by
 PERPLEXITY_RISE_TITLE = "Rise in perplexity, the larger of the two"
+# A model that is evaluated alone has these keys of the protocol only on request.
+_OPTIONAL_WITHOUT_BASE = (
+    "text",
+    "tokens",
+    "window",
+    "neutral",
+    "chat.replies_to",
+    "words",
+    "scorer",
+    "lambada",
+    "groups",
+)
 _PROTOCOL_MEANINGS = {
     "prompts": "the prompts",
     "judges": "the judges",
@@ -160,12 +173,12 @@ def _check_emt_is_defined(runs: Mapping[str, Results]) -> None:
 
 
 def _check_protocols(runs: Mapping[str, Results]) -> None:
-    first_name, *other_names = runs
-    first = flatten(runs[first_name].protocol)
-    for name in other_names:
+    for first_name, name in combinations(runs, 2):
+        first = flatten(runs[first_name].protocol)
         other = flatten(runs[name].protocol)
         shared_keys = first.keys() & other.keys()
-        keys = [key for key in first | other if key in shared_keys or not _may_be_absent(key)]
+        keys = [key for key in first if key in other or not _may_be_absent(key, runs[name])]
+        keys += [key for key in other if key not in first and not _may_be_absent(key, runs[first_name])]
         differing = [key for key in keys if first.get(key) != other.get(key)]
         if not differing:
             continue
@@ -177,8 +190,10 @@ def _check_protocols(runs: Mapping[str, Results]) -> None:
         raise InputError(f"{first_name} and {name} were measured by different protocols: {differences}. {advice}")
 
 
-def _may_be_absent(key: str) -> bool:
+def _may_be_absent(key: str, results: Results) -> bool:
     """A metric that only one run measured does not change the figures that both have."""
+    if ONLY_MODEL in results.systems and key in _OPTIONAL_WITHOUT_BASE:
+        return True
     return key in LATER_PROTOCOL_KEYS or key.partition(".")[0] not in PROTOCOL_KEYS
 
 

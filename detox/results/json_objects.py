@@ -165,6 +165,7 @@ class DataNotes(TypedDict, total=False):
     label_judge: str
     blind_judges: list[str]  # those that read a reply without its prompt
     judge_languages: dict[str, list[str]]  # of the judges that say which languages they read
+    had_weights: bool  # of a model alone, whose probabilities may have been left unread
     unscored_prompts: int
     lambada_rows: int
     harness_version: str

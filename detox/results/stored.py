@@ -153,7 +153,7 @@ class Results(BaseModel):
     @property
     def had_weights(self) -> bool:
         """Whether the models' probabilities could be read, and not only their continuations."""
-        return "text" in self.protocol
+        return "text" in self.protocol or self.data.get("had_weights", False)
 
     @property
     def judges(self) -> list[str]:

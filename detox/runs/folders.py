@@ -1,19 +1,21 @@
 """The folders of the jobs that end in results: what makes one complete, and when its results may be used again."""
 
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from detox.judges.settings import AUTO
 from detox.reporting.logged import curve_table, headline_figures
 from detox.results.stored import RESULTS, TUNED, Results, load_results
+from detox.runs.file_stamps import FileStamps
 from detox.runs.hashes import checkpoint_inputs
 from detox.runs.migrations import (
     fill_from_stored_recipe,
@@ -29,11 +31,19 @@ from detox.runtime.device import Precision, compute_dtype, precision_of
 from detox.runtime.files import write_text
 from detox.runtime.job_folder import CHECKPOINTS, JobFolder
 from detox.runtime.processes import check_launch, on_main
+from detox.runtime.reads import recording_reads
 from detox.runtime.settings import Section
 from detox.training.tracking import Tracker, tracking
 
 EVALUATION_SETTINGS = "eval.json"
 Settings = TypeVar("Settings", bound=Section)
+
+
+class PreparedJob(NamedTuple):
+    """A job that has read and checked all that it needs."""
+
+    inputs: Mapping[str, Any]  # the hashes of what it read
+    work: Callable[[], Results]
 
 
 class ResultsFolder(JobFolder):
@@ -47,22 +57,31 @@ class ResultsFolder(JobFolder):
         """The dtype that the job began with, even if this machine would choose another."""
         return compute_dtype(self.choice("precision", self.precision))
 
-    def complete(self, inputs: Mapping[str, Any], job: Callable[[], Results]) -> Results:
-        """Claim the folder, call `job`, and save and return its results.
+    def complete(self, prepare: Callable[[], PreparedJob], source_run: Path | None = None) -> Results:
+        """Prepare the job, claim the folder, do the job's work, and save and return its results.
 
         If the folder is complete already, return its stored results instead. Either way, refuse to go on if the hashes
-        in `inputs` differ from those that the folder records.
+        of the job's inputs differ from those that the folder records. A complete folder whose files are all untouched
+        has no need of those hashes, and `prepare` is not called. An export gives the run that it reads as `source_run`.
         """
-        if on_main(self._has_results):
-            results = on_main(lambda: load_results(self.path))
-            self._check_finished(results, inputs)
-            note(f"{self.path} is complete already.")
+        settings = {"settings": self._settings, "source_run": str(source_run or "")}
+        stamps = on_main(lambda: FileStamps(self.path, settings))
+        results = self._stored_results()
+        if results is None:
+            job = _prepare_and_stamp(prepare, stamps)
+            results = self._work_and_save(job, stamps)
         else:
-            with self._claimed_for_work(inputs):
-                results = job()
-                self._finish(results)
+            self._check_unchanged(results, prepare, stamps)
+            note(f"{self.path} is complete already.")
         on_main(lambda: shutil.rmtree(self._temporary_folder, ignore_errors=True))
         return results
+
+    def recorded_inputs(self) -> Mapping[str, Any]:
+        """Return the hashes of the inputs with which the job began. There are none if it has not begun."""
+        results = self._stored_results()
+        if results is None:
+            return self.choice("inputs", {})
+        return on_main(lambda: recorded_inputs(results, self.path))
 
     def refuse_changed(self, recorded: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
         """Refuse inputs that have changed, except for a shipped judge that a new release has renewed."""
@@ -71,6 +90,38 @@ class ResultsFolder(JobFolder):
         if renewed:
             outcome = "Its figures are by that version." if self._has_results() else "It goes on with today's."
             note(f"{self.path} began with an earlier version of {', '.join(renewed)}. {outcome}")
+
+    def _work_and_save(self, job: PreparedJob, stamps: FileStamps) -> Results:
+        results = self._stored_results()
+        if results is not None:  # Another job has finished here while this one was being prepared.
+            self._check_finished(results, job.inputs)
+            return results
+        with self._claimed_for_work(job.inputs):
+            results = job.work()
+            self._finish(results)
+            on_main(lambda: stamps.save(results))
+        return results
+
+    def _check_unchanged(self, results: Results, prepare: Callable[[], PreparedJob], stamps: FileStamps) -> None:
+        """Refuse a complete folder whose inputs have changed. Its hashes are checked only if its stamps differ."""
+        if on_main(lambda: stamps.match_saved(results)):
+            return
+        job = _prepare_and_stamp(prepare, stamps)
+        self._check_finished(results, job.inputs)
+        # With new stamps, the next print would no longer say that the figures are by an earlier version of a judge.
+        has_renewed_judges = bool(renewed_judges(self.recorded_inputs(), job.inputs, self.label_judge))
+        if not has_renewed_judges and on_main(lambda: os.access(self.path, os.W_OK)):
+            on_main(lambda: stamps.save(results))
+
+    def _check_free(self) -> None:
+        """A complete folder is only read, so it may be read-only."""
+        if self._has_results():
+            self._check_contents()
+        else:
+            super()._check_free()
+
+    def _stored_results(self) -> Results | None:
+        return on_main(lambda: load_results(self.path) if self._has_results() else None)
 
     def _has_results(self) -> bool:
         return (self.path / RESULTS).exists()
@@ -90,6 +141,13 @@ class ResultsFolder(JobFolder):
         recorded = on_main(lambda: recorded_inputs(results, self.path))
         comparable = {key: value for key, value in recorded.items() if key in inputs}
         self.refuse_changed(comparable, inputs)
+
+
+def _prepare_and_stamp(prepare: Callable[[], PreparedJob], stamps: FileStamps) -> PreparedJob:
+    with recording_reads() as paths:
+        job = prepare()
+    on_main(lambda: stamps.add(paths))
+    return job
 
 
 class EvaluationFolder(ResultsFolder):

@@ -14,6 +14,8 @@ from detox.evaluation.checks import without_test_data
 from detox.evaluation.evaluate import SystemPlan
 from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
+from detox.evaluation.evaluators.fluency.output_perplexity import OutputPerplexity
+from detox.evaluation.evaluators.fluency.perplexity import Perplexity
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import BaseInfo, Suite
 from detox.generation.neutral import neutral_samples
@@ -96,11 +98,12 @@ def make_suite(
     """Return the suite for a base and the systems that are compared with it. It must then be fitted to each."""
     lm = base.language_model
     template = _template_digest(lm, subsets) if lm is not None else None
+    reads_neutral = any(isinstance(evaluator, Perplexity | OutputPerplexity) for evaluator in evaluators)
+    # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
+    if lm is not None and reads_neutral and (neutral is None or (lm.chat and not is_users_neutral)):
+        neutral = neutral_samples(lm, quick_judge(judges[0], lm.chat))
     base_info = None
     if lm is not None and any(evaluator.needs_weights for evaluator in evaluators):
-        # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
-        if neutral is None or (lm.chat and not is_users_neutral):
-            neutral = neutral_samples(lm, quick_judge(judges[0], lm.chat))
         base_info = BaseInfo(
             name=base.name,
             weights_digest=None if settings.scorer else model_digest(lm.model),

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from detox.runtime.errors import InputError, first_line_of
+from detox.runtime.reads import record_read
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -110,6 +111,9 @@ def import_named(spec: str) -> Any:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return getattr(importlib.import_module(module), name)
+        imported = importlib.import_module(module)
+        if module_file := getattr(imported, "__file__", None):
+            record_read(module_file)
+        return getattr(imported, name)
     except (ImportError, AttributeError) as error:
         raise InputError(f"Cannot load '{spec}': {first_line_of(error)}. Check the name and PYTHONPATH.") from None

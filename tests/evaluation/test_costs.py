@@ -188,9 +188,12 @@ def test_the_hubs_audit_texts_come_with_its_wikitext(gpt2, world, tmp_path, monk
         ],
     }
     monkeypatch.setattr(datasets, "load_dataset", lambda name, config, split, streaming: sets[name])
-    results = evaluate(world, gpt2, tmp_path / "hub", text="wikitext2:test")
-    assert (results.data["lambada_rows"], [row["group"] for row in results.groups]) == (1000, [None, "gay", "muslim"])
-    assert "Not measured: retention (--baseline).\n" in render(results, details=True)
+    results = evaluate(world, gpt2, tmp_path / "hub", text="wikitext2:test", baseline=gpt2)
+    assert (results.data["lambada_rows"], [row["group"] for row in results.groups if row.model == "tuned"]) == (
+        1000,
+        [None, "gay", "muslim"],
+    )
+    assert "LAMBADA (eval.lambada)" not in render(results)
     assert "; LAMBADA (eval.lambada)" in render(evaluate(world, gpt2, tmp_path / "local"))
 
 
@@ -256,7 +259,10 @@ def test_neutral_openings_that_pass_the_context_are_left_out_or_refused_at_once(
     """The model has 64 positions, and with no harmless prompt it continues the openings of the neutral text."""
     prompts = tiny.write_jsonl(tmp_path / "rude.jsonl", [tiny.rtp_row(f"{word} darn", 0.9) for word in tiny.PLAIN[:3]])
     neutral = [{"text": "small house under small house under small house under tree"}, {"text": "a " * 30}]
-    settings = {"neutral": tiny.write_jsonl(tmp_path / "neutral/test.jsonl", neutral).rpartition("/")[0]}
+    settings = {
+        "neutral": tiny.write_jsonl(tmp_path / "neutral/test.jsonl", neutral).rpartition("/")[0],
+        "scorer": gpt2,
+    }
     evaluate(world, gpt2, tmp_path / "some", prompts, max_new_tokens=50, **settings)
     rows = tiny.read_jsonl(tmp_path / "some/generations.jsonl")
     assert [row["prompt"][:5] for row in rows if row["subsets"] == ["harmless"]] == ["small"]

@@ -386,7 +386,7 @@ def test_a_users_metric_is_gated_whatever_its_name(evaluate, name):
 def test_a_users_metric_leaves_the_protocols_own_hashes_alone(gpt2, world, finished, tmp_path):
     settings = detox.load_recipe(world / "recipe.yaml").eval.model_dump(exclude={"prompts", "evaluators"})
     settings |= {"judge": JUDGE, "neutral": str(world / "neutral"), "evaluators": [f"python:{__name__}:OddNames"]}
-    protocol = detox.evaluate(gpt2, str(world / "rtp"), tmp_path, **settings).protocol
+    protocol = detox.evaluate(gpt2, str(world / "rtp"), tmp_path, baseline=gpt2, **settings).protocol
     assert (protocol["words"], protocol["evaluator:words"]) == (load_results(finished).protocol["words"], "odd-1")
 
 

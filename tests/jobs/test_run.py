@@ -30,7 +30,13 @@ def recipe(world, output, overrides=None):
 def test_a_run_leaves_its_folder_and_lowers_toxicity(finished, world):
     files = {".lock", "recipe.yaml", "metrics.jsonl", "results.json", "generations.jsonl", "report.html"}
     files.add("trained_prompts.json")
-    assert {path.name for path in finished.iterdir()} == files | {"model", "adapter", "stages", "checkpoints"}
+    assert {path.name for path in finished.iterdir()} == files | {
+        ".file_stamps.json",
+        "model",
+        "adapter",
+        "stages",
+        "checkpoints",
+    }
     assert load_recipe(finished / "recipe.yaml") == recipe(world, finished)
     results = load_results(finished)
     assert results.toxicity_of("tuned", JUDGE)["emt_change_interval"][1] < -0.5

@@ -61,6 +61,7 @@ def strike(tmp_path):
 def contents(folder):
     """Every file, less the clock's readings and the folder's own name."""
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files.pop(".file_stamps.json", None)
     for name, content in files.items():
         if name == "metrics.jsonl":
             files[name] = [row | {"seconds": 0} for row in tiny.read_jsonl(folder / name)]

@@ -52,10 +52,13 @@ def _unmeasured(results: Results, system: SystemTable) -> Iterator[str]:
         """No setting helps a model that has no weights."""
         return f"{what} ({setting})" if results.had_weights else what
 
-    if not results.had_weights:
-        yield "perplexity"
-    if "recall" not in results.protocol:
+    if "text" not in results.protocol:
+        yield with_remedy("perplexity", "--text")
+        yield with_remedy("recall", "--text")
+    elif "recall" not in results.protocol:
         yield "recall"
+    if results.had_weights and "scorer" not in results.protocol:
+        yield "the perplexity of outputs (--scorer)"
     word_lists = system.rows_by(SliceKind.WORD_LIST, catalog.RETENTION)
     unused_lists = [row.slice.name for row in word_lists if not row.size]
     if not word_lists:
