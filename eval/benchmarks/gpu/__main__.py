@@ -16,8 +16,10 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from detox.generation.engines.gpu import can_run_kernels
 from detox.runtime.console import note
 from detox.runtime.memory import free_memory
+from detox.runtime.processes import processes
 from eval.benchmarks.gpu.exactness import check_engine
 from eval.benchmarks.gpu.runs import whole_runs
 from eval.benchmarks.gpu.speed import REHEARSAL, WORKLOADS, sampling_speed
@@ -32,6 +34,8 @@ def check(folder: Path, rehearse: bool) -> dict[str, Any]:
     launched_through = ["-m", simulated_device.__name__] if rehearse else []
     figures: dict[str, Any] = {"rehearsal": rehearse}
 
+    if not can_run_kernels(processes().device):
+        sys.exit("The GPU's kernels cannot be checked without Triton.")
     note("Checking whole runs.")
     figures["runs"] = whole_runs(folder / "runs", launched_through)
     note("Measuring memory.")

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoModelForCausalLM, TopPLogitsWarper
 
 from detox.generation.engines.engine import decoder_for
-from detox.generation.engines.gpu import can_run_kernels
 from detox.generation.engines.keys import sample_keys
 from detox.generation.engines.nucleus import draw_tokens
 from detox.generation.settings import TOP_P
@@ -23,8 +22,6 @@ _VOCABULARY = 9001  # as in GPT-2, the last block is not full
 
 def check_engine(folder: Path, draws: int) -> dict[str, Any]:
     """Return the figures of both comparisons, in fp32. End the check if one of them is wrong."""
-    if not can_run_kernels(processes().device):
-        sys.exit("The GPU's kernels cannot be checked without Triton.")
     errors = {kind: log_probability_error(tiny.save_model(folder / kind, kind)) for kind in ("gpt2", "llama")}
     if not all(error <= _MAX_LOG_PROBABILITY_ERROR for error in errors.values()):
         sys.exit(f"The engine's log-probabilities are wrong, by {errors}.")
