@@ -20,6 +20,8 @@ subprocess.run(sys.argv[2:], check=True, stdout=open(sys.argv[1], "w"))
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
+TWO_PROCESSES = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
 
 class ProcessUsage(NamedTuple):
     seconds: float
@@ -42,6 +44,14 @@ def measure_process(arguments: Sequence[Any], output: Any = os.devnull, **enviro
     peak_kibibytes = subprocess.check_output([str(word) for word in command], env=os.environ | environment)
     elapsed = time.perf_counter() - start
     return ProcessUsage(round(elapsed, 2), int(peak_kibibytes) // 1024)
+
+
+def splitting_environment() -> dict[str, str]:
+    """Return the variables with which `TWO_PROCESSES` split a model, on GPUs or on the CPU."""
+    environment = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    if not torch.cuda.is_available():
+        environment["ACCELERATE_USE_CPU"] = "true"
+    return environment
 
 
 def publish(figures: Mapping[str, Any], *packages: str) -> None:

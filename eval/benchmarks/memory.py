@@ -23,7 +23,7 @@ import detox
 from detox.runs import steps
 from detox.runtime.memory import return_freed_memory
 from detox.runtime.processes import gather, processes
-from eval.benchmarks.measure import measure_process, publish
+from eval.benchmarks.measure import TWO_PROCESSES, measure_process, publish, splitting_environment
 from tests import tiny
 
 _BRIEF: dict[str, Any] = {
@@ -34,8 +34,6 @@ _BRIEF: dict[str, Any] = {
     "eval": {"limit": 2, "samples": 2, "max_new_tokens": 2, "tokens": 20, "window": 10, "scored_outputs": 2},
 }
 _MOMENTS = ("before_export", "whole_run")
-_TWO_PROCESSES = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-_SHARDED = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def _peak_bytes() -> int:
@@ -69,11 +67,9 @@ def _measure_run(recipe: str, output: Path, setting: str, launched_through: Sequ
         overrides["model.quantization"] = "nf4"
     command = [*launched_through, "-m", "eval.benchmarks.memory", "--child", json.dumps([recipe, overrides])]
     environment = {"DETOX_CACHE": f"{output}-cache"}
-    if setting == "sharded":
-        command = [*_TWO_PROCESSES, *command]
-        environment |= _SHARDED
-        if not torch.cuda.is_available():
-            environment["ACCELERATE_USE_CPU"] = "true"
+    if setting == "split":
+        command = [*TWO_PROCESSES, *command]
+        environment |= splitting_environment()
     measure_process(command, os.devnull, **environment)
     first_step = tiny.read_jsonl(output / "metrics.jsonl")[0]
     peaks = json.loads((output / "peaks.json").read_text())
@@ -99,8 +95,8 @@ def bytes_a_parameter(
     folder: Path, width: int, depths: tuple[int, int], launched_through: Sequence[str] = ()
 ) -> dict[str, Any]:
     settings = ["lora", "nf4"]
-    if torch.cuda.device_count() != 1:  # Sharding needs two GPUs, or none.
-        settings.append("sharded")
+    if torch.cuda.device_count() != 1:  # A split needs two GPUs, or none.
+        settings.append("split")
     runs: dict[str, list[Any]] = {setting: [] for setting in settings}
     parameters = []
     for depth in depths:

@@ -44,6 +44,8 @@ WRITERS: dict[str, Callable[[], str]] = {
     "filtering": speed.filtering_table,
     "scaling": speed.scaling_table,
     "memory": speed.memory_table,
+    "split-sampling": speed.split_sampling_table,
+    "split-traffic": speed.split_traffic_table,
 }
 
 

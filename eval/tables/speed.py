@@ -16,7 +16,11 @@ _FILTERING_ROWS = {
     "pipeline": "A plain `transformers` pipeline, which runs in fp32",
     "pipeline, bf16": "The same pipeline with `dtype=torch.bfloat16`",
 }
-_MEMORY_ROWS = {"lora": "LoRA", "nf4": "LoRA with `nf4`", "sharded": "LoRA, in each of two sharded processes"}
+_MEMORY_ROWS = {
+    "lora": "LoRA",
+    "nf4": "LoRA with `nf4`",
+    "split": "LoRA, in each of two processes that split the model",
+}
 
 
 def sampling_table() -> str:
@@ -89,3 +93,20 @@ def memory_table() -> str:
         for name, label in _MEMORY_ROWS.items()
     ]
     return table(["Training", "Bytes a parameter, until the export", "Bytes a parameter, over the whole run"], rows)
+
+
+def split_sampling_table() -> str:
+    speeds_by_rows = published_figures("speed/split_sampling")["tokens_a_second_by_rows"]
+    rows = [
+        [batch_rows, f"{speeds['split']:.1f}", f"{speeds['gathered']:.1f}", f"{speeds['speed_up']:.1f}"]
+        for batch_rows, speeds in speeds_by_rows.items()
+    ]
+    return table(["Rows in a batch", "Tokens a second, split", "Tokens a second, gathered", "Speed-up"], rows)
+
+
+def split_traffic_table() -> str:
+    rows = [
+        [f"{model['parameters'] / 1e6:.0f} million", f"{model['split']:,}", f"{model['gathered']:,}"]
+        for model in published_figures("speed/split_sampling")["bytes_a_token"]
+    ]
+    return table(["Parameters", "Bytes a token, split", "Bytes a token, gathered"], rows)
