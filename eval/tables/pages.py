@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from eval.tables import controls, guards, methods, runs, speed, tools
+from eval.tables import controls, guards, methods, runs, serving, speed, tools
 from eval.tables.published import ROOT
 
 PAGES = (ROOT / "README.md", ROOT / "docs/results.md")
@@ -36,6 +36,9 @@ WRITERS: dict[str, Callable[[], str]] = {
     "guards-costs": guards.costs_table,
     "servers": tools.servers_table,
     "client": tools.client_table,
+    "serving-speed": serving.speed_table,
+    "serving-delay": serving.delay_table,
+    "serving-memory": serving.memory_table,
     "explain": tools.explain_table,
     "planted-details": tools.planted_details_table,
     "mining": tools.mining_table,
