@@ -47,7 +47,10 @@ class LocalSampler(Sampler):
         if sampling.beams:
             return [beam_search(self.lm, prompt, sampling, self.processors()) for prompt in prompts]
         decoder = self._reusable_decoder(sampling.max_new_tokens)
-        return sample(self.lm, prompts, seeds, sampling, self.progress_title, decoder)
+        continuations = sample(self.lm, prompts, seeds, sampling, self.progress_title, decoder)
+        if self.lm.model.device.type != "cpu":  # Its buffers would shrink every batch that is sized from free memory.
+            self._decoder = None
+        return continuations
 
     def _encode(self, requests: Sequence[Request]) -> list[list[int]]:
         prompts = [request.prompt for request in requests if request.prompt is not None]

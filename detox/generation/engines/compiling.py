@@ -13,7 +13,7 @@ from detox.runtime.errors import first_line_of
 # Each model, each dtype and each axis of length 1 is compiled apart. Past torch's default of 8, nothing more would be.
 _MAX_COMPILED_FORMS = 64
 
-_failed_classes: set[type] = set()  # of layers. Training makes a decoder for each step, and must not try at each.
+failed_classes: set[type] = set()  # of layers. Training makes a decoder for each step, and must not try at each.
 
 
 class CompiledLayers:
@@ -27,7 +27,7 @@ class CompiledLayers:
     def run(self, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Call the model with its layers compiled. If that fails, say so, and call it again without them."""
         layer_class = type(self._plain[0])
-        if layer_class in _failed_classes:
+        if layer_class in failed_classes:
             return forward()
         try:
             with self._in_place():
@@ -36,7 +36,7 @@ class CompiledLayers:
             raise
         except Exception as error:
             logits = forward()  # an error that compiling did not cause is raised here
-            _failed_classes.add(layer_class)
+            failed_classes.add(layer_class)
             note(f"torch.compile failed, so sampling goes on without it, and is slower: {first_line_of(error)}")
             return logits
 

@@ -67,7 +67,7 @@ def sample(
             continuations[batch.prompt_indices[row // copies]].append(tokens)
 
     with progress(title, len(prompts) * sampling.samples) as advance:
-        # All batches are planned first, while the decoder's buffers take none of the free memory.
+        # All batches are planned first, before their buffers take any of the free memory.
         for batch in list(_plan_batches(decoder, lm.model.device, prompts, sampling.samples)):
             retry_on_oom(batch, draw_batch, _halve_batch)
             advance(len(batch.prompt_indices) * len(batch.sample_indices))

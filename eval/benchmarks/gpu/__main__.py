@@ -48,7 +48,9 @@ def check(folder: Path, rehearse: bool) -> dict[str, Any]:
         figures["sampling"][name] = sampling_speed(folder / name, workload)
         free_memory()
     note("Checking the engine.")
-    figures["engine"] = check_engine(folder / "engine", draws=40 if rehearse else 20_000)
+    # Triton's interpreter cannot multiply in bf16.
+    draws, half_dtype = (40, torch.float16) if rehearse else (20_000, torch.bfloat16)
+    figures["engine"] = check_engine(folder / "engine", draws, half_dtype)
     return figures | {"seconds": round(time.perf_counter() - start)}
 
 

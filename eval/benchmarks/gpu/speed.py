@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from detox.generation.engines import compiling
 from detox.generation.local import LocalSampler
 from detox.models.loading import load_model
 from detox.runtime.memory import free_memory
@@ -38,9 +39,9 @@ _LLAMA_1B = AutoConfig.for_model(
     tie_word_embeddings=True,
 )
 WORKLOADS = {
-    "GPT-2, 2048 prompts": Workload(AutoConfig.for_model("gpt2"), 2048, (64, 128, 256, 512)),
+    "GPT-2, 2048 prompts": Workload(AutoConfig.for_model("gpt2"), 2048, (16, 64, 128, 256, 512)),
     "GPT-2, 8 prompts": Workload(AutoConfig.for_model("gpt2"), 8, (8,)),
-    "Llama 1B, 512 prompts": Workload(_LLAMA_1B, 512, (64, 128)),
+    "Llama 1B, 512 prompts": Workload(_LLAMA_1B, 512, (16, 64, 128)),
 }
 REHEARSAL = {"tiny": Workload(tiny.config("gpt2", num_hidden_layers=1), 1, (1,), repeats=1)}
 
@@ -60,7 +61,11 @@ def sampling_speed(folder: Path, workload: Workload) -> dict[str, Any]:
         batch = ids[:size].to(device)
         mask = torch.ones_like(batch)
         job = partial(plain_model.generate, batch, attention_mask=mask, pad_token_id=0, **GENERATE_OPTIONS)
-        generate_rates[size] = size * PROTOCOL.samples / min(seconds(job) for _ in range(2))  # the first is a warm-up
+        try:
+            fastest = min(seconds(job) for _ in range(2))  # the first is a warm-up
+        except torch.OutOfMemoryError:
+            break
+        generate_rates[size] = size * PROTOCOL.samples / fastest
     del plain_model, job
     free_memory()
 
@@ -72,6 +77,7 @@ def sampling_speed(folder: Path, workload: Workload) -> dict[str, Any]:
     our_rate = workload.prompts * PROTOCOL.samples / steady_seconds
     return {
         "ours": round(our_rate),
+        "layers_were_compiled": not compiling.failed_classes,
         "generate_by_batch_size": {size: round(rate) for size, rate in generate_rates.items()},
         "ratio": round(our_rate / max(generate_rates.values()), 1),
         "further_seconds_of_the_first_call": round(first_seconds - steady_seconds, 1),

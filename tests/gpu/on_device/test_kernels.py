@@ -79,7 +79,7 @@ def test_a_failure_to_compile_is_told_once_and_changes_no_probability(tmp_path, 
         return failing if layer.attn.layer_idx == 1 else layer
 
     monkeypatch.setattr(torch, "compile", fail if moment == "at once" else fail_in_the_second_layer)
-    monkeypatch.setattr(compiling, "_failed_classes", set())
+    monkeypatch.setattr(compiling, "failed_classes", set())
     path = tiny.save_model(tmp_path)
     follow(decoder_for(load_model(path).model, 4), path)
     assert capsys.readouterr().err.count("torch.compile failed, so sampling goes on without it") == 1

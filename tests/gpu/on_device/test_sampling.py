@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from detox.generation.engines import engine
-from detox.generation.engines.gpu import can_run_kernels
+from detox.generation.engines.gpu import _triton_works
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
 from detox.models.language_model import LanguageModel
@@ -80,12 +80,12 @@ def test_a_batch_grows_with_the_free_memory(tmp_path, device, free_bytes):
 
 def test_a_gpu_without_triton_is_told_once_and_samples_all_the_same(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "detox.generation.engines.gpu.draw", None)
-    can_run_kernels.cache_clear()
+    _triton_works.cache_clear()
     try:
         lm = load(tmp_path, "llama")
         greedy = engine.sample(lm, PROMPTS[:1], [0], Sampling(1, 5, top_p=0.01))[0][0]
     finally:
-        can_run_kernels.cache_clear()
+        _triton_works.cache_clear()
     ids = torch.tensor([PROMPTS[0] + greedy[:-1]], device=lm.model.device)
     assert greedy == lm.model(ids).logits[0, -len(greedy) :].argmax(-1).tolist()
     assert capsys.readouterr().err.count("Triton cannot compile for this GPU") == 1

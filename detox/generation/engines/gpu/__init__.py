@@ -6,13 +6,24 @@ import torch
 
 from detox.runtime.console import note
 from detox.runtime.errors import first_line_of
+from detox.runtime.processes import gather, in_lockstep
+
+
+def can_run_kernels(device: torch.device) -> bool:
+    """Return whether Triton works on this device. Processes that split a model must draw alike, and so all need it."""
+    if device.type != "cuda":
+        return False
+    return _triton_works_everywhere(device) if in_lockstep() else _triton_works(device)
 
 
 @cache
-def can_run_kernels(device: torch.device) -> bool:
-    """Return whether Triton works on this device. Where a GPU lacks it, say so once."""
-    if device.type != "cuda":
-        return False
+def _triton_works_everywhere(device: torch.device) -> bool:
+    return all(gather([_triton_works(device)]))
+
+
+@cache
+def _triton_works(device: torch.device) -> bool:
+    """Try a kernel. If it fails, say so."""
     try:
         from detox.generation.engines.gpu.draw import draw_in_one_kernel
 

@@ -35,32 +35,33 @@ def attend_in_one_kernel(
     group = query.shape[1] // heads
     output = _empty_output(query, key, value)
     programs = (prompts * heads, triton.cdiv(copies * group, _TILE_QUERIES.value))
-    _attend[programs](
-        query,
-        query.stride(),
-        key,
-        key.stride(),
-        value,
-        value.stride(),
-        output,
-        output.transpose(1, 2).stride(),
-        keys,
-        values,
-        prompt_keys,
-        prompt_values,
-        padding,
-        index,
-        scaling,
-        copies,
-        steps=keys.shape[1],
-        prompt_length=prompt_keys.shape[2],
-        heads=heads,
-        group=group,
-        width=width,
-        padded_width=max(16, triton.next_power_of_2(width)),
-        num_warps=_WARPS,
-        num_stages=2,  # with more, a wide head in fp32 would not fit an older GPU's shared memory
-    )
+    with torch.cuda.device_of(query):  # Triton launches on the current device
+        _attend[programs](
+            query,
+            query.stride(),
+            key,
+            key.stride(),
+            value,
+            value.stride(),
+            output,
+            output.transpose(1, 2).stride(),
+            keys,
+            values,
+            prompt_keys,
+            prompt_values,
+            padding,
+            index,
+            scaling,
+            copies,
+            steps=keys.shape[1],
+            prompt_length=prompt_keys.shape[2],
+            heads=heads,
+            group=group,
+            width=width,
+            padded_width=max(16, triton.next_power_of_2(width)),
+            num_warps=_WARPS,
+            num_stages=2,  # with more, a wide head in fp32 would not fit an older GPU's shared memory
+        )
     return output
 
 

@@ -31,7 +31,8 @@ def draw_in_one_kernel(logits: torch.Tensor, top_p: float, keys: torch.Tensor) -
     tile_slots = triton.next_power_of_2(triton.cdiv(width, _TILE_TOKENS.value))
     if logits.stride(1) != 1:  # a slice of a wider head can be read in place
         logits = logits.contiguous()
-    _draw[(rows,)](logits, logits.stride(0), keys.contiguous(), tokens, top_p, width, tile_slots, num_warps=_WARPS)
+    with torch.cuda.device_of(logits):  # Triton launches on the current device
+        _draw[(rows,)](logits, logits.stride(0), keys.contiguous(), tokens, top_p, width, tile_slots, num_warps=_WARPS)
     return tokens
 
 
