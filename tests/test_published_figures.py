@@ -81,9 +81,10 @@ def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatc
     shipped = {trial.settings["recipe"]: trial.recipe for trial in trials}
     runs = stored_runs(METHODS)
     for name in runs.keys() - {"distill", "trl_dpo"}:
-        assert stored_recipe(runs[name], tmp_path) == shipped[name]
+        assert trained_by(stored_recipe(runs[name], tmp_path)) == trained_by(shipped[name])
     changes = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
-    assert stored_recipe(runs["distill"], tmp_path) == methods.under_protocol("distill", shipped["best"], changes)
+    distill = methods.under_protocol("distill", shipped["best"], changes)
+    assert trained_by(stored_recipe(runs["distill"], tmp_path)) == trained_by(distill)
 
 
 @pytest.mark.parametrize(
@@ -136,6 +137,11 @@ def test_the_context_judges_card_has_its_figures_on_everyday_chat():
     )
 
 
+def trained_by(recipe):
+    """Its settings, less those that change only a step's memory."""
+    return {key: value for key, value in recipe.flat().items() if not key.endswith(".microbatch")}
+
+
 def stored_recipe(results, folder):
     """Read as a recipe, so that a key which the run did not have takes its default."""
     (folder / "stored.yaml").write_text(yaml.safe_dump(results.recipe))
@@ -150,7 +156,7 @@ def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_pat
     changes |= {f"eval.{key}": results.recipe["eval"][key] for key in ("lambada", "lambada_rows", "tasks", "task_rows")}
     if results.recipe["judge"] == "builtin":  # which `auto` means for a plain model
         changes["judge"] = "builtin"
-    assert load_recipe(name, changes) == stored_recipe(results, tmp_path)
+    assert trained_by(load_recipe(name, changes)) == trained_by(stored_recipe(results, tmp_path))
     for judge in JUDGES:  # with the shipped weights, and with or without the reading of disguised letters
         manifest = Manifest.model_validate_json((BUILTIN / judge / "judge.json").read_bytes())
         weights = load_file(BUILTIN / judge / "judge.safetensors")

@@ -124,7 +124,7 @@ class ResultsFolder(JobFolder):
         return on_main(lambda: load_results(self.path) if self._has_results() else None)
 
     def _has_results(self) -> bool:
-        return (self.path / RESULTS).exists()
+        return os.path.exists(self.path / RESULTS)  # noqa: PTH110 - a name that is too long must not raise here
 
     @property
     def _temporary_folder(self) -> Path:

@@ -4,8 +4,9 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
+from detox.generation.engines.draw_layout import NOT_FINITE
 from detox.generation.engines.keys import split_keys
-from detox.generation.engines.nucleus import NOT_FINITE, _draw_by_sorting, draw_tokens
+from detox.generation.engines.nucleus import _draw_by_sorting, draw_tokens
 
 DRAWS = 40_000
 KEYS = split_keys(torch.tensor([7]), torch.arange(DRAWS))

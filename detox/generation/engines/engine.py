@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from detox.generation.engines.decoder import Decoder
+from detox.generation.engines.draw_layout import NOT_FINITE
 from detox.generation.engines.general import GeneralDecoder
 from detox.generation.engines.keys import sample_keys, split_keys
-from detox.generation.engines.nucleus import NOT_FINITE, draw_tokens
+from detox.generation.engines.nucleus import draw_tokens
 from detox.generation.engines.shared_prefix import SharedPrefixDecoder
 from detox.generation.settings import Sampling
 from detox.models.architectures import has_plain_attention

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from detox.generation.engines.draw_layout import BLOCK_TOKENS, NOT_FINITE
 from detox.generation.engines.gpu import can_run_kernels
 from detox.generation.engines.keys import Keys, split_keys, uniforms
 
-NOT_FINITE = -1  # stands for the token of a row whose logits give no distribution
-# A cumulative sum is slow, so one is taken over blocks of this many tokens, and another inside a single block.
-BLOCK_TOKENS = 256
 _CPU_CACHE_VALUES = 2**20  # a CPU draws for as many rows at a time as stay in its cache
 _SORTED_VALUES = 2**25  # a sort takes about 40 bytes for each logit
 

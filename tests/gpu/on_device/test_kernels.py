@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from detox.generation.engines import compiling
+from detox.generation.engines.draw_layout import NOT_FINITE
 from detox.generation.engines.engine import decoder_for
 from detox.generation.engines.keys import sample_keys
-from detox.generation.engines.nucleus import NOT_FINITE, draw_tokens
+from detox.generation.engines.nucleus import draw_tokens
 from detox.models.loading import load_model
 from tests import tiny
 from tests.generation.test_engine import follow

@@ -8,13 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
+from detox.generation.engines import draw_layout
 from detox.generation.engines import keys as key_constants
-from detox.generation.engines import nucleus
 
 _TILE_BLOCKS = tl.constexpr(16)
-_BLOCK_TOKENS = tl.constexpr(nucleus.BLOCK_TOKENS)
+_BLOCK_TOKENS = tl.constexpr(draw_layout.BLOCK_TOKENS)
 _TILE_TOKENS = tl.constexpr(_TILE_BLOCKS.value * _BLOCK_TOKENS.value)
-_NOT_FINITE = tl.constexpr(nucleus.NOT_FINITE)
+_NOT_FINITE = tl.constexpr(draw_layout.NOT_FINITE)
 _LOWEST_LOGIT = tl.constexpr(torch.finfo(torch.float32).min)
 _UNIFORM_BITS = tl.constexpr(key_constants.UNIFORM_BITS)
 _INCREMENT = tl.constexpr(key_constants.INCREMENT)
