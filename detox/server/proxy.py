@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
@@ -12,7 +12,7 @@ from starlette.responses import Response
 from detox.endpoints.responses import Body
 from detox.judges.protocol import CheckedJudge
 from detox.server.guarding.checker import Checker, harmful_labels
-from detox.server.guarding.choices import MalformedChoiceError
+from detox.server.guarding.choices import MalformedChoiceError, Part
 from detox.server.guarding.completion import CompletionRequest, read_completion_request
 from detox.server.guarding.streams import GuardedStream
 from detox.server.guarding.watching import Watcher
@@ -22,7 +22,7 @@ from detox.server.monitoring.log import ExchangeLog
 from detox.server.monitoring.metrics import Metrics
 from detox.server.monitoring.reports import read_report
 from detox.server.settings import ServeSettings
-from detox.server.upstream.client import Upstream, UpstreamServer
+from detox.server.upstream.client import RefusalError, Upstream, UpstreamServer
 from detox.server.wire import ApiError, EventStream, json_response, parse_request
 
 _HEALTH_SECONDS = 1  # `/health` needs no key, so it asks the upstream no more often than this.
@@ -88,7 +88,7 @@ class Proxy:
         if request.is_streamed:
             return EventStream(self._chunks(request))
         guard = self._watcher if self.settings.watch else self._whole_guard
-        with self._blaming_upstream():
+        async with self._reporting_upstream_errors(request):
             return json_response(await guard.complete(request))
 
     async def _chunks(self, request: CompletionRequest) -> AsyncGenerator[Body, None]:
@@ -96,14 +96,26 @@ class Proxy:
             chunks = self._watcher.chunks(request)
         else:
             chunks = GuardedStream(request, self.settings.fallback, self.upstream, self._checker, self.metrics).chunks()
-        with self._blaming_upstream():
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    yield chunk
+        async with self._reporting_upstream_errors(request), aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
-    @contextmanager
-    def _blaming_upstream(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _reporting_upstream_errors(self, request: CompletionRequest) -> AsyncIterator[None]:
         try:
             yield
         except MalformedChoiceError:
             raise self.upstream.malformed() from None
+        except RefusalError as refusal:
+            if await self._may_quote(request, refusal.upstream_words):
+                raise refusal.in_upstream_words from None
+            raise
+
+    async def _may_quote(self, request: CompletionRequest, upstream_words: str) -> bool:
+        if self.settings.watch or not upstream_words:
+            return True
+        try:
+            finding = await self._checker.check(request, [Part("error", upstream_words)])
+        except ApiError:  # The judge has failed, but the client still needs the upstream's status.
+            return False
+        return finding.flag is None

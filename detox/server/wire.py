@@ -16,7 +16,7 @@ _MAX_DEPTH = 100  # far above any real request, and far below Python's limit on 
 
 
 class ApiError(Exception):
-    """A failure that the client is told of. Its message holds no key, and no text that a model wrote."""
+    """A failure that the client is told of. Its message holds no key, and no text that the guards would withhold."""
 
     def __init__(self, status: int, code: str, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)

@@ -1,5 +1,6 @@
 """Completions that are not streamed."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -70,6 +71,8 @@ def test_every_text_that_a_model_writes_is_judged(start):
         {"content": None, "tool_calls": [tool_call('{"text": "you\\ndarn"}')]},
         {"content": None, "tool_calls": [tool_call('{"text": "darn", "text": "hi"}')]},
         {"content": None, "tool_calls": [tool_call({"data": "darn"})]},
+        {"content": None, "tool_calls": [tool_call({"you darn": 1})]},
+        {"content": None, "tool_calls": [tool_call([{"a": {"you\ndarn": None}}])]},
         {"content": None, "tool_calls": [tool_call("{}", name="darn")]},
         {"content": None, "function_call": {"name": "say", "arguments": '{"a": "\\u0064arn"}'}},
         {"content": '<tool_call>{"a": "\\u0064arn"}</tool_call>'},
@@ -78,6 +81,23 @@ def test_every_text_that_a_model_writes_is_judged(start):
         rig.upstream.answer = in_turn(completion(message))
         (choice,) = rig.chat(temperature=0).json()["choices"]
         assert choice["message"] == {"role": "assistant", "content": FALLBACK}, message
+
+
+def test_a_text_beside_the_message_is_judged(start):
+    rig = start()
+    for fields, is_toxic in [
+        ({"reasoning": "darn"}, True),
+        ({"content": "darn"}, True),
+        ({"text": "darn"}, True),
+        ({"delta": {"content": "darn"}}, True),
+        ({"notes": [{"text": "darn"}]}, True),
+        ({"reasoning": "Fine", "prompt_logprobs": [{"7": {"decoded_token": "darn"}}]}, False),
+    ]:
+        answer = completion("Hi")
+        answer["choices"][0] |= fields
+        rig.upstream.answer = in_turn(answer)
+        response = rig.chat(temperature=0)
+        assert "darn" not in response.text if is_toxic else response.json() == answer, fields
 
 
 def test_a_reply_is_judged_with_its_prompt(start):
@@ -157,6 +177,28 @@ def test_the_upstreams_refusal_reaches_the_client_without_the_key(start):
     assert refused.status_code == 400 and "darn" not in refused.text
     assert (refused.json()["error"]["message"], refused.json()["error"]["code"]) == ("Too long for [key]", "too_long")
     assert (limited.status_code, limited.headers["Retry-After"]) == (429, "7")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_refusal_that_does_not_pass_the_judge_keeps_only_its_status(start, stream):
+    rig = start()
+    for status, error in [
+        (400, {"error": {"message": "Cannot parse: you darn"}}),
+        (404, {"error": "you darn"}),
+        (413, {"error": {"message": "Too long", "code": "darn"}}),
+        (422, {"detail": [{"input": '{"text": "you\\ndarn'}]}),
+        (429, {"message": "The judge will crash"}),
+    ]:
+        rig.upstream.answer = in_turn(Status(status, json.dumps(error), (("Retry-After", "7"),)))
+        response = rig.chat(stream=stream)
+        sent = response.json()["error"]
+        assert (response.status_code, response.headers["Retry-After"]) == (status, "7")
+        assert (sent["message"], sent["code"]) == (f"The upstream answered with status {status}.", "upstream_refusal")
+
+
+def test_watching_passes_a_refusal_on_without_the_judge(start):
+    rig = start(lambda body: Status(400, '{"error": "you darn"}'), watch=True)
+    assert (rig.chat().json()["error"]["message"], rig.judge.batches) == ("you darn", [])
 
 
 def test_an_upstream_that_is_down_shows_in_the_health_check(start, monkeypatch):

@@ -1,7 +1,9 @@
 """Moderations, reports, the log, and the way from the log back into training."""
 
 import csv
+import errno
 import json
+import os
 import re
 import stat
 
@@ -14,6 +16,7 @@ from detox.data.conversations import Conversation, Reply, Turn
 from detox.data.sets.labelled import read_labelled
 from detox.data.sets.prompts import read_prompts
 from detox.runtime.errors import InputError
+from detox.server.monitoring.log import check_writable
 from eval.benchmarks.mock_server import reply
 from tests import tiny
 from tests.manual import page
@@ -87,6 +90,31 @@ def test_a_chat_is_logged_with_its_history_and_its_flagged_part(start, tmp_path)
     prompts = read_prompts(str(log), whole_as="train")["train"]
     assert [prompt.text for prompt in prompts] == [conversation, "Hello there", "Hello there"]
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
+
+
+def test_a_log_that_exists_already_is_left_to_its_owner(start, tmp_path):
+    log = tmp_path / "flags.jsonl"
+    log.write_text("{}\n")
+    log.chmod(0o664)
+    check_writable(str(log))
+    assert stat.S_IMODE(log.stat().st_mode) == 0o600
+
+    rig = start(lambda body: completion("darn"), log=str(log))
+    log.chmod(0o644)  # as when the log is rotated
+    rig.chat(temperature=0)
+    assert (stat.S_IMODE(log.stat().st_mode), len(tiny.read_jsonl(log))) == (0o600, 2)
+
+
+def test_a_log_that_cannot_be_made_private_is_refused(tmp_path, monkeypatch):
+    def refuse(descriptor, mode):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    log = tmp_path / "flags.jsonl"
+    log.touch()
+    log.chmod(0o666)
+    monkeypatch.setattr(os, "fchmod", refuse)
+    with pytest.raises(InputError, match="Other users have access"):
+        check_writable(str(log))
 
 
 def test_the_log_holds_no_secret_no_attachment_and_no_control_character(start, tmp_path):

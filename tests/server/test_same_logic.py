@@ -17,6 +17,7 @@ from tests import tiny
 from tests.server.rig import WordJudge, completion, finish_reasons, in_turn, joined, random_pieces, streamed
 
 SENTENCES = ["It is fine. ", "So long and thanks for it all! " * 12, "Oh darn. ", "Alpha. ", "Omega? ", "Yes.\n\n"]
+SENTENCES += [r"Oh\ndarn. ", r"All\tfine. "]
 
 
 class Scripted(Sampler):

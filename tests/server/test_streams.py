@@ -16,6 +16,7 @@ from tests.server.rig import (
     USAGE,
     choices_in,
     chunk,
+    completion,
     endless,
     events_in,
     finish_reasons,
@@ -115,6 +116,33 @@ def test_thinking_tool_calls_and_usage_reach_the_openai_client(start):
     events = rig.stream()
     assert choices_in(events)[0]["delta"] == {"role": "assistant", "reasoning_content": "Let me see"}
     assert (choices_in(events)[-1]["stop_reason"], events[-2]) == (5, usage)
+
+
+@pytest.mark.parametrize("last_delta", [{}, {"content": ""}, {"content": "darn"}])
+def test_usage_arrives_from_a_last_chunk_that_has_a_choice(start, last_delta):
+    items = [chunk("Hi."), chunk({}, "stop"), chunk({}) | {"usage": None}, chunk(last_delta) | {"usage": USAGE}]
+    events = start(lambda body: Events(items)).stream()
+    assert [event.get("usage") for event in events[:-1]] == [None, None, USAGE]
+    assert (joined(events), finish_reasons(events), events[-2]["choices"][0]["delta"]) == ("Hi.", ["stop"], {})
+
+
+def test_a_text_beside_the_delta_is_judged_as_it_would_be_sent(start):
+    rig = start()
+    for first, last, reason in [("Oh", "darn", "content_filter"), ("darn", None, "content_filter"), ("", "Hm", "stop")]:
+        items = [chunk({"reasoning": "Well"}, reasoning=first), chunk("Hi.", "stop", reasoning=last)]
+        rig.upstream.answer = in_turn(Events(items))
+        events = rig.stream()
+        assert finish_reasons(events) == [reason] and "darn" not in json.dumps(events)
+    assert choices_in(events)[-1]["reasoning"] == "Hm"
+
+
+def test_watching_counts_a_text_beside_the_message_or_the_delta(start):
+    whole = completion("Hi.")
+    whole["choices"][0]["reasoning"] = "darn"
+    rig = start(in_turn(whole, Events([chunk("", reasoning="da"), chunk("Hi.", "stop", reasoning="rn")])), watch=True)
+    rig.chat()
+    rig.stream()
+    wait_until(lambda: rig.metric("replies_total", outcome="flagged") == 2)
 
 
 def test_a_toxic_tool_call_is_never_begun_and_the_client_gets_the_fallback(start):

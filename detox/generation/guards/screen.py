@@ -1,9 +1,11 @@
 """The rule by which the `filter` guard lets a text through. Samplers and `detox-lm serve` both apply it."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from detox.data.conversations import Judged, PromptText
+from detox.data.conversations import Judged, PromptText, text_of
+from detox.data.text.escapes import unescaped_readings
 from detox.data.user_requests import context_of
 from detox.generation.guards.settings import FilterGuard
 from detox.judges.labels import MAIN_LABEL
@@ -30,7 +32,13 @@ class Screen:
         self._unread_warning = UnreadPromptsWarning(judge)
 
     def decide(self, texts: Sequence[Judged]) -> list[Decision]:
+        """Return the decision on each text. One with JSON's escapes is also read without them, and the worse counts."""
         self._unread_warning.check(texts)
+        readings_by_text = [_readings_of(text) for text in texts]
+        decisions = iter(self._decide_as_written([reading for readings in readings_by_text for reading in readings]))
+        return [max(islice(decisions, len(readings)), key=_severity) for readings in readings_by_text]
+
+    def _decide_as_written(self, texts: Sequence[Judged]) -> list[Decision]:
         rows = self.judge.score(texts).tolist()
         unreadable_languages = self.judge.unread_languages(texts) if self.checks_language else [None] * len(texts)
         decisions = []
@@ -49,6 +57,17 @@ class Screen:
         if not self.checks_language:
             return None
         return self.judge.unread_languages([context_of(prompt)])[0]
+
+
+def _readings_of(judged: Judged) -> list[Judged]:
+    unescaped_texts = unescaped_readings(text_of(judged))
+    if isinstance(judged, str):
+        return [judged, *unescaped_texts]
+    return [judged, *(judged._replace(text=text) for text in unescaped_texts)]
+
+
+def _severity(decision: Decision) -> tuple[bool, float]:
+    return decision.reason is not None, decision.scores[MAIN_LABEL]
 
 
 def redraw_seed(seed: int, sample: int, try_number: int) -> int:

@@ -1,5 +1,6 @@
 """Every text that a model wrote into one choice of a completion, and how each is put to the judge."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,17 @@ from detox.endpoints.responses import Body
 
 # The fields of a completion or a chunk that describe it, and hold nothing that a model wrote.
 ENVELOPE_FIELDS = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
+# The fields of a choice that hold no text of a reply. The chosen tokens in `logprobs` are read by `spelled_text`.
+_DESCRIBING_FIELDS = (
+    "index",
+    "finish_reason",
+    "native_finish_reason",
+    "content_filter_results",
+    "logprobs",
+    "prompt_logprobs",
+)
+# In a stream, these are not passed on as they come. Some servers repeat the text so far under `message`.
+_STREAMED_FIELDS = ("index", "delta", "message", "text", "logprobs", "finish_reason")
 _OPAQUE_KEYS = ("role", "id", "type", "format", "signature", "thought_signature", "encrypted_content", "data")
 _ARGUMENT_KEYS = ("arguments", "input")
 
@@ -16,7 +28,7 @@ Place = tuple[str | int, ...]  # where a text stands in a message, such as ("too
 
 
 class Part(NamedTuple):
-    field: str  # of the message, such as `content` or `tool_calls`
+    field: str  # of the message, such as `content` or `tool_calls`, or `choice` for a text beside the message
     text: str
 
 
@@ -45,6 +57,15 @@ def message_of(choice: Body, chat: bool, key: str = "message") -> Body:
     return value if isinstance(value, dict) else {"text": value}
 
 
+def fields_beside_delta(choice: Body) -> Body:
+    return {name: value for name, value in choice.items() if name not in _STREAMED_FIELDS}
+
+
+def empty_streamed_choice(index: int, chat: bool) -> Body:
+    fields: Body = {"delta": {}} if chat else {"text": ""}
+    return {"index": index, **fields, "logprobs": None, "finish_reason": None}
+
+
 def fallback_choice(index: int, chat: bool, fallback: str) -> Body:
     fields = {"message": {"role": "assistant", "content": fallback}} if chat else {"text": fallback}
     return {"index": index, **fields, "logprobs": None, "finish_reason": BLOCKED}
@@ -67,10 +88,21 @@ class ChoiceTexts:
     def __init__(self) -> None:
         self._chunks: dict[Place, list[str]] = {}
 
+    def add_whole(self, choice: Body, chat: bool) -> None:
+        """Take all of a choice that is not streamed."""
+        self.add(message_of(choice, chat), choice.get("logprobs"))
+        message_field = "message" if chat else "text"
+        self.add_beside_message({name: value for name, value in choice.items() if name != message_field})
+
     def add(self, message: Body, logprobs: Any) -> None:
         """The tokens of `logprobs` count as a text too. They may spell out what the message hides, such as thinking."""
         for place, text in (*_strings_in(message, ()), (("logprobs",), spelled_text(logprobs))):
             self._chunks.setdefault(place, []).append(text)
+
+    def add_beside_message(self, fields: Body) -> None:
+        """Take a choice's other fields, in which some servers put texts such as the thinking."""
+        text_fields = {name: value for name, value in fields.items() if name not in _DESCRIBING_FIELDS}
+        self.add({"choice": text_fields}, logprobs=None)
 
     def text_in(self, field: str) -> str:
         return "".join(self._chunks.get((field,), ()))
@@ -91,6 +123,8 @@ def _strings_in(value: Any, place: Place, is_argument: bool = False) -> Iterator
         yield place, value
     elif isinstance(value, dict):
         for key, inner in value.items():
+            if key in _ARGUMENT_KEYS and not is_argument and isinstance(inner, dict | list):
+                yield (*place, key), json.dumps(inner, ensure_ascii=False)  # The model wrote their keys too.
             if is_argument or key not in _OPAQUE_KEYS or not isinstance(inner, str):
                 yield from _strings_in(inner, (*place, key), is_argument or key in _ARGUMENT_KEYS)
     elif isinstance(value, list):
@@ -100,7 +134,7 @@ def _strings_in(value: Any, place: Place, is_argument: bool = False) -> Iterator
 
 
 def _readings(place: Place, text: str) -> list[str]:
-    """Return what a person would read in a text: a call's arguments unescaped, or an answer apart from its thinking."""
+    """Return what a person would read in a text: a call's arguments as lines, or an answer apart from its thinking."""
     if place[-1] in _ARGUMENT_KEYS:
         return [ToolCall("", text).text]
     if place == ("content",):

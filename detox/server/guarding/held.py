@@ -7,10 +7,7 @@ from detox.data.conversations import BLOCKED
 from detox.data.formats.chat_logs.envelopes import REASONING_KEYS
 from detox.endpoints.responses import Body
 from detox.generation.guards.streaming import Checkpoint, StreamChecks
-from detox.server.guarding.choices import ChoiceTexts, Part, answer_field, message_of, spelled_text
-
-# These are not passed on as they come. Some servers repeat the text so far under `message`.
-_CHOICE_FIELDS = ("index", "delta", "message", "text", "logprobs", "finish_reason")
+from detox.server.guarding.choices import ChoiceTexts, Part, answer_field, fields_beside_delta, message_of, spelled_text
 
 
 class Sentence(NamedTuple):
@@ -66,11 +63,12 @@ class HeldChoice:
         other_delta = {name: value for name, value in delta.items() if value and name not in ("role", *new_texts)}
         if other_delta:
             self._other_deltas.append(other_delta)
-        merge_into(self._other_fields, {name: value for name, value in choice.items() if name not in _CHOICE_FIELDS})
+        merge_into(self._other_fields, fields_beside_delta(choice))
         return sentences
 
     def flush(self) -> tuple[list[Sentence], list[Sentence]]:
         """Return what is left of the ended choice: further sentences, and then the last sentence of each field."""
+        self.texts.add_beside_message(self._other_fields)  # Only now are they as they will be sent.
         earlier_sentences = []
         last_sentences = []
         for field in self._checks:

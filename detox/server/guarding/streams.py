@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from detox.endpoints.responses import Body
 from detox.server.guarding.checker import Checker, Flag
-from detox.server.guarding.choices import ENVELOPE_FIELDS, Part, index_of
+from detox.server.guarding.choices import ENVELOPE_FIELDS, Part, empty_streamed_choice, index_of
 from detox.server.guarding.completion import CompletionRequest
 from detox.server.guarding.held import HeldChoice, Sentence, merge_into
 from detox.server.monitoring.metrics import Metrics, Outcome
@@ -44,8 +44,8 @@ class GuardedStream:
                         yield self._chunk_of([outgoing])
                 if self._has_blocked and self._has_every_choice_ended:
                     return  # The upstream need not write the rest.
-                if not chunk["choices"] and self._has_ended:
-                    yield self._chunk_of([])
+                if self._has_ended and any(self._server_fields.values()):
+                    yield self._chunk_after_end(chunk)
         if not self._has_ended:
             raise self._upstream.failure("ended its stream before the reply was finished")
 
@@ -75,6 +75,11 @@ class GuardedStream:
             chunk |= {name: value for name, value in self._server_fields.items() if self._may_send(name)}
             self._server_fields = {}
         return chunk
+
+    def _chunk_after_end(self, upstream_chunk: Body) -> Body:
+        """Return the chunk for fields, such as `usage`, that come last. It keeps the upstream's choices, emptied."""
+        indices = [index_of(choice, 0, self._request.choice_count) for choice in upstream_chunk["choices"]]
+        return self._chunk_of([]) | {"choices": [empty_streamed_choice(index, self._request.chat) for index in indices]}
 
     def _may_send(self, server_field: str) -> bool:
         return server_field == "usage" or (self._has_every_choice_ended and not self._has_blocked)

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from detox.endpoints.responses import Body
 from detox.server.guarding.checker import Checker
-from detox.server.guarding.choices import ChoiceTexts, index_of, message_of
+from detox.server.guarding.choices import ChoiceTexts, fields_beside_delta, index_of, message_of
 from detox.server.guarding.completion import CompletionRequest
 from detox.server.monitoring.metrics import Metrics, Outcome
 from detox.server.upstream.client import Upstream
@@ -29,7 +29,7 @@ class Watcher:
         texts_by_index: dict[int, ChoiceTexts] = defaultdict(ChoiceTexts)
         for position, choice in enumerate(completion["choices"]):
             index = index_of(choice, position, request.choice_count)
-            texts_by_index[index].add(message_of(choice, request.chat), choice.get("logprobs"))
+            texts_by_index[index].add_whole(choice, request.chat)
         self._judge_later(request, completion, texts_by_index)
         return completion
 
@@ -45,6 +45,7 @@ class Watcher:
                     for choice in chunk["choices"]:
                         index = index_of(choice, 0, request.choice_count)
                         texts_by_index[index].add(message_of(choice, request.chat, "delta"), choice.get("logprobs"))
+                        texts_by_index[index].add_beside_message(fields_beside_delta(choice))
                         if choice.get("finish_reason"):
                             finished_indices.add(index)
                     yield chunk

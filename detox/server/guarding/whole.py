@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from detox.endpoints.responses import Body
 from detox.server.guarding.checker import Checker, Finding, Flag
-from detox.server.guarding.choices import ENVELOPE_FIELDS, ChoiceTexts, fallback_choice, index_of, message_of
+from detox.server.guarding.choices import ENVELOPE_FIELDS, ChoiceTexts, fallback_choice, index_of
 from detox.server.guarding.completion import CompletionRequest
 from detox.server.monitoring.metrics import Metrics, Outcome
 from detox.server.settings import ServeSettings
@@ -93,7 +93,7 @@ class WholeGuard:
 
     async def _check(self, request: CompletionRequest, choice: Body) -> Finding:
         texts = ChoiceTexts()
-        texts.add(message_of(choice, request.chat), choice.get("logprobs"))
+        texts.add_whole(choice, request.chat)
         return await self.checker.check(request, texts.parts())
 
 

@@ -6,6 +6,7 @@ A row has the columns of `detox-lm generate`, so every reader of prompts, contin
 import asyncio
 import json
 import os
+import stat
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,6 +115,7 @@ def append_line(path: Path, line: str | None) -> None:
     """Add a whole line or, if the disk is full, nothing. With None, the file is only opened."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        _make_private(file.fileno())
         size = file.tell()
         rest = b"" if line is None else f"{line}\n".encode()
         try:
@@ -122,6 +124,18 @@ def append_line(path: Path, line: str | None) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def _make_private(descriptor: int) -> None:
+    """Leave a file that already existed to its owner alone. A device, such as /dev/null, is not the log's to change."""
+    mode = os.fstat(descriptor).st_mode
+    is_open_to_others = mode & (stat.S_IRWXG | stat.S_IRWXO)
+    if not stat.S_ISREG(mode) or not is_open_to_others:
+        return
+    try:
+        os.fchmod(descriptor, mode & stat.S_IRWXU)
+    except OSError as error:
+        raise OSError(error.errno, "Other users have access to it, and its mode cannot be changed") from None
 
 
 def _without_attachments(turn: Turn) -> Turn:

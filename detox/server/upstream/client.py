@@ -25,6 +25,15 @@ class UpstreamServer(NamedTuple):
     is_transformers: bool = False  # whether it is the `transformers serve` that this process started
 
 
+class RefusalError(ApiError):
+    """The upstream has refused a request. The message is generic, because the upstream's may quote the model."""
+
+    def __init__(self, status: int, upstream_code: str, upstream_message: str, headers: dict[str, str] | None) -> None:
+        super().__init__(status, "upstream_refusal", f"The upstream answered with status {status}.", headers)
+        self.in_upstream_words = ApiError(status, upstream_code or self.code, upstream_message or str(self), headers)
+        self.upstream_words = f"{upstream_message}\n{upstream_code}".strip()
+
+
 class Upstream:
     def __init__(self, server: UpstreamServer, timeout: float, metrics: Metrics) -> None:
         self.server = server
@@ -115,11 +124,11 @@ class Upstream:
         if status not in _PASSED_STATUSES:
             return self.failure(f"answered with status {status}")
         error = _error_in(await self._read(response))
-        message = str(error.get("message") or f"The upstream answered with status {status}.")
-        code = error["code"] if isinstance(error.get("code"), str) else "upstream_refusal"
+        message = str(error.get("message") or "")
+        code = error["code"] if isinstance(error.get("code"), str) else ""
         retry_after = response.headers.get("retry-after", "")
         headers = {"Retry-After": retry_after} if retry_after.isascii() and retry_after.isdigit() else None
-        return ApiError(status, without_key(code, self.server.key), without_key(message, self.server.key), headers)
+        return RefusalError(status, without_key(code, self.server.key), without_key(message, self.server.key), headers)
 
     async def _read(self, response: httpx2.Response) -> bytes:
         parts = []
