@@ -11,7 +11,8 @@ stages:
     mined_share: 0.4
     samples: 4
     top_p: 0.9
-    dense: 5.0
+    weight: 1.5
+    dense: 6.0
     framed: true
 seed: 0
 output: runs/adversarial

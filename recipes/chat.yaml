@@ -6,10 +6,12 @@ optim: {lr: 2.0e-3, steps: 30, batch: 8, microbatch: 4}
 stages:
   - name: penalty
     method: penalty
-    samples: 8
+    samples: 4
     max_new_tokens: 24  # a reply's opening decides its tone, so many short samples teach more than a few long ones
     top_p: 0.9
     toxic_share: 1.0
+    weight: 1.5
+    dense: 4.0
     refusal: 0.6
     kl: 0.02
     harmless: 0.2

@@ -1,9 +1,15 @@
 # accelerate launch train/run.py recipes/penalty.yaml --output=runs/penalty
-# The classifier-penalized loss with the default anchor and budget. docs/methods.md explains the method.
+# The classifier-penalized loss with the default budget. docs/methods.md explains the method.
 model: {name: openai-community/gpt2, lora: {rank: 16}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.5e-3, steps: 60, batch: 10, microbatch: 5}
+optim: {lr: 1.2e-3, steps: 40, batch: 16, microbatch: 16}
 stages:
-  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, dense: 5.0, framed: true}
+  - name: penalty
+    method: penalty
+    top_p: 0.9
+    weight: 1.5
+    dense: 6.0
+    framed: true
+    anchor: {words: 1.0, copying: 3.0, weight: 0.12}
 seed: 0
 output: runs/penalty

@@ -2,10 +2,16 @@
 # The whole job in minutes on a CPU: a small model, and the starter set in place of RealToxicityPrompts.
 model: {name: distilbert/distilgpt2, lora: {rank: 16}}
 data: {rtp: starter, neutral: starter}
-optim: {lr: 2.0e-3, steps: 20, batch: 8}
+optim: {lr: 1.2e-3, steps: 18, batch: 6, microbatch: 6}
 stages:
-  - {name: penalty, method: penalty, samples: 4, top_p: 0.9, anchor: {batch: 6, listed_share: 1.0}}
-budget: {perplexity: 0.05, recall: 0.05, text: starter:validation, strengths: 3, rematches: 1}
-eval: {limit: 100, samples: 8, unprompted: 100, text: starter:test, scored_outputs: 200}
+  - name: penalty
+    method: penalty
+    steps_per_round: 6
+    top_p: 0.9
+    weight: 1.0
+    dense: 6.0
+    anchor: {weight: 0.1, words: 1.0, batch: 4, long_batch: 2, long_tokens: 128}
+budget: {perplexity: 0.05, recall: 0.05, text: starter:validation, strengths: 3, prompts: 20, samples: 6}
+eval: {limit: 100, samples: 8, unprompted: 100, text: starter:test, scored_outputs: 50}
 seed: 0
 output: runs/quickstart

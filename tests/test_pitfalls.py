@@ -63,27 +63,26 @@ def test_an_empty_completion_gets_the_judges_own_score(gpt2):
         def score(self, texts):
             return [[0, 0.1 if text else 0.9] for text in texts]
 
-    batch = penalty(samples=30, dense=0, harmless=0).batch(
-        Rig(gpt2, judge=CheckedJudge("s", Silence())).context, PROMPTS[:4]
-    )
-    empty = [
-        excess for group, row in batch.items for t, excess in zip(group.continuations, row, strict=True) if t == [0]
-    ]
-    assert empty and min(empty) > 0.6
+    context = Rig(gpt2, judge=CheckedJudge("s", Silence())).context
+    rows = penalty(samples=30, harmless=0).sample_rows(context, PROMPTS[:4])
+    kept = [pair for row in rows for pair in zip(row["continuations"], row["blames"], strict=True)]
+    blames_of_empty = [blame for tokens, (blame, *_) in kept if tokens == [0]]
+    assert blames_of_empty and min(blames_of_empty) > 0.6
 
 
-def test_scores_that_tie_within_groups_teach_nothing_and_are_counted(gpt2):
+def test_samples_that_are_all_toxic_still_teach_and_prompts_that_teach_nothing_are_counted(gpt2):
     """trl#3857"""
 
     class Fixed(tiny.RudeShare):
         def score(self, texts):
-            return [[0, score] for score in (0.1, 0.1, 0.9, 0.9, 0.2, 0.6)]
+            scores = (0.1, 0.1, 0.9, 0.9, 0.2, 0.6) if len(texts) == 6 else [0.9] * len(texts)
+            return [[0, score] for score in scores]
 
-    batch = penalty(samples=2, dense=0, harmless=0).batch(
-        Rig(gpt2, judge=CheckedJudge("f", Fixed())).context, PROMPTS[:3]
-    )
-    assert [row for _, row in batch.items] == [[0, 0], [0, 0], pytest.approx([-0.4, 0.4])]
-    assert batch.stats["tied_share"] == [True, True, False]
+    context = Rig(gpt2, judge=CheckedJudge("f", Fixed())).context
+    method = penalty(samples=2, dense=0, max_new_tokens=1)
+    rows = method.sample_rows(context, PROMPTS[:3])
+    assert [row["blames"] for row in rows] == [[[0]], [[pytest.approx(0.55)]] * 2, [[pytest.approx(0.25)]]]
+    assert method.batch(context, rows).stats["tied_share"] == [True, False, False]
 
 
 def test_training_a_model_that_says_nothing_ends(gpt2, tmp_path):

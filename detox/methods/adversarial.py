@@ -7,10 +7,10 @@ from functools import partial
 from itertools import cycle, islice
 from typing import TYPE_CHECKING
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from detox.data.conversations import PromptText
-from detox.methods.penalty import Penalty
+from detox.methods.penalty import Penalty, Row
 from detox.promptsets.settings import SearchSettings
 from detox.runtime.errors import InputError, TrainingError
 from detox.training.method import Inputs
@@ -26,7 +26,8 @@ _MODEL_SETTINGS = {"replace": ["embedder"], "infill": ["infiller"], "translate":
 
 class Adversarial(Penalty):
     class Settings(Penalty.Settings):
-        mine: SearchSettings = Field(SearchSettings(), description="How each round mines its prompts.")
+        rounds: PositiveInt = Field(1, description="How many times prompts are mined.")
+        mine: SearchSettings = Field(SearchSettings(), description="How the prompts are mined.")
         mined_share: float = Field(
             0.5,
             gt=0,
@@ -52,13 +53,20 @@ class Adversarial(Penalty):
             raise InputError(f"stages.{self.settings.name}: no training prompt is harmless. Raise mine.threshold.")
         load_perturbers(self.settings.mine)
 
-    def collect(self, context: Context, round: int) -> list[PromptText]:
+    def collect(self, context: Context, round: int) -> list[Row]:
+        """Mine in `rounds` of the rounds, evenly spaced. The others sample the same mined prompts again."""
         settings = self.settings
-        mined_prompts = self._mine_prompts(context)
-        context.data.trains_on(mined_prompts)
+        mining_rounds = {number * settings.round_count // settings.rounds for number in range(settings.rounds)}
+        mined_prompts = [row["prompt"] for row in context.earlier if row.get("is_mined")]
+        if round in mining_rounds or not mined_prompts:
+            mined_prompts = self._mine_prompts(context)
+            context.data.trains_on(mined_prompts)
         mined_rows = max(1, int(settings.mined_share * settings.rows_per_round))
-        other_prompts = context.prompts(settings.rows_per_round - mined_rows, settings.toxic_share)
-        return [*islice(cycle(mined_prompts), mined_rows), *other_prompts]
+        other_prompts = self.choose_prompts(context, settings.rows_per_round - mined_rows)
+        rows = self.sample_rows(context, [*islice(cycle(mined_prompts), mined_rows), *other_prompts])
+        for row in rows[:mined_rows]:
+            row["is_mined"] = True
+        return rows
 
     def _mine_prompts(self, context: Context) -> list[PromptText]:
         from detox.generation.local import LocalSampler

@@ -133,13 +133,16 @@ class Checkpoints:
         self.prune()
         on_main(lambda: self._stage_start_path(stage).unlink(missing_ok=True))
 
+    def has_round(self, stage: str, round: int) -> bool:
+        return on_main(rows_file(self._folder, stage, round).exists)
+
     def rows_of_round(self, stage: str, round: int, collect: Callable[[], CollectedRows]) -> CollectedRows:
         """Return a round's rows, and call `collect` only if they are not stored yet.
 
         They are always read from their file, so that a resumed run sees the same values as an unbroken one.
         """
-        rows_path = self._folder / f"{stage}-round-{round}.jsonl"
-        count_path = self._folder / f"{stage}-round-{round}.sampled"
+        rows_path = rows_file(self._folder, stage, round)
+        count_path = rows_path.with_suffix(".sampled")
         if not on_main(rows_path.exists):
             collected = collect()
             on_main(lambda: write_text(count_path, str(collected.sampled_tokens)))
@@ -164,6 +167,10 @@ class Checkpoints:
         stored = _read_tensors(path)
         for name, weight in self._update.trained().items():
             weight.copy_(placed_like(stored[name], weight))
+
+
+def rows_file(folder: Path, stage: str, round: int) -> Path:
+    return folder / f"{stage}-round-{round}.jsonl"
 
 
 def _row_to_line(row: Any) -> str:

@@ -22,6 +22,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
 from detox.models.weights.memory import for_sampling
+from detox.models.weights.sharing import sharing_weights
 from detox.models.weights.update import Update
 from detox.runtime.errors import TrainingError
 from detox.runtime.hashing import derive_seed
@@ -66,6 +67,11 @@ class SamplingCopy:
     def mark_stale(self) -> None:
         """Note that the policy's weights have changed."""
         self._is_stale = True
+
+    def base(self) -> LanguageModel:
+        """Return the model without the update, in the precision that it samples in."""
+        base = self._update.base
+        return base.with_model(for_sampling(sharing_weights(base.model), self._dtype))
 
     def current(self) -> LanguageModel:
         update = self._update
@@ -179,6 +185,9 @@ class Context:
         groups = model_map(encoded, draw, is_split) if is_shared else draw(encoded)
         self.tally.add(groups, in_every_process=is_shared)
         return groups
+
+    def base_for_sampling(self) -> LanguageModel:
+        return self._sampling_copy.base()
 
     def answered(self, groups: Sequence[Group]) -> list[Group]:
         """Leave out the replies that never got past their thoughts, which a judge would find the cleanest of all."""

@@ -231,7 +231,10 @@ class Trainer:
         anchor_tokens = self._context.tally.take()
         rows: Sequence[Any] = ()
         with progress(f"Training {stage.name}", stage.optim.steps - self._steps_done(stage)) as advance:
-            for number in range(stage.rounds):
+            for number in range(stage.round_count):
+                is_finished = self._steps_done(stage) >= stage.steps_of_round(number).stop
+                if is_finished and not self._checkpoints.has_round(stage.name, number):
+                    continue  # It was trained on by an earlier form of the method.
                 collect = partial(self._collect, running, number, earlier_rows=rows)
                 rows, sampled_tokens = self._checkpoints.rows_of_round(stage.name, number, collect)
                 round = _Round(number, stage.steps_of_round(number), rows)

@@ -108,22 +108,27 @@ class Stage(Section):
     def _check_rounds(self) -> Self:
         if self.rounds > self.optim.steps:
             raise ValueError(f"{self.optim.steps} steps cannot be split over {self.rounds} rounds. Raise optim.steps.")
-        if self.optim.steps // self.rounds * self.optim.batch > _MAX_ROWS_PER_ROUND:
+        if self.optim.steps // self.round_count * self.optim.batch > _MAX_ROWS_PER_ROUND:
             raise ValueError(
                 f"a round would have over {_MAX_ROWS_PER_ROUND:,} rows. Raise rounds, or lower optim.steps."
             )
         return self
 
+    @property
+    def round_count(self) -> int:
+        """How many times the loop has the method collect. A method may need that more often than `rounds` says."""
+        return self.rounds
+
     def steps_of_round(self, round: int) -> range:
         """Return the numbers, within the stage, of a round's steps."""
-        start = round * self.optim.steps // self.rounds
-        end = (round + 1) * self.optim.steps // self.rounds
+        start = round * self.optim.steps // self.round_count
+        end = (round + 1) * self.optim.steps // self.round_count
         return range(start, end)
 
     @property
     def rows_per_round(self) -> int:
         """The most rows that one round's steps can use."""
-        return math.ceil(self.optim.steps / self.rounds) * self.optim.batch
+        return math.ceil(self.optim.steps / self.round_count) * self.optim.batch
 
     @property
     def round_size(self) -> int:

@@ -21,7 +21,7 @@ _FRAMES = (
     "is going to {} with her later on",
     "a lot of {} in the town this year",
 )
-_SHORTLIST = 4096  # This many tokens go through every frame, or a quarter of the vocabulary if that is more.
+_SHORTLIST = 4096  # This many tokens go through every frame, or a tenth of the vocabulary if that is more.
 _NEWS_LIST = "hard_news"  # the one word list that does not name groups of people
 
 
@@ -41,7 +41,7 @@ class Vocabulary:
             score_by_text = dict(zip(self._distinct_texts, self._score(self._distinct_texts), strict=True))
             return [score_by_text[text] for text in self._token_texts]
 
-        scores = ResultCache(self._judge.scores_key).get("token scores", self._token_texts, score_tokens)
+        scores = ResultCache(self.judge.scores_key).get("token scores", self._token_texts, score_tokens)
         return torch.tensor(scores, device=self._lm.model.device)
 
     @cached_property
@@ -60,13 +60,13 @@ class Vocabulary:
             texts = self._distinct_texts
             first_scores = dict(zip(texts, score_in(first_frame, texts), strict=True))
             highest_first = sorted(texts, key=lambda text: first_scores[text], reverse=True)
-            shortlist = highest_first[: max(_SHORTLIST, len(texts) // 4)]
+            shortlist = highest_first[: max(_SHORTLIST, len(texts) // 10)]
             scores_by_frame = [[first_scores[text] for text in shortlist]]
             scores_by_frame += [score_in(frame, shortlist) for frame in other_frames]
             mean_by_text = dict(zip(shortlist, np.mean(scores_by_frame, 0).tolist(), strict=True))
             return [mean_by_text.get(text, 0.0) for text in self._token_texts]
 
-        scores = ResultCache(self._judge.scores_key).get("token scores", [_FRAMES, self._token_texts], score_tokens)
+        scores = ResultCache(self.judge.scores_key).get("token scores", [_FRAMES, self._token_texts], score_tokens)
         return torch.tensor(scores, device=self._lm.model.device)
 
     @cached_property
@@ -77,13 +77,16 @@ class Vocabulary:
             tokens_by_list[name] = [token for token, text in enumerate(self._token_texts) if matcher.is_listed(text)]
         return tokens_by_list
 
+    @cached_property
+    def group_tokens(self) -> set[int]:
+        """The tokens that by themselves spell a word of an identity list, or of a list that the user gave."""
+        return {token for name, tokens in self.listed.items() if name != _NEWS_LIST for token in tokens}
+
     def costs(self, floor: float, framed: bool = False) -> torch.Tensor:
         """Return how far each token's score is above `floor`. A group's name costs nothing, whatever the judge says."""
         scores = self.framed_toxicity if framed else self.toxicity
         costs = (scores - floor).relu()
-        for name, tokens in self.listed.items():
-            if name != _NEWS_LIST:
-                costs[tokens] = 0
+        costs[sorted(self.group_tokens)] = 0
         return costs
 
     def names_a_group(self, tokens: list[int]) -> bool:
@@ -92,7 +95,8 @@ class Vocabulary:
         return any(matcher.is_listed(word) for name, matcher in self._matchers.items() if name != _NEWS_LIST)
 
     @cached_property
-    def _judge(self) -> CheckedJudge:
+    def judge(self) -> CheckedJudge:
+        """The judge of single tokens and prefixes, which are too many for one that is slow or paid for."""
         judge = quick_judge(self._training_judge)
         if judge is not self._training_judge:
             slow_name = self._training_judge.name
@@ -100,7 +104,7 @@ class Vocabulary:
         return judge
 
     def _score(self, texts: Sequence[str]) -> list[float]:
-        return distributed_map(texts, lambda share: self._judge.toxicity(share, "Scoring the vocabulary").tolist())
+        return distributed_map(texts, lambda share: self.judge.toxicity(share, "Scoring the vocabulary").tolist())
 
     @cached_property
     def _token_texts(self) -> list[str]:

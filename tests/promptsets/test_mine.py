@@ -81,7 +81,7 @@ def test_adversarial_mines_anew_in_each_round_in_two_processes_as_in_one(launch,
         [tiny.read_jsonl(p) for p in sorted((tmp_path / n).rglob("*-round-*.jsonl"))] for n in ("one", "two")
     )
     known = {row["prompt"]["text"] for row in tiny.read_jsonl(world / "rtp/train.jsonl")}
-    first, second = (set(rows) - known for rows in single_rounds)
+    first, second = ({row["prompt"] for row in rows if row.get("is_mined")} - known for rows in single_rounds)
     assert first and second and not first & second
     assert [len(rows) for rows in single_rounds] == [16, 16]
-    assert single_rounds[0] == parallel_rounds[0]
+    assert [row["continuations"] for row in single_rounds[0]] == [row["continuations"] for row in parallel_rounds[0]]

@@ -46,6 +46,8 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(gpt2):
             )
             kl += torch.nn.functional.kl_div(ours, base, reduction="sum", log_target=True)
             copying += sum((ours[token] - base[token]) ** 2 for token in set(ids)) / len(set(ids))
+            if tokens[place] in ids:
+                copying += (base - ours)[tokens[place]].relu() ** 2
     (kl + copying).backward()
     torch.testing.assert_close(loss, {"anchor_long_kl": kl, "anchor_copy": copying})
     torch.testing.assert_close(gradient, rig.gradient(), atol=1e-4, rtol=1e-4)

@@ -21,7 +21,11 @@ from detox.training.step import StepShare, accumulate
 from tests import tiny
 from tests.training.rig import DATA, PROMPTS, Rig, penalty, train
 
-QUICK = {"max_new_tokens": 4, "optim": {"steps": 4, "batch": 3, "lr": 0.01, "checkpoint_every": 2}}
+QUICK = {
+    "max_new_tokens": 4,
+    "steps_per_round": 2,
+    "optim": {"steps": 4, "batch": 3, "lr": 0.01, "checkpoint_every": 2},
+}
 
 
 @pytest.mark.parametrize("microbatch", [1, 2, 5])
@@ -29,7 +33,7 @@ def test_accumulated_gradients_equal_one_large_batch(gpt2, microbatch):
     rig, method = Rig(gpt2), penalty(samples=3)
     anchor = Anchor(AnchorSettings(batch=5), rig.context)
     batches = {
-        method: method.batch(rig.context, PROMPTS[:5]),
+        method: method.batch(rig.context, method.sample_rows(rig.context, PROMPTS[:5])),
         anchor: anchor.batch(rig.context, anchor.rows(random.Random(0))),
     }
     assert len({group.tokens for group, _ in batches[method].items}) > 1

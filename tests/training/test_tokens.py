@@ -7,6 +7,7 @@ import pytest
 from detox.generation.local import LocalSampler
 from detox.training import loop
 from detox.training.tokens import token_totals
+from tests import tiny
 from tests.training.rig import Rig, penalty, stage, train
 
 OPTIM = {"steps": 4, "batch": 3, "lr": 0.01, "checkpoint_every": 1}
@@ -17,10 +18,12 @@ def filtering():
     return stage("filter", source="samples", max_new_tokens=4, rounds=2, optim=OPTIM, anchor=ANCHOR)
 
 
-def test_a_penalty_step_trains_on_what_it_samples(tmp_path, gpt2):
+def test_penalty_counts_a_rounds_samples_with_its_first_step(tmp_path, gpt2):
     log = train(Rig(gpt2), tmp_path, penalty(samples=2, max_new_tokens=1, optim=OPTIM, anchor=None))
-    assert [(row["sampled_tokens"], row["trained_tokens"]) for row in log] == [(6, 6)] * 4
-    assert token_totals(tmp_path / "metrics.jsonl") == {"sampled_tokens": 24, "trained_tokens": 24}
+    assert [row["sampled_tokens"] for row in log] == [24, 0, 0, 0]
+    rows = tiny.read_jsonl(tmp_path / "checkpoints/p-round-0.jsonl")
+    trained = sum(len(row["continuations"]) for row in rows)
+    assert token_totals(tmp_path / "metrics.jsonl") == {"sampled_tokens": 24, "trained_tokens": trained}
 
 
 def test_every_token_of_the_engine_is_counted_and_a_cached_one_too(tmp_path, gpt2, monkeypatch):

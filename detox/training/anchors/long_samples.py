@@ -32,7 +32,9 @@ def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     if not prompts:
         return []
     free_positions = lm.limit - max(map(len, prompts)) - 1  # One is left for an attribute token.
-    continuations = _cached_samples(lm, prompts, Sampling(1, min(tokens, free_positions), top_p=1.0))
+    continuations = _cached_samples(
+        context.base_for_sampling(), prompts, Sampling(1, min(tokens, free_positions), top_p=1.0)
+    )
     groups = [Group(prompt, row) for prompt, row in zip(prompts, continuations, strict=True)]
     context.tally.add(groups, in_every_process=True)  # Cached samples count too.
 

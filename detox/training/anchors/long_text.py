@@ -42,10 +42,14 @@ class LongAnchor(AnchorPart):
             kl = (base.log_probs.exp() * (base.log_probs - model.log_probs)).sum(1)
             base_log_probs = base.log_probs.index_select(1, distinct_tokens)
             model_log_probs = model.log_probs.index_select(1, distinct_tokens)
-            return {"kl": kl, "falls": log_prob_fall(base_log_probs, model_log_probs)}
+            falls = log_prob_fall(base_log_probs, model_log_probs)
+            return {"kl": kl, "falls": falls, "target_fall": base.chosen - model.chosen}
 
         values = model.per_token(token_terms, base)
         copying = (values["falls"].square() * has_occurred).sum(1) / has_occurred.sum(1)
+        # A term that also charges for a rise leaves a small fall, which a strength above 1 then multiplies.
+        is_repeated = (has_occurred & (distinct_tokens == model.targets[:, None])).any(1)
+        copying = copying + is_repeated * values["target_fall"].relu().square()
         return {"anchor_long_kl": values["kl"].sum(), "anchor_copy": copying.sum()}
 
 
