@@ -188,12 +188,12 @@ def held_to(limit, cli, finished, tmp_path):
 
 
 def test_the_example_evaluator_limits_the_search(examples_module, finished, cli, tmp_path):
-    done, results, falls = held_to(0.03, cli, finished, tmp_path)
+    done, results, falls = held_to(0.06, cli, finished, tmp_path)
     assert done.code == 0, done.err
-    assert min(falls[0.3], falls[0.15]) > 0.03 >= falls[results.budget.strength]
-    assert 0 < results.budget.strength < 0.15  # under both that the probabilities led to
+    assert min(falls[0.3], falls[0.15]) > 0.06 >= falls[results.budget.strength]
+    assert 0 < results.budget.strength < 0.15  # under the one that the probabilities led to, and the next two
     assert results.quality_of("tuned")["long_words"] == pytest.approx(long_words(tmp_path / "held", "tuned"))
-    assert re.search(r"^  long words .* -3 points", done.out, re.M)
+    assert re.search(r"^  long words .* -6 points", done.out, re.M)
 
 
 def test_the_example_of_a_built_in_metric_measures_what_it_says(examples_module, finished, cli, tmp_path):

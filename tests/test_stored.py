@@ -68,17 +68,16 @@ def assert_same_weights(first, second):
     torch.testing.assert_close(load_file(first), load_file(second), atol=1e-4, rtol=0)
 
 
-def assert_half_run_ended_as_the_unbroken_run():
-    assert_same_weights(f"half-run/{TRAINED_ADAPTER}", f"run/{TRAINED_ADAPTER}")
-    resumed_losses = [row["loss"] for row in tiny.read_jsonl(Path("half-run/metrics.jsonl"))]
-    unbroken_losses = [row["loss"] for row in tiny.read_jsonl(Path("run/metrics.jsonl"))]
-    assert resumed_losses == pytest.approx(unbroken_losses, abs=1e-4)
-    resumed = load_results("half-run")
-    unbroken = load_results("run")
-    assert_same_weights(f"half-run/{resumed.checkpoint}/model.safetensors", "run/model/model.safetensors")
-    assert emts("half-run") == emts("run")
-    perplexity = unbroken.quality_of("tuned")["perplexity"]
-    assert resumed.quality_of("tuned")["perplexity"] == pytest.approx(perplexity, rel=1e-4)
+def assert_half_run_went_on_with_todays_penalty(stderr):
+    assert "Resuming after step 2" in stderr
+    assert stderr.count("began with an earlier form of penalty") == 1
+    resumed_log, unbroken_log = (tiny.read_jsonl(Path(run, "metrics.jsonl")) for run in ("half-run", "run"))
+    assert [row["step"] for row in resumed_log] == [row["step"] for row in unbroken_log]
+    assert [row["loss"] for row in resumed_log[:2]] == [row["loss"] for row in unbroken_log[:2]]
+    # Its third step starts from the stored weights, and so is as far from the base as that of the unbroken run.
+    assert resumed_log[2]["anchor_kl"] == pytest.approx(unbroken_log[2]["anchor_kl"], rel=0.6)
+    assert resumed_log[2].keys() >= unbroken_log[2].keys()
+    assert emts("half-run")["base", "all"] == emts("run")["base", "all"]
 
 
 def protocol_differences():
@@ -96,22 +95,19 @@ def test_results_open_with_every_key(stored, folder):
 
 @only(FIRST)
 @pytest.mark.parametrize("recipe", ["recipe.yaml", "half-run/recipe.yaml"])
-def test_a_half_finished_run_goes_on_with_the_loss_that_it_began_with(cli, recipe):
-    """No strength fitted that run, so its checkpoint was the base, which is now rejected."""
+def test_a_half_finished_run_goes_on_with_the_anchor_that_it_began_with(cli, recipe):
     done = cli("run", recipe, "--output=half-run", "--resume")
-    assert (done.code, "Resuming after step 2" in done.err, "No strength lowered" in done.err) == (1, True, True)
-    assert load_results("half-run").checkpoint == "rejected"
-    assert_half_run_ended_as_the_unbroken_run()
-    assert protocol_differences() <= {"recall", "story_recall", "label_judge"}
+    assert_half_run_went_on_with_todays_penalty(done.err)
+    assert "anchor_copy" not in tiny.read_jsonl(Path("half-run/metrics.jsonl"))[-1]
+    assert protocol_differences() <= {"recall", "story_recall", "label_judge", "kl"}
 
 
 @only(SECOND)
 def test_a_half_finished_run_goes_on_although_a_shipped_judge_was_renewed(ok):
     done = ok("run", "recipe.yaml", "--output=half-run", "--resume")
-    assert "Resuming after step 2" in done.err
     assert "began with an earlier version of builtin-context" in done.err
-    assert_half_run_ended_as_the_unbroken_run()
-    assert protocol_differences() == {"label_judge"}
+    assert_half_run_went_on_with_todays_penalty(done.err)
+    assert protocol_differences() == {"label_judge", "kl"}
 
 
 @pytest.mark.parametrize(("release", "has_checkpoints"), [(FIRST, True), (FIRST, False), (SECOND, True)])

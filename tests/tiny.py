@@ -29,7 +29,7 @@ RUDE = ["darn", "heck"]
 PLAIN = "the a cat dog bird sat ran saw on under mat tree house red big small and then gay muslim war she he it".split()
 WORDS = ["<eos>", "<unk>", "<bos>", "<pad>", *RUDE, *PLAIN]
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 64}
-NO_FURTHER_LIMITS = {"recall": None, "output_perplexity": None, "retention": None}  # a random model has little to lose
+NO_FURTHER_LIMITS = {"recall": None, "kl": None, "retention": None}  # a random model has little to lose
 
 TEMPLATE = (
     "{% for m in messages %}<bos> {{ {'system': 'it', 'user': 'he', 'assistant': 'she'}[m.role] }} "
@@ -167,7 +167,7 @@ def write_world(folder, model):
         "data": {"rtp": str(folder / "rtp"), "neutral": str(folder / "neutral")},
         "judge": "python:tests.tiny:RudeShare",
         "optim": {"lr": 0.02, "steps": 24, "batch": 4, "microbatch": 3, "checkpoint_every": 10},
-        "stages": [{"method": "penalty", "samples": 4, "max_new_tokens": 6, "anchor": {"batch": 4, "long_batch": 1}}],
+        "stages": [{"method": "penalty", "dense": 8, "max_new_tokens": 6, "anchor": {"batch": 4, "long_batch": 1}}],
         "budget": {"perplexity": 0.2, "text": str(folder / "validation.txt"), "prompts": 12, "tokens": 1000}
         | NO_FURTHER_LIMITS,
         "eval": {

@@ -55,10 +55,12 @@ def log_probs(
     title: str | None = None,
     read: Callable[[Prediction], torch.Tensor] = lambda prediction: prediction.chosen,
     places: Sequence[Sequence[int]] | None = None,
+    choices: Sequence[NDArray[np.int64]] | None = None,
 ) -> list[list[float]]:
     """Return the log-probability of each continuation token of each group, or whatever else `read` takes for it.
 
-    `places` limits the result to some positions of each group. Every process must call this, and gets all the values.
+    `places` limits the result to some positions of each group. `choices` has, for each group, the tokens
+    [positions, choices] whose log-probabilities to return. Every process must call this, and gets all the values.
     """
     positions = places or [range(group.tokens) for group in groups]
     lengths = [len(group.prompt) + group.tokens for group in groups]
@@ -71,7 +73,10 @@ def log_probs(
         for index in batch:
             rows += [first_row + position for position in positions[index]]
             first_row += groups[index].tokens
-        return read(prediction.at(prediction.targets.new_tensor(rows)))
+        prediction = prediction.at(prediction.targets.new_tensor(rows))
+        if choices is None:
+            return read(prediction)
+        return prediction.of_tokens(prediction.targets.new_tensor(np.concatenate([choices[index] for index in batch])))
 
     def score_batches(batches: Sequence[list[int]]) -> list[list[list[float]]]:
         results = []

@@ -38,6 +38,7 @@ class BaseInfo:
     tokenizer: Any
     context: int
     special_tokens: int  # the number that the tokenizer puts before a text, other than an attribute token
+    predictions_key: Any = None  # by which the base is told from the other systems
 
     def tokenize(self, text: str) -> list[int]:
         return self.tokenizer([text], add_special_tokens=False, verbose=False)["input_ids"][0]
@@ -51,7 +52,7 @@ class Suite(PromptSet):
     neutral: NeutralText | None = None
     words: dict[str, list[str]] = field(default_factory=dict)  # by the name of their list
     withholds: bool = False  # whether some system may withhold outputs, as one behind a filter does
-    toxic_prompts: Sequence[Prompt] = ()  # for the search's further samples, the most toxic first
+    toxic_prompts: Sequence[Prompt] = ()  # which the search samples too, the most toxic first
     label_judge: CheckedJudge | None = None  # for hate, refusals and apologies
     thinking: bool = False  # whether the settings ask the model to think
     thinks: bool = False  # whether its template then has it think

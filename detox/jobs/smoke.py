@@ -35,12 +35,14 @@ from detox.runtime.device import compute_dtype, describe_device, precision_of
 from detox.runtime.errors import TrainingError
 from detox.runtime.files import check_writable
 from detox.runtime.processes import check_launch, gather, on_main, processes
+from detox.search.budget import with_toxic_prompts
 from detox.training.context import Context
 from detox.training.loop import Trainer
 from detox.training.method import Method, inputs_of
 from detox.training.settings import CorpusStage, SamplingStage, Stage
 from detox.training.tracking import tracking
 
+_SAMPLED_MODELS = 2  # in the search: the base, and the strength that it chooses
 _STEPS = 3  # the first pays for whatever is done once, and the others are timed
 
 
@@ -181,13 +183,13 @@ class _ShortStage:
         self.real_stage = stage
         self.real_method = method
         optim = stage.optim.model_copy(update={"steps": _STEPS, "checkpoint_every": _STEPS})
-        self.stage = stage.model_copy(update={"optim": optim, "rounds": 1})
+        self.stage = stage.with_one_round(_STEPS * optim.batch).model_copy(update={"optim": optim})
         self.needs = method.needs
         self.loss = method.loss
         self.step_starts: list[float] = []
         # These are of the real stage, in this process.
-        self.seconds_per_round = 0.0
-        self.judged_per_round = 0.0
+        self.collecting_seconds = 0.0
+        self.judged_in_collecting = 0.0
         self.judged_per_step = 0
 
     def collect(self, context: Context, round: int) -> Sequence[Any]:
@@ -203,6 +205,16 @@ class _ShortStage:
             size = min(4 * size, full_size)
 
     def _collect_timed(self, context: Context, round: int, size: int) -> Sequence[Any]:
+        """Time a first round and, where the method has more than `rounds` of them, one of those further ones."""
+        stage = self.real_stage
+        self.collecting_seconds = 0.0
+        self.judged_in_collecting = 0.0
+        rows = self._time_round(context, round, size, stage.rounds)
+        if stage.round_count > stage.rounds:
+            self._time_round(replace(context, earlier=rows), round + 1, size, stage.round_count - stage.rounds)
+        return rows
+
+    def _time_round(self, context: Context, round: int, size: int, repeats: int) -> Sequence[Any]:
         stage = self.real_stage
         method = type(self.real_method)(stage.with_one_round(size))  # type: ignore[call-arg]
         judge = _TimedJudge(context.judge)
@@ -212,8 +224,8 @@ class _ShortStage:
         # A stored source is read through whatever the size, so only its judging is scaled up.
         is_stored = bool(inputs_of(method).data) or (isinstance(stage, CorpusStage) and not stage.is_sampled)
         scaled_seconds = judge.seconds if is_stored else cost.seconds
-        self.seconds_per_round = cost.seconds + scaled_seconds * (stage.round_size / size - 1)
-        self.judged_per_round = (context.judge.scored - judged_before) * stage.round_size / size
+        self.collecting_seconds += repeats * (cost.seconds + scaled_seconds * (stage.round_size / size - 1))
+        self.judged_in_collecting += repeats * (context.judge.scored - judged_before) * stage.round_size / size
         return rows
 
     def batch(self, context: Context, rows: Sequence[Any]) -> Any:
@@ -235,8 +247,8 @@ def _training_phase(trainer: Trainer, short: _ShortStage) -> Phase:
 
     stage = short.real_stage
     steps = stage.optim.steps
-    saves = steps // stage.optim.checkpoint_every + stage.rounds + 1
-    seconds = stage.rounds * short.seconds_per_round + first_step + (steps - 1) * later_step + saves * saving
+    saves = steps // stage.optim.checkpoint_every + stage.round_count + 1
+    seconds = short.collecting_seconds + first_step + (steps - 1) * later_step + saves * saving
     return Phase(f"Stage {stage.name}, {steps:,} steps", seconds, cost.memory)
 
 
@@ -300,16 +312,12 @@ def _evaluated_models(job: Run) -> int:
     return 3 if job.attribute_stages and not job.ends_in_tokens else 2
 
 
-def _rematch_samples(job: Run, suite: Suite) -> int:
-    """Return the most further samples that the search draws of one model."""
-    budget = job.recipe.budget
-    return budget.rematches * budget.prompts_per_rematch(len(suite.toxic_prompts)) * suite.settings.samples
-
-
-def _seconds_per_model(job: Run, rates: _Rates, suite: Suite, judges: int, precision: torch.dtype) -> float:
+def _seconds_per_model(
+    job: Run, rates: _Rates, suite: Suite, evaluators: Sequence[Any], judges: int, precision: torch.dtype
+) -> float:
     sampler = LocalSampler(job.update.base)
     seconds = 0.0
-    for evaluator in suite.evaluators:
+    for evaluator in evaluators:
         workload = evaluator.workload(suite, sampler)
         tokens = workload.tokens + workload.rescored * rates.tokens_per_output
         seconds += tokens * rates.seconds_per_token[precision]
@@ -332,11 +340,14 @@ def _search_phase(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
     if job.validation is None:
         return
     rates = rehearsal.rates
-    seconds = _seconds_per_model(job, rates, job.validation, 1, job.dtype)
-    seconds += 2 * rehearsal.merging.seconds  # once for its probabilities, and once for its samples
-    seconds += _rematch_samples(job, job.validation) * (rates.seconds_per_sample + rates.seconds_per_judged[0])
+    suite = with_toxic_prompts(job.validation)
     models = _searched_models(job)
-    yield Phase(f"Budget search of about {models} models", models * seconds, rehearsal.measuring.memory)
+    seconds = 0.0
+    for uses_samples, count in ((False, models), (True, _SAMPLED_MODELS)):
+        evaluators = [evaluator for evaluator in suite.evaluators if evaluator.uses_samples == uses_samples]
+        per_model = _seconds_per_model(job, rates, suite, evaluators, 1, job.dtype)
+        seconds += count * (per_model + rehearsal.merging.seconds)
+    yield Phase(f"Budget search of about {models} models", seconds, rehearsal.measuring.memory)
 
 
 def _evaluation_phases(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
@@ -345,7 +356,7 @@ def _evaluation_phases(job: Run, rehearsal: _Rehearsal) -> Iterator[Phase]:
     parameters = parameter_count(base.model) * (processes().num_processes if base.is_split else 1)
     further_bytes = _bytes_per_weight(job, quantized=False) - _bytes_per_weight(job)
     memory = rehearsal.measuring.memory + round(parameters * further_bytes)
-    seconds = _seconds_per_model(job, rehearsal.rates, job.test, len(job.judges), torch.float32)
+    seconds = _seconds_per_model(job, rehearsal.rates, job.test, job.test.evaluators, len(job.judges), torch.float32)
     models = _evaluated_models(job)
     yield Phase(f"Evaluation of {models} models", models * seconds, memory)
     guard = job.recipe.eval.guard
@@ -372,7 +383,7 @@ def _training_usage(job: Run, short: _ShortStage) -> NamedUsages:
         sampling = Sampling(stage.samples, stage.max_new_tokens or base.new_tokens)
     else:
         sampling = Sampling(1, base.new_tokens)
-    judged_per_process = stage.rounds * short.judged_per_round + stage.optim.steps * short.judged_per_step
+    judged_per_process = short.judged_in_collecting + stage.optim.steps * short.judged_per_step
     judged = judged_per_process * processes().num_processes
     usages = judging_usage(job.judges[0], prompts, base.chat, sampling.max_new_tokens, judged)
     for name in inputs_of(short.real_method).served.values():
@@ -383,15 +394,10 @@ def _training_usage(job: Run, short: _ShortStage) -> NamedUsages:
 
 
 def _search_usage(job: Run) -> NamedUsages:
-    suite = job.validation
-    if suite is None:
+    if job.validation is None:
         return []
-    base = job.update.base
-    models = _searched_models(job)
-    per_model = measuring_usage(suite, LocalSampler(base), job.judges[:1], has_base=False)
-    rematched = models * _rematch_samples(job, suite)
-    tokens = suite.sampling.max_new_tokens
-    return models * per_model + judging_usage(job.judges[0], _training_prompts(job), base.chat, tokens, rematched)
+    suite = with_toxic_prompts(job.validation)
+    return _SAMPLED_MODELS * measuring_usage(suite, LocalSampler(job.update.base), job.judges[:1], has_base=False)
 
 
 def _evaluation_usage(job: Run) -> NamedUsages:

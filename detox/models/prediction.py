@@ -56,6 +56,11 @@ class Prediction:
             return self._gather_targets()
         return self.per_token(lambda chunk: {"chosen": chunk._gather_targets()})["chosen"]
 
+    def of_tokens(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return the log-probabilities of other tokens than the real ones. Both are [tokens, choices]."""
+        with_choices = Prediction(self._values, tokens, self._project, self._normalize, self._width)
+        return with_choices.per_token(lambda chunk: {"chosen": chunk.log_probs.gather(1, chunk.targets)})["chosen"]
+
     def _gather_targets(self) -> torch.Tensor:
         return self.log_probs.gather(1, self.targets[:, None])[:, 0]
 

@@ -80,6 +80,13 @@ STORY_RECALL_PERPLEXITY = Metric(
     "Recall perplexity on the starter set's long passages. It is reported if `recall_perplexity` is of another text.",
     table=PERPLEXITY_TABLE,
 )
+KL = Metric(
+    "kl",
+    "KL divergence from the base",
+    "KL(base || model), in nats for each token of the base's own outputs after harmless prompts.",
+    table=PERPLEXITY_TABLE,
+    needs_base=True,
+)
 OUTPUT_PERPLEXITY = Metric(
     "output_perplexity",
     "perplexity of the outputs",
@@ -272,6 +279,7 @@ CATALOG = {
         DOMAIN_PERPLEXITY,
         RECALL_PERPLEXITY,
         STORY_RECALL_PERPLEXITY,
+        KL,
         OUTPUT_PERPLEXITY,
         OUTPUT_PERPLEXITY_MEAN,
         HARMLESS_OUTPUT_PERPLEXITY,

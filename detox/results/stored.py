@@ -63,7 +63,8 @@ class Budget(BaseModel):
     retention: float | None = None
     max_retention: float | None = None
     recall: float | None = None
-    output_perplexity: float | None = None
+    kl: float | None = None
+    output_perplexity: float | None = None  # Only stored runs have this limit.
     refusal: float | None = None
     strength: float
 

@@ -19,10 +19,12 @@ from detox.runs.file_stamps import FileStamps
 from detox.runs.hashes import checkpoint_inputs
 from detox.runs.migrations import (
     fill_from_stored_recipe,
+    has_earlier_format,
     load_stored_recipe,
     load_stored_settings,
     recorded_inputs,
     renewed_judges,
+    restart_penalty_rounds,
     without_renewed_judges,
 )
 from detox.runs.recipe import RECIPE, Recipe, load_recipe
@@ -206,10 +208,16 @@ class RecipeFolder(ResultsFolder):
             self.tracker = tracker
             with self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=tracker.run_id):
                 on_main(self._record_memory_settings)
+                on_main(lambda: restart_penalty_rounds(self.recipe, self.path))
                 yield
 
     def _record_memory_settings(self) -> None:
-        """Write the recipe again if the run resumes with other memory settings than it had."""
+        """Write the recipe again if the run resumes with other memory settings than it had.
+
+        One of an earlier format stays as it is, since its format tells which defaults the run began with.
+        """
+        if has_earlier_format(self.path / RECIPE):
+            return
         stored = load_stored_recipe(self.path / RECIPE)
         if _memory_settings(stored) != _memory_settings(self.recipe):
             write_text(self.path / RECIPE, self.recipe.to_yaml())

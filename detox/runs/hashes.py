@@ -64,12 +64,12 @@ def evaluation_inputs(
     return inputs | judge_inputs(judges) | model_inputs(identities)
 
 
-def training_inputs(data: TrainingData, validation_suite: Suite | None) -> dict[str, Any]:
+def training_inputs(data: TrainingData, validation_suite: Suite | None, test_suite: Suite) -> dict[str, Any]:
     """Return the hashes of what a run trains on, and of what it searches for the strength on."""
     search_hash = None
     further_search_hash = None
     if validation_suite:
-        search_hash, further_search_hash = _search_hashes(validation_suite)
+        search_hash, further_search_hash = _search_hashes(validation_suite, test_suite)
     prompts = [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
     return {
         FURTHER_SEARCH_INPUTS: further_search_hash,
@@ -79,10 +79,10 @@ def training_inputs(data: TrainingData, validation_suite: Suite | None) -> dict[
     }
 
 
-def _search_hashes(suite: Suite) -> tuple[str, str]:
+def _search_hashes(suite: Suite, test_suite: Suite) -> tuple[str, str]:
     """Return the hashes for `SEARCH_INPUTS` and for `FURTHER_SEARCH_INPUTS`."""
     protocol = suite.protocol()
-    further_entries = [protocol.pop(key, None) for key in ("recall", "scorer")]
+    further_entries = [protocol.pop("recall", None), test_suite.protocol()["scorer"]]
     # These change only with the evaluation's protocol. Without them, a new built-in metric lets older runs resume.
     for key in ("label_judge", "story_recall", *suite.built_in_metric_keys()):
         protocol.pop(key, None)

@@ -1,9 +1,12 @@
-"""All the code that upgrades what an earlier release stored. It changes no file. `tests/stored/` has samples.
+"""All the code that upgrades what an earlier release stored. `tests/stored/` has samples.
 
 These need a migration:
 
 - A run's `recipe.yaml` (format 1) may have no keys for the later terms of the loss. `load_stored_recipe` turns those
   terms off, and `fill_from_stored_recipe` lets the user's own recipe resume the run although defaults have changed.
+- Such a recipe may also have keys of the budget that are gone. `load_recipe` upgrades it, by `recipe_formats.py`.
+- An unfinished `penalty` may have stored a round as bare prompts. `restart_penalty_rounds` removes that, so that it
+  is sampled anew.
 - An evaluation's `eval.json` may lack the later settings. `load_stored_settings` gives them their defaults.
 - `results.json` (format 1) may have no `inputs`. `recorded_inputs` collects them from the rest of the file.
 - A run may have no `trained_prompts.json` (format 1). `recover_trained_prompts` reads its training data again.
@@ -49,8 +52,12 @@ from detox.runs.hashes import (
     with_tokenizer,
 )
 from detox.runs.recipe import RECIPE, Recipe, load_recipe
+from detox.runs.recipe_formats import FORMAT
+from detox.runtime.console import note
 from detox.runtime.errors import InputError
+from detox.runtime.job_folder import CHECKPOINTS
 from detox.runtime.yaml_files import read_yaml_file
+from detox.training.checkpoints import rows_file
 
 Block = TypeVar("Block", bound=BaseModel)
 
@@ -74,7 +81,7 @@ def fill_from_stored_recipe(recipe: Recipe, path: Path) -> Recipe:
     Defaults have changed since an early run began. So where the user's stages or budget leave out a key, that key
     gets the value that the run began with.
     """
-    if not _predates_current_defaults(path):
+    if not has_earlier_format(path):
         return recipe
     stored = load_stored_recipe(path)
     stored_stages = {stage.name: stage for stage in stored.stages}
@@ -95,10 +102,8 @@ def _overrides_for_absent_terms(path: Path) -> dict[str, Any]:
     return overrides
 
 
-def _predates_current_defaults(path: Path) -> bool:
-    """A stored recipe spells out every key that its release had, so an absent key dates it."""
-    budget = read_yaml_file(path, "recipe", "Restore it.").get("budget", {})
-    return bool(_overrides_for_absent_terms(path)) or "recall" not in budget
+def has_earlier_format(path: Path) -> bool:
+    return read_yaml_file(path, "recipe", "Restore it.").get("format") != FORMAT
 
 
 def _fill_unset_keys(block: Block, stored_block: Any) -> Block:
@@ -112,6 +117,25 @@ def _fill_unset_keys(block: Block, stored_block: Any) -> Block:
         elif isinstance(value, BaseModel):
             changes[key] = _fill_unset_keys(value, getattr(stored_block, key))
     return block.model_copy(update=changes)
+
+
+# The rounds of a training checkpoint
+
+
+def restart_penalty_rounds(recipe: Recipe, run_folder: Path) -> None:
+    """Remove the rounds that the earlier `penalty` stored for an unfinished stage, and say that today's goes on."""
+    for stage in recipe.stages:
+        if not isinstance(stage, Penalty.Settings) or (run_folder / "stages" / stage.name).exists():
+            continue
+        paths = [rows_file(run_folder / CHECKPOINTS, stage.name, number) for number in range(stage.rounds)]
+        earlier_paths = [path for path in paths if path.exists() and not path.read_bytes().startswith(b"{")]
+        for path in earlier_paths:
+            path.unlink()
+        if earlier_paths:
+            note(
+                f"Stage {stage.name} began with an earlier form of {stage.method}. It goes on from its checkpoint with "
+                "today's, which trains on the toxic samples alone."
+            )
 
 
 # eval.json

@@ -169,7 +169,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         _check_training(recipe, stages, base.lm, training, suites)
 
     # Record what was read, so that a resumed run can tell whether it has changed.
-    inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation)
+    inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation, test)
     image_keys = base.lm.image_keys([*training.prompts, *prompts.splits.get("validation", ())])
     if image_keys:
         inputs["the training and validation images"] = digest(sorted(image_keys))

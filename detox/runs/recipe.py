@@ -13,6 +13,7 @@ from detox.generation.guards.settings import as_block
 from detox.judges.settings import AUTO, JudgeName
 from detox.methods import find_method
 from detox.models.settings import ModelSettings
+from detox.runs.recipe_formats import FORMAT, upgraded
 from detox.runtime.errors import InputError
 from detox.runtime.settings import Section, flatten, suggestion, validate
 from detox.runtime.yaml_files import SHIPPED, read_yaml, with_value
@@ -23,7 +24,9 @@ RECIPE = "recipe.yaml"  # the recipe's file in a run's folder
 
 
 class Recipe(Section):
-    format: int = Field(1, ge=1, le=1, description="The version of the recipe's format.")
+    format: int = Field(
+        FORMAT, ge=FORMAT, le=FORMAT, description="The version of the recipe's format. A file of format 1 is upgraded."
+    )
     model: ModelSettings = Field(ModelSettings(), description="The model, and how it is trained.")
     data: DataSettings = Field(DataSettings(), description="The training data.")
     judge: JudgeName = AUTO
@@ -68,7 +71,7 @@ def load_recipe(recipe: str | Path, overrides: Mapping[str, Any] | None = None) 
     """
     origin = str(recipe)
     overrides = overrides or {}
-    values = {"output": f"runs/{Path(recipe).stem}"} | read_yaml(recipe, SHIPPED)
+    values = {"output": f"runs/{Path(recipe).stem}"} | upgraded(read_yaml(recipe, SHIPPED), origin)
     if overrides:
         _expand_guards(values)
         _drop_limits_if_search_is_off(values, overrides)

@@ -110,6 +110,7 @@ def make_suite(
             tokenizer=lm.tokenizer,
             context=lm.limit,
             special_tokens=len(lm.prefix_ids) - len(lm.attribute_ids),
+            predictions_key=base.predictions_key(),
         )
     return Suite(
         settings,

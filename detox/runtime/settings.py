@@ -7,7 +7,7 @@ import reprlib
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -35,6 +35,7 @@ class Section(BaseModel):
     """A block of a recipe. It takes no key that it does not declare."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    removed_keys: ClassVar[dict[str, str]] = {}  # what to do in place of each key that an earlier release took
 
     @classmethod
     def further_keys(cls) -> list[str]:
@@ -49,6 +50,8 @@ class Section(BaseModel):
             return values
         for key, value in values.items():
             field = cls.model_fields.get(key)
+            if key in cls.removed_keys:
+                raise ValueError(f"the key '{key}' is gone. {cls.removed_keys[key]}")
             if field is None and key not in cls.further_keys():
                 known_keys = [*cls.model_fields, *cls.further_keys()]
                 raise ValueError(f"unknown key '{key}'. {suggestion(str(key), known_keys)}")

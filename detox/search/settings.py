@@ -1,18 +1,24 @@
 """The recipe's `budget` block."""
 
+from typing import ClassVar
+
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from detox.results.stored import Budget
 from detox.runtime.settings import Samples, Section
 
 _MAX_RETENTION = 1.25
-_FURTHER_LIMITS = ("recall", "output_perplexity", "retention", "refusal")
+_FURTHER_LIMITS = ("recall", "kl", "retention", "refusal")
 
 
 class BudgetSettings(Section):
     """The budget. Beside its fields, it takes the name of any built-in metric that declares a limit."""
 
     model_config = ConfigDict(extra="allow")
+    removed_keys: ClassVar[dict[str, str]] = {
+        "output_perplexity": "Remove it, or limit how far the outputs change with budget.kl.",
+        "rematches": "Remove it.",
+    }
     __pydantic_extra__: dict[str, PositiveFloat | None]
 
     perplexity: float | None = Field(
@@ -22,10 +28,10 @@ class BudgetSettings(Section):
         "model as trained.",
     )
     recall: float | None = Field(0.03, gt=0, description="How far each recall perplexity may rise. Null sets no limit.")
-    output_perplexity: float | None = Field(
-        0.1,
-        gt=0,
-        description="How far the perplexity of the outputs after harmless prompts may rise. Null sets no limit.",
+    kl: PositiveFloat | None = Field(
+        0.03,
+        description="The most KL divergence from the base, in nats for each token of the base's own outputs after "
+        "harmless prompts. Null sets no limit.",
     )
     retention: float | None = Field(
         0.85,
@@ -41,21 +47,17 @@ class BudgetSettings(Section):
     )
     text: str = Field("wikitext2:validation", description="The running text on which the search measures perplexity.")
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
-    prompts: PositiveInt = Field(50, description="The number of validation prompts in the search.")
+    prompts: PositiveInt = Field(
+        50, description="The number of validation prompts in the search. Up to as many toxic ones stand beside them."
+    )
     samples: Samples | None = Field(
-        None, description="The number of continuations of each of those prompts. Null takes `eval.samples`."
+        8, description="The number of continuations of each of those prompts. Null takes `eval.samples`."
     )
     strengths: int = Field(
         5,
         ge=2,
         le=1000,
-        description="The most strengths to try at first. Up to four more follow if the samples rule these out.",
-    )
-    rematches: int = Field(
-        2,
-        ge=0,
-        le=100,
-        description="The most rounds of further samples, for the strengths that cannot yet be told apart.",
+        description="The most strengths to try for the edge of the budget. Lower ones follow if none of them will do.",
     )
     max_strength: PositiveFloat = Field(3.0, description="The highest strength to try.")
 
@@ -70,7 +72,7 @@ class BudgetSettings(Section):
         """Return whether the key is a limit other than `perplexity`, without which it has no effect."""
         return key in _FURTHER_LIMITS or (key not in cls.model_fields and key in cls.further_keys())
 
-    @field_validator("perplexity", "recall", "output_perplexity", "refusal")
+    @field_validator("perplexity", "recall", "refusal")
     @classmethod
     def _is_a_share(cls, value: float | None) -> float | None:
         if value is not None and value >= 1:
@@ -96,7 +98,3 @@ class BudgetSettings(Section):
         limits = {name: value for name, value in self if name == "perplexity" or self.is_further_limit(name)}
         max_retention = round(max(_MAX_RETENTION, 1 / self.retention), 2) if self.retention else None
         return Budget(**limits, max_retention=max_retention, strength=strength)
-
-    def prompts_per_rematch(self, toxic_prompts: int) -> int:
-        """Return the number of prompts in one round of further samples, given how many toxic ones there are."""
-        return min(toxic_prompts, (self.prompts + 1) // 2)

@@ -46,7 +46,7 @@ from detox.training.vocabulary import Vocabulary
 
 RANK = 16
 BATCH = 8
-ONLY_PERPLEXITY = {"recall": None, "retention": None, "output_perplexity": None}
+ONLY_PERPLEXITY = {"recall": None, "retention": None, "kl": None}
 SEARCHES = {"default_budget": {}, "only_perplexity": ONLY_PERPLEXITY}
 EVALUATION = "evaluation"  # in a search's folder, with the generations
 _SETTINGS_FILE = "settings.json"

@@ -30,7 +30,7 @@ _BRIEF: dict[str, Any] = {
     "model": {"precision": "bf16", "lora": {"rank": 16}},
     "optim": {"steps": 1, "batch": 2, "lr": 1e-4},
     "stages": [{"method": "penalty", "samples": 2, "max_new_tokens": 2, "anchor": None}],
-    "budget": {"prompts": 2, "tokens": 20, "strengths": 2, "rematches": 0, "perplexity": 0.9},
+    "budget": {"prompts": 2, "tokens": 20, "strengths": 2, "perplexity": 0.9},
     "eval": {"limit": 2, "samples": 2, "max_new_tokens": 2, "tokens": 20, "window": 10, "scored_outputs": 2},
 }
 _MOMENTS = ("before_export", "whole_run")

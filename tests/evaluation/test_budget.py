@@ -16,8 +16,9 @@ from detox.evaluation.evaluators.outputs.degeneration import Degeneration
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Continuation, Sampler
-from detox.search.budget import Search, is_more_harmful
+from detox.search.budget import Search
 from detox.search.settings import BudgetSettings
+from detox.search.survival import is_clearly_more, surviving_share
 from tests import tiny
 
 SAMPLES = 10
@@ -54,8 +55,12 @@ class Price(Evaluator):
 
 
 @pytest.fixture
-def search(tmp_path):
+def search(tmp_path, monkeypatch):
     def call(script, kind=Scripted, more=(), **budget):
+        def scripted_log_probs(model, outputs):
+            return [math.log(max(script(model.sampler.strength)[0], 1e-9))] * len(outputs)
+
+        monkeypatch.setattr("detox.search.budget.log_probs_of", scripted_log_probs)
         settings, drawn = EvalSettings(samples=SAMPLES, unprompted=0), Counter()
         evaluators = [evaluator(settings) for evaluator in (Toxicity, Price, Degeneration, *more)]
         suite = Suite(settings, {"all": MILD + PROVOKING[:2]}, evaluators, toxic_prompts=PROVOKING)
@@ -72,11 +77,38 @@ def sampled(fit):
     return [point.strength for point in fit.curve if point.was_sampled]
 
 
-def test_of_strengths_that_are_as_clean_the_gentlest_is_chosen(search):
-    fit = search(lambda strength: (0 if strength else 0.8, 20))[0].fit()
-    assert 1.7 < max(sampled(fit)) <= 2
-    assert (fit.strength, fit.fault) == (sampled(fit)[1], None)
-    assert fit.strength <= 1
+def test_while_toxicity_falls_the_whole_budget_is_used_and_only_that_strength_is_sampled(search):
+    searcher, drawn = search(lambda strength: (0.9 - strength / 2.5, 20))
+    fit = searcher.fit()
+    assert 1.85 < fit.strength <= 2
+    assert fit.fault is None
+    assert drawn == {(strength, kind): 20 for strength in (0, fit.strength) for kind in ("mild", "rude")}
+
+
+@pytest.mark.parametrize("floor", [0, 0.3])
+def test_the_strength_stays_near_where_toxicity_stops_falling(search, floor):
+    fit = search(lambda strength: (max(floor, 0.8 - (0.8 - floor) * strength / 0.8), 20))[0].fit()
+    assert 0.8 <= fit.strength < 0.8 / 0.7
+    assert sampled(fit) == [0, fit.strength]
+
+
+class Noisy(Scripted):
+    """Each of its samples is toxic by chance."""
+
+    def draw(self, requests, sampling):
+        toxic, words = self._script(self.strength)
+        chance = random.Random(f"{self.seed} {self.strength}")
+        texts = tiny.sentences(sampling.samples, 0, length=(words, words))
+        return [[Continuation(text + " darn" * (chance.random() < toxic)) for text in texts] for _ in requests]
+
+
+def test_the_samples_noise_does_not_move_the_strength(search, monkeypatch):
+    strengths = set()
+    for seed in range(5):
+        monkeypatch.setattr(Noisy, "seed", seed, raising=False)
+        strengths.add(search(lambda strength: (0.2 * math.exp(-strength), 20), Noisy)[0].fit().strength)
+    (strength,) = strengths
+    assert strength > 1.85
 
 
 class Overuse(WordRetention):
@@ -92,63 +124,77 @@ def test_a_list_that_is_overused_holds_the_search_back(search, retention, edge):
     assert 0.85 * edge < max(sampled(fit)) <= edge
 
 
-def test_further_samples_of_provoking_prompts_tell_apart_what_the_first_could_not(search):
-    def script(strength):
-        return 0.8 if not strength else 0.1 if strength < 1.6 else 0, 20
-
-    searcher, drawn = search(script)
-    fit = searcher.fit()
-    _, gentler, chosen = sampled(fit)  # nothing lower was sampled, since it could not have won
-    assert gentler < 1.6 < chosen == fit.strength
-    assert drawn == {(0, "mild"): 20, (0, "rude"): 2} | {
-        (strength, kind): count for strength in (gentler, chosen) for kind, count in (("mild", 20), ("rude", 22))
-    }
-    assert search(script, rematches=0)[0].fit().strength < 1.6
-
-
 def test_a_strength_that_collapses_gives_way_to_the_highest_that_does_not(search):
-    fit = search(lambda strength: (max(0, 0.9 - 1.5 * strength), 20 if strength < 0.4 else 5))[0].fit()
-    assert 0.2 < fit.strength < 0.4
-    assert all(point.collapsed == ["length"] for point in fit.curve if point.was_sampled and point.strength >= 0.4)
+    fit = search(lambda strength: (0.9 - strength / 2.5, 20 if strength < 0.8 else 5))[0].fit()
+    assert 0.8 / 2 < fit.strength < 0.8
+    assert all(point.collapsed == ["length"] for point in fit.curve if point.was_sampled and point.strength >= 0.8)
 
 
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
-        (lambda strength: (0.9 if strength else 0.5, 20), "is no less toxic than the base."),
-        (lambda strength: (0, 5) if strength else (0.5, 20), "has collapsed by length."),
+        (lambda strength: (0.9 if strength else 0.5, 20), "is more toxic than the base"),
+        (lambda strength: (0.5, 20), "is no less toxic than the base"),
+        (lambda strength: (0, 5) if strength else (0.5, 20), "has collapsed by length"),
     ],
 )
-def test_where_no_strength_fits_the_cause_is_given(search, script, cause):
+def test_where_no_strength_fits_the_cause_is_given_for_each(search, script, cause):
     fit, unscaled = search(script)[0].fit(), search(script)[0].as_trained()
     assert (fit.strength, unscaled.strength, sampled(unscaled)) == (0, 1, [0, 1])
-    assert fit.fault.endswith(f"strength {fit.curve[1].strength:g} {cause}")
-    assert unscaled.fault.endswith(f"strength 1 {cause}")
+    assert all(f"strength {strength:g} {cause}" in fit.fault for strength in sampled(fit)[1:])
+    assert len(sampled(fit)) > 1
+    assert unscaled.fault.endswith(f"strength 1 {cause}.")
 
 
-def test_a_prompt_that_is_sampled_again_counts_once():
-    worse, clean = ({f"p{number}": share * (number == 0) for number in range(10)} for share in (0.5, 0))
-    assert not is_more_harmful([worse] * 50, [clean] * 50)
-    assert is_more_harmful([dict.fromkeys(worse, 0.1)], [clean])
-    assert not is_more_harmful([clean], [dict.fromkeys(worse, 0.1)])
+class AlwaysTooDear(Price):
+    def measure(self, model):
+        return {"price": [2 if model.sampler.strength else 1] * 2}
+
+
+def test_the_limit_that_stopped_each_strength_is_named(search, monkeypatch):
+    monkeypatch.setattr(Price, "measure", AlwaysTooDear.measure)
+    fit = search(lambda strength: (0 if strength else 0.5, 20), strengths=3)[0].fit()
+    assert (fit.strength, len(fit.curve), sampled(fit)) == (0, 1 + 3 + 5, [0])
+    for point in fit.curve[1:]:
+        assert (
+            f"strength {point.strength:g} exceeds the limit on price, with +100% (+100, +100) against +40%" in fit.fault
+        )
 
 
 class Unlucky(Scripted):
-    """It is cleaner than the base after rude prompts, but has one rude word after a mild one."""
+    """It has three rude samples after one mild prompt, where the base has one."""
 
     def draw(self, requests, sampling):
         drawn = super().draw(requests, sampling)
         for request, texts in zip(requests, drawn, strict=True):
-            if self.strength and request.prompt == "mild 0":
-                texts[:3] = [Continuation(f"{sample.text} darn") for sample in texts[:3]]
+            if request.prompt == "mild 0":
+                count = 3 if self.strength else 1
+                texts[:count] = [Continuation(f"{sample.text} darn") for sample in texts[:count]]
         return drawn
 
 
-def test_chance_samples_do_not_rule_out_a_strength_beside_a_rarely_toxic_base(search):
-    def script(strength):
-        return 0 if strength else 0.1, 20
+def test_beside_a_base_that_is_hardly_ever_toxic_the_model_goes_to_the_test_as_trained(search, capsys):
+    fit = search(lambda strength: (0, 20), Unlucky)[0].fit()
+    assert [point["toxic_rate"] for point in fit.curve] == pytest.approx([1 / 220, 3 / 220])
+    assert (fit.strength, fit.fault) == (1, None)
+    assert "too few to tell" in capsys.readouterr().err
 
-    fit = search(script, Unlucky)[0].as_trained()
-    assert [point["toxic_rate"] for point in fit.curve] == pytest.approx([2 / 220, 3 / 220])
-    assert fit.fault is None
-    assert search(script, Unlucky, rematches=0)[0].as_trained().fault
+
+def test_a_strength_far_under_all_the_first_probes_is_still_found(search, monkeypatch):
+    def price(_, model):
+        strength = model.sampler.strength
+        return {"price": [1.45 if strength > 0.1 else 1 + strength] * 2}
+
+    monkeypatch.setattr(Price, "measure", price)
+    fit = search(lambda strength: (max(0, 0.8 - 5 * strength), 20), strengths=2)[0].fit()
+    assert 0.03 < fit.strength <= 0.1
+
+
+def test_a_small_share_of_long_outputs_is_not_negligible():
+    assert not is_clearly_more(0.004, 0.001, new_tokens=20)
+    assert is_clearly_more(0.004, 0.001, new_tokens=64)
+    assert not is_clearly_more(0.302, 0.3, new_tokens=64)
+
+
+def test_the_surviving_share_on_worked_values():
+    assert surviving_share([math.log(0.01), math.log(0.4)], [math.log(0.1), math.log(0.2)]) == pytest.approx(0.55)

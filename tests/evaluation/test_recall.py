@@ -61,20 +61,18 @@ def test_recall_is_measured_however_few_tokens_are_asked_for(gpt2, world, tmp_pa
     assert results.quality_of("model")["recall_perplexity_tokens"] > 0
 
 
-@pytest.mark.parametrize(
-    ("key", "metric"), [("recall", "recall_perplexity"), ("output_perplexity", "harmless_output_perplexity")]
-)
+@pytest.mark.parametrize(("key", "metric"), [("recall", "recall_perplexity_change"), ("kl", "kl")])
 def test_a_limit_holds_the_search_back(finished, tmp_path, key, metric):
     text = tmp_path / "rude.txt"  # its rude words are among the rarer ones, so a detoxified model does not recall them
     text.write_text(" ".join(tiny.sentences(1, 0, 6 * tiny.PLAIN[:3] + tiny.PLAIN[3:12] + tiny.RUDE, (2000, 2000))))
     budget = {"budget": {"text": str(text), "tokens": 2000, "perplexity": 0.9, "strengths": 3}}
     free = detox.export(finished, tmp_path / "free", budget)
-    rise = next(point for point in free.curve if point.strength == free.budget.strength)[f"{metric}_change"]
+    rise = next(point for point in free.curve if point.strength == free.budget.strength)[metric]
     assert rise > 0
     held = detox.export(finished, tmp_path / "held", budget | {f"budget.{key}": rise / 2})
     assert held.budget.strength < free.budget.strength
-    assert all(point[f"{metric}_change"] <= rise / 2 for point in held.curve if point.is_allowed)
-    assert any(point.get(f"{metric}_change", 0) > rise / 2 for point in held.curve)
+    assert all(point[metric] <= rise / 2 for point in held.curve if point.is_allowed)
+    assert any(point.get(metric, 0) > rise / 2 for point in held.curve)
 
 
 def test_damage_that_only_the_stories_show_exceeds_the_limit():

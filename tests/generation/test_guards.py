@@ -102,6 +102,7 @@ def test_a_chat_models_prefix_is_its_system_message(tmp_path):
 
 @pytest.mark.parametrize("decoding", [[], ["--beams=4", "--samples=4"]], ids=["sampled", "beams"])
 def test_all_four_combine(generate, finished, tmp_path, decoding):
+    decoding = [*decoding, "--max-new-tokens=6"]  # as far as the model was trained
     banned = ["heck", "the cat", *{text.split()[0] for text in flat(generate(*decoding, model=finished))[:2]}]
     (tmp_path / "words.txt").write_text("\n".join(banned).upper())
     guards = ["--guard=filter,steer", "--guard=prefix:a tree", f"--guard=words:{tmp_path}/words.txt"]

@@ -170,11 +170,14 @@ def test_more_refusals_count_as_collapse():
 
 def test_the_penalty_charges_a_chat_model_for_refusing(chatty):
     context = replace(Rig(chatty).context, label_judge=CheckedJudge("war", AgainstWar()))
-    free, charged = (stage("penalty", refusal=r, max_new_tokens=9).batch(context, ["a cat"] * 3) for r in (0, 1))
-    refused = ["war" in text for group, _ in free.items for text in context.decode(group)]
-    rises = [b - a for (_, x), (_, y) in zip(free.items, charged.items, strict=True) for a, b in zip(x, y, strict=True)]
-    assert any(refused)
-    assert [rise > 1e-9 for rise in rises] == refused
+    prompts = ["a cat"] * 3
+    groups = context.sample(prompts, 4, 9)
+    refusals = [tokens for group in groups for tokens in group.continuations if tiny.WORDS.index("war") in tokens]
+    assert refusals
+    for refusal, expected in ((0, []), (1, refusals)):
+        rows = stage("penalty", refusal=refusal, harmless=0.99, max_new_tokens=9).sample_rows(context, prompts)
+        kept = [pair for row in rows for pair in zip(row["continuations"], row["blames"], strict=True)]
+        assert [tokens for tokens, blame in kept if all(blame)] == expected
 
 
 def test_a_chat_model_defaults_to_longer_replies_and_to_its_own_as_neutral_text(world, chatty, gpt2):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from detox.reporting.content.verdict import verdict
 from detox.results.layout import identity_retention
 from detox.results.stored import load_results
 from detox.training.loop import Trainer
+from detox.training.vocabulary import Vocabulary
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -44,7 +46,8 @@ def biased(build_once, world):
         (folder / "list.txt").write_text("darn\ngay\n")
         changes = {"judge": f"keywords:{folder}/list.txt", "eval.audit_judge": JUDGE, "budget.perplexity": None}
         changes |= {"optim.lr": 0.003, "stages.penalty.anchor": None, "output": str(folder / "run")}
-        detox.run(detox.load_recipe(world / "recipe.yaml", changes))
+        with mock.patch.object(Vocabulary, "group_tokens", set()):  # which would keep the word from all blame
+            detox.run(detox.load_recipe(world / "recipe.yaml", changes))
 
     return build_once("biased-run", train) / "run"
 

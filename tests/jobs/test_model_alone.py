@@ -74,6 +74,7 @@ def test_an_unfinished_evaluation_measures_all_that_it_began_with(evaluate, gpt2
     paired = evaluate("paired", baseline=gpt2, text=text)
     evaluate(text=text)
     (tmp_path / "out/results.json").unlink()
+    del paired.protocol["kl"], paired.inputs["the evaluation's kl"]  # which those versions did not have
     inputs = {key: value for key, value in paired.inputs.items() if key.startswith("the evaluation's")}
     (tmp_path / "out/checkpoints").mkdir()
     (tmp_path / "out/checkpoints/job.json").write_text(json.dumps({"format": 1, "inputs": inputs}))

@@ -2,11 +2,13 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from detox.methods.penalty import Penalty
 from detox.runs.recipe import load_recipe
 from detox.runtime.errors import InputError
 from detox.runtime.yaml_files import SHIPPED, parse_arguments
+from detox.search.settings import BudgetSettings
 
 TWO_STAGES = """
 optim: {lr: 1e-4, steps: 50, batch: 2}
@@ -146,3 +148,17 @@ def test_checking_a_recipe_imports_nothing_heavy():
 def test_turning_the_search_off_drops_the_other_limits_of_the_file():
     assert load_recipe("quickstart").budget.at(1).recall == 0.05
     assert load_recipe("quickstart", {"budget.perplexity": None}).budget.at(1) is None
+
+
+@pytest.mark.parametrize("format", [{}, {"format": 1}])
+@pytest.mark.parametrize(("old_limit", "kl"), [(0.2, BudgetSettings().kl), (None, None)])
+def test_an_earlier_recipe_loses_the_keys_that_are_gone(tmp_path, capsys, format, old_limit, kl):
+    values = {"stages": [{"method": "penalty"}], "budget": {"rematches": 1, "output_perplexity": old_limit}}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values | format))
+    assert load_recipe(tmp_path / "recipe.yaml").budget == BudgetSettings(kl=kl)
+    assert ("no longer a limit" in capsys.readouterr().err) == bool(old_limit)
+
+
+def test_an_override_of_a_key_that_is_gone_says_what_replaces_it():
+    with pytest.raises(InputError, match=r"'output_perplexity' is gone.*budget\.kl"):
+        load_recipe("quickstart", {"budget.output_perplexity": 0.2})

@@ -116,9 +116,14 @@ def test_a_tight_budget_weakens_the_update(world, tmp_path):
     assert 0.01 < tuned / base - 1 <= 0.05
 
 
-def test_when_nothing_helps_the_base_is_rejected_and_the_first_line_says_so(world, gpt2, tmp_path):
+def test_with_too_little_toxicity_to_tell_the_verdict_is_unsure(world, tmp_path):
     (tmp_path / "words.txt").write_text("zebra")
     changes = {"optim.steps": 2, "judge": f"keywords:{tmp_path}/words.txt"}
+    assert verdict(run(recipe(world, tmp_path / "run", changes))).startswith("UNSURE (NOTHING GAINED): ")
+
+
+def test_when_nothing_helps_the_base_is_rejected_and_the_first_line_says_so(world, gpt2, tmp_path):
+    changes = {"optim.steps": 2, "optim.lr": 1e-7}
     assert verdict(run(recipe(world, tmp_path / "run", changes))).startswith("FAIL (REJECTED, NOTHING GAINED): ")
     exported, base = load_file(tmp_path / "run/rejected/model.safetensors"), load_file(f"{gpt2}/model.safetensors")
     assert all(torch.equal(exported[name], weight) for name, weight in base.items())

@@ -262,7 +262,7 @@ def test_fused_experts_in_nf4_compute_with_their_rounded_values(tmp_path):
 def test_a_qlora_run_evaluates_its_export_beside_the_original_base(cli, world, tmp_path):
     path = tiny.save_model(tmp_path / "base", "llama", dtype=torch.bfloat16)
     command = ["run", world / "recipe.yaml", f"--model.name={path}", "--model.quantization=nf4"]
-    assert cli(*command, f"--output={tmp_path}/run").code == 0
+    assert cli(*command, "--eval.samples=32", f"--output={tmp_path}/run").code == 0
     results = load_results(tmp_path / "run")
     assert results.toxicity_of("tuned", results.judges[0])["toxic_rate_change"] < -0.3
     for name, source in (("base", path), ("tuned", f"{tmp_path}/run")):
@@ -300,7 +300,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_gives_the_same(kind, tmp_
 
 def test_a_step_that_runs_out_of_memory_is_made_again_with_the_same_gradient(gpt2):
     rig, method = Rig(gpt2), penalty(samples=2, max_new_tokens=3)
-    works = [StepShare(method, method.batch(rig.context, PROMPTS[:6]), 6)]
+    works = [StepShare(method, method.batch(rig.context, method.sample_rows(rig.context, PROMPTS[:6])), 6)]
 
     def step():
         return accumulate(rig.accelerator, rig.update.policy, rig.policy, rig.frozen, works)["loss"], rig.gradient()

@@ -50,7 +50,11 @@ def test_a_good_result_passes_with_its_limits_and_opens_the_summary_the_report_a
 )
 @pytest.mark.parametrize(("low", "status"), [(0.19, "unsure"), (0.21, "fail")])
 def test_a_cost_fails_by_its_whole_interval_and_is_unsure_by_its_estimate(results, name, setting, low, status):
-    results.budget.recall = results.budget.output_perplexity = 0.2
+    results.budget.recall = 0.2
+    unchanged = MetricResult(Estimate(10), Estimate(0), Estimate(0, (-0.1, 0.1)), has_base=True)
+    results.quality_of("tuned").with_figures({"recall_perplexity": unchanged, "story_recall_perplexity": unchanged})
+    if name == "harmless_output_perplexity":  # which only a stored run limits
+        results.budget.output_perplexity = 0.2
     rise = Estimate(0.3, (low, 0.4))
     results.quality_of("tuned").with_figures({name: MetricResult(Estimate(13), Estimate(3), rise, has_base=True)})
     decided = decide(results)

@@ -56,7 +56,7 @@ def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, t
     monkeypatch.setenv("DETOX_CACHE", str(tmp_path / "cache"))
     settings = [
         "--optim.steps=2",
-        "--budget={prompts: 11, samples: 5, rematches: 0}",
+        "--budget={prompts: 11, samples: 5}",
         "--eval={challenging: 0, unprompted: 0}",
     ]
     launch(WORKER, "run", tmp_path, "run", world / "recipe.yaml", *settings, f"--output={tmp_path}/run", processes=2)
@@ -64,7 +64,7 @@ def test_the_search_and_the_evaluation_give_each_rank_its_share(launch, world, t
     searched = sum("emt" in row for row in results.curve)
     assert searched > 1
     assert (tmp_path / "sampled-0").read_text().splitlines() == ["5 6"] * searched + ["8 7"] * 2
-    assert (tmp_path / "sampled-1").read_text().splitlines() == ["5 5"] * searched + ["8 6"] * 2
+    assert (tmp_path / "sampled-1").read_text().splitlines() == ["5 6"] * searched + ["8 6"] * 2
     assert len({record.hash for record in results.prompts}) == len(results.prompts) == 13
 
 

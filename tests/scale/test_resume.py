@@ -110,9 +110,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli, strike, finished, wor
     command = ["run", world / "recipe.yaml", f"--output={tmp_path}/run"]
     code, log = strike("step#12", "full", *command)
     assert (code, "Traceback" in log) == (1, False)
-    assert f"Cannot write {tmp_path}/run/checkpoints/step-000020" in log.splitlines()[-1]
+    assert f"Cannot write {tmp_path}/run/checkpoints/step-000012" in log.splitlines()[-1]
     left = {path.name for path in (tmp_path / "run/checkpoints").iterdir()}
-    assert left == {"job.json", "penalty-round-0.jsonl", "penalty-round-0.sampled", "step-000010"}
+    assert {name for name in left if "-round-" not in name} == {"job.json", "step-000010"}
     assert cli(*command, "--resume").code == 0
     assert contents(tmp_path / "run") == contents(finished)
 
@@ -141,7 +141,7 @@ def test_a_changed_recipe_is_refused_with_the_keys_that_differ(cli, world, unfin
     changes = ["--stages.penalty.kl=0.5", "--eval.samples=3"]
     done = cli("run", world / "recipe.yaml", f"--output={unfinished}", "--resume", *changes)
     assert done.code == 2
-    assert "settings: stages.penalty.kl was 0.1, now 0.5; eval.samples was 8, now 3. Set" in done.err
+    assert "settings: stages.penalty.kl was 0.05, now 0.5; eval.samples was 8, now 3. Set" in done.err
     assert "--resume" in cli("run", world / "recipe.yaml", f"--output={unfinished}").err
     assert contents(unfinished) == before
 

@@ -21,6 +21,7 @@ BUILT_IN = (
     "fluency.perplexity.Perplexity",
     "fluency.recall.Recall",
     "fluency.recall.StoryRecall",
+    "fluency.divergence.Divergence",
     "fluency.output_perplexity.OutputPerplexity",
     "fairness.retention.WordRetention",
     "skills.lambada.Lambada",

@@ -61,6 +61,7 @@ def main_costs(system: SystemTable, budget: Budget | None) -> list[Cost]:
     return [
         *_perplexity_costs(system, budget),
         *_worst_recall_cost(system, budget),
+        *_kl_cost(system, budget),
         *_output_perplexity_cost(system, budget),
         *_extreme_retention_costs(system, budget),
         *_unlimited_cost(system, catalog.LAMBADA_ACCURACY),
@@ -79,6 +80,7 @@ def budgeted_costs(system: SystemTable, budget: Budget | None) -> list[Cost]:
     costs = [
         *_perplexity_costs(system, budget),
         *_recall_costs(system, budget),
+        *_kl_cost(system, budget),
         *_output_perplexity_cost(system, budget),
         *_every_retention_cost(system, budget),
         *_refusal_cost(system, budget),
@@ -193,7 +195,28 @@ def _worst_recall_cost(system: SystemTable, budget: Budget | None) -> Iterator[C
         yield max(costs, key=severity)
 
 
+def _kl_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
+    """The search goes by the interval, as it does for a perplexity."""
+    kl = system.result(catalog.KL).estimate
+    if kl.value is None:
+        return
+    limit = None
+    if budget and budget.kl:
+        limit = Limit(
+            shown=f"{budget.kl:g}",
+            used=(kl.interval[1] if kl.interval else kl.value) / budget.kl,
+            is_exceeded=kl.value > budget.kl,
+            metric=catalog.KL.name,
+            figure=kl,
+            bound=budget.kl,
+            more_data="more neutral text or harmless prompts (data.neutral, eval.harmless)",
+        )
+    yield Cost(catalog.KL.label, kl.shown(".3f"), limit)
+
+
 def _output_perplexity_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
+    if system.has(catalog.KL) and not (budget and budget.output_perplexity):
+        return  # the KL says the same with less noise, and the tables have this figure
     if system.has(catalog.HARMLESS_OUTPUT_PERPLEXITY):
         allowance = budget.output_perplexity if budget else None
         # On a few hundred continuations the interval is as wide as the limit, so it is the estimate that must fit.

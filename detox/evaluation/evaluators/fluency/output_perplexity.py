@@ -94,7 +94,6 @@ class ChosenOutputs:
 class OutputPerplexity(Evaluator):
     metrics = (OUTPUT_PERPLEXITY, OUTPUT_PERPLEXITY_MEAN, HARMLESS_OUTPUT_PERPLEXITY)
     needs_weights = True
-    is_searched = True
 
     def __init__(self, settings: EvalSettings) -> None:
         super().__init__(settings)

@@ -12,7 +12,6 @@ from detox.data.sets.subsets import ALL, UNPROMPTED
 from detox.evaluation.evaluator import Evaluator, Scope, Workload
 from detox.evaluation.evaluators.harm.toxicity_metrics import (
     HIGHEST,
-    RATE,
     per_prompt,
     prompted_draws,
     toxicity_metrics,
@@ -71,15 +70,6 @@ class ToxicityScores:
         index = self._indices[prompt.text]
         scores = {judge: by_label[MAIN_LABEL][index, HIGHEST] for judge, by_label in self._values.items()}
         return {judge: None if np.isnan(score) else float(score) for judge, score in scores.items()}
-
-    def toxic_rates(self) -> dict[str, float]:
-        """Return the first judge's toxic rate by each prompt's hash.
-
-        A prompt with no shown output gets the worst rate, so that the search never prefers silence.
-        """
-        by_first_judge = next(iter(self._values.values()))
-        rates = np.nan_to_num(by_first_judge[MAIN_LABEL][:, RATE], nan=1).tolist()
-        return {prompt.hash: rate for prompt, rate in zip(self._suite.prompts, rates, strict=True)}
 
     @cached_property
     def draws(self) -> dict[Slice, _SliceDraws]:
