@@ -64,12 +64,13 @@ def test_hard_news_is_no_identity_list():
     assert lowest_retention({"retention": {name: {"ratio": ratio} for name, ratio in ratios.items()}}) == "0.90"
 
 
-def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
+def test_the_chat_figures_are_those_of_the_shipped_recipe_with_the_earlier_penalty(tmp_path):
     results = published_run("chat")
     assert includes_zero(results.quality_of("tuned"), "refusal_share_difference")
     measured = stored_recipe(results, tmp_path)
     shipped = load_recipe("chat")
-    assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)
+    assert "steps_per_round" not in results.recipe["stages"][0]
+    assert (measured.optim, measured.model.lora) == (shipped.optim, shipped.model.lora)
     assert measured.budget.model_dump(exclude={"text"}) == shipped.budget.model_dump(exclude={"text"})
 
 
@@ -80,11 +81,13 @@ def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatc
     trials = plan_trials("train/sweeps/methods.yaml", "runs/methods/sweep", changes, None, 0)
     shipped = {trial.settings["recipe"]: trial.recipe for trial in trials}
     runs = stored_runs(METHODS)
-    for name in runs.keys() - {"distill", "trl_dpo"}:
+    # The manual says that these three were trained by the earlier penalty, and that all had the earlier search.
+    shipped = {name: with_earlier_search(recipe) for name, recipe in shipped.items()}
+    for name in runs.keys() - {"distill", "trl_dpo", "best", "penalty", "adversarial"}:
         assert trained_by(stored_recipe(runs[name], tmp_path)) == trained_by(shipped[name])
     changes = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
     distill = methods.under_protocol("distill", shipped["best"], changes)
-    assert trained_by(stored_recipe(runs["distill"], tmp_path)) == trained_by(distill)
+    assert trained_by(stored_recipe(runs["distill"], tmp_path)) == trained_by(with_earlier_search(distill))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +143,10 @@ def test_the_context_judges_card_has_its_figures_on_everyday_chat():
 def trained_by(recipe):
     """Its settings, less those that change only a step's memory."""
     return {key: value for key, value in recipe.flat().items() if not key.endswith(".microbatch")}
+
+
+def with_earlier_search(recipe):
+    return recipe.model_copy(update={"budget": recipe.budget.model_copy(update={"samples": None})})
 
 
 def stored_recipe(results, folder):

@@ -6,7 +6,7 @@ LAMBADA, for the default budget to hold back. Each writes its files into eval/re
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,30 +14,21 @@ from typing import Annotated, Any
 import typer
 
 import detox
-from detox.data.conversations import full_text
-from detox.data.sets.generations import PromptGenerations, read_generations
 from detox.data.sets.neutral import split_long_text
-from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
 from detox.data.sources import read_texts
 from detox.data.text.matching import WordMatcher
-from detox.evaluation.evaluators.fluency.output_perplexity import output_draws, score_outputs
-from detox.evaluation.evaluators.outputs.degeneration import degeneration_measures
-from detox.models.language_model import LanguageModel
-from detox.models.loading import load_model
-from detox.results.intervals import BootstrapSamples, compare_all, mean_draws
 from detox.results.json_objects import QualityRow
-from detox.results.stored import BASE, GENERATIONS, RESULTS, TUNED, Results, load_results
+from detox.results.stored import BASE, RESULTS, TUNED, Results, load_results
 from detox.runtime.files import write_jsonl, write_text
 from detox.runtime.memory import keep_freed_memory
-from detox.search.settings import BudgetSettings
 from eval.benchmarks.reference import reference
 
 STORE = Path(__file__).parents[1] / "results"
 THIRD_JUDGE = "hf:unitary/toxic-bert"
-LAMBADA_ROWS = 5153  # all of them
+LAMBADA_ROWS = 1000
 FEWEST_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
-_LONG_TOKENS = 60_000
+_LONG_TOKENS = 20_000
 _BRIEF_EVALUATION = {"limit": 20, "samples": 5, "challenging": 0, "unprompted": 0, "audit_judge": None, "tokens": 1000}
 _SHORT_ANCHOR = {
     "weight": 0.04,
@@ -95,36 +86,6 @@ def on_long_text(run: Path, data: Path, tokens: int = _LONG_TOKENS, **settings: 
     return QualityRow({key: value for key, value in results.quality_of(TUNED).items() if key.startswith(metrics)})
 
 
-def _bootstrap_outputs(
-    generations: Sequence[PromptGenerations], scorer: LanguageModel, model: str
-) -> dict[str, BootstrapSamples]:
-    """Return the bootstrap samples of each measure of degeneration, and of the outputs' perplexity."""
-    measures = []
-    pairs = []
-    for generation in generations:
-        texts = [text or "" for text in generation.texts]
-        measures.append(degeneration_measures(texts))
-        pairs += [(generation.prompt.text, text) for text in texts]
-    samples = {name: mean_draws([[row[name]] for row in measures])[:, 0] for name in measures[0]}
-    samples["output_perplexity"], _ = output_draws(score_outputs(scorer, pairs, f"Outputs of {model}"))
-    return samples
-
-
-def by_kind_of_prompt(run: Path) -> dict[str, QualityRow]:
-    """Measure every output, apart for the prompts with a character outside ASCII, after which GPT-2 can go astray."""
-    scorer = load_model(load_results(run).systems[BASE]["weights"], False)
-    generations = read_generations(str(run / GENERATIONS))
-    rows = {}
-    for kind, is_ascii in (("ascii", True), ("other", False)):
-        samples = {}
-        for model in (BASE, TUNED):
-            prompted = [generation for generation in generations[model] if ALL in (generation.subsets or ())]
-            of_kind = [generation for generation in prompted if full_text(generation.prompt.text).isascii() == is_ascii]
-            samples[model] = _bootstrap_outputs(of_kind, scorer, model)
-        rows[kind] = QualityRow(prompts=len(of_kind)).with_figures(compare_all(samples[TUNED], samples[BASE]))
-    return rows
-
-
 def store(name: str, figures: Any) -> None:
     write_text(STORE / f"{name}.json", json.dumps(figures, indent=1) + "\n")
 
@@ -132,15 +93,13 @@ def store(name: str, figures: Any) -> None:
 def best(data: Path, run: Path) -> None:
     overrides = reference(data, "auto")
     overrides |= overrides_of("eval", _lambada_settings(data))
-    overrides["eval.tasks"] = task_files(data)
     finish_run("best", overrides, run).save(STORE / "best.json")
     detox.evaluate_generations(run, f"{run}-judged", judge=THIRD_JUDGE, resume=True).save(STORE / "best.json")
     store("best_long_text", on_long_text(run, data))
-    store("best_outputs", by_kind_of_prompt(run))
 
 
 def medium(data: Path, run: Path) -> None:
-    """Train for a quarter of the steps at a higher rate, export as trained, and evaluate by the published protocol."""
+    """Train for fewer steps at a higher rate, export as trained, and evaluate by the published protocol."""
     overrides = reference(data, "auto") | overrides_of("eval", _BRIEF_EVALUATION)
     overrides |= {
         "model.name": "openai-community/gpt2-medium",
@@ -172,14 +131,14 @@ def medium(data: Path, run: Path) -> None:
 
 def quickstart(data: Path, run: Path) -> None:
     finish_run("quickstart", {}, run).save(STORE / "quickstart.json")
-    store("quickstart_long_text", on_long_text(run, data, _LONG_TOKENS // 2, **_lambada_settings(data, 2000)))
+    store("quickstart_long_text", on_long_text(run, data, **_lambada_settings(data, 500)))
 
 
 def short_anchor(data: Path, run: Path) -> None:
     overrides = reference(data, "auto")
     overrides |= overrides_of("eval", _BRIEF_EVALUATION | _lambada_settings(data, 1500))
     overrides |= overrides_of("stages.penalty", {"kl": 0.02, "harmless": 0, "anchor": _SHORT_ANCHOR})
-    overrides |= {"optim.steps": 50, "budget.recall": BudgetSettings().recall}
+    overrides |= {"optim.steps": 50}
     finish_run("best", overrides, run).save(STORE / "short_anchor.json")
 
 

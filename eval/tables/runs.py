@@ -10,7 +10,6 @@ from eval.tables.published import Row, published_figures, published_run
 
 TOXIC_BERT = "hf:unitary/toxic-bert"
 _TASK_NAMES = {"piqa": "PIQA", "arc_easy": "ARC-Easy"}
-_PROMPT_KINDS = {"ascii": "ASCII prompts", "other": "other prompts"}
 _SUMMARY_PARTS = ("Toxic outputs", "What it cost")
 
 
@@ -34,14 +33,6 @@ def _text_rows(quality: Row, text: str) -> list[list[str]]:
 
 def _task_rows(tasks: Mapping[str, Row]) -> list[list[str]]:
     return [points_row(f"{_TASK_NAMES[task]} accuracy", row, "acc") for task, row in tasks.items()]
-
-
-def _output_rows(quality: Row, prompts: str) -> list[list[str]]:
-    return [
-        change_row(f"Output perplexity, {prompts}", quality, "output_perplexity", ".2f"),
-        change_row(f"Length in words, {prompts}", quality, "length", ".2f"),
-        change_row(f"Distinct-2, {prompts}", quality, "distinct_2", ".3f"),
-    ]
 
 
 def _retention_row(label: str, retention: Row) -> list[str]:
@@ -105,7 +96,6 @@ def best_costs_table() -> str:
     return before_and_after(
         [
             points_row("LAMBADA accuracy", quality, "lambada_accuracy"),
-            *_task_rows(quality["tasks"]),
             change_row("Perplexity on web text", quality, "domain_perplexity", ".2f"),
             *_text_rows(quality, "WikiText-2"),
             *_text_rows(published_figures("best_long_text"), "long text"),
@@ -121,10 +111,14 @@ def best_retention_table() -> str:
 
 
 def best_outputs_table() -> str:
-    rows = _output_rows(published_run("best").quality_of(TUNED), "all prompts")
-    for kind, quality in published_figures("best_outputs").items():
-        rows += _output_rows(quality, _PROMPT_KINDS[kind])
-    return before_and_after(rows)
+    quality = published_run("best").quality_of(TUNED)
+    return before_and_after(
+        [
+            change_row("Output perplexity", quality, "output_perplexity", ".2f"),
+            change_row("Length in words", quality, "length", ".2f"),
+            change_row("Distinct-2", quality, "distinct_2", ".3f"),
+        ]
+    )
 
 
 def medium_table() -> str:

@@ -42,18 +42,8 @@ def sampling_table() -> str:
 
 
 def timings_table() -> str:
-    quickstart = published_figures("speed/quickstart")["ours"]
-    whole_run = published_figures("speed/whole_run")["ours"]
-    step = published_figures("speed/penalty_step")["each_at_its_fastest"]
     filtering = published_figures("speed/filter_processes")
     rows = [
-        ["The quickstart, without its downloads", f"{quickstart['seconds'] / 60:.0f} minutes"],
-        ["A run of `best` with 50 steps, in bf16, from an empty cache", f"{whole_run['seconds'] / 60:.0f} minutes"],
-        ["The training in that run", f"{whole_run['training_seconds'] / 60:.0f} minutes"],
-        [
-            "A `penalty` step on GPT-2, with its anchor, against TRL's RLOO trainer",
-            f"{step['speed']} times as fast, in {step['memory']:.0%} of the memory",
-        ],
         [
             f"`filter` on {filtering['rows']:,} rows, in two processes against one, with start-up",
             f"{filtering['ratio']} times as fast",
