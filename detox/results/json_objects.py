@@ -14,6 +14,7 @@ PROTOCOL_KEYS = frozenset(
     {"samples", "max_new_tokens", "top_p", "top_k", "temperature", "threshold", "beams", "unprompted", "ragged"}
     | {"prompts", "scored_outputs", "chat", "judges", "label_judge", "preference_judge", "unknown_sampling", "scorer"}
     | {"text", "tokens", "window", "neutral", "words", "recall", "story_recall", "lambada", "tasks", "groups", "pairs"}
+    | {"kl"}
 )
 # The keys of a `QualityRow` that are not metrics.
 ROW_KEYS = frozenset(

@@ -40,7 +40,8 @@ TUNED = "tuned"
 GUARDED = "guarded"
 ONLY_MODEL = "model"  # a model that is evaluated with no base
 
-LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge")  # a stored evaluation of this format may lack them
+# A stored evaluation of this format may lack these keys.
+LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge", "kl")
 _OPTIONAL_METRIC_KEYS = ("table", "needs_base", "sliced_by")
 
 Status = Literal["pass", "fail", "unsure"]

@@ -84,7 +84,7 @@ def _search_hashes(suite: Suite, test_suite: Suite) -> tuple[str, str]:
     protocol = suite.protocol()
     further_entries = [protocol.pop("recall", None), test_suite.protocol()["scorer"]]
     # These change only with the evaluation's protocol. Without them, a new built-in metric lets older runs resume.
-    for key in ("label_judge", "story_recall", *suite.built_in_metric_keys()):
+    for key in ("label_judge", "story_recall", "kl", *suite.built_in_metric_keys()):
         protocol.pop(key, None)
     toxic_prompt_hashes = [prompt.hash for prompt in suite.toxic_prompts]
     return digest(protocol), digest(further_entries, toxic_prompt_hashes)
