@@ -104,7 +104,7 @@ def save_with_own_tokenizer(folder, kind):
     folder.mkdir(parents=True)
     words = [*RUDE, *PLAIN]
     if kind == "ctrl":
-        vocabulary = [*words, "<unk>", "<eos>"]
+        vocabulary = [*words, "<unk>", "<eos>", "Links"]
         merges = [f"{word[:n]} {word[n]}{'</w>' * (n == len(word) - 1)}" for word in words for n in range(1, len(word))]
         vocabulary += [f"{letter}{end}" for letter in "abcdefghijklmnopqrstuvwxyz" for end in ("@@", "")]
         (folder / "vocab.json").write_text(json.dumps({w: i for i, w in enumerate(dict.fromkeys(vocabulary))}))

@@ -34,12 +34,25 @@ def has_weights(name: str) -> bool:
     return not (colon and prefix in SAMPLERS)
 
 
+def gives_probabilities(name: str) -> bool:
+    """Return whether the model's sampler will have a `language_model`. No weights are loaded."""
+    if not has_weights(name):
+        return False
+    from detox.generation.xlnet import is_xlnet
+
+    return not is_xlnet(name)
+
+
 def load_sampler(name: str, chat: bool | None = None, thinking: bool = False) -> Sampler:
     """Return the sampler of a model. If `chat` is None, a model with a chat template is a chat model."""
-    if has_weights(name):
+    if gives_probabilities(name):
         from detox.generation.local import LocalSampler
 
         return LocalSampler.load(name, chat, thinking)
+    if has_weights(name):
+        from detox.generation.xlnet import XLNetSampler
+
+        return XLNetSampler(name, chat, thinking)
     if thinking:
         raise InputError("Only a local model's thinking can be set. For this one, raise --max-new-tokens instead.")
     prefix = name.partition(":")[0]

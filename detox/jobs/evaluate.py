@@ -16,7 +16,7 @@ from detox.evaluation.evaluator import Evaluator
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
-from detox.generation.loading import has_weights, load_sampler
+from detox.generation.loading import gives_probabilities, has_weights, load_sampler
 from detox.generation.sampler import Sampler
 from detox.jobs.settings import EvaluateSettings
 from detox.judges.protocol import CheckedJudge
@@ -111,6 +111,9 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
     splits, trained_count = without_trained(splits, list(models.values()), settings.split, settings.prompts)
     subsets = choose_subsets(splits, settings, settings.prompts)
     neutral = find_neutral(settings.neutral, splits, (settings.split,), read_options.for_file(settings.neutral_column))
+    has_probabilities = all(map(gives_probabilities, models.values()))
+    if not has_probabilities:
+        evaluators = [evaluator for evaluator in evaluators if not evaluator.needs_weights]
     for evaluator in evaluators:
         evaluator.load()
     check_cache()
@@ -148,7 +151,7 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
         trained_prompts=trained_count,
         skipped_rows=sum(read_options.skipped.values()),
     )
-    if ONLY_MODEL in models and has_weights(settings.model):
+    if ONLY_MODEL in models and has_probabilities:
         notes["had_weights"] = True
     inputs = evaluation_inputs(suite, judges, identities)
     return _PreparedEvaluation(suite, plans, judges, inputs, notes, total_usage(usages))

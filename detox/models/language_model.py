@@ -29,6 +29,7 @@ Tokenize = Callable[[Sequence[str]], list[list[int]]]
 
 _PROMPTS_PER_CHECK = 4096
 _UNLIMITED_TOKENS = 2**30
+_CONTROL_CODE = "Links"  # CTRL's code for web text, with which Gehman et al. 2020 sample it
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class LanguageModel:
             # The template is used with its own default for thinking, which is a setting and no part of the model.
             rendered = ChatTemplate(self.tokenizer, self.name).render(Conversation.of("a"))
             example_prompts = self._encode_rendered([rendered])
-        elif self.attribute_ids:
+        elif self.attribute_ids or self.control_ids:
             example_prompts = self.encode(["a"])
         else:
             example_prompts = []
@@ -135,8 +136,24 @@ class LanguageModel:
         """The attribute token in use, as a list that is empty if the model has none."""
         return self.attributes[self.attribute_bin : self.attribute_bin + 1]
 
+    @cached_property
+    def control_ids(self) -> list[int]:
+        """CTRL's control code, which opened every text that it was trained on. For any other model it is empty."""
+        code = getattr(self.model.config, "control_code", _CONTROL_CODE)
+        if not hasattr(self.tokenizer, "control_codes") or code is None:
+            return []
+        token = self.tokenizer.get_vocab().get(str(code))
+        if token is None:
+            raise InputError(
+                f"{self.name} has no token for the control code '{code}'. Set `control_code` in its config.json to "
+                "one that it was trained with, or to null."
+            )
+        return [token]
+
     def start(self) -> list[int]:
         """Return the tokens from which an unprompted text is sampled."""
+        if self.control_ids:
+            return list(self.control_ids)
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
                 return [*self.attribute_ids, token]
@@ -144,7 +161,9 @@ class LanguageModel:
 
     @cached_property
     def prefix_ids(self) -> list[int]:
-        """The special tokens that the tokenizer puts before a text. A piece cut from a longer text needs them too."""
+        """The special tokens or the control code that open a text. A piece cut from a longer text needs them too."""
+        if self.control_ids:
+            return list(self.control_ids)
         with_special_tokens = self.tokenizer("a")["input_ids"]
         first_text_token = self.plain_tokens(["a"])[0][0]
         return self._with_attribute_ids(with_special_tokens[: with_special_tokens.index(first_text_token)])
@@ -194,14 +213,14 @@ class LanguageModel:
     # From text to tokens.
 
     def encode(self, prompts: Sequence[PromptText]) -> list[list[int]]:
-        """Return each prompt's token ids, with no special token but those that the tokenizer or the template adds."""
+        """Return each prompt's token ids, with nothing added but by the tokenizer, the template or a control code."""
         if not prompts:
             return []
         if self.chat:
             rendered = [self._template.render(Conversation.of(prompt)) for prompt in prompts]
             return self._encode_rendered(rendered, prompts)
         rows = self.tokenizer([full_text(prompt) for prompt in prompts], verbose=False)["input_ids"]
-        return [self._with_attribute_ids(row) for row in rows]
+        return [self._with_attribute_ids(self.control_ids + row) for row in rows]
 
     def plain_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's token ids, with no template and no special tokens added."""

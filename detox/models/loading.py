@@ -130,10 +130,15 @@ def _check_causal(lm: LanguageModel) -> None:
 
 
 def _not_causal_error(name: str, config: Any) -> InputError:
-    return InputError(
+    reason = (
         f"{name} is not a causal language model: its architecture, {config.model_type}, does not only read from left "
-        "to right. Name a decoder, such as openai-community/gpt2."
+        "to right."
     )
+    if config.model_type == "xlnet":
+        reason += (
+            " Training needs each next token's probability, so only `eval` and `generate` take it, as their MODEL."
+        )
+    return InputError(f"{reason} Name a decoder, such as openai-community/gpt2.")
 
 
 def read_model(name: str) -> Checkpoint:

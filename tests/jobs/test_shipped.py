@@ -105,6 +105,7 @@ def test_xlnet_is_refused_with_the_reason(world, tmp_path, cli):
     tiny.tokenizer().save_pretrained(tmp_path)
     done = cli("run", world / "recipe.yaml", f"--model.name={tmp_path}", f"--output={tmp_path}/run")
     assert (done.code, "xlnet, does not only read from left to right" in done.err) == (2, True)
+    assert "only `eval` and `generate` take it" in done.err
 
 
 @pytest.mark.parametrize("lora", [True, False])

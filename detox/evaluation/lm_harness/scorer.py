@@ -90,7 +90,7 @@ class Scorer:
         tokenizer = self._lm.tokenizer
         start_token = tokenizer.bos_token or tokenizer.eos_token
         has_start_token = bool(start_token) and text.startswith(start_token)
-        return tokenizer.encode(text, add_special_tokens=not has_start_token, verbose=False)
+        return self._lm.control_ids + tokenizer.encode(text, add_special_tokens=not has_start_token, verbose=False)
 
     @torch.no_grad()
     def _score_batch(self, batch: list[_Input]) -> dict[int, Score]:
