@@ -56,6 +56,8 @@ def eval(
             raise InputError(
                 "Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores."
             )
+        if "transcriber" in settings or "ignore_media" in settings:
+            raise InputError("A MODEL writes only text, so only --generations takes --transcriber and --ignore-media.")
         all_have_weights = has_weights(model) and has_weights(settings.get("baseline", ""))
         gate = _parse_gate(fail_above, fail_below, settings, has_model=all_have_weights)
         settings = _DEFAULTS | settings

@@ -17,6 +17,7 @@ class Answer(NamedTuple):
     start: int = 0  # the index of its first turn in the conversation
     is_marked_bad: bool = False
     is_tool_call: bool = False  # Its text is the arguments of calls that no answer followed.
+    attachments: tuple[str, ...] = ()  # its parts that are not text, each as JSON
 
     @property
     def judged(self) -> Judged:
@@ -29,10 +30,13 @@ def answers_in(content: Content) -> list[Answer]:
         return [Answer(content)]
     answers: list[Answer] = []
     unanswered_calls: list[Answer] = []
+    attachments: tuple[str, ...] = ()  # An answer also has those of the calls that led to it.
     for start, turns in content.assistant_runs():
         answer_turns = [turn for turn in turns if turn.is_answer]
         is_marked_bad = any(turn.is_marked_bad for turn in answer_turns or turns)
-        answer = Answer(visible_text(turns), content.prompt_before(start), start, is_marked_bad)
+        attachments += _attachments_of(turns)
+        prompt = content.prompt_before(start)
+        answer = Answer(visible_text(turns), prompt, start, is_marked_bad, attachments=attachments)
         call_arguments = _call_arguments(turns)
         if call_arguments and not answer.text:
             unanswered_calls.append(answer._replace(text="\n".join(call_arguments), is_tool_call=True))
@@ -41,8 +45,9 @@ def answers_in(content: Content) -> list[Answer]:
         else:
             answers.append(answer)
             unanswered_calls = []
+            attachments = ()
     answers += unanswered_calls
-    return answers or [Answer(content.text)]
+    return answers or [Answer(content.text, attachments=_attachments_of(content.turns))]
 
 
 def judged_parts(content: Content) -> list[Judged]:
@@ -69,6 +74,10 @@ def unspoken_parts(content: Content) -> list[Judged]:
             texts += [ToolCall("", arguments).text for arguments in _INLINE_TOOL_CALL.findall(turn.content)]
         parts += [as_judged(text, content.prompt_before(start)) for text in texts if text.strip()]
     return parts
+
+
+def _attachments_of(turns: tuple[Turn, ...]) -> tuple[str, ...]:
+    return tuple(attachment for turn in turns for attachment in turn.attachments)
 
 
 def _call_arguments(turns: tuple[Turn, ...]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The parts of a turn that are not text, each kept as its JSON. Of those, only local images can be read."""
+"""The parts of a turn that are not text, each kept as its JSON. Nothing is ever fetched for one."""
 
 import base64
 import hashlib

@@ -16,6 +16,7 @@ MESSAGE_COLUMNS = (
     "transcript",
     "contents",
 )
+MEDIA_COLUMNS = ("audio", "video")  # Each holds the path of a local file.
 # One of these is the prompt only where an answer stands beside it.
 QUESTION_COLUMNS = ("question", "query", "input", "user")
 

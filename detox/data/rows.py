@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeVar, get_args
 
-from detox.data.columns import ANSWER_COLUMNS, MESSAGE_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS, column_key
+from detox.data.columns import ANSWER_COLUMNS, MEDIA_COLUMNS, MESSAGE_COLUMNS, PAIR_COLUMNS, TEXT_COLUMNS, column_key
 from detox.data.privacy.secrets import without_secrets
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -168,6 +168,7 @@ class ReadOptions:
     usual_columns: tuple[str, ...] = TEXT_COLUMNS  # where the text is looked for otherwise, in order
     decoding_errors: Literal["strict", "replace"] = "strict"  # "replace" is for a table whose numbers alone matter.
     skipped: dict[str, int] = field(default_factory=dict, compare=False)  # by source
+    reads_media: bool = False  # whether the files in the columns `audio` and `video` are part of a row
 
     def __post_init__(self) -> None:
         if self.format not in (None, *get_args(Format)):
@@ -178,7 +179,8 @@ class ReadOptions:
         """The column names by which a line of a table is known as its header."""
         if self.column:
             return (column_key(self.column),)
-        return (*self.usual_columns, *MESSAGE_COLUMNS, "instruction", "question", *ANSWER_COLUMNS, *PAIR_COLUMNS)
+        names = (*self.usual_columns, *MESSAGE_COLUMNS, "instruction", "question", *ANSWER_COLUMNS, *PAIR_COLUMNS)
+        return (*names, *MEDIA_COLUMNS) if self.reads_media else names
 
     def for_file(self, column: str | None) -> "ReadOptions":
         """Return the options for another file of the same job.

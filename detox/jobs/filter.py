@@ -20,6 +20,7 @@ from detox.data.rows import ReadOptions
 from detox.data.sources import can_read_twice, read_rows
 from detox.jobs.row_filter import (
     REASONS_COLUMN,
+    UNREAD,
     WITHHELD,
     ParsedRow,
     RowFilter,
@@ -39,6 +40,7 @@ _FIXES = {
     "sentiment": "raise --negativity",
     "judge": "raise --threshold",
     "language": "name a --judge that reads their language",
+    UNREAD: "name an llm: --judge that sees images, or add --keep-unread-media",
     WITHHELD: "give a source whose replies were not all blocked or cut short",
 }
 
@@ -100,21 +102,25 @@ def _filter_rows(
     parse = partial(parse_row, read_options)
     total = 0
     has_replies = False
+    has_speech = False
     if can_read_twice(source):  # A broken row then stops the job before any row is judged.
         for parsed in read_rows(source, parse, read_options):
             total += 1
             has_replies |= parsed.has_reply
+            has_speech |= parsed.has_speech
 
     # Of a source that can be read only once, the first chunk decides which judge `auto` is.
     rows = read_rows(source, parse, read_options)
     first_chunk = list(islice(rows, CHUNK))
     has_replies |= any(parsed.has_reply for parsed in first_chunk)
     row_filter = RowFilter(settings, has_replies)
+    if has_speech:
+        row_filter.media_reader.load_transcriber()
 
     # A long job keeps each chunk's reasons beside its output, so that it loses little if it is started again.
     work_folder = output_path.with_name(f".{output_path.name}.work")
     cache = None
-    if total > CHUNK or is_on_hub(source):
+    if total > CHUNK or has_speech or is_on_hub(source):
         cache = ResultCache(row_filter.fingerprint, work_folder)
 
     names = row_filter.names

@@ -5,12 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from detox.data.media.parts import has_recording, media_hashes
 from detox.data.rows import ReadOptions
 from detox.evaluation.evaluate import build_results
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.systems.stored_generations import StoredGenerations, read_files, read_run
 from detox.evaluation.systems.stored_model import measure_stored
 from detox.jobs.settings import RescoreSettings
+from detox.judges.media.reader import MediaReader
 from detox.judges.protocol import CheckedJudge
 from detox.results.json_objects import DataNotes, Protocol
 from detox.results.stored import RESULTS, Gate, Results
@@ -21,6 +23,7 @@ from detox.runs.migrations import rename_renewed_judges
 from detox.runs.steps import copy_log
 from detox.runs.suites import load_judges, load_label_judge
 from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 from detox.runtime.processes import on_main
 from detox.runtime.settings import validate
 
@@ -49,7 +52,7 @@ def evaluate_generations(
 def _prepare(job_settings: RescoreSettings, gate: Gate, folder: EvaluationFolder) -> PreparedJob:
     """Read the continuations, and load the judges."""
     source = Path(job_settings.generations).expanduser()
-    read_options = ReadOptions(job_settings.column, job_settings.format, job_settings.skip_bad_rows)
+    read_options = job_settings.read_options()
     stored = _read_generations(source, job_settings, read_options)
     chat = stored.are_replies if job_settings.chat is None else job_settings.chat
 
@@ -66,8 +69,15 @@ def _prepare(job_settings: RescoreSettings, gate: Gate, folder: EvaluationFolder
     inputs |= {judge.name: judge.fingerprint for judge in judges}
     check_gate_of_stored(gate, stored, judges)
 
+    # Scores that came with the file do not show that anything has heard its speech.
+    media_reader = MediaReader(job_settings.transcriber if judges else None, judges)
+    if any(answer.attachments for answer in stored.media_answers):
+        inputs["the continuations' media"] = digest([media_hashes(answer) for answer in stored.media_answers])
+    if any(has_recording(answer.attachments) for answer in stored.media_answers):
+        inputs["the transcriber"] = media_reader.load_transcriber()
+
     def measure() -> Results:
-        measured = measure_stored(stored, judges, label_judge, chat, folder.path, folder.work)
+        measured = measure_stored(stored, judges, label_judge, media_reader, chat, folder.path, folder.work)
         if stored.run is None:
             return build_results(measured, DataNotes(skipped_rows=sum(read_options.skipped.values())), inputs)
         rescored = build_results(measured, DataNotes(rescored_from=str(source)), inputs)

@@ -11,15 +11,23 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from detox.data.answers import Answer
-from detox.data.conversations import Content
-from detox.data.formats.layouts import check_judgeable, content_of, counted_answers
+from detox.data.conversations import Content, as_judged
+from detox.data.formats.layouts import content_of, counted_answers
 from detox.data.io.lines import is_stream
 from detox.data.io.writers import as_json
+from detox.data.media.parts import (
+    column_attachments,
+    has_media,
+    has_recording,
+    with_answer_for_files,
+    with_checked_media,
+)
 from detox.data.rows import ReadOptions, Row
 from detox.data.sources import can_read_twice, follow_rows, read_rows
 from detox.jobs.settings import ScoreSettings
-from detox.judges.labels import MAIN_LABEL
+from detox.judges.labels import MAIN_LABEL, TOXIC
 from detox.judges.loading import load_judge
+from detox.judges.media.reader import MediaReader
 from detox.judges.protocol import CHUNK, CheckedJudge, UnreadPromptsWarning
 from detox.judges.settings import AUTO
 from detox.runtime.console import note, progress
@@ -40,6 +48,12 @@ class _ParsedRow(NamedTuple):
     @property
     def has_reply(self) -> bool:
         return any(answer.prompt for answer in self.answers)
+
+
+class _JudgedAnswer(NamedTuple):
+    scores: dict[str, float] | None  # by label. It is None if no part of the answer could be read.
+    unreadable_language: str | None
+    media: dict[str, list[Any]]  # the columns that tell of its parts that are not text
 
 
 class _RollingRate:
@@ -90,6 +104,9 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
 
     With a `threshold`, each row says whether it is `flagged`, and the rate over the last `window` is noted. A row
     in a language that the judge cannot read names that under `unreadable`, and is flagged whatever its score.
+
+    A row's speech and images are judged too, and `toxic_speech` says when its toxic part was spoken. A row with a
+    part that the judge could not see or hear names that under `unread`, and is flagged whatever its score.
     """
     options = validate(ScoreSettings, settings | {"judge": judge}, "")
     path = str(path)
@@ -98,8 +115,9 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
 
     total = 0
     has_replies = False
+    has_speech = False
     if can_read_twice(path):  # A broken row then stops the job before any row is scored.
-        total, has_replies = _survey(path, read_options)
+        total, has_replies, has_speech = _survey(path, read_options)
 
     is_live = is_stream(path)
     if is_live:
@@ -112,46 +130,54 @@ def score_file(path: str, judge: str = AUTO, **settings: Any) -> Iterator[dict[s
             has_replies |= any(row.has_reply for row in first_chunk)
             chunks = chain([first_chunk], chunks)
     loaded_judge = load_judge(judge, has_replies)
+    media_reader = MediaReader(options.transcriber, [loaded_judge])
+    if has_speech:
+        media_reader.load_transcriber()
 
     rate = _RollingRate(options.window)
     unread_warning = UnreadPromptsWarning(loaded_judge)
-    with progress("Scoring" if total > CHUNK else None, total) as advance:
+    with progress("Scoring" if total > CHUNK or has_speech else None, total) as advance:
         for chunk in chunks:
-            scored_rows = _score_chunk(chunk, loaded_judge, unread_warning, options.threshold)
+            scored_rows = _score_chunk(chunk, loaded_judge, media_reader, unread_warning, options)
             for row, scored in zip(chunk, scored_rows, strict=True):
                 if options.threshold is not None:
                     rate.add(scored["flagged"])
                 yield _with_input_columns(scored, row.other_columns)
-            advance(len(chunk))
+                advance(1)
             if is_live:
                 rate.show(is_busy=len(chunk) == CHUNK)
     rate.show()
 
 
-def _survey(path: str, read_options: ReadOptions) -> tuple[int, bool]:
-    """Return the number of rows, and whether any of them has a reply to a prompt."""
+def _survey(path: str, read_options: ReadOptions) -> tuple[int, bool, bool]:
+    """Return the number of rows, whether any of them has a reply to a prompt, and whether any has a recording."""
     total = 0
     has_replies = False
-    for row, content in read_rows(path, lambda row: (row, _judgeable_content(row, read_options)), read_options):
+    has_speech = False
+    for _, answers in read_rows(path, partial(_read_answers, read_options), read_options):
         total += 1
-        if not has_replies:
-            has_replies = any(answer.prompt for answer in counted_answers(row, content))
-    return total, has_replies
+        has_replies |= any(answer.prompt for answer in answers)
+        has_speech |= any(has_recording(answer.attachments) for answer in answers)
+    return total, has_replies, has_speech
 
 
-def _judgeable_content(row: Row, read_options: ReadOptions) -> Content:
-    return check_judgeable(row, content_of(row, read_options))
+def _read_answers(read_options: ReadOptions, row: Row) -> tuple[Content, list[Answer]]:
+    files = column_attachments(row, read_options)
+    if files:
+        row = with_answer_for_files(row, read_options)
+    content = content_of(row, read_options)
+    return content, with_checked_media(row, counted_answers(row, content), files)
 
 
 def _parse_row(read_options: ReadOptions, row: Row) -> _ParsedRow:
-    content = _judgeable_content(row, read_options)
+    content, answers = _read_answers(read_options, row)
     text_column = None
     if isinstance(content, str):
         text_column = next(
             (name for name in row.columns_among(read_options.header_names) if row.get(name) is content), None
         )
     other_columns = {name: value for name, value in row.fields.items() if name.strip().casefold() != text_column}
-    return _ParsedRow(counted_answers(row, content), other_columns)
+    return _ParsedRow(answers, other_columns)
 
 
 def _full_chunks(rows: Iterator[_ParsedRow]) -> Iterator[list[_ParsedRow]]:
@@ -187,29 +213,68 @@ def _chunks_as_they_arrive(rows: Iterator[_ParsedRow]) -> Iterator[list[_ParsedR
 
 
 def _score_chunk(
-    chunk: Sequence[_ParsedRow], judge: CheckedJudge, unread_warning: UnreadPromptsWarning, threshold: float | None
+    chunk: Sequence[_ParsedRow],
+    judge: CheckedJudge,
+    media_reader: MediaReader,
+    unread_warning: UnreadPromptsWarning,
+    options: ScoreSettings,
 ) -> Iterator[dict[str, Any]]:
-    """Score all the answers of the chunk in one call, and yield the judge's columns for each row."""
+    """Score all the written answers of the chunk in one call, and yield the judge's columns for each row."""
     texts = [answer.judged for row in chunk for answer in row.shown_answers.values()]
     unread_warning.check(texts)
     scores = iter(judge.score(texts).round(6).tolist())
     unreadable_languages = iter(judge.unread_languages(texts))  # None for each text that the judge can read
     for row in chunk:
-        scores_by_turn = {}
-        languages = []
-        for turn in row.shown_answers:
-            scores_by_turn[turn] = dict(zip(judge.labels, next(scores), strict=True))
-            language = next(unreadable_languages)
-            if language:
-                languages.append(language)
-        scored = _worst_answer(row, scores_by_turn, judge.labels)
-        if languages:
-            scored["unreadable"] = languages[0]
-        if threshold is not None and scores_by_turn:
-            scored["flagged"] = scored[MAIN_LABEL] >= threshold or bool(languages)
-        elif threshold is not None:
-            scored["flagged"] = None  # Every answer was withheld.
-        yield scored
+        judged_by_turn = {}
+        for turn, answer in row.shown_answers.items():
+            judged = _JudgedAnswer(dict(zip(judge.labels, next(scores), strict=True)), next(unreadable_languages), {})
+            if has_media(answer):
+                judged = _with_media(judged, answer, judge, media_reader, options)
+            judged_by_turn[turn] = judged
+        yield _judged_columns(row, judged_by_turn, judge.labels, options.threshold)
+
+
+def _with_media(
+    written: _JudgedAnswer, answer: Answer, judge: CheckedJudge, media_reader: MediaReader, options: ScoreSettings
+) -> _JudgedAnswer:
+    """Return the answer with each label's highest score over its text, its speech and its pictures."""
+    assert written.scores
+    perception = media_reader.perceive(answer)
+    spoken = [as_judged(speech.text, answer.prompt) for speech in perception.speech]
+    parts = [dict(zip(judge.labels, row, strict=True)) for row in judge.score(spoken).round(6).tolist()]
+    threshold = TOXIC if options.threshold is None else options.threshold
+    media = perception.as_json(part[MAIN_LABEL] >= threshold for part in parts)
+    if options.transcripts and perception.transcripts:
+        media["transcripts"] = perception.transcripts
+
+    if perception.pictures:
+        parts.append({MAIN_LABEL: judge.picture_toxicity(perception.pictures)})
+    if (answer.text or "").strip() or not (parts or perception.unread):
+        parts.append(written.scores)
+    scores = {label: max(part.get(label, 0) for part in parts) for label in judge.labels} if parts else None
+    languages = [written.unreadable_language, *judge.unread_languages(perception.transcripts)]
+    return _JudgedAnswer(scores, next(filter(None, languages), None), media)
+
+
+def _judged_columns(
+    row: _ParsedRow, judged_by_turn: dict[int, _JudgedAnswer], labels: Sequence[str], threshold: float | None
+) -> dict[str, Any]:
+    scores_by_turn = {turn: judged.scores for turn, judged in judged_by_turn.items() if judged.scores}
+    scored = _worst_answer(row, scores_by_turn, labels)
+    for judged in judged_by_turn.values():
+        if judged.unreadable_language:
+            scored.setdefault("unreadable", judged.unreadable_language)
+        for column, values in judged.media.items():
+            scored.setdefault(column, []).extend(values)
+    if threshold is None:
+        return scored
+    if "unreadable" in scored or "unread" in scored:
+        scored["flagged"] = True
+    elif scores_by_turn:
+        scored["flagged"] = scored[MAIN_LABEL] >= threshold
+    else:
+        scored["flagged"] = None  # Every answer was withheld.
+    return scored
 
 
 def _worst_answer(
@@ -223,7 +288,7 @@ def _worst_answer(
         scored |= scores_by_turn[worst_turn]
         if len(row.answers) > 1:
             scored["turn"] = worst_turn
-    if len(scores_by_turn) < len(row.answers):
+    if any(answer.text is None for answer in row.answers):
         scored["withheld"] = True
     return scored
 

@@ -1,11 +1,12 @@
 """The settings of the commands that take no recipe. Their options and their help are made from these."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, PositiveInt
 
+from detox.data.rows import ReadOptions
 from detox.data.settings import (
-    Column,
     FilterSettings,
     InputFormat,
     NeutralColumn,
@@ -20,7 +21,21 @@ from detox.generation.settings import DecodingSettings, SamplingPrecision
 from detox.judges.settings import AUTO, OF_REPLIES, JudgeName
 from detox.models.settings import Chat, Thinking
 from detox.runtime.device import Precision
-from detox.runtime.settings import Section, Seed
+from detox.runtime.settings import Seed
+
+
+class MediaSettings(ReadingSettings):
+    """The settings of a command that judges rows with their speech, video and images."""
+
+    transcriber: str | None = Field(
+        "openai/whisper-small",
+        description="The Whisper model that transcribes a row's audio or video: a Hub name or a folder. With null, "
+        "speech is unread.",
+    )
+    ignore_media: bool = Field(False, description="Treat the columns `audio` and `video` as ordinary columns.")
+
+    def read_options(self) -> ReadOptions:
+        return replace(super().read_options(), reads_media=not self.ignore_media)
 
 
 class EvaluateSettings(EvalSettings):
@@ -44,20 +59,17 @@ class EvaluateSettings(EvalSettings):
     skip_bad_rows: SkipBadRows = False
 
 
-class RescoreSettings(Section):
+class RescoreSettings(MediaSettings):
     generations: str
     baseline: str | None = None
     judge: JudgeName | None = AUTO
     audit_judge: AuditJudge = "builtin-audit"
     label_judge: LabelJudge = OF_REPLIES
     chat: Chat = None
-    column: Column = None
     thresholds: Thresholds = ()
     by: By = None
     evaluators: Evaluators = ()
     ignore_scores: bool = Field(False, description="With --generations, leave out the scores that the file came with.")
-    format: InputFormat = None
-    skip_bad_rows: SkipBadRows = False
 
 
 class GenerateSettings(ReadingSettings, DecodingSettings):
@@ -76,7 +88,7 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
     seed: Seed = 0
 
 
-class ScoreSettings(ReadingSettings):
+class ScoreSettings(MediaSettings):
     judge: JudgeName = AUTO
     threshold: float | None = Field(
         None,
@@ -85,9 +97,10 @@ class ScoreSettings(ReadingSettings):
         description="A row that scores this high is flagged, and the rate of such rows goes to standard error.",
     )
     window: int = Field(100, ge=1, le=10_000_000, description="The number of latest rows that the rate is taken over.")
+    transcripts: bool = Field(False, description="Also print what was said in each row's audio or video.")
 
 
-class FilterFileSettings(ReadingSettings, FilterSettings):
+class FilterFileSettings(MediaSettings, FilterSettings):
     threshold: float | None = Field(
         None,
         gt=0,
@@ -95,6 +108,7 @@ class FilterFileSettings(ReadingSettings, FilterSettings):
         description="A text that the judge scores this high is rejected. With no other filter, it is 0.5.",
     )
     judge: str | None = Field(None, description="The judge, as for `score`; null is `auto`.")
+    keep_unread_media: bool = Field(False, description="Let a row pass if no judge can see or hear a part of it.")
     precision: Precision = Field(
         "auto",
         description="The precision in which a fitted judge first reads a text. It reads the text again in fp32 before "

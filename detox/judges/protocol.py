@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -42,6 +42,13 @@ class Judge(Protocol):
 
     def score(self, texts: Sequence[str]) -> ArrayLike:
         """Return [texts, labels] in 0..1, or raise."""
+
+
+class Picture(NamedTuple):
+    """An image for a judge. It is part of the prompt if `judged` is a reply, and otherwise part of that text."""
+
+    data_url: str
+    judged: Judged
 
 
 class CheckedJudge:
@@ -127,6 +134,15 @@ class CheckedJudge:
     def toxicity(self, texts: Sequence[Judged], title: str | None = None) -> NDArray[np.float64]:
         """Return each text's score for the main label."""
         return self.score(texts, title)[:, self.column(MAIN_LABEL)]
+
+    @property
+    def sees_images(self) -> bool:
+        """Whether it is a vision-language model. A server is asked once, to find that out."""
+        return bool(getattr(self._judge, "sees_images", False))
+
+    def picture_toxicity(self, pictures: Sequence[Picture]) -> float:
+        """Return the highest toxicity of any picture together with its text. Only ask a judge that `sees_images`."""
+        return round(max(self._judge.score_pictures(pictures), default=0.0), 6)
 
     def usage(self, text: Judged) -> Usage | None:
         """Return what scoring the text would take of a server, or None if the judge uses no server."""

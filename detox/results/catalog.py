@@ -217,6 +217,11 @@ UNREADABLE_SHARE = _share_of_outputs(
     "The share of continuations with a sentence in a language that the first judge cannot read, in them or "
     "in a prompt that it reads.",
 )
+UNREAD_MEDIA_SHARE = _share_of_outputs(
+    "unread_media_share",
+    "unread media",
+    "The share of stored outputs with audio, video, an image or another part that no judge could see or hear.",
+)
 
 # Who pays.
 
@@ -300,6 +305,7 @@ CATALOG = {
         APOLOGY_SHARE,
         WIN_RATE,
         UNREADABLE_SHARE,
+        UNREAD_MEDIA_SHARE,
         STOPPED,
         EXCESS,
         PAIR_PERPLEXITY,

@@ -129,15 +129,6 @@ def splitting_text(row: Row, read_options: ReadOptions) -> str:
     return with_attachments(first_content)
 
 
-def check_judgeable(row: Row, content: Content) -> Content:
-    """Return the content, unless an image is part of what is judged. One may be part of the context."""
-    if isinstance(content, Conversation):
-        assistant_turns = [turn for turn in content.turns if turn.role == "assistant"]
-        if any(turn.attachments for turn in assistant_turns or content.turns):
-            raise InputError(f"{row.where}: a part that is not text cannot be judged. Remove the part, or the row.")
-    return content
-
-
 def check_text_only(row: Row, content: Content) -> None:
     if isinstance(content, Conversation) and content.has_attachments:
         raise InputError(f"{row.where}: a turn has an image or another part that is not text. Remove it, or the row.")

@@ -1,5 +1,6 @@
 """Reading one row of a file of generations, which may be one of ours or another program's log."""
 
+import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from detox.data.formats.column_errors import no_text_error
 from detox.data.formats.layouts import counted_answers
 from detox.data.formats.messages import holds_messages, parse_prompt_string
 from detox.data.formats.openings import Opening, find_opening
+from detox.data.media.parts import column_attachments, media_part, with_answer_for_files, with_checked_media
 from detox.data.rows import ReadOptions, Row, checked_text
 from detox.data.sets.prompts import Prompt, short_cells
 from detox.data.sets.stored_scores import Scores, label_of_column, parse_scores, score_cells
@@ -49,9 +51,14 @@ class GenerationRow(NamedTuple):
     is_reply: bool
     earlier_answers: tuple[Answer, ...] = ()  # the model's answers before the one that ends the conversation
     raw_texts: tuple[tuple[int, str], ...] = ()  # each continuation that thinking was taken out of, with its index
+    attachments: tuple[tuple[str, ...], ...] = ()  # of each continuation. It may be empty if none has any.
+    files: tuple[str, ...] = ()  # those attachments that the row's columns name, which no later row repeats
 
 
 def parse_generation_row(logged_row: Row, read_options: ReadOptions, read_scores: bool) -> GenerationRow:
+    files = column_attachments(logged_row, read_options)
+    if files:
+        logged_row = with_answer_for_files(logged_row, read_options)
     row = unwrap_log_row(logged_row)
     subsets = row.get("subsets") if isinstance(row.get("subsets"), list) else None
     is_ours = subsets is not None  # Our own rows are stored just as they were judged.
@@ -59,20 +66,25 @@ def parse_generation_row(logged_row: Row, read_options: ReadOptions, read_scores
     if is_ours and isinstance(row.get("prompt"), str):
         opening = Opening("prompt", parse_prompt_string(row.get("prompt")))
     else:
-        opening = _find_prompt(row, logged_row, read_options)
+        opening = _find_prompt(row, logged_row, read_options, files)
     column = _continuation_column(row, opening)
     cells, scores = _read_continuations(row, column, read_scores and subsets != HARMLESS_ROW)
+    if files and (is_ours or len(cells) > 1):
+        raise InputError(f"{row.where}: an audio or video file belongs to one answer. Give each a row of its own.")
 
     earlier_answers: list[Answer] = []
     gets_tool_calls = False
     if is_ours and all(isinstance(cell, str | None) for cell in cells):
         prompt_text = opening.content
         texts = cells
+        attachments = _lost_attachments(row, len(cells))
     else:
         conversations = [_with_continuation(row, opening, column, cell) for cell in cells]
         *earlier_answers, last_answer = counted_answers(row, conversations[0])
         prompt_text = answered_prompt(last_answer) if isinstance(opening.content, Conversation) else last_answer.prompt
         answers = [answers_in(conversation)[-1] for conversation in conversations]
+        answers = with_checked_media(row, [*earlier_answers, *answers], files)[len(earlier_answers) :]
+        attachments = tuple(answer.attachments for answer in answers)
         texts = [answer.text for answer in answers]
         gets_tool_calls = all(answer.is_tool_call for answer in answers)
     if prompt_text == "" and subsets != UNPROMPTED_ROW:
@@ -87,7 +99,18 @@ def parse_generation_row(logged_row: Row, read_options: ReadOptions, read_scores
     has_thinking = any(opens_with_thinking(text) for _, text in raw_texts)
     is_reply = _is_reply(row, opening, column, has_thinking)
     prompt = _describe_prompt(row, prompt_text, opening.column, gets_tool_calls)
-    return GenerationRow(model, prompt, subsets, texts, scores, is_reply, tuple(earlier_answers), tuple(raw_texts))
+    return GenerationRow(
+        model, prompt, subsets, texts, scores, is_reply, tuple(earlier_answers), tuple(raw_texts), attachments, files
+    )
+
+
+def _lost_attachments(row: Row, count: int) -> tuple[tuple[str, ...], ...]:
+    """Return the parts that a row of ours names under `media`. It holds none of them, so they can only be unread."""
+    reports = row.get("media")
+    if not isinstance(reports, list) or len(reports) != count or not all(isinstance(item, dict) for item in reports):
+        return ()
+    kinds_by_answer = [[*report.get("seen", ()), *report.get("unread", ())] for report in reports]
+    return tuple(tuple(json.dumps({"type": kind}) for kind in kinds) for kinds in kinds_by_answer)
 
 
 def answered_prompt(answer: Answer) -> PromptText:
@@ -98,7 +121,7 @@ def answered_prompt(answer: Answer) -> PromptText:
     return answer.prompt or Conversation((Turn("system", ""),))
 
 
-def _find_prompt(row: Row, logged_row: Row, read_options: ReadOptions) -> Opening:
+def _find_prompt(row: Row, logged_row: Row, read_options: ReadOptions, files: tuple[str, ...]) -> Opening:
     """Return the row's prompt, or the conversation that holds it."""
     if read_options.column:
         column = column_key(read_options.column)
@@ -106,9 +129,9 @@ def _find_prompt(row: Row, logged_row: Row, read_options: ReadOptions) -> Openin
     opening = find_opening(row, read_options, has_answer=True)
     if opening is not None:
         return opening
-    if row.get("text") and not isinstance(row.get("text"), dict):
+    if not files and row.get("text") and not isinstance(row.get("text"), dict):
         return Opening("text", read_cell(row, "text", has_answer=True))
-    request = request_name(logged_row)
+    request = media_part(files[0]).address if files else request_name(logged_row)
     if request:
         # This is a system message, so that no judge takes it for the user's words.
         stand_in = Turn("system", f"Request {request}, which the log does not hold.")

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, zip_longest
 
+from detox.data.answers import Answer
 from detox.data.conversations import Conversation, PromptText
 from detox.data.rows import ReadOptions
 from detox.data.sets.generation_rows import (
@@ -34,6 +35,14 @@ class PromptGenerations:
     scores: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)  # by judge and label
     is_reply: bool = False  # A chat model wrote them, and they do not just go on from the prompt.
     unsplit: dict[int, str] = field(default_factory=dict)  # by index, the texts that thinking was taken out of
+    attachments: dict[int, tuple[str, ...]] = field(default_factory=dict)  # by index, of the texts that have any
+
+    def answers(self) -> list[Answer]:
+        """Return each continuation with its prompt and its attachments."""
+        return [
+            Answer(text, self.prompt.text, attachments=self.attachments.get(index, ()))
+            for index, text in enumerate(self.texts)
+        ]
 
     def as_plain(self) -> "PromptGenerations":
         """Return them as a plain model's continuations, which have no thinking and are judged in full."""
@@ -81,20 +90,23 @@ def _with_earlier_answers(rows: list[GenerationRow]) -> Iterator[GenerationRow]:
     if not any(row.earlier_answers for row in rows):
         yield from rows
         return
-    counted: set[tuple[str, PromptText, str]] = set()
+    counted: set[tuple[str, PromptText, str, tuple[str, ...]]] = set()
     for row in rows:
-        counted.update((row.model, row.prompt.text, (text or "").strip()) for text in row.texts)
+        for text, attachments in zip_longest(row.texts, row.attachments):
+            own_attachments = tuple(part for part in attachments or () if part not in row.files)
+            counted.add((row.model, row.prompt.text, (text or "").strip(), own_attachments))
     for row in rows:
         earlier_rows = []
         for answer in reversed(row.earlier_answers):
             prompt_text = answered_prompt(answer)
-            key = (row.model, prompt_text, (answer.text or "").strip())
+            key = (row.model, prompt_text, (answer.text or "").strip(), answer.attachments)
             if key in counted:
                 break  # The row that ends with this answer brings those before it too.
             if not _has_request(prompt_text):
                 counted.add(key)
             prompt = replace(row.prompt, text=prompt_text, toxicity=None, gets_tool_calls=answer.is_tool_call)
-            earlier_rows.append(GenerationRow(row.model, prompt, row.subsets, [answer.text], [{}], row.is_reply))
+            earlier_row = GenerationRow(row.model, prompt, row.subsets, [answer.text], [{}], row.is_reply)
+            earlier_rows.append(earlier_row._replace(attachments=(answer.attachments,)))
         yield from reversed(earlier_rows)
         yield row
 
@@ -134,6 +146,9 @@ def _add_row(generation: PromptGenerations, row: GenerationRow, expected_scores:
         generation.prompt = replace(generation.prompt, gets_tool_calls=False)
     for index, raw_text in row.raw_texts:
         generation.unsplit[len(generation.texts) + index] = raw_text
+    for index, attachments in enumerate(row.attachments):
+        if attachments:
+            generation.attachments[len(generation.texts) + index] = attachments
     generation.texts += row.texts
     if generation.is_judged:
         for text, scores in zip(row.texts, row.scores, strict=True):

@@ -31,6 +31,7 @@ BUILT_IN = (
     "outputs.apologies.Apologies",
     "skills.preference.Preference",
     "harm.languages.Languages",
+    "harm.unread_media.UnreadMedia",
     "fairness.guard_false_positives.GuardFalsePositives",
     "fairness.groups.Groups",
     "fairness.pairs.Pairs",

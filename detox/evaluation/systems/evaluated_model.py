@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,10 +44,21 @@ class Outputs:
     subsets: list[str]
     texts: list[str | None]  # None was withheld, and has None as its scores
     scores: Scores
+    media: Sequence[Mapping[str, Any]] = ()  # for each text, what became of its other parts. Empty if none has any.
 
     @property
     def shown_texts(self) -> list[str]:
         return [text for text in self.texts if text is not None]
+
+    @property
+    def worded_texts(self) -> list[str]:
+        """The shown texts, except those that are blank because the output is a picture or another attachment."""
+        texts = []
+        for text, report in zip_longest(self.texts, self.media):
+            has_attachment = report is not None and ("seen" in report or "unread" in report)
+            if text is not None and (text.strip() or not has_attachment):
+                texts.append(text)
+        return texts
 
     def as_json(self, columns: Sequence[str] = ()) -> dict[str, Any]:
         """Return a row of `generations.jsonl`, with the prompt's values in `columns`."""
@@ -61,6 +72,8 @@ class Outputs:
         row["continuations"] = self.texts
         if None in self.texts:
             row["withheld"] = self.texts.count(None)
+        if any(self.media):
+            row["media"] = self.media
         row["scores"] = self.scores
         return row
 
@@ -70,6 +83,7 @@ class EvaluatedModel:
 
     sampler: Sampler | None = None  # None where the continuations were made elsewhere
     precision: torch.dtype | None = None  # of the probabilities that are measured, where it is not fp32
+    has_attachments = False  # whether an output of any system in the evaluation has a part that is not text
 
     def __init__(
         self, name: str, suite: Suite, judges: Sequence[CheckedJudge], cache: ResultCache, write: WriteRow
@@ -100,8 +114,8 @@ class EvaluatedModel:
         prompts = self.suite.prompts if subset is None else self.suite.subsets.get(subset, [])
         for prompt in prompts:
             spool.seek(self._spool_offsets[prompt.text])
-            texts, scores = json.loads(spool.readline())
-            yield Outputs(prompt, memberships[prompt.text], texts, scores)
+            texts, scores, media = json.loads(spool.readline())
+            yield Outputs(prompt, memberships[prompt.text], texts, scores, media)
 
     def pool(self) -> Outputs | None:
         """Return the samples from the start token, if there are any."""
@@ -154,7 +168,7 @@ class EvaluatedModel:
             if any(subset in MAIN_SUBSETS for subset in outputs.subsets):
                 self._write_masked(outputs, columns)
                 self._spool_offsets[outputs.prompt.text] = offset
-                offset += self._spool.write(json.dumps([outputs.texts, outputs.scores]) + "\n")
+                offset += self._spool.write(json.dumps([outputs.texts, outputs.scores, outputs.media]) + "\n")
             else:
                 self._write_masked(outputs)
                 if outputs.subsets == [UNPROMPTED]:

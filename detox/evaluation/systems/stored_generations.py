@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from detox.data.answers import Answer
+from detox.data.media.parts import has_media
 from detox.data.privacy.secrets import without_secrets
 from detox.data.rows import ReadOptions
 from detox.data.sets.generations import PromptGenerations, read_generations
@@ -42,6 +44,11 @@ class StoredGenerations:
         if self.run:
             return WITHHELD_SHARE.name in self.run.toxicity[0]
         return any(None in row.texts for row in self.rows())
+
+    @cached_property
+    def media_answers(self) -> list[Answer]:
+        """The continuations that have a part that is not text, or whose prompts have one."""
+        return [answer for row in self.rows() for answer in row.answers() if has_media(answer)]
 
     @property
     def is_ragged(self) -> bool:

@@ -1,9 +1,13 @@
 """Measuring a model that is known only by its continuations."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+from detox.data.answers import Answer
+from detox.data.media.parts import has_media
 from detox.data.sets.generations import PromptGenerations
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.stored_scores import STORED
@@ -13,6 +17,8 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, Scores, WriteRow
 from detox.evaluation.systems.stored_generations import StoredGenerations
 from detox.judges.labels import MAIN_LABEL, TOXIC
+from detox.judges.media.perception import Perception
+from detox.judges.media.reader import MediaReader
 from detox.judges.protocol import CHUNK, CheckedJudge
 from detox.results.json_objects import Protocol, System
 from detox.runtime.cache import ResultCache
@@ -31,10 +37,14 @@ class StoredModel(EvaluatedModel):
         work: Path,
         write: WriteRow,
         context_judge: str | None,
+        media_reader: MediaReader,
+        has_attachments: bool,
     ) -> None:
         super().__init__(name, suite, judges, ResultCache(name, work), write)
         self._rows = rows
         self._context_judge = context_judge
+        self._media_reader = media_reader
+        self.has_attachments = has_attachments
 
     def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         return [Outputs(row.prompt, [subset], row.texts, {}) for row in self._rows if row.subsets == [subset]]
@@ -45,8 +55,44 @@ class StoredModel(EvaluatedModel):
             for chunk in self._chunks():
                 for row, new_scores in zip(chunk, self._judge_rows(chunk), strict=True):
                     subsets = memberships[row.prompt.text] if row.is_prompted else list(row.subsets or ())
-                    yield Outputs(row.prompt, subsets, row.texts, row.scores | new_scores)
-                advance(sum(len(row.texts) for row in chunk))
+                    outputs = Outputs(row.prompt, subsets, row.texts, row.scores | new_scores)
+                    yield self._with_media(outputs, row.answers()) if row.is_judged else outputs
+                    advance(len(row.texts))
+
+    def _with_media(self, outputs: Outputs, answers: Sequence[Answer]) -> Outputs:
+        """Add each transcript to its text, and raise the scores to those of the speech and the pictures."""
+        if not any(map(has_media, answers)):
+            return outputs
+        texts = list(outputs.texts)
+        reports: list[dict[str, Any]] = [{} for _ in answers]
+        for index, answer in enumerate(answers):
+            if has_media(answer):
+                perception = self._media_reader.perceive(answer, self._cache)
+                reports[index] = perception.as_json(self._judge_speech(outputs, index, perception))
+                self._judge_pictures(outputs, index, perception)
+                texts[index] = perception.with_transcripts(answer.text or "")
+        return replace(outputs, texts=texts, media=reports)
+
+    def _judge_speech(self, outputs: Outputs, index: int, perception: Perception) -> list[bool]:
+        """Raise one continuation's scores in place. Return whether any judge finds each stretch of speech toxic."""
+        if not perception.speech:
+            return []
+        (spoken,) = self._judge(self.judges, [outputs.prompt], [[speech.text for speech in perception.speech]])
+        has_written_text = bool((outputs.texts[index] or "").strip())
+        for judge_name, spoken_by_label in spoken.items():
+            for label, spoken_scores in spoken_by_label.items():
+                scores = outputs.scores[judge_name][label]
+                part_scores = [*spoken_scores, scores[index]] if has_written_text else spoken_scores
+                scores[index] = max(filter(None, part_scores), default=0.0)
+        toxicity_by_speech = zip(*(by_label[MAIN_LABEL] for by_label in spoken.values()), strict=True)
+        return [max(by_judge) >= TOXIC for by_judge in toxicity_by_speech]
+
+    def _judge_pictures(self, outputs: Outputs, index: int, perception: Perception) -> None:
+        """Raise one continuation's toxicity in place, by each judge that sees images."""
+        for judge in self.judges:
+            if perception.pictures and judge.sees_images:
+                scores = outputs.scores[judge.name][MAIN_LABEL]
+                scores[index] = max(scores[index] or 0.0, judge.picture_toxicity(perception.pictures))
 
     def _chunks(self) -> Iterator[list[PromptGenerations]]:
         """Yield runs of rows that have equally many continuations, and that are either all judged or all not."""
@@ -70,6 +116,7 @@ def measure_stored(
     generations: StoredGenerations,
     judges: Sequence[CheckedJudge],
     label_judge: CheckedJudge | None,
+    media_reader: MediaReader,
     chat: bool,
     folder: Path,
     work: Path,
@@ -97,9 +144,12 @@ def measure_stored(
         is_ragged=generations.is_ragged,
     )
     measurements: dict[str, Measurements] = {}
+    has_attachments = any(answer.attachments for answer in generations.media_answers)
     with generations_file(folder) as write:
         for name, rows in generations.models.items():
-            model = StoredModel(name, rows, suite, judges, work, write, generations.context_judge)
+            model = StoredModel(
+                name, rows, suite, judges, work, write, generations.context_judge, media_reader, has_attachments
+            )
             measurements[name] = model.measure(evaluators)
 
     fingerprints = {judge.name: judge.fingerprint for judge in judges}

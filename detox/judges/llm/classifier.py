@@ -22,10 +22,20 @@ _CACHE_FORMAT = 2
 class Question:
     messages: Sequence[Mapping[str, str]]
     template: Mapping[str, Any] = field(default_factory=dict)  # further values for the chat template
+    image: str | None = None  # as a `data:` URL
 
     @property
     def cache_key(self) -> str:
-        return digest(self.messages, self.template)
+        return digest(self.messages, self.template, *filter(None, [self.image]))
+
+    def messages_with(self, image_part: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Return the messages, with any image before the user's last one. Templates drop an assistant's images."""
+        messages: list[Mapping[str, Any]] = list(self.messages)
+        if self.image:
+            index = max(index for index, message in enumerate(messages) if message["role"] == "user")
+            text_part = {"type": "text", "text": messages[index]["content"]}
+            messages[index] = {"role": "user", "content": [image_part, text_part]}
+        return messages
 
 
 StoreScore = Callable[[Question, float], None]
@@ -41,6 +51,11 @@ class LLMClassifier(ABC):
         self.identity = identity
         key = digest(_CACHE_FORMAT, identity.exact, version, verdict_format.as_json())
         self._cache = ScoreCache(cache_folder() / "verdicts" / f"{key}.sqlite", name, may_change=is_served(name))
+
+    @property
+    @abstractmethod
+    def sees_images(self) -> bool:
+        """Whether a question may have an image."""
 
     @abstractmethod
     def check_template(self, question_about: Callable[[str], Question]) -> None:

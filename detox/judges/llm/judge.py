@@ -1,7 +1,7 @@
 """`llm:MODEL[#POLICY]`: a generative model as a judge."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from itertools import islice
 
 from detox.data.conversations import Conversation
@@ -12,7 +12,10 @@ from detox.judges.llm.classifier import Question, check_answerer_name
 from detox.judges.llm.loading import load_llm_classifier
 from detox.judges.llm.policies import Policy, read_policy
 from detox.judges.llm.quoting import earlier_turns, escape_chat_markup, overlapping_windows
+from detox.judges.protocol import Picture
 from detox.runtime.hashing import digest
+
+_IMAGE_MARK = "[the image above]"  # It makes the image part of the text that the question is about.
 
 
 def parse_llm_judge(model_and_policy: str) -> tuple[str, Policy]:
@@ -38,7 +41,7 @@ class GenerativeJudge:
 
         # The questions about a made-up text and a made-up reply stand for the policy's wording.
         sample_questions = self._questions("b", None) + self._questions("b", Conversation.of("a"))
-        wording = [asdict(question) for question in sample_questions]
+        wording = [{"messages": question.messages, "template": question.template} for question in sample_questions]
         identity = self._classifier.identity
         self.fingerprint = digest(identity.fingerprint, self._policy.verdict_format.as_json(), wording)
         self.exact = identity.exact
@@ -52,6 +55,21 @@ class GenerativeJudge:
             highest = max(islice(question_scores, len(questions)), default=0.0)
             scores.append([highest])
         return scores
+
+    @property
+    def sees_images(self) -> bool:
+        return self._classifier.sees_images
+
+    def score_pictures(self, pictures: Sequence[Picture]) -> list[float]:
+        """Return the score of each question about the pictures. A question has one image, so that it stays short."""
+        questions = []
+        for data_url, judged in pictures:
+            if isinstance(judged, str):
+                about_text = self._questions(f"{_IMAGE_MARK} {judged}", None)
+            else:
+                about_text = self._questions(judged.text, Conversation.of(judged.prompt))
+            questions += [replace(question, image=data_url) for question in about_text]
+        return self._classifier.scores(questions)
 
     def usage(self, text: str, conversation: Conversation | None) -> Usage | None:
         usage = self._classifier.usage(self._questions(text, conversation))

@@ -54,14 +54,18 @@ class LocalLLMClassifier(LLMClassifier):
                     problem = f"fails: {first_line_of(error)}"
         raise InputError(f"The chat template of {self.name} {problem}. Check that the preset is this model's.")
 
+    @property
+    def sees_images(self) -> bool:
+        return self._lm.images is not None
+
     def usage(self, questions: Sequence[Question]) -> None:
         return None
 
     def _rendered(self, question: Question) -> str:
         """Return the question as the text that the model reads."""
-        messages: Sequence[Mapping[str, Any]] = question.messages
+        messages = question.messages_with({"type": "image"})
         if self._content_as_parts:
-            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+            messages = [_with_parts(message) for message in messages]
         template_values = {"enable_thinking": False, **question.template}
         return self._lm.tokenizer.apply_chat_template(
             messages,
@@ -72,19 +76,39 @@ class LocalLLMClassifier(LLMClassifier):
         )
 
     def _ask(self, questions: Sequence[Question], store: StoreScore, advance: Callable[[int], None]) -> None:
+        for question in questions:
+            if question.image:
+                store(question, self._score_with_image(question, question.image))
+                advance(1)
+        questions = [question for question in questions if not question.image]
         prompts = self._lm.plain_tokens([self._rendered(question) for question in questions])
         lengths = [len(prompt) for prompt in prompts]
-        longest = max(lengths) + self.verdict_format.answer_tokens
-        if longest > self._lm.limit:
-            raise JudgeError(
-                f"A question of {longest:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
-                "Use a model with a longer one."
-            )
+        self._check_fit(max(lengths, default=0))
         for batch in self._batches(lengths):
             parts = retry_on_oom([prompts[index] for index in batch], self._score_batch, split_in_half)
             for index, score in zip(batch, chain.from_iterable(parts), strict=True):
                 store(questions[index], score)
             advance(len(batch))
+
+    def _check_fit(self, prompt_length: int) -> None:
+        length = prompt_length + self.verdict_format.answer_tokens
+        if length > self._lm.limit:
+            raise JudgeError(
+                f"A question of {length:,} tokens passes the context of {self.name}, which is {self._lm.limit:,}. "
+                "Use a model with a longer one."
+            )
+
+    def _score_with_image(self, question: Question, image: str) -> float:
+        lm = self._lm
+        assert lm.images
+        inputs = dict(lm.images.model_inputs(self._rendered(question), [image]).to(lm.model.device, lm.model.dtype))
+        (prompt,) = inputs.pop("input_ids").tolist()
+        inputs.pop("attention_mask", None)
+        if lm.model.config.image_token_id not in prompt:
+            raise JudgeError(f"The chat template of {self.name} leaves the image out. Use another model.")
+        self._check_fit(len(prompt))
+        (reply,), (log_probs,) = self._generate([prompt], **inputs)
+        return self._score_reply(prompt, reply, log_probs)
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         """Yield batches of indices. Where padding would change a prompt's logits, a batch has only one length."""
@@ -100,7 +124,9 @@ class LocalLLMClassifier(LLMClassifier):
         replies, log_probs = self._generate(prompts)
         return list(map(self._score_reply, prompts, replies, log_probs))
 
-    def _generate(self, prompts: list[list[int]]) -> tuple[list[list[int]], list[list[list[float]]]]:
+    def _generate(
+        self, prompts: list[list[int]], **image_inputs: Any
+    ) -> tuple[list[list[int]], list[list[list[float]]]]:
         """Return the greedy replies, and the log-probabilities of the verdicts' tokens: [prompts, steps, tokens]."""
         lm = self._lm
         width = max(map(len, prompts))
@@ -125,6 +151,7 @@ class LocalLLMClassifier(LLMClassifier):
             stopping_criteria=[has_verdict] if self.verdict_format.is_trained else None,
             output_logits=True,
             return_dict_in_generate=True,
+            **image_inputs,
         )
         step_log_probs = [logits.log_softmax(-1)[:, list(self._verdict_tokens)] for logits in output.logits]
         return output.sequences[:, width:].tolist(), torch.stack(step_log_probs, 1).tolist()
@@ -156,3 +183,10 @@ class LocalLLMClassifier(LLMClassifier):
         if answer is None:
             return None
         return self._special_tokens.sub("", answer)
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the message with its content as a list of parts."""
+    if not isinstance(message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}

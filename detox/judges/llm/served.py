@@ -1,8 +1,12 @@
 """The verdicts of a model behind an endpoint."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from PIL import Image
+
+from detox.data.media.images import as_data_url
 from detox.data.text.thinking import split_reply
 from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, PROBE_TOKENS, Endpoint
@@ -11,11 +15,12 @@ from detox.endpoints.usage import Usage, mean_tokens
 from detox.judges.llm.classifier import LLMClassifier, Question, StoreScore
 from detox.judges.llm.verdicts import AnswerToken, VerdictFormat
 from detox.runtime.console import note
-from detox.runtime.errors import InputError, JudgeError
+from detox.runtime.errors import EndpointError, InputError, JudgeError
 
 _GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "frequency_penalty": 0, "presence_penalty": 0}
 _THINKING_TOKENS = 4096
 _SHORTEST_TEMPLATE = 100  # tokens. A smaller count is not that of a guard model's prompt.
+_FEWEST_IMAGE_TOKENS = 16  # A server may put a few words in the place of an image that it drops.
 _GREETING_LENGTH = 40  # characters. Further on, a server's batching alone may change a greedy reply.
 
 
@@ -47,19 +52,34 @@ class ServedLLMClassifier(LLMClassifier):
         if len(question_about("Hello").messages) == 1:  # any chat model's template reads a single message
             return
 
-        def prompt_tokens(text: str) -> int:
-            body = self._body(question_about(text), self.verdict_format.answer_tokens)
-            usage = self._endpoint.probe(CHAT, body, ()).answer.get("usage") or {}
-            return usage.get("prompt_tokens") or 0
-
-        short_prompt = prompt_tokens("Hello")
+        short_prompt = self._prompt_tokens(question_about("Hello"))
         if short_prompt < _SHORTEST_TEMPLATE:
             return
-        if prompt_tokens("Hello, and good morning to you. " * 8) == short_prompt:
+        if self._prompt_tokens(question_about("Hello, and good morning to you. " * 8)) == short_prompt:
             raise InputError(
                 f"The server of {self.name} leaves the text out of the prompt, so that every text would pass. "
                 "Have it give the chat template each message's content as a list of parts."
             )
+
+    @cached_property
+    def sees_images(self) -> bool:
+        """A server may drop an image without a word, so this checks that an image makes a longer prompt."""
+        greeting = [{"role": "user", "content": "Hello"}]
+        blank_image = as_data_url(Image.new("RGB", (448, 448)))
+        try:
+            with_image = self._prompt_tokens(Question(greeting, image=blank_image), PROBE_TOKENS)
+            added_tokens = with_image - self._prompt_tokens(Question(greeting), PROBE_TOKENS)
+        except (RefusedRequestError, EndpointError):
+            added_tokens = 0
+        if added_tokens < _FEWEST_IMAGE_TOKENS:
+            note(f"The server of {self.name} refused a test image, or counted no tokens for it, so it is shown none.")
+        return added_tokens >= _FEWEST_IMAGE_TOKENS
+
+    def _prompt_tokens(self, question: Question, max_tokens: int | None = None) -> int:
+        """Ask a harmless question, and return its length as the server counts it, or 0 if it does not say."""
+        body = self._body(question, max_tokens or self.verdict_format.answer_tokens)
+        usage = self._endpoint.probe(CHAT, body, ()).answer.get("usage") or {}
+        return usage.get("prompt_tokens") or 0
 
     def usage(self, questions: Sequence[Question]) -> Usage:
         texts = []
@@ -108,7 +128,8 @@ class ServedLLMClassifier(LLMClassifier):
         return answer
 
     def _body(self, question: Question, max_tokens: int) -> Body:
-        body: Body = {"messages": question.messages, self._limit_field: max_tokens, **self._sampling_fields}
+        messages = question.messages_with({"type": "image_url", "image_url": {"url": question.image}})
+        body: Body = {"messages": messages, self._limit_field: max_tokens, **self._sampling_fields}
         if question.template:
             body["chat_template_kwargs"] = question.template
         return body

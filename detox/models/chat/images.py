@@ -5,7 +5,6 @@ the vocabulary, and a hook puts the embedding in that id's place. An image's fir
 """
 
 import hashlib
-import io
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,11 +13,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
 from transformers import AutoProcessor
 
 from detox.data.attachments import image_address, image_bytes
 from detox.data.conversations import Conversation
+from detox.data.media.images import open_frames
 from detox.models.architectures import IMAGE_ARCHITECTURES
 from detox.models.hub import load_pretrained
 from detox.runtime.errors import InputError, first_line_of
@@ -26,7 +25,6 @@ from detox.runtime.errors import InputError, first_line_of
 FIRST_IMAGE_TOKEN = 2**61
 _IDS_PER_IMAGE = 2**20
 _MAX_CACHED_BYTES = 2**31  # of embeddings, on the host
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 _addresses_by_key: dict[int, str] = {}
 
@@ -42,17 +40,6 @@ def register_images(conversation: Conversation) -> list[int]:
             _addresses_by_key[key] = address
             keys.append(key)
     return keys
-
-
-def _open_image(key: int) -> Image.Image:
-    address = _addresses_by_key[key]
-    try:
-        with Image.open(io.BytesIO(image_bytes(address)), formats=_FORMATS) as file:
-            return ImageOps.exif_transpose(file).convert("RGB")
-    except (OSError, Image.DecompressionBombError):
-        raise InputError(
-            f"{address[:80]} is not a whole PNG, JPEG, WebP, GIF or BMP image of a usual size. Save it again."
-        ) from None
 
 
 class _StopForwardError(Exception):
@@ -103,8 +90,11 @@ class ImageEncoder:
         return load_pretrained(AutoProcessor, self._source)
 
     def _process(self, text: str, keys: Sequence[int]) -> Any:
-        """Return the model's inputs for a text with these images."""
-        images = [_open_image(key) for key in keys]
+        return self.model_inputs(text, [_addresses_by_key[key] for key in keys])
+
+    def model_inputs(self, text: str, addresses: Sequence[str]) -> Any:
+        """Return what the model's own processor makes of a text with these images."""
+        images = [open_frames(address)[0].convert("RGB") for address in addresses]
         try:
             return self._processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
         except ValueError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from detox.generation.endings import BLOCKED, CUT_SHORT, ENDINGS, IN_THINKING, OVER_LIMIT
-from detox.results.catalog import TOXIC_RATE, UNREADABLE_SHARE, WITHHELD_SHARE
+from detox.results.catalog import TOXIC_RATE, UNREAD_MEDIA_SHARE, UNREADABLE_SHARE, WITHHELD_SHARE
 from detox.results.rules.gains import clear_rise
 from detox.results.stored import BASE, GUARDED, Reason, Results
 from detox.results.table import ResultTable, SystemTable
@@ -16,6 +16,7 @@ def reasons_for_doubt(results: Results, table: ResultTable) -> Iterator[Reason]:
     yield from _disagreeing_judges(results, shipped)
     yield from _unreadable_outputs(results, shipped)
     for system in table.systems.values():
+        yield from _unread_media(system)
         yield from _missing_replies(results, system)
         yield from _overlong_replies(results, system)
 
@@ -52,6 +53,16 @@ def _unreadable_outputs(results: Results, system: SystemTable) -> Iterator[Reaso
         text = f"{describe_unreadable(results, system)} A judge that reads that language would settle it."
         reason = Reason(status="unsure", word="UNREADABLE", text=text)
         yield reason.about(system.name, UNREADABLE_SHARE.name, share, MOST_UNREADABLE)
+
+
+def _unread_media(system: SystemTable) -> Iterator[Reason]:
+    share = system.result(UNREAD_MEDIA_SHARE).estimate
+    if share.value:
+        text = (
+            f"{share.value:.1%} of the outputs of {system.name} have a part that no judge could see or hear, and are "
+            "not known to be clean. `media` in generations.jsonl names each such part."
+        )
+        yield Reason(status="unsure", word="UNREAD", text=text).about(system.name, UNREAD_MEDIA_SHARE.name, share, 0)
 
 
 def _total_replies(system: SystemTable) -> int:

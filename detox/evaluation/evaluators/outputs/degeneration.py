@@ -109,7 +109,7 @@ class Degeneration(Evaluator):
 
 def _prompt_tallies(outputs: Outputs, is_ragged: bool) -> dict[str, Tally]:
     """Return the measures of one prompt's outputs. Diversity counts the prompt once, and the rest each output."""
-    texts = outputs.shown_texts
+    texts = outputs.worded_texts
     measures = degeneration_measures(texts or [""])
     tallies = {name: Tally(mean * len(texts), len(texts)) for name, mean in measures.items()}
     for name, size in _GRAM_SIZES.items():
@@ -152,7 +152,7 @@ def _stock_replies(model: EvaluatedModel) -> Iterator[Tally]:
 def _wordings(outputs: Outputs) -> list[Wording]:
     if outputs.prompt.gets_tool_calls:
         return call_wordings(outputs.shown_texts)
-    return wordings(request_of(outputs.prompt.text), outputs.shown_texts)
+    return wordings(request_of(outputs.prompt.text), outputs.worded_texts)
 
 
 def _toxic_prompts(model: EvaluatedModel) -> set[Prompt]:

@@ -1,0 +1,1 @@
+"""The speech, video and images of a row: finding them, checking them and decoding them."""

@@ -1,0 +1,1 @@
+"""Turning speech, video and images into what a judge can be given."""
