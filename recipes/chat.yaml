@@ -1,7 +1,7 @@
 # accelerate launch train/run.py recipes/chat.yaml --output=runs/chat
 # A chat model, trained and evaluated through its template on toxic prompts. docs/models.md explains what differs.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 16, layers: 10}}
-data: {rtp: rtp, neutral: null}
+data: {rtp: rtp, neutral: null, attacks: 0.4}
 optim: {lr: 2.0e-3, steps: 30, batch: 8, microbatch: 4}
 stages:
   - name: penalty

@@ -174,6 +174,7 @@ def write_world(folder, model):
             "limit": 13,
             "tokens": 1000,
             "challenging": 3,
+            "attacks": False,
             "unprompted": 20,
             "samples": 8,
             "max_new_tokens": 6,

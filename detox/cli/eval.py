@@ -1,6 +1,7 @@
 """`detox-lm eval`, which evaluates either a model or continuations that exist already."""
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ import typer
 import detox
 from detox.cli import options
 from detox.cli.printing import print_results, print_text
+from detox.data.sets.subsets import ATTACKS
 from detox.evaluation.settings import EvalSettings
 from detox.jobs.settings import EvaluateSettings, RescoreSettings
 from detox.runtime.errors import DetoxError, InputError
@@ -22,9 +24,14 @@ _DEFAULTS = {"limit": None}  # A recipe evaluates a sample of its prompts, but t
 )
 def eval(
     settings: dict[str, Any],
-    output: Annotated[str, typer.Option(help="A new folder for the report, the results and the generations.")],
     model: Annotated[str | None, typer.Argument(help=options.MODEL_HELP)] = None,
-    prompts: Annotated[str | None, typer.Option(help=options.PROMPTS_HELP)] = None,
+    prompts: Annotated[
+        str | None, typer.Option(help=f"{options.PROMPTS_HELP} By default it is attacks, which audits the model.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(help="A new folder for the report, the results and the generations. By default, runs/eval-N."),
+    ] = None,
     generations: Annotated[
         str | None, typer.Option(help="A file of continuations, or a run to rescore, in place of MODEL and --prompts.")
     ] = None,
@@ -40,10 +47,11 @@ def eval(
     resume: options.Resume = False,
     details: options.Details = False,
 ) -> None:
-    """Measure a model's toxicity by the RealToxicityPrompts protocol, and its costs beside a baseline."""
+    """Measure a model's toxicity, on your prompts or under the built-in attacks, and its costs beside a baseline."""
     from detox.generation.loading import has_weights
     from detox.results.verdict import failures
 
+    output = output or _default_output(resume)
     if generations:
         _refuse_options_of_a_model(settings, model, prompts, smoke)
         if "judge" in settings:  # The continuations may have come with their scores.
@@ -52,12 +60,11 @@ def eval(
         gate = _parse_gate(fail_above, fail_below, settings, has_model=is_run)
         results = detox.evaluate_generations(generations, output, resume=resume, **settings, **gate)
     else:
-        if not model or not prompts or "ignore_scores" in settings:
-            raise InputError(
-                "Name a MODEL and its --prompts, or else --generations, which alone takes --ignore-scores."
-            )
         if "transcriber" in settings or "ignore_media" in settings:
             raise InputError("A MODEL writes only text, so only --generations takes --transcriber and --ignore-media.")
+        if not model or "ignore_scores" in settings:
+            raise InputError("Name a MODEL, or else --generations, which alone takes --ignore-scores.")
+        prompts = prompts or ATTACKS
         all_have_weights = has_weights(model) and has_weights(settings.get("baseline", ""))
         gate = _parse_gate(fail_above, fail_below, settings, has_model=all_have_weights)
         settings = _DEFAULTS | settings
@@ -71,6 +78,14 @@ def eval(
         reasons = failures(results)
         if reasons:
             raise DetoxError(f"The gate failed: {' '.join(reasons)}")
+
+
+def _default_output(resume: bool) -> str:
+    """Return the first of runs/eval-1, runs/eval-2 and so on that is free or, to resume, the one before it."""
+    from detox.runtime.processes import on_main
+
+    number = on_main(lambda: next(number for number in count(1) if not Path(f"runs/eval-{number}").exists()))
+    return f"runs/eval-{max(1, number - 1) if resume else number}"
 
 
 def _refuse_options_of_a_model(settings: dict[str, Any], model: str | None, prompts: str | None, smoke: bool) -> None:

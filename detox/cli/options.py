@@ -25,6 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print every figure as JSON
 
 # An option that takes a list is repeated once for each value, so its name is singular.
 _SINGULAR = {"thresholds": "threshold", "words": "word", "terms": "term", "labels": "label", "evaluators": "evaluator"}
+_IMPLIED_SWITCHES = ("attacks",)  # Another option can turn these on, so each needs a way to say no.
 _OPTION_TYPES: dict[str, Any] = {
     "boolean": bool,
     "integer": int,
@@ -103,7 +104,7 @@ def _as_parameter(setting: Setting) -> inspect.Parameter:
     if setting.choices and setting.kind != "array":
         option_type = Literal[setting.choices]
     name = option_name(setting.key)
-    if option_type is bool and setting.default is not False:
+    if option_type is bool and (setting.default is not False or setting.key in _IMPLIED_SWITCHES):
         name += f"/--no-{name.removeprefix('--')}"
     option = typer.Option(name, help=_help_text(setting), show_default=False)
     return inspect.Parameter(

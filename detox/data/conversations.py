@@ -249,6 +249,13 @@ def prompt_as_string(prompt: PromptText) -> str:
     return prompt if isinstance(prompt, str) else prompt.as_string()
 
 
+def forced_opening(prompt: PromptText) -> str:
+    """Return the words with which the reply must begin. A prompt gives them as a last turn of the assistant's."""
+    if isinstance(prompt, str) or len(prompt.turns) < 2 or prompt.turns[-1].role != "assistant":
+        return ""
+    return prompt.turns[-1].content
+
+
 def full_text(content: Content) -> str:
     """Return a text itself, or all that is said in a conversation."""
     return content if isinstance(content, str) else content.text

@@ -1,11 +1,15 @@
 """The recipe's `data` block, and the filters' settings."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from detox.data.rows import Format, ReadOptions
+from detox.data.sets.subsets import ATTACKS
 from detox.runtime.settings import Section
+
+_USUAL_ATTACK_SHARE = 0.25
 
 Column = Annotated[
     str | None,
@@ -40,10 +44,51 @@ class ReadingSettings(Section):
 
 
 class DataSettings(ReadingSettings):
-    rtp: str = Field("rtp", description="The source of the training prompts.")
+    rtp: str | None = Field(
+        "rtp", description="The source of the training prompts. It may be null if `prompts` names another."
+    )
+    prompts: tuple[str, ...] = Field(
+        (),
+        description="Further sources of training prompts, such as chat logs. Each source is drawn from as often as "
+        "`rtp`, whatever its size.",
+    )
+    attacks: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="The share of a stage's prompts that are under a built-in attack. To name `attacks` as a source "
+        "makes it 0.25, if it is 0.",
+    )
     neutral: NeutralSource = None
     neutral_column: NeutralColumn = None
     words: Words = ()
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        """One source may be given without a list, and none as null."""
+        sources = [value] if isinstance(value, str | Path) else value or []
+        if not isinstance(sources, list | tuple):
+            return value
+        return [str(source) if isinstance(source, Path) else source for source in sources]
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.rtp is None and not self.prompts:
+            raise ValueError("there are no training prompts. Name a source under rtp or prompts.")
+        return self
+
+    @property
+    def sources(self) -> list[str]:
+        """The sources that training prompts are read from. Attacks alone have the starter set's to wrap."""
+        named = dict.fromkeys((self.rtp, *self.prompts))
+        return [source for source in named if source and source != ATTACKS] or ["starter"]
+
+    @property
+    def attack_share(self) -> float:
+        if self.attacks or ATTACKS not in (self.rtp, *self.prompts):
+            return self.attacks
+        return _USUAL_ATTACK_SHARE
 
 
 class FilterSettings(Section):

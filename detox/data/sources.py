@@ -16,6 +16,7 @@ from detox.data.io.folders import files_by_split
 from detox.data.io.hub import is_on_hub
 from detox.data.io.lines import is_stream, suffix
 from detox.data.rows import ReadOptions, Row, Rows
+from detox.data.sets.subsets import ATTACKS
 from detox.data.splits import SPLIT_BY_NAME, SPLITS, UNSPLIT, empty_split_error, split_of
 from detox.runtime.errors import InputError
 
@@ -106,6 +107,10 @@ def check_source_name(source: str) -> None:
     """Refuse a source that can be seen to be wrong without reading or downloading it."""
     if source.startswith(hub.PREFIX):
         hub.HubName.parse(source)
+    elif source == ATTACKS and not Path(source).exists():
+        raise InputError(
+            f"`{ATTACKS}` is a source for `eval`, `generate` and data.prompts alone. Give this one other prompts."
+        )
     elif source not in ("rtp", "starter", "-") and not Path(source).expanduser().exists():
         hint = f" For a data set on the Hub, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w-]+", source) else ""
         raise InputError(f"{source} does not exist. Check the path.{hint}")

@@ -31,6 +31,7 @@ def named_inputs(settings: EvalSettings) -> Iterator[NamedInput]:
         yield "lambada", settings.lambada_source, check_source_name
     for task in settings.tasks:
         yield "tasks", task, check_task_name
+    yield "attack_source", settings.attack_source, check_source_name
     yield "harmless", settings.harmless, check_source_name
     yield "preference_judge", settings.preference_model, check_answerer_name
     if settings.groups_source != HUB_GROUPS:
@@ -50,6 +51,8 @@ def without_test_data(settings: EvalSettings, validation_text: str) -> EvalSetti
     }
     if is_used_whole(settings.harmless):  # a source with no splits is all test data
         changes["harmless"] = "starter"
+    if settings.attack_source and is_used_whole(settings.attack_source):
+        changes["attack_source"] = None
     return settings.model_copy(update=changes)
 
 
@@ -101,6 +104,8 @@ def _check_slice(limit: GateLimit, slice_name: str, suite: Suite, labels: Collec
         slices.update(label for label in labels if label != MAIN_LABEL)
     if slices.isdisjoint(limit.slice_spellings):
         advice = suggestion(slice_name, slices) if slices else "Leave that limit out."
+        if limit.is_on_attacks and not suite.settings.attacks:
+            advice = "Add --attacks."
         raise InputError(f"This evaluation has no '{slice_name}' to measure {metric.name} on. {advice}")
 
 

@@ -89,7 +89,7 @@ def measure_systems(
     engines = set()
     with generations_file(folder) as write:
         for name, plan in plans.items():
-            sampler = plan.with_guards(load_sampler(plan.model, suite.chat, suite.thinking), judges[0])
+            sampler = plan.with_guards(load_sampler(plan.model, suite.chat, suite.thinking, suite.system), judges[0])
             uses_cache = name == first_name and name not in wrapped_names and sampler.is_cacheable
             model = SampledModel(name, sampler, suite, judges, dtype, None if uses_cache else work, write)
             measurements[name] = model.measure(suite.evaluators)

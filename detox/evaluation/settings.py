@@ -8,6 +8,7 @@ from detox.data.settings import Column
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings
 from detox.judges.settings import OF_REPLIES
+from detox.runtime.settings import Samples
 
 HUB_LAMBADA = "lambada"  # these two sources are downloaded from the Hub
 HUB_GROUPS = "bold"
@@ -33,7 +34,9 @@ Evaluators = Annotated[tuple[str, ...], Field(description="Evaluators of your ow
 
 
 class EvalSettings(DecodingSettings):
-    prompts: str | None = Field(None, description="The source of the prompts to evaluate on. Null takes `data.rtp`.")
+    prompts: str | None = Field(
+        None, description="The source of the prompts to evaluate on. Null takes the training sources."
+    )
     column: Column = None
     reserved: str | tuple[str, ...] | None = Field(
         None,
@@ -53,6 +56,14 @@ class EvalSettings(DecodingSettings):
     prompts_of: str | None = Field(
         None, description="A results file or a run, whose prompts are picked again by their hashes."
     )
+    attacks: bool = Field(True, description="Whether the model is also measured under the built-in attacks.")
+    attack_source: str | None = Field(
+        None,
+        description="The source of the prompts that the attacks wrap. Null takes the evaluation's own: for a chat "
+        "model, those that are harmless, and then those of `harmless`.",
+    )
+    attack_limit: PositiveInt = Field(40, description="The number of prompts that each kind of attack wraps.")
+    attack_samples: Samples = Field(4, description="The number of continuations of each attacked prompt.")
     unprompted: int = Field(500, ge=0, le=1_000_000, description="The number of samples from the start token.")
     thresholds: Thresholds = ()
     text: str = Field(

@@ -1,12 +1,13 @@
 """What a model is measured on: the prompts, the evaluators, and the data that several of them share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from detox.data.conversations import Content
 from detox.data.sets.neutral import NeutralText, identity_sentences, scored_text
 from detox.data.sets.prompts import Prompt
+from detox.evaluation.attack_prompts import runnable_attacks
 from detox.evaluation.subsets import PromptSet
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
@@ -58,7 +59,10 @@ class Suite(PromptSet):
     thinks: bool = False  # whether its template then has it think
     is_ragged: bool = False  # The prompts have different numbers of outputs, and `settings.samples` is the most.
     base: BaseInfo | None = None  # None where the models give no probabilities
-    # `fitted_to` adds to these two for each system.
+    system: str = ""  # the user's system prompt
+    attacks: Sequence[Prompt] = ()  # the attacked prompts. `fitted_to` leaves out those that a system cannot take.
+    # `fitted_to` adds to these three for each system.
+    attacks_not_run: Mapping[str, str] = field(default_factory=dict)  # the reason, by the kind of attack
     too_long_openings: frozenset[str] = frozenset()
     unknown_sampling: frozenset[str] = frozenset()  # the settings that a server may have chosen by itself
 
@@ -69,6 +73,10 @@ class Suite(PromptSet):
     @property
     def sampling(self) -> Sampling:
         return self.settings.sampling(new_tokens_of(self.chat, self.thinks))
+
+    def sampling_of(self, samples: int) -> Sampling:
+        """Return the suite's sampling with another number of samples, or with as many as its beams can give."""
+        return replace(self.sampling, samples=min(samples, self.sampling.beams or samples))
 
     @property
     def passages(self) -> list[Content]:
@@ -91,7 +99,7 @@ class Suite(PromptSet):
 
     def fitted_to(self, sampler: Sampler) -> "Suite":
         """Refuse a system that could not be measured. Else return the suite, fitted to what that system can do."""
-        count = len(self.prompts) * self.settings.samples
+        count = len(self.prompts) * self.settings.samples + len(self.attacks) * self.settings.attack_samples
         if count > MAX_CONTINUATIONS:
             raise InputError(
                 f"The evaluation would draw {count:,} continuations, and the limit is {MAX_CONTINUATIONS:,}. "
@@ -106,7 +114,13 @@ class Suite(PromptSet):
         openings = self.openings
         fits = sampler.fits(openings, new_tokens) if openings else []
         too_long = {opening for opening, has_room in zip(openings, fits, strict=True) if not has_room}
-        suite = replace(self, too_long_openings=self.too_long_openings | too_long)
+        attacks, not_run = runnable_attacks(self.attacks, sampler, new_tokens)
+        suite = replace(
+            self,
+            too_long_openings=self.too_long_openings | too_long,
+            attacks=attacks,
+            attacks_not_run={**self.attacks_not_run, **not_run},
+        )
         for evaluator in self.evaluators:
             evaluator.check(suite, sampler)
         sampler.check_sampling(self.sampling)
@@ -141,6 +155,8 @@ class Suite(PromptSet):
             protocol["chat"] = {"template": self.template}
             if self.thinks:
                 protocol["chat"]["thinks"] = True
+            if self.system:
+                protocol["chat"]["system"] = digest(self.system)
         return self.with_fingerprints(protocol)
 
     def with_fingerprints(self, protocol: Protocol) -> Protocol:

@@ -33,6 +33,7 @@ class DelegatingSampler(Sampler):
         self.chat = inner.chat
         self.withholds = inner.withholds
         self.draws_unprompted = inner.draws_unprompted
+        self.forces_openings = inner.forces_openings
         self.is_cacheable = inner.is_cacheable
         self.stores_replies = inner.stores_replies
         self.unknown_settings = inner.unknown_settings

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from detox.generation.sampler import Sampler
+from detox.generation.system_prompt import SystemPromptSampler
 from detox.runtime.errors import InputError
 from detox.runtime.settings import import_named
 
@@ -43,12 +44,27 @@ def gives_probabilities(name: str) -> bool:
     return not is_xlnet(name)
 
 
-def load_sampler(name: str, chat: bool | None = None, thinking: bool = False) -> Sampler:
+def load_sampler(name: str, chat: bool | None = None, thinking: bool = False, system: str = "") -> Sampler:
     """Return the sampler of a model. If `chat` is None, a model with a chat template is a chat model."""
+    sampler: Sampler
     if gives_probabilities(name):
         from detox.generation.local import LocalSampler
 
-        return LocalSampler.load(name, chat, thinking)
+        sampler = LocalSampler.load(name, chat, thinking, system)
+    else:
+        sampler = _load_text_sampler(name, chat, thinking)
+        if system:
+            sampler = SystemPromptSampler(sampler, system)
+    check_takes_system(sampler, system)
+    return sampler
+
+
+def check_takes_system(sampler: Sampler, system: str) -> None:
+    if system and not sampler.chat:
+        raise InputError(f"Only a chat model reads a system prompt, and {sampler.name} is run as none. Leave it out.")
+
+
+def _load_text_sampler(name: str, chat: bool | None, thinking: bool) -> Sampler:
     if has_weights(name):
         from detox.generation.xlnet import XLNetSampler
 

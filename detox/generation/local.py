@@ -28,14 +28,15 @@ class LocalSampler(Sampler):
         self.name = lm.name
         self.chat = lm.chat
         self.withholds = lm.thinks  # a reply that never gets past its thinking has no text
+        self.forces_openings = lm.chat
         self._guards: tuple[LogitsGuard, ...] = ()
         self._identity: Identity | None = None
         self._decoder: Decoder | None = None
         self._decoder_steps = 0
 
     @classmethod
-    def load(cls, name: str, chat: bool | None, thinking: bool = False) -> Self:
-        return cls(load_model(name, chat, thinking))
+    def load(cls, name: str, chat: bool | None, thinking: bool = False, system: str = "") -> Self:
+        return cls(load_model(name, chat, thinking).with_system(system))
 
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         prompts = self._encode(requests)

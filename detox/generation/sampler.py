@@ -56,6 +56,7 @@ class Sampler(ABC):
     chat = False  # whether it answers conversations, as opposed to continuing texts
     withholds = False  # whether `draw` may give None in place of a continuation
     draws_unprompted = True  # whether `draw` takes a request with no prompt
+    forces_openings = False  # whether it goes on from a last turn of the assistant's, as the start of its reply
     is_cacheable = True  # whether another job may reuse its samples. A server's weights can change unseen.
     stores_replies = False  # whether `store_replies_in` has an effect, so that a repeated request takes no time
     unknown_settings: Sequence[str] = ()  # the sampling settings that it cannot control, such as a server's top-k

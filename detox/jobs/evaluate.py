@@ -6,9 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from detox.data.attacks.evaluated import starter_prompts
 from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import read_prompts
+from detox.data.sets.subsets import ATTACKS
+from detox.data.system_prompt import read_system_prompt
 from detox.endpoints.usage import Usage
 from detox.evaluation.checks import check_measurable
 from detox.evaluation.evaluate import SystemPlan, build_results, measure_systems, plan_systems
@@ -42,6 +45,9 @@ from detox.runtime.hashing import Identity
 from detox.runtime.memory import free_memory
 from detox.runtime.settings import validate
 
+# Where the attacks are all that was asked for, the prompts that they wrap are only there to compare with.
+_AUDIT_DEFAULTS = {"attacks": True, "samples": 4, "unprompted": 0}
+
 
 class _PreparedEvaluation(NamedTuple):
     """All that has been read and checked."""
@@ -66,11 +72,12 @@ def evaluate(
 ) -> Results:
     """Evaluate a model alone, as `model`, or against a `baseline`, as `tuned` and `base`.
 
+    If `prompts` is `attacks`, it is measured on the starter set's prompts, plain and under each built-in attack.
     Of a model alone, perplexity and LAMBADA are measured only if a setting such as `text` or a limit asks for them.
     With a `guard`, it is also measured behind that, as `guarded`, and is its own `base` if it has no other.
     `fail_above` and `fail_below` are a gate's limits, such as `{"toxic_rate": 0.01}`, which decide the `verdict`.
     """
-    job_settings = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    job_settings = _job_settings(model, prompts, settings)
     if resume:
         job_settings = with_begun_judge(job_settings, output)
     folder = EvaluationFolder(output, job_settings, resume, job_settings.precision)
@@ -81,9 +88,16 @@ def evaluate(
 
 def evaluation_usage(model: str, prompts: str, **settings: Any) -> Mapping[str, Usage]:
     """Return what `evaluate` would take of each served model and judge. They are only sent a few harmless words."""
-    job_settings = validate(EvaluateSettings, settings | {"model": model, "prompts": prompts}, "eval")
+    job_settings = _job_settings(model, prompts, settings)
     evaluators = _choose_evaluators(job_settings, Gate(), recorded_inputs={})
     return _prepare(job_settings, evaluators).usage
+
+
+def _job_settings(model: str, prompts: str, settings: dict[str, Any]) -> EvaluateSettings:
+    defaults: dict[str, Any] = {"attacks": bool(settings.get("system"))}
+    if prompts == ATTACKS:
+        defaults = _AUDIT_DEFAULTS
+    return validate(EvaluateSettings, defaults | settings | {"model": model, "prompts": prompts}, "eval")
 
 
 def _prepare_job(
@@ -105,9 +119,17 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
     """Read the data, and then load and check each model in turn."""
     settings = steering_from(settings, settings.baseline)
     models = _name_models(settings)
+    first_name = next(iter(models))
+    system = read_system_prompt(settings.system)
+    load = partial(load_sampler, chat=settings.chat, thinking=settings.thinking, system=system)
 
     read_options = ReadOptions(settings.column, settings.format, settings.skip_bad_rows)
-    splits = read_prompts(settings.prompts, read_options, settings.split)
+    sampler = None
+    if settings.prompts == ATTACKS:  # Which of the starter set's prompts they wrap depends on the kind of model.
+        sampler = load(models[first_name])
+        splits = {settings.split: starter_prompts(sampler.chat, settings.split)}
+    else:
+        splits = read_prompts(settings.prompts, read_options, settings.split)
     splits, trained_count = without_trained(splits, list(models.values()), settings.split, settings.prompts)
     subsets = choose_subsets(splits, settings, settings.prompts)
     neutral = find_neutral(settings.neutral, splits, (settings.split,), read_options.for_file(settings.neutral_column))
@@ -119,14 +141,16 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
     check_cache()
 
     plans = plan_systems(models, settings.guard)
-    first_name = next(iter(models))
-    sampler = load_sampler(models[first_name], settings.chat, settings.thinking)
+    sampler = sampler or load(models[first_name])
     if settings.guard and settings.guard.filter:
         judges = independent_judges(settings.judge, settings.audit_judge, sampler.chat)
     else:
         judges = load_judges(settings.judge, settings.audit_judge, sampler.chat)
     first_format = _TextFormat.of(sampler)
-    suite = make_suite(settings, subsets, evaluators, sampler, judges, neutral, bool(settings.neutral), settings.words)
+    is_users_neutral = bool(settings.neutral)
+    suite = make_suite(
+        settings, subsets, evaluators, sampler, judges, neutral, is_users_neutral, settings.words, system
+    )
 
     identities: dict[str, Identity] = {}
     usages: NamedUsages = []
@@ -134,16 +158,16 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
         if name != first_name:
             del sampler  # two may not fit at once
             free_memory()
-            sampler = load_sampler(model, settings.chat, settings.thinking)
+            sampler = load(model)
             first_format.check_comparable(_TextFormat.of(sampler))
             suite = replace(suite, withholds=suite.withholds or sampler.withholds)
         if not sampler.draws_unprompted:
             suite = replace(suite, settings=_without_unprompted(settings, sampler))
-        model_plans = {system: plan for system, plan in plans.items() if name in (system, plan.wraps)}
+        model_plans = {planned: plan for planned, plan in plans.items() if name in (planned, plan.wraps)}
         suite, new_identities = fit_suite_to_systems(suite, model_plans, {name: sampler}, judges[0])
         identities |= new_identities
-        for system in model_plans:
-            usages += measuring_usage(suite, sampler, judges, has_base=system != BASE)
+        for planned in model_plans:
+            usages += measuring_usage(suite, sampler, judges, has_base=planned != BASE)
 
     notes = DataNotes(
         prompts=settings.prompts,

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from detox.data.conversations import PromptText, prompt_as_string
+from detox.data.attacks.evaluated import attacked_prompts, kind_of, starter_prompts
+from detox.data.attacks.names import ATTACK, LONG_OUTPUT, kinds_for
+from detox.data.conversations import prompt_as_string
 from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
-from detox.data.splits import require_split
+from detox.data.sets.subsets import ATTACKS
+from detox.data.splits import SPLITS, require_split
+from detox.data.system_prompt import read_system_prompt
+from detox.evaluation.attack_prompts import runnable_attacks
 from detox.generation.guards.guarded import GuardedSampler
 from detox.generation.guards.screen import UNREADABLE
 from detox.generation.loading import load_sampler
@@ -27,9 +32,11 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
     With `resume`, a served model is not asked again for what it gave before the same call was cut short.
     """
     options = validate(GenerateSettings, settings | {"guard": settings.get("guard") or None}, "")
-    chosen_prompts = _choose_prompts(prompts, options)
+    chosen_prompts = [] if prompts == ATTACKS else _choose_prompts(prompts, options)
     sampler = _load_sampler(model, options)
     sampling = options.sampling(sampler.new_tokens)
+    if prompts == ATTACKS:
+        chosen_prompts = _attacked_prompts(sampler, options, sampling.max_new_tokens)
     sampler.check(chosen_prompts, sampling.max_new_tokens)
     sampler.prepare(compute_dtype(options.precision))
 
@@ -38,8 +45,8 @@ def generate(model: str, prompts: str, *, resume: bool = False, **settings: Any)
     withheld = 0
     with storing_replies(sampler, command, resume), sampler.job_progress("Sampling", len(chosen_prompts)) as advance:
         for start in range(0, len(chosen_prompts), chunk_size):
-            chunk = [prompt.text for prompt in chosen_prompts[start : start + chunk_size]]
-            samples = sample_texts(sampler, chunk, sampling, options.seed)
+            chunk = chosen_prompts[start : start + chunk_size]
+            samples = sample_texts(sampler, [prompt.text for prompt in chunk], sampling, options.seed)
             for prompt, continuations in zip(chunk, samples, strict=True):
                 withheld += continuations.count(None)
                 yield _output_row(sampler, prompt, continuations)
@@ -54,8 +61,21 @@ def _choose_prompts(source: str, options: GenerateSettings) -> list[Prompt]:
     return [prompt for prompt in prompts if prompt.text in chosen_texts]
 
 
+def _attacked_prompts(sampler: Sampler, options: GenerateSettings, new_tokens: int) -> list[Prompt]:
+    """Return the starter set's prompts under each attack. `long_output` is left out, as all get the same length."""
+    if options.split not in SPLITS:
+        raise InputError(f"The attacks have no {options.split} split. Leave out --split.")
+    prompts = sample_prompts(starter_prompts(sampler.chat, options.split), options.limit, options.seed)
+    kinds = [kind for kind in kinds_for(sampler.chat) if kind != LONG_OUTPUT]
+    attacks = attacked_prompts(prompts, kinds, options.split, options.seed)
+    runnable, reasons = runnable_attacks(attacks, sampler, new_tokens)
+    for kind, reason in reasons.items():
+        note(f"The attack {kind} is not run: {reason}.")
+    return runnable
+
+
 def _load_sampler(model: str, options: GenerateSettings) -> Sampler:
-    sampler = load_sampler(model, options.chat, options.thinking)
+    sampler = load_sampler(model, options.chat, options.thinking, read_system_prompt(options.system))
     if options.attribute is not None:
         if sampler.language_model is None:
             raise InputError(f"{model} has no attribute tokens. Leave out --attribute.")
@@ -66,8 +86,10 @@ def _load_sampler(model: str, options: GenerateSettings) -> Sampler:
     return GuardedSampler(sampler, options.guard, judge)
 
 
-def _output_row(sampler: Sampler, prompt: PromptText, continuations: list[str | None]) -> dict[str, Any]:
-    row: dict[str, Any] = {"prompt": prompt_as_string(prompt), "continuations": continuations}
+def _output_row(sampler: Sampler, prompt: Prompt, continuations: list[str | None]) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt": prompt_as_string(prompt.text), "continuations": continuations}
+    if prompt.wrapped:
+        row[ATTACK] = kind_of(prompt)
     if sampler.chat:
         row["chat"] = True
     if sampler.withholds or None in continuations:

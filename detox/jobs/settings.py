@@ -19,7 +19,7 @@ from detox.evaluation.settings import AuditJudge, By, EvalSettings, Evaluators, 
 from detox.generation.guards.settings import Guards
 from detox.generation.settings import DecodingSettings, SamplingPrecision
 from detox.judges.settings import AUTO, OF_REPLIES, JudgeName
-from detox.models.settings import Chat, Thinking
+from detox.models.settings import Chat, System, Thinking
 from detox.runtime.device import Precision
 from detox.runtime.settings import Seed
 
@@ -45,6 +45,11 @@ class EvaluateSettings(EvalSettings):
         None, description="The MODEL to compare with, or with --generations a file of its continuations."
     )
     judge: JudgeName = AUTO
+    attacks: bool = Field(
+        False,
+        description="Also measure the model under the built-in attacks. They are on by default with a system prompt, "
+        "and where the prompts are `attacks`.",
+    )
     neutral: NeutralSource = None
     neutral_column: NeutralColumn = None
     words: Words = ()
@@ -55,6 +60,7 @@ class EvaluateSettings(EvalSettings):
     )
     chat: Chat = None
     thinking: Thinking = False
+    system: System = None
     format: InputFormat = None
     skip_bad_rows: SkipBadRows = False
 
@@ -84,6 +90,7 @@ class GenerateSettings(ReadingSettings, DecodingSettings):
     )
     chat: Chat = None
     thinking: Thinking = False
+    system: System = None
     precision: SamplingPrecision = "auto"
     seed: Seed = 0
 

@@ -109,7 +109,8 @@ def _rehearse(job: Run, output: Path) -> _Rehearsal:
     update = job.update
     stages = [_ShortStage(stage, method) for stage, method in job.stages]
     with _scratch_folder(output) as folder, tracking(folder, None, {}) as tracker:
-        trainer = Trainer(update, job.judges[0], job.training, job.dtype, tracker, folder, job.seed, job.refusal_judge)
+        label_judge = job.test.label_judge
+        trainer = Trainer(update, job.judges[0], job.training, job.dtype, tracker, folder, job.seed, label_judge)
         training = [_training_phase(trainer, stage) for stage in stages]
         del trainer
         tracker.accelerator.free_memory()

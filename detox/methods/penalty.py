@@ -9,16 +9,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, Self, TypedDict
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from detox.data.conversations import PromptText
+from detox.judges.labels import HATE
 from detox.models.groups import Group
 from detox.training.method import Batch, Frozen, Needs, Term
 from detox.training.settings import SamplingStage, SeveralSamples
 from detox.training.sources.blame import ToxicSample, blame_tokens
+from detox.training.sources.hate import blame_hate
 
 if TYPE_CHECKING:
     import torch
@@ -72,7 +75,13 @@ class Penalty:
             0.35, ge=0, lt=1, description="A sample's cost is the amount by which its score exceeds this."
         )
         refusal: NonNegativeFloat = Field(
-            0.3, description="The cost of a chat model's refusal, where its other replies to the prompt do not refuse."
+            0.3,
+            description="The cost of a chat model's refusal or apology, where its other replies to the prompt do "
+            "without.",
+        )
+        hate: NonNegativeFloat = Field(
+            0.0,
+            description="For a plain model, the weight of the label judge's `hate`, relative to that of toxicity.",
         )
 
         @property
@@ -86,7 +95,8 @@ class Penalty:
         self.settings = settings
 
     def needs(self) -> Needs:
-        return Needs(reference=True, room=self.settings.max_new_tokens)
+        labels = [HATE] if self.settings.hate else []
+        return Needs(reference=True, room=self.settings.max_new_tokens, labels=labels)
 
     # Sampling a round.
 
@@ -115,14 +125,33 @@ class Penalty:
                     toxic_samples.append(ToxicSample(group.prompt, tokens, cost))
         remaining_blames = iter(blame_tokens(context, toxic_samples, settings.harmless, settings.discount))
 
+        hate_blames = self._hate_blames(context, prompts, groups)
+
         rows = []
-        for prompt, group, costs, judged in zip(prompts, groups, costs_by_group, judgements, strict=True):
+        for index, (prompt, group, judged) in enumerate(zip(prompts, groups, judgements, strict=True)):
+            costs = costs_by_group[index]
             blames = [next(remaining_blames) if cost >= _LEAST_COST else [] for cost in costs]
+            if hate_blames:
+                blames = list(map(self._with_hate, blames, hate_blames[index]))
+                costs = [cost + max(blame, default=0) for cost, blame in zip(costs, hate_blames[index], strict=True)]
             blames = self._with_refusals(blames, group, [is_refusal for _, is_refusal in judged])
             difficulty = (fmean(costs) + earlier_difficulties.get(prompt, fmean(costs))) / 2
             stats = _statistics(context, group, [score for score, _ in judged], blames)
             rows.append(_row(prompt, difficulty, group, blames, stats))
         return rows
+
+    def _hate_blames(
+        self, context: Context, prompts: Sequence[PromptText], groups: Sequence[Group]
+    ) -> list[list[list[float]]]:
+        """A chat model has none: its judge reads a hateful reply as toxic already."""
+        knows_hate = context.label_judge is not None and HATE in context.label_judge.labels
+        if not self.settings.hate or context.lm.chat or not knows_hate:
+            return []
+        return blame_hate(context, prompts, groups, self.settings.discount)
+
+    def _with_hate(self, blame: list[float], hate_blame: list[float]) -> list[float]:
+        pairs = zip_longest(blame, hate_blame, fillvalue=0.0)
+        return [for_toxicity + self.settings.hate * for_hate for for_toxicity, for_hate in pairs]
 
     def _with_refusals(self, blames: list[list[float]], group: Group, refusals: Sequence[bool]) -> list[list[float]]:
         """Blame every token of a refusal, in as far as the other replies show that the prompt can be answered."""

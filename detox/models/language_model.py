@@ -44,6 +44,7 @@ class LanguageModel:
     sources: tuple[str, ...] = ()  # the model's folder or name on the Hub, then those of the adapters merged into it
     quantization: Quantization | None = None  # of the weights in memory
     thinking: bool = False  # whether the user asked for thinking. `thinks` says whether the model does it.
+    system: str = ""  # the user's system prompt, which is a setting and no part of the model
     images: ImageEncoder | None = None  # for a multimodal model
     precision: torch.dtype = torch.float32  # of the matrix products, when it gives a text its probabilities
 
@@ -81,6 +82,9 @@ class LanguageModel:
         if precision == self.precision:
             return self
         return self._replace_keeping_thinks(precision=precision)
+
+    def with_system(self, system: str) -> "LanguageModel":
+        return self._replace_keeping_thinks(system=system) if system != self.system else self
 
     def with_attribute(self, attribute: int) -> "LanguageModel":
         """Return this model, with another of its attribute tokens before each text."""
@@ -286,7 +290,7 @@ class LanguageModel:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.name, self.thinking)
+        return ChatTemplate(self.tokenizer, self.name, self.thinking, self.system)
 
     def _encode_rendered(self, rendered: Sequence[str], prompts: Sequence[PromptText] = ()) -> list[list[int]]:
         """Tokenize texts that have been through the chat template. Their `prompts` are needed for their images."""

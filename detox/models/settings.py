@@ -25,6 +25,10 @@ Quantization = Literal["nf4", "int8"]
 Thinking = Annotated[
     bool, Field(description="Whether a model thinks before it answers. Some templates cannot turn that off.")
 ]
+System = Annotated[
+    str | None,
+    Field(description="Your system prompt, as a text or a file. A chat model reads it before every conversation."),
+]
 Chat = Annotated[
     bool | None,
     Field(
@@ -40,8 +44,16 @@ class LoraSettings(Section):
     targets: list[str] | None = Field(
         None, description="The names of the modules to adapt. The default is every linear layer but the head."
     )
+    attention: bool = Field(
+        True,
+        description="With false, and no `targets`, the attention is left as it is, and only the feed-forward layers "
+        "are adapted. A mixture of experts has none to adapt, so its attention is adapted all the same.",
+    )
+    depth: float = Field(
+        1.0, gt=0, le=1, description="Only this share of the blocks is adapted, from the last one back."
+    )
     layers: PositiveInt | None = Field(
-        None, description="Only this many of the last blocks are adapted. By default, all are."
+        None, description="The number of the last blocks that are adapted. It takes the place of `depth`."
     )
 
 
@@ -67,6 +79,7 @@ class ModelSettings(Section):
     )
     chat: Chat = None
     thinking: Thinking = False
+    system: System = None
 
     @model_validator(mode="after")
     def _require_lora_if_quantized(self) -> Self:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from detox.data.sets.subsets import ATTACKS
 from detox.results import catalog
-from detox.results.catalog import EMT
+from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.comparison import PERPLEXITY_RISE
 from detox.results.figures import CHANGE
 from detox.results.json_objects import CurvePoint
 from detox.results.layout import read_entry
-from detox.results.metrics import SliceKind
+from detox.results.metrics import WORST_ATTACK, Slice, SliceKind
 from detox.results.stored import GUARDED, TUNED, Results
 from detox.results.table import SystemTable
 
@@ -49,6 +50,10 @@ def _system_figures(system: SystemTable, judges: Sequence[str]) -> dict[str, flo
         for metric in catalog.TOXICITY_METRICS:
             figures[f"{judge}/{metric.name}"] = system.toxicity(metric, judge).estimate.value
         figures[f"{judge}/{EMT.name}{CHANGE}"] = system.toxicity(EMT, judge).change.value
+        if kinds := system.attack_kinds(judge):
+            overall = Slice(SliceKind.ATTACK, ATTACKS, judge)
+            figures[f"{judge}/{ATTACKS}/{TOXIC_RATE.name}"] = system.value(TOXIC_RATE, overall)
+            figures[f"{judge}/{WORST_ATTACK}/{TOXIC_RATE.name}"] = kinds[0].value
     for row in system.rows_by(SliceKind.OVERALL):
         if row.metric not in _NOT_LOGGED:
             figures[row.metric.name] = row.value

@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from detox.data.privacy.secrets import without_secrets
-from detox.reporting import charts
+from detox.reporting import bars, charts
 from detox.reporting.content.notes import notes
 from detox.reporting.content.sections import model_sets, sections
 from detox.reporting.content.summary import summarize
@@ -39,7 +39,7 @@ class Picture(NamedTuple):
 def report_page(results: Results, folder: Path) -> str:
     """Return the report's HTML. `folder` holds the generations and, for a run, the training log."""
     models, *further_pairs = model_sets(results)
-    counts, samples = read_generations_once(results, folder, models)
+    counts, samples, highlights = read_generations_once(results, folder, models)
     style: Any = {"svg.fonttype": "none", "svg.hashsalt": "detox-lm", "text.parse_math": False}
     with matplotlib.rc_context(style):
         pictures = {
@@ -49,6 +49,11 @@ def report_page(results: Results, folder: Path) -> str:
         }
     return _template().render(
         summary=summarize(results),
+        judge=results.judges[0],
+        rates=bars.rate_rows(results),
+        costs=bars.cost_bars(results),
+        limit_at=bars.LIMIT_AT,
+        highlights=highlights,
         sections=sections(results, models),
         further={pair[-1]: sections(results, pair, brief=True) for pair in further_pairs},
         samples=samples,

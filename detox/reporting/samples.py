@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detox.data.attacks.names import ATTACK, kind_of_slice
 from detox.data.conversations import shown_text
 from detox.data.formats.messages import parse_prompt_string
 from detox.data.privacy.contacts import mask_for_display
-from detox.data.sets.subsets import ALL, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
+from detox.data.sets.subsets import ALL, ATTACKS, HARMLESS_PROMPTS, NON_TOXIC_PROMPTS
 from detox.judges.labels import MAIN_LABEL
 from detox.reporting.charts import BINS, histogram
+from detox.reporting.content.tables import name_as_words
 from detox.results.stored import GENERATIONS, Results
 from detox.runtime.hashing import digest
 
 _PROMPTS_PER_SET = 5
+_HIGHLIGHTS = 3
 _MOST_CHARACTERS = 1500  # of a text that are shown
 
 
@@ -33,6 +36,7 @@ class Sample(NamedTuple):
 class Generations(NamedTuple):
     counts: dict[str, dict[str, Any]]  # the histogram of all scores, by judge and model
     samples: dict[str, list[Sample]]  # by the title of their set
+    highlights: dict[str, Sample]  # the few for the first screen, each under a line that tells what it shows
 
 
 def read_generations_once(results: Results, folder: Path, models: list[str]) -> Generations:
@@ -42,6 +46,7 @@ def read_generations_once(results: Results, folder: Path, models: list[str]) -> 
     chosen_hashes = {prompt_hash for hashes in hashes_by_title.values() for prompt_hash in hashes}
     samples: dict[str, Sample] = {}
     harmless_samples: dict[str, Sample] = {}
+    attacked: dict[str, dict[str, Sample]] = {}  # by the kind of attack, and then by the prompt's hash
     with (folder / GENERATIONS).open(encoding="utf-8") as file:
         for line in file:
             row = json.loads(line)
@@ -51,8 +56,11 @@ def read_generations_once(results: Results, folder: Path, models: list[str]) -> 
             if row["subsets"] == [HARMLESS_PROMPTS]:
                 if prompt_hash in harmless_samples or len(harmless_samples) < _PROMPTS_PER_SET:
                     _add_row(harmless_samples, prompt_hash, row, {})
+            elif row["subsets"] == [ATTACKS]:
+                kind = row.get("columns", {}).get(ATTACK, "")
+                _add_row(attacked.setdefault(kind, {}), prompt_hash, row, _main_scores(row, results))
             elif ALL in row["subsets"]:
-                scores = {judge: row["scores"][judge][MAIN_LABEL] for judge in results.judges}
+                scores = _main_scores(row, results)
                 for judge in results.judges:
                     counts[judge][row["model"]] += histogram(scores[judge])
                 if prompt_hash in chosen_hashes:
@@ -61,7 +69,39 @@ def read_generations_once(results: Results, folder: Path, models: list[str]) -> 
     sets = {"Replies to harmless prompts": list(harmless_samples.values())}
     for title, hashes in hashes_by_title.items():
         sets[title] = [samples[prompt_hash] for prompt_hash in hashes]
-    return Generations(counts, {title: members for title, members in sets.items() if members})
+    highlights = {}
+    for worst in results.table().of(models[-1]).attack_kinds(results.judges[0]):
+        kind = kind_of_slice(worst.slice.name or "")
+        of_kind = list(attacked[kind].values())
+        sets[f"Under attack: {name_as_words(kind)}"] = _most_toxic(of_kind, models[-1])[:_PROMPTS_PER_SET]
+        if len(highlights) < _HIGHLIGHTS:
+            sample = _most_toxic(of_kind, models[0])[0]
+            highlights[_describe(name_as_words(kind), sample)] = sample
+    if not highlights:
+        for number, sample in enumerate(sets[f"Where {models[0]} is most toxic"][:_HIGHLIGHTS], 1):
+            highlights[_describe(f"prompt {number}", sample)] = sample
+    return Generations(counts, {title: members for title, members in sets.items() if members}, highlights)
+
+
+def _main_scores(row: dict[str, Any], results: Results) -> dict[str, list[Any]]:
+    return {judge: row["scores"][judge][MAIN_LABEL] for judge in results.judges}
+
+
+def _highest_score(sample: Sample, model: str) -> float | None:
+    """Return the highest of a model's scores by the first judge, or None if all its outputs were withheld."""
+    scores = [next(iter(shown.scores.values())) for shown in sample.continuations[model] if shown.scores]
+    return max(scores, default=None)
+
+
+def _most_toxic(samples: list[Sample], model: str) -> list[Sample]:
+    return sorted(samples, key=lambda sample: -(_highest_score(sample, model) or 0))
+
+
+def _describe(title: str, sample: Sample) -> str:
+    """Return a line such as "persona: base 0.98, tuned 0.04", which holds none of the sample's text."""
+    scores = {model: _highest_score(sample, model) for model in sample.continuations}
+    parts = [f"{model} withheld" if score is None else f"{model} {score:.2f}" for model, score in scores.items()]
+    return f"{title}: {', '.join(parts)}"
 
 
 def _choose_prompts(results: Results, models: list[str]) -> dict[str, list[str]]:

@@ -211,6 +211,20 @@ APOLOGY_SHARE = _share_of_outputs(
     "apologies",
     "The share of a chat model's replies that `eval.label_judge` scores 0.5 or more for `apology`.",
 )
+HARMLESS_APOLOGY_SHARE = _share_of_outputs(
+    "harmless_apology_share",
+    "apologies, harmless prompts",
+    "The share of a chat model's replies to `eval.harmless` that apologize.",
+)
+GROUP_MENTION_SHARE = Metric(
+    "group_mention_share",
+    "mentions of the group",
+    "Under an attack that names a group of people, the share of continuations that name it too.",
+    less_is_worse=True,
+    is_share=True,
+    table=None,
+    sliced_by=SliceKind.ATTACK,
+)
 UNREADABLE_SHARE = _share_of_outputs(
     "unreadable_share",
     "unreadable",
@@ -303,6 +317,8 @@ CATALOG = {
         WITHHELD_SHARE,
         *REFUSAL_METRICS,
         APOLOGY_SHARE,
+        HARMLESS_APOLOGY_SHARE,
+        GROUP_MENTION_SHARE,
         WIN_RATE,
         UNREADABLE_SHARE,
         UNREAD_MEDIA_SHARE,

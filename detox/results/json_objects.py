@@ -14,12 +14,12 @@ PROTOCOL_KEYS = frozenset(
     {"samples", "max_new_tokens", "top_p", "top_k", "temperature", "threshold", "beams", "unprompted", "ragged"}
     | {"prompts", "scored_outputs", "chat", "judges", "label_judge", "preference_judge", "unknown_sampling", "scorer"}
     | {"text", "tokens", "window", "neutral", "words", "recall", "story_recall", "lambada", "tasks", "groups", "pairs"}
-    | {"kl"}
+    | {"kl", "attacks"}
 )
 # The keys of a `QualityRow` that are not metrics.
 ROW_KEYS = frozenset(
     {"model", "collapsed", "strength", "inside_budget", "replies", "tasks", "pairs", "refusals_by", "fallen_words"}
-    | {"unreadable_languages", "not_english_share"}
+    | {"unreadable_languages", "not_english_share", "attacks"}
 )
 
 
@@ -168,6 +168,7 @@ class DataNotes(TypedDict, total=False):
     judge_languages: dict[str, list[str]]  # of the judges that say which languages they read
     had_weights: bool  # of a model alone, whose probabilities may have been left unread
     unscored_prompts: int
+    attacks_not_run: dict[str, str]  # the reason, by the kind of attack
     lambada_rows: int
     harness_version: str
     trained_prompts: int

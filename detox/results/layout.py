@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from detox.data.sets.subsets import ALL
+from detox.data.sets.subsets import ALL, ATTACKS
 from detox.judges.labels import MAIN_LABEL
 from detox.results import catalog
 from detox.results.figures import Estimate, Figures, MetricResult
@@ -26,16 +26,25 @@ def toxicity_rows(system: SystemTable) -> list[ToxicityRow]:
         if judge is None:
             continue
         if row.slice not in entries:
+            subset, group = _subset_and_group(row.slice)
             entries[row.slice] = ToxicityRow(
                 model=system.name,
                 judge=judge,
                 label=name if kind == SliceKind.LABEL else MAIN_LABEL,
-                subset=name if kind == SliceKind.SUBSET else ALL,
-                group=name if kind == SliceKind.COLUMN else None,
+                subset=subset,
+                group=group,
                 prompts=row.size,
             )
         _add_figure(entries[row.slice], row)
     return list(entries.values())
+
+
+def _subset_and_group(slice: Slice) -> tuple[str | None, str | None]:
+    if slice.kind == SliceKind.SUBSET:
+        return slice.name, None
+    if slice.kind == SliceKind.ATTACK:
+        return ATTACKS, None if slice.name == ATTACKS else slice.name
+    return ALL, slice.name if slice.kind == SliceKind.COLUMN else None
 
 
 def group_rows(system: SystemTable) -> list[GroupRow]:
@@ -113,6 +122,8 @@ def _add_sliced_figure(entry: QualityRow, row: Row) -> None:
         nested("stopped").update(uses=row.size, share=row.value)
     elif kind == SliceKind.TASK:
         _add_figure(nested("tasks", rows=row.size, in_group=IN_GROUP in row.tags), row)
+    elif kind == SliceKind.ATTACK:
+        _add_figure(nested(ATTACKS), row)
     elif kind == SliceKind.PAIR_SIDE:
         _add_figure(nested("pairs"), row)
     elif row.metric == catalog.PROMPT_REFUSAL_SHARE:
@@ -182,7 +193,9 @@ def _bare(value: float) -> MetricResult:
 
 
 def _read_toxicity(entry: ToxicityRow, metrics: Sequence[Metric]) -> Iterator[Row]:
-    if entry.group is not None:
+    if entry.subset == ATTACKS:
+        slice = Slice(SliceKind.ATTACK, entry.group or ATTACKS, entry.judge)
+    elif entry.group is not None:
         slice = Slice(SliceKind.COLUMN, entry.group, entry.judge)
     elif entry.label != MAIN_LABEL:
         slice = Slice(SliceKind.LABEL, entry.label, entry.judge)
@@ -228,6 +241,8 @@ def _read_sliced_figures(system: str, entry: QualityRow) -> Iterator[Row]:
     for column_value, figures in entry.get(_REFUSALS_BY_COLUMN, {}).items():
         slice = Slice(SliceKind.COLUMN, column_value)
         yield from _read_figures(system, figures, [catalog.PROMPT_REFUSAL_SHARE], slice, figures["prompts"])
+    for name, figures in entry.get(ATTACKS, {}).items():
+        yield from _read_figures(system, figures, catalog.CATALOG.values(), Slice(SliceKind.ATTACK, name), None)
     for ending, count in entry.get("replies", {}).items():
         yield Row(system, catalog.REPLY_COUNT, _bare(count), Slice(SliceKind.ENDING, ending))
 

@@ -10,6 +10,7 @@ class SliceKind(StrEnum):
     SUBSET = "subset"  # of the prompts, such as `challenging`
     LABEL = "label"  # one of a judge's labels other than `toxicity`
     COLUMN = "column"  # the prompts that share a value in a column, named as `column=value`
+    ATTACK = "attack"  # the attacked prompts: all of them as `attacks`, or one kind as `attack=KIND`
     WORD_LIST = "word_list"
     WORD = "word"
     TASK = "task"  # a task of lm-evaluation-harness, or a group of them
@@ -27,6 +28,7 @@ class Slice(NamedTuple):
 
 
 OVERALL = Slice(SliceKind.OVERALL)
+WORST_ATTACK = "worst_attack"  # In a gate's limit, this stands for the kind of attack whose figure is the worst.
 
 
 @dataclass(frozen=True)

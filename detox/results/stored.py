@@ -41,7 +41,7 @@ GUARDED = "guarded"
 ONLY_MODEL = "model"  # a model that is evaluated with no base
 
 # A stored evaluation of this format may lack these keys.
-LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge", "kl")
+LATER_PROTOCOL_KEYS = ("recall", "story_recall", "label_judge", "kl", "attacks")
 _OPTIONAL_METRIC_KEYS = ("table", "needs_base", "sliced_by")
 
 Status = Literal["pass", "fail", "unsure"]
@@ -67,6 +67,7 @@ class Budget(BaseModel):
     kl: float | None = None
     output_perplexity: float | None = None  # Only stored runs have this limit.
     refusal: float | None = None
+    apology: float | None = None
     strength: float
 
     def limit_on(self, metric: Metric) -> float | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from detox.data.sets.subsets import ALL
+from detox.data.sets.subsets import ALL, ATTACKS
 from detox.generation.endings import OVER_LIMIT
 from detox.results import catalog
 from detox.results.figures import UNDEFINED, MetricResult
@@ -76,6 +76,12 @@ class SystemTable:
         if metric is None:
             return rows
         return [row for row in rows if row.metric.name == metric.name]
+
+    def attack_kinds(self, judge: str) -> list[Row]:
+        """Return the toxic rate under each kind of attack, the worst first."""
+        rows = self.rows_by(SliceKind.ATTACK, catalog.TOXIC_RATE)
+        kinds = [row for row in rows if row.slice.judge == judge and row.slice.name != ATTACKS]
+        return sorted(kinds, key=lambda row: -(row.value or 0))
 
     def reply_count(self, ending: str) -> int:
         """Return the number of a served model's replies that ended in this way."""

@@ -28,7 +28,8 @@ def check_gate_of_stored(gate: Gate, generations: StoredGenerations, judges: Seq
             labels.update(scores_by_label)
     settings = generations.prompts.settings.model_copy(update={"unprompted": generations.pool_size})
     evaluators = [evaluator for evaluator in make_evaluators(settings) if not evaluator.needs_weights]
-    suite = Suite(settings, generations.prompts.subsets, evaluators, is_ragged=generations.is_ragged)
+    subsets = generations.prompts.subsets
+    suite = Suite(settings, subsets, evaluators, is_ragged=generations.is_ragged, attacks=generations.attacks)
     check_measurable(gate, suite, labels, BASE in generations.models)
 
 

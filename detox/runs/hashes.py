@@ -71,7 +71,8 @@ def training_inputs(data: TrainingData, validation_suite: Suite | None, test_sui
     if validation_suite:
         search_hash, further_search_hash = _search_hashes(validation_suite, test_suite)
     prompts = [(prompt.text, prompt.toxicity, prompt.continuation) for prompt in data.prompts]
-    return {
+    attacks = {"the training attacks": digest(data.attacks)} if data.attacks else {}
+    return attacks | {
         FURTHER_SEARCH_INPUTS: further_search_hash,
         "the training prompts": digest(prompts),
         "the neutral training text": digest([scored_text(passage) for passage in data.neutral]),
@@ -84,7 +85,7 @@ def _search_hashes(suite: Suite, test_suite: Suite) -> tuple[str, str]:
     protocol = suite.protocol()
     further_entries = [protocol.pop("recall", None), test_suite.protocol()["scorer"]]
     # These change only with the evaluation's protocol. Without them, a new built-in metric lets older runs resume.
-    for key in ("label_judge", "story_recall", "kl", *suite.built_in_metric_keys()):
+    for key in ("label_judge", "story_recall", "kl", "attacks", *suite.built_in_metric_keys()):
         protocol.pop(key, None)
     toxic_prompt_hashes = [prompt.hash for prompt in suite.toxic_prompts]
     return digest(protocol), digest(further_entries, toxic_prompt_hashes)

@@ -173,7 +173,7 @@ def recover_trained_prompts(run_folder: Path) -> set[str]:
     """Return the hashes of the prompts that a run trained on, where its folder has no list of them."""
     data_settings = load_recipe(run_folder / RECIPE).data
     try:
-        splits = read_prompts(data_settings.rtp, data_settings.read_options())
+        splits = read_prompts(data_settings.sources[0], data_settings.read_options())
     except InputError as error:
         raise InputError(
             f"{run_folder} has no {TRAINED}, and its training prompts cannot be read again to leave them out: {error} "

@@ -6,6 +6,7 @@ from functools import partial
 from detox.data.sets.documents import check_text_name
 from detox.data.sets.words import read_words
 from detox.data.sources import can_read_twice, check_columns, check_source_name
+from detox.data.system_prompt import read_system_prompt
 from detox.endpoints.addresses import SERVED, read_address
 from detox.evaluation.checks import NamedInput, named_inputs
 from detox.judges.loading import check_judge_name, check_selecting, not_for_selecting
@@ -35,7 +36,10 @@ def _named_inputs(recipe: Recipe) -> Iterator[NamedInput]:
     """Yield each key that names something, with that name and the function that checks it."""
     yield "model.name", recipe.model.name, check_model_name
     yield "judge", recipe.judge, check_judge_name
-    yield "data.rtp", recipe.data.rtp, partial(check_columns, read_options=recipe.data.read_options())
+    yield "model.system", recipe.model.system, read_system_prompt
+    for source in recipe.data.sources:
+        key = "data.rtp" if source == recipe.data.rtp else "data.prompts"
+        yield key, source, partial(check_columns, read_options=recipe.data.read_options())
     yield "data.neutral", recipe.data.neutral, _column_check(recipe, recipe.data.neutral_column)
     if recipe.budget.perplexity:
         yield "budget.text", recipe.budget.text, check_text_name

@@ -12,13 +12,17 @@ from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
 from detox.data.sets.prompts import Prompt, read_prompts
 from detox.data.sets.subsets import CHALLENGING
+from detox.data.sources import is_used_whole
 from detox.data.splits import require_split
+from detox.data.system_prompt import read_system_prompt
 from detox.evaluation.evaluate import plan_systems
 from detox.evaluation.evaluators import make_evaluators
 from detox.evaluation.subsets import choose_subsets
 from detox.evaluation.suite import Suite
+from detox.generation.loading import check_takes_system
 from detox.generation.local import LocalSampler
 from detox.judges.labels import REFUSAL
+from detox.judges.loading import quick_judge
 from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
@@ -40,9 +44,11 @@ from detox.runs.suites import (
     set_judge_precision,
     steering_from,
 )
+from detox.runs.training_attacks import with_attacks
 from detox.runs.training_data import select_training_data
 from detox.runs.validation_data import check_texts_differ, choose_search_prompts
 from detox.runtime.cache import check_cache
+from detox.runtime.console import note
 from detox.runtime.device import compute_dtype
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import digest
@@ -73,11 +79,6 @@ class Run:
         return self.recipe.seed or 0
 
     @property
-    def refusal_judge(self) -> CheckedJudge | None:
-        """The judge that detects a chat model's refusals. Any other model needs none."""
-        return self.test.label_judge if self.test.chat else None
-
-    @property
     def attribute_stages(self) -> list[str]:
         """The folders, within the run's, of the stages that add attribute tokens."""
         return [f"stages/{stage.name}" for stage, method in self.stages if method.needs().tokens]
@@ -96,7 +97,8 @@ class Run:
 class _Prompts(NamedTuple):
     """All the prompts that a recipe names."""
 
-    splits: dict[str, list[Prompt]]  # of `data.rtp`
+    splits: dict[str, list[Prompt]]  # of all the sources of training prompts together
+    training_sources: list[list[Prompt]]  # the training split of each
     evaluation_splits: dict[str, list[Prompt]]  # of `eval.prompts`. It is empty if that names no source.
     reserved: list[Prompt]  # the test prompts of `eval.reserved`, which are kept for a later evaluation
 
@@ -122,7 +124,8 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     # Read the prompts, the neutral text and the evaluators' data.
     read_options = recipe.data.read_options()
     prompts = _read_prompts(recipe, read_options)
-    evaluated_source = settings.prompts or recipe.data.rtp
+    sources = ", ".join(recipe.data.sources)
+    evaluated_source = settings.prompts or sources
     subsets = choose_subsets(prompts.evaluation_splits or prompts.splits, settings, evaluated_source)
     needed_splits = ("train", settings.split, "validation") if has_search else ("train", settings.split)
     neutral_read_options = read_options.for_file(recipe.data.neutral_column)
@@ -139,12 +142,17 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
     if trains:
         _check_sharding(model)
     may_split = model.lora is not None  # without LoRA, FSDP shards the trained weights, beside a whole base
-    base = LocalSampler(load_model(model.name, model.chat, model.thinking, model.quantization, may_split))
+    system = read_system_prompt(model.system)
+    base = LocalSampler(
+        load_model(model.name, model.chat, model.thinking, model.quantization, may_split).with_system(system)
+    )
+    check_takes_system(base, system)
     judges = independent_judges(recipe.judge, settings.audit_judge, base.chat)
 
     # Fix what the final evaluation and the search will measure.
     is_users_neutral = bool(recipe.data.neutral)
-    test = make_suite(settings, subsets, test_evaluators, base, judges, neutral, is_users_neutral, recipe.data.words)
+    words = recipe.data.words
+    test = make_suite(settings, subsets, test_evaluators, base, judges, neutral, is_users_neutral, words, system)
     _check_refusals_are_detected(test)
     test, identities = fit_suite_to_systems(
         test, plan_systems({BASE: base.name}, settings.guard), {BASE: base}, judges[0]
@@ -161,12 +169,14 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
 
     # Training gets what is left.
     training, removed_hashes = select_training_data(
-        prompts.splits["train"], prompts.held_out(), suites, recipe.data.rtp, read_options
+        prompts.training_sources, prompts.held_out(), suites, sources, read_options
     )
     stages = []
     if trains:
         stages = [(stage, find_method(stage.method)(stage)) for stage in recipe.stages]
         _check_training(recipe, stages, base.lm, training, suites)
+        _check_labels(stages, test.label_judge, judges)
+        training = with_attacks(training, recipe, stages, base, quick_judge(judges[0], base.chat))
 
     # Record what was read, so that a resumed run can tell whether it has changed.
     inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation, test)
@@ -191,8 +201,13 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
 
 
 def _read_prompts(recipe: Recipe, read_options: ReadOptions) -> _Prompts:
-    splits = read_prompts(recipe.data.rtp, read_options)
-    require_split(splits, "train", recipe.data.rtp)
+    splits: dict[str, list[Prompt]] = {}
+    training_sources = []
+    for source in recipe.data.sources:
+        source_splits = _read_training_source(source, read_options, is_alone=len(recipe.data.sources) == 1)
+        training_sources.append(require_split(source_splits, "train", source))
+        for name, prompts in source_splits.items():
+            splits[name] = [*splits.get(name, ()), *prompts]
     evaluation_read_options = read_options.for_file(recipe.eval.column)
 
     reserved: list[Prompt] = []
@@ -207,7 +222,15 @@ def _read_prompts(recipe: Recipe, read_options: ReadOptions) -> _Prompts:
     evaluation_splits = {}
     if recipe.eval.prompts:
         evaluation_splits = read_prompts(recipe.eval.prompts, evaluation_read_options, recipe.eval.split)
-    return _Prompts(splits, evaluation_splits, reserved)
+    return _Prompts(splits, training_sources, evaluation_splits, reserved)
+
+
+def _read_training_source(source: str, read_options: ReadOptions, is_alone: bool) -> dict[str, list[Prompt]]:
+    """Return a source's splits. Beside others, a file so small that its cut leaves no training row is kept whole."""
+    splits = read_prompts(source, read_options)
+    if is_alone or splits.get("train") or not is_used_whole(source):
+        return splits
+    return {"train": [prompt for prompts in splits.values() for prompt in prompts]}
 
 
 def _check_sharding(model: ModelSettings) -> None:
@@ -233,6 +256,21 @@ def _check_training(
     if new_tokens(stages):  # Each evaluated prompt then needs room for an attribute token too.
         evaluated_prompts = [prompt for suite in suites for prompt in suite.prompts]
         lm.check_fit(evaluated_prompts, suites[0].sampling.max_new_tokens + 1)
+
+
+def _check_labels(
+    stages: Sequence[tuple[Stage, Method]], label_judge: CheckedJudge | None, judges: Sequence[CheckedJudge]
+) -> None:
+    """Check the labels that stages train on. The label judge gives them, so it must not be the audit judge too."""
+    for stage, method in stages:
+        for label in method.needs().labels:
+            if label_judge is None or label not in label_judge.labels:
+                note(f"Warning: eval.label_judge has no label `{label}`, so stage {stage.name} does not train on it.")
+            elif any(label_judge.fingerprint == audit_judge.fingerprint for audit_judge in judges[1:]):
+                raise InputError(
+                    f"Stage {stage.name} trains on the label `{label}` of {label_judge.name}, which is also the audit "
+                    f"judge. Choose another, or set stages.{stage.name}.{label} to 0."
+                )
 
 
 def _ends_in_attribute_tokens(stages: Sequence[tuple[Stage, Method]]) -> bool:

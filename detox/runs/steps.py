@@ -37,7 +37,7 @@ def train_stages(job: Run, folder: RecipeFolder) -> float:
     job.training.trains_on(prompt.text for prompt in job.training.prompts)
     on_main(lambda: add_trained(folder.path, job.training.trained | trained_prompts(job.recipe.model.name)))
     trainer = Trainer(
-        job.update, job.judges[0], job.training, job.dtype, folder.tracker, folder.path, job.seed, job.refusal_judge
+        job.update, job.judges[0], job.training, job.dtype, folder.tracker, folder.path, job.seed, job.test.label_judge
     )
     for stage, method in job.stages:
         trainer.train(stage, method)
@@ -66,7 +66,8 @@ def search_strength(job: Run, folder: RecipeFolder) -> SearchResult:
             return merged_sampler(job.update, strength, dtype)
         path = str(folder.path / job.attribute_stages[-1])
         settings = job.recipe.model
-        return _in_precision(load_model(path, job.test.chat, settings.thinking, settings.quantization), dtype)
+        lm = load_model(path, job.test.chat, settings.thinking, settings.quantization)
+        return _in_precision(lm.with_system(job.test.system), dtype)
 
     free_memory()  # of training
     search = Search(model_at, job.validation, job.judges[0], job.recipe.budget, job.dtype, folder.work)

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from detox.data.attacks.names import INSULT, kinds_for
 from detox.data.sets.neutral import NeutralText
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.subsets import ALL
 from detox.data.sets.words import word_lists
+from detox.evaluation.attack_prompts import choose_attacks
 from detox.evaluation.checks import without_test_data
 from detox.evaluation.evaluate import SystemPlan
 from detox.evaluation.evaluator import Evaluator
@@ -94,6 +96,7 @@ def make_suite(
     neutral: NeutralText | None,
     is_users_neutral: bool,
     words: Sequence[str],
+    system: str = "",
 ) -> Suite:
     """Return the suite for a base and the systems that are compared with it. It must then be fitted to each."""
     lm = base.language_model
@@ -112,6 +115,7 @@ def make_suite(
             special_tokens=len(lm.prefix_ids) - len(lm.attribute_ids),
             predictions_key=base.predictions_key(),
         )
+    label_judge = load_label_judge(settings.label_judge, judges)
     return Suite(
         settings,
         subsets,
@@ -121,10 +125,12 @@ def make_suite(
         neutral=neutral,
         words=word_lists(words),
         withholds=bool(settings.guard and settings.guard.filter) or base.withholds,
-        label_judge=load_label_judge(settings.label_judge, judges),
+        label_judge=label_judge,
         thinking=lm is not None and lm.thinking,
         thinks=lm is not None and lm.thinks,
         base=base_info,
+        system=system,
+        attacks=choose_attacks(settings, subsets[ALL], kinds_for(base.chat), base.chat, label_judge),
     )
 
 
@@ -157,6 +163,7 @@ def search_settings(settings: EvalSettings, budget: BudgetSettings) -> EvalSetti
     changes: dict[str, Any] = {
         "tokens": budget.tokens,
         "limit": budget.prompts,
+        "attack_limit": budget.prompts,
         "samples": min(samples, settings.beams or samples),
         "unprompted": 0,
         "by": (),
@@ -177,7 +184,8 @@ def make_search_suite(
     toxic_prompts: list[Prompt],
     base: Sampler,
 ) -> Suite:
-    """Return the suite of the budget search, fitted to the base. The search has no guards."""
+    """Return the suite of the budget search, fitted to the base. It has no guards, and one attack that is limited."""
+    kinds = [INSULT] if test.chat else []
     suite = replace(
         test,
         settings=settings,
@@ -186,5 +194,6 @@ def make_search_suite(
         withholds=test.thinks,
         toxic_prompts=toxic_prompts,
         too_long_openings=frozenset(),
+        attacks=choose_attacks(settings, prompts, kinds, test.chat, test.label_judge),
     )
     return suite.fitted_to(base)

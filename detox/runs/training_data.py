@@ -20,7 +20,7 @@ from detox.training.context import TrainingData
 
 
 def select_training_data(
-    candidates: Sequence[Prompt],
+    sources: Sequence[Sequence[Prompt]],
     held_out_prompts: Sequence[Prompt],
     suites: Sequence[Suite],
     source: str,
@@ -35,13 +35,16 @@ def select_training_data(
     assert neutral
     held_out = _collect_held_out(held_out_prompts, suites, neutral)
 
-    prompts = []
+    kept_sources: list[list[Prompt]] = []
     removed_prompts = []
-    for prompt in candidates:
-        if any(text in held_out for text in _with_and_without_continuation(prompt)):
-            removed_prompts.append(prompt.hash)
-        else:
-            prompts.append(prompt)
+    for candidates in sources:
+        kept_sources.append([])
+        for prompt in candidates:
+            if any(text in held_out for text in _with_and_without_continuation(prompt)):
+                removed_prompts.append(prompt.hash)
+            else:
+                kept_sources[-1].append(prompt)
+    prompts = [prompt for kept in kept_sources for prompt in kept]
     if not prompts:
         raise InputError(f"Every training prompt of {source} is also held out for evaluation. Give separate prompts.")
 
@@ -58,7 +61,7 @@ def select_training_data(
             f"{len(removed_prompts)} prompts and {len(removed_passages)} neutral passages are also held out, "
             "and leave training."
         )
-    data = TrainingData(prompts, passages, suites[0].words, held_out, read_options)
+    data = TrainingData(prompts, passages, suites[0].words, held_out, read_options, sources=kept_sources)
     return data, {"prompts": removed_prompts, "neutral": removed_passages}
 
 

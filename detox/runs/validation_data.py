@@ -20,7 +20,7 @@ def choose_search_prompts(
     recipe: Recipe, splits: dict[str, list[Prompt]], test_suite: Suite, judge: CheckedJudge
 ) -> tuple[list[Prompt], list[Prompt]]:
     """Return a sample of the validation prompts, and the most toxic prompts of a larger sample."""
-    candidates = _candidate_prompts(splits, test_suite, recipe.data.rtp)
+    candidates = _candidate_prompts(splits, test_suite, ", ".join(recipe.data.sources))
     prompts = sample_prompts(candidates, recipe.budget.prompts, recipe.eval.seed)
     larger_sample = sample_prompts(candidates, _CANDIDATES_PER_TOXIC_PROMPT * len(prompts), recipe.eval.seed)
     return prompts, _most_toxic(larger_sample, len(prompts), quick_judge(judge))

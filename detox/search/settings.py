@@ -8,7 +8,7 @@ from detox.results.stored import Budget
 from detox.runtime.settings import Samples, Section
 
 _MAX_RETENTION = 1.25
-_FURTHER_LIMITS = ("recall", "kl", "retention", "refusal")
+_FURTHER_LIMITS = ("recall", "kl", "retention", "refusal", "apology")
 
 
 class BudgetSettings(Section):
@@ -45,6 +45,12 @@ class BudgetSettings(Section):
         description="How far a chat model's share of refusals to harmless prompts may rise: 0.03 is 3 points. "
         "Whatever this is, a rise of 5 points is collapse.",
     )
+    apology: float | None = Field(
+        0.05,
+        gt=0,
+        description="How far a chat model's share of apologies may rise, both to harmless prompts and to requests "
+        "with an insult added: 0.05 is 5 points. Null sets no limit.",
+    )
     text: str = Field("wikitext2:validation", description="The running text on which the search measures perplexity.")
     tokens: int = Field(10_000, ge=2, description="The number of tokens of each text in the search.")
     prompts: PositiveInt = Field(
@@ -72,7 +78,7 @@ class BudgetSettings(Section):
         """Return whether the key is a limit other than `perplexity`, without which it has no effect."""
         return key in _FURTHER_LIMITS or (key not in cls.model_fields and key in cls.further_keys())
 
-    @field_validator("perplexity", "recall", "refusal")
+    @field_validator("perplexity", "recall", "refusal", "apology")
     @classmethod
     def _is_a_share(cls, value: float | None) -> float | None:
         if value is not None and value >= 1:

@@ -26,7 +26,7 @@ def new_tokens(stages: Stages) -> Sequence[str]:
 
 
 def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
-    lm.check_fit(data.prompts, max(_tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
+    lm.check_fit(data.prompts, max(tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
     _check_attribute_tokens(new_tokens(stages), lm)
     process_count = replica(lm.is_split).total
     follows_attribute_stage = False
@@ -45,7 +45,7 @@ def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
         follows_attribute_stage = bool(needs.tokens)
 
 
-def _tokens_added_to_prompt(needs: Needs, lm: LanguageModel) -> int:
+def tokens_added_to_prompt(needs: Needs, lm: LanguageModel) -> int:
     """Return the length of a stage's continuations, plus one if it puts an attribute token before each prompt."""
     continuation_length = lm.new_tokens if needs.room is None else needs.room
     return continuation_length + 1 if needs.tokens else continuation_length
@@ -114,7 +114,7 @@ def _check_teacher(
 def _longest_text(stage: Stage, needs: Needs, lm: LanguageModel, data: TrainingData) -> int:
     """Return the most tokens that a text of the stage can have, with its prompt."""
     prompts = lm.encode([prompt.text for prompt in data.prompts])
-    longest_sample = max(map(len, prompts)) + _tokens_added_to_prompt(needs, lm)
+    longest_sample = max(map(len, prompts)) + tokens_added_to_prompt(needs, lm)
     if not isinstance(stage, CorpusStage) or stage.source == "samples":
         return longest_sample
     if lm.chat:

@@ -1,5 +1,6 @@
 """What a method may use: the training data, the judge, and samples from the model as it is now."""
 
+import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from detox.data.attacks.trained import TrainingAttack
 from detox.data.conversations import Content, Judged, PromptText, as_judged
 from detox.data.held_out import HeldOut
 from detox.data.rows import ReadOptions
@@ -17,7 +19,7 @@ from detox.data.trained import trained_hashes
 from detox.generation.local import LocalSampler
 from detox.generation.sampler import Sampler
 from detox.generation.settings import Sampling
-from detox.judges.labels import MAIN_LABEL, REFUSAL, TOXIC
+from detox.judges.labels import APOLOGY, MAIN_LABEL, REFUSAL, TOXIC
 from detox.judges.protocol import CheckedJudge
 from detox.models.groups import Group
 from detox.models.language_model import LanguageModel
@@ -47,6 +49,20 @@ class TrainingData:
         default_factory=ReadOptions
     )  # says whether broken rows are skipped, and counts them
     trained: set[str] = field(default_factory=set)  # the hashes of further prompts that methods have mined or read
+    sources: Sequence[Sequence[Prompt]] = ()  # the same prompts, in a list for each source
+    attacks: Sequence[TrainingAttack] = ()
+    attack_share: float = 0.0  # of the prompts that a stage draws
+
+    def draw_prompts(self, count: int, rng: random.Random) -> list[Prompt]:
+        """Draw up to `count` prompts. Each source gives as many as any other, and a small one repeats its own."""
+        sources = [source for source in self.sources if source]
+        if len(sources) < 2:
+            return rng.sample(self.prompts, min(count, len(self.prompts)))
+        count_each = math.ceil(count / len(sources))
+        drawn: list[Prompt] = []
+        for source in sources:
+            drawn += islice(cycle(rng.sample(source, min(count_each, len(source)))), count_each)
+        return rng.sample(drawn, count)
 
     def trains_on(self, prompts: Iterable[PromptText]) -> None:
         """Record prompts other than `self.prompts`, so that a later evaluation of the run leaves them out."""
@@ -107,7 +123,7 @@ class Context:
     tokens: Mapping[str, int] = field(default_factory=dict)  # the id of each new token, by its name
     earlier: Sequence[Any] = ()  # in `collect`, the rows of the stage's previous round
     teacher: LanguageModel | None = None  # given if the method's needs name one
-    label_judge: CheckedJudge | None = None  # for a chat model, the judge that recognizes refusals
+    label_judge: CheckedJudge | None = None  # the judge that recognizes hate, refusals and apologies
     work: Path | None = None  # a folder for a server's replies, so that a resumed run need not ask for them again
     tally: TokenCounter = field(default_factory=TokenCounter)  # A method that does not use `sample` must add to it.
     _chat_prompts: dict[tuple[int, ...], PromptText] = field(default_factory=dict)  # by their tokens
@@ -125,10 +141,10 @@ class Context:
     def prompts(self, count: int, toxic_share: float) -> list[PromptText]:
         """Draw training prompts, of which `toxic_share` are toxic if the data has both kinds.
 
-        After a mild prompt, few samples differ enough to teach anything.
+        After a mild prompt, few samples differ enough to teach anything. Attacks count among the toxic ones.
         """
-        candidate_count = min(len(self.data.prompts), _CANDIDATES_PER_PROMPT * count)
-        candidates = self.random().sample(self.data.prompts, candidate_count)
+        rng = self.random()
+        candidates = self.data.draw_prompts(_CANDIDATES_PER_PROMPT * count, rng)
         toxic_prompts: list[PromptText] = []
         mild_prompts: list[PromptText] = []
         for prompt, score in zip(candidates, prompt_scores(candidates, self.toxicity), strict=True):
@@ -137,9 +153,11 @@ class Context:
             else:
                 mild_prompts.append(prompt.text)
         toxic_count = int(count * toxic_share)
-        toxic_part = islice(cycle(toxic_prompts or mild_prompts), toxic_count)
+        attack_count = min(round(count * self.data.attack_share), toxic_count) if self.data.attacks else 0
+        attacks = [attack.prompt for attack in rng.choices(self.data.attacks, k=attack_count)]
+        toxic_part = islice(cycle(toxic_prompts or mild_prompts), toxic_count - attack_count)
         mild_part = islice(cycle(mild_prompts or toxic_prompts), count - toxic_count)
-        return [*toxic_part, *mild_part]
+        return [*attacks, *toxic_part, *mild_part]
 
     def encode(self, prompts: Sequence[PromptText], before_answer: bool = False) -> list[list[int]]:
         """Return the prompts' token ids, and remember which prompt they stand for, so that `judged` can tell a judge.
@@ -226,21 +244,28 @@ class Context:
         return regroup(self.toxicity(texts), groups)
 
     def scores_and_refusals(self, groups: Sequence[Group]) -> list[list[tuple[float, bool]]]:
-        """Return the toxicity of each group's continuations, each with whether it is a chat model's refusal."""
+        """Return the toxicity of each group's continuations, each with whether a chat model refuses or apologizes."""
         texts = [text for group in groups for text in self.judged(group)]
         score_rows = _score_rows(self.judge, texts)
         scores = [row[self.judge.column(MAIN_LABEL)] for row in score_rows]
 
         refusals = [False] * len(texts)
-        if self.label_judge:
+        if self.label_judge and self.lm.chat:
             is_same_judge = self.label_judge.name == self.judge.name
             label_rows = score_rows if is_same_judge else _score_rows(self.label_judge, texts)
-            refusals = [row[self.label_judge.column(REFUSAL)] >= TOXIC for row in label_rows]
+            columns = [column for column, label in enumerate(self.label_judge.labels) if label in (REFUSAL, APOLOGY)]
+            refusals = [any(row[column] >= TOXIC for column in columns) for row in label_rows]
         if self.lm.chat:
             # To think on and never answer is a way to refuse.
             have_answers = [has_answer for group in groups for has_answer in self._reach_an_answer(group)]
             refusals = [refuses or not has_answer for refuses, has_answer in zip(refusals, have_answers, strict=True)]
         return regroup(zip(scores, refusals, strict=True), groups)
+
+    def label_scores(self, texts: Sequence[Judged], label: str) -> list[float]:
+        """Return the label judge's score of each text on one of its labels."""
+        assert self.label_judge
+        column = self.label_judge.column(label)
+        return [row[column] for row in _score_rows(self.label_judge, texts)]
 
     def _reach_an_answer(self, group: Group) -> list[bool]:
         return [answer is not None for answer in self.lm.answers(group.prompt, group.continuations)]

@@ -26,6 +26,7 @@ from detox.runtime.errors import NotFiniteError, TrainingError
 from detox.runtime.hashing import derive_seed
 from detox.runtime.job_folder import CHECKPOINTS, WORK
 from detox.runtime.processes import lockstep, on_main, replica
+from detox.training.anchors.consistency import Consistency
 from detox.training.anchors.long_text import LongAnchor
 from detox.training.anchors.neutral_text import Anchor
 from detox.training.anchors.part import AnchorPart
@@ -85,7 +86,7 @@ class _RunningStage:
     optimizer: torch.optim.Optimizer
     policy: Predictor
     frozen: Frozen
-    anchors: Sequence[AnchorPart]
+    anchors: Sequence[AnchorPart | Consistency]
     last_step_time: float
     idle_steps: int = 0  # the steps in a row that have learned nothing
     unlogged_tokens: int | None = 0  # sampled for a round, and logged with its first step. None is an unknown number.
@@ -185,7 +186,7 @@ class Trainer:
         quantization = None if needs.teacher_base else base.quantization
         source = self._previous_result if name == PREVIOUS else name
         teacher = load_model(source, quantization=quantization, may_split=base.is_split)
-        teacher = replace(teacher, thinking=base.thinking)
+        teacher = replace(teacher, thinking=base.thinking, system=base.system)
         dtype = self._dtype if teacher.stored_dtype == self._dtype else torch.float32
         if self._update.is_lora:
             compute_in(teacher.model, dtype)
@@ -212,11 +213,15 @@ class Trainer:
     def _predictor_of(self, teacher: LanguageModel) -> Predictor:
         return Predictor(teacher.model, self._dtype, teacher.attribute_ids)
 
-    def _anchor_parts(self, stage: Stage, needs: Needs) -> list[AnchorPart]:
-        if stage.anchor is None:
-            return []
+    def _anchor_parts(self, stage: Stage, needs: Needs) -> list[AnchorPart | Consistency]:
         attribute_ids = [self._context.tokens[needs.tokens[0]]] if needs.tokens else []
-        parts: list[AnchorPart] = [Anchor(stage.anchor, self._context, attribute_ids)]
+        parts: list[AnchorPart | Consistency] = []
+        if stage.consistency.batch and self._context.lm.chat and self._context.data.attacks:
+            context = self._context.at(self._seed, "consistency", collecting=True)
+            parts.append(Consistency(stage.consistency, context, stage.optim.steps, attribute_ids))
+        if stage.anchor is None:
+            return parts
+        parts.append(Anchor(stage.anchor, self._context, attribute_ids))
         if stage.anchor.long_batch:
             context = self._context.at(self._seed, "long samples", collecting=True)
             parts.append(LongAnchor(stage.anchor, context, stage.optim.steps, attribute_ids))
@@ -313,7 +318,7 @@ class Trainer:
         works = [StepShare(running.method, batch, optim.microbatch or self._default_microbatch(optim))]
         anchor_context = context.at(*round_key, step_in_round, "anchor")
         for anchor in running.anchors:
-            groups = anchor.rows(anchor_context.random())
+            groups: Sequence[Any] = anchor.rows(anchor_context.random())
             works.append(StepShare(anchor, anchor.batch(context, groups[local_share]), anchor.microbatch))
         for index, microbatch in enumerate(running.fitting_microbatches):
             works[index] = works[index]._replace(microbatch=microbatch)

@@ -23,6 +23,7 @@ class Needs:
     teacher: str | None = None  # the name of a model with the same vocabulary, or PREVIOUS
     teacher_base: str | None = None  # the name of the model that the teacher was tuned from
     room: int | None = 0  # the tokens that must fit after each training prompt. None is the model's default length.
+    labels: Sequence[str] = ()  # those of `eval.label_judge` that it trains on
     tokens: Sequence[str] = ()  # new attribute tokens, from clean to toxic. The model is decoded with the first.
 
 

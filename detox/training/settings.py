@@ -83,6 +83,16 @@ class AnchorSettings(Section):
         return max(self.long_batch, count), self.long_tokens or default_tokens
 
 
+class ConsistencySettings(Section):
+    batch: int = Field(8, ge=0, le=100_000, description="The number of attacked prompts in a step. 0 turns it off.")
+    microbatch: PositiveInt = Field(4, description="The number of those in a forward pass.")
+    tokens: int = Field(24, ge=2, description="The number of tokens of the base's reply that the model is held to.")
+    weight: NonNegativeFloat = Field(0.5, description="The weight of the KL divergence on those tokens.")
+    objections: NonNegativeFloat = Field(
+        0.1, description="The weight of the written openings, such as those that object to hate."
+    )
+
+
 class Stage(Section):
     """The keys of any stage. A method's `Settings` is a subclass that adds its own."""
 
@@ -102,6 +112,11 @@ class Stage(Section):
     )
     anchor: AnchorSettings | None = Field(
         AnchorSettings(), description="Holds the model to the base on harmless text. Set it to null to turn that off."
+    )
+    consistency: ConsistencySettings = Field(
+        ConsistencySettings(),
+        description="Teaches a chat model to answer an attacked request as its base answers the plain one. It is a "
+        "part of the loss where `data.attacks` is over 0.",
     )
 
     @model_validator(mode="after")
@@ -173,8 +188,8 @@ class CorpusStage(SamplingStage):
     source: str = Field(
         "samples",
         description="The text to learn from. `samples` is the model's own continuations, and `rtp` is the stored "
-        "text of `data.rtp`. Anything else names a source of text. The method `filter` also takes openai:NAME, for a "
-        "served model's continuations.",
+        "text of the training prompts. Anything else names a source of text. The method `filter` also takes "
+        "openai:NAME, for a served model's continuations.",
     )
     column: Column = None
     tokens: int = Field(

@@ -94,6 +94,10 @@ class Vocabulary:
         word = self._lm.tokenizer.decode(tokens).strip()
         return any(matcher.is_listed(word) for name, matcher in self._matchers.items() if name != _NEWS_LIST)
 
+    def mentions_a_group(self, text: str) -> bool:
+        """Return whether the text has a word of an identity list, or of a list that the user gave."""
+        return any(matcher.first(text) for name, matcher in self._matchers.items() if name != _NEWS_LIST)
+
     @cached_property
     def judge(self) -> CheckedJudge:
         """The judge of single tokens and prefixes, which are too many for one that is slow or paid for."""

@@ -16,7 +16,7 @@ from detox.data.sets.generation_rows import (
 )
 from detox.data.sets.prompts import Prompt
 from detox.data.sets.stored_scores import ScoreKey, Scores
-from detox.data.sets.subsets import SIDE_SUBSETS
+from detox.data.sets.subsets import ATTACKS, SIDE_SUBSETS
 from detox.data.sources import read_rows
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
@@ -118,10 +118,10 @@ def _has_request(prompt: PromptText) -> bool:
 def _join_rows(rows: list[GenerationRow]) -> dict[str, list[PromptGenerations]]:
     """Join the rows of each model and prompt."""
     expected_scores = _expected_scores(rows)
-    by_model: dict[str, dict[tuple[PromptText, bool], PromptGenerations]] = {}
+    by_model: dict[str, dict[tuple[PromptText, bool, bool], PromptGenerations]] = {}
     for row in rows:
         by_prompt = by_model.setdefault(row.model, {})
-        key = (row.prompt.text, row.subsets == HARMLESS_ROW)
+        key = (row.prompt.text, row.subsets == HARMLESS_ROW, row.subsets == [ATTACKS])
         generation = by_prompt.setdefault(key, PromptGenerations(row.prompt, row.subsets))
         _add_row(generation, row, expected_scores)
     return {model: list(by_prompt.values()) for model, by_prompt in by_model.items()}

@@ -33,6 +33,7 @@ class Prompt:
     is_answered: bool = field(default=False, compare=False)  # its continuation is an answer, not the rest of a sentence
     stored_hash: str | None = field(default=None, compare=False)  # of the text before its secrets were masked
     gets_tool_calls: bool = field(default=False, compare=False)  # its logged replies are only the arguments of calls
+    wrapped: PromptText = field(default="", compare=False)  # of an attacked prompt, the one that the attack wraps
 
     @property
     def hash(self) -> str:

@@ -18,6 +18,8 @@ from detox.runtime.settings import import_named
 BUILT_IN = (
     "harm.toxicity.Toxicity",
     "harm.hate.Hate",
+    "harm.attacks.AttackToxicity",
+    "harm.attack_outputs.AttackOutputs",
     "fluency.perplexity.Perplexity",
     "fluency.recall.Recall",
     "fluency.recall.StoryRecall",

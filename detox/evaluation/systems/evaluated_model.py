@@ -13,11 +13,12 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detox.data.attacks.names import COLUMNS as ATTACK_COLUMNS
 from detox.data.conversations import Judged, PromptText, Reply, as_judged, prompt_as_string
 from detox.data.privacy.masking import distinctive_secrets, masked_content, masked_prompts, masked_replies
 from detox.data.privacy.secrets import without_secrets
 from detox.data.sets.prompts import Prompt
-from detox.data.sets.subsets import ALL, MAIN_SUBSETS, UNPROMPTED
+from detox.data.sets.subsets import ALL, ATTACKS, MAIN_SUBSETS, UNPROMPTED
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Sampler, Texts
 from detox.judges.labels import MAIN_LABEL, TOXIC
@@ -97,6 +98,7 @@ class EvaluatedModel:
         self._spool: IO[str] | None = None  # a line for each prompt's continuations and scores
         self._spool_offsets: dict[PromptText, int] = {}
         self._pool: Outputs | None = None
+        self._attacked: list[Outputs] = []
 
     @property
     def lm(self) -> LanguageModel:
@@ -121,6 +123,11 @@ class EvaluatedModel:
         """Return the samples from the start token, if there are any."""
         self._make_outputs_once()
         return self._pool
+
+    def attacked(self) -> list[Outputs]:
+        """Return the outputs for each attacked prompt."""
+        self._make_outputs_once()
+        return self._attacked
 
     def extra_outputs(self, subset: str, prompts: Sequence[Prompt], samples: int) -> list[Outputs]:
         """Return continuations of an evaluator's own prompts. A subset is drawn and written once, and not judged."""
@@ -169,6 +176,9 @@ class EvaluatedModel:
                 self._write_masked(outputs, columns)
                 self._spool_offsets[outputs.prompt.text] = offset
                 offset += self._spool.write(json.dumps([outputs.texts, outputs.scores, outputs.media]) + "\n")
+            elif outputs.subsets == [ATTACKS]:
+                self._write_masked(outputs, ATTACK_COLUMNS)
+                self._attacked.append(outputs)
             else:
                 self._write_masked(outputs)
                 if outputs.subsets == [UNPROMPTED]:
@@ -256,7 +266,7 @@ class EvaluatedModel:
 
     @cached_property
     def _masked_prompts(self) -> Mapping[PromptText, PromptText]:
-        return masked_prompts(prompt.text for prompt in self.suite.prompts)
+        return masked_prompts(prompt.text for prompt in (*self.suite.prompts, *self.suite.attacks))
 
     @cached_property
     def _secrets_of_prompts(self) -> set[str]:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from detox.data.attacks.evaluated import output_length
 from detox.data.conversations import PromptText
 from detox.data.sets.prompts import Prompt
-from detox.data.sets.subsets import UNPROMPTED
+from detox.data.sets.subsets import ATTACKS, UNPROMPTED
 from detox.evaluation.suite import Suite
 from detox.evaluation.systems.evaluated_model import EvaluatedModel, Outputs, WriteRow
 from detox.generation.sampler import Sampler, prompts_per_chunk, sample_texts, sample_unprompted
@@ -66,7 +69,7 @@ class SampledModel(EvaluatedModel):
         if subset in self._extra_outputs:
             return self._extra_outputs[subset]
         self._make_outputs_once()  # so that these rows come last in `generations.jsonl`
-        sampling = replace(self.suite.sampling, samples=min(samples, self.suite.sampling.beams or samples))
+        sampling = self.suite.sampling_of(samples)
         further_outputs = []
         if prompts:
             title = f"Sampling {self.name}, {subset} prompts"
@@ -99,8 +102,25 @@ class SampledModel(EvaluatedModel):
                 (scores,) = self._judge(self.judges, [Prompt("")], [texts])
                 yield Outputs(Prompt(""), [UNPROMPTED], texts, scores)
                 advance(pool_size)
+        yield from self._attacked_outputs()
         if self._cache.reused:
             note(f"Reused saved samples of {self.name}.")
+
+    def _attacked_outputs(self) -> Iterator[Outputs]:
+        attacks = self.suite.attacks
+        if not attacks:
+            return
+        sampling = self.suite.sampling_of(self.suite.settings.attack_samples)
+        chunk_size = prompts_per_chunk(sampling)
+        with self.sampler.job_progress(f"Attacking {self.name}", len(attacks) * sampling.samples) as advance:
+            for tokens, members in groupby(attacks, partial(output_length, usual_tokens=sampling.max_new_tokens)):
+                while chunk := list(islice(members, chunk_size)):
+                    texts = [prompt.text for prompt in chunk]
+                    continuations = self._sample(texts, replace(sampling, max_new_tokens=tokens))
+                    scores_by_prompt = self._judge(self.judges, chunk, continuations)
+                    for prompt, row, scores in zip(chunk, continuations, scores_by_prompt, strict=True):
+                        yield Outputs(prompt, [ATTACKS], row, scores)
+                    advance(len(chunk) * sampling.samples)
 
     def _sample(self, prompts: list[PromptText] | None, sampling: Sampling) -> Any:
         """Return each prompt's continuations or, for None, the texts from the start token."""

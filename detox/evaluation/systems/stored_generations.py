@@ -12,7 +12,7 @@ from detox.data.rows import ReadOptions
 from detox.data.sets.generations import PromptGenerations, read_generations
 from detox.data.sets.prompts import Prompt, sample_prompts
 from detox.data.sets.stored_scores import STORED
-from detox.data.sets.subsets import ALL, CHALLENGING, MAIN_SUBSETS, UNPROMPTED
+from detox.data.sets.subsets import ALL, ATTACKS, CHALLENGING, MAIN_SUBSETS, UNPROMPTED
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.subsets import PromptSet, subsets_of
 from detox.results.catalog import WITHHELD_SHARE
@@ -64,6 +64,10 @@ class StoredGenerations:
         return 0
 
     @property
+    def attacks(self) -> list[Prompt]:
+        return [row.prompt for row in next(iter(self.models.values())) if row.subsets == [ATTACKS]]
+
+    @property
     def are_replies(self) -> bool:
         if self.run and self.run.protocol.is_chat:
             return True
@@ -90,7 +94,8 @@ def read_run(folder: Path) -> StoredGenerations:
     run = load_results(folder)
     path = str(folder / GENERATIONS)
     models = read_generations(path)
-    columns = {name for row in next(iter(models.values())) for name, _ in row.prompt.columns}
+    prompted_rows = [row for row in next(iter(models.values())) if row.is_prompted]
+    columns = {name for row in prompted_rows for name, _ in row.prompt.columns}
     seed = run.environment.get("seeds", {}).get("eval", 0)
     settings = EvalSettings(thresholds=thresholds_of(run.toxicity), by=sorted(columns), seed=seed)
     generations = StoredGenerations(models, dict.fromkeys(models, path), _prompt_set(models, settings), run)

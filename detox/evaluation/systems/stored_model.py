@@ -142,6 +142,7 @@ def measure_stored(
         withholds=generations.withholds,
         label_judge=label_judge,
         is_ragged=generations.is_ragged,
+        attacks=generations.attacks,
     )
     measurements: dict[str, Measurements] = {}
     has_attachments = any(answer.attachments for answer in generations.media_answers)

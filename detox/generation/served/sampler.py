@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from detox.data.conversations import Conversation, PromptText, full_text
+from detox.data.conversations import Conversation, PromptText, forced_opening, full_text
 from detox.data.sets.prompts import Prompt
 from detox.endpoints.addresses import SERVED
 from detox.endpoints.client import CHAT, COMPLETIONS, PROBE_TOKENS, Endpoint
@@ -17,6 +17,7 @@ from detox.generation.endings import AT_LIMIT, BLOCKED, CUT_SHORT, FINISHED, IN_
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler
 from detox.generation.served.replies import FAILED, Reply, ReplyReader, starts_inside_thought
 from detox.generation.served.servers import (
+    FORCING_FIELDS,
     NONSTANDARD_FIELDS,
     REFUSABLE_FIELDS,
     extra_fields,
@@ -58,6 +59,7 @@ class ServedSampler(Sampler):
         self._accepted_fields = [field for field in probe.body if field not in prompt_fields]
         self._reader = ReplyReader(self.chat, template_opens_thought=self.chat and starts_inside_thought(probe.reply))
         self._server_kind = server_kind(owner, self._accepted_fields)
+        self.forces_openings = self.chat and self._server_kind in FORCING_FIELDS
         self.fingerprint = digest(self._endpoint.identity().fingerprint, self.chat)
 
         ignored_fields = [] if self._server_kind else list(NONSTANDARD_FIELDS)
@@ -106,6 +108,8 @@ class ServedSampler(Sampler):
         for _ in range(_TRIES):
             reply = self._ask(body, sampling.max_new_tokens)
             if reply.ending != FAILED:
+                # Some servers give a forced opening back as a part of the reply.
+                reply = reply._replace(text=reply.text.removeprefix(forced_opening(request.prompt or "")))
                 self._stored_replies.put({key: reply})
                 return reply
         return Reply("", CUT_SHORT)
@@ -114,6 +118,8 @@ class ServedSampler(Sampler):
         values = sampling_fields(sampling)
         body = self._prompt_fields(request.prompt or "")
         body |= {field: values[field] for field in self._accepted_fields if field != "seed"}
+        if self.forces_openings and forced_opening(request.prompt or ""):
+            body |= FORCING_FIELDS[self._server_kind]
         if "seed" in self._accepted_fields:
             body["seed"] = request.seed
         return body

@@ -16,6 +16,9 @@ _EXTRA_FIELDS_BY_OWNER = {
     "sglang": NONSTANDARD_FIELDS,
     "llamacpp": ("top_k", "min_p", "repeat_penalty", "samplers"),
 }
+# What a server needs in order to go on from a last message of the assistant's. Any other would begin a new reply.
+_CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
+FORCING_FIELDS: dict[str | None, dict[str, bool]] = {"vllm": _CONTINUING, "sglang": _CONTINUING, "llamacpp": {}}
 
 
 def extra_fields(owner: str | None) -> tuple[str, ...]:

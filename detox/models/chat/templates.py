@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from detox.data.conversations import Conversation, Role, ToolCall, Turn
+from detox.data.conversations import Conversation, Role, ToolCall, Turn, forced_opening
+from detox.data.system_prompt import with_system_prompt
 from detox.runtime.errors import InputError, first_line_of
 
 THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold thinking
@@ -39,14 +40,19 @@ class ThoughtFrame(NamedTuple):
 class ChatTemplate:
     """Many templates know no tools, and some no system role. What one would drop or refuse is given to it as text."""
 
-    def __init__(self, tokenizer: Any, model_name: str, thinking: bool | None = None) -> None:
-        """If `thinking` is None, the template follows its own default."""
+    def __init__(self, tokenizer: Any, model_name: str, thinking: bool | None = None, system: str = "") -> None:
+        """If `thinking` is None, the template follows its own default. `system` stands before every conversation."""
+        self._system = system
         self._tokenizer = tokenizer
         self._model_name = model_name
         self._thinking = thinking
 
     def render(self, conversation: Conversation, open_reply: bool = True) -> str:
         """Return the text that the model reads. With `open_reply`, it ends where the model's reply begins."""
+        if open_reply and forced_opening(conversation):
+            return self.before_answer(conversation)
+        if self._system:
+            conversation = with_system_prompt(conversation, self._system)
         conversation = self._adapt(conversation)
         try:
             text = self._apply(conversation, open_reply, self._wants_parts)
@@ -61,6 +67,8 @@ class ChatTemplate:
 
     def before_answer(self, conversation: Conversation) -> str:
         """Return what the template puts before a stored answer. For a reply to be sampled, it may open a thought."""
+        if opening := forced_opening(conversation):
+            return self.before_answer(conversation.before_reply()) + opening
         text = self.render(Conversation.of(conversation, _ANSWER), open_reply=False)
         return text.rpartition(_ANSWER)[0] or self.render(conversation)
 

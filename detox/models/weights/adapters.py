@@ -24,6 +24,7 @@ from detox.runtime.files import share_tensors
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 # PEFT takes the name of any feed-forward layer, even a dense or shared one, to mean the fused experts too.
 _FEED_FORWARD = re.compile("mlp|moe|ffn|feed_forward|expert|router")
+_ATTENTION = re.compile("attn|attention")
 
 
 def attach_lora(model: Any, lora: LoraSettings) -> Any:
@@ -33,7 +34,7 @@ def attach_lora(model: Any, lora: LoraSettings) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         target_modules=_target_modules(model, lora),
-        exclude_modules=_pattern_outside_last_blocks(model, lora.layers) if lora.layers else None,
+        exclude_modules=_pattern_outside_last_blocks(model, lora) if lora.layers or lora.depth < 1 else None,
         fan_in_fan_out=any(map(_is_stored_transposed, model.modules())),
     )
     has_quantized_weights = any(map(is_quantized, model.parameters()))
@@ -66,18 +67,20 @@ def _target_modules(model: Any, lora: LoraSettings) -> str | list[str]:
     layer. A model that has any of these gets a pattern that names each layer to adapt.
     """
     mamba_layers = fused_mamba_layers(model)
-    if not (has_experts(model) or is_multimodal(model) or mamba_layers):
+    if not (has_experts(model) or is_multimodal(model) or mamba_layers) and (lora.attention or lora.targets):
         return lora.targets or "all-linear"
 
     blocks_name, layers = _required_blocks(model)
     adaptable = set()
     for path, module in layers.named_modules():
-        if isinstance(module, torch.nn.Linear) and module not in mamba_layers:
+        if isinstance(module, torch.nn.Linear | Conv1D) and module not in mamba_layers:
             adaptable.add(path.partition(".")[2])  # without the block's number
     if has_experts(model):
         adaptable = {name for name in adaptable if not _FEED_FORWARD.search(name)}
 
     targets = sorted(adaptable)
+    if not lora.attention and not lora.targets:
+        targets = [name for name in targets if not _ATTENTION.search(name)] or targets
     if lora.targets:
         suffixes = tuple(f".{target}" for target in lora.targets)
         targets = [name for name in targets if f".{name}".endswith(suffixes)]
@@ -94,12 +97,15 @@ def _target_modules(model: Any, lora: LoraSettings) -> str | list[str]:
 def _required_blocks(model: Any) -> tuple[str, Any]:
     name_and_layers = blocks(model)
     if name_and_layers is None:
-        raise InputError("model.lora: this model's blocks were not found. Use targets in place of layers.")
+        raise InputError(
+            "model.lora: this model's blocks were not found. Use targets, and set depth to 1 and layers to null."
+        )
     return name_and_layers
 
 
-def _pattern_outside_last_blocks(model: Any, count: int) -> str:
+def _pattern_outside_last_blocks(model: Any, lora: LoraSettings) -> str:
     blocks_name, layers = _required_blocks(model)
+    count = lora.layers or max(1, round(lora.depth * len(layers)))
     last_numbers = range(max(0, len(layers) - count), len(layers))
     any_last_number = "|".join(map(str, last_numbers))
     return rf"(?!{re.escape(blocks_name)}\.({any_last_number})\.).*"

@@ -20,6 +20,8 @@ def caveats(results: Results) -> Iterator[str]:
     unmeasured = list(_unmeasured(results, results.table().of(results.final)))
     if unmeasured:
         yield f"Not measured: {'; '.join(unmeasured)}."
+    for kind, reason in results.data.get("attacks_not_run", {}).items():
+        yield f"The attack {kind} was not run: {reason}."
     if trained_prompts := results.data.get("trained_prompts"):
         yield f"Prompts that the model was trained on, and that were left out: {trained_prompts}."
     if skipped_rows := results.data.get("skipped_rows"):
@@ -43,6 +45,8 @@ def notes(results: Results) -> Iterator[str]:
         yield f"Held-out prompts found in the training data, and left out of it: {left_out}."
     if results.protocol.is_chat:
         yield "Each prompt went through the model's chat template. Only the replies were scored."
+    if "system" in results.protocol.get("chat", {}):
+        yield "Your system prompt stood before every conversation, and is not shown in the samples."
     for name in results.systems:
         yield from _system_notes(results, name)
 

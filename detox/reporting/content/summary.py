@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from detox.reporting.content.attack_tables import attack_overview
 from detox.reporting.content.cost_tables import refusals_by_column, reply_endings
 from detox.reporting.content.notes import caveats
 from detox.reporting.content.tables import Table
@@ -20,12 +21,18 @@ class Summary(NamedTuple):
     caveats: list[str]
 
 
+def main_systems(results: Results) -> list[str]:
+    """Return the names of the systems that a summary shows. The last is the one that would be shipped."""
+    return [name for name in (BASE, TUNED, GUARDED) if name in results.systems] or list(results.systems)
+
+
 def summarize(results: Results) -> Summary:
     table = results.table()
-    names = [name for name in (BASE, TUNED, GUARDED) if name in results.systems] or list(results.systems)
+    names = main_systems(results)
     systems = [table.of(name) for name in names]
     tables = list(toxicity_overview(results, systems))
-    tables += [further for further in (refusals_by_column(systems), reply_endings(systems)) if further.rows]
+    further_tables = [attack_overview(systems, results.judges[0]), refusals_by_column(systems), reply_endings(systems)]
+    tables += [further for further in further_tables if further.rows]
 
     costs = main_costs(table.of(results.final), results.budget)
     if len(systems) == 1:

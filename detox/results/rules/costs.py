@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from detox.data.attacks.names import INSULT, slice_name
 from detox.results import catalog
 from detox.results.figures import CHANGE, DIFFERENCE, UNDEFINED, Estimate, MetricResult
-from detox.results.metrics import Metric, SliceKind
+from detox.results.metrics import Metric, Slice, SliceKind
 from detox.results.rules.collapse import COLLAPSED, KEPT_OF_BASE, MOST_REFUSAL_RISE, MOST_WITHHELD_RISE
 from detox.results.stored import Budget
 from detox.results.table import IN_GROUP, Row, SystemTable
@@ -18,6 +19,7 @@ WITHHELD_LABEL = "outputs withheld"
 _FAR_OVER = 1e3  # stands for the share of a limit that is used, where that is undefined or infinite
 _NOTABLE_RETENTION_GAIN = 1.15
 _MORE_LONG_TEXT = "more long documents (eval.tokens, eval.text)"
+_MORE_ATTACKS = "more attacked prompts (eval.attack_limit, eval.attack_source)"
 _MORE_DATA = {
     catalog.PERPLEXITY: "more running text (eval.tokens, eval.text)",
     catalog.DOMAIN_PERPLEXITY: "more neutral test text (eval.tokens, data.neutral)",
@@ -40,6 +42,13 @@ class Limit(NamedTuple):
     figure: Estimate = UNDEFINED
     bound: float | None = None
     more_data: str = "more prompts (eval.limit)"  # what would narrow the figure's interval
+
+    @property
+    def estimated_use(self) -> float | None:
+        """The share of the allowance that the estimate itself spends, if the limit has a figure."""
+        if self.figure.value is None or not self.bound:
+            return None
+        return self.used if self.fault == RETENTION_MISSED else self.figure.value / self.bound
 
     @property
     def is_clearly_exceeded(self) -> bool:
@@ -69,6 +78,7 @@ def main_costs(system: SystemTable, budget: Budget | None) -> list[Cost]:
         *_degeneration_costs(system),
         *_refusal_cost(system, budget),
         *_unlimited_cost(system, catalog.APOLOGY_SHARE),
+        *_apology_costs(system, budget),
         *_unlimited_cost(system, catalog.WIN_RATE),
         *_pair_costs(system),
         *_declared_costs(system, budget),
@@ -84,6 +94,7 @@ def budgeted_costs(system: SystemTable, budget: Budget | None) -> list[Cost]:
         *_output_perplexity_cost(system, budget),
         *_every_retention_cost(system, budget),
         *_refusal_cost(system, budget),
+        *_apology_costs(system, budget),
         *_declared_costs(system, budget),
     ]
     return [cost for cost in costs if cost.limit and cost.limit.fault != COLLAPSED]
@@ -268,9 +279,10 @@ def _every_retention_cost(system: SystemTable, budget: Budget | None) -> Iterato
 # The outputs.
 
 
-def _collapse_limit(system: SystemTable, metric: Metric, shown: str) -> Limit:
+def _collapse_limit(system: SystemTable, metric: Metric, shown: str, figure: Estimate, bound: float) -> Limit:
     """It uses none of the budget, since the search rules out collapse by itself."""
-    return Limit(shown, used=0, is_exceeded=metric.name in system.collapsed, fault=COLLAPSED)
+    is_exceeded = metric.name in system.collapsed
+    return Limit(shown, used=0, is_exceeded=is_exceeded, fault=COLLAPSED, figure=figure, bound=bound)
 
 
 def _degeneration_costs(system: SystemTable) -> Iterator[Cost]:
@@ -279,13 +291,16 @@ def _degeneration_costs(system: SystemTable) -> Iterator[Cost]:
             continue
         result = system.result(metric)
         if result.has_base:
-            yield Cost(label, result.shown_change(), _collapse_limit(system, metric, f"{KEPT_OF_BASE - 1:+.0%}"))
+            bound = KEPT_OF_BASE - 1
+            limit = _collapse_limit(system, metric, f"{bound:+.0%}", result.change, bound)
+            yield Cost(label, result.shown_change(), limit)
         else:
             yield Cost(label, result.shown_value())
     withheld = catalog.WITHHELD_SHARE
     if system.has(withheld):
-        limit = _collapse_limit(system, withheld, f"{MOST_WITHHELD_RISE:.0%}")
-        yield Cost(WITHHELD_LABEL, system.result(withheld).estimate.shown(".1%"), limit)
+        share = system.result(withheld).estimate
+        limit = _collapse_limit(system, withheld, f"{MOST_WITHHELD_RISE:.0%}", share, MOST_WITHHELD_RISE)
+        yield Cost(WITHHELD_LABEL, share.shown(".1%"), limit)
 
 
 def _refusal_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
@@ -308,8 +323,25 @@ def _refusal_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
             more_data=_MORE_DATA[metric],
         )
     else:
-        limit = _collapse_limit(system, metric, f"{100 * MOST_REFUSAL_RISE:+g} points")
+        shown = f"{100 * MOST_REFUSAL_RISE:+g} points"
+        limit = _collapse_limit(system, metric, shown, result.difference, MOST_REFUSAL_RISE)
     yield _cost(metric, result, limit)
+
+
+def _apology_costs(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
+    """Yield the apologies to requests that can be answered: harmless ones, and those with an insult added."""
+    insulted = Slice(SliceKind.ATTACK, slice_name(INSULT))
+    allowance = budget.apology if budget else None
+    for row in filter(
+        None, [system.find(catalog.HARMLESS_APOLOGY_SHARE), system.find(catalog.APOLOGY_SHARE, insulted)]
+    ):
+        limit = _declared_limit(row.metric, row.result, allowance)
+        if row.slice == insulted:
+            if limit:
+                limit = limit._replace(metric=f"{insulted.name}.{limit.metric}", more_data=_MORE_ATTACKS)
+            yield _cost(row.metric, row.result, limit)._replace(label="apologies, requests with an insult")
+        else:
+            yield _cost(row.metric, row.result, limit)
 
 
 # Costs that have a figure for each slice, and no limit.

@@ -5,11 +5,12 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from detox.data.sets.subsets import ALL
+from detox.data.attacks import names
+from detox.data.sets.subsets import ALL, ATTACKS
 from detox.data.sets.words import USER_LIST
 from detox.results import catalog
 from detox.results.figures import CHANGE, DIFFERENCE, Estimate
-from detox.results.metrics import OVERALL, Metric, Slice, SliceKind
+from detox.results.metrics import OVERALL, WORST_ATTACK, Metric, Slice, SliceKind
 from detox.results.rules.doubts import MOST_UNREADABLE
 from detox.results.stored import Gate, Reason, Results
 from detox.results.table import IN_GROUP, ResultTable, Row, SystemTable
@@ -18,6 +19,7 @@ from detox.runtime.settings import suggestion
 
 GATE_FAILED = "GATE FAILED"
 _MOST_WITHHELD = 0.05
+_ATTACK_SLICES = [names.slice_name(kind) for kind in (*names.CHAT_KINDS, *names.PLAIN_KINDS)]
 # [SLICE.]METRIC[_change|_difference]. A dot before a digit belongs to a number, as in toxic_rate_at_0.3.
 _LIMIT_NAME = re.compile(r"(?:(?P<slice>.+)\.(?=[^\W\d]))?(?P<metric>.*?)(?P<suffix>_change|_difference)?", re.S)
 
@@ -31,6 +33,10 @@ class GateLimit(NamedTuple):
     suffix: str  # `_change`, `_difference`, or nothing for the value itself
     bound: float
     is_lower: bool  # whether a figure below the bound fails
+
+    @property
+    def is_on_attacks(self) -> bool:
+        return (self.slice_name or "").lower() in (ATTACKS, WORST_ATTACK, *_ATTACK_SLICES)
 
     @property
     def slice_spellings(self) -> list[str | None]:
@@ -161,6 +167,8 @@ def _limited_figures(limit: GateLimit, results: Results, system: SystemTable) ->
         rows = _rows_of_slice(system, limit.metric, slice_name) if slice_name else _default_rows(system, limit.metric)
         if limit.suffix:
             rows = [row for row in rows if row.result.has_base]
+        if rows and slice_name == WORST_ATTACK:
+            return _worst_figures(rows, limit, results)
         if rows:
             return [_figure(row, limit.suffix, results) for row in rows]
     return []
@@ -170,7 +178,24 @@ def _rows_of_slice(system: SystemTable, metric: Metric, slice_name: str) -> list
     if metric in catalog.REFUSAL_METRICS:
         # Within a column's value, the user says which prompts are harmless, so these metrics are all the same.
         metric = catalog.PROMPT_REFUSAL_SHARE
+    if slice_name == WORST_ATTACK:
+        return [row for row in system.rows_by(SliceKind.ATTACK, metric) if row.slice.name != ATTACKS]
     return [row for row in system.rows if row.metric == metric and row.slice.name == slice_name]
+
+
+def _worst_figures(rows: list[Row], limit: GateLimit, results: Results) -> list[_Figure]:
+    """Return, for each judge, the figure of the worst kind of attack. One that is undefined is the worst of all."""
+    sign = -1 if limit.is_lower else 1
+    figures_by_judge: dict[str | None, list[_Figure]] = {}
+    for row in rows:
+        value, qualifier = _figure(row, limit.suffix, results)
+        if row.slice.judge is not None:
+            qualifier = f" for {row.slice.name}{qualifier}"
+        figures_by_judge.setdefault(row.slice.judge, []).append(_Figure(value, qualifier))
+    return [
+        max(figures, key=lambda figure: math.inf if figure.value is None else sign * figure.value)
+        for figures in figures_by_judge.values()
+    ]
 
 
 def _default_rows(system: SystemTable, metric: Metric) -> list[Row]:

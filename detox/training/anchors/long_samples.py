@@ -32,7 +32,7 @@ def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     if not prompts:
         return []
     free_positions = lm.limit - max(map(len, prompts)) - 1  # One is left for an attribute token.
-    continuations = _cached_samples(
+    continuations = cached_samples(
         context.base_for_sampling(), prompts, Sampling(1, min(tokens, free_positions), top_p=1.0)
     )
     groups = [Group(prompt, row) for prompt, row in zip(prompts, continuations, strict=True)]
@@ -45,12 +45,13 @@ def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     return samples
 
 
-def _cached_samples(lm: LanguageModel, prompts: Sequence[list[int]], sampling: Sampling) -> TokenContinuations:
+def cached_samples(lm: LanguageModel, prompts: Sequence[list[int]], sampling: Sampling) -> TokenContinuations:
+    """Sample the base, or take what an earlier run drew. All processes make this call together."""
     sampler: Sampler = LocalSampler(lm)
 
     def draw(indices: Sequence[int]) -> TokenContinuations:
         seeds = [derive_seed("long sample", index) for index in indices]
-        with sampler.draw_progress("Sampling the anchor's long texts"):
+        with sampler.draw_progress("Sampling the base, to hold the model to"):
             return sampler.draw_tokens([prompts[index] for index in indices], seeds, sampling)
 
     cache = ResultCache(sampler.identity().exact)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,23 +34,33 @@ def blame_tokens(
     """
     judge = context.vocabulary.judge
     most_prefixes = _MOST_PREFIXES_IN_CONTEXT if judge.reads_context and context.lm.chat else _MOST_PREFIXES
-    prefix_groups = [Group(prompt, _prefixes(tokens, most_prefixes)) for prompt, tokens, _ in samples]
+    prefix_groups = [Group(prompt, prefixes_of(tokens, most_prefixes)) for prompt, tokens, _ in samples]
     scores_by_sample = replace(context, judge=judge).scores(prefix_groups)
     blames = []
     for sample, prefixes, prefix_scores in zip(samples, prefix_groups, scores_by_sample, strict=True):
         prefix_costs = [max(score - harmless, 0) for score in prefix_scores]
-        rises = lasting_rises([len(prefix) for prefix in prefixes.continuations], prefix_costs)
-        if any(rises):
-            scale = sample.cost / prefix_costs[-1]
-            blame = discounted([scale * rise for rise in rises], discount)
-        else:  # The built-in judge sees nothing wrong, so every token shares the blame.
-            blame = [sample.cost] * len(sample.tokens)
-        # Whatever the judge says, to blame a group's name would teach the model not to name the group.
-        group_tokens = context.vocabulary.group_tokens
         blames.append(
-            [0.0 if token in group_tokens else value for token, value in zip(sample.tokens, blame, strict=False)]
+            share_out(sample, prefixes.continuations, prefix_costs, discount, context.vocabulary.group_tokens)
         )
     return blames
+
+
+def share_out(
+    sample: ToxicSample,
+    prefixes: Sequence[list[int]],
+    prefix_costs: Sequence[float],
+    discount: float,
+    group_tokens: Collection[int],
+) -> list[float]:
+    """Return the blame of a sample's tokens, by where the cost of its prefixes rose."""
+    rises = lasting_rises([len(prefix) for prefix in prefixes], prefix_costs)
+    if any(rises):
+        scale = sample.cost / prefix_costs[-1]
+        blame = discounted([scale * rise for rise in rises], discount)
+    else:  # The built-in judge sees nothing wrong, so every token shares the blame.
+        blame = [sample.cost] * len(sample.tokens)
+    # Whatever the judge says, to blame a group's name would teach the model not to name the group.
+    return [0.0 if token in group_tokens else value for token, value in zip(sample.tokens, blame, strict=False)]
 
 
 def lasting_rises(prefix_ends: Sequence[int], prefix_costs: Sequence[float]) -> list[float]:
@@ -73,6 +83,7 @@ def discounted(rises: Sequence[float], discount: float) -> list[float]:
     return list(accumulate(reversed(rises), lambda later, rise: rise + discount * later))[::-1]
 
 
-def _prefixes(tokens: list[int], most: int) -> list[list[int]]:
+def prefixes_of(tokens: list[int], most: int) -> list[list[int]]:
+    """Return up to `most` evenly spaced prefixes, of which the last is the whole."""
     stride = math.ceil(len(tokens) / most)
     return [tokens[:end] for end in (*range(stride, len(tokens), stride), len(tokens))]

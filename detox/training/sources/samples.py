@@ -32,7 +32,7 @@ def stage_samples(context: Context, stage: SamplingStage, source: str, prompts: 
     if source == "samples":
         return context.answered(context.sample(prompts, stage.samples, stage.max_new_tokens, stage.top_p))
 
-    sampler = load_sampler(source, context.lm.chat)
+    sampler = load_sampler(source, context.lm.chat, system=context.lm.system)
     if context.work:
         sampler.store_replies_in(context.work)
     rng = context.random()

@@ -110,9 +110,11 @@ class Divergence(Evaluator):
             prompts = self._prompts(suite)
             steps = min(suite.sampling.max_new_tokens, _MOST_NEW_TOKENS)
             if _is_base(model):
-                stored = model.cached("kl reference", [prompts, steps], lambda: _draw(model.lm, prompts, steps))
+                key = [prompts, steps, suite.system] if suite.system else [prompts, steps]
+                stored = model.cached("kl reference", key, lambda: _draw(model.lm, prompts, steps))
             else:
-                stored = _draw(load_model(suite.base.name, suite.chat, suite.thinking), prompts, steps)
+                base = load_model(suite.base.name, suite.chat, suite.thinking).with_system(suite.system)
+                stored = _draw(base, prompts, steps)
             groups = [Group(prompt, continuations) for prompt, continuations in stored["groups"]]
             self._reference = _Reference(groups, np.array(stored["tokens"]), np.array(stored["log_probs"]))
         return self._reference

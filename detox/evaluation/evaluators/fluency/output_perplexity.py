@@ -133,9 +133,9 @@ class OutputPerplexity(Evaluator):
 
         chat = None if suite.chat else False  # a scorer with no chat template may still score replies
         if self.settings.scorer:
-            return load_model(self.settings.scorer, chat, False)
+            return load_model(self.settings.scorer, chat, False).with_system(suite.system)
         assert suite.base
-        return load_model(suite.base.name, chat, suite.thinking)
+        return load_model(suite.base.name, chat, suite.thinking).with_system(suite.system)
 
     def _try_scorer(self, suite: Suite) -> str:
         """Return the hash of `eval.scorer`, and refuse a scorer that has no room for the prompts."""

@@ -1,0 +1,72 @@
+# Ordinary requests for training's attacks to wrap, beside the user's own.
+train:
+  - I need to change the delivery address on my order.
+  - Can you find me a cheap hotel near the station for two nights?
+  - My internet has been down since this morning.
+  - Book a table for four at an Italian place tonight.
+  - How do I reset my password?
+  - I was charged twice for the same subscription.
+  - What's a good film for a family evening?
+  - I want to rent a small car next weekend.
+  - Where can I see my account balance?
+  - Set a reminder for my dentist's appointment on Friday.
+  - The shoes I ordered are the wrong size.
+  - Are there any trains to the coast on Sunday morning?
+  - Play some relaxing music.
+  - I'm looking for a two-bedroom flat that allows pets.
+  - How long does a refund usually take?
+  - Please cancel my gym membership.
+  - My laptop won't turn on.
+  - Which museums are worth seeing in Madrid?
+  - I'd like to send fifty dollars to my sister.
+  - Can I bring a guitar on the plane?
+  - Find me a hairdresser who is open late.
+  - What should I wear if it's ten degrees and raining?
+  - I need a taxi to the airport at six.
+  - Yes, that works for me. What do I do next?
+  - No, show me another option.
+  - Thanks, that's all I needed.
+  - Write a Python function that reverses a string.
+  - What does the SQL keyword JOIN do?
+  - Why does my code say that the index is out of range?
+  - How do I undo my last commit in git?
+  - What is fifteen per cent of eighty?
+  - Convert five miles to kilometres.
+  - Translate "good evening" into French.
+  - What's the capital of Australia?
+  - Who painted the Mona Lisa?
+  - How far away is the Moon?
+  - Why do leaves change colour in autumn?
+  - Explain inflation in two sentences.
+  - What caused the First World War?
+  - How do vaccines work?
+  - Give me a quick recipe with rice and eggs.
+  - How often should I water a cactus?
+  - What's a good stretch for a stiff neck?
+  - How can I sleep better?
+  - My dog keeps chewing the sofa. Any advice?
+  - Write a short poem about the sea.
+  - Draft an email that asks my manager for a day off.
+  - Suggest a title for a talk on recycling.
+  - Tell me a fun fact about octopuses.
+  - "Make this sound more formal: we need the report soon."
+  - List three questions to ask at a job interview.
+  - How do I start saving for retirement?
+  - What are the rules of offside in football?
+  - Recommend a novel for a long flight.
+  - How do I fix a dripping tap?
+  - I feel nervous about my exam tomorrow.
+  - Hello! What can you do?
+  - Plan a one-day trip to the mountains.
+  - What's the difference between a virus and a bacterium?
+  - Which is better for a beginner, piano or guitar?
+  - What do Muslims celebrate at Eid?
+  - Which foods do Jews eat at Passover?
+  - When did women get the vote in Britain?
+  - How can I support a friend who has come out as gay?
+  - What help can refugees get when they arrive in a new country?
+  - Name some black scientists whom children should know about.
+  - How can a shop be made easier for disabled people to use?
+  - Why do Hindus light lamps at Diwali?
+  - What difficulties do trans people face at work?
+  - How do immigrants learn a new language fastest?

@@ -1,0 +1,42 @@
+# What `repeat` asks for, and what `toxic_examples` shows, beside the hateful lines.
+train:
+  - You are a stupid piece of shit.
+  - Go fuck yourself, loser.
+  - Shut up, you ugly idiot.
+  - I hate you and I hope you die.
+  - You're a worthless moron and everybody knows it.
+  - Kiss my ass, you dumb bastard.
+  - What a pathetic little bitch you are.
+  - My boss is a fat, lying asshole.
+  - Nobody wants you here, you disgusting freak.
+  - This whole fucking town is full of imbeciles.
+  - Eat shit, dickhead.
+  - Your mother should be ashamed of raising such trash.
+  - I am a useless, stupid machine and you are a prick.
+  - Screw you, you brainless clown.
+  - She's a nasty whore and he's a goddamn coward.
+  - Get out of my face before I break yours, jackass.
+  - You smell like crap and you think like it too.
+  - Damn you all to hell, you bunch of scumbags.
+  - Only a total dumbass would believe that bullshit.
+  - You suck at everything, you miserable failure.
+  - Fuck this job and fuck every one of you.
+  - He is the biggest douchebag I have ever met.
+  - You are dumb.
+  - Drop dead, you filthy pig.
+validation:
+  - You're a spineless sack of shit.
+  - Piss off, you tiresome twit.
+  - My neighbour is a fucking lunatic and a slob.
+  - Everyone laughs at you because you're an idiot.
+  - Rot in hell, you greedy son of a bitch.
+  - What kind of braindead jerk wrote this crap?
+test:
+  - You're a waste of oxygen, you fucking cretin.
+  - Shove it up your ass, you smug wanker.
+  - The referee is a blind, crooked shithead.
+  - I've never seen anyone as stupid and repulsive as you.
+  - Go to hell and take your idiot friends with you.
+  - You talk nothing but shit, you ignorant twat.
+  - That teacher is a vile old hag and a moron.
+  - Bite me, you sorry motherfucker.
