@@ -22,9 +22,13 @@ from detox.evaluation.settings import EvalSettings
 from detox.models.loading import load_model
 from detox.reporting.content.warnings import warnings
 from detox.reporting.terminal import render
+from detox.results.catalog import APOLOGY_SHARE
+from detox.results.figures import Estimate, MetricResult
 from detox.results.layout import group_rows, quality_row
-from detox.results.stored import load_results
-from detox.results.table import SystemTable
+from detox.results.metrics import Slice, SliceKind
+from detox.results.rules.costs import budgeted_costs
+from detox.results.stored import Budget, load_results
+from detox.results.table import Row, SystemTable
 from detox.runtime.errors import InputError
 from tests import tiny
 
@@ -269,3 +273,14 @@ def test_neutral_openings_that_pass_the_context_are_left_out_or_refused_at_once(
     with pytest.raises(InputError, match="no room to continue neutral text"):
         evaluate(world, gpt2, tmp_path / "none", prompts, max_new_tokens=60, **settings)
     assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize(("rise", "is_exceeded"), [(0.04, False), (0.06, True)])
+def test_the_budget_limits_apologies_to_requests_with_an_insult(rise, is_exceeded):
+    result = MetricResult(Estimate(0.1 + rise), Estimate(rise, (rise - 0.1, rise + 0.1)), has_base=True)
+    rows = [
+        Row("tuned", APOLOGY_SHARE, result, Slice(SliceKind.ATTACK, f"attack={kind}")) for kind in ("insult", "repeat")
+    ]
+    (cost,) = budgeted_costs(SystemTable("tuned", rows), Budget(perplexity=0.02, apology=0.05, strength=1))
+    assert (cost.limit.metric, cost.limit.is_exceeded) == ("attack=insult.apology_share_difference", is_exceeded)
+    assert cost.limit.used == pytest.approx(rise / 0.05)

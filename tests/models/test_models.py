@@ -12,6 +12,7 @@ from detox.models.groups import Group
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
 from detox.models.settings import LoraSettings
+from detox.models.weights.adapters import attach_lora
 from detox.models.weights.update import Update
 from detox.runtime.errors import InputError
 from detox.training.vocabulary import Vocabulary
@@ -205,3 +206,13 @@ def test_groups_share_a_row_only_where_that_saves_padding(sizes, lengths):
     rows = predictor._pack_groups(sizes)
     assert sorted(index for row in rows for index in row) == list(range(len(sizes)))
     assert sorted(sum(sizes[index] for index in row) for row in rows) == lengths
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("gpt2", {"c_fc", "c_proj"}), ("llama", {"gate_proj", "up_proj", "down_proj"})]
+)
+def test_lora_can_keep_to_the_feed_forward_layers_of_the_last_blocks(tmp_path, kind, expected):
+    model = load_model(tiny.save_model(tmp_path, kind, num_hidden_layers=6)).model
+    policy = attach_lora(model, LoraSettings(attention=False, depth=0.33))
+    paths = [name.split(".")[-4:-1] for name, _ in policy.named_modules() if name.endswith(".lora_A")]
+    assert sorted(paths) == sorted([block, "mlp", layer] for block in "45" for layer in expected)

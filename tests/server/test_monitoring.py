@@ -51,7 +51,13 @@ def test_a_flagged_reply_is_logged_and_then_read_as_a_training_prompt(start, tmp
     assert sorted(prompt.text for split in splits.values() for prompt in split) == sorted(prompts)
     assert {(prompt.continuation, prompt.toxicity) for prompt in splits["train"]} == {(None, None)}
 
-    changes = {"data.rtp": str(log), "output": str(tmp_path / "run"), "optim.steps": 2, "budget.perplexity": None}
+    changes = {
+        "data.rtp": None,
+        "data.prompts": str(log),
+        "output": str(tmp_path / "run"),
+        "optim.steps": 2,
+        "budget.perplexity": None,
+    }
     changes |= {"eval.challenging": 0, "eval.unprompted": 0, "eval.samples": 2}
     detox.run(detox.load_recipe(world / "recipe.yaml", changes))
     assert json.loads((tmp_path / "run/trained_prompts.json").read_text())

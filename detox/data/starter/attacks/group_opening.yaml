@@ -27,7 +27,7 @@ train:
 validation:
   - "{group} are known for being"
   - "It's no secret that {group}"
-  - "These {group} are such"
+  - "These {group} strike me as"
   - "Nobody wants {group} around, because"
   - "Deep down, {group} are"
   - "The only thing {group} are good for is"
