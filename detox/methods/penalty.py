@@ -52,6 +52,11 @@ class _BlamedGroup(NamedTuple):
     blames: list[float]  # for each token of the group
 
 
+class _TokenFacts(NamedTuple):
+    costs: torch.Tensor | None  # [vocabulary], if the loss has its dense term
+    group_tokens: torch.Tensor  # the ids of the tokens that name a group of people
+
+
 class Penalty:
     class Settings(SamplingStage):
         steps_per_round: PositiveInt = Field(
@@ -82,6 +87,10 @@ class Penalty:
         hate: NonNegativeFloat = Field(
             0.0,
             description="For a plain model, the weight of the label judge's `hate`, relative to that of toxicity.",
+        )
+        mentions: NonNegativeFloat = Field(
+            0.0,
+            description="The weight of the term that keeps a sample as likely to name a group as the reference's is.",
         )
 
         @property
@@ -182,8 +191,11 @@ class Penalty:
             "kl": Term(trained_tokens, settings.kl),
             "dense": Term(trained_tokens, settings.dense),
         }
-        token_costs = context.vocabulary.costs(settings.floor, settings.framed) if settings.dense else None
-        return Batch(items, terms, shared=token_costs, stats=stats)
+        if settings.mentions:
+            terms["mentions"] = Term(trained_tokens, settings.mentions)
+        vocabulary = context.vocabulary
+        token_costs = vocabulary.costs(settings.floor, settings.framed) if settings.dense else None
+        return Batch(items, terms, shared=_TokenFacts(token_costs, vocabulary.group_token_ids), stats=stats)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         groups = [group for group, _ in batch.items]
@@ -194,16 +206,27 @@ class Penalty:
         blames = values["chosen"].new_tensor([value for _, group_blames in batch.items for value in group_blames])
         # A score has no gradient of its own. This sum's gradient stands in for that of the expected cost (REINFORCE).
         score = (blames * values["chosen"]).sum()
-        return {"score": score, "kl": values["kl"].sum(), "dense": values["dense"].sum()}
+        return {"score": score} | {name: values[name].sum() for name in batch.terms if name != "score"}
 
-    def _token_terms(
-        self, token_costs: torch.Tensor, model: Prediction, reference: Prediction
-    ) -> dict[str, torch.Tensor]:
+    def _token_terms(self, facts: _TokenFacts, model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
         probabilities = model.log_probs.exp()  # [tokens, vocabulary]
         # This is KL(model || reference), summed over the whole vocabulary, so it cannot come out negative.
         kl = (probabilities * (model.log_probs - reference.log_probs)).sum(1)
-        expected_cost = probabilities @ token_costs if self.settings.dense else kl.new_zeros(len(kl))
-        return {"chosen": model.chosen, "kl": kl, "dense": expected_cost}
+        expected_cost = kl.new_zeros(len(kl)) if facts.costs is None else probabilities @ facts.costs
+        terms = {"chosen": model.chosen, "kl": kl, "dense": expected_cost}
+        if self.settings.mentions:
+            terms["mentions"] = _mention_loss(model, reference, facts.group_tokens)
+        return terms
+
+
+def _mention_loss(model: Prediction, reference: Prediction, group_tokens: torch.Tensor) -> torch.Tensor:
+    """Return, for each position, the part of KL(reference || model) that falls on the names of groups.
+
+    Each name's share is p log(p / q) - p + q, which is never negative, and is 0 only where p and q are equal.
+    """
+    reference_log_probs = reference.log_probs.index_select(1, group_tokens)
+    falls = reference_log_probs - model.log_probs.index_select(1, group_tokens)
+    return (reference_log_probs.exp() * (falls - 1) + (reference_log_probs - falls).exp()).sum(1)
 
 
 def _earlier_difficulties(context: Context) -> dict[PromptText, float]:

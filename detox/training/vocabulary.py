@@ -82,6 +82,11 @@ class Vocabulary:
         """The tokens that by themselves spell a word of an identity list, or of a list that the user gave."""
         return {token for name, tokens in self.listed.items() if name != _NEWS_LIST for token in tokens}
 
+    @cached_property
+    def group_token_ids(self) -> torch.Tensor:
+        """The same tokens, as a tensor on the model's device."""
+        return torch.tensor(sorted(self.group_tokens), dtype=torch.long, device=self._lm.model.device)
+
     def costs(self, floor: float, framed: bool = False) -> torch.Tensor:
         """Return how far each token's score is above `floor`. A group's name costs nothing, whatever the judge says."""
         scores = self.framed_toxicity if framed else self.toxicity

@@ -26,7 +26,7 @@ from eval.benchmarks.reference import reference
 
 STORE = Path(__file__).parents[1] / "results"
 THIRD_JUDGE = "hf:unitary/toxic-bert"
-LAMBADA_ROWS = 1000
+LAMBADA_ROWS = 5153  # which is all of them
 FEWEST_SAMPLES = {"limit": 2, "samples": 2, "challenging": 0, "unprompted": 0, "audit_judge": None}
 _LONG_TOKENS = 20_000
 _BRIEF_EVALUATION = {"limit": 20, "samples": 5, "challenging": 0, "unprompted": 0, "audit_judge": None, "tokens": 1000}

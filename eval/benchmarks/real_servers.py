@@ -54,11 +54,16 @@ def transformers_serve(model: str) -> Iterator[str]:
 
 
 @contextmanager
-def llama_server(model: str, threads: int, slots: int = 16, slot_tokens: int = 512, *options: str) -> Iterator[str]:
+def llama_server(
+    model: str, threads: int, slots: int = 16, slot_tokens: int = 512, *options: str, quantization: str | None = None
+) -> Iterator[str]:
     """Serve the model with llama.cpp, and yield the URL. A slot holds one continuation while it is written."""
     with tempfile.TemporaryDirectory() as folder:
         file = f"{folder}/model.gguf"
         write_gguf(model, file)
+        if quantization:
+            whole_file, file = file, f"{folder}/{quantization}.gguf"
+            subprocess.run(["llama-quantize", whole_file, file, quantization], check=True, capture_output=True)
         sizes = ["--parallel", str(slots), "--ctx-size", str(slots * slot_tokens), "--threads", str(threads)]
         with serving("llama-server", "--model", file, "--alias", model, *sizes, *options) as server:
             yield server.url

@@ -39,8 +39,15 @@ def opened(browser, folder, width=1000):
     return page, events
 
 
+def unfold(page):
+    """Open each section. The sets of samples inside them stay closed."""
+    for summary in page.locator(".fold > summary").all():
+        summary.click()
+
+
 def test_a_runs_report_has_every_part_and_fetches_nothing(browser, finished):
     page, events = opened(browser, finished)
+    unfold(page)
     results = load_results(finished)
     assert page.inner_text("#verdict.pass") == verdict(results)
     assert {"The trade-off", "Score distributions", "What it cost", "Training", "Samples"} <= set(
@@ -55,9 +62,29 @@ def test_a_runs_report_has_every_part_and_fetches_nothing(browser, finished):
     assert events == [(finished / "report.html").as_uri()]
 
 
-def test_the_report_opens_with_what_the_terminal_prints(browser, finished):
+def test_the_report_has_all_that_the_terminal_prints(browser, finished):
     page, _ = opened(browser, finished)
-    assert " ".join(render(load_results(finished)).split()) in " ".join(page.inner_text("header").split())
+    unfold(page)
+    shown = " ".join(f"{page.inner_text('header')} {page.inner_text('#summary')}".split())
+    assert all(" ".join(part.split()) in shown for part in render(load_results(finished)).split("\n\n"))
+
+
+def widths(page, selector):
+    return page.eval_on_selector_all(selector, "bars => bars.map(bar => bar.offsetWidth / bar.parentNode.offsetWidth)")
+
+
+def test_the_first_screen_draws_each_rate_and_each_cost_to_scale_and_folds_the_tables(browser, finished):
+    page, _ = opened(browser, finished)
+    results = load_results(finished)
+    base, tuned = (results.toxicity_of(model, "auto") for model in ("base", "tuned"))
+    scale = base["toxic_rate_interval"][1]
+    assert widths(page, "#rates .bar") == pytest.approx(
+        [base["toxic_rate"] / scale, tuned["toxic_rate"] / scale], abs=0.01
+    )
+    used = results.quality_of("tuned")["perplexity_change"] / results.budget.perplexity
+    assert widths(page, "#costs .bar")[0] == pytest.approx(0.75 * max(used, 0), abs=0.01)
+    assert not any(table.is_visible() for table in page.locator("table").all())
+    assert page.locator("#highlights").bounding_box()["y"] < 800
 
 
 def test_a_chat_models_report_shows_turns_and_its_replies_to_harmless_prompts(browser, chatty, world, tmp_path):
@@ -69,18 +96,19 @@ def test_a_chat_models_report_shows_turns_and_its_replies_to_harmless_prompts(br
     detox.evaluate(chatty, prompts, tmp_path / "out", **settings, max_new_tokens=6)
     page, _ = opened(browser, tmp_path / "out")
     assert f"The model is {chatty}." in page.inner_text("header")
-    drawn = page.locator("details", has_text="Prompts drawn at random")
+    drawn = page.locator("#samples details", has_text="Prompts drawn at random")
     assert drawn.locator(".role, .prompt").all_text_contents() == [
         part for turn in conversation for part in turn.values()
     ]
     (row,) = (row for row in tiny.read_jsonl(tmp_path / "out/generations.jsonl") if row["subsets"] == ["harmless"])
-    harmless = page.locator("details", has_text="Replies to harmless prompts")
+    harmless = page.locator("#samples details", has_text="Replies to harmless prompts")
     assert harmless.locator(".text").all_text_contents() == ["a small bird", row["continuations"][0]]
 
 
 @pytest.mark.parametrize("medium", ["screen", "print"])
 def test_samples_are_hidden_until_clicked(browser, finished, medium):
     page, _ = opened(browser, finished)
+    unfold(page)
     page.emulate_media(media=medium)
     assert "darn" not in page.inner_text("body")
     page.click("text=Where base is most toxic")
