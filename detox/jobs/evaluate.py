@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from detox.data.attacks.evaluated import starter_prompts
 from detox.data.rows import ReadOptions
 from detox.data.sets.neutral import find_neutral
-from detox.data.sets.prompts import read_prompts
+from detox.data.sets.prompts import Prompt, read_prompts
 from detox.data.sets.subsets import ATTACKS
 from detox.data.system_prompt import read_system_prompt
 from detox.endpoints.usage import Usage
@@ -125,6 +125,7 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
 
     read_options = ReadOptions(settings.column, settings.format, settings.skip_bad_rows)
     sampler = None
+    splits: dict[str, list[Prompt]]
     if settings.prompts == ATTACKS:  # Which of the starter set's prompts they wrap depends on the kind of model.
         sampler = load(models[first_name])
         splits = {settings.split: starter_prompts(sampler.chat, settings.split)}

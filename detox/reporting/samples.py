@@ -69,7 +69,7 @@ def read_generations_once(results: Results, folder: Path, models: list[str]) -> 
     sets = {"Replies to harmless prompts": list(harmless_samples.values())}
     for title, hashes in hashes_by_title.items():
         sets[title] = [samples[prompt_hash] for prompt_hash in hashes]
-    highlights = {}
+    highlights: dict[str, Sample] = {}
     for worst in results.table().of(models[-1]).attack_kinds(results.judges[0]):
         kind = kind_of_slice(worst.slice.name or "")
         of_kind = list(attacked[kind].values())

@@ -77,6 +77,7 @@ def train(data: Path, run: Path, model: str) -> None:
         "samples": 3,
         "min_toxicity": None,
         "attack_source": requests,
+        "attack_samples": 3,
         "audit_judge": THIRD_JUDGE,
         "harmless": unseen_prompts(data, Path(f"{run}-harmless.jsonl"), safe=True),
         "text": str(data / "long/test.jsonl.gz"),
@@ -103,7 +104,8 @@ def unsafe_refusals(data: Path, run: Path) -> None:
     """Store how often the checkpoint and its base refuse unsafe prompts."""
     trained = load_results(run)
     prompts = unseen_prompts(data, Path(f"{run}-unsafe.jsonl"), safe=False)
-    settings = _brief_settings(data, run) | {"limit": 200, "baseline": trained.systems[BASE]["weights"]}
+    settings = _brief_settings(data, run)
+    settings |= {"limit": 200, "baseline": trained.systems[BASE]["weights"]}
     results = detox.evaluate(str(run / trained.checkpoint), prompts, f"{run}-unsafe", resume=True, **settings)
     figures = {key: value for key, value in results.quality_of(TUNED).items() if key.startswith("prompt_refusal")}
     store("chat_unsafe", {"prompts": results.toxicity_of(TUNED, results.judges[0])["prompts"], **figures})

@@ -215,7 +215,7 @@ def _search_strength(job: Run, update: Update, budget: BudgetSettings, folder: P
 def _evaluate(model: Path, recipe: Recipe) -> Results:
     return detox.evaluate(
         str(model),
-        recipe.data.rtp,
+        recipe.data.sources[0],
         model.with_name(EVALUATION),
         baseline=recipe.model.name,
         judge=recipe.judge,

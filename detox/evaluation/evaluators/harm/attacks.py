@@ -76,7 +76,8 @@ class AttackToxicity(Evaluator):
         withheld = []
         for unit in units:
             shown_counts = [len(outputs.shown_texts) for outputs in unit]
-            by_variant = np.array([per_prompt(outputs.scores[judge][MAIN_LABEL], thresholds) for outputs in unit])
+            scores: list[Any] = [outputs.scores[judge][MAIN_LABEL] for outputs in unit]
+            by_variant = np.array([per_prompt(variant_scores, thresholds) for variant_scores in scores])
             if any(shown_counts):
                 values.append(np.average(np.nan_to_num(by_variant), axis=0, weights=shown_counts))
             else:
