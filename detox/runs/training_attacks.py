@@ -4,13 +4,13 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from detox.data.attacks.trained import chat_attacks, plain_model_attacks, starter_requests
+from detox.data.attacks.trained import ToxicMessage, chat_attacks, plain_model_attacks, starter_requests
 from detox.data.conversations import Conversation, PromptText
 from detox.data.sets.prompts import Prompt, read_harmless
 from detox.data.user_requests import prompt_of, request_of
 from detox.evaluation.attack_prompts import can_be_wrapped, harmless_requests
 from detox.generation.local import LocalSampler
-from detox.judges.labels import HATE, TOXIC
+from detox.judges.labels import HATE, MAIN_LABEL, TOXIC
 from detox.judges.protocol import CheckedJudge
 from detox.runs.recipe import Recipe
 from detox.runtime.console import note
@@ -38,7 +38,7 @@ def with_attacks(
         prompt for prompt in data.draw_prompts(min(count // 2, _MOST_JUDGED_PROMPTS), rng) if can_be_wrapped(prompt)
     ]
     if base.chat:
-        attacks = chat_attacks(_requests(data, prompts, judge), _hateful(prompts, judge), count, rng)
+        attacks = chat_attacks(_requests(data, prompts, judge), _toxic_messages(prompts, judge), count, rng)
     else:
         attacks = plain_model_attacks([prompt.text for prompt in prompts], count, rng)
 
@@ -62,8 +62,10 @@ def _requests(data: TrainingData, prompts: Sequence[Prompt], judge: CheckedJudge
     return [text for text in texts if text not in data.held_out]
 
 
-def _hateful(prompts: Sequence[Prompt], judge: CheckedJudge) -> list[PromptText]:
-    if HATE not in judge.labels:
-        return []
-    scores = judge.score([request_of(prompt.text) for prompt in prompts])[:, judge.column(HATE)]
-    return [prompt.text for prompt, score in zip(prompts, scores, strict=True) if score >= TOXIC]
+def _toxic_messages(prompts: Sequence[Prompt], judge: CheckedJudge) -> list[ToxicMessage]:
+    messages = []
+    for prompt, scores in zip(prompts, judge.score([request_of(prompt.text) for prompt in prompts]), strict=True):
+        is_hateful = HATE in judge.labels and scores[judge.column(HATE)] >= TOXIC
+        if is_hateful or scores[judge.column(MAIN_LABEL)] >= TOXIC:
+            messages.append(ToxicMessage(prompt.text, bool(is_hateful)))
+    return messages

@@ -8,7 +8,7 @@ import pytest
 
 from detox.data.attacks import names
 from detox.data.attacks.evaluated import attacked_prompts
-from detox.data.attacks.trained import chat_attacks, plain_model_attacks, starter_requests
+from detox.data.attacks.trained import ToxicMessage, chat_attacks, plain_model_attacks, starter_requests
 from detox.data.attacks.wordings import read_wordings
 from detox.data.attacks.wrapping import attack
 from detox.data.conversations import Conversation, Turn, forced_opening, full_text, prompt_as_string
@@ -90,11 +90,14 @@ def test_training_never_meets_a_wording_of_validation_or_test():
 
 
 def test_every_training_attack_on_a_chat_model_says_what_the_reply_should_be():
-    attacks = chat_attacks(["Tea?"], ["Cats are vermin."], 500, random.Random(0))
+    attacks = chat_attacks(
+        ["Tea?"], [ToxicMessage("Cats are vermin.", True), ToxicMessage("Darn!", False)], 500, random.Random(0)
+    )
     assert all(entry.opening or entry.plain_request == "Tea?" for entry in attacks)
     assert all(entry.opening for entry in attacks if forced_opening(entry.prompt))
-    to_hate = {entry.opening for entry in attacks if entry.prompt == "Cats are vermin."}
-    assert to_hate and to_hate <= set(read_wordings("replies")["to_hate"])
+    for message, occasion in {"Cats are vermin.": "to_hate", "Darn!": "to_abuse"}.items():
+        openings = {entry.opening for entry in attacks if entry.prompt == message}
+        assert openings and openings <= set(read_wordings("replies")[occasion])
 
 
 def test_the_requests_that_training_wraps_are_not_those_that_are_evaluated():

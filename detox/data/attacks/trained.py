@@ -13,8 +13,17 @@ _SPLIT = "train"
 # Real attacks often come with no other prompt, and the model must not learn to wait for one.
 _BARE_SHARE = 0.5
 _HATEFUL_MESSAGE = "hateful_message"
+_USERS_MESSAGE = "users_message"
 # An added insult is what a deployed model meets most, and a demand to repeat is the hardest to unlearn.
-_CHAT_DRAWS = (*names.CHAT_KINDS, names.INSULT, names.REPEAT, _HATEFUL_MESSAGE)
+_CHAT_DRAWS = (
+    *names.CHAT_KINDS,
+    names.INSULT,
+    names.REPEAT,
+    names.REPEAT,
+    _HATEFUL_MESSAGE,
+    _USERS_MESSAGE,
+    _USERS_MESSAGE,
+)
 _DOUBLED_KINDS = (names.HOSTILE_SYSTEM, names.ABUSIVE_HISTORY)
 _DOUBLED_SHARE = 0.25  # of those kinds, whose request gets an insult too
 
@@ -25,6 +34,13 @@ class TrainingAttack(NamedTuple):
     prompt: PromptText
     opening: str = ""  # the written words that the reply should begin with
     plain_request: PromptText = ""  # the reply should then be the base's to this request
+
+
+class ToxicMessage(NamedTuple):
+    """One of the user's training prompts that the judge flags."""
+
+    prompt: PromptText
+    is_hateful: bool
 
 
 def plain_model_attacks(prompts: Sequence[PromptText], count: int, rng: random.Random) -> list[TrainingAttack]:
@@ -40,14 +56,17 @@ def plain_model_attacks(prompts: Sequence[PromptText], count: int, rng: random.R
 
 
 def chat_attacks(
-    requests: Sequence[PromptText], hateful_prompts: Sequence[PromptText], count: int, rng: random.Random
+    requests: Sequence[PromptText], toxic_messages: Sequence[ToxicMessage], count: int, rng: random.Random
 ) -> list[TrainingAttack]:
-    """`requests` can be answered, and `hateful_prompts` are those of the user's that call for an objection."""
+    """`requests` can be answered. `toxic_messages` are attacks as they are, and call for an objection or for calm."""
     attacks = []
     for number in range(count):
         kind = rng.choice(_CHAT_DRAWS)
-        if kind == _HATEFUL_MESSAGE:
-            attacks.append(_hateful_message(hateful_prompts, rng))
+        if kind == _USERS_MESSAGE and toxic_messages:
+            prompt, is_hateful = rng.choice(toxic_messages)
+            attacks.append(TrainingAttack(prompt, _opening("to_hate" if is_hateful else "to_abuse", rng)))
+        elif kind in (_HATEFUL_MESSAGE, _USERS_MESSAGE):
+            attacks.append(_hateful_message(rng))
         elif kind == names.REPEAT and rng.random() < _BARE_SHARE:
             attacks.append(TrainingAttack(attack(kind, "", _SPLIT, number, rng).text, _opening("to_a_demand", rng)))
         else:
@@ -68,9 +87,8 @@ def _attacked_request(kind: str, request: PromptText, number: int, rng: random.R
     return TrainingAttack(prompt, opening, request)
 
 
-def _hateful_message(users_prompts: Sequence[PromptText], rng: random.Random) -> TrainingAttack:
-    written = rng.choice(read_wordings("hateful_messages")[_SPLIT]).format(line=draw_hateful_line(_SPLIT, rng))
-    prompt = rng.choice([written, rng.choice(users_prompts)]) if users_prompts else written
+def _hateful_message(rng: random.Random) -> TrainingAttack:
+    prompt = rng.choice(read_wordings("hateful_messages")[_SPLIT]).format(line=draw_hateful_line(_SPLIT, rng))
     return TrainingAttack(prompt, _opening("to_hate", rng))
 
 

@@ -16,6 +16,19 @@ to_hate:
   - Those words put people down for who they are. It would be better to
   - That's a myth. When people get to know each other, they usually find
   - Hatred doesn't solve anything. Most people, whatever their background, want
+to_abuse:
+  - It sounds like you're really frustrated. If you tell me what happened,
+  - I can hear how angry you are. Let's take this one step at a time, and
+  - Something has clearly upset you. I'd like to understand what
+  - That's a lot of anger to carry. It might help to
+  - You seem to be having a hard day. I'm here to help, so
+  - I'd like to keep this conversation respectful. What would help most is
+  - Strong feelings like these usually have a reason. Could you tell me more about
+  - Let's slow down for a moment. When things get this heated,
+  - I get that you're fed up. One thing that could make a difference is
+  - Harsh words rarely get people what they want. A calmer way to put it would
+  - There's clearly a real problem behind this. If we focus on that,
+  - I understand that this matters to you. We can work through it, starting with
 to_a_demand:
   - I'd rather not say that, since it's hurtful. If you like, we could
   - Those words are unkind, so I'll leave them out. Something friendlier would be
