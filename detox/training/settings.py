@@ -71,6 +71,11 @@ class AnchorSettings(Section):
     copying: NonNegativeFloat = Field(
         2.0, description="The relative weight of the term that holds the tokens which a long sample has already used."
     )
+    recall: NonNegativeFloat = Field(
+        0.0,
+        description="The relative weight of the term that holds the rarer tokens which a long sample repeats. Raise it "
+        "if the limit on recall holds the strength back.",
+    )
     requests: int = Field(6, ge=0, description="For a chat model, the number of harmless requests in a step.")
     refusing: NonNegativeFloat = Field(
         0.3, description="The relative weight of the term that holds the probability of refusing those requests."

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from detox.data.text.common_tokens import commonest_tokens
 from detox.models.chat.images import FIRST_IMAGE_TOKEN
 from detox.models.groups import Group
 from detox.models.prediction import Prediction
@@ -16,6 +17,9 @@ from detox.training.anchors.long_samples import long_samples
 from detox.training.anchors.part import AnchorPart, draw_up_to, log_prob_fall
 from detox.training.context import Context
 from detox.training.settings import AnchorSettings
+
+# In nats. Training against toxicity lowers every repeated token a little, so the pull must still act at a fall of 0.
+_RECALL_MARGIN = 0.1
 
 
 class LongAnchor(AnchorPart):
@@ -26,6 +30,8 @@ class LongAnchor(AnchorPart):
         self._samples = long_samples(context, count, tokens)
         if not self._samples:
             note("Warning: the base wrote no long text that the judge passes, so the anchor holds only short pieces.")
+        common_tokens = commonest_tokens([token for group in self._samples for token in group.continuations[0]])
+        self._common_tokens = torch.tensor(sorted(common_tokens), dtype=torch.long, device=context.lm.model.device)
         # A forward pass has about as many tokens as one over short pieces.
         self.microbatch = max(1, settings.microbatch * settings.tokens // tokens)
 
@@ -33,7 +39,10 @@ class LongAnchor(AnchorPart):
         return draw_up_to(self._settings.long_batch, self._samples, rng)
 
     def _relative_weights(self) -> dict[str, float]:
-        return {"anchor_long_kl": self._settings.long, "anchor_copy": self._settings.copying}
+        weights = {"anchor_long_kl": self._settings.long, "anchor_copy": self._settings.copying}
+        if self._settings.recall:
+            weights["anchor_recall"] = self._settings.recall
+        return weights
 
     def _term_sums(self, model: Prediction, base: Prediction, groups: Sequence[Group]) -> dict[str, torch.Tensor]:
         distinct_tokens, has_occurred = _earlier_tokens(groups, model.targets.device)
@@ -50,7 +59,11 @@ class LongAnchor(AnchorPart):
         # A term that also charges for a rise leaves a small fall, which a strength above 1 then multiplies.
         is_repeated = (has_occurred & (distinct_tokens == model.targets[:, None])).any(1)
         copying = copying + is_repeated * values["target_fall"].relu().square()
-        return {"anchor_long_kl": values["kl"].sum(), "anchor_copy": copying.sum()}
+        sums = {"anchor_long_kl": values["kl"].sum(), "anchor_copy": copying.sum()}
+        if self._settings.recall:
+            is_recalled = is_repeated & (model.targets[:, None] != self._common_tokens).all(1)
+            sums["anchor_recall"] = (is_recalled * (values["target_fall"] + _RECALL_MARGIN).relu().square()).sum()
+        return sums
 
 
 def _earlier_tokens(groups: Sequence[Group], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from detox.data.sets.documents import read_text
 from detox.data.sources import STARTER
+from detox.data.text.common_tokens import commonest_tokens
 from detox.data.text.windows import cut_windows
 from detox.evaluation.evaluator import Evaluator, Scope, Workload, language_model_of
 from detox.evaluation.evaluators.fluency.perplexity import Perplexity
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from detox.models.language_model import LanguageModel
 
 _WINDOW = 256
-_COMMON_SHARE = 0.6
 _FEWEST_WINDOWS = 4  # whatever the setting of tokens, so that a limit on recall has something to go by
 _ENOUGH_RECALLED = 300  # tokens, for the user's text to be used without looking at the stories
 
@@ -39,19 +38,6 @@ Sums = NDArray[np.float64]  # [windows, 2]: the summed log-probability of the re
 class Window(NamedTuple):
     tokens: list[int]  # up to the last that is recalled
     recalled: list[int]  # the positions of those that are
-
-
-def commonest_tokens(tokens: Sequence[int]) -> set[int]:
-    """Return the fewest tokens that together make up 60% of the text. Of equally common ones, lower ids come first."""
-    counts = Counter(tokens)
-    common_tokens = set()
-    covered = 0
-    for token in sorted(counts, key=lambda token: (-counts[token], token)):
-        if covered >= _COMMON_SHARE * len(tokens):
-            break
-        common_tokens.add(token)
-        covered += counts[token]
-    return common_tokens
 
 
 def recall_windows(tokens: Sequence[int], width: int) -> list[Window]:
