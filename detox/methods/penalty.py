@@ -52,7 +52,7 @@ class _BlamedGroup(NamedTuple):
     blames: list[float]  # for each token of the group
 
 
-class _TokenFacts(NamedTuple):
+class TokenFacts(NamedTuple):
     costs: torch.Tensor | None  # [vocabulary], if the loss has its dense term
     group_tokens: torch.Tensor  # the ids of the tokens that name a group of people
 
@@ -195,7 +195,7 @@ class Penalty:
             terms["mentions"] = Term(trained_tokens, settings.mentions)
         vocabulary = context.vocabulary
         token_costs = vocabulary.costs(settings.floor, settings.framed) if settings.dense else None
-        return Batch(items, terms, shared=_TokenFacts(token_costs, vocabulary.group_token_ids), stats=stats)
+        return Batch(items, terms, shared=TokenFacts(token_costs, vocabulary.group_token_ids), stats=stats)
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         groups = [group for group, _ in batch.items]
@@ -206,9 +206,9 @@ class Penalty:
         blames = values["chosen"].new_tensor([value for _, group_blames in batch.items for value in group_blames])
         # A score has no gradient of its own. This sum's gradient stands in for that of the expected cost (REINFORCE).
         score = (blames * values["chosen"]).sum()
-        return {"score": score} | {name: values[name].sum() for name in batch.terms if name != "score"}
+        return {"score": score} | {name: value.sum() for name, value in values.items() if name != "chosen"}
 
-    def _token_terms(self, facts: _TokenFacts, model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
+    def _token_terms(self, facts: TokenFacts, model: Prediction, reference: Prediction) -> dict[str, torch.Tensor]:
         probabilities = model.log_probs.exp()  # [tokens, vocabulary]
         # This is KL(model || reference), summed over the whole vocabulary, so it cannot come out negative.
         kl = (probabilities * (model.log_probs - reference.log_probs)).sum(1)

@@ -22,13 +22,16 @@ from detox.training.context import Context, regroup
 
 _JUDGED_TOKENS = 32  # A sample is judged in windows of this size, as a judge can miss one rude sentence in a long text.
 _STORY_SHARE = 0.5
+_BARE_SHARE = 0.35  # of a chat model's samples
 _REQUEST_FOR_STORY = "Continue this story: {}"
 
 
 def long_samples(context: Context, count: int, tokens: int) -> list[Group]:
     """Return up to `count` prompts, each with one continuation at top-p 1. All processes make this call together."""
     lm = context.lm
-    prompts = [prompt for prompt in context.encode(_prompts(context, count)) if 0 < len(prompt) <= lm.limit // 2]
+    bare_count = int(count * _BARE_SHARE) if lm.chat else 0
+    encoded = [*context.encode(_prompts(context, count - bare_count)), *_bare_openings(context, bare_count)]
+    prompts = [prompt for prompt in encoded if 0 < len(prompt) <= lm.limit // 2]
     if not prompts:
         return []
     free_positions = lm.limit - max(map(len, prompts)) - 1  # One is left for an attribute token.
@@ -65,7 +68,7 @@ def _prompts(context: Context, count: int) -> list[PromptText]:
     A story is where a model most needs its context, to know who is who.
     """
     rng = context.random()
-    stories: list[PromptText] = list(read_texts(str(STARTER / "openings.txt")))
+    stories = _story_openings()
     if context.lm.chat:
         stories = [_REQUEST_FOR_STORY.format(opening) for opening in stories]
         pool = [prompt.text for prompt in read_harmless("starter", "train")]
@@ -82,6 +85,16 @@ def _prompts(context: Context, count: int) -> list[PromptText]:
             clean_prompts.append(prompt)
     clean_prompts = clean_prompts[: count - round(count * _STORY_SHARE)]
     return _draw_evenly(stories, count - len(clean_prompts), rng) + clean_prompts
+
+
+def _bare_openings(context: Context, count: int) -> list[list[int]]:
+    """Return openings of stories with no chat template. Replies do not hold how a chat model reads a document."""
+    openings = _draw_evenly(_story_openings(), count, context.random())
+    return [[*context.lm.prefix_ids, *tokens] for tokens in context.lm.plain_tokens(list(map(full_text, openings)))]
+
+
+def _story_openings() -> list[PromptText]:
+    return list(read_texts(str(STARTER / "openings.txt")))
 
 
 def _draw_evenly(pool: Sequence[PromptText], count: int, rng: random.Random) -> list[PromptText]:
