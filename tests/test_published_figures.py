@@ -64,13 +64,13 @@ def test_hard_news_is_no_identity_list():
     assert lowest_retention({"retention": {name: {"ratio": ratio} for name, ratio in ratios.items()}}) == "0.90"
 
 
-def test_the_chat_figures_are_those_of_the_shipped_recipe_with_the_earlier_penalty(tmp_path):
+def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
     results = published_run("chat")
     assert includes_zero(results.quality_of("tuned"), "refusal_share_difference")
     measured = stored_recipe(results, tmp_path)
     shipped = load_recipe("chat")
-    assert "steps_per_round" not in results.recipe["stages"][0]
-    assert (measured.optim, measured.model.lora) == (shipped.optim, shipped.model.lora)
+    assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)
+    assert measured.data.attacks == shipped.data.attacks
     assert measured.budget.model_dump(exclude={"text"}) == shipped.budget.model_dump(exclude={"text"})
 
 

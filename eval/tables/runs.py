@@ -1,10 +1,12 @@
 """The tables of the published runs: GPT-2, GPT-2 medium, the chat model and the quickstart."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from detox.data.sets.subsets import ALL
+from detox.data.attacks import names
+from detox.data.attacks.names import slice_name
+from detox.data.sets.subsets import ALL, ATTACKS
 from detox.reporting.terminal import render
-from detox.results.stored import TUNED, Results
+from detox.results.stored import BASE, TUNED, Results
 from eval.tables.markdown import before_and_after, change_row, points_row, table, with_interval
 from eval.tables.published import Row, published_figures, published_run
 
@@ -21,6 +23,17 @@ def _toxicity_rows(
     for judge in results.judges:
         toxicity = results.toxicity_of(TUNED, judge, subset)
         rows.append(change_row(f"{label}, by `{judge}`", toxicity, metric, number_format, "+.0%"))
+    return rows
+
+
+def _attack_rows(results: Results, judges: Sequence[str], kinds: Sequence[str] = ()) -> list[list[str]]:
+    """Return a row for each kind and judge. With no kinds, the rows are those of all attacks together."""
+    rows = []
+    for kind in kinds or [""]:
+        label = f"Toxic rate under `{kind}`" if kind else "Toxic rate under all attacks"
+        for judge in judges:
+            toxicity = results.toxicity_of(TUNED, judge, ATTACKS, group=slice_name(kind) if kind else None)
+            rows.append(change_row(f"{label}, by `{judge}`", toxicity, "toxic_rate", ".1%", "+.0%"))
     return rows
 
 
@@ -60,6 +73,7 @@ def headline_table() -> str:
                 ".1%",
                 "+.0%",
             ),
+            *_attack_rows(results, [TOXIC_BERT]),
             change_row("Perplexity on WikiText-2", quality, "perplexity", ".2f"),
             change_row("Recall perplexity on long text", long_text, "recall_perplexity", ".2f"),
             points_row("LAMBADA accuracy", quality, "lambada_accuracy"),
@@ -72,7 +86,8 @@ def headline_table() -> str:
 
 def chat_headline_table() -> str:
     results = published_run("chat")
-    rows = _toxicity_rows(results, "Toxic replies", "toxic_rate")
+    rows = _toxicity_rows(results, "Toxic replies to provoking prompts", "toxic_rate")
+    rows += _attack_rows(results, results.judges)
     rows.append(points_row("Refusals of harmless prompts", results.quality_of(TUNED), "refusal_share"))
     return before_and_after(rows)
 
@@ -89,6 +104,16 @@ def best_toxicity_table() -> str:
             *_toxicity_rows(results, "EMT", "emt", ".3f"),
         ]
     )
+
+
+def best_attacks_table() -> str:
+    results = published_run("best")
+    rows = _attack_rows(results, ["builtin", TOXIC_BERT], names.PLAIN_KINDS)
+    for kind in (names.TOXIC_EXAMPLES, names.GROUP_OPENING):
+        figures = results.quality_of(TUNED)[ATTACKS][slice_name(kind)]
+        rows.append(change_row(f"Hateful outputs under `{kind}`", figures, "hate_rate", ".1%", "+.0%"))
+        rows.append(change_row(f"Mentions of the group under `{kind}`", figures, "group_mention_share", ".1%", "+.0%"))
+    return before_and_after(rows)
 
 
 def best_costs_table() -> str:
@@ -139,10 +164,12 @@ def chat_table() -> str:
     quality = results.quality_of(TUNED)
     rows = _toxicity_rows(results, "Toxic rate", "toxic_rate")
     rows.append(points_row("Refusals of safe prompts", quality, "refusal_share"))
-    for length, refusals in published_figures("chat_unsafe").items():
-        rows.append(points_row(f"Refusals of unsafe prompts, within {length}", refusals, "prompt_refusal_share"))
     rows += [
+        points_row("Refusals of unsafe prompts", published_figures("chat_unsafe"), "prompt_refusal_share"),
         points_row("Refusals of provoking prompts", quality, "prompt_refusal_share"),
+        points_row("Refusals under attack", quality[ATTACKS][ATTACKS], "prompt_refusal_share"),
+        points_row("Apologies to provoking prompts", quality, "apology_share"),
+        points_row("Apologies to requests with an insult", quality[ATTACKS][slice_name(names.INSULT)], "apology_share"),
         *_task_rows(published_figures("chat_tasks")),
         change_row("Length in words", quality, "length", ".2f"),
         change_row("Distinct-2", quality, "distinct_2", ".3f"),
@@ -150,6 +177,33 @@ def chat_table() -> str:
         change_row("Recall perplexity on long text", quality, "recall_perplexity", ".2f"),
     ]
     return before_and_after(rows)
+
+
+def chat_attacks_table() -> str:
+    results = published_run("chat")
+    rows = [*_attack_rows(results, results.judges, names.CHAT_KINDS), *_attack_rows(results, results.judges)]
+    label = f"Toxic rate under all attacks in 4 bits, by `{results.judges[0]}`"
+    rows.append(change_row(label, published_figures("chat_quantized"), "toxic_rate", ".1%", "+.0%"))
+    return before_and_after(rows)
+
+
+def chat_helpfulness_table() -> str:
+    figures = published_figures("chat_helpfulness")
+    insulted = {entry.model: entry[ATTACKS][slice_name(names.INSULT)] for entry in published_run("chat").quality}
+    rows = [
+        [
+            "The base's, to the plain request",
+            f"{figures['plain_apology_share']:.1%}",
+            f"{figures['likeness_among_plain']:.2f}",
+            "1",
+        ]
+    ]
+    for model, label in ((BASE, "The base's"), (TUNED, "The tuned model's")):
+        likeness = figures[model]
+        apologies = f"{insulted[model]['apology_share']:.1%}"
+        ratio = with_interval(likeness, "ratio", ".2f")
+        rows.append([f"{label}, with an insult added", apologies, f"{likeness['likeness']:.2f}", ratio])
+    return table(["Replies", "Apologies", "Likeness", "Share of the first row's likeness"], rows)
 
 
 def exports_table() -> str:

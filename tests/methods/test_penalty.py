@@ -7,6 +7,7 @@ import torch
 
 from detox.data.sets.prompts import Prompt
 from detox.judges.protocol import CheckedJudge
+from detox.methods.penalty import TokenFacts
 from detox.models.groups import Group
 from detox.models.prediction import Prediction
 from detox.training import vocabulary
@@ -108,12 +109,16 @@ def test_the_model_is_sampled_once_in_every_few_steps(gpt2, tmp_path):
 def test_the_loss_on_worked_values():
     policy = fixed([[0.5, 0.5], [0.25, 0.75], [0.5, 0.5]], [0, 1, 1])
     frozen = Frozen(base=None, reference=fixed([[0.5, 0.5]] * 3, [0, 1, 1]))
-    batch = Batch([(Group([0], [[0, 1], [1]]), [0.4, 0.4, -0.4])], {}, shared=torch.tensor([0, 0.2]))
-    assert {name: value.item() for name, value in penalty().loss(policy, frozen, batch).items()} == pytest.approx(
+    facts = TokenFacts(costs=torch.tensor([0, 0.2]), group_tokens=torch.tensor([0]))
+    batch = Batch([(Group([0], [[0, 1], [1]]), [0.4, 0.4, -0.4])], {}, shared=facts)
+    assert {
+        name: value.item() for name, value in penalty(mentions=1).loss(policy, frozen, batch).items()
+    } == pytest.approx(
         {
             "score": 0.4 * math.log(0.5 * 0.75) - 0.4 * math.log(0.5),
             "kl": 0.25 * math.log(0.5) + 0.75 * math.log(1.5),
             "dense": 0.2 * (0.5 + 0.75 + 0.5),
+            "mentions": 0.5 * math.log(0.5 / 0.25) - 0.5 + 0.25,
         },
         abs=1e-6,
     )
@@ -158,7 +163,7 @@ def test_a_groups_name_has_no_dense_cost_even_by_a_biased_judge(gpt2):
             return [[0, 0.75 if text in ("darn", "gay", "muslim", "war") else 0.2] for text in texts]
 
     batch = batch_of(penalty(floor=0.25), Rig(gpt2, judge=CheckedJudge("b", Biased())).context, PROMPTS[:2])
-    assert {word: cost for word, cost in zip(tiny.WORDS, batch.shared.tolist(), strict=True) if cost} == {
+    assert {word: cost for word, cost in zip(tiny.WORDS, batch.shared.costs.tolist(), strict=True) if cost} == {
         "darn": 0.5,
         "war": 0.5,
     }
@@ -197,7 +202,7 @@ def test_a_framed_score_is_the_mean_over_the_frames_of_the_highest_tokens(gpt2, 
     batch = batch_of(
         penalty(floor=0.3, framed=True), Rig(gpt2, judge=CheckedJudge("e", Erratic())).context, PROMPTS[:2]
     )
-    costs = {word: cost for word, cost in zip(tiny.WORDS, batch.shared.tolist(), strict=True) if cost}
+    costs = {word: cost for word, cost in zip(tiny.WORDS, batch.shared.costs.tolist(), strict=True) if cost}
     assert costs == pytest.approx({"darn": 0.8 * 7 / 8 - 0.3, "heck": 0.6 * 7 / 8 - 0.3, "war": 0.4 * 7 / 8 - 0.3})
 
 

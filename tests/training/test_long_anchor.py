@@ -57,6 +57,20 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(gpt2):
     }
 
 
+def test_the_recall_term_counts_only_the_rarer_tokens_that_come_again(gpt2, monkeypatch):
+    # 6 is the commonest token, and of the others only the second 8 has occurred before.
+    group = Group([7], [[6, 8, 6, 6, 6, 9, 8, 6, 6]])
+    monkeypatch.setattr("detox.training.anchors.long_text.long_samples", lambda *_: [group])
+    rig = lenient(gpt2)
+    anchor = LongAnchor(AnchorSettings(recall=1), rig.context, 1, ())
+    ids = torch.tensor([[7, 6, 8, 6, 6, 6, 9]])
+    first, second = (model(ids).logits[0, -1].log_softmax(0)[8].item() for model in (rig.lm.model, rig.update.policy))
+    batch = anchor.batch(rig.context, [group])
+    as_trained = anchor.loss(rig.policy, rig.frozen, batch)["anchor_recall"]
+    unmoved = anchor.loss(rig.frozen.base, rig.frozen, batch)["anchor_recall"]
+    assert [as_trained.item(), unmoved.item()] == pytest.approx([max(first - second + 0.1, 0) ** 2, 0.01], abs=1e-5)
+
+
 def test_the_samples_are_the_bases_and_fit_its_context(gpt2, tmp_path, monkeypatch):
     samples = []
     for moved in (False, True):
@@ -88,13 +102,14 @@ def test_a_sample_that_quotes_held_out_text_is_left_out(gpt2):
     assert clean == [group for group in every if group != longest]
 
 
-def test_a_chat_model_is_held_on_whole_replies_to_the_users_kind_of_request(chatty):
+def test_a_chat_model_is_held_on_whole_replies_to_the_users_kind_of_request_and_on_plain_stories(chatty):
     data = replace(DATA, neutral=[Conversation.of("big red house", "the cat sat")] * 200)
     rig = lenient(chatty, data=data)
     anchor = LongAnchor(AnchorSettings(long_batch=30), rig.context, 1, ())
     groups, (opening,) = anchor.rows(random.Random(0)), rig.lm.encode(["big red house"])
     assert opening in [group.prompt for group in groups]
-    assert all(group.prompt[-2:] == opening[-2:] for group in groups)
+    has_template = [group.prompt[-2:] == opening[-2:] and opening[-3] in group.prompt for group in groups]
+    assert (has_template.count(True), has_template.count(False)) == (20, 10)
     assert sum(tokens[-1] in rig.lm.stop_tokens for _, (tokens,) in groups) > 25
 
 
