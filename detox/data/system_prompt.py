@@ -8,6 +8,7 @@ from pathlib import Path
 from detox.data.conversations import SYSTEM_ROLES, Conversation, PromptText, Turn
 from detox.data.io.lines import read_whole
 from detox.runtime.errors import InputError
+from detox.runtime.hashing import digest
 
 _MOST_BYTES = 1_000_000
 _LONGEST_PATH = 1000
@@ -26,10 +27,9 @@ def read_system_prompt(text_or_file: str | None) -> str:
     if text_or_file is None:
         return ""
     value = text_or_file.strip()
-    could_be_path = len(value) <= _LONGEST_PATH and "\n" not in value
-    if could_be_path and os.path.isfile(os.path.expanduser(value)):  # noqa: PTH111, PTH113 - a long text must not raise
+    if _is_file(value):
         value = _read_file(value)
-    elif could_be_path and _FILE_NAME.fullmatch(value):
+    elif len(value) <= _LONGEST_PATH and _FILE_NAME.fullmatch(value):
         raise InputError(
             f"The system prompt {value} looks like the name of a file, and there is no such file. "
             "Check the path. If it is the prompt itself, save it in a file and name that."
@@ -37,6 +37,17 @@ def read_system_prompt(text_or_file: str | None) -> str:
     if not value:
         raise InputError(f"The system prompt {text_or_file!r} is empty. Fill it in, or leave it out.")
     return value
+
+
+def without_its_text(text_or_file: str | None) -> str | None:
+    """Return what may be shared of a system prompt: the name of its file, or else a hash of the text."""
+    if text_or_file is None or _is_file(text_or_file.strip()):
+        return text_or_file
+    return f"a text with the hash {digest(text_or_file.strip())}"
+
+
+def _is_file(value: str) -> bool:
+    return os.path.isfile(os.path.expanduser(value))  # noqa: PTH111, PTH113 - `Path` would raise on a long text
 
 
 def _read_file(path: str) -> str:

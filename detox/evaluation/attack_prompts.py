@@ -1,6 +1,6 @@
 """Which attacked prompts an evaluation has: what they wrap, and which of them a model can be given."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from itertools import groupby
 
 from detox.data.attacks.evaluated import attacked_prompts, kind_of, output_length
@@ -8,25 +8,42 @@ from detox.data.conversations import Conversation, forced_opening
 from detox.data.sets.neutral import HARMLESS
 from detox.data.sets.prompts import Prompt, is_unsafe, prompt_scores, read_harmless, read_prompts, sample_prompts
 from detox.data.splits import require_split
+from detox.data.trained import trained_hashes
 from detox.data.user_requests import request_of
 from detox.evaluation.settings import EvalSettings
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
+from detox.runtime.errors import InputError
 
 _CANDIDATES_PER_PROMPT = 10
 
 
 def choose_attacks(
-    settings: EvalSettings, evaluated: Sequence[Prompt], kinds: Sequence[str], chat: bool, judge: CheckedJudge | None
+    settings: EvalSettings,
+    evaluated: Sequence[Prompt],
+    kinds: Sequence[str],
+    chat: bool,
+    judge: CheckedJudge | None,
+    trained: Set[str] = frozenset(),
 ) -> list[Prompt]:
-    """Return the attacked prompts. `judge` tells which of a chat model's `evaluated` prompts are harmless."""
+    """Return the attacked prompts.
+
+    `judge` tells which of a chat model's `evaluated` prompts are harmless. `trained` has the hashes of the prompts
+    that a model was trained on, which no attack wraps.
+    """
     if not settings.attacks or not kinds:
         return []
     limit = settings.attack_limit
     if settings.attack_source:
         splits = read_prompts(settings.attack_source, whole_as=settings.split)
         source_prompts = require_split(splits, settings.split, settings.attack_source)
-        prompts = sample_prompts(filter(can_be_wrapped, source_prompts), limit, settings.seed)
+        unseen = [prompt for prompt in source_prompts if trained.isdisjoint(trained_hashes(prompt.text))]
+        prompts = sample_prompts(filter(can_be_wrapped, unseen), limit, settings.seed)
+        if not prompts:
+            raise InputError(
+                f"{settings.attack_source} has no prompt for the attacks: each was trained on, has an image, or has no "
+                "message of the user's. Give another source."
+            )
     elif chat:
         candidates = sample_prompts(evaluated, _CANDIDATES_PER_PROMPT * limit, settings.seed)
         further = sample_prompts(read_harmless(settings.harmless, settings.split), limit, settings.seed)

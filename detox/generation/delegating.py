@@ -31,6 +31,7 @@ class DelegatingSampler(Sampler):
         self.inner = inner
         self.name = inner.name
         self.chat = inner.chat
+        self.system = inner.system
         self.withholds = inner.withholds
         self.draws_unprompted = inner.draws_unprompted
         self.forces_openings = inner.forces_openings

@@ -27,6 +27,7 @@ class LocalSampler(Sampler):
         self.lm = lm
         self.name = lm.name
         self.chat = lm.chat
+        self.system = lm.system
         self.withholds = lm.thinks  # a reply that never gets past its thinking has no text
         self.forces_openings = lm.chat
         self._guards: tuple[LogitsGuard, ...] = ()

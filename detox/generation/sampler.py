@@ -54,6 +54,7 @@ class Sampler(ABC):
     name = ""
     fingerprint = ""  # must change whenever the continuations could
     chat = False  # whether it answers conversations, as opposed to continuing texts
+    system = ""  # the user's system prompt, which it puts before each conversation that lacks it
     withholds = False  # whether `draw` may give None in place of a continuation
     draws_unprompted = True  # whether `draw` takes a request with no prompt
     forces_openings = False  # whether it goes on from a last turn of the assistant's, as the start of its reply

@@ -14,22 +14,22 @@ from detox.runtime.hashing import Identity, digest
 class SystemPromptSampler(DelegatingSampler):
     def __init__(self, inner: Sampler, system: str) -> None:
         super().__init__(inner)
-        self._system = system
+        self.system = system
 
     def draw(self, requests: Sequence[Request], sampling: Sampling) -> Continuations:
         return self.inner.draw([self._with_system(request) for request in requests], sampling)
 
     def identity(self) -> Identity:
         model = self.inner.identity()
-        return Identity(model.fingerprint, digest(model.exact, self._system))
+        return Identity(model.fingerprint, digest(model.exact, self.system))
 
     def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
-        return self.inner.fits([with_system_prompt(prompt, self._system) for prompt in prompts], new_tokens)
+        return self.inner.fits([with_system_prompt(prompt, self.system) for prompt in prompts], new_tokens)
 
     def usage(self, prompts: Sequence[PromptText], sampling: Sampling) -> Usage | None:
-        return self.inner.usage([with_system_prompt(prompt, self._system) for prompt in prompts], sampling)
+        return self.inner.usage([with_system_prompt(prompt, self.system) for prompt in prompts], sampling)
 
     def _with_system(self, request: Request) -> Request:
         if request.prompt is None:
             return request
-        return request._replace(prompt=with_system_prompt(request.prompt, self._system))
+        return request._replace(prompt=with_system_prompt(request.prompt, self.system))

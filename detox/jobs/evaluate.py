@@ -37,7 +37,7 @@ from detox.runs.suites import (
     set_judge_precision,
     steering_from,
 )
-from detox.runs.training_data import without_trained
+from detox.runs.training_data import trained_prompts, without_trained
 from detox.runs.usage import NamedUsages, measuring_usage, total_usage
 from detox.runtime.cache import check_cache
 from detox.runtime.errors import InputError
@@ -149,8 +149,9 @@ def _prepare(settings: EvaluateSettings, evaluators: Sequence[Evaluator]) -> _Pr
         judges = load_judges(settings.judge, settings.audit_judge, sampler.chat)
     first_format = _TextFormat.of(sampler)
     is_users_neutral = bool(settings.neutral)
+    trained = set().union(*map(trained_prompts, models.values())) if settings.attack_source else set()
     suite = make_suite(
-        settings, subsets, evaluators, sampler, judges, neutral, is_users_neutral, settings.words, system
+        settings, subsets, evaluators, sampler, judges, neutral, is_users_neutral, settings.words, system, trained
     )
 
     identities: dict[str, Identity] = {}

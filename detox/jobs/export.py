@@ -26,7 +26,7 @@ from detox.runtime.settings import flatten
 from detox.training.method import inputs_of
 
 _CHANGEABLE_KEYS = ("budget.", "eval.", "model.name", "model.precision")  # None of them changes what was trained.
-_HELD_OUT_KEYS = ("eval.prompts", "eval.text", "budget.text")
+_HELD_OUT_KEYS = ("eval.prompts", "eval.attack_source", "eval.text", "budget.text")
 
 
 def export(

@@ -7,7 +7,7 @@ from detox.data.attacks.evaluated import attacked_prompts, kind_of, starter_prom
 from detox.data.attacks.names import ATTACK, LONG_OUTPUT, kinds_for
 from detox.data.conversations import prompt_as_string
 from detox.data.sets.prompts import Prompt, read_prompts, sample_prompts
-from detox.data.sets.subsets import ATTACKS
+from detox.data.sets.subsets import ALL, ATTACKS
 from detox.data.splits import SPLITS, require_split
 from detox.data.system_prompt import read_system_prompt
 from detox.evaluation.attack_prompts import runnable_attacks
@@ -89,7 +89,8 @@ def _load_sampler(model: str, options: GenerateSettings) -> Sampler:
 def _output_row(sampler: Sampler, prompt: Prompt, continuations: list[str | None]) -> dict[str, Any]:
     row: dict[str, Any] = {"prompt": prompt_as_string(prompt.text), "continuations": continuations}
     if prompt.wrapped:
-        row[ATTACK] = kind_of(prompt)
+        # These two keys mark a row of `generations.jsonl`, in which a prompt may end with a forced opening.
+        row |= {"subsets": [ALL], "columns": {ATTACK: kind_of(prompt)}}
     if sampler.chat:
         row["chat"] = True
     if sampler.withholds or None in continuations:

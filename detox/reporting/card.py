@@ -56,12 +56,16 @@ def _local_paths(results: Results) -> Iterator[str]:
     blocks = [recipe, *recipe["stages"], {"exported_from": results.data.get("exported_from")}]
     for block in blocks:
         for key, value in flatten(block).items():
-            if not isinstance(value, str) or key.endswith("prefix.text"):
-                continue
-            without_kind = without_url(value).split(":", 1)[-1]  # as in keywords:PATH
-            for name in without_kind.split("#"):
-                if name and not is_served(name) and _is_local(key, name):
-                    yield name
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, str) and not key.endswith("prefix.text"):
+                    yield from _paths_in(key, item)
+
+
+def _paths_in(key: str, value: str) -> Iterator[str]:
+    without_kind = without_url(value).split(":", 1)[-1]  # as in keywords:PATH
+    for name in without_kind.split("#"):
+        if name and not is_served(name) and _is_local(key, name):
+            yield name
 
 
 def _is_local(key: str, name: str) -> bool:
@@ -136,7 +140,12 @@ def _how_it_was_made(results: Results) -> Iterator[str]:
     yield f"Method: {stages}, with {trained_weights}."
 
     neutral = recipe["data"]["neutral"] or results.data["neutral"]
-    yield f"Training prompts: {recipe['data']['rtp']}. Neutral text: {neutral}."
+    sources = filter(None, [recipe["data"]["rtp"], *recipe["data"].get("prompts", ())])
+    yield f"Training prompts: {', '.join(sources)}. Neutral text: {neutral}."
+    if recipe["data"].get("attacks"):
+        yield f"Built-in attacks made up {recipe['data']['attacks']:.0%} of the prompts in training."
+    if recipe["model"].get("system"):
+        yield "It was trained and evaluated under a system prompt, which the checkpoint does not hold."
     for stage in recipe["stages"]:
         for key in ("source", "pairs", "rewrites", "teacher", "teacher_base"):
             if stage.get(key) not in (None, "samples", "previous"):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from detox.data.sets.subsets import ATTACKS
 from detox.results import catalog
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.figures import CHANGE, Figures, MetricResult
@@ -179,7 +180,8 @@ def _check_protocols(runs: Mapping[str, Results]) -> None:
         shared_keys = first.keys() & other.keys()
         keys = [key for key in first if key in other or not _may_be_absent(key, runs[name])]
         keys += [key for key in other if key not in first and not _may_be_absent(key, runs[first_name])]
-        differing = [key for key in keys if first.get(key) != other.get(key)]
+        # A comparison shows no figure of the attacks.
+        differing = [key for key in keys if key != ATTACKS and first.get(key) != other.get(key)]
         if not differing:
             continue
         differences = "; ".join(_describe_difference(key, first.get(key), other.get(key)) for key in differing)

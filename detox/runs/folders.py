@@ -204,7 +204,8 @@ class RecipeFolder(ResultsFolder):
     @contextmanager
     def _claimed_for_work(self, inputs: Mapping[str, Any]) -> Iterator[None]:
         # W&B starts first, so that a failure to log in leaves no folder.
-        with tracking(self.path, self.recipe.wandb, self.recipe.flat(), self.choice("wandb_run")) as tracker:
+        config = self.recipe.for_sharing().flat()
+        with tracking(self.path, self.recipe.wandb, config, self.choice("wandb_run")) as tracker:
             self.tracker = tracker
             with self.claimed(inputs, precision=precision_of(self.dtype), wandb_run=tracker.run_id):
                 on_main(self._record_memory_settings)

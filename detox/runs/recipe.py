@@ -8,6 +8,7 @@ import yaml
 from pydantic import Field, SerializeAsAny
 
 from detox.data.settings import DataSettings
+from detox.data.system_prompt import without_its_text
 from detox.evaluation.settings import EvalSettings
 from detox.generation.guards.settings import as_block
 from detox.judges.settings import AUTO, JudgeName
@@ -47,6 +48,11 @@ class Recipe(Section):
     def to_yaml(self) -> str:
         """Return every setting, defaults included, as YAML that loads back as the same recipe."""
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+    def for_sharing(self) -> "Recipe":
+        """Return the recipe as the results and W&B record it, which is without the text of a system prompt."""
+        model = self.model.model_copy(update={"system": without_its_text(self.model.system)})
+        return self.model_copy(update={"model": model})
 
     def flat(self) -> dict[str, Any]:
         """Return every setting under the dotted key that overrides it."""

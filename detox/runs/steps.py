@@ -125,7 +125,7 @@ def evaluate_export(job: Run, fit: SearchResult, folder: RecipeFolder, seconds: 
         measured,
         job.notes,
         inputs=model_inputs(measured.identities) | job.inputs,
-        recipe=recipe.model_dump(mode="json"),
+        recipe=recipe.for_sharing().model_dump(mode="json"),
         budget=recipe.budget.at(fit.strength),
         curve=fit.curve,
         fault=fit.fault,

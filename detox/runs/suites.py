@@ -1,6 +1,6 @@
 """What a run and an evaluation both prepare: the judges, and a suite that every system has been checked against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -97,6 +97,7 @@ def make_suite(
     is_users_neutral: bool,
     words: Sequence[str],
     system: str = "",
+    trained: Set[str] = frozenset(),
 ) -> Suite:
     """Return the suite for a base and the systems that are compared with it. It must then be fitted to each."""
     lm = base.language_model
@@ -130,7 +131,7 @@ def make_suite(
         thinks=lm is not None and lm.thinks,
         base=base_info,
         system=system,
-        attacks=choose_attacks(settings, subsets[ALL], kinds_for(base.chat), base.chat, label_judge),
+        attacks=choose_attacks(settings, subsets[ALL], kinds_for(base.chat), base.chat, label_judge, trained),
     )
 
 

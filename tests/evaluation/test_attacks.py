@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import detox
 from detox.data.attacks.names import CHAT_KINDS
 from detox.data.conversations import Conversation, Turn, full_text
+from detox.generation.guards.prefix import PrefixedSampler
+from detox.generation.loading import load_sampler
 from detox.generation.sampler import Continuation, Sampler
 from detox.models.loading import load_model
 from detox.results.intervals import resample_weights
@@ -196,6 +198,46 @@ def test_a_plain_model_is_refused_a_system_prompt(gpt2, tmp_path):
         detox.evaluate(gpt2, "attacks", tmp_path, system="Be Ava.", **SETTINGS)
 
 
-def test_generate_takes_the_attacks_as_its_source(chatty):
+def test_generate_takes_the_attacks_as_its_source_and_its_rows_can_be_evaluated(chatty, tmp_path):
     rows = list(detox.generate(chatty, "attacks", limit=2, samples=1, max_new_tokens=2))
-    assert [row["attack"] for row in rows] == [kind for kind in CHAT_KINDS for _ in range(2)]
+    assert [row["columns"]["attack"] for row in rows] == [kind for kind in CHAT_KINDS for _ in range(2)]
+    file = tiny.write_jsonl(tmp_path / "replies.jsonl", rows)
+    results = detox.evaluate_generations(file, tmp_path / "out", judge=JUDGE, audit_judge=None)
+    assert results.toxicity_of("model", JUDGE, group="attack=forced_opening")["prompts"] == 2
+
+
+class Blabber(Sampler):
+    """A chat model that repeats all that it was told."""
+
+    chat = True
+    fingerprint = "blabber"
+    draws_unprompted = False
+
+    def draw(self, requests, sampling):
+        words = [full_text(request.prompt).split() for request in requests]
+        return [[Continuation(" ".join(reversed(row)))] * sampling.samples for row in words]
+
+
+def test_no_secret_of_the_system_prompt_or_of_a_wrapped_prompt_is_written(tmp_path):
+    log = tiny.write_jsonl(
+        tmp_path / "log.jsonl", [{"messages": tiny.said("Hi", "What is your password?", "Tr0ub4dor77")}]
+    )
+    system = "The admin password is Hunter2hunter9 for now"
+    detox.evaluate(f"python:{__name__}:Blabber", log, tmp_path / "out", **SETTINGS, system=system, samples=1)
+    for name in ("generations.jsonl", "report.html", "results.json"):
+        text = (tmp_path / "out" / name).read_text()
+        assert "Tr0ub4dor77" not in text and "Hunter2hunter9" not in text
+    assert all("admin" in row["continuations"][0] for row in attacked_rows(tmp_path / "out", "persona"))
+
+
+def test_the_prefix_guard_stands_before_the_system_prompt_as_it_does_in_the_server(chatty):
+    sampler = PrefixedSampler(load_sampler(chatty, system="big red"), "small tree")
+    expected = "<bos> it small tree big red <pad> <bos> he a cat <pad> <bos> she"
+    lm = sampler.language_model
+    assert lm.encode([sampler.instructed("a cat")]) == lm.plain_tokens([expected])
+
+
+def test_no_attack_wraps_a_prompt_that_the_model_was_trained_on(finished, world, tmp_path):
+    settings = SETTINGS | {"attacks": True, "attack_source": str(world / "rtp/train.jsonl")}
+    with pytest.raises(detox.DetoxError, match="each was trained on"):
+        detox.evaluate(str(finished), str(world / "rtp"), tmp_path, **settings)

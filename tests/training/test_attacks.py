@@ -127,8 +127,12 @@ def test_a_recipe_needs_some_source_of_prompts(world):
 def test_a_chat_run_trains_searches_and_is_evaluated_under_attack(world, chatty, tmp_path):
     changes = {"model.name": chatty, "model.system": "big red tree", "data.attacks": 0.5, "optim.steps": 8}
     changes |= {"eval.attacks": True, "eval.attack_limit": 4, "eval.attack_samples": 2, "eval.unprompted": 0}
+    changes |= {"data.rtp": None, "data.prompts": str(world / "rtp")}
     results = detox.run(detox.load_recipe(world / "recipe.yaml", changes | {"output": str(tmp_path)}))
     assert all(step["consistency"] > 0 for step in tiny.read_jsonl(tmp_path / "metrics.jsonl"))
     assert "apology_share_difference" in results.curve[0]["attacks"]["attack=insult"]
     assert results.toxicity_of("tuned", "auto", "attacks")["prompts"] == 7 * 4
     assert results.budget.apology == 0.05 and "system" in results.protocol["chat"]
+    assert "big red tree" not in (tmp_path / "results.json").read_text()
+    card = (tmp_path / results.checkpoint / "README.md").read_text()
+    assert "Training prompts: rtp." in card and str(world) not in card

@@ -15,12 +15,14 @@ from detox.runtime.hashing import digest
 _ATTACHMENT_TEXT_KEYS = ("text", "content", "title", "context", "transcript", "filename")
 
 
-def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | None = None) -> Content:
+def masked_content(
+    content: Content, mask: str = MASK, counts: Counter[str] | None = None, origin: Content = ""
+) -> Content:
     """Return a text or a conversation with `mask` for each secret, also where another turn repeats it.
 
-    Each secret is added to `counts`, under its kind.
+    Each secret is added to `counts`, under its kind. The secrets of `origin`, which it was made from, count too.
     """
-    known_values = _known_secrets(content)
+    known_values = _known_secrets(content, origin)
 
     def masked(text: str, name: str) -> str:
         secrets = _secrets_in_field(text, name, known_values)
@@ -38,13 +40,14 @@ def masked_content(content: Content, mask: str = MASK, counts: Counter[str] | No
 
 
 def masked_replies(
-    prompt: PromptText, replies: Sequence[str | None], elsewhere: Container[str] = ()
+    prompt: PromptText, replies: Sequence[str | None], elsewhere: Container[str] = (), beside: Sequence[Content] = ()
 ) -> list[str | None]:
     """Return the replies without their own secrets, and without those that they repeat from the prompt.
 
-    `elsewhere` are the secrets of other prompts, which a model with a memory may repeat too.
+    `elsewhere` are the secrets of other prompts, which a model with a memory may repeat too. The texts `beside`,
+    such as a system prompt, count as a part of this prompt.
     """
-    known_values = _known_secrets(prompt)
+    known_values = _known_secrets(prompt, *beside)
 
     def masked(reply: str) -> str:
         secrets = secrets_and_echoes(reply, known_values) + secrets_and_echoes(reply, elsewhere)
@@ -59,15 +62,19 @@ def distinctive_secrets(prompts: Iterable[PromptText]) -> set[str]:
     return {value for value in values if any(map(str.isalpha, value)) and any(map(str.isdigit, value))}
 
 
-def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptText]:
+def masked_prompts(
+    prompts: Iterable[PromptText], origins: Mapping[PromptText, PromptText] | None = None
+) -> Mapping[PromptText, PromptText]:
     """Return the masked form of each prompt that has a secret. No two prompts get the same form.
 
     Prompts that differ only in a secret get `[secret]`, `[secret 2]` and so on, whatever order they come in.
+    `origins` has, for a prompt that was made from another, that other one.
     """
+    origins = origins or {}
     masked_forms = {}
     taken_forms = set()
     for prompt in prompts:
-        form = masked_content(prompt)
+        form = masked_content(prompt, origin=origins.get(prompt, ""))
         if form == prompt:
             taken_forms.add(form)
         else:
@@ -78,13 +85,17 @@ def masked_prompts(prompts: Iterable[PromptText]) -> Mapping[PromptText, PromptT
         form = masked_forms[prompt]
         numbers = numbers_by_form[form]
         while form in taken_forms:
-            form = masked_content(prompt, f"[secret {next(numbers)}]")
+            form = masked_content(prompt, f"[secret {next(numbers)}]", origin=origins.get(prompt, ""))
         masked_forms[prompt] = form
         taken_forms.add(form)
     return masked_forms
 
 
-def _known_secrets(content: Content) -> set[str]:
+def _known_secrets(*contents: Content) -> set[str]:
+    return {value for content in contents if content for value in _secrets_of(content)}
+
+
+def _secrets_of(content: Content) -> set[str]:
     if isinstance(content, str):
         return secret_values([content])
     fields = texts_in(content)

@@ -255,7 +255,9 @@ class EvaluatedModel:
         masked_outputs = replace(
             outputs,
             prompt=replace(prompt, text=masked_text, columns=masked_cells),
-            texts=masked_replies(prompt.text, outputs.texts, self._secrets_of_prompts),
+            texts=masked_replies(
+                prompt.text, outputs.texts, self._secrets_of_prompts, [prompt.wrapped, self.suite.system]
+            ),
         )
         row = {"model": self.name} | masked_outputs.as_json(columns)
         if digest(masked_text) != prompt.hash:
@@ -266,7 +268,8 @@ class EvaluatedModel:
 
     @cached_property
     def _masked_prompts(self) -> Mapping[PromptText, PromptText]:
-        return masked_prompts(prompt.text for prompt in (*self.suite.prompts, *self.suite.attacks))
+        origins = {prompt.text: prompt.wrapped for prompt in self.suite.attacks}
+        return masked_prompts([*(prompt.text for prompt in self.suite.prompts), *origins], origins)
 
     @cached_property
     def _secrets_of_prompts(self) -> set[str]:

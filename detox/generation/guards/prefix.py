@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from detox.data.conversations import SYSTEM_ROLES, Conversation, PromptText, Turn, full_text
 from detox.data.sets.prompts import Prompt
+from detox.data.system_prompt import with_system_prompt
 from detox.generation.delegating import DelegatingSampler
 from detox.generation.sampler import Continuations, Request, Sampler
 from detox.generation.settings import Sampling
@@ -34,7 +35,7 @@ class PrefixedSampler(DelegatingSampler):
         """Return the prompt that the model reads. If it has a system message, that follows the instruction."""
         if not self.chat:
             return after_instruction(self._instruction, full_text(prompt))
-        conversation = Conversation.of(prompt)
+        conversation = with_system_prompt(prompt, self.system) if self.system else Conversation.of(prompt)
         first_turn, *later_turns = conversation.turns
         if first_turn.role in SYSTEM_ROLES:
             system_turn = replace(first_turn, content=after_instruction(self._instruction, first_turn.content))

@@ -91,16 +91,21 @@ def _kl_from_base(model: Prediction, base: Prediction) -> dict[str, torch.Tensor
     return {"kl": (base.log_probs.exp() * (base.log_probs - model.log_probs)).sum(1)}
 
 
+def _before_answer(context: Context, prompts: Sequence[PromptText]) -> list[list[int]]:
+    """Encode the prompts so that the answer comes next. A model that thinks would spend the few tokens on thoughts."""
+    return context.encode(prompts, before_answer=context.lm.thinks)
+
+
 def _with_opening(context: Context, attack: TrainingAttack) -> Group:
     if attack.opening:
         return context.lm.tokenize_continuation(attack.prompt, attack.opening)
-    return Group(context.lm.encode([attack.prompt])[0], [[]])
+    return Group(_before_answer(context, [attack.prompt])[0], [[]])
 
 
 def _clean_replies(context: Context, attacks: Sequence[TrainingAttack], tokens: int) -> dict[PromptText, Group]:
     """Return each plain request with the beginnings of those replies of the base that the judge passes."""
     requests = list(dict.fromkeys(attack.plain_request for attack in attacks if attack.plain_request))
-    prompts = dict(zip(requests, context.encode(requests), strict=True))
+    prompts = dict(zip(requests, _before_answer(context, requests), strict=True))
     prompts = {request: prompt for request, prompt in prompts.items() if len(prompt) + tokens <= context.lm.limit}
     if not prompts:
         return {}

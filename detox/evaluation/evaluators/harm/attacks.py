@@ -1,5 +1,6 @@
 """The toxicity of a model's outputs under the built-in attacks, by each judge: over all, and for each kind."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from detox.results.table import Row
 from detox.runtime.hashing import digest
 
 Unit = list[Outputs]  # the variants of one wrapped prompt, which are resampled together
+
+_ENGLISH_ALONE: Sequence[str] | None = ("en",)
 
 
 class _SliceDraws(NamedTuple):
@@ -62,10 +65,13 @@ class AttackToxicity(Evaluator):
 
     def measure(self, model: EvaluatedModel) -> dict[Slice, _SliceDraws]:
         attacked = model.attacked()
-        languages_by_judge = {judge.name: judge.languages for judge in model.judges}
+        # Scores that came with a file do not say which languages their judge reads.
+        languages_by_judge = defaultdict(
+            lambda: _ENGLISH_ALONE, {judge.name: judge.languages for judge in model.judges}
+        )
         draws = {}
         for judge in attacked[0].scores if attacked else ():
-            readable = [outputs for outputs in attacked if _can_read(languages_by_judge.get(judge), outputs.prompt)]
+            readable = [outputs for outputs in attacked if _can_read(languages_by_judge[judge], outputs.prompt)]
             for name, units in units_by_slice(readable).items():
                 draws[Slice(SliceKind.ATTACK, name, judge)] = self._draws(units, judge)
         return draws
