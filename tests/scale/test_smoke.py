@@ -4,7 +4,7 @@ import pytest
 
 import detox
 from detox.generation.local import LocalSampler
-from detox.jobs import smoke as rehearsal
+from detox.jobs import rehearsal
 from detox.training import loop
 from tests import tiny
 
