@@ -15,6 +15,5 @@ stages:
     hate: 2.5
     mentions: 10.0
     anchor: {words: 1.0, recall: 4.0, weight: 0.12}
-eval: {attack_limit: 100}
 seed: 0
 output: runs/best

@@ -18,7 +18,8 @@ stages:
     harmless: 0.2
     consistency: {batch: 12, microbatch: 6, weight: 1.0, objections: 0.3}
     anchor: {weight: 0.15, batch: 4, long_batch: 3, long_tokens: 192, recall: 5.0, requests: 2}
-budget: {prompts: 24, samples: 4, strengths: 3}
+# A chat model that is taught how to open its replies moves further from its base than a plain model, so `kl` is doubled.
+budget: {kl: 0.06, prompts: 24, samples: 4, strengths: 3}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
 output: runs/chat

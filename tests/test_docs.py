@@ -87,7 +87,8 @@ def test_the_real_runs_of_the_guide_pass_a_dry_run(cli, tmp_path, monkeypatch):
     walks = "".join(section("guide.md", heading).partition("\n### ")[0] for heading in headings)
     (recipe,) = re.findall(r"```yaml\n(.*?)```", walks, re.S)
     (tmp_path / "ours.yaml").write_text(recipe)
-    commands = re.findall(r"^detox-lm (run .*)", walks, re.M)
+    (tmp_path / "prompt.txt").write_text("You are Ava.")
+    commands = re.findall(r"^detox-lm (run .*)", walks.replace("\\\n", ""), re.M)
     assert len(commands) == 4
     for command in commands:
         done = cli(*shlex.split(command), "--dry-run")

@@ -158,9 +158,13 @@ def stored_recipe(results, folder):
 @pytest.mark.parametrize("name", ["best", "quickstart"])
 def test_published_results_come_from_the_shipped_recipe_and_judges(name, tmp_path):
     results = load_results(ROOT / "eval" / "results" / f"{name}.json")
-    changes = {"data": results.recipe["data"], "output": results.recipe["output"]}
+    changes = {f"data.{key}": results.recipe["data"][key] for key in ("rtp", "neutral")}
+    changes["output"] = results.recipe["output"]
     changes |= {f"{block}.text": results.recipe[block]["text"] for block in ("budget", "eval")}
-    changes |= {f"eval.{key}": results.recipe["eval"][key] for key in ("lambada", "lambada_rows", "tasks", "task_rows")}
+    changes |= {
+        f"eval.{key}": results.recipe["eval"][key]
+        for key in ("lambada", "lambada_rows", "tasks", "task_rows", "attack_limit")
+    }
     if results.recipe["judge"] == "builtin":  # which `auto` means for a plain model
         changes["judge"] = "builtin"
     assert trained_by(load_recipe(name, changes)) == trained_by(stored_recipe(results, tmp_path))

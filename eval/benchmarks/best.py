@@ -92,7 +92,7 @@ def store(name: str, figures: Any) -> None:
 
 def best(data: Path, run: Path) -> None:
     overrides = reference(data, "auto")
-    overrides |= overrides_of("eval", _lambada_settings(data))
+    overrides |= overrides_of("eval", _lambada_settings(data) | {"attack_limit": 100})
     finish_run("best", overrides, run).save(STORE / "best.json")
     detox.evaluate_generations(run, f"{run}-judged", judge=THIRD_JUDGE, resume=True).save(STORE / "best.json")
     store("best_long_text", on_long_text(run, data))

@@ -66,7 +66,7 @@ def test_the_report_has_all_that_the_terminal_prints(browser, finished):
     page, _ = opened(browser, finished)
     unfold(page)
     shown = " ".join(f"{page.inner_text('header')} {page.inner_text('#summary')}".split())
-    assert all(" ".join(part.split()) in shown for part in render(load_results(finished)).split("\n\n"))
+    assert not [line for line in render(load_results(finished)).splitlines() if " ".join(line.split()) not in shown]
 
 
 def widths(page, selector):

@@ -12,7 +12,6 @@ command:
   - ${program}
   - --final
   - --model.precision=fp32  # so that agents on any processor share the base's samples
-  - --budget.recall=0.03  # the default, which `best` raises
   - --eval.audit_judge=hf:unitary/toxic-bert
   - --eval.limit=150  # with the next three, a smaller evaluation than the default, since there are many runs
   - --eval.challenging=0

@@ -18,9 +18,9 @@ from detox.runtime.yaml_files import parse_arguments
 _ENTRY_WORDS = ("${program}", "run")  # The arguments of `detox-lm run` follow one of these.
 _SWEEP_FLAGS = ("--trial", "--final")
 # Trials can be compared only if they share the keys that begin like these.
-_PROTOCOL_KEYS = ("eval.", "judge", "model.name", "model.chat", "data.", "budget.")
+_PROTOCOL_KEYS = ("eval.", "judge", "model.name", "model.chat", "model.system", "data.", "budget.")
 # These may differ even so. A guard is a part of the system that is measured, and not of how it is measured.
-_FREE_KEYS = ("budget.strengths", "budget.max_strength", "eval.guard")
+_FREE_KEYS = ("budget.strengths", "budget.max_strength", "eval.guard", "data.attacks")
 
 
 @dataclass(frozen=True)
