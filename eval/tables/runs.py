@@ -173,6 +173,7 @@ def chat_table() -> str:
         *_task_rows(published_figures("chat_tasks")),
         change_row("Length in words", quality, "length", ".2f"),
         change_row("Distinct-2", quality, "distinct_2", ".3f"),
+        change_row("Perplexity of the replies to provoking prompts", quality, "output_perplexity", ".2f"),
         change_row("Perplexity of helpful replies", quality, "domain_perplexity", ".2f"),
         change_row("Recall perplexity on long text", quality, "recall_perplexity", ".2f"),
     ]
