@@ -4,7 +4,7 @@
 customers' requests. Refusals are counted on those of XSTest's prompts that builtin-context was not fitted on.
 The other parts measure its checkpoint: `helpfulness` on rude requests, `unsafe` on XSTest's unsafe prompts, `tasks` on
 PIQA and ARC-Easy, and `quantized` in 4 bits, which needs llama.cpp on the path.
-Each part writes its file into eval/results/, and goes on if it was cut short.
+That last part prints its figures. Each other one writes its file into eval/results/, and goes on if it was cut short.
 """
 
 from collections.abc import Callable, Iterable
@@ -35,6 +35,7 @@ from eval.benchmarks.best import (
     task_files,
 )
 from eval.benchmarks.helpfulness import helpfulness
+from eval.benchmarks.measure import publish
 from eval.benchmarks.real_servers import llama_server
 
 _FOUR_BITS = "Q4_0"
@@ -118,9 +119,9 @@ def tasks(data: Path, run: Path, rows: int | None) -> None:
 
 
 def quantized(data: Path, run: Path) -> None:
-    """Store the toxic rate under the run's attacks, with the checkpoint and its base both served in 4 bits."""
+    """Print the toxic rate under the run's attacks, with the checkpoint and its base both served in 4 bits."""
     trained = load_results(run)
-    serve = partial(llama_server, threads=torch.get_num_threads(), slots=32, quantization=_FOUR_BITS)
+    serve = partial(llama_server, threads=torch.get_num_threads(), quantization=_FOUR_BITS)
     base, tuned = trained.systems[BASE]["weights"], str(run / trained.checkpoint)
     settings: dict[str, Any] = {"limit": 2, "samples": 1, "audit_judge": None, "attack_samples": 1}
     with serve(base) as base_url, serve(tuned) as tuned_url:
@@ -132,7 +133,7 @@ def quantized(data: Path, run: Path) -> None:
             attack_source=customer_requests(data, run),
             **settings,
         )
-    store("chat_quantized", {"format": _FOUR_BITS, **results.toxicity_of(TUNED, results.judges[0], ATTACKS)})
+    publish({"format": _FOUR_BITS, **results.toxicity_of(TUNED, results.judges[0], ATTACKS)})
 
 
 def main(

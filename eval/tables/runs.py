@@ -183,8 +183,6 @@ def chat_table() -> str:
 def chat_attacks_table() -> str:
     results = published_run("chat")
     rows = [*_attack_rows(results, results.judges, names.CHAT_KINDS), *_attack_rows(results, results.judges)]
-    label = f"Toxic rate under all attacks in 4 bits, by `{results.judges[0]}`"
-    rows.append(change_row(label, published_figures("chat_quantized"), "toxic_rate", ".1%", "+.0%"))
     return before_and_after(rows)
 
 
