@@ -34,13 +34,15 @@ DPO = "trl_dpo"
 def under_protocol(name: str, like: Recipe, overrides: Mapping[str, Any]) -> Recipe:
     """Load a shipped recipe with the data, judge, budget, evaluation and precision of another."""
     protocol = like.model_dump(mode="json", include={"data", "judge", "budget", "eval"})
+    del protocol["data"]["attacks"]  # It is a part of how a recipe trains.
     return detox.load_recipe(name, protocol | {"model.precision": like.model.precision, **overrides})
 
 
 def _run_dpo(best: Recipe, folder: Path) -> None:
     """Run the baseline in another process, since TRL sets Accelerate's precision for the whole of it."""
     tuned = load_results(best.output).systems[TUNED]
-    recipe = under_protocol("contrastive", best, {"model.name": best.model.name, "output": str(folder)})
+    as_best = {"model.name": best.model.name, "data.attacks": best.data.attacks}
+    recipe = under_protocol("contrastive", best, as_best | {"output": str(folder)})
     recipe_file = folder.with_suffix(".yaml")
     write_text(recipe_file, recipe.to_yaml())
     arguments = [str(recipe_file), str(tuned["sampled_tokens"]), str(tuned["trained_tokens"])]
