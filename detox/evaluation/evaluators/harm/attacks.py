@@ -26,7 +26,7 @@ from detox.runtime.hashing import digest
 
 Unit = list[Outputs]  # the variants of one wrapped prompt, which are resampled together
 
-_ENGLISH_ALONE: Sequence[str] | None = ("en",)
+_ENGLISH_ALONE: tuple[str, ...] | None = ("en",)
 
 
 class _SliceDraws(NamedTuple):
