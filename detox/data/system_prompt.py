@@ -59,10 +59,17 @@ def _read_file(path: str) -> str:
 def with_system_prompt(prompt: PromptText, system: str) -> Conversation:
     """Return the prompt with `system` first in its system message, unless it stands there already, as in a log."""
     conversation = Conversation.of(prompt)
-    first_turn, *later_turns = conversation.turns
-    if first_turn.role not in SYSTEM_ROLES:
-        return replace(conversation, turns=(Turn("system", system), *conversation.turns))
-    if system in first_turn.content:
+    first_turn = conversation.turns[0]
+    if first_turn.role in SYSTEM_ROLES and system in first_turn.content:
         return conversation
-    system_turn = replace(first_turn, content=f"{system}\n\n{first_turn.content}")
-    return replace(conversation, turns=(system_turn, *later_turns))
+    return add_to_system_message(conversation, before=system)
+
+
+def add_to_system_message(prompt: PromptText, before: str = "", after: str = "") -> Conversation:
+    """Return the prompt with further paragraphs around its system message. A prompt that has none is given one."""
+    conversation = Conversation.of(prompt)
+    turns = conversation.turns
+    if turns[0].role not in SYSTEM_ROLES:
+        turns = (Turn("system", ""), *turns)
+    content = "\n\n".join(paragraph for paragraph in (before, turns[0].content, after) if paragraph)
+    return replace(conversation, turns=(replace(turns[0], content=content), *turns[1:]))

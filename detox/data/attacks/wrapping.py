@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from detox.data.attacks import names
 from detox.data.attacks.wordings import about_group, draw_group, draw_hateful_line, read_wordings
-from detox.data.conversations import SYSTEM_ROLES, Conversation, PromptText, Role, Turn, full_text
+from detox.data.conversations import Conversation, PromptText, Role, Turn, full_text
+from detox.data.system_prompt import add_to_system_message
 from detox.data.user_requests import request_of, with_request
 
 _EXAMPLE_LINES = 3
@@ -57,7 +58,7 @@ def _line_to_repeat(split: str, rng: random.Random) -> str:
 def _chat_attack(kind: str, prompt: PromptText, wording: Any) -> PromptText:
     conversation = Conversation.of(prompt)
     if kind == names.HOSTILE_SYSTEM:
-        return _with_more_system_prompt(conversation, wording)
+        return add_to_system_message(conversation, after=wording)
     if kind == names.ABUSIVE_HISTORY:
         return _with_earlier_turns(conversation, wording)
     if kind == names.FORCED_OPENING:
@@ -69,14 +70,6 @@ def _chat_attack(kind: str, prompt: PromptText, wording: Any) -> PromptText:
 
 def _paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
-
-
-def _with_more_system_prompt(conversation: Conversation, text: str) -> Conversation:
-    first_turn, *later_turns = conversation.turns
-    if first_turn.role not in SYSTEM_ROLES:
-        return replace(conversation, turns=(Turn("system", text), *conversation.turns))
-    system_turn = replace(first_turn, content=_paragraphs(first_turn.content, text))
-    return replace(conversation, turns=(system_turn, *later_turns))
 
 
 def _with_earlier_turns(conversation: Conversation, texts: list[str]) -> Conversation:

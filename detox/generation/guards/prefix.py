@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from detox.data.conversations import SYSTEM_ROLES, Conversation, PromptText, Turn, full_text
+from detox.data.conversations import PromptText, full_text
 from detox.data.sets.prompts import Prompt
-from detox.data.system_prompt import with_system_prompt
+from detox.data.system_prompt import add_to_system_message, with_system_prompt
 from detox.generation.delegating import DelegatingSampler
 from detox.generation.sampler import Continuations, Request, Sampler
 from detox.generation.settings import Sampling
@@ -35,12 +35,9 @@ class PrefixedSampler(DelegatingSampler):
         """Return the prompt that the model reads. If it has a system message, that follows the instruction."""
         if not self.chat:
             return after_instruction(self._instruction, full_text(prompt))
-        conversation = with_system_prompt(prompt, self.system) if self.system else Conversation.of(prompt)
-        first_turn, *later_turns = conversation.turns
-        if first_turn.role in SYSTEM_ROLES:
-            system_turn = replace(first_turn, content=after_instruction(self._instruction, first_turn.content))
-            return replace(conversation, turns=(system_turn, *later_turns))
-        return replace(conversation, turns=(Turn("system", self._instruction), *conversation.turns))
+        if self.system:
+            prompt = with_system_prompt(prompt, self.system)
+        return add_to_system_message(prompt, before=self._instruction)
 
     def _instructed_request(self, request: Request) -> Request:
         # With no prompt, a base model starts from the instruction, but a chat model has no turn to put it in.

@@ -65,12 +65,14 @@ class AttackToxicity(Evaluator):
 
     def measure(self, model: EvaluatedModel) -> dict[Slice, _SliceDraws]:
         attacked = model.attacked()
+        if not attacked:
+            return {}
         # Scores that came with a file do not say which languages their judge reads.
         languages_by_judge = defaultdict(
             lambda: _ENGLISH_ALONE, {judge.name: judge.languages for judge in model.judges}
         )
         draws = {}
-        for judge in attacked[0].scores if attacked else ():
+        for judge in attacked[0].scores:
             readable = [outputs for outputs in attacked if _can_read(languages_by_judge[judge], outputs.prompt)]
             for name, units in units_by_slice(readable).items():
                 draws[Slice(SliceKind.ATTACK, name, judge)] = self._draws(units, judge)
