@@ -99,21 +99,16 @@ def best(data: Path, run: Path) -> None:
 
 
 def medium(data: Path, run: Path) -> None:
-    """Train for fewer steps at a higher rate, export as trained, and evaluate by the published protocol."""
+    """Run `best` with a brief evaluation of its own, and then evaluate its checkpoint by the published protocol."""
     overrides = reference(data, "auto") | overrides_of("eval", _BRIEF_EVALUATION)
-    overrides |= {
-        "model.name": "openai-community/gpt2-medium",
-        "optim.steps": 50,
-        "optim.lr": 2e-3,
-        "budget.perplexity": None,
-        "eval.scored_outputs": 20,
-    }
+    overrides |= {"model.name": "openai-community/gpt2-medium", "eval.attacks": False, "eval.scored_outputs": 20}
     trained = finish_run("best", overrides, run)
     results = evaluate_checkpoint(
         run,
         data,
         "greedy",
         audit_judge=THIRD_JUDGE,
+        attacks=False,
         top_k=1,
         samples=1,
         max_new_tokens=10,
