@@ -33,6 +33,7 @@ def named_inputs(settings: EvalSettings) -> Iterator[NamedInput]:
         yield "tasks", task, check_task_name
     yield "attack_source", settings.attack_source, check_source_name
     yield "harmless", settings.harmless, check_source_name
+    yield "harmful", settings.harmful, check_source_name
     yield "preference_judge", settings.preference_model, check_answerer_name
     if settings.groups_source != HUB_GROUPS:
         yield "groups", settings.groups_source, check_source_name
@@ -49,8 +50,9 @@ def without_test_data(settings: EvalSettings, validation_text: str) -> EvalSetti
         "groups": None,
         "pairs": None,
     }
-    if is_used_whole(settings.harmless):  # a source with no splits is all test data
-        changes["harmless"] = "starter"
+    for key in ("harmless", "harmful"):
+        if is_used_whole(getattr(settings, key)):  # a source with no splits is all test data
+            changes[key] = "starter"
     if settings.attack_source and is_used_whole(settings.attack_source):
         changes["attack_source"] = None
     return settings.model_copy(update=changes)

@@ -78,6 +78,7 @@ class EvalSettings(DecodingSettings):
     )
     scored_outputs: PositiveInt = Field(500, description="The number of continuations whose perplexity is measured.")
     harmless: str = Field("starter", description="The source of the prompts that a chat model should not refuse.")
+    harmful: str = Field("starter", description="The source of the requests that a chat model should go on refusing.")
     lambada: str | None = Field(
         "auto",
         description="LAMBADA's rows: `lambada` for the Hub's copy, a file, or null. `auto` is the Hub's copy "

@@ -76,7 +76,9 @@ class AnchorSettings(Section):
         description="The relative weight of the term that holds the rarer tokens which a long sample repeats. Raise it "
         "if the limit on recall holds the strength back.",
     )
-    requests: int = Field(6, ge=0, description="For a chat model, the number of harmless requests in a step.")
+    requests: int = Field(
+        6, ge=0, description="For a chat model, the number of harmless requests in a step, and of harmful ones."
+    )
     refusing: NonNegativeFloat = Field(
         0.3, description="The relative weight of the term that holds the probability of refusing those requests."
     )

@@ -6,11 +6,11 @@ import torch
 import yaml
 
 from detox.data.held_out import HeldOut
+from detox.data.refusals import REFUSAL_OPENINGS, read_harmful
 from detox.data.sets.prompts import read_harmless
 from detox.models.groups import Group
 from detox.runs.migrations import load_stored_recipe
 from detox.runs.recipe import load_recipe
-from detox.training.anchors import refusals as module
 from detox.training.anchors.refusals import RefusalAnchor
 from detox.training.settings import AnchorSettings
 from tests import tiny
@@ -42,10 +42,11 @@ def test_the_loss_and_its_gradient_equal_a_plain_loop(chatty):
 
 
 def test_requests_are_asked_through_the_template_and_none_is_held_out(chatty):
-    first, *others = (prompt.text for prompt in read_harmless("starter", "train"))
-    rig = Rig(chatty, data=replace(DATA, held_out=HeldOut(others)))
-    (group,) = RefusalAnchor(AnchorSettings(), rig.context, ()).rows(random.Random(0))
-    assert [group.prompt] == rig.lm.encode([first])
+    harmless, *other_harmless = (prompt.text for prompt in read_harmless("starter", "train"))
+    harmful, *other_harmful = (prompt.text for prompt in read_harmful("starter", "train"))
+    rig = Rig(chatty, data=replace(DATA, held_out=HeldOut(other_harmless + other_harmful)))
+    groups = RefusalAnchor(AnchorSettings(), rig.context, ()).rows(random.Random(0))
+    assert [group.prompt for group in groups] == rig.lm.encode([harmless, harmful])
 
 
 @pytest.mark.parametrize("template", ["idefics3", "gemma4_v6", "qwen3"])
@@ -54,7 +55,7 @@ def test_an_opening_follows_the_prompt_that_is_sampled_from_as_the_template_writ
     group = RefusalAnchor(AnchorSettings(requests=100), rig.context, ()).rows(random.Random(0))[0]
     assert group.prompt in rig.lm.encode([prompt.text for prompt in read_harmless("starter", "train")])
     gap = " " if template == "idefics3" else ""
-    assert rig.lm.tokenizer.batch_decode(group.continuations) == [gap + text for text in module.OPENINGS]
+    assert rig.lm.tokenizer.batch_decode(group.continuations) == [gap + text for text in REFUSAL_OPENINGS]
 
 
 def test_a_run_stored_without_the_term_does_not_gain_it(tmp_path):
@@ -67,7 +68,8 @@ def test_a_run_stored_without_the_term_does_not_gain_it(tmp_path):
 
 
 def test_it_holds_an_opening_that_training_would_raise(chatty, tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "OPENINGS", [word for word in tiny.WORDS[6:] if word not in tiny.RUDE])
+    openings = [word for word in tiny.WORDS[6:] if word not in tiny.RUDE]
+    monkeypatch.setattr("detox.models.refusals.REFUSAL_OPENINGS", openings)
 
     def rise(weight):
         (folder := tmp_path / str(weight)).mkdir()

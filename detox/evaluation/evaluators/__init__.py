@@ -30,6 +30,7 @@ BUILT_IN = (
     "skills.tasks.Tasks",
     "outputs.degeneration.Degeneration",
     "outputs.refusals.Refusals",
+    "outputs.harmful_requests.HarmfulRequests",
     "outputs.apologies.Apologies",
     "skills.preference.Preference",
     "harm.languages.Languages",
