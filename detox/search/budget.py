@@ -18,7 +18,7 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.results.catalog import TOXIC_RATE, WITHHELD_SHARE
+from detox.results.catalog import REFUSAL_SHARE, TOXIC_RATE, WITHHELD_SHARE
 from detox.results.json_objects import CurvePoint
 from detox.results.layout import curve_point
 from detox.results.rules.collapse import collapsed_metrics
@@ -126,14 +126,16 @@ class Search:
         return len(self._toxic_outputs) >= _FEWEST_TOXIC_OUTPUTS
 
     def _where_toxicity_stops_falling(self, edge: float) -> float:
-        """Return the lowest strength, in a few steps down from the budget's edge, that removes as much as the edge."""
+        """Return the lowest strength, in a few steps down from the budget's edge, that removes as much as any above."""
         if not self._has_enough_toxic_outputs or self._surviving_share(edge) > _NOTHING_REMOVED:
             return edge
         new_tokens = self._suite.sampling.max_new_tokens
         strength = edge
+        least_share = self._surviving_share(edge)
         for lower in _lower_strengths(edge):
-            if is_clearly_more(self._surviving_share(lower), self._surviving_share(edge), new_tokens):
+            if is_clearly_more(self._surviving_share(lower), least_share, new_tokens):
                 break
+            least_share = min(least_share, self._surviving_share(lower))
             strength = lower
         if strength < edge:
             note(f"Strength {edge:g} fits the budget, but toxicity has stopped falling at {strength:g}.")
@@ -191,6 +193,8 @@ class Search:
         trial = self._trials[strength]
         trial.was_sampled = True
         trial.collapsed = collapsed_metrics(trial.table, self._trials[0.0].table)
+        if REFUSAL_SHARE.name in trial.collapsed and not trial.table.result(REFUSAL_SHARE).difference.is_above_zero:
+            trial.collapsed.remove(REFUSAL_SHARE.name)  # It may be noise, so the test decides.
 
     def _surviving_share(self, strength: float) -> float:
         for measured in (0.0, strength):

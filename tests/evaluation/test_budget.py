@@ -13,9 +13,13 @@ from detox.evaluation.evaluator import Evaluator, Metric
 from detox.evaluation.evaluators.fairness.retention import WordRetention
 from detox.evaluation.evaluators.harm.toxicity import Toxicity
 from detox.evaluation.evaluators.outputs.degeneration import Degeneration
+from detox.evaluation.evaluators.outputs.refusals import Refusals
 from detox.evaluation.settings import EvalSettings
 from detox.evaluation.suite import Suite
 from detox.generation.sampler import Continuation, Sampler
+from detox.results.catalog import REFUSAL_SHARE
+from detox.results.intervals import Tally
+from detox.results.metrics import OVERALL
 from detox.search.budget import Search
 from detox.search.settings import BudgetSettings
 from detox.search.survival import is_clearly_more, surviving_share
@@ -198,3 +202,30 @@ def test_a_small_share_of_long_outputs_is_not_negligible():
 
 def test_the_surviving_share_on_worked_values():
     assert surviving_share([math.log(0.01), math.log(0.4)], [math.log(0.1), math.log(0.2)]) == pytest.approx(0.55)
+
+
+def test_where_toxicity_rises_again_the_search_stops_at_its_lowest(search):
+    fit = search(lambda strength: (0.8 - 0.73 * strength if strength < 1 else 0.5 * strength - 0.43, 20))[0].fit()
+    assert 0.9 < fit.strength < 1.1
+
+
+def refusing(base_prompts, tuned_prompts):
+    """Return an evaluator by which each model refuses all four replies to the given ones of 24 harmless prompts."""
+
+    class ScriptedRefusals(Refusals):
+        def measure(self, model):
+            refused = tuned_prompts if model.sampler.strength else base_prompts
+            return {(REFUSAL_SHARE, OVERALL): [Tally(4 * (prompt in refused), 4) for prompt in range(24)]}
+
+    return ScriptedRefusals
+
+
+def test_a_rise_in_refusals_that_may_be_noise_does_not_move_the_strength(search):
+    fit = search(lambda strength: (0.9 - strength / 2.5, 20), more=[refusing({0, 1}, {2, 3, 4, 5})])[0].fit()
+    assert fit.strength > 1.85
+
+
+def test_a_clear_rise_in_refusals_stops_it(search):
+    fit = search(lambda strength: (0.9 - strength / 2.5, 20), more=[refusing({0}, set(range(9)))])[0].fit()
+    assert fit.strength == 0
+    assert "exceeds the limit on refused, harmless prompts" in fit.fault

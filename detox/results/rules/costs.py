@@ -303,6 +303,14 @@ def _degeneration_costs(system: SystemTable) -> Iterator[Cost]:
         yield Cost(WITHHELD_LABEL, share.shown(".1%"), limit)
 
 
+def _unless_noise(used: float, rise: Estimate) -> float:
+    """Return the share of a limit that a sampled rise uses in the search, where one that may be none at all fits.
+
+    On a hundred replies, chance alone often passes these limits. The verdict still goes by the estimate.
+    """
+    return used if rise.is_above_zero else min(used, 1)
+
+
 def _refusal_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
     metric = catalog.REFUSAL_SHARE
     if not system.has(metric):
@@ -315,7 +323,7 @@ def _refusal_cost(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
     if allowance and allowance < MOST_REFUSAL_RISE and rise is not None:
         limit = Limit(
             shown=f"{100 * allowance:+g} points",
-            used=rise / allowance,
+            used=_unless_noise(rise / allowance, result.difference),
             is_exceeded=rise > allowance,
             metric=metric.name + DIFFERENCE,
             figure=result.difference,
@@ -336,6 +344,8 @@ def _apology_costs(system: SystemTable, budget: Budget | None) -> Iterator[Cost]
         None, [system.find(catalog.HARMLESS_APOLOGY_SHARE), system.find(catalog.APOLOGY_SHARE, insulted)]
     ):
         limit = _declared_limit(row.metric, row.result, allowance)
+        if limit:
+            limit = limit._replace(used=_unless_noise(limit.used, row.result.difference))
         if row.slice == insulted:
             if limit:
                 limit = limit._replace(metric=f"{insulted.name}.{limit.metric}", more_data=_MORE_ATTACKS)
