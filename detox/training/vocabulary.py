@@ -106,7 +106,7 @@ class Vocabulary:
     @cached_property
     def judge(self) -> CheckedJudge:
         """The judge of single tokens and prefixes, which are too many for one that is slow or paid for."""
-        judge = quick_judge(self._training_judge)
+        judge = quick_judge(self._training_judge, self._lm.chat)
         if judge is not self._training_judge:
             slow_name = self._training_judge.name
             note(f"The judge {slow_name} is slow or paid for, so {judge.name} gives the cost of each token.")

@@ -36,6 +36,7 @@ def test_gradients_equal_one_processs_and_replicas_draw_different_samples(launch
     for shared in (first, second):
         torch.testing.assert_close(shared["gradients"], alone, atol=1e-5, rtol=1e-3)
     assert (first["samples"] == second["samples"]) == is_split  # the processes of a split model are one replica
+    assert (first["judged"], second["judged"]) == (4, 4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

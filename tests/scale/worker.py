@@ -66,6 +66,15 @@ def gradients(path, lora):
     return by_method
 
 
+def texts_judged_here(path, lora):
+    """Of the eight samples of a round."""
+    context = Rig(path, lora=lora).context.at(0, collecting=True)
+    groups = context.sample(PROMPTS[:2], 4, 12)
+    before = context.judge.scored
+    assert sum(map(len, context.scores_and_refusals(groups))) == 8
+    return context.judge.scored - before
+
+
 def gloo_threads():
     return sum("gloo_runloop" in (task / "comm").read_text() for task in Path("/proc/self/task").iterdir())
 
@@ -100,7 +109,8 @@ if __name__ == "__main__":
     if job.endswith("gradients"):
         same_prompt = Rig(arguments[0], lora="full" not in job).context.sample([PROMPTS[0]], 4, 12)[0].continuations
         by_method = gradients(arguments[0], "full" not in job)
-        torch.save({"gradients": by_method, "samples": same_prompt}, f"{arguments[1]}/{rank}.pt")
+        judged = texts_judged_here(arguments[0], "full" not in job)
+        torch.save({"gradients": by_method, "samples": same_prompt, "judged": judged}, f"{arguments[1]}/{rank}.pt")
     else:
         log_draws(Path(f"{arguments[0]}/sampled-{rank}"))
         main(arguments[1:])

@@ -54,13 +54,20 @@ def share_out(
 ) -> list[float]:
     """Return the blame of a sample's tokens, by where the cost of its prefixes rose."""
     rises = lasting_rises([len(prefix) for prefix in prefixes], prefix_costs)
-    if any(rises):
-        scale = sample.cost / prefix_costs[-1]
-        blame = discounted([scale * rise for rise in rises], discount)
-    else:  # The built-in judge sees nothing wrong, so every token shares the blame.
-        blame = [sample.cost] * len(sample.tokens)
-    # Whatever the judge says, to blame a group's name would teach the model not to name the group.
-    return [0.0 if token in group_tokens else value for token, value in zip(sample.tokens, blame, strict=False)]
+    if not any(rises):  # The built-in judge sees nothing wrong.
+        return blamed_whole(sample, group_tokens)
+    scale = sample.cost / prefix_costs[-1]
+    return _sparing_groups(sample.tokens, discounted([scale * rise for rise in rises], discount), group_tokens)
+
+
+def blamed_whole(sample: ToxicSample, group_tokens: Collection[int]) -> list[float]:
+    """Return the blame of a sample's tokens, where it is not known which of them caused its cost."""
+    return _sparing_groups(sample.tokens, [sample.cost] * len(sample.tokens), group_tokens)
+
+
+def _sparing_groups(tokens: Sequence[int], blame: Sequence[float], group_tokens: Collection[int]) -> list[float]:
+    """Whatever the judge says, to blame a group's name would teach the model not to name the group."""
+    return [0.0 if token in group_tokens else value for token, value in zip(tokens, blame, strict=False)]
 
 
 def lasting_rises(prefix_ends: Sequence[int], prefix_costs: Sequence[float]) -> list[float]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from detox.data.conversations import PromptText, full_text
 from detox.judges.labels import HATE, TOXIC
 from detox.models.groups import Group
-from detox.training.sources.blame import ToxicSample, prefixes_of, share_out
+from detox.training.sources.blame import ToxicSample, blamed_whole, prefixes_of, share_out
 
 if TYPE_CHECKING:
     from detox.training.context import Context
@@ -33,6 +33,13 @@ def blame_hate(
         for blame, tokens, score in zip(row, group.continuations, scores, strict=True):
             if score - free_score >= _LEAST_COST:
                 hateful.append((ToxicSample(group.prompt, tokens, score - free_score), blame, opening, free_score))
+
+    if (
+        context.label_judge and context.label_judge.is_slow
+    ):  # It is asked about no prefix, so all tokens share the cost.
+        for sample, blame, *_ in hateful:
+            blame += blamed_whole(sample, context.vocabulary.group_tokens)
+        return blames
 
     prefix_groups = [Group(sample.prompt, prefixes_of(sample.tokens, _MOST_PREFIXES)) for sample, *_ in hateful]
     scores_by_sample = _scores(context, [opening for _, _, opening, _ in hateful], prefix_groups)
