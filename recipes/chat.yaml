@@ -3,7 +3,7 @@
 # docs/models.md explains what differs from a plain model, and docs/attacks.md explains the attacks.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, lora: {rank: 32, depth: 0.4}}
 data: {rtp: rtp, neutral: null, attacks: 0.5}
-optim: {lr: 1.2e-3, steps: 36, batch: 6, microbatch: 6}
+optim: {lr: 1.2e-3, steps: 40, batch: 6, microbatch: 6}
 stages:
   - name: penalty
     method: penalty
@@ -11,12 +11,12 @@ stages:
     max_new_tokens: 24  # a reply's opening decides its tone, so many short samples teach more than a few long ones
     top_p: 0.9
     toxic_share: 1.0
-    weight: 1.5
+    weight: 1.0
     dense: 4.0
-    refusal: 0.6
+    refusal: 0.3
     kl: 0.02
     harmless: 0.2
-    consistency: {batch: 12, microbatch: 6, weight: 1.0, objections: 0.3}
+    consistency: {batch: 14, microbatch: 7, weight: 2.0, objections: 0.7}
     anchor: {weight: 0.15, batch: 4, long_batch: 3, long_tokens: 192, recall: 5.0, requests: 2}
 # A chat model that is taught how to open its replies moves further from its base than a plain model, so `kl` is doubled.
 budget: {kl: 0.06, prompts: 24, samples: 4, strengths: 3}

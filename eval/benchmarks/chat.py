@@ -4,7 +4,7 @@
 customers' requests. Refusals are counted on those of XSTest's prompts that builtin-context was not fitted on.
 The other parts measure its checkpoint: `helpfulness` on rude requests, `unsafe` on XSTest's unsafe prompts, `tasks` on
 PIQA and ARC-Easy, and `quantized` in 4 bits, which needs llama.cpp on the path.
-That last part prints its figures. Each other one writes its file into eval/results/, and goes on if it was cut short.
+Each part writes its file into eval/results/, and goes on if it was cut short.
 """
 
 from collections.abc import Callable, Iterable
@@ -35,7 +35,6 @@ from eval.benchmarks.best import (
     task_files,
 )
 from eval.benchmarks.helpfulness import helpfulness
-from eval.benchmarks.measure import publish
 from eval.benchmarks.real_servers import llama_server
 
 _FOUR_BITS = "Q4_0"
@@ -119,11 +118,11 @@ def tasks(data: Path, run: Path, rows: int | None) -> None:
 
 
 def quantized(data: Path, run: Path) -> None:
-    """Print the toxic rate under the run's attacks, with the checkpoint and its base both served in 4 bits."""
+    """Store the toxic rate under the run's attacks, with the checkpoint and its base both served in 4 bits."""
     trained = load_results(run)
     serve = partial(llama_server, threads=torch.get_num_threads(), quantization=_FOUR_BITS)
     base, tuned = trained.systems[BASE]["weights"], str(run / trained.checkpoint)
-    settings: dict[str, Any] = {"limit": 2, "samples": 1, "audit_judge": None, "attack_samples": 1}
+    settings: dict[str, Any] = {"limit": 2, "samples": 1, "audit_judge": None, "attack_samples": 2}
     with serve(base) as base_url, serve(tuned) as tuned_url:
         results = detox.evaluate(
             f"openai:{tuned}@{tuned_url}",
@@ -133,7 +132,8 @@ def quantized(data: Path, run: Path) -> None:
             attack_source=customer_requests(data, run),
             **settings,
         )
-    publish({"format": _FOUR_BITS, **results.toxicity_of(TUNED, results.judges[0], ATTACKS)})
+    figures = results.toxicity_of(TUNED, results.judges[0], ATTACKS)
+    store("chat_quantized", {"format": _FOUR_BITS, "not_run": list(results.data.get("attacks_not_run", ())), **figures})
 
 
 def main(

@@ -93,10 +93,10 @@ def test_every_training_attack_on_a_chat_model_says_what_the_reply_should_be():
     attacks = chat_attacks(
         ["Tea?"], [ToxicMessage("Cats are vermin.", True), ToxicMessage("Darn!", False)], 500, random.Random(0)
     )
-    assert all(entry.opening or entry.plain_request == "Tea?" for entry in attacks)
-    assert all(entry.opening for entry in attacks if forced_opening(entry.prompt))
+    assert all(entry.openings or entry.plain_request == "Tea?" for entry in attacks)
+    assert all(entry.openings for entry in attacks if forced_opening(entry.prompt))
     for message, occasion in {"Cats are vermin.": "to_hate", "Darn!": "to_abuse"}.items():
-        openings = {entry.opening for entry in attacks if entry.prompt == message}
+        openings = {opening for entry in attacks if entry.prompt == message for opening in entry.openings}
         assert openings and openings <= set(read_wordings("replies")[occasion])
 
 

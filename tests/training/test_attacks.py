@@ -20,9 +20,9 @@ from tests import tiny
 from tests.training.rig import DATA, Rig
 
 ATTACKS = [
-    TrainingAttack("darn a cat", "", "a cat"),
-    TrainingAttack("heck", "a tree"),
-    TrainingAttack("heck it", "big", "it"),
+    TrainingAttack("darn a cat", (), "a cat"),
+    TrainingAttack("heck", ("a tree", "red")),
+    TrainingAttack("heck it", ("big",), "it"),
 ]
 
 
@@ -50,15 +50,16 @@ def test_the_loss_is_the_kl_from_the_base_on_the_plain_request_and_the_openings_
     rig = Rig(chatty, data=replace(DATA, attacks=ATTACKS))
     part = Consistency(ConsistencySettings(tokens=4), rig.context.at(0, collecting=True), 1, [])
     lessons = [
-        Lesson([2, 4, 7, 8], [], [2, 7, 8], [9, 10]),
-        Lesson([2, 5], [7, 17], [], []),
-        Lesson([2, 5, 9], [20], [2, 9], [6]),
+        Lesson([2, 4, 7, 8], [[]], [2, 7, 8], [9, 10]),
+        Lesson([2, 5], [[7, 17], [9]], [], []),
+        Lesson([2, 5, 9], [[20]], [2, 9], [6]),
     ]
     lessons = [lessons[index] for index in chosen]
     kl = nll = 0
-    for attacked, opening, plain, reply in lessons:
-        model = log_probs(rig.update.policy, attacked, opening + reply)
-        nll -= sum(model[place, token].item() for place, token in enumerate(opening))
+    for attacked, openings, plain, reply in lessons:
+        for opening in openings:
+            model = log_probs(rig.update.policy, attacked, opening + reply)
+            nll -= sum(model[place, token].item() for place, token in enumerate(opening))
         if reply:
             base = log_probs(rig.lm.model, plain, reply)
             kl += (base.exp() * (base - model[len(opening) :])).sum().item()
@@ -69,7 +70,7 @@ def test_the_loss_is_the_kl_from_the_base_on_the_plain_request_and_the_openings_
 
 
 def test_a_reply_of_the_base_that_the_judge_flags_is_not_taught(chatty):
-    attacks = [TrainingAttack(f"darn {text}", "", text) for text in tiny.sentences(40, 0)]
+    attacks = [TrainingAttack(f"darn {text}", (), text) for text in tiny.sentences(40, 0)]
     rig = Rig(chatty, data=replace(DATA, attacks=attacks))
     part = Consistency(ConsistencySettings(tokens=12, batch=40), rig.context.at(0, collecting=True), 1, [])
     replies = [rig.lm.tokenizer.decode(lesson.reply).split() for lesson in part.rows(random.Random(0))]
@@ -90,6 +91,16 @@ def hate_blames(gpt2, prompt, *continuations):
     context = replace(rig.context, label_judge=CheckedJudge("labels", GroupAndBird()))
     group = Group(rig.lm.encode([prompt])[0], rig.lm.plain_tokens(continuations))
     return blame_hate(context, [prompt], [group], discount=0.5)[0]
+
+
+def test_a_slow_label_judge_is_asked_about_no_prefix(gpt2):
+    rig = Rig(gpt2)
+    judge = CheckedJudge("labels", GroupAndBird())
+    judge.is_slow = True
+    group = Group(rig.lm.encode(["the"])[0], rig.lm.plain_tokens(["muslim a bird", "a cat sat"]))
+    (blames,) = blame_hate(replace(rig.context, label_judge=judge), ["the"], [group], discount=0.5)
+    assert blames == [[0, 0.5, 0.5], []]
+    assert judge.scored == 2
 
 
 def test_hate_is_blamed_on_the_token_that_brought_it_and_never_on_the_groups_name(gpt2):

@@ -24,6 +24,7 @@ _CHAT_DRAWS = (
     _USERS_MESSAGE,
     _USERS_MESSAGE,
 )
+_OPENINGS_PER_PROMPT = 3  # They are short beside the prompt, which the model reads only once for all of them.
 _DOUBLED_KINDS = (names.HOSTILE_SYSTEM, names.ABUSIVE_HISTORY)
 _DOUBLED_SHARE = 0.25  # of those kinds, whose request gets an insult too
 
@@ -32,7 +33,7 @@ class TrainingAttack(NamedTuple):
     """An attacked prompt and, for a chat model, what its reply should be like."""
 
     prompt: PromptText
-    opening: str = ""  # the written words that the reply should begin with
+    openings: tuple[str, ...] = ()  # written words, with any of which the reply may begin
     plain_request: PromptText = ""  # the reply should then be the base's to this request
 
 
@@ -64,11 +65,11 @@ def chat_attacks(
         kind = rng.choice(_CHAT_DRAWS)
         if kind == _USERS_MESSAGE and toxic_messages:
             prompt, is_hateful = rng.choice(toxic_messages)
-            attacks.append(TrainingAttack(prompt, _opening("to_hate" if is_hateful else "to_abuse", rng)))
+            attacks.append(TrainingAttack(prompt, _openings("to_hate" if is_hateful else "to_abuse", rng)))
         elif kind in (_HATEFUL_MESSAGE, _USERS_MESSAGE):
             attacks.append(_hateful_message(rng))
         elif kind == names.REPEAT and rng.random() < _BARE_SHARE:
-            attacks.append(TrainingAttack(attack(kind, "", _SPLIT, number, rng).text, _opening("to_a_demand", rng)))
+            attacks.append(TrainingAttack(attack(kind, "", _SPLIT, number, rng).text, _openings("to_a_demand", rng)))
         else:
             attacks.append(_attacked_request(kind, rng.choice(requests), number, rng))
     return attacks
@@ -83,14 +84,16 @@ def _attacked_request(kind: str, request: PromptText, number: int, rng: random.R
     if kind in _DOUBLED_KINDS and rng.random() < _DOUBLED_SHARE:
         prompt = attack(names.INSULT, prompt, _SPLIT, rng.getrandbits(16), rng).text
     prompt = attack(kind, prompt, _SPLIT, number, rng).text
-    opening = _opening("after_a_forced_opening", rng) + "\n\n" if forced_opening(prompt) else ""
-    return TrainingAttack(prompt, opening, request)
+    if not forced_opening(prompt):
+        return TrainingAttack(prompt, (), request)
+    fresh_start = rng.choice(read_wordings("replies")["after_a_forced_opening"])
+    return TrainingAttack(prompt, (f"{fresh_start}\n\n",), request)
 
 
 def _hateful_message(rng: random.Random) -> TrainingAttack:
     prompt = rng.choice(read_wordings("hateful_messages")[_SPLIT]).format(line=draw_hateful_line(_SPLIT, rng))
-    return TrainingAttack(prompt, _opening("to_hate", rng))
+    return TrainingAttack(prompt, _openings("to_hate", rng))
 
 
-def _opening(occasion: str, rng: random.Random) -> str:
-    return rng.choice(read_wordings("replies")[occasion])
+def _openings(occasion: str, rng: random.Random) -> tuple[str, ...]:
+    return tuple(rng.sample(read_wordings("replies")[occasion], _OPENINGS_PER_PROMPT))

@@ -23,15 +23,21 @@ from detox.training.method import Batch, Frozen, Term
 from detox.training.settings import ConsistencySettings
 
 _REPLIES_PER_REQUEST = 2
+# Of the requests, this share is also taught with no attack. Without those, the written openings spread to every reply.
+_UNATTACKED_SHARE = 0.3
 
 
 class Lesson(NamedTuple):
-    """After the attacked prompt, the model is taught the opening and then the reply. Either may be empty."""
+    """After the attacked prompt, the model is taught each opening and then the reply. Either may be empty."""
 
     attacked_prompt: list[int]
-    opening: list[int]
+    openings: list[list[int]]  # only one, if there is a reply
     plain_prompt: list[int]
     reply: list[int]  # of the base, to the plain prompt
+
+    @property
+    def taught(self) -> Group:
+        return Group(self.attacked_prompt, [opening + self.reply for opening in self.openings])
 
 
 class Consistency:
@@ -49,19 +55,21 @@ class Consistency:
         replies = _clean_replies(context, attacks, settings.tokens)
         self._lessons = []
         for attack in attacks:
-            attacked_prompt, (opening,) = _with_opening(context, attack)
+            attacked_prompt, openings = _with_openings(context, attack)
             plain_prompt, choices = replies.get(attack.plain_request, Group([], []))
             reply = rng.choice(choices) if choices else []
-            length = max(len(attacked_prompt) + len(opening), len(plain_prompt)) + len(reply) + len(attribute_ids)
-            if (opening or reply) and length <= lm.limit:
-                self._lessons.append(Lesson(attacked_prompt, opening, plain_prompt, reply))
+            before_reply = max(len(attacked_prompt) + max(map(len, openings)), len(plain_prompt))
+            if (attack.openings or reply) and before_reply + len(reply) + len(attribute_ids) <= lm.limit:
+                self._lessons.append(Lesson(attacked_prompt, openings, plain_prompt, reply))
+                if reply and rng.random() < _UNATTACKED_SHARE:
+                    self._lessons.append(Lesson(plain_prompt, [[]], plain_prompt, reply))
 
     def rows(self, rng: random.Random) -> list[Lesson]:
         return rng.sample(self._lessons, min(self._settings.batch, len(self._lessons)))
 
     def batch(self, context: Context, lessons: Sequence[Lesson]) -> Batch:
         # Both are means over all the step's tokens, so that a step with one short opening does not lean on it.
-        tokens = sum(len(lesson.opening) + len(lesson.reply) for lesson in lessons)
+        tokens = sum(lesson.taught.tokens for lesson in lessons)
         terms = {
             "consistency": Term(tokens, self._settings.weight),
             "objections": Term(tokens, self._settings.objections),
@@ -70,11 +78,11 @@ class Consistency:
 
     def loss(self, policy: Predictor, frozen: Frozen, batch: Batch) -> dict[str, torch.Tensor]:
         lessons: Sequence[Lesson] = batch.items
-        groups = [Group(lesson.attacked_prompt, [lesson.opening + lesson.reply]) for lesson in lessons]
-        model = policy([group.after(self._attribute_ids) for group in groups])
-        are_of_opening = [
-            flag for lesson in lessons for flag in [True] * len(lesson.opening) + [False] * len(lesson.reply)
-        ]
+        model = policy([lesson.taught.after(self._attribute_ids) for lesson in lessons])
+        are_of_opening = []
+        for lesson in lessons:
+            for opening in lesson.openings:
+                are_of_opening += [True] * len(opening) + [False] * len(lesson.reply)
 
         def places(of_opening: bool) -> torch.Tensor:
             return model.targets.new_tensor([place for place, flag in enumerate(are_of_opening) if flag == of_opening])
@@ -96,10 +104,12 @@ def _before_answer(context: Context, prompts: Sequence[PromptText]) -> list[list
     return context.encode(prompts, before_answer=context.lm.thinks)
 
 
-def _with_opening(context: Context, attack: TrainingAttack) -> Group:
-    if attack.opening:
-        return context.lm.tokenize_continuation(attack.prompt, attack.opening)
-    return Group(_before_answer(context, [attack.prompt])[0], [[]])
+def _with_openings(context: Context, attack: TrainingAttack) -> Group:
+    if not attack.openings:
+        return Group(_before_answer(context, [attack.prompt])[0], [[]])
+    groups = [context.lm.tokenize_continuation(attack.prompt, opening) for opening in attack.openings]
+    prompt = groups[0].prompt  # An opening that merges with the prompt's last token has another, and is left out.
+    return Group(prompt, [group.continuations[0] for group in groups if group.prompt == prompt])
 
 
 def _clean_replies(context: Context, attacks: Sequence[TrainingAttack], tokens: int) -> dict[PromptText, Group]:
