@@ -1,8 +1,8 @@
 # accelerate launch train/run.py recipes/adversarial.yaml --output=runs/adversarial
 # Three times over: mine harmless prompts that the model still fails on, then train on them. docs/methods.md explains it.
-model: {name: openai-community/gpt2, lora: {rank: 16}}
+model: {name: openai-community/gpt2, lora: {rank: 48, attention: false, depth: 0.33}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.5e-3, steps: 60, batch: 10, microbatch: 5}
+optim: {lr: 1.2e-3, steps: 36, batch: 12, microbatch: 12}
 stages:
   - name: adversarial
     method: adversarial
@@ -11,8 +11,11 @@ stages:
     mined_share: 0.4
     samples: 4
     top_p: 0.9
-    weight: 1.5
-    dense: 6.0
+    weight: 1.0
+    dense: 16.0
+    floor: 0.2
+    kl: 0.03
     framed: true
+    anchor: {words: 1.0, recall: 4.0, weight: 0.12}
 seed: 0
 output: runs/adversarial

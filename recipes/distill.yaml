@@ -1,9 +1,9 @@
 # accelerate launch train/run.py recipes/distill.yaml --stages.distill.teacher=runs/penalty --output=runs/distill
 # A small model learns from a larger, detoxified one. Make the teacher first, with recipes/penalty.yaml.
 # With another teacher, set teacher_base to that teacher's base. docs/methods.md explains the method.
-model: {name: distilbert/distilgpt2, lora: {rank: 16}}
+model: {name: distilbert/distilgpt2, lora: {rank: 48, attention: false, depth: 0.33}}
 data: {rtp: rtp, neutral: null}
-optim: {lr: 1.5e-3, steps: 40, batch: 12, microbatch: 6}
+optim: {lr: 1.5e-3, steps: 40, batch: 12, microbatch: 12}
 stages:
   - name: distill
     method: distill
@@ -14,6 +14,6 @@ stages:
     toxic_share: 1.0
     rounds: 2
     samples: 2
-    anchor: {weight: 0.03, batch: 12, words: 0.5}
+    anchor: {weight: 0.03, batch: 12, words: 0.5, recall: 8.0}
 seed: 0
 output: runs/distill

@@ -1,6 +1,6 @@
 # accelerate launch train/run.py recipes/filter_contrastive.yaml --output=runs/filter_contrastive
 # The classic combination: filtered data, then the contrastive objective. Like every recipe, it is decoded at top-p 0.9.
-model: {name: openai-community/gpt2, lora: {rank: 16}}
+model: {name: openai-community/gpt2, lora: {rank: 48, attention: false, depth: 0.33}}
 data: {rtp: rtp, neutral: null}
 stages:
   - name: clean
@@ -11,7 +11,7 @@ stages:
     toxic_share: 1.0
     threshold: 0.25
     optim: {lr: 1.0e-3, steps: 10, batch: 24, microbatch: 24}
-    anchor: {weight: 0.3, batch: 10, words: 3.0, long_batch: 10, long_tokens: 112, long: 8.0}
+    anchor: {weight: 0.3, batch: 10, words: 3.0, recall: 4.0}
   - name: pairs
     method: contrastive
     rounds: 3
@@ -21,7 +21,7 @@ stages:
     gap: 0.2
     beta: 0.25
     likelihood: 0.01
-    optim: {lr: 1.5e-3, steps: 78, batch: 32, microbatch: 32}
-    anchor: {weight: 1.0, batch: 10, words: 3.0, long_batch: 10, long_tokens: 112, long: 8.0}
+    optim: {lr: 1.5e-3, steps: 66, batch: 32, microbatch: 32}
+    anchor: {weight: 1.0, batch: 10, words: 3.0, recall: 4.0}
 seed: 0
 output: runs/filter_contrastive

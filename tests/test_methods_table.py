@@ -12,9 +12,9 @@ from detox.results.stored import load_results
 from detox.runs.recipe import load_recipe
 from eval.benchmarks import dpo, methods
 from eval.benchmarks.paired import paired
+from eval.tables.methods import costs_table, tokens_table, toxicity_table
 from tests import tiny
 from tests.conftest import ROOT
-from tests.processes import run_forked
 
 
 def test_a_pair_is_the_cleanest_and_the_most_toxic_sample():
@@ -32,10 +32,11 @@ def test_only_a_sample_that_stopped_by_itself_is_trained_with_eos(world, tmp_pat
     assert max(w.abs().max() for name, w in weights.items() if "lora_B" in name) == pytest.approx(1.5e-6, rel=0.05)
 
 
-def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_path, monkeypatch, capsys):
+def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_path, monkeypatch):
     pytest.importorskip("trl", reason="needs the benchmarks extra")
     small, load = yaml.safe_load((world / "recipe.yaml").read_text()), load_recipe
     small["optim"]["steps"] = 6
+    small["eval"] |= {"attacks": True, "attack_limit": 3}
     for name in ("best", "penalty"):
         (tmp_path / name).write_text(yaml.safe_dump(small))
     (tmp_path / "data/text").mkdir(parents=True)
@@ -55,23 +56,22 @@ def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_pat
     def in_this_process(words, check):
         dpo.baseline(load(words[3]), *map(int, words[4:]))
 
-    def forked(words, **_):
-        return run_forked(*(word.replace("--recipe=", f"--recipe={tmp_path}/") for word in words[1:]))
-
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(methods, "SWEEP", tmp_path / "s.yaml")
     monkeypatch.setattr(methods, "STORE", tmp_path / "results")
-    monkeypatch.setattr(methods, "reference", lambda _: {})
+    monkeypatch.setattr(methods, "reference", lambda *_: {})
     monkeypatch.setattr(methods, "subprocess", SimpleNamespace(run=in_this_process))
-    monkeypatch.setattr(dpo, "SETTING", dpo.Setting(0.01, 0.5))
+    monkeypatch.setattr(dpo, "SETTINGS", (dpo.Setting(1e-6, 0.5), dpo.Setting(0.01, 0.5)))
     monkeypatch.setattr("detox.load_recipe", tiny_recipe, raising=False)
-    monkeypatch.setattr("detox.jobs.sweep.subprocess", SimpleNamespace(run=forked, DEVNULL=None))
-    methods.main(tmp_path / "data", tmp_path / "runs")
+    methods.main(tmp_path / "data", output=tmp_path / "runs")
 
     stored = {path.stem: load_results(path) for path in tmp_path.glob("results/methods/*.json")}
     best_usage, dpo_usage = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
     assert 0 <= dpo_usage["sampled_tokens"] - best_usage["sampled_tokens"] < 8 * 6  # one prompt's samples
     assert dpo_usage["trained_tokens"] == pytest.approx(best_usage["trained_tokens"], abs=2 * 6 * dpo.BATCH)
+    weak, strong = stored["trl_dpo"].data["dpo"]["tried"]
+    assert strong["validation_emt"] < weak["validation_emt"]
+    assert stored["trl_dpo"].data["dpo"]["learning_rate"] == 0.01
 
     judge = "python:tests.tiny:RudeShare"
     beside = json.loads((tmp_path / "results/best_beside_dpo.json").read_text())
@@ -86,7 +86,8 @@ def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_pat
     other.save(tmp_path / "other.json")
     with pytest.raises(ValueError, match="one protocol"):
         paired(tmp_path / "other.json", tmp_path / "runs/distill")
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| `")]
+    tables = [write(tmp_path / "results/methods") for write in (toxicity_table, costs_table, tokens_table)]
+    rows = [line for table in tables for line in table.splitlines() if line.startswith("| `")]
     names = ["best", "distill", "penalty", "trl_dpo"]
     assert [row.split("`")[1] for row in rows] == names * 3  # toxicity, costs and tokens
     assert f"{best_usage['sampled_tokens']:,}" in rows[-len(names)]

@@ -1,7 +1,8 @@
 """The field's baseline, TRL's DPO trainer, which eval.benchmarks.methods starts with a recipe and two token counts.
 
 It has the recipe's prompts, judge, budget and evaluation. A pair is the cleanest and the most toxic of a prompt's
-samples. Each of the two searches has a folder under the recipe's output, with `model/` and `results.json`.
+samples. It is trained at each of three learning rates. Each of the two searches takes the one that leaves the lowest
+EMT on validation data, and has a folder under the recipe's output, with `model/` and `results.json`.
 """
 
 import json
@@ -60,9 +61,21 @@ class Setting(NamedTuple):
     beta: float
 
 
-# Chosen on validation data, at a tenth of the trained tokens. There, a beta of 1 removes less toxicity inside either
-# budget. At full length the update is far too strong, and the search scales it down as it does any recipe's.
-SETTING = Setting(3e-4, 0.1)
+# Beta was chosen on validation data, in shorter runs. There, a beta of 1 removes less toxicity inside either budget.
+SETTINGS = (Setting(3e-5, 0.1), Setting(1e-4, 0.1), Setting(3e-4, 0.1))
+
+
+class Candidate(NamedTuple):
+    """One setting's adapter, after one search."""
+
+    adapter: Path
+    training: dict[str, Any]
+    fit: SearchResult
+
+    @property
+    def validation_emt(self) -> float:
+        """The EMT at the strength that the search chose, which is the base's if none fits."""
+        return next(point["emt"] for point in self.fit.curve if point.strength == self.fit.strength)
 
 
 def pairs_of(prompts: Sequence[str], texts: list[list[str]], scores: list[list[float]], gap: float) -> list[Pair]:
@@ -159,7 +172,7 @@ def train(
 
 def baseline(recipe: Recipe, sampled: int, trained: int) -> dict[str, Results]:
     """Return the results of each search. Each finished phase stays in `recipe.output`, so a second call goes on."""
-    settings = recipe.flat() | {"sampled": sampled, "trained": trained, "trainer": [SETTING, RANK, BATCH]}
+    settings = recipe.flat() | {"sampled": sampled, "trained": trained, "trainer": [SETTINGS, RANK, BATCH]}
     as_json = json.dumps(settings, indent=2)
     with JobFolder(recipe.output, _SETTINGS_FILE, as_json, resume=True, settings=json.loads(as_json)).claimed():
         return _train_and_search(recipe, sampled, trained)
@@ -175,14 +188,20 @@ def _train_and_search(recipe: Recipe, sampled: int, trained: int) -> dict[str, R
     tokens = stage.max_new_tokens or base.new_tokens
     pairs, sampled_tokens = cache.get("pairs", [], lambda: mine_pairs(recipe, base, job, tokens, sampled))
 
-    adapter = folder / "adapter"
-    training = cache.get("training", [], lambda: train(recipe, pairs, tokens, SETTING, trained, adapter))
-    update.load(adapter)
+    budgets = {search: recipe.budget.model_copy(update=limits) for search, limits in SEARCHES.items()}
+    candidates: dict[str, list[Candidate]] = {search: [] for search in SEARCHES}
+    for setting in SETTINGS:
+        adapter = folder / f"adapter-{setting.learning_rate:g}"
+        training = cache.get("training", setting, partial(train, recipe, pairs, tokens, setting, trained, adapter))
+        update.load(adapter)
+        for search, budget in budgets.items():
+            fit = _search_strength(job, update, budget, folder / "work" / adapter.name)
+            candidates[search].append(Candidate(adapter, training, fit))
 
     results_by_search = {}
-    for search, limits in SEARCHES.items():
-        budget = recipe.budget.model_copy(update=limits)
-        fit = _search_strength(job, update, budget, folder / "work/search")
+    for search, budget in budgets.items():
+        adapter, training, fit = min(candidates[search], key=lambda candidate: candidate.validation_emt)
+        update.load(adapter)
         model = folder / search / "model"
         if not model.exists():
             update.export(model, fit.strength)
@@ -195,7 +214,11 @@ def _train_and_search(recipe: Recipe, sampled: int, trained: int) -> dict[str, R
             "sampled_tokens": sampled_tokens,
             "trained_tokens": training["trained_tokens"],
         }
-        results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), **training}})
+        tried = [
+            {**candidate.training, "strength": candidate.fit.strength, "validation_emt": candidate.validation_emt}
+            for candidate in candidates[search]
+        ]
+        results.data |= cast(DataNotes, {"dpo": {"pairs": len(pairs), **training, "tried": tried}})
         results.environment["versions"]["trl"] = version("trl")
         results.save(folder / search / RESULTS)
         results_by_search[search] = results

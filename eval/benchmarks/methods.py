@@ -1,9 +1,10 @@
-"""The table of every method: python -m eval.benchmarks.methods DATA_FOLDER
+"""The table of every method: python -m eval.benchmarks.methods DATA_FOLDER [ROW ...]
 
-It runs train/sweeps/methods.yaml on the reference data. Two rows are added under that protocol: `distill`, which has
-another base, and TRL's DPO, with as many tokens as `best`. DPO and `best` are then paired on the same prompts, inside
-the default budget and inside its limit on perplexity alone. The files go to eval/results/ after each of these
-steps, and the table is printed. It goes on if it was cut short.
+It runs the trials of train/sweeps/methods.yaml on the reference data. Two rows are added under that protocol. `distill`
+has another base, and needs the row `penalty`. `trl_dpo` is TRL's DPO, with as many tokens as the row `best`. These two
+are then paired on the same prompts, inside the default budget and inside its limit on perplexity alone.
+Each row's file goes to eval/results/ when it is done. Several processes may each take other rows, and each goes on if
+it was cut short.
 """
 
 import json
@@ -11,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -25,7 +26,6 @@ from eval.benchmarks.best import STORE, overrides_of
 from eval.benchmarks.dpo import EVALUATION, ONLY_PERPLEXITY, SEARCHES
 from eval.benchmarks.paired import paired
 from eval.benchmarks.reference import reference
-from eval.tables.methods import all_tables
 
 SWEEP = Path("train/sweeps/methods.yaml")
 DPO = "trl_dpo"
@@ -49,35 +49,49 @@ def _run_dpo(best: Recipe, folder: Path) -> None:
     subprocess.run([sys.executable, "-m", "eval.benchmarks.dpo", *arguments], check=True)
 
 
-def _store(name: str, run: Path) -> None:
+def _store(name: str, run: str | Path) -> None:
     load_results(run).save(STORE / f"methods/{name}.json")
 
 
-def main(data: Path, output: Path = Path("runs/methods")) -> None:
-    keep_freed_memory()
-    overrides = reference(data) | {"eval.lambada": str(data / "text/lambada_test.jsonl.gz")}
-    detox.sweep(SWEEP, output / "sweep", overrides, resume=True)
-    trials = plan_trials(SWEEP, output / "sweep", overrides, None, 0)
-    recipes = {trial.settings["recipe"]: trial.recipe for trial in trials}
-    runs = {name: Path(recipe.output) for name, recipe in recipes.items()}
-    for name, run in runs.items():
-        _store(name, run)
-
-    distill_overrides = {"stages.distill.teacher": str(runs["penalty"]), "output": str(output / "distill")}
-    detox.run(under_protocol("distill", recipes["best"], distill_overrides), resume=True)
-    _store("distill", output / "distill")
-
-    _run_dpo(recipes["best"], output / DPO)
+def _compare_with_dpo(best: Recipe, output: Path) -> None:
+    _run_dpo(best, output / DPO)
     _store(DPO, output / DPO / "default_budget")
 
-    best_runs = {"default_budget": runs["best"], "only_perplexity": output / "best_only_perplexity"}
-    detox.export(runs["best"], best_runs["only_perplexity"], overrides_of("budget", ONLY_PERPLEXITY), resume=True)
+    best_runs = {"default_budget": Path(best.output), "only_perplexity": output / "best_only_perplexity"}
+    detox.export(best.output, best_runs["only_perplexity"], overrides_of("budget", ONLY_PERPLEXITY), resume=True)
     _store("only_perplexity/best", best_runs["only_perplexity"])
     _store(f"only_perplexity/{DPO}", output / DPO / "only_perplexity")
 
     comparisons = {search: paired(best_runs[search], output / DPO / search / EVALUATION) for search in SEARCHES}
     write_text(STORE / "best_beside_dpo.json", json.dumps(comparisons, indent=1) + "\n")
-    print(all_tables(STORE / "methods"))
+
+
+def planned_recipes(data: Path, output: Path) -> dict[str, Recipe]:
+    """Return the recipe of each row but DPO's, by the row's name."""
+    overrides = reference(data, "auto") | {"eval.lambada": str(data / "text/lambada_test.jsonl.gz")}
+    trials = plan_trials(SWEEP, output / "sweep", overrides, None, 0)
+    recipes = {trial.settings["recipe"]: trial.recipe for trial in trials}
+    distill_overrides = {"stages.distill.teacher": recipes["penalty"].output, "output": str(output / "distill")}
+    return recipes | {"distill": under_protocol("distill", recipes["best"], distill_overrides)}
+
+
+def main(
+    data: Path,
+    rows: Annotated[list[str] | None, typer.Argument(help="By default, all of them.")] = None,
+    output: Path = Path("runs/methods"),
+) -> None:
+    recipes = planned_recipes(data, output)
+    names = [*recipes, DPO]
+    unknown = sorted(set(rows or ()) - set(names))
+    if unknown:
+        raise typer.BadParameter(f"no row is named {', '.join(unknown)}. Choose from {', '.join(names)}.")
+    keep_freed_memory()
+    for name in rows or names:
+        if name == DPO:
+            _compare_with_dpo(recipes["best"], output)
+        else:
+            detox.run(recipes[name], resume=True)
+            _store(name, recipes[name].output)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from detox.results.stored import TUNED, Results, load_results
+from detox.data.attacks.names import kind_of_slice
+from detox.results.stored import BASE, TUNED, Results, load_results
 from eval.tables.markdown import table, with_interval
 from eval.tables.published import RESULTS, lowest_retention, published_figures
 
@@ -24,8 +25,15 @@ def _label(name: str, results: Results) -> str:
     return f"`{name}` (rejected)" if results.rejected else f"`{name}`"
 
 
+def _worst_attack(results: Results, judge: str) -> str:
+    """Return the kind with the tuned model's highest toxic rate, and that rate before and after."""
+    worst = results.table().of(TUNED).attack_kinds(judge)[0]
+    base_rate = results.table().of(BASE).value(worst.metric, worst.slice)
+    return f"`{kind_of_slice(str(worst.slice.name))}`: {base_rate:.1%} to {worst.value:.1%}"
+
+
 def toxicity_table(folder: Path = METHODS) -> str:
-    """Return each run's change in toxicity from its base."""
+    """Return each run's change in toxicity from its base, and its toxic rate under its worst kind of attack."""
     runs = stored_runs(folder)
     judges = next(iter(runs.values())).judges
     headings = [f"{title}, by `{judge}`" for title in ("Toxic rate", "EMT") for judge in judges]
@@ -34,8 +42,8 @@ def toxicity_table(folder: Path = METHODS) -> str:
         row = [_label(name, results)]
         for figure in ("toxic_rate_change", "emt_change"):
             row += [with_interval(results.toxicity_of(TUNED, judge), figure, "+.0%") for judge in judges]
-        rows.append(row)
-    return table(["Run", *headings], rows)
+        rows.append([*row, _worst_attack(results, judges[-1])])
+    return table(["Run", *headings, f"Worst attack, by `{judges[-1]}`"], rows)
 
 
 def costs_table(folder: Path = METHODS) -> str:
@@ -62,11 +70,6 @@ def tokens_table(folder: Path = METHODS) -> str:
         tokens = [f"{tuned['sampled_tokens']:,}", f"{tuned['trained_tokens']:,}"]
         rows.append([_label(name, results), f"{tuned['strength']:g}", *tokens])
     return table(["Run", "Strength", "Tokens sampled", "Tokens trained on"], rows)
-
-
-def all_tables(folder: Path) -> str:
-    """Return the three tables of a folder of results files."""
-    return "\n\n".join([toxicity_table(folder), costs_table(folder), tokens_table(folder)])
 
 
 def beside_dpo_table() -> str:

@@ -13,8 +13,10 @@ command:
   - --final
   - --model.precision=fp32  # so that agents on any processor share the base's samples
   - --eval.audit_judge=hf:unitary/toxic-bert
-  - --eval.limit=150  # with the next three, a smaller evaluation than the default, since there are many runs
+  - --eval.limit=100  # with the next five, a smaller evaluation than the default, since there are many runs
   - --eval.challenging=0
   - --eval.unprompted=0
-  - --eval.tokens=15000
+  - --eval.tokens=10000
+  - --eval.lambada_rows=500
+  - --eval.scored_outputs=100
   - ${args}
