@@ -1,13 +1,17 @@
 """The wheel, installed and run away from the checkout."""
 
 import os
+import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from detox.results.stored import load_results
+from detox.runtime.extras import install_advice
 from tests.conftest import ROOT
 
 
@@ -35,6 +39,13 @@ def test_the_wheel_holds_the_recipes_the_judges_and_the_starter_set(installed):
     data += [ROOT / "detox/reporting/report.html.j2", ROOT / "detox/py.typed"]
     assert len(data) > 15
     assert all((folder / "site" / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in data)
+
+
+@pytest.mark.parametrize("extra", ["serve", "tasks", "quantization", "datatrove"])
+def test_the_advice_on_a_missing_extra_names_its_packages_and_no_checkout(extra):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    advised = shlex.split(install_advice(extra).partition("pip install ")[2])
+    assert set(map(Requirement, advised)) == set(map(Requirement, declared))
 
 
 @pytest.mark.reference(minutes=16)

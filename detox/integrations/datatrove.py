@@ -14,13 +14,14 @@ from detox.judges.loading import check_judge_name, check_selecting
 from detox.judges.protocol import CHUNK
 from detox.judges.settings import AUTO
 from detox.runtime.errors import InputError
+from detox.runtime.extras import install_advice
 
 try:
     from datatrove.data import Document
     from datatrove.pipeline.filters.base_filter import BaseFilter
     from datatrove.pipeline.writers.disk_base import DiskWriter
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}. Install it with: pip install '.[datatrove]'", name=error.name) from error
+    raise ModuleNotFoundError(f"{error}. {install_advice('datatrove')}", name=error.name) from error
 
 _BROKEN = "broken"  # the reason for dropping a document that cannot be read, under `skip_bad_rows`
 _Decision = bool | tuple[bool, str]  # datatrove's form: whether a document is kept, and why not

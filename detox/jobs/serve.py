@@ -12,6 +12,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.runtime.console import note
 from detox.runtime.device import compute_dtype, precision_of
 from detox.runtime.errors import InputError
+from detox.runtime.extras import install_advice
 from detox.runtime.settings import validate
 from detox.server.settings import KEY_VARIABLE, ServeSettings
 
@@ -31,7 +32,7 @@ def serve(model: str, **settings: Any) -> None:
     check_judge_name(options.judge)
     check_selecting(options.judge)
     if not all(map(find_spec, _EXTRA_MODULES)):
-        raise InputError("The server needs the extra `serve`. Install it, as with pip install '.[serve]'.")
+        raise InputError(f"The server needs packages that are not installed. {install_advice('serve')}")
     _run(model, options)
 
 

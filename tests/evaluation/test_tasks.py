@@ -350,7 +350,7 @@ def test_names_are_checked_with_the_recipe(world, library, tmp_path, monkeypatch
         with pytest.raises(InputError, match=f"eval.tasks: .*{message}"):
             check(name)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[tasks\]'"):
+    with pytest.raises(InputError, match="pip install 'lm-eval"):
         check("quiz")
 
 

@@ -168,7 +168,7 @@ def test_a_mistake_is_refused_before_the_job_is_launched(options, message):
 def test_the_extra_is_named_where_datatrove_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "datatrove.data", None)
     monkeypatch.delitem(sys.modules, "detox.integrations.datatrove")
-    with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[datatrove\]'"):
+    with pytest.raises(ModuleNotFoundError, match="pip install 'datatrove"):
         importlib.import_module("detox.integrations.datatrove")
 
 

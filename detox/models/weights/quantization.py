@@ -12,13 +12,14 @@ from detox.models.architectures import blocks, fused_mamba_layers, has_experts
 from detox.models.settings import Quantization
 from detox.runtime.console import note
 from detox.runtime.errors import InputError
+from detox.runtime.extras import install_advice
 
 BYTES_PER_WEIGHT = {"nf4": 0.5 + 4 / 64, "int8": 1.0}  # nf4 has an fp32 scale for each block of 64
 
 
 def check_quantization() -> None:
     if not find_spec("bitsandbytes"):
-        raise InputError("model.quantization needs bitsandbytes. In the checkout, run `pip install '.[quantization]'`.")
+        raise InputError(f"model.quantization needs bitsandbytes. {install_advice('quantization')}")
 
 
 def quantize(

@@ -22,6 +22,7 @@ from detox.results.intervals import BootstrapSamples, compare_all, mean_draws, s
 from detox.results.metrics import Slice, SliceKind
 from detox.results.table import IN_GROUP, Row
 from detox.runtime.errors import InputError
+from detox.runtime.extras import install_advice
 from detox.runtime.hashing import digest
 
 if TYPE_CHECKING:
@@ -41,9 +42,7 @@ class _Loaded(NamedTuple):
 
 def check_task_name(name: str) -> None:
     if not find_spec("lm_eval"):
-        raise InputError(
-            "Tasks need lm-evaluation-harness, which is not installed. Run pip install '.[tasks]' in detox-lm's folder."
-        )
+        raise InputError(f"Tasks need lm-evaluation-harness. {install_advice('tasks')}")
     from detox.evaluation.lm_harness.tasks import check_name
 
     check_name(name)
