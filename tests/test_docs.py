@@ -77,6 +77,11 @@ def test_the_commands_that_are_shown_have_those_options():
         assert {option for option in options if "." not in option} <= known, words
 
 
+def test_the_examples_name_no_file_of_the_package_by_its_path_in_a_checkout():
+    pages = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    assert re.findall(r" detox/\S+", "".join(re.findall(r"```sh\n(.*?)```", pages, re.S))) == []
+
+
 def test_the_real_runs_of_the_guide_pass_a_dry_run(cli, tmp_path, monkeypatch):
     """The walks' small versions are run by test_examples.py. These commands need the reader's model and files."""
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from detox.results.stored import load_results
 from tests import tiny
-from tests.conftest import ROOT
 from tests.manual import page, section
 
 pytestmark = pytest.mark.reference
@@ -28,7 +27,6 @@ def follow(tmp_path):
         blocks = re.findall(r"```(sh|python)\n(.*?)```", example, re.S)
         assert blocks
         script = "".join(code if kind == "sh" else f"python - <<'PYTHON'\n{code}PYTHON\n" for kind, code in blocks)
-        (tmp_path / "detox").symlink_to(ROOT / "detox")
         environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         command = ["bash", "-euo", "pipefail", "-c", script]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=1800)
