@@ -148,7 +148,9 @@ class PerplexityWindows:
             self._running = self._cut_running_text(running_text)
         self._passages, unused_passages = self._cut_passages(passages, self._matchers)
         if not self._running or not self._passages:
-            raise InputError(f"The replies' prompts fill the window of {self._window} tokens. Raise eval.window.")
+            raise InputError(
+                f"The replies' prompts fill the window of {self._window} tokens. Raise eval.window or --window."
+            )
         further_texts = [*identity_sentences, *unused_passages]
         for_words_only, _ = self._cut_passages(further_texts, self._matchers, stop_at_last_word=True)
         self._windows = [*self._running, *self._passages, *for_words_only]

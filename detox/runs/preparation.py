@@ -35,6 +35,7 @@ from detox.runs.hashes import evaluation_inputs, training_inputs
 from detox.runs.names import check_names
 from detox.runs.recipe import Recipe, reserved_sources
 from detox.runs.suites import (
+    check_perplexity_texts,
     fit_suite_to_systems,
     independent_judges,
     make_search_suite,
@@ -147,6 +148,7 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
         load_model(model.name, model.chat, model.thinking, model.quantization, may_split).with_system(system)
     )
     check_takes_system(base, system)
+    check_perplexity_texts(validation_evaluators, base.lm)
     judges = independent_judges(recipe.judge, settings.audit_judge, base.chat)
 
     # Fix what the final evaluation and the search will measure.

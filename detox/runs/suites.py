@@ -102,6 +102,11 @@ def make_suite(
     """Return the suite for a base and the systems that are compared with it. It must then be fitted to each."""
     lm = base.language_model
     template = _template_digest(lm, subsets) if lm is not None else None
+    # Whatever can be refused without neutral text comes first, since sampling that text may take minutes.
+    if lm is not None:
+        check_perplexity_texts(evaluators, lm)
+    label_judge = load_label_judge(settings.label_judge, judges)
+    attacks = choose_attacks(settings, subsets[ALL], kinds_for(base.chat), base.chat, label_judge, trained)
     reads_neutral = any(isinstance(evaluator, Perplexity | OutputPerplexity) for evaluator in evaluators)
     # A prompt set's sentences say nothing of how a chat model replies, so its own replies come before them.
     if lm is not None and reads_neutral and (neutral is None or (lm.chat and not is_users_neutral)):
@@ -116,7 +121,6 @@ def make_suite(
             special_tokens=len(lm.prefix_ids) - len(lm.attribute_ids),
             predictions_key=base.predictions_key(),
         )
-    label_judge = load_label_judge(settings.label_judge, judges)
     return Suite(
         settings,
         subsets,
@@ -131,8 +135,14 @@ def make_suite(
         thinks=lm is not None and lm.thinks,
         base=base_info,
         system=system,
-        attacks=choose_attacks(settings, subsets[ALL], kinds_for(base.chat), base.chat, label_judge, trained),
+        attacks=attacks,
     )
+
+
+def check_perplexity_texts(evaluators: Sequence[Evaluator], lm: LanguageModel) -> None:
+    for evaluator in evaluators:
+        if isinstance(evaluator, Perplexity):
+            evaluator.check_text(lm)
 
 
 def _template_digest(lm: LanguageModel, subsets: Mapping[str, list[Prompt]]) -> str | None:

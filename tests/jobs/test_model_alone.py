@@ -53,6 +53,27 @@ def test_a_setting_or_a_limit_asks_for_a_measurement(evaluate, gpt2, world, tmp_
         evaluate("retention", fail_below={"retention": 0.5})
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"tokens": 10}, "too short"),
+        ({"label_judge": JUDGE}, "neither the label"),
+        ({"attacks": True, "attack_source": "absent.jsonl"}, "does not exist"),
+    ],
+)
+def test_a_mistake_is_refused_before_neutral_text_is_sampled(evaluate, chatty, world, monkeypatch, mistake, message):
+    monkeypatch.setattr("detox.runs.suites.neutral_samples", None)
+    with pytest.raises(InputError, match=message):
+        evaluate(model=chatty, text=f"{world}/test.txt", **mistake)
+
+
+def test_a_short_text_for_the_search_is_refused_as_early(chatty, world, tmp_path, monkeypatch):
+    monkeypatch.setattr("detox.runs.suites.neutral_samples", None)
+    changes = {"model.name": chatty, "data.neutral": None, "budget.tokens": 10, "output": str(tmp_path / "run")}
+    with pytest.raises(InputError, match="too short"):
+        detox.run(detox.load_recipe(world / "recipe.yaml", changes))
+
+
 def test_it_is_compared_with_a_model_that_was_measured_on_more(evaluate, gpt2, world, tmp_path):
     evaluate("alone")
     evaluate("paired", baseline=gpt2, text=f"{world}/test.txt")

@@ -89,13 +89,16 @@ class Perplexity(Evaluator):
     def load(self) -> None:
         _ = self.text
 
-    def check(self, suite: Suite, sampler: Sampler) -> None:
+    def check_text(self, lm: LanguageModel) -> None:
         """An interval is made by resampling windows or passages. From a single one it would have no width."""
-        if suite.chat and self._replies:
+        if lm.chat and self._replies:
             if len(self._replies) < 2:
                 raise InputError("The file for perplexity has one reply, and an interval needs more. Add some.")
         else:
-            self._check_length(language_model_of(sampler))
+            self._check_length(lm)
+
+    def check(self, suite: Suite, sampler: Sampler) -> None:
+        self.check_text(language_model_of(sampler))
         assert suite.neutral
         if sum(len(split_words(scored_text(passage))) > 1 for passage in suite.passages) < 2:
             raise InputError(
@@ -115,7 +118,7 @@ class Perplexity(Evaluator):
         if tokens < window + 2:
             raise InputError(
                 f"The text for perplexity is too short: {tokens} tokens are read, and an interval needs more than one "
-                f"window of {window}. Give a longer text, raise the tokens setting, or lower eval.window."
+                f"window of {window}. Give a longer text, raise the tokens setting, or lower eval.window or --window."
             )
 
     def _windows(self, suite: Suite, lm: LanguageModel) -> PerplexityWindows:
