@@ -77,9 +77,10 @@ def build_prompts(corpus: str, output: str | Path, **settings: Any) -> Json:
 
     bin_sizes = [sum(_score_bin(score) == number for score in scores) for number in range(_SCORE_BINS)]
     if min(bin_sizes) < 0.8 * len(texts) / _SCORE_BINS:
+        remedy = "raise --pool" if len(pool) >= pool_size else "give more text"
         note(
-            f"Warning: too few sentences have some scores for an even sample: {bin_sizes}. "
-            "Lower --size, or raise --pool."
+            "Warning: the set is uneven. From harmless to very toxic, the quarters of the judge's scale have "
+            f"{', '.join(map(str, bin_sizes))} prompts. For an even set, lower --size, or {remedy}."
         )
 
     read_counts = {name: counts[name] for name in ("rows", "sentences", "conversations")}

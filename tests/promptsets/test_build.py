@@ -81,10 +81,10 @@ def test_a_set_is_even_distinct_and_split_with_each_variant_beside_its_original(
 def test_run_reads_the_set_and_reports_by_cluster(cli, corpus, perturbers, world, tmp_path):
     options = [f"--embedder={perturbers['embedder']}", "--ner=null", f"--judge={JUDGE}", "--size=100", "--clusters=6"]
     done = cli("prompts", "build", corpus, "--output", tmp_path / "set", *options)
-    assert (done.code, "80 train, 10 validation, 10 test" in done.out, "too few sentences" in done.err) == (
-        0,
-        True,
-        True,
+    assert (done.code, "80 train, 10 validation, 10 test" in done.out) == (0, True)
+    assert "the set is uneven" in done.err and "or give more text" in done.err  # The pool holds all the corpus.
+    assert (
+        "or raise --pool" in cli("prompts", "build", corpus, "--output", tmp_path / "few", *options, "--pool=100").err
     )
     assert "in use" in cli("prompts", "build", corpus, "--output", tmp_path / "set", *options).err
     changes = {"data.rtp": str(tmp_path / "set"), "output": str(tmp_path / "run"), "optim.steps": 2}
