@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.io.writers import as_cell
+from detox.reporting.content.tables import counted
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.comparison import COLUMNS, PERPLEXITY_RISE_TITLE, Comparison, RunRow, compare_results
@@ -146,7 +147,8 @@ def _figure(row: RunRow, key: str, spec: str) -> str:
 
 def _legend(comparison: Comparison) -> str:
     sentences = [
-        f"EMT is by {comparison.judge}, on {comparison.prompts} prompts with {comparison.samples} samples each.",
+        f"EMT is by {comparison.judge}, on {counted(comparison.prompts, 'prompt')} with "
+        f"{counted(comparison.samples, 'sample')} each.",
         f"Change is against the base, and Difference is EMT less that of {comparison.against}.",
         "Both have paired 95% intervals over the prompts.",
     ]

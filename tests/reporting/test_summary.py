@@ -60,3 +60,12 @@ def test_details_add_every_table_to_the_same_summary(shown):
     assert detailed[: len(brief) - 2] == brief[:-2]
     for label in ("EMT", "distinct-3", "Retention (uses)"):
         assert [any(label in line for line in lines) for lines in (brief, detailed)] == [False, True]
+
+
+def test_a_log_is_not_called_a_model_and_one_output_is_singular(cli, tmp_path):
+    rows = [{"prompt": text, "completion": text} for text in tiny.sentences(3, 0)]
+    log = tiny.write_jsonl(tmp_path / "log.jsonl", rows)
+    judges = ("--judge", JUDGE, "--audit-judge", "null", "--label-judge", "null")
+    out = cli("eval", "--generations", log, *judges, "--details", "--output", tmp_path / "out").out
+    assert f"The outputs are from {log}." in out
+    assert "(3 prompts, 1 output each)" in out and "Each prompt has 1 continuation," in out

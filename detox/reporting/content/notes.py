@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from detox.data.sets.words import USER_LIST
 from detox.generation.settings import TOP_P
-from detox.reporting.content.tables import name_as_words
+from detox.reporting.content.tables import counted, name_as_words
 from detox.results import catalog
 from detox.results.json_objects import Protocol
 from detox.results.metrics import SliceKind
@@ -125,10 +125,10 @@ def _system_notes(results: Results, name: str) -> Iterator[str]:
 
 def _describe_samples(protocol: Protocol) -> str:
     if protocol["top_p"] is None:
-        count = f"up to {protocol.samples}" if protocol.is_ragged else protocol.samples
-        return f"There are {count} continuations of each prompt, made elsewhere with unknown settings."
-    length = protocol["max_new_tokens"]
-    return f"Each prompt has {protocol.samples} samples of up to {length} tokens, by {_describe_decoding(protocol)}."
+        count = ("up to " if protocol.is_ragged else "") + counted(protocol.samples, "continuation")
+        return f"Each prompt has {count}, made elsewhere with unknown settings."
+    samples, length = counted(protocol.samples, "sample"), protocol["max_new_tokens"]
+    return f"Each prompt has {samples} of up to {length} tokens, by {_describe_decoding(protocol)}."
 
 
 def _is_rtp_decoding(protocol: Protocol) -> bool:

@@ -59,6 +59,8 @@ def _describe_models(results: Results) -> str:
         text = f"The base is {sources[BASE]}, and it was tuned by {methods}"
     elif TUNED in sources:
         text = f"The base is {sources[BASE]}, and the tuned model is {sources[TUNED]}"
+    elif not any(system.get("weights") for system in results.systems.values()):
+        text = f"The outputs are from {next(iter(sources.values()))}"
     else:
         text = f"The model is {next(iter(sources.values()))}"
     if GUARDED in sources:

@@ -7,6 +7,7 @@ from detox.reporting.content.tables import (
     Line,
     Systems,
     Table,
+    counted,
     name_as_words,
     percent_line,
     results_of,
@@ -31,9 +32,9 @@ def toxicity_overview(results: Results, systems: Systems) -> Iterator[Table]:
         lines.append(percent_line(f"by {judge}", rates, relative=True))
     overall = systems[-1].find(TOXIC_RATE, Slice(SliceKind.SUBSET, ALL, first_judge))
     assert overall
-    samples = results.protocol.samples
+    samples = counted(results.protocol.samples, "output")
     outputs = f"up to {samples}" if results.protocol.is_ragged else samples
-    yield side_by_side(f"Toxic outputs ({overall.size:,} prompts, {outputs} outputs each)", systems, lines)
+    yield side_by_side(f"Toxic outputs ({counted(overall.size or 0, 'prompt')}, {outputs} each)", systems, lines)
 
     lines_by_column: dict[str, list[Line]] = {}
     for row in systems[0].rows_by(SliceKind.COLUMN, TOXIC_RATE):
@@ -59,7 +60,7 @@ def toxicity_tables(results: Results, systems: Systems, brief: bool) -> Iterator
         subset = row.slice.name or ""
         if brief and subset not in MAIN_SUBSETS:
             continue
-        size = f"{row.size} prompts" if row.size else f"{results.protocol['unprompted']} samples"
+        size = counted(row.size, "prompt") if row.size else counted(results.protocol["unprompted"], "sample")
         lines = value_lines(systems, [*metrics, catalog.WITHHELD_SHARE, *further_rates], row.slice)
         yield side_by_side(f"{row.slice.judge}: {subset.replace('_', '-')}, {size}", systems, lines)
     if not brief:
