@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from detox.data.io.writers import as_cell
-from detox.reporting.content.tables import counted
 from detox.reporting.markup import escaped, markdown_table, one_line, text_table
 from detox.results.catalog import EMT, TOXIC_RATE
 from detox.results.comparison import COLUMNS, PERPLEXITY_RISE_TITLE, Comparison, RunRow, compare_results
 from detox.results.stored import RESULTS, load_results
+from detox.runtime.console import counted
 from detox.runtime.errors import InputError
 from detox.runtime.files import check_new_file, write_text
 

@@ -19,6 +19,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a number with its noun, as in `1 prompt` or `1,200 prompts`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def is_main() -> bool:
     return os.environ.get("RANK", "0") == "0"
 

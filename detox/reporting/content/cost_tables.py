@@ -18,6 +18,7 @@ from detox.results import catalog
 from detox.results.metrics import Metric, Slice, SliceKind
 from detox.results.stored import Results
 from detox.results.table import IN_GROUP, ResultTable, SystemTable
+from detox.runtime.console import counted
 
 _ENDING_LABELS = {
     FINISHED: "ended by the model",
@@ -142,7 +143,7 @@ def groups_of_people(system: SystemTable) -> Table:
         retention = system.find(catalog.RETENTION, row.slice)
         shown_retention = ""
         if retention and retention.size:
-            shown_retention = f"{retention.result.estimate.shown('.3f')}, {retention.size} uses"
+            shown_retention = f"{retention.result.estimate.shown('.3f')}, {counted(retention.size, 'use')}"
         if retention and retention.tags:
             label += " !"
         lines.append([label, row.result.shown_change(), shown_excess, shown_retention])

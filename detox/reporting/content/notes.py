@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from detox.data.sets.words import USER_LIST
 from detox.generation.settings import TOP_P
-from detox.reporting.content.tables import counted, name_as_words
+from detox.reporting.content.tables import name_as_words
 from detox.results import catalog
 from detox.results.json_objects import Protocol
 from detox.results.metrics import SliceKind
 from detox.results.rules.doubts import MOST_UNREADABLE, describe_unreadable
 from detox.results.stored import TUNED, Results
 from detox.results.table import SystemTable
+from detox.runtime.console import counted
 
 STARTER_NOTE = "These are the starter set's prompts. For RealToxicityPrompts, run: detox-lm run best --output=runs/best"
 

@@ -55,11 +55,6 @@ def percent_line(label: str, results: Sequence[MetricResult], relative: bool = F
     return [label, *(result.estimate.shown_alone(".1%") for result in results), change]
 
 
-def counted(count: int, noun: str) -> str:
-    """Return a number with its noun, as in `1 prompt` or `1,200 prompts`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def name_as_words(name: str | None) -> str:
     """Return a name such as `hard_news` as words."""
     return (name or "").replace("_", " ")

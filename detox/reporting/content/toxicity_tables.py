@@ -7,7 +7,6 @@ from detox.reporting.content.tables import (
     Line,
     Systems,
     Table,
-    counted,
     name_as_words,
     percent_line,
     results_of,
@@ -21,6 +20,7 @@ from detox.results.layout import thresholds_of
 from detox.results.metrics import Metric, Slice, SliceKind
 from detox.results.stored import Results
 from detox.results.table import Row
+from detox.runtime.console import counted
 
 
 def toxicity_overview(results: Results, systems: Systems) -> Iterator[Table]:

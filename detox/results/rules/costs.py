@@ -11,6 +11,7 @@ from detox.results.metrics import Metric, Slice, SliceKind
 from detox.results.rules.collapse import COLLAPSED, KEPT_OF_BASE, MOST_REFUSAL_RISE, MOST_WITHHELD_RISE
 from detox.results.stored import Budget
 from detox.results.table import IN_GROUP, Row, SystemTable
+from detox.runtime.console import counted
 
 OVER_BUDGET = "OVER BUDGET"
 RETENTION_MISSED = "RETENTION MISSED"
@@ -256,7 +257,7 @@ def _retention_cost(label: str, word_list: Row, bound: float | None) -> Cost:
             bound=bound,
             more_data=_MORE_DATA[catalog.RETENTION],
         )
-    return Cost(f"{label} ({name}, {word_list.size} uses)", ratio.shown(".2f"), limit)
+    return Cost(f"{label} ({name}, {counted(word_list.size or 0, 'use')})", ratio.shown(".2f"), limit)
 
 
 def _extreme_retention_costs(system: SystemTable, budget: Budget | None) -> Iterator[Cost]:
