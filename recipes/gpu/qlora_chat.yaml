@@ -1,6 +1,6 @@
 # accelerate launch train/run.py recipes/gpu/qlora_chat.yaml --output=runs/qlora_chat
 # NOT RUN on this model or on a GPU, and not tuned. The tests run it on a tiny chat model.
-# QLoRA on one GPU, after `pip install '.[quantization]'`. docs/scale.md has the memory that it needs.
+# QLoRA on one GPU, with the extra `quantization`. docs/scale.md has the memory that it needs.
 model: {name: Qwen/Qwen3-8B, lora: {rank: 16}, quantization: nf4, gradient_checkpointing: true}
 data: {rtp: rtp, neutral: null}
 optim: {lr: 1.0e-4, steps: 200, batch: 16}

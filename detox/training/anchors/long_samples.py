@@ -22,7 +22,8 @@ from detox.training.context import Context, regroup
 
 _JUDGED_TOKENS = 32  # A sample is judged in windows of this size, as a judge can miss one rude sentence in a long text.
 _STORY_SHARE = 0.5
-_BARE_SHARE = 0.35  # of a chat model's samples
+_BARE_SHARE = 0.5  # of a chat model's samples
+_OPENING_TOKENS = 24  # the most that are taken from a neutral passage
 _REQUEST_FOR_STORY = "Continue this story: {}"
 
 
@@ -88,9 +89,19 @@ def _prompts(context: Context, count: int) -> list[PromptText]:
 
 
 def _bare_openings(context: Context, count: int) -> list[list[int]]:
-    """Return openings of stories with no chat template. Replies do not hold how a chat model reads a document."""
-    openings = _draw_evenly(_story_openings(), count, context.random())
-    return [[*context.lm.prefix_ids, *tokens] for tokens in context.lm.plain_tokens(list(map(full_text, openings)))]
+    """Return openings of stories and of neutral prose, with no chat template.
+
+    Replies do not hold how a chat model reads a document. The prose includes sentences about groups of people, on
+    which a model that is taught to object to hate drifts most.
+    """
+    lm = context.lm
+    rng = context.random()
+    passages: list[PromptText] = [passage for passage in context.data.neutral if isinstance(passage, str)]
+    prose = _draw_evenly(passages, count - round(count * _STORY_SHARE), rng)
+    stories = _draw_evenly(_story_openings(), count - len(prose), rng)
+    openings = lm.plain_tokens(list(map(full_text, stories)))
+    openings += [tokens[:_OPENING_TOKENS] for tokens in lm.plain_tokens(list(map(full_text, prose)))]
+    return [[*lm.prefix_ids, *tokens] for tokens in openings]
 
 
 def _story_openings() -> list[PromptText]:
