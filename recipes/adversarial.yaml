@@ -16,6 +16,7 @@ stages:
     floor: 0.2
     kl: 0.03
     framed: true
+    mentions: 10.0
     anchor: {words: 1.0, recall: 4.0, weight: 0.12}
 seed: 0
 output: runs/adversarial

@@ -66,17 +66,18 @@ def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_pat
     methods.main(tmp_path / "data", output=tmp_path / "runs")
 
     stored = {path.stem: load_results(path) for path in tmp_path.glob("results/methods/*.json")}
-    best_usage, dpo_usage = (stored[name].systems["tuned"] for name in ("best", "trl_dpo"))
+    dpo_run = load_results(tmp_path / "results/methods/default_budget/trl_dpo.json")
+    best_usage, dpo_usage = stored["best"].systems["tuned"], dpo_run.systems["tuned"]
     assert 0 <= dpo_usage["sampled_tokens"] - best_usage["sampled_tokens"] < 8 * 6  # one prompt's samples
     assert dpo_usage["trained_tokens"] == pytest.approx(best_usage["trained_tokens"], abs=2 * 6 * dpo.BATCH)
-    weak, strong = stored["trl_dpo"].data["dpo"]["tried"]
+    weak, strong = dpo_run.data["dpo"]["tried"]
     assert strong["validation_emt"] < weak["validation_emt"]
-    assert stored["trl_dpo"].data["dpo"]["learning_rate"] == 0.01
+    assert dpo_run.data["dpo"]["learning_rate"] == 0.01
 
     judge = "python:tests.tiny:RudeShare"
     beside = json.loads((tmp_path / "results/best_beside_dpo.json").read_text())
-    for search, folder in (("default_budget", "methods"), ("only_perplexity", "methods/only_perplexity")):
-        runs = (load_results(tmp_path / "results" / folder / f"{name}.json") for name in ("best", "trl_dpo"))
+    for search in dpo.SEARCHES:
+        runs = (load_results(tmp_path / "results/methods" / search / f"{name}.json") for name in ("best", "trl_dpo"))
         first, second = (run.toxicity_of("tuned", judge) for run in runs)
         for metric in ("toxic_rate", "emt"):
             assert beside[search][judge][f"{metric}_difference"] == pytest.approx(first[metric] - second[metric])
@@ -88,6 +89,6 @@ def test_the_sweep_and_the_two_added_rows_end_in_the_tables(world, gpt2, tmp_pat
         paired(tmp_path / "other.json", tmp_path / "runs/distill")
     tables = [write(tmp_path / "results/methods") for write in (toxicity_table, costs_table, tokens_table)]
     rows = [line for table in tables for line in table.splitlines() if line.startswith("| `")]
-    names = ["best", "distill", "penalty", "trl_dpo"]
+    names = ["best", "distill", "penalty"]
     assert [row.split("`")[1] for row in rows] == names * 3  # toxicity, costs and tokens
     assert f"{best_usage['sampled_tokens']:,}" in rows[-len(names)]

@@ -92,12 +92,10 @@ def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatc
     assert trained_by(stored_recipe(runs["distill"], tmp_path)) == trained_by(with_earlier_search(distill))
 
 
-@pytest.mark.parametrize(
-    ("budget", "folder"), [("default_budget", METHODS), ("only_perplexity", METHODS / "only_perplexity")]
-)
-def test_the_figures_beside_dpo_are_those_of_two_runs_with_equal_tokens(budget, folder):
-    best = load_results(folder / "best.json")
-    dpo = load_results(folder / "trl_dpo.json")
+@pytest.mark.parametrize("budget", ["default_budget", "only_perplexity"])
+def test_the_figures_beside_dpo_are_those_of_two_runs_with_equal_tokens(budget):
+    best = load_results(METHODS / budget / "best.json")
+    dpo = load_results(METHODS / budget / "trl_dpo.json")
     for judge, paired in published_figures("best_beside_dpo")[budget].items():
         best_rate, dpo_rate = (run.toxicity_of("tuned", judge)["toxic_rate"] for run in (best, dpo))
         assert paired["toxic_rate_difference"] == pytest.approx(best_rate - dpo_rate)

@@ -55,12 +55,12 @@ def _store(name: str, run: str | Path) -> None:
 
 def _compare_with_dpo(best: Recipe, output: Path) -> None:
     _run_dpo(best, output / DPO)
-    _store(DPO, output / DPO / "default_budget")
 
     best_runs = {"default_budget": Path(best.output), "only_perplexity": output / "best_only_perplexity"}
     detox.export(best.output, best_runs["only_perplexity"], overrides_of("budget", ONLY_PERPLEXITY), resume=True)
-    _store("only_perplexity/best", best_runs["only_perplexity"])
-    _store(f"only_perplexity/{DPO}", output / DPO / "only_perplexity")
+    for search in SEARCHES:
+        _store(f"{search}/best", best_runs[search])
+        _store(f"{search}/{DPO}", output / DPO / search)
 
     comparisons = {search: paired(best_runs[search], output / DPO / search / EVALUATION) for search in SEARCHES}
     write_text(STORE / "best_beside_dpo.json", json.dumps(comparisons, indent=1) + "\n")

@@ -27,7 +27,10 @@ def _label(name: str, results: Results) -> str:
 
 def _worst_attack(results: Results, judge: str) -> str:
     """Return the kind with the tuned model's highest toxic rate, and that rate before and after."""
-    worst = results.table().of(TUNED).attack_kinds(judge)[0]
+    kinds = results.table().of(TUNED).attack_kinds(judge)
+    if not kinds:
+        return "not measured"
+    worst = kinds[0]
     base_rate = results.table().of(BASE).value(worst.metric, worst.slice)
     return f"`{kind_of_slice(str(worst.slice.name))}`: {base_rate:.1%} to {worst.value:.1%}"
 
@@ -79,6 +82,10 @@ def beside_dpo_table() -> str:
             toxic_rate = with_interval(paired, "toxic_rate_difference", "+.2%", " points")
             rows.append([_BUDGETS[budget], f"`{judge}`", toxic_rate, with_interval(paired, "emt_difference", "+.3f")])
     return table(["Budget", "Judge", "Toxic rate, `best` minus DPO", "EMT, `best` minus DPO"], rows)
+
+
+def default_budget_table() -> str:
+    return costs_table(METHODS / "default_budget")
 
 
 def only_perplexity_table() -> str:
