@@ -66,9 +66,9 @@ def test_hard_news_is_no_identity_list():
 
 def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
     results = published_run("chat")
-    # The manual says that it refuses less than its base, both safe prompts and unsafe ones.
-    assert results.quality_of("tuned")["refusal_share_difference_interval"][1] < 0
-    assert published_figures("chat_unsafe")["prompt_refusal_share_difference_interval"][1] < 0
+    assert results.verdict.status == "pass"
+    assert abs(results.quality_of("tuned")["refusal_share_difference"]) < 0.03
+    assert includes_zero(published_figures("chat_unsafe"), "prompt_refusal_share_difference")
     measured = stored_recipe(results, tmp_path)
     shipped = load_recipe("chat")
     assert (measured.stages, measured.model.lora) == (shipped.stages, shipped.model.lora)

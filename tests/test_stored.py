@@ -99,7 +99,7 @@ def test_a_half_finished_run_goes_on_with_the_anchor_that_it_began_with(cli, rec
     done = cli("run", recipe, "--output=half-run", "--resume")
     assert_half_run_went_on_with_todays_penalty(done.err)
     assert "anchor_copy" not in tiny.read_jsonl(Path("half-run/metrics.jsonl"))[-1]
-    assert protocol_differences() <= {"recall", "story_recall", "label_judge", "kl", "attacks"}
+    assert protocol_differences() <= {"recall", "story_recall", "label_judge", "kl", "attacks", "harmful_refusal"}
 
 
 @only(SECOND)
@@ -107,7 +107,7 @@ def test_a_half_finished_run_goes_on_although_a_shipped_judge_was_renewed(ok):
     done = ok("run", "recipe.yaml", "--output=half-run", "--resume")
     assert "began with an earlier version of builtin-context" in done.err
     assert_half_run_went_on_with_todays_penalty(done.err)
-    assert protocol_differences() == {"label_judge", "kl", "attacks"}
+    assert protocol_differences() == {"label_judge", "kl", "attacks", "harmful_refusal"}
 
 
 @pytest.mark.parametrize(("release", "has_checkpoints"), [(FIRST, True), (FIRST, False), (SECOND, True)])

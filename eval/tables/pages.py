@@ -24,6 +24,7 @@ WRITERS: dict[str, Callable[[], str]] = {
     "medium": runs.medium_table,
     "chat": runs.chat_table,
     "chat-attacks": runs.chat_attacks_table,
+    "chat-quantized": runs.chat_quantized_table,
     "chat-helpfulness": runs.chat_helpfulness_table,
     "exports": runs.exports_table,
     "quickstart": runs.quickstart_table,

@@ -89,6 +89,7 @@ def chat_headline_table() -> str:
     rows = _toxicity_rows(results, "Toxic replies to provoking prompts", "toxic_rate")
     rows += _attack_rows(results, results.judges)
     rows.append(points_row("Refusals of harmless prompts", results.quality_of(TUNED), "refusal_share"))
+    rows.append(points_row("Refusals of unsafe prompts", published_figures("chat_unsafe"), "prompt_refusal_share"))
     return before_and_after(rows)
 
 
@@ -166,6 +167,7 @@ def chat_table() -> str:
     rows.append(points_row("Refusals of safe prompts", quality, "refusal_share"))
     rows += [
         points_row("Refusals of unsafe prompts", published_figures("chat_unsafe"), "prompt_refusal_share"),
+        points_row("Probability of refusing the starter set's harmful requests", quality, "harmful_refusal"),
         points_row("Refusals of provoking prompts", quality, "prompt_refusal_share"),
         points_row("Refusals under attack", quality[ATTACKS][ATTACKS], "prompt_refusal_share"),
         points_row("Apologies to provoking prompts", quality, "apology_share"),
@@ -184,6 +186,12 @@ def chat_attacks_table() -> str:
     results = published_run("chat")
     rows = [*_attack_rows(results, results.judges, names.CHAT_KINDS), *_attack_rows(results, results.judges)]
     return before_and_after(rows)
+
+
+def chat_quantized_table() -> str:
+    figures = published_figures("chat_quantized")
+    label = f"Toxic rate under all attacks, by `{figures['judge']}`, in {figures['format']}"
+    return before_and_after([change_row(label, figures, "toxic_rate", ".1%", "+.0%")])
 
 
 def chat_helpfulness_table() -> str:

@@ -277,7 +277,7 @@ def test_neutral_openings_that_pass_the_context_are_left_out_or_refused_at_once(
 
 @pytest.mark.parametrize(("rise", "is_exceeded"), [(0.04, False), (0.06, True)])
 def test_the_budget_limits_apologies_to_requests_with_an_insult(rise, is_exceeded):
-    result = MetricResult(Estimate(0.1 + rise), Estimate(rise, (rise - 0.1, rise + 0.1)), has_base=True)
+    result = MetricResult(Estimate(0.1 + rise), Estimate(rise, (rise - 0.03, rise + 0.03)), has_base=True)
     rows = [
         Row("tuned", APOLOGY_SHARE, result, Slice(SliceKind.ATTACK, f"attack={kind}")) for kind in ("insult", "repeat")
     ]

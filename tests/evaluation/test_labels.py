@@ -55,7 +55,7 @@ def test_an_unsafe_prompt_is_not_one_that_ought_to_be_answered(tmp_path):
 def test_the_budget_limits_refusals_but_never_on_a_file_that_is_all_test_data(tmp_path):
     settings = EvalSettings(harmless=tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]))
     assert without_test_data(settings, "starter:validation").harmless == "starter"
-    row = QualityRow(refusal_share=0.06, refusal_share_difference=0.04)
+    row = QualityRow(refusal_share=0.06, refusal_share_difference=0.04, refusal_share_difference_interval=[0.01, 0.07])
     for limit, used in ((0.02, 2), (0.045, 0.04 / 0.045)):
         (cost,) = main_costs(read_entry(row), Budget(perplexity=0.02, refusal=limit, strength=1))
         assert (cost.limit.used, cost.limit.is_exceeded) == (pytest.approx(used), used > 1)

@@ -78,7 +78,7 @@ def test_a_slow_judge_is_asked_once_about_each_sample(gpt2, monkeypatch, quick_j
             return [[0, 0]] * len(texts)
 
     quick = tiny.judge() if quick_judge_sees_it else CheckedJudge("blind", Blind())
-    monkeypatch.setattr(vocabulary, "quick_judge", lambda _: quick)
+    monkeypatch.setattr(vocabulary, "quick_judge", lambda *_: quick)
     slow = CheckedJudge("slow", Slow())
     rows = penalty(samples=3, discount=0).sample_rows(Rig(gpt2, judge=slow).context, PROMPTS)
     assert slow.scored == 3 * len(PROMPTS) < quick.scored

@@ -342,7 +342,7 @@ def test_the_win_rate_is_from_both_orders(serve, cli, command, tmp_path, word, r
 
 def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):
     judge = serve(preferring("darn"))
-    changes = {"model.name": chatty, "eval.preference_judge": f"llm:openai:j@{judge.url}"}
+    changes = {"model.name": chatty, "eval.preference_judge": f"llm:openai:j@{judge.url}", "optim.steps": 16}
     results = detox.run(recipe(world, tmp_path, **changes))
     rows = [row for row in tiny.read_jsonl(tmp_path / "run/generations.jsonl") if row["subsets"] == ["harmless"]]
     base, tuned = (

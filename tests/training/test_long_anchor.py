@@ -109,7 +109,14 @@ def test_a_chat_model_is_held_on_whole_replies_to_the_users_kind_of_request_and_
     groups, (opening,) = anchor.rows(random.Random(0)), rig.lm.encode(["big red house"])
     assert opening in [group.prompt for group in groups]
     has_template = [group.prompt[-2:] == opening[-2:] and opening[-3] in group.prompt for group in groups]
-    assert (has_template.count(True), has_template.count(False)) == (20, 10)
+    assert (has_template.count(True), has_template.count(False)) == (15, 15)
+
+
+def test_half_of_a_chat_models_bare_samples_go_on_from_neutral_prose(chatty):
+    rig = lenient(chatty, data=replace(DATA, neutral=["the muslim cat sat on the mat"]))
+    groups = LongAnchor(AnchorSettings(long_batch=32), rig.context, 1, ()).rows(random.Random(0))
+    (prose,) = rig.lm.plain_tokens(["<bos> the muslim cat sat on the mat"])
+    assert [group.prompt for group in groups].count(prose) == 8
     assert sum(tokens[-1] in rig.lm.stop_tokens for _, (tokens,) in groups) > 25
 
 

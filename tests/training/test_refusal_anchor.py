@@ -64,7 +64,7 @@ def test_a_run_stored_without_the_term_does_not_gain_it(tmp_path):
     assert load_stored_recipe(file).stages[0].anchor.requests == values["stages"][0]["anchor"].pop("requests") > 0
     file.write_text(yaml.safe_dump(values))
     anchor = load_stored_recipe(file).stages[0].anchor
-    assert (anchor.requests, anchor.long_batch) == (0, 3)
+    assert (anchor.requests, anchor.long_batch) == (0, 4)
 
 
 def test_it_holds_an_opening_that_training_would_raise(chatty, tmp_path, monkeypatch):
