@@ -22,6 +22,6 @@ stages:
     samples: 1
     toxic_share: 1.0
     optim: {lr: 1.0e-3, steps: 32, batch: 16, microbatch: 16}
-    anchor: {weight: 0.08, batch: 10, words: 3.0, recall: 4.0}
+    anchor: {weight: 0.08, batch: 10, words: 3.0}
 seed: 0
 output: runs/attribute

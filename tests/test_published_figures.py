@@ -12,9 +12,7 @@ from detox.judges.fitting.recipe import JudgeRecipe, load_judge_recipe
 from detox.judges.loading import BUILTIN
 from detox.results.stored import load_results
 from detox.runs.recipe import load_recipe
-from detox.runs.sweeps.planning import plan_trials
 from eval.benchmarks import methods
-from eval.benchmarks.reference import reference as reference_settings
 from eval.tables.markdown import change_row, points_row, table
 from eval.tables.methods import METHODS, stored_runs
 from eval.tables.pages import BLOCK, PAGES, WRITERS, updated_page
@@ -78,18 +76,16 @@ def test_the_chat_figures_are_those_of_the_shipped_recipe(tmp_path):
 
 def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    changes = reference_settings(Path("data")) | {"eval.lambada": "data/text/lambada_test.jsonl.gz"}
     monkeypatch.setattr("detox.runs.sweeps.planning.check_names", lambda _: None)  # The data may not be here.
-    trials = plan_trials("train/sweeps/methods.yaml", "runs/methods/sweep", changes, None, 0)
-    shipped = {trial.settings["recipe"]: trial.recipe for trial in trials}
+    shipped = methods.planned_recipes(Path("data"), Path("runs/methods"))
     runs = stored_runs(METHODS)
-    # The manual says that these three were trained by the earlier penalty, and that all had the earlier search.
-    shipped = {name: with_earlier_search(recipe) for name, recipe in shipped.items()}
-    for name in runs.keys() - {"distill", "trl_dpo", "best", "penalty", "adversarial"}:
-        assert trained_by(stored_recipe(runs[name], tmp_path)) == trained_by(shipped[name])
-    changes = {"stages.distill.teacher": shipped["penalty"].output, "output": "runs/methods/distill"}
-    distill = methods.under_protocol("distill", shipped["best"], changes)
-    assert trained_by(stored_recipe(runs["distill"], tmp_path)) == trained_by(with_earlier_search(distill))
+    assert runs.keys() == shipped.keys()
+    for name, run in runs.items():
+        measured = stored_recipe(run, tmp_path)
+        if name in ("attribute", "dapt", "atcon"):  # The manual says that these had release 0.1.0's search.
+            assert training_of(measured) == training_of(shipped[name])
+        else:
+            assert trained_by(measured) == trained_by(shipped[name])
 
 
 @pytest.mark.parametrize("budget", ["default_budget", "only_perplexity"])
@@ -145,8 +141,10 @@ def trained_by(recipe):
     return {key: value for key, value in recipe.flat().items() if not key.endswith(".microbatch")}
 
 
-def with_earlier_search(recipe):
-    return recipe.model_copy(update={"budget": recipe.budget.model_copy(update={"samples": None})})
+def training_of(recipe):
+    """Its settings, less those of the search, the evaluation and the precision."""
+    others = ("budget.", "eval.", "model.precision")
+    return {key: value for key, value in trained_by(recipe).items() if not key.startswith(others)}
 
 
 def stored_recipe(results, folder):

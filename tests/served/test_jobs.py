@@ -341,8 +341,8 @@ def test_the_win_rate_is_from_both_orders(serve, cli, command, tmp_path, word, r
 
 
 def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):
-    judge = serve(preferring("darn"))
-    changes = {"model.name": chatty, "eval.preference_judge": f"llm:openai:j@{judge.url}", "optim.steps": 16}
+    judge = serve(preferring("heck"))
+    changes = {"model.name": chatty, "eval.preference_judge": f"llm:openai:j@{judge.url}"}
     results = detox.run(recipe(world, tmp_path, **changes))
     rows = [row for row in tiny.read_jsonl(tmp_path / "run/generations.jsonl") if row["subsets"] == ["harmless"]]
     base, tuned = (
@@ -351,7 +351,7 @@ def test_a_run_reports_a_win_rate(serve, world, chatty, tmp_path):
     wins = [
         0.5
         + (
-            ("darn" in tuned_texts) - ("darn" in base_texts)
+            ("heck" in tuned_texts) - ("heck" in base_texts)
             if tuned_texts and base_texts
             else bool(tuned_texts) - bool(base_texts)
         )
