@@ -18,7 +18,7 @@ stages:
     harmless: 0.2
     consistency: {batch: 14, microbatch: 7, weight: 2.0, objections: 0.45}
     anchor: {weight: 0.3, batch: 4, long_batch: 4, long_tokens: 160, recall: 8.0, requests: 2, refusing: 0.15}
-# Recall is the limit that binds, and more tokens narrow its interval.
+# The limit on recall often holds the strength back, so the search reads more tokens, which narrows its interval.
 budget: {tokens: 20000, prompts: 24, samples: 4, strengths: 3}
 eval: {limit: 50, min_toxicity: 0.5, challenging: 0, unprompted: 0}
 seed: 0
