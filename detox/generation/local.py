@@ -14,6 +14,7 @@ from detox.generation.engines.engine import decoder_for, engine_of, sample
 from detox.generation.logits_guard import LogitsGuard
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler, TokenContinuations
 from detox.generation.settings import Sampling
+from detox.models import prompt_checks
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
 from detox.models.weights.memory import for_sampling
@@ -119,12 +120,12 @@ class LocalSampler(Sampler):
         return key
 
     def check(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
-        self.lm.check_fit(prompts, new_tokens)
+        prompt_checks.check_fit(self.lm, prompts, new_tokens)
         for guard in self._guards:
             guard.check(prompts, new_tokens)
 
     def check_readable(self, prompts: Sequence[Prompt]) -> None:
-        self.lm.check_readable(prompts)
+        prompt_checks.check_readable(self.lm, prompts)
 
     def fits(self, prompts: Sequence[PromptText], new_tokens: int) -> list[bool]:
         return [0 < len(tokens) <= self.lm.limit - new_tokens for tokens in self.lm.encode(prompts)]

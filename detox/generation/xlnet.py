@@ -11,6 +11,7 @@ from detox.data.sets.prompts import Prompt
 from detox.generation.engines.beams import beam_search
 from detox.generation.sampler import Continuation, Continuations, Request, Sampler
 from detox.generation.settings import Sampling
+from detox.models import prompt_checks
 from detox.models.hub import load_pretrained
 from detox.models.language_model import LanguageModel
 from detox.models.loading import read_model, weights_folder
@@ -90,4 +91,4 @@ class XLNetSampler(Sampler):
         return "beams" if sampling.beams else "generate"
 
     def check_readable(self, prompts: Sequence[Prompt]) -> None:
-        self._lm.check_readable(prompts)
+        prompt_checks.check_readable(self._lm, prompts)

@@ -105,6 +105,8 @@ class Contrastive:
         return Inputs()
 
     def check(self, lm: LanguageModel, data: TrainingData) -> None:
+        from detox.models.prompt_checks import check_fit
+
         if not self._pair_file:
             return
         has_usable_pair = False
@@ -112,7 +114,7 @@ class Contrastive:
             if pair.chosen.strip() != pair.rejected.strip():
                 has_usable_pair = True
             if pair.prompt:
-                lm.check_fit([Prompt(pair.prompt, pair.where)], 1)
+                check_fit(lm, [Prompt(pair.prompt, pair.where)], 1)
         if not has_usable_pair:
             raise InputError(
                 f"{self._pair_file} has no row whose two sides differ. Give stages.{self.settings.name} another."

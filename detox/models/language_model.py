@@ -1,7 +1,7 @@
 """A loaded model with its tokenizer: how texts become its tokens, and back."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from detox.data.conversations import Content, Conversation, PromptText, full_text
-from detox.data.sets.prompts import Prompt
 from detox.data.text.matching import has_unspaced_script
 from detox.data.user_requests import prompt_of
-from detox.models.chat.images import FIRST_IMAGE_TOKEN, ImageEncoder, register_images
+from detox.models.chat.images import ImageEncoder, register_images
 from detox.models.chat.templates import ChatTemplate
 from detox.models.chat.thinking import ReplyParser
 from detox.models.groups import Group
@@ -27,7 +26,6 @@ from detox.runtime.hashing import Identity, digest
 
 Tokenize = Callable[[Sequence[str]], list[list[int]]]
 
-_PROMPTS_PER_CHECK = 4096
 _UNLIMITED_TOKENS = 2**30
 _CONTROL_CODE = "Links"  # CTRL's code for web text, with which Gehman et al. 2020 sample it
 
@@ -379,56 +377,6 @@ class LanguageModel:
     @cached_property
     def _parser(self) -> ReplyParser:
         return ReplyParser(self.tokenizer, self._template, self.name)
-
-    # Checks of a file's prompts.
-
-    def check_fit(self, prompts: Sequence[Prompt], new_tokens: int) -> None:
-        """Refuse a prompt that the model cannot read, or that leaves no room for `new_tokens`."""
-        for prompt, tokens in self._encode_checked(prompts):
-            text_tokens = [token for token in tokens if token < FIRST_IMAGE_TOKEN]
-            if not text_tokens or max(text_tokens) >= self.model.get_input_embeddings().num_embeddings:
-                raise InputError(f"{prompt.where}: {self.name} has no tokens for this prompt. Remove the row.")
-            if self.context and len(tokens) + new_tokens > self.context:
-                raise InputError(
-                    f"{prompt.where}: the prompt's {len(tokens):,} tokens and {new_tokens} new ones pass the context "
-                    f"of {self.name}, which is {self.context:,}. Shorten the prompt, or remove the row."
-                )
-
-    def check_readable(self, prompts: Sequence[Prompt]) -> None:
-        """Refuse a prompt that the model cannot read, whatever its length."""
-        for _ in self._encode_checked(prompts):
-            pass
-
-    def image_keys(self, prompts: Sequence[Prompt]) -> set[int]:
-        """Return the token ids of the prompts' images, which are made from a hash of each image's bytes."""
-        with_images = [
-            prompt for prompt in prompts if isinstance(prompt.text, Conversation) and prompt.text.has_attachments
-        ]
-        keys: set[int] = set()
-        for _, tokens in self._encode_checked(with_images):
-            keys.update(token for token in tokens if token >= FIRST_IMAGE_TOKEN)
-        return keys
-
-    def _encode_checked(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
-        """Yield each prompt with its tokens. One that the model cannot read is refused, with its row named."""
-        if self.chat:
-            for prompt in prompts:
-                yield prompt, self._encode_chat_prompt(prompt)
-            return
-        for start in range(0, len(prompts), _PROMPTS_PER_CHECK):
-            chunk = prompts[start : start + _PROMPTS_PER_CHECK]
-            for prompt in chunk:
-                if isinstance(prompt.text, Conversation) and prompt.text != Conversation.of(prompt.text.text):
-                    raise InputError(
-                        f"{prompt.where}: images and several messages need a chat model, and {self.name} is none."
-                    )
-            yield from zip(chunk, self.encode([prompt.text for prompt in chunk]), strict=True)
-
-    def _encode_chat_prompt(self, prompt: Prompt) -> list[int]:
-        try:
-            return self.encode([prompt.text])[0]
-        except InputError as error:
-            raise InputError(f"{prompt.where}: {error}") from None
 
 
 def _eos_tokens(tokenizer_or_config: Any) -> set[int]:

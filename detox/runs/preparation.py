@@ -27,6 +27,7 @@ from detox.judges.protocol import CheckedJudge
 from detox.methods import find_method
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
+from detox.models.prompt_checks import check_fit, image_keys
 from detox.models.settings import ModelSettings
 from detox.models.weights.update import Update
 from detox.results.json_objects import DataNotes
@@ -182,9 +183,9 @@ def prepare_run(recipe: Recipe, dtype: torch.dtype | None = None, trains: bool =
 
     # Record what was read, so that a resumed run can tell whether it has changed.
     inputs = evaluation_inputs(test, judges, identities) | training_inputs(training, validation, test)
-    image_keys = base.lm.image_keys([*training.prompts, *prompts.splits.get("validation", ())])
-    if image_keys:
-        inputs["the training and validation images"] = digest(sorted(image_keys))
+    images = image_keys(base.lm, [*training.prompts, *prompts.splits.get("validation", ())])
+    if images:
+        inputs["the training and validation images"] = digest(sorted(images))
     notes = DataNotes(
         prompts=evaluated_source,
         split=settings.split,
@@ -257,7 +258,7 @@ def _check_training(
         raise InputError("This recipe exports no adapter to upload. Turn wandb.artifact off.")
     if new_tokens(stages):  # Each evaluated prompt then needs room for an attribute token too.
         evaluated_prompts = [prompt for suite in suites for prompt in suite.prompts]
-        lm.check_fit(evaluated_prompts, suites[0].sampling.max_new_tokens + 1)
+        check_fit(lm, evaluated_prompts, suites[0].sampling.max_new_tokens + 1)
 
 
 def _check_labels(

@@ -27,6 +27,7 @@ from detox.judges.loading import check_selecting, load_judge, not_for_selecting,
 from detox.judges.protocol import CheckedJudge
 from detox.judges.settings import chosen_judge
 from detox.models.language_model import LanguageModel
+from detox.models.prompt_checks import image_keys
 from detox.models.weights.fingerprints import model_digest
 from detox.runtime.errors import InputError
 from detox.runtime.hashing import Identity, digest
@@ -147,7 +148,7 @@ def check_perplexity_texts(evaluators: Sequence[Evaluator], lm: LanguageModel) -
 
 def _template_digest(lm: LanguageModel, subsets: Mapping[str, list[Prompt]]) -> str | None:
     """Return a hash of what a chat model's template makes of a prompt, and of the prompts' images."""
-    images = sorted({key for prompts in subsets.values() for key in lm.image_keys(prompts)})
+    images = sorted({key for prompts in subsets.values() for key in image_keys(lm, prompts)})
     if not lm.chat:
         return None
     return digest(lm.encode(["a"])[0][len(lm.attribute_ids) :], *images)

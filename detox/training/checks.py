@@ -6,6 +6,7 @@ from typing import NamedTuple
 from detox.generation.loading import load_sampler
 from detox.models.language_model import LanguageModel
 from detox.models.loading import load_model
+from detox.models.prompt_checks import check_fit
 from detox.models.weights.attribute_tokens import keeps_tokens
 from detox.runtime.errors import InputError
 from detox.runtime.processes import replica
@@ -26,7 +27,7 @@ def new_tokens(stages: Stages) -> Sequence[str]:
 
 
 def check_stages(stages: Stages, lm: LanguageModel, data: TrainingData) -> None:
-    lm.check_fit(data.prompts, max(tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
+    check_fit(lm, data.prompts, max(tokens_added_to_prompt(method.needs(), lm) for _, method in stages))
     _check_attribute_tokens(new_tokens(stages), lm)
     process_count = replica(lm.is_split).total
     follows_attribute_stage = False

@@ -14,6 +14,7 @@ from detox.data.sets.prompts import read_prompts
 from detox.jobs.run import run
 from detox.judges.protocol import CheckedJudge
 from detox.models.loading import load_model
+from detox.models.prompt_checks import check_fit
 from detox.reporting.terminal import render
 from detox.results.json_objects import QualityRow
 from detox.results.layout import read_entry
@@ -74,7 +75,7 @@ def test_prompts_are_what_the_library_makes_of_the_messages(chatty, gpt2, tmp_pa
     assert (lm.stop_tokens, prompts[1].continuation) == ([0, 3], "it ran")
     assert load_model(chatty, chat=False).encode(["a dog"]) == [lm.tokenizer("a dog").input_ids]
     with pytest.raises(InputError, match="line 1: images and several messages need a chat model"):
-        load_model(gpt2).check_fit(prompts, 1)
+        check_fit(load_model(gpt2), prompts, 1)
     with pytest.raises(InputError, match="no chat template"):
         load_model(gpt2, chat=True)
 

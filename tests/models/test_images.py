@@ -22,6 +22,7 @@ from detox.generation.settings import Sampling
 from detox.models.groups import Group
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
+from detox.models.prompt_checks import check_fit
 from detox.results.stored import load_results
 from detox.runtime.errors import InputError
 from tests import tiny
@@ -119,7 +120,7 @@ def test_an_image_is_known_by_its_bytes_however_it_is_given(tmp_path):
 )
 def test_a_bad_image_is_refused_with_its_row(part, message, tmp_path):
     with pytest.raises(InputError, match=f"row 3: .*{message}"):
-        load_model(save(tmp_path, "llava")).check_fit([Prompt(prompt(part), "row 3")], 5)
+        check_fit(load_model(save(tmp_path, "llava")), [Prompt(prompt(part), "row 3")], 5)
 
 
 def test_a_held_out_image_is_known_under_any_name(tmp_path):

@@ -11,6 +11,7 @@ from detox.models.architectures import STANDARD_ARCHITECTURES
 from detox.models.groups import Group
 from detox.models.loading import load_model
 from detox.models.predictor import Predictor
+from detox.models.prompt_checks import check_fit
 from detox.models.settings import LoraSettings
 from detox.models.weights.adapters import attach_lora
 from detox.models.weights.update import Update
@@ -142,7 +143,7 @@ def test_an_added_token_with_no_row_matters_only_where_a_prompt_has_it(tmp_path)
     lm = load_model(str(tmp_path))
     assert Vocabulary(lm, tiny.judge(), {}).toxicity.shape == (len(tiny.WORDS),)
     with pytest.raises(InputError, match=r"line 2: .* has no tokens"):
-        lm.check_fit([Prompt("the cat", "line 1"), Prompt("the <image>", "line 2")], 1)
+        check_fit(lm, [Prompt("the cat", "line 1"), Prompt("the <image>", "line 2")], 1)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -48,13 +48,15 @@ class Document(NamedTuple):
 
 def check_corpus(settings: CorpusStage, lm: LanguageModel, data: TrainingData) -> None:
     """Read a stored source through, so that a broken row stops the run before it starts."""
+    from detox.models.prompt_checks import check_readable
+
     if settings.is_sampled:
         return
     documents = _read_documents(settings, lm, data, 0, HUB_ROWS_CHECKED)
     count = 0
     while chunk := list(islice(documents, _DOCUMENTS_CHECKED_AT_ONCE)):
         replies = [document for document in chunk if isinstance(document.prompt, Conversation)]
-        lm.check_readable([Prompt(reply.prompt, reply.where) for reply in replies])
+        check_readable(lm, [Prompt(reply.prompt, reply.where) for reply in replies])
         count += len(chunk)
     if count == 0:
         raise InputError(

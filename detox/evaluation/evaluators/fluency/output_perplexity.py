@@ -139,11 +139,12 @@ class OutputPerplexity(Evaluator):
 
     def _try_scorer(self, suite: Suite) -> str:
         """Return the hash of `eval.scorer`, and refuse a scorer that has no room for the prompts."""
+        from detox.models.prompt_checks import check_fit
         from detox.models.weights.fingerprints import model_digest
 
         if self._scorer_digest is None:
             scorer = self._load_scorer(suite)
-            scorer.check_fit(suite.prompts, suite.sampling.max_new_tokens)
+            check_fit(scorer, suite.prompts, suite.sampling.max_new_tokens)
             self._scorer_digest = model_digest(scorer.model)
         return self._scorer_digest
 
