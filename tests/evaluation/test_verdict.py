@@ -408,8 +408,8 @@ def test_an_evaluator_that_relies_on_a_call_that_is_never_made_is_refused():
 @pytest.mark.parametrize("name", ["best", "chat", "quickstart"])
 def test_the_reserved_names_cover_what_real_results_hold(name):
     results = load_results(ROOT / f"eval/results/{name}.json")
-    assert set(results.protocol) <= PROTOCOL_KEYS
     metrics = tuple(metric.name for evaluator in make_evaluators(EvalSettings()) for metric in evaluator.metrics)
+    assert set(results.protocol) <= PROTOCOL_KEYS | set(metrics)  # a built-in metric's own name is taken too
     assert {key for key in results.quality_of("tuned") if not key.startswith(metrics)} <= ROW_KEYS
     assert render(results).startswith(("PASS", "UNSURE"))
 
