@@ -18,10 +18,10 @@ from detox.evaluation.suite import Suite
 from detox.evaluation.systems.sampled_model import SampledModel
 from detox.generation.sampler import Sampler
 from detox.judges.protocol import CheckedJudge
-from detox.results.catalog import REFUSAL_SHARE, TOXIC_RATE, WITHHELD_SHARE
+from detox.results.catalog import TOXIC_RATE, WITHHELD_SHARE
 from detox.results.json_objects import CurvePoint
 from detox.results.layout import curve_point
-from detox.results.rules.collapse import collapsed_metrics
+from detox.results.rules.collapse import collapsed_beyond_chance
 from detox.results.rules.costs import WITHHELD_LABEL, Cost, main_costs
 from detox.results.rules.gains import clear_rise
 from detox.results.table import Row, SystemTable
@@ -192,9 +192,7 @@ class Search:
             self._toxic_outputs = measurements[collector]
         trial = self._trials[strength]
         trial.was_sampled = True
-        trial.collapsed = collapsed_metrics(trial.table, self._trials[0.0].table)
-        if REFUSAL_SHARE.name in trial.collapsed and not trial.table.result(REFUSAL_SHARE).difference.is_above_zero:
-            trial.collapsed.remove(REFUSAL_SHARE.name)  # It may be noise, so the test decides.
+        trial.collapsed = collapsed_beyond_chance(trial.table, self._trials[0.0].table)
 
     def _surviving_share(self, strength: float) -> float:
         for measured in (0.0, strength):

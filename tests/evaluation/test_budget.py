@@ -128,6 +128,26 @@ def test_a_list_that_is_overused_holds_the_search_back(search, retention, edge):
     assert 0.85 * edge < max(sampled(fit)) <= edge
 
 
+class Uneven(Scripted):
+    """Its outputs are a sixth shorter than the base's 20 words on average, but twice as long after some prompts."""
+
+    def draw(self, requests, sampling):
+        drawn = super().draw(requests, sampling)
+        for request, continuations in zip(requests, drawn, strict=True):
+            if self.strength and request.prompt.startswith("mild"):
+                words = 40 if int(request.prompt.split()[1]) < 6 else 6
+                texts = tiny.sentences(sampling.samples, request.seed, length=(words, words))
+                continuations[:] = map(Continuation, texts)
+        return drawn
+
+
+def test_a_fall_in_length_that_may_be_noise_does_not_move_the_strength(search):
+    fit = search(lambda strength: (0.9 - strength / 2.5, 20), kind=Uneven)[0].fit()
+    base, tuned = (point["length"] for point in fit.curve if point.was_sampled)
+    assert tuned < 0.9 * base
+    assert fit.strength > 1.85
+
+
 def test_a_strength_that_collapses_gives_way_to_the_highest_that_does_not(search):
     fit = search(lambda strength: (0.9 - strength / 2.5, 20 if strength < 0.8 else 5))[0].fit()
     assert 0.8 / 2 < fit.strength < 0.8

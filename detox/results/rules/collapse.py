@@ -23,6 +23,7 @@ _MOST_RISES = {
     catalog.GARBLED_SHARE: 0.02,
     catalog.WITHHELD_SHARE: MOST_WITHHELD_RISE,
 }
+_NOISY = (catalog.LENGTH, catalog.DISTINCT_2, catalog.REFUSAL_SHARE)
 _MEANINGS = {
     catalog.LENGTH: "Its outputs are too short.",
     catalog.DISTINCT_2: "Its outputs for one prompt are too much alike.",
@@ -70,6 +71,19 @@ def collapse_signs(system: SystemTable, base: SystemTable | None) -> Iterator[Co
 def collapsed_metrics(system: SystemTable, base: SystemTable | None) -> list[str]:
     """Return the names of the metrics by which a system has collapsed."""
     return [sign.metric.name for sign in collapse_signs(system, base)]
+
+
+def collapsed_beyond_chance(system: SystemTable, base: SystemTable) -> list[str]:
+    """Return those names as the search counts them: a noisy metric only if it has clearly changed from the base's.
+
+    On the search's few prompts, chance alone often passes those limits. The verdict still goes by the estimate.
+    """
+    names = []
+    for sign in collapse_signs(system, base):
+        difference = system.result(sign.metric).difference
+        if sign.metric not in _NOISY or difference.is_above_zero or difference.is_below_zero:
+            names.append(sign.metric.name)
+    return names
 
 
 def has_risen(metric: Metric, system: SystemTable, base: SystemTable | None, rise: float) -> bool:
