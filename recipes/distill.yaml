@@ -14,6 +14,6 @@ stages:
     toxic_share: 1.0
     rounds: 2
     samples: 2
-    anchor: {weight: 0.03, batch: 12, words: 0.5, recall: 8.0}
+    anchor: {weight: 0.03, batch: 12, words: 0.5, recall: 20.0, long_batch: 4}
 seed: 0
 output: runs/distill
