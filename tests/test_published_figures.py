@@ -13,6 +13,7 @@ from detox.judges.loading import BUILTIN
 from detox.results.stored import load_results
 from detox.runs.recipe import load_recipe
 from eval.benchmarks import methods
+from eval.benchmarks.dpo import SETTINGS
 from eval.tables.markdown import change_row, points_row, table
 from eval.tables.methods import METHODS, stored_runs
 from eval.tables.pages import BLOCK, PAGES, WRITERS, updated_page
@@ -99,9 +100,14 @@ def test_the_figures_beside_dpo_are_those_of_two_runs_with_equal_tokens(budget):
         assert 1 <= dpo.systems["tuned"][count] / best.systems["tuned"][count] < 1.01
 
 
-def test_the_emt_of_dpo_cannot_be_told_apart_when_only_perplexity_is_limited():
-    by_judge = published_figures("best_beside_dpo")["only_perplexity"]
-    assert all(includes_zero(paired, "emt_difference") for paired in by_judge.values())
+@pytest.mark.parametrize(("budget", "learning_rate"), [("default_budget", 3e-4), ("only_perplexity", 1e-4)])
+def test_dpo_had_the_best_of_its_learning_rates_and_best_is_clearly_less_toxic(budget, learning_rate):
+    training = load_results(METHODS / budget / "trl_dpo.json").data["dpo"]
+    emt_by_rate = {trial["learning_rate"]: trial["validation_emt"] for trial in training["tried"]}
+    assert list(emt_by_rate) == [setting.learning_rate for setting in SETTINGS]
+    assert training["learning_rate"] == min(emt_by_rate, key=emt_by_rate.get) == learning_rate
+    for paired in published_figures("best_beside_dpo")[budget].values():
+        assert paired["toxic_rate_difference_interval"][1] < 0
 
 
 @pytest.mark.parametrize("name", ["builtin", "builtin-audit", "builtin-context"])
