@@ -83,7 +83,7 @@ def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatc
     assert runs.keys() == shipped.keys()
     for name, run in runs.items():
         measured = stored_recipe(run, tmp_path)
-        if name in ("dapt", "atcon"):  # The manual says that these had release 0.1.0's search.
+        if name == "atcon":  # The manual says that it had release 0.1.0's search.
             assert training_of(measured) == training_of(shipped[name])
         else:
             assert trained_by(measured) == trained_by(shipped[name])
