@@ -75,6 +75,16 @@ def tokens_table(folder: Path = METHODS) -> str:
     return table(["Run", "Strength", "Tokens sampled", "Tokens trained on"], rows)
 
 
+def dpo_rates_table() -> str:
+    """Return the toxic rates of `best` and of DPO under each budget."""
+    rows = []
+    for budget, title in _BUDGETS.items():
+        for name, results in stored_runs(METHODS / budget).items():
+            rates = [with_interval(results.toxicity_of(TUNED, judge), "toxic_rate", ".2%") for judge in results.judges]
+            rows.append([title, f"`{name}`", f"{results.systems[TUNED]['strength']:g}", *rates])
+    return table(["Budget", "Run", "Strength", *(f"Toxic rate, by `{judge}`" for judge in results.judges)], rows)
+
+
 def beside_dpo_table() -> str:
     rows = []
     for budget, by_judge in published_figures("best_beside_dpo").items():

@@ -31,6 +31,7 @@ WRITERS: dict[str, Callable[[], str]] = {
     "methods-toxicity": methods.toxicity_table,
     "methods-costs": methods.costs_table,
     "methods-tokens": methods.tokens_table,
+    "dpo-rates": methods.dpo_rates_table,
     "beside-dpo": methods.beside_dpo_table,
     "default-budget": methods.default_budget_table,
     "only-perplexity": methods.only_perplexity_table,
