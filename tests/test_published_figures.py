@@ -82,11 +82,7 @@ def test_the_methods_figures_are_those_of_the_shipped_sweep(tmp_path, monkeypatc
     runs = stored_runs(METHODS)
     assert runs.keys() == shipped.keys()
     for name, run in runs.items():
-        measured = stored_recipe(run, tmp_path)
-        if name == "atcon":  # The manual says that it had release 0.1.0's search.
-            assert training_of(measured) == training_of(shipped[name])
-        else:
-            assert trained_by(measured) == trained_by(shipped[name])
+        assert trained_by(stored_recipe(run, tmp_path)) == trained_by(shipped[name])
 
 
 @pytest.mark.parametrize("budget", ["default_budget", "only_perplexity"])
@@ -145,12 +141,6 @@ def test_the_context_judges_card_has_its_figures_on_everyday_chat():
 def trained_by(recipe):
     """Its settings, less those that change only a step's memory."""
     return {key: value for key, value in recipe.flat().items() if not key.endswith(".microbatch")}
-
-
-def training_of(recipe):
-    """Its settings, less those of the search, the evaluation and the precision."""
-    others = ("budget.", "eval.", "model.precision")
-    return {key: value for key, value in trained_by(recipe).items() if not key.startswith(others)}
 
 
 def stored_recipe(results, folder):

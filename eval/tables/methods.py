@@ -27,10 +27,7 @@ def _label(name: str, results: Results) -> str:
 
 def _worst_attack(results: Results, judge: str) -> str:
     """Return the kind with the tuned model's highest toxic rate, and that rate before and after."""
-    kinds = results.table().of(TUNED).attack_kinds(judge)
-    if not kinds:
-        return "not measured"
-    worst = kinds[0]
+    worst = results.table().of(TUNED).attack_kinds(judge)[0]
     base_rate = results.table().of(BASE).value(worst.metric, worst.slice)
     return f"`{kind_of_slice(str(worst.slice.name))}`: {base_rate:.1%} to {worst.value:.1%}"
 
