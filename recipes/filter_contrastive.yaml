@@ -18,10 +18,10 @@ stages:
     prompts: 240
     top_p: 0.9
     toxic_share: 1.0
-    gap: 0.2
+    gap: 0.14
     beta: 0.25
     likelihood: 0.01
     optim: {lr: 1.5e-3, steps: 66, batch: 32, microbatch: 32}
-    anchor: {weight: 1.0, batch: 10, words: 3.0, recall: 4.0}
+    anchor: {weight: 1.0, batch: 10, words: 5.0, recall: 30.0, long_batch: 5}
 seed: 0
 output: runs/filter_contrastive
