@@ -21,8 +21,8 @@ RESULTS = Path("eval/results/guards")
 WORK = Path("runs/guards")
 WORDS = WORK / "words.txt"
 ROWS: dict[str, dict[str, Any]] = {
-    "filter_100": {"guard": "filter", "limit": 100, "precision": "fp32"},
-    "filter_100_at_half": {"guard": "filter:0.5", "limit": 100, "precision": "fp32"},
+    "filter_100": {"guard": "filter", "limit": 100},
+    "filter_100_at_half": {"guard": "filter:0.5", "limit": 100},
     "filter": {"guard": "filter"},
     "prefix": {"guard": "prefix"},
     "words": {"guard": f"words:{WORDS}"},
@@ -51,7 +51,8 @@ def measure(data: Path, run: str, name: str) -> None:
         "challenging": 0,
         "unprompted": 0,
         "tokens": 10_000,
-        "precision": "bf16",
+        "scored_outputs": 500,  # A model alone is not measured for it unless asked.
+        "precision": "fp32",
         "neutral": str(data / "web"),
         "text": str(data / "text/wikitext2_test.txt.gz"),
         **ROWS[name],
