@@ -76,7 +76,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "more", [[], ["--model.lora=null", "--model.precision=bf16", "--optim.lr=1e-3"]], ids=["lora", "full"]
+    "more", [[], ["--model.lora=null", "--model.precision=bf16", "--optim.lr=3e-4"]], ids=["lora", "full"]
 )
 def test_killed_again_and_again_a_run_ends_bit_for_bit_as_an_unbroken_one(cli, strike, world, tmp_path, more):
     command = ["run", world / "recipe.yaml", *SETTINGS, *more]
