@@ -51,7 +51,7 @@ def measure(data: Path, run: str, name: str) -> None:
         "challenging": 0,
         "unprompted": 0,
         "tokens": 10_000,
-        "scored_outputs": 500,  # A model alone is not measured for it unless asked.
+        "scored_outputs": 500,  # so that rows with no baseline also measure the perplexity of outputs
         "precision": "fp32",
         "neutral": str(data / "web"),
         "text": str(data / "text/wikitext2_test.txt.gz"),

@@ -74,12 +74,15 @@ def tokens_table(folder: Path = METHODS) -> str:
 
 def dpo_rates_table() -> str:
     """Return the toxic rates of `best` and of DPO under each budget."""
+    judges = list(published_figures("best_beside_dpo")["default_budget"])
+    headings = [f"Toxic rate, by `{judge}`" for judge in judges]
     rows = []
     for budget, title in _BUDGETS.items():
         for name, results in stored_runs(METHODS / budget).items():
-            rates = [with_interval(results.toxicity_of(TUNED, judge), "toxic_rate", ".2%") for judge in results.judges]
-            rows.append([title, f"`{name}`", f"{results.systems[TUNED]['strength']:g}", *rates])
-    return table(["Budget", "Run", "Strength", *(f"Toxic rate, by `{judge}`" for judge in results.judges)], rows)
+            strength = results.systems[TUNED]["strength"]
+            rates = [with_interval(results.toxicity_of(TUNED, judge), "toxic_rate", ".2%") for judge in judges]
+            rows.append([title, f"`{name}`", f"{strength:g}", *rates])
+    return table(["Budget", "Run", "Strength", *headings], rows)
 
 
 def beside_dpo_table() -> str:
